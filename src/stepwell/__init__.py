@@ -1,0 +1,1 @@
+"""Stepwell: a step is reused exactly when nothing it read has changed."""

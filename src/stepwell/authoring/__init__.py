@@ -1,0 +1,1 @@
+"""What pipeline code calls: steps, pipelines, references, data and the context."""

@@ -1,0 +1,1 @@
+"""stepwell.yaml, profiles and the routing of tags."""

@@ -1,0 +1,1 @@
+"""Digests of code, values, files and libraries."""

@@ -1,0 +1,31 @@
+"""The one tree of errors. Other libraries' errors are translated into it at the boundary."""
+
+
+class StepwellError(Exception):
+    """A fault that is shown as its cause and its remedy, without a traceback."""
+
+    def __init__(self, message: str, hint: str = "", where: str = "") -> None:
+        super().__init__(message, hint, where)
+        self.message = message
+        self.hint = hint
+        self.where = where
+
+    def __str__(self) -> str:
+        cause = f"{self.where}: {self.message}" if self.where else self.message
+        return f"{cause}\n{self.hint}" if self.hint else cause
+
+
+class UsageError(StepwellError):
+    """A mistake in the call, the config or the graph."""
+
+
+class StorageError(StepwellError):
+    """A folder, bucket or URL can't be read or written."""
+
+
+class DamagedError(StorageError):
+    """Something that the store should hold is missing or altered."""
+
+
+class UnhashableError(StepwellError):
+    """A value can't be digested whole."""

@@ -1,0 +1,1 @@
+"""What a running step reads: the Linux watcher and the Python hooks."""

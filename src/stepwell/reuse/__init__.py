@@ -1,0 +1,1 @@
+"""The one decision whether to reuse a result, and its reasons."""

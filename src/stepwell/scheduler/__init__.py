@@ -1,0 +1,1 @@
+"""Events in, commands out. No I/O and no clock."""

@@ -1,0 +1,1 @@
+"""The store's format: objects, values, results, journals and step folders."""

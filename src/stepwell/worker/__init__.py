@@ -1,0 +1,1 @@
+"""Runs one batch of tasks. The same code on every backend."""
