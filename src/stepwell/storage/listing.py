@@ -1,0 +1,73 @@
+"""Listing the files of this machine that match a pattern."""
+
+import os
+import stat
+from collections.abc import Collection, Iterator
+from pathlib import Path
+
+from stepwell.model.errors import StorageError, UsageError
+from stepwell.storage.locate import local_path
+from stepwell.storage.patterns import Pattern, Position
+
+_FolderId = tuple[int, int]
+
+
+def list_local(pattern: Pattern, base: Path, skip: Collection[Path] = ()) -> list[Path]:
+    """Absolute paths of the matching files, in a bucket's order, without the `skip` folders."""
+    pattern = pattern.settled(lambda where: os.path.exists(local_path(where, base)))
+    folder = local_path(pattern.folder, base)
+    try:
+        if pattern.may_name_a_file and folder.is_file():
+            return [folder] if pattern.matches(folder.name) else []
+        top = _folder_id(folder)
+        if top is None:
+            raise UsageError(
+                f"{folder} isn't a folder." if folder.exists() else f"There is no folder {folder}.",
+                f"Check the path {pattern.where!r}. A relative one starts at {base}.",
+            )
+        closed = {top, *filter(None, map(_folder_id, skip))}
+        found = sorted(_walk(str(folder), pattern.start, closed), key=os.fsencode)
+    except OSError as error:
+        raise StorageError(
+            f"Can't list {error.filename}: {error.strerror}.",
+            "Make it readable, or leave it out with exclude=.",
+        ) from error
+    return [Path(path) for path in found]
+
+
+def _walk(top: str, start: Position, closed: set[_FolderId]) -> Iterator[str]:
+    # A folder is closed to the walk beneath itself, which is what ends a loop of links.
+    pending = [(top, start, closed)]
+    while pending:
+        folder, position, closed = pending.pop()
+        names = position.only_subfolders()
+        if names is None:
+            files, names = _entries(folder)
+            yield from (os.path.join(folder, name) for name in files if position.takes(name))
+        for name in names:
+            path = os.path.join(folder, name)
+            inside = position.enter(name)
+            if inside and (identity := _folder_id(path)) and identity not in closed:
+                pending.append((path, inside, closed | {identity}))
+
+
+def _entries(folder: str) -> tuple[list[str], set[str]]:
+    """Names of the files and of the subfolders. Broken links, pipes and sockets are neither."""
+    files, folders = [], set()
+    with os.scandir(folder) as entries:
+        for entry in entries:
+            if entry.is_symlink() and not os.path.exists(entry):
+                continue
+            if entry.is_file():
+                files.append(entry.name)
+            elif entry.is_dir():
+                folders.add(entry.name)
+    return files, folders
+
+
+def _folder_id(path: str | Path) -> _FolderId | None:
+    try:
+        status = os.stat(path)
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    return (status.st_dev, status.st_ino) if stat.S_ISDIR(status.st_mode) else None
