@@ -1,0 +1,1 @@
+"""Digests of the code that a step can reach."""

@@ -1,0 +1,65 @@
+"""Reads each project source once, so that the text that is digested is the text that runs."""
+
+import os
+from importlib.machinery import SourceFileLoader
+from types import CodeType
+
+from blake3 import blake3
+
+from stepwell.fingerprint.project import Project
+
+_project: Project | None = None
+_hooked = False
+_texts: dict[str, bytes] = {}
+_compiled: dict[str, CodeType] = {}
+
+
+def pin_sources(project: Project) -> None:
+    """From now on, compile project modules from pinned text and never from a `.pyc`."""
+    global _project, _hooked
+    _project = project
+    if not _hooked:
+        _hooked = True
+        _hook_loader()
+
+
+def forget_sources() -> None:
+    """Unpin, so that imports and reloads see edits again until the next `pin_sources`."""
+    global _project
+    _project = None
+    _texts.clear()
+    _compiled.clear()
+
+
+def loaded_sources() -> dict[str, str]:
+    """The digest of every source that is pinned in this process, by path."""
+    return {path: blake3(text).hexdigest() for path, text in list(_texts.items())}
+
+
+def read_source(path: str) -> bytes:
+    """The text that an import of this file gets. Raises OSError."""
+    path = os.path.abspath(path)
+    if path in _texts:
+        return _texts[path]
+    with open(path, "rb") as file:
+        text = file.read()
+    return text if _project is None else _texts.setdefault(path, text)
+
+
+def imported_code(path: str) -> CodeType | None:
+    """The code that an import got from the pinned text, if there was such an import."""
+    return _compiled.get(os.path.abspath(path))
+
+
+def _hook_loader() -> None:
+    # Hooking the loader covers every finder, editable installs and spec_from_file_location.
+    usual = SourceFileLoader.get_code
+
+    def get_code(self: SourceFileLoader, fullname: str) -> CodeType | None:
+        path = self.get_filename(fullname)
+        if _project is None or not _project.is_project_file(path):
+            return usual(self, fullname)
+        code = _compiled[os.path.abspath(path)] = self.source_to_code(read_source(path), path)
+        return code
+
+    SourceFileLoader.get_code = get_code  # type: ignore[method-assign]

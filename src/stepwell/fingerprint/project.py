@@ -1,0 +1,81 @@
+"""Tells the user's own code from the interpreter's, the libraries' and Stepwell's."""
+
+import os
+import sys
+from pathlib import Path
+
+_LIBRARY_FOLDERS = ("/site-packages/", "/dist-packages/")
+_OWN_FOLDER = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
+
+
+class Project:
+    """The code that is tracked by content. It needn't lie under the root."""
+
+    def __init__(self, root: Path) -> None:
+        self.root = root
+        self._answers: dict[str, bool] = {}
+        # All I/O happens here, since the question is also asked inside watched steps.
+        standard = os.path.dirname(os.__file__)
+        foreign = [_OWN_FOLDER, standard, os.path.join(sys.base_prefix, "bin")]
+        if sys.prefix != str(root):
+            foreign.append(os.path.join(sys.prefix, "bin"))
+        linked: list[str] = []
+        for entry in map(os.path.abspath, sys.path):
+            if _in_library_folder(entry):
+                linked += _linked_sources(entry)
+            elif entry != standard:
+                foreign += _installed_in(entry)
+        self._foreign = _prefixes(foreign + [os.path.realpath(path) for path in foreign])
+        self._linked = _prefixes(linked)
+
+    def is_project_file(self, path: str) -> bool:
+        """Whether code with this file name is the user's. Names like `<string>` are."""
+        answer = self._answers.get(path)
+        if answer is None:
+            answer = self._answers[path] = self._decide(path)
+        return answer
+
+    def _decide(self, path: str) -> bool:
+        if path.startswith("<"):
+            return not path.startswith(("<frozen ", "<built-in"))
+        path = os.path.abspath(path) + "/"
+        if path.startswith(self._linked):
+            return True
+        return not (path.startswith(self._foreign) or _in_library_folder(path))
+
+
+def _prefixes(paths: list[str]) -> tuple[str, ...]:
+    return tuple({path + "/" for path in paths})
+
+
+def _in_library_folder(path: str) -> bool:
+    return any(folder in path + "/" for folder in _LIBRARY_FOLDERS)
+
+
+def _entries(folder: str) -> list[os.DirEntry[str]]:
+    try:
+        return list(os.scandir(folder))
+    except OSError:
+        return []
+
+
+def _linked_sources(folder: str) -> list[str]:
+    """Editable installs that are symbolic links to a working tree."""
+    return [
+        entry.path
+        for entry in _entries(folder)
+        if entry.is_symlink() and not _in_library_folder(os.path.realpath(entry.path))
+    ]
+
+
+def _installed_in(folder: str) -> list[str]:
+    """What `pip install --target` put into a folder that may also hold the user's code."""
+    names: set[str] = set()
+    for entry in _entries(folder):
+        if entry.name.endswith(".dist-info"):
+            try:
+                with open(os.path.join(entry.path, "RECORD"), "rb") as record:
+                    names.update(os.fsdecode(row.split(b",")[0].split(b"/")[0]) for row in record)
+            except OSError:
+                continue
+    return [os.path.join(folder, name) for name in names if name.strip(".\r\n")]
