@@ -1,0 +1,194 @@
+"""Digests of files, remembered so that unchanged data is read only once."""
+
+import errno
+import os
+import stat
+import threading
+import time
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from blake3 import blake3
+
+if TYPE_CHECKING:
+    import sqlite3
+
+_BLOCK = 1 << 18
+_SECOND = 1_000_000_000
+# File times come from a clock that advances in ticks of up to 10 ms, or on old file systems 2 s.
+_FINE_TICK = _SECOND // 50
+_COARSE_TICK = 2 * _SECOND
+# Waiting for a tick to end pays only if reading the file again would take about as long.
+_BYTES_PER_SECOND_OF_WAITING = 50 << 20
+_LOCK_TIMEOUT = 0.5
+_DIGEST_SIZE = 32
+
+
+def digest_bytes(data: bytes | memoryview) -> str:
+    if isinstance(data, memoryview):
+        data = data.cast("B") if data.c_contiguous and data.nbytes else data.tobytes()
+    return blake3(data).hexdigest()
+
+
+def digest_file(path: str | Path) -> str:
+    return _read(path)[0]
+
+
+def signature(status: os.stat_result) -> tuple[int, ...]:
+    """What changes whenever a file's content does. Unlike the mtime, the ctime can't be set."""
+    return status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino, status.st_dev
+
+
+class FileDigests:
+    """A memory of files' digests, kept between runs in an index that is safe to lose."""
+
+    def __init__(self, index: Path | None) -> None:
+        self._index = _Index(index) if index else None
+        self._unsaved: dict[bytes, bytes] = {}
+        self._lock = threading.Lock()
+
+    def digest(self, path: str | Path) -> str:
+        status = os.stat(path)
+        _require_regular(status, path)
+        name = os.fsencode(os.path.abspath(path))
+        if known := self._recall(name, status):
+            return known
+        real_name = os.fsencode(os.path.realpath(path))
+        if real_name != name and (known := self._recall(real_name, status)):
+            return known
+        settled = _settle(status)
+        digest, steady = _read(path)
+        if settled and steady == signature(status):
+            self._keep(real_name, status, digest)
+        return digest
+
+    def remember(self, path: str | Path, digest: str) -> None:
+        """Note the digest of a file that the caller has just written."""
+        with suppress(OSError):
+            status = os.stat(path)
+            if _settle(status):
+                self._keep(os.fsencode(os.path.realpath(path)), status, digest)
+
+    def close(self) -> None:
+        with self._lock:
+            if self._index:
+                self._index.save(self._unsaved)
+            self._unsaved = {}
+
+    def _recall(self, name: bytes, status: os.stat_result) -> str | None:
+        with self._lock:
+            entry = self._unsaved.get(name) or (self._index and self._index.get(name))
+        if entry and entry == _entry(status, entry[:_DIGEST_SIZE]):
+            return entry[:_DIGEST_SIZE].hex()
+        return None
+
+    def _keep(self, name: bytes, status: os.stat_result, digest: str) -> None:
+        with self._lock:
+            self._unsaved[name] = _entry(status, bytes.fromhex(digest))
+
+
+def _entry(status: os.stat_result, digest: bytes) -> bytes:
+    """The digest, sealed with the signature: a damaged entry fails just as an outdated one does."""
+    return digest + blake3(digest + repr(signature(status)).encode()).digest(16)
+
+
+def _settle(status: os.stat_result) -> bool:
+    """Whether any edit from now on must change the signature. For a big file, wait until so."""
+    tick = _FINE_TICK if status.st_ctime_ns % _SECOND else _COARSE_TICK
+    remaining = status.st_ctime_ns + tick - time.time_ns()
+    if remaining <= 0:
+        return True
+    if remaining > tick or status.st_size < _BYTES_PER_SECOND_OF_WAITING * tick / _SECOND:
+        return False
+    time.sleep(remaining / _SECOND)
+    return True
+
+
+def _read(path: str | Path) -> tuple[str, tuple[int, ...] | None]:
+    """A file's digest, and its signature afterwards if that can vouch for the content."""
+    descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY)
+    try:
+        _require_regular(os.fstat(descriptor), path)
+        hasher, size = blake3(), 0
+        while block := os.read(descriptor, _BLOCK):
+            hasher.update(block)
+            size += len(block)
+        status = os.fstat(descriptor)
+    finally:
+        os.close(descriptor)
+    # Kernel pseudo-files change without notice. Their stated size gives them away.
+    return hasher.hexdigest(), signature(status) if 0 < size == status.st_size else None
+
+
+def _require_regular(status: os.stat_result, path: str | Path) -> None:
+    if stat.S_ISDIR(status.st_mode):
+        raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR), os.fspath(path))
+    if not stat.S_ISREG(status.st_mode):
+        raise OSError(errno.EINVAL, "Not a regular file", os.fspath(path))
+
+
+class _Index:
+    """Entries by path in SQLite. Every fault in it amounts to an entry that isn't there."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._connection: sqlite3.Connection | None = None
+        self._readable = True
+
+    def get(self, name: bytes) -> bytes | None:
+        if not self._readable:
+            return None
+        import sqlite3
+
+        try:
+            query = "SELECT entry FROM digests WHERE path = ?"
+            rows = self._connect().execute(query, (name,)).fetchall()
+        except (sqlite3.Error, OSError, UnicodeError) as error:
+            self._readable = False  # or a lock would be waited for once per file
+            self._recover(error)
+            return None
+        return rows[0][0] if rows and isinstance(rows[0][0], bytes) else None
+
+    def save(self, entries: Mapping[bytes, bytes]) -> None:
+        if entries:
+            self._write(entries)
+        self._disconnect()
+        self._readable = True
+
+    def _write(self, entries: Mapping[bytes, bytes]) -> None:
+        import sqlite3
+
+        self._disconnect()  # the file may have been deleted or replaced since it was opened
+        try:
+            with self._connect() as connection:
+                connection.executemany("REPLACE INTO digests VALUES (?, ?)", entries.items())
+        except (sqlite3.Error, OSError, UnicodeError) as error:
+            self._recover(error)
+
+    def _connect(self) -> "sqlite3.Connection":
+        import sqlite3
+
+        if self._connection is None:
+            self._path.parent.mkdir(parents=True, exist_ok=True)
+            self._connection = sqlite3.connect(self._path, _LOCK_TIMEOUT, check_same_thread=False)
+            self._connection.executescript(
+                "PRAGMA synchronous = OFF;"
+                "CREATE TABLE IF NOT EXISTS digests (path BLOB PRIMARY KEY, entry) WITHOUT ROWID"
+            )
+        return self._connection
+
+    def _disconnect(self) -> None:
+        if self._connection is not None:
+            self._connection.close()
+            self._connection = None
+
+    def _recover(self, error: Exception) -> None:
+        """Remove an index that is damaged, so that the next write starts a new one."""
+        self._disconnect()
+        damaged = ("SQLITE_CORRUPT", "SQLITE_NOTADB", "SQLITE_ERROR")
+        cause = getattr(error, "sqlite_errorname", "")
+        if cause.startswith(damaged) or isinstance(error, UnicodeError):
+            with suppress(OSError):
+                self._path.unlink()
