@@ -1,0 +1,74 @@
+"""Scalars as bytes, with the project's root taken out of their text."""
+
+import marshal
+import os
+import re
+from collections.abc import Collection
+from functools import cached_property
+from typing import Any
+
+SCALARS = frozenset({type(None), bool, int, float, complex, str, bytes})
+
+# The last version of the format that is blind to identity and interning.
+_MARSHAL_VERSION = 2
+# The root is taken out only where it surely is a whole path or starts one, but it is reported
+# wherever it may be. Either doubt then costs a run, and never gives a stale result.
+_SURELY = r"""(?<![\w.~-])%s(?![^/"'\n:;,)])"""
+_POSSIBLY = r"%s(?![\w-])"
+
+
+class Text:
+    """Encodes scalars, and notes whether any held the root or a secret."""
+
+    def __init__(self, root: str, secrets: Collection[str]) -> None:
+        self._root = root.rstrip("/")
+        self._root_spellings = _spellings([self._root])
+        self._secret_spellings = _spellings(secrets)
+        self.roots_removed = 0
+        self.contains_root = False
+        self.contains_secret = False
+
+    def encode(self, items: list[Any]) -> bytes:
+        """Bytes that differ whenever the type or the value of an item does."""
+        data = marshal.dumps(items, _MARSHAL_VERSION)
+        for secret in self._secret_spellings:
+            if secret in data and not self.contains_secret:
+                self.contains_secret = any(secret in _as_bytes(item) for item in items)
+        for root in self._root_spellings:
+            if root in data:
+                return marshal.dumps(self._without_root(items), _MARSHAL_VERSION)
+        return data
+
+    def holds_root(self, texts: Collection[str]) -> bool:
+        return bool(self._root) and any(len(self._split(text)) > 1 for text in texts)
+
+    def _without_root(self, items: list[Any]) -> list[Any]:
+        possibly = re.compile(_POSSIBLY % re.escape(self._root))
+        relative = items.copy()
+        for position, item in enumerate(items):
+            if not isinstance(item, str | bytes):
+                continue
+            text = os.fsdecode(item)
+            self.contains_root = self.contains_root or bool(possibly.search(text))
+            if len(pieces := self._split(text)) > 1:
+                self.roots_removed += 1
+                relative[position] = (isinstance(item, str), pieces)
+        return relative
+
+    def _split(self, text: str) -> list[str]:
+        return self._surely.split(text) if self._root in text else [text]
+
+    @cached_property
+    def _surely(self) -> re.Pattern[str]:
+        return re.compile(_SURELY % re.escape(self._root))
+
+
+def _spellings(texts: Collection[str]) -> set[bytes]:
+    """How texts appear in a str and in bytes, which differ for undecodable file names."""
+    return {spell(text) for text in texts if text for spell in (_as_bytes, os.fsencode)}
+
+
+def _as_bytes(scalar: object) -> bytes:
+    if isinstance(scalar, str):
+        return scalar.encode(errors="surrogatepass")
+    return scalar if isinstance(scalar, bytes) else b""
