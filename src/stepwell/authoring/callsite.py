@@ -1,0 +1,38 @@
+"""Pointing at the user's line."""
+
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from types import FrameType
+
+from stepwell.model.errors import UsageError
+
+_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+
+
+def is_ours(filename: str) -> bool:
+    return filename.startswith(_PACKAGE) or filename.startswith("<frozen ")
+
+
+def call_site() -> str:
+    """`file:line` of the nearest caller outside Stepwell."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame and (
+        is_ours(frame.f_code.co_filename) or frame.f_globals.get("__name__") == "contextlib"
+    ):
+        frame = frame.f_back
+    return f"{frame.f_code.co_filename}:{frame.f_lineno}" if frame else ""
+
+
+def mistake(message: str, hint: str = "") -> UsageError:
+    return UsageError(message, hint, call_site())
+
+
+@contextmanager
+def located() -> Iterator[None]:
+    """Give the user's line to mistakes that are raised without one."""
+    try:
+        yield
+    except UsageError as error:
+        raise UsageError(error.message, error.hint, error.where or call_site()) from None

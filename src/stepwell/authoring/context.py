@@ -1,0 +1,218 @@
+"""What a step knows about its run. Each look at something that can change is noted as a read."""
+
+import os
+from collections.abc import Iterator, Mapping
+from numbers import Integral, Real
+from pathlib import Path
+from typing import Any
+
+from stepwell.authoring.callsite import mistake
+from stepwell.authoring.tracing import active_trace
+
+
+class TaskScope:
+    """The running task as its code sees it. This base class serves outside any run."""
+
+    def __init__(self, step_name: str = "") -> None:
+        self.facts = {
+            "run_id": "",
+            "step_id": step_name,
+            "step_name": step_name,
+            "experiment": "",
+            "status": "running",
+        }
+        self.attempt = 1
+        self.labels: Mapping[str, str] = {}
+        self.metrics: Mapping[str, Mapping[str, object]] = {}
+        self.resources: Mapping[str, object] = {}
+        self.store = ""
+        self._folders: dict[str, Path] = {}
+
+    def note(self, kind: str, path: tuple[str, ...]) -> None:
+        """Outside a run nothing is reused, so reads need no record."""
+
+    def log(self, name: str, value: bool | float | str, position: float | None) -> None:
+        """Outside a run there is nowhere to keep a metric."""
+
+    def output_url(self) -> str:
+        return str(self.folder("out"))
+
+    def folder(self, purpose: str) -> Path:
+        if purpose not in self._folders:
+            import atexit
+            import shutil
+            import tempfile
+
+            parent = tempfile.mkdtemp(prefix="stepwell-")
+            atexit.register(shutil.rmtree, parent, ignore_errors=True)
+            self._folders[purpose] = Path(parent, purpose)
+            self._folders[purpose].mkdir()
+        return self._folders[purpose]
+
+    def fetch(self, url: str, is_folder: bool) -> str:
+        """A local copy of remote data that didn't arrive as an argument."""
+        from stepwell.storage.mirror import mirror
+
+        return str(mirror(url, is_folder, self.folder(os.urandom(8).hex())))
+
+
+_current: TaskScope | None = None
+_outside = TaskScope()
+
+
+def current_task() -> TaskScope:
+    return _current or _outside
+
+
+def enter_task(scope: TaskScope | None) -> TaskScope | None:
+    """Set the task for the whole process, its threads included. Returns the one before."""
+    global _current
+    before, _current = _current, scope
+    return before
+
+
+def in_task() -> bool:
+    return _current is not None
+
+
+class _Noted(Mapping[str, Any]):
+    """A mapping that tells the task which entries were looked at."""
+
+    def __init__(
+        self, scope: TaskScope, kind: str, entries: Mapping[str, Any], path: tuple[str, ...] = ()
+    ) -> None:
+        self._scope, self._kind, self._entries, self._path = scope, kind, entries, path
+
+    def __getitem__(self, key: str) -> Any:
+        path = (*self._path, str(key))
+        entry = self._entries.get(key)
+        if isinstance(entry, Mapping):
+            self._scope.note(f"{self._kind}-step", path)
+            return _Noted(self._scope, self._kind, entry, path)
+        self._scope.note(self._kind, path)
+        return self._entries[key]
+
+    def _whole(self) -> Mapping[str, Any]:
+        self._scope.note(self._kind, self._path)
+        return self._entries
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._whole())
+
+    def __len__(self) -> int:
+        return len(self._whole())
+
+    def __repr__(self) -> str:
+        return repr(self._whole())
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return dict, (dict(self._whole()),)
+
+
+class Context:
+    """The running step's identity, labels, upstream metrics and folders."""
+
+    def __init__(self, scope: TaskScope) -> None:
+        self._scope = scope
+
+    def _fact(self, name: str) -> str:
+        self._scope.note("context", (name,))
+        return self._scope.facts[name]
+
+    @property
+    def run_id(self) -> str:
+        return self._fact("run_id")
+
+    @property
+    def step_id(self) -> str:
+        return self._fact("step_id")
+
+    @property
+    def step_name(self) -> str:
+        return self._fact("step_name")
+
+    @property
+    def experiment(self) -> str:
+        return self._fact("experiment")
+
+    @property
+    def status(self) -> str:
+        """`running`, or in an `on_exit` step: `succeeded`, `failed` or `cancelled`."""
+        return self._fact("status")
+
+    @property
+    def attempt(self) -> int:
+        """1 at first, and one more with each retry."""
+        return self._scope.attempt
+
+    @property
+    def labels(self) -> Mapping[str, str]:
+        return _Noted(self._scope, "label", self._scope.labels)
+
+    @property
+    def metrics(self) -> Mapping[str, Mapping[str, Any]]:
+        """Upstream metrics by step id. A series gives its last value, and a map a list."""
+        return _Noted(self._scope, "metric", self._scope.metrics)
+
+    @property
+    def resources(self) -> Mapping[str, Any]:
+        return self._scope.resources
+
+    @property
+    def output_dir(self) -> Path:
+        """A local folder that is saved with the result."""
+        return self._scope.folder("out")
+
+    @property
+    def output_url(self) -> str:
+        """Where `output_dir` is saved."""
+        self._scope.note("context", ("output_url",))
+        return self._scope.output_url()
+
+    @property
+    def checkpoint_dir(self) -> Path:
+        """A local folder that survives retries. What the step reads there doesn't count."""
+        return self._scope.folder("checkpoint")
+
+
+def _task_for(call: str) -> TaskScope:
+    if active_trace():
+        raise mistake(
+            f"{call} is for steps, and this is a pipeline's body", "Move the call into a step."
+        )
+    return current_task()
+
+
+def context() -> Context:
+    """The running step's context. Outside a run it is empty, and its folders are temporary."""
+    return Context(_task_for("sw.context()"))
+
+
+def _plain(name: str, value: Any) -> bool | float | str:
+    if hasattr(value, "item") and getattr(value, "shape", None) in ((), (1,)):
+        value = value.item()
+    if isinstance(value, bool | str):
+        return value
+    if isinstance(value, Integral):
+        return int(value)
+    if isinstance(value, Real) or (hasattr(value, "__float__") and not hasattr(value, "shape")):
+        return float(value)
+    raise mistake(
+        f"the metric '{name}' must be one number, not a {type(value).__name__}",
+        "For a series, log one value at a time: sw.log_metric(name, value, step=epoch).",
+    )
+
+
+def log_metric(name: str, value: Any, step: float | None = None) -> None:
+    """Record a metric of the running step. Log a name again to make a series."""
+    if not isinstance(name, str) or not name:
+        raise mistake(f"a metric's name must be text, not {name!r}", 'sw.log_metric("mse", mse)')
+    position = None if step is None else _plain("step", step)
+    if isinstance(position, str):
+        raise mistake(f"step={step!r} must be a number", "Give the epoch or the iteration.")
+    scope = _task_for("sw.log_metric()")
+    if isinstance(value, list | tuple) and step is None:
+        for point in value:
+            scope.log(name, _plain(name, point), None)
+    else:
+        scope.log(name, _plain(name, value), position)

@@ -1,0 +1,121 @@
+"""Files and folders that steps take and return."""
+
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import IO, Any, ClassVar, Protocol, Self
+
+from stepwell.authoring.callsite import mistake
+from stepwell.authoring.context import current_task
+from stepwell.authoring.references import Reference
+from stepwell.model.urls import is_url, last_part, without_credentials
+
+
+class Binding(Protocol):
+    """Ties a File or Dir to the exact content that the run resolved for it."""
+
+    def fetch(self) -> str: ...
+
+    def url(self) -> str: ...
+
+
+class Data:
+    """Identified by name and content, not by location."""
+
+    is_folder: ClassVar[bool]
+
+    def __init__(self, where: "str | os.PathLike[str]") -> None:
+        if isinstance(where, Reference):
+            raise where._not_a_value(f"sw.{type(self).__name__}()")
+        if not isinstance(where, str | os.PathLike) or where == "":
+            raise mistake(
+                f"sw.{type(self).__name__} needs a path or a URL, not {where!r}",
+                'For example: sw.File("data/train.csv") or sw.Dir("s3://bucket/images").',
+            )
+        self._binding: Binding | None = where._binding if isinstance(where, Data) else None
+        self._where: str = where._where if isinstance(where, Data) else os.fspath(where)
+        self._fetched: str | None = None
+
+    @classmethod
+    def _bound(cls, name: str, binding: Binding) -> Self:
+        data = cls(name)
+        data._binding = binding
+        return data
+
+    @property
+    def name(self) -> str:
+        """The last part of the path."""
+        if self._binding:
+            return self._where
+        if is_url(self._where):
+            return last_part(self._where)
+        return os.path.basename(os.path.abspath(os.path.expanduser(self._where)))
+
+    @property
+    def url(self) -> str:
+        """Where the data is. A step that reads this runs again when the data moves."""
+        return self._binding.url() if self._binding else without_credentials(self._where)
+
+    @property
+    def path(self) -> Path:
+        """A local path, fetched on first use."""
+        return Path(self)
+
+    def __fspath__(self) -> str:
+        if self._binding:
+            return self._binding.fetch()
+        if not is_url(self._where):
+            return os.path.expanduser(self._where)
+        if self._fetched is None or not os.path.exists(self._fetched):
+            self._fetched = current_task().fetch(self._where, self.is_folder)
+        return self._fetched
+
+    def __str__(self) -> str:
+        # Libraries that predate os.PathLike call str(), and so do f-strings that build commands.
+        return self.__fspath__() if self._binding else self.url
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self.name if self._binding else self.url!r})"
+
+    def __eq__(self, other: object) -> bool:
+        return type(other) is type(self) and self._identity() == other._identity()
+
+    def __hash__(self) -> int:
+        return hash(self._identity())
+
+    def __reduce__(self) -> tuple[Callable[..., Self], tuple[str]]:
+        # A step's own worker processes can't ask the run for data, so they get a local path.
+        return type(self), (self.__fspath__() if self._binding else self._where,)
+
+    def __deepcopy__(self, memo: object) -> Self:
+        return self
+
+    def __copy__(self) -> Self:
+        return self
+
+    def _identity(self) -> tuple[str, object]:
+        return self._where, self._binding
+
+
+class File(Data):
+    """A file, by path or by `s3://`, `az://`, `gs://` or `https://` URL."""
+
+    is_folder = False
+
+    def open(self, mode: str = "r", **options: Any) -> IO[Any]:
+        return open(self, mode, **options)
+
+    def read_text(self, encoding: str = "utf-8-sig") -> str:
+        return self.path.read_text(encoding)
+
+    def read_bytes(self) -> bytes:
+        return self.path.read_bytes()
+
+
+class Dir(Data):
+    """A folder, by path or by `s3://`, `az://` or `gs://` URL."""
+
+    is_folder = True
+
+    def __truediv__(self, part: "str | os.PathLike[str]") -> Path:
+        return self.path / part

@@ -1,0 +1,58 @@
+"""A map's items and its results."""
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, TypeVar
+
+from stepwell.authoring.callsite import mistake
+from stepwell.authoring.control import Skip
+from stepwell.authoring.data import Data
+from stepwell.authoring.listing import Listing
+from stepwell.authoring.references import Reference
+from stepwell.model.options import Options
+
+R = TypeVar("R")
+
+
+class Mapped(list[R]):
+    """The results of `step.map(...)`, in item order, without failed and skipped items."""
+
+    def __init__(self) -> None:
+        self._items: list[Any] = []
+        self.failed: list[Any] = []
+
+    def pairs(self) -> list[tuple[Any, R]]:
+        """`(item, result)` for each item that gave a result."""
+        return list(zip(self._items, self, strict=True))
+
+
+def map_items(items: object) -> Iterable[Any]:
+    if isinstance(items, Reference | Listing):
+        return items
+    if isinstance(items, str | bytes | Data | Mapping) or not isinstance(items, Iterable):
+        raise mistake(
+            f"map needs a list of items, not a {type(items).__name__}",
+            "Give a list, a step's result that is one, or sw.files(folder or glob).",
+        )
+    if isinstance(items, set | frozenset):
+        # A set's order differs between processes, and the order of the results would follow.
+        return sorted(items, key=repr)
+    return list(items)
+
+
+def map_now(
+    function: Callable[..., R], items: object, fixed: Mapping[str, object], options: Options
+) -> Mapped[R]:
+    """A map outside a pipeline, as in a unit test."""
+    listed = list(map_items(items))
+    results: Mapped[R] = Mapped()
+    for item in listed:
+        try:
+            results.append(function(item, **fixed))
+            results._items.append(item)
+        except Skip:
+            continue
+        except Exception:
+            results.failed.append(item)
+            if len(results.failed) > options.failures_allowed(len(listed)):
+                raise
+    return results

@@ -1,0 +1,50 @@
+"""A traced pipeline."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+from stepwell.model.options import Options
+from stepwell.model.values import REFERENCE, Value
+
+NodeKind = Literal["step", "map", "files", "dynamic"]
+
+
+class Callee(Struct, frozen=True):
+    """How a worker finds a function: by its place among those defined, or from a pickle."""
+
+    serial: int = -1
+    pickled: bytes = b""
+
+
+def references(value: Value) -> list[str]:
+    return [part.location for part in value.walk() if part.codec == REFERENCE]
+
+
+class Node(Struct):
+    id: str
+    kind: NodeKind
+    options: Options
+    arguments: dict[str, Value]  # a map's items are the first
+    where: str
+    callee: Callee = Callee()
+    after: list[str] = []
+    on_exit: bool = False
+
+    @property
+    def name(self) -> str:
+        return self.options.name
+
+    @property
+    def is_step(self) -> bool:
+        """Listings and dynamic pipelines are wiring: they are reported only when they fail."""
+        return self.kind in ("step", "map")
+
+    def needs(self) -> list[str]:
+        used = [node for value in self.arguments.values() for node in references(value)]
+        return list(dict.fromkeys([*used, *self.after]))
+
+
+class Graph(Struct):
+    nodes: list[Node]  # each after those that it needs
+    result: Value

@@ -1,0 +1,52 @@
+"""Step ids, folder names, and suggestions for mistyped names."""
+
+import os
+import re
+from collections.abc import Iterable
+
+_UNSAFE = re.compile(r"[/\\\x00-\x1f\x7f\ud800-\udfff]")
+_MAX_NAME_BYTES = 150
+
+
+def folder_name(name: str) -> str:
+    """The name, changed only as far as one path component requires."""
+    safe = _UNSAFE.sub("_", name).encode()[:_MAX_NAME_BYTES].decode(errors="ignore")
+    return safe if safe.strip(".") else "_" * max(len(safe), 1)
+
+
+def new_run_id() -> str:
+    return os.urandom(6).hex()
+
+
+class StepIds:
+    """Hands out `name`, `name-2`, ..., distinct also on file systems that ignore case."""
+
+    def __init__(self) -> None:
+        self._taken: set[str] = set()
+        self._calls: dict[str, int] = {}
+
+    def next(self, name: str) -> str:
+        base = folder_name(name)
+        while True:
+            count = self._calls[base] = self._calls.get(base, 0) + 1
+            candidate = base if count == 1 else f"{base}-{count}"
+            if candidate.casefold() not in self._taken:
+                self._taken.add(candidate.casefold())
+                return candidate
+
+
+def suggest(name: str, known: Iterable[str], noun: str) -> str:
+    """A hint that offers the nearest known name and lists the choices."""
+    from difflib import get_close_matches
+
+    choices = list(dict.fromkeys(known))
+    if not choices:
+        return f"There are no {noun}."
+    listed = ", ".join(choices[:20]) + (", ..." if len(choices) > 20 else "")
+    nearest = get_close_matches(name, choices, n=1)
+    guess = f"Did you mean '{nearest[0]}'? " if nearest else ""
+    return f"{guess}The {noun} are: {listed}."
+
+
+def count_of(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"

@@ -1,0 +1,128 @@
+"""What the store keeps about results and runs. These structs are the store's format."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+from stepwell.model.reads import Read, Uncheckable
+from stepwell.model.values import Value
+
+RunStatus = Literal["running", "succeeded", "failed", "cancelled", "interrupted"]
+StepStatus = Literal[
+    "waiting", "running", "ran", "reused", "skipped", "failed", "blocked", "cancelled"
+]
+
+# Name, value and position in its series. NaN and the infinities are kept as text.
+MetricPoint = tuple[str, bool | int | float | str, int | float | None]
+
+
+class Reason(Struct, frozen=True, omit_defaults=True):
+    """Why a step ran. For code, `before` and `after` name the stored code descriptions."""
+
+    kind: str
+    subject: str
+    detail: str = ""
+    before: str = ""
+    after: str = ""
+
+
+class Input(Struct, frozen=True, array_like=True):
+    digest: str
+    summary: str
+
+
+class CodeDescription(Struct):
+    """The named parts of a key's code, stored once for all the results that share them."""
+
+    parts: dict[str, str]
+    sources: dict[str, str]
+
+
+class StoredFile(Struct, frozen=True, omit_defaults=True):
+    path: str
+    digest: str = ""
+    size: int = 0
+    executable: bool = False
+    link: str = ""
+    folder: bool = False
+
+
+class Result(Struct, omit_defaults=True):
+    """One execution of a task, with all that is needed to decide on it and to stand in for it."""
+
+    key: str
+    python: str
+    code: str
+    inputs: dict[str, Input]
+    run_id: str
+    step_id: str
+    finished: float
+    seconds: float
+    value: Value | None = None  # None if the step raised Skip
+    skip_reason: str = ""
+    reads: list[Read] = []
+    uncheckable: list[Uncheckable] = []
+    fetched: list[str] = []  # content digests of the remote arguments that it opened
+    metrics: list[MetricPoint] = []
+    log: Value | None = None
+    outputs: list[StoredFile] = []  # in output_dir
+    written: list[StoredFile] = []  # elsewhere
+
+
+class Failure(Struct, omit_defaults=True):
+    kind: Literal["error", "timeout", "crash", "memory", "input", "storage"]
+    message: str
+    traceback: str = ""
+    hint: str = ""
+
+
+class FailedItem(Struct):
+    index: int
+    item: str
+    failure: Failure
+
+
+class StepRecord(Struct, omit_defaults=True):
+    """A step within one run. The journal holds a line for each change of it."""
+
+    id: str
+    name: str
+    status: StepStatus
+    target: str
+    folder: str = ""
+    needs: list[str] = []
+    reasons: list[Reason] = []
+    metrics: dict[str, list[MetricPoint]] = {}  # by item index; "" for a plain step
+    items: dict[str, int] | None = None
+    failed_items: list[FailedItem] = []
+    value: Value | None = None
+    files: list[StoredFile] = []
+    origin: str = ""  # the run that a reused result came from
+    started: float = 0
+    seconds: float = 0
+    saved_seconds: float = 0
+    attempts: int = 0
+    failure: Failure | None = None
+    skip_reason: str = ""
+    notes: list[str] = []
+
+
+class Driver(Struct, frozen=True):
+    machine: str
+    pid: int
+    born: str
+
+
+class RunRecord(Struct, omit_defaults=True):
+    id: str
+    status: RunStatus
+    pipeline: str
+    experiment: str
+    started: float
+    heartbeat: float
+    driver: Driver
+    labels: dict[str, str] = {}
+    params: dict[str, str] = {}  # as JSON text
+    finished: float | None = None
+    counts: dict[str, int] = {}
+    result: Value | None = None

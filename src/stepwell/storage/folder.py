@@ -1,0 +1,147 @@
+"""A volume in a folder. Writes are renames, so no locks are needed, on NFS either."""
+
+import fcntl
+import os
+import shutil
+import sys
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from stepwell.model.errors import StorageError
+
+_FICLONE = 0x40049409
+_NOT_THERE = (FileNotFoundError, NotADirectoryError, IsADirectoryError)
+PARTIAL_SUFFIX = ".partial"
+
+
+def clone_file(source: str | Path, target: str | Path) -> None:
+    """Copy a file, sharing its blocks where the file system can."""
+    if sys.platform == "linux":
+        with open(source, "rb") as reader, open(target, "wb") as writer, suppress(OSError):
+            fcntl.ioctl(writer, _FICLONE, reader.fileno())
+            return
+    shutil.copyfile(source, target)
+
+
+def _write(path: str, data: bytes) -> None:
+    with open(path, "wb") as file:
+        file.write(data)
+
+
+class FolderVolume:
+    def __init__(self, path: Path) -> None:
+        self._root = str(path)
+
+    def url(self, key: str = "") -> str:
+        return f"{self._root}/{key}" if key else self._root
+
+    def local_path(self, key: str) -> Path:
+        return Path(self.url(key))
+
+    def get(self, key: str, start: int = 0) -> bytes | None:
+        try:
+            with open(self.url(key), "rb", buffering=0) as file:
+                if start:
+                    file.seek(start)
+                return file.readall()
+        except _NOT_THERE:
+            return None
+        except OSError as error:
+            raise self._fault("read", key, error) from error
+
+    def get_many(self, keys: Sequence[str]) -> list[bytes | None]:
+        return [self.get(key) for key in keys]
+
+    def sizes(self, keys: Sequence[str]) -> list[int | None]:
+        return [self._size(key) for key in keys]
+
+    def put(self, key: str, data: bytes) -> None:
+        self._place(key, lambda partial: _write(partial, data))
+
+    def put_many(self, entries: Sequence[tuple[str, bytes]]) -> None:
+        for key, data in entries:
+            self.put(key, data)
+
+    def create(self, key: str, data: bytes) -> bytes:
+        def link(partial: str, path: str) -> None:
+            try:
+                os.link(partial, path)
+            except OSError:
+                # Either we lost the race, or this file system has no hard links.
+                if not os.path.exists(path):
+                    os.replace(partial, path)
+            with suppress(FileNotFoundError):
+                os.unlink(partial)
+
+        self._place(key, lambda partial: _write(partial, data), link)
+        return self.get(key) or b""
+
+    def upload(self, key: str, source: Path, *, consume: bool = False) -> None:
+        def fill(partial: str) -> None:
+            if consume:
+                with suppress(OSError):
+                    os.rename(source, partial)
+                    return
+            clone_file(source, partial)
+
+        self._place(key, fill)
+
+    def download(self, key: str, target: Path) -> bool:
+        if self._size(key) is None:
+            return False
+        try:
+            clone_file(self.url(key), target)
+        except OSError as error:
+            raise self._fault("copy", key, error) from error
+        return True
+
+    def copy(self, source_key: str, target_key: str) -> None:
+        self.upload(target_key, self.local_path(source_key))
+
+    def children(self, prefix: str) -> list[str]:
+        try:
+            names = os.listdir(self.url(prefix))
+        except _NOT_THERE:
+            return []
+        except OSError as error:
+            raise self._fault("list", prefix, error) from error
+        return sorted(name for name in names if not name.endswith(PARTIAL_SUFFIX))
+
+    def delete(self, key: str) -> None:
+        try:
+            self.local_path(key).unlink(missing_ok=True)
+        except OSError as error:
+            raise self._fault("delete", key, error) from error
+
+    def _size(self, key: str) -> int | None:
+        try:
+            return os.stat(self.url(key)).st_size
+        except _NOT_THERE:
+            return None
+        except OSError as error:
+            raise self._fault("read", key, error) from error
+
+    def _place(
+        self, key: str, fill: Callable[[str], None], finish: Callable[[str, str], None] = os.replace
+    ) -> None:
+        path = self.url(key)
+        folder = path.rpartition("/")[0]
+        partial = f"{folder}/.{os.urandom(8).hex()}{PARTIAL_SUFFIX}"
+        try:
+            try:
+                fill(partial)
+            except FileNotFoundError:
+                os.makedirs(folder, exist_ok=True)
+                fill(partial)
+            finish(partial, path)
+        except OSError as error:
+            with suppress(OSError):
+                os.unlink(partial)
+            raise self._fault("write", key, error) from error
+
+    def _fault(self, verb: str, key: str, error: OSError) -> StorageError:
+        return StorageError(
+            f"can't {verb} {self.url(key)}: {error.strerror or error}",
+            "Check the folder's permissions and free space, or name another with --store.",
+        )
