@@ -9,7 +9,7 @@ import warnings
 from collections.abc import Callable
 from typing import Any, BinaryIO, NamedTuple
 
-# Parquet spends about a millisecond on each column, where pickle spends nothing.
+# Parquet has a cost for each column, which in a very wide table outweighs the data.
 _MAX_COLUMNS = 2000
 
 
@@ -81,6 +81,8 @@ def _arrow_depends_on_values(table: Any) -> bool:
 def _write_pandas(frame: Any, sink: BinaryIO) -> None:
     import pyarrow as pa
 
+    if not all(type(name) is str for name in frame.columns):
+        raise TypeError("other readers would see these column names as text")
     _write_arrow(pa.Table.from_pandas(frame, nthreads=1), sink)
 
 
@@ -93,12 +95,12 @@ def _pandas_depends_on_values(frame: Any) -> bool:
     import numpy as np
     import pandas as pd
 
-    settled = (pd.StringDtype, pd.DatetimeTZDtype, pd.BooleanDtype)
+    settled = (pd.StringDtype, pd.DatetimeTZDtype)
     for dtype in {*frame.dtypes, frame.index.dtype}:
         if isinstance(dtype, np.dtype):
             if dtype.kind not in "biufmM":
                 return True
-        elif not isinstance(dtype, settled):
+        elif not (isinstance(dtype, settled) or dtype.kind in "biu"):
             return True
     return False
 

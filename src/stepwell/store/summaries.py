@@ -61,6 +61,8 @@ class _Converter:
             return self._mapping(value.items(), depth)
         if isinstance(value, list | tuple):
             return [self.convert(item, depth + 1) for item in value]
+        if isinstance(value, set | frozenset):
+            return sorted((self.convert(item, depth + 1) for item in value), key=repr)
         return self.convert(_simpler(value), depth + 1)
 
     def _mapping(self, items: Iterable[tuple[object, object]], depth: int) -> dict[str, object]:
@@ -109,7 +111,7 @@ def _simpler(value: Any) -> object:
         return {
             field.name: getattr(value, field.name, None) for field in fields(value) if field.repr
         }
-    for builtin, exact in ((int, int.__int__), (float, float.__float__), (str, str.__str__)):
+    for builtin in (int, float, str):
         if isinstance(value, builtin):
-            return exact(value)
+            return builtin.__getnewargs__(value)[0]  # type: ignore[arg-type]
     raise ValueError(f"JSON can't hold a {kind.__name__}")

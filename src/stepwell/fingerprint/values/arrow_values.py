@@ -29,6 +29,11 @@ def _content(column: Any, survey: Survey) -> Parts:
         nulls = _digest_fixed(column.is_null()) if column.null_count else None
         present = column.drop_null() if column.null_count else column
         return Parts((len(column), nulls, *_present(present, survey)))
+    if pa.types.is_union(kind):
+        return survey.cells(
+            len(column),
+            lambda start, stop: [(cell.type_code, cell.as_py()) for cell in column[start:stop]],
+        )
     return survey.cells(len(column), lambda start, stop: column[start:stop].to_pylist())
 
 

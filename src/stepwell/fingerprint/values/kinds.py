@@ -1,11 +1,10 @@
 """Which function takes apart the instances of which class."""
 
-from functools import lru_cache
 from importlib import import_module
 from typing import Any
 
 from stepwell.fingerprint.values import definitions, objects
-from stepwell.fingerprint.values.names import lineage, portable_name
+from stepwell.fingerprint.values.names import lineage, per_class, portable_name
 from stepwell.fingerprint.values.opaque import nature
 from stepwell.fingerprint.values.parts import Refusal, Splitter, Survey
 
@@ -15,12 +14,13 @@ _LIBRARIES = {
     "pandas": "pandas_values",
     "polars": "polars_values",
     "pyarrow": "arrow_values",
+    "sklearn": "sklearn_values",
     "torch": "torch_values",
 }
 _STANDARD = definitions.SPLITTERS | objects.SPLITTERS
 
 
-@lru_cache(maxsize=4096)
+@per_class
 def splitter(kind: type) -> Splitter:
     if nature(kind):
         return _opaque
@@ -33,7 +33,7 @@ def splitter(kind: type) -> Splitter:
     return objects.split_object
 
 
-@lru_cache(maxsize=4096)
+@per_class
 def has_identity(kind: type) -> bool:
     """Whether two equal instances may differ from one used twice: what isn't hashed by value."""
     names = set(lineage(kind))

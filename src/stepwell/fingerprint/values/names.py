@@ -2,14 +2,22 @@
 
 import os
 import sys
-from collections.abc import Iterator
-from functools import cache
-from typing import Literal
+from collections.abc import Callable, Iterator
+from functools import cache, lru_cache
+from typing import Literal, TypeVar
 
 Origin = Literal["python", "library", "project"]
+_T = TypeVar("_T")
 
 _MAIN = ("__main__", "__mp_main__")
+# The modules that compiled extensions name for their plumbing. They exist nowhere on disk.
+_BINDING_RUNTIMES = ("_cython_", "pybind11_builtins", "nanobind")
 _STDLIB = os.path.dirname(os.__file__) + os.sep
+
+
+def per_class(function: Callable[[type], _T]) -> Callable[[type], _T]:
+    """Remember what a function says of each class."""
+    return lru_cache(maxsize=4096)(function)
 
 
 def main_name() -> str:
@@ -65,7 +73,7 @@ def origin(module: str) -> Origin:
 
 @cache
 def _origin(package: str, path: str) -> Origin:
-    if package == "stepwell":
+    if package == "stepwell" or package.startswith(_BINDING_RUNTIMES):
         return "python"
     if package in _MAIN:
         return "project"

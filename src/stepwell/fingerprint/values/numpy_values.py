@@ -97,6 +97,7 @@ def _masked_array(value: Any, survey: Survey) -> tuple[object, ...]:
         split_elements(np.ma.getmaskarray(value), survey),
         np.asarray(value.view().fill_value).astype(value.dtype),
         value.hardmask and not survey.stored,
+        Attributes(item for item in vars(value).items() if not item[0].startswith("_")),
     )
 
 

@@ -4,7 +4,7 @@ import copyreg
 import sys
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from functools import cached_property, lru_cache
+from functools import cached_property
 from types import MemberDescriptorType
 from typing import Any
 
@@ -13,9 +13,10 @@ from stepwell.fingerprint.values.names import (
     look_up,
     module_of,
     origin,
+    per_class,
     portable_name,
 )
-from stepwell.fingerprint.values.parts import Attributes, Parts, Refusal, Splitter, Survey
+from stepwell.fingerprint.values.parts import Attributes, Named, Parts, Refusal, Splitter, Survey
 
 # The newest protocol under which no class hands out views of raw buffers.
 _PROTOCOL = 4
@@ -25,6 +26,7 @@ _INCIDENTAL = {
     "pandas.ExtensionDtype": ("_cache",),
     "pandas.ExtensionArray": ("_cache", "_readonly"),
     "scipy._spbase": ("_has_canonical_format", "_has_sorted_indices", "has_canonical_format"),
+    "sklearn._BaseKMeans": ("_n_threads",),
     "sklearn._BinMapper": ("n_threads",),
     "sklearn._VectorizerMixin": ("_stop_words_id",),
 }
@@ -36,8 +38,9 @@ def split_object(value: Any, survey: Survey) -> tuple[object, ...]:
     recipe: Any = reducer(value) if reducer else value.__reduce_ex__(_PROTOCOL)
     if isinstance(recipe, str):
         return _singleton(value, recipe, survey)
-    build, arguments, state, items, pairs, restore = (*recipe, None, None, None, None)[:6]
-    parts = [kind, build, Parts(arguments), _tidy(kind, state), restore]
+    build, arguments, *optional = recipe
+    state, items, pairs, restore = (*optional, None, None, None, None)[:4]
+    parts = [kind, build, len(arguments), *arguments, _tidy(kind, state), restore]
     if items is not None:
         parts.append(tuple(items))
     if pairs is not None:
@@ -60,7 +63,7 @@ def own_attributes(value: object) -> Attributes:
 def _tidy(kind: type, state: object) -> object:
     if type(state) is dict:
         return _tidy_attributes(kind, state)
-    if type(state) is tuple:  # such as the dict and the slots
+    if type(state) is tuple or type(state) is list:  # such as the dict and the slots
         return Parts(_tidy_attributes(kind, part) if type(part) is dict else part for part in state)
     return state
 
@@ -72,7 +75,7 @@ def _tidy_attributes(kind: type, state: Mapping[Any, object]) -> Attributes:
     return attributes
 
 
-@lru_cache(maxsize=4096)
+@per_class
 def _incidental(kind: type) -> tuple[str, ...]:
     names = [name for base in lineage(kind) for name in _INCIDENTAL.get(base, ())]
     # A project's own cached property does count: it may hold what a file said at the time.
@@ -86,14 +89,14 @@ def _incidental(kind: type) -> tuple[str, ...]:
     return tuple(names)
 
 
-@lru_cache(maxsize=4096)
+@per_class
 def _is_project_class(kind: type) -> bool:
-    return origin(module_of(kind)) == "project"
+    return bool(module_of(kind)) and origin(module_of(kind)) == "project"
 
 
-@lru_cache(maxsize=4096)
+@per_class
 def _project_slots(kind: type) -> tuple[MemberDescriptorType, ...]:
-    bases = filter(_is_project_class, kind.__mro__)
+    bases = (base for base in kind.__mro__ if "__slots__" in vars(base) and _is_project_class(base))
     members = (member for base in bases for member in vars(base).values())
     return tuple(member for member in members if isinstance(member, MemberDescriptorType))
 
@@ -119,7 +122,7 @@ def _singleton(value: object, name: str, survey: Survey) -> tuple[object, ...]:
         module = _exporter(value, name)
     survey.note(module, value if hasattr(value, "__qualname__") else None)
     state = own_attributes(value) if _is_project_class(type(value)) else None
-    return "named", portable_name(module), name, state
+    return Named(("named", portable_name(module), name, state))
 
 
 def _exporter(value: object, name: str) -> str:
@@ -129,19 +132,6 @@ def _exporter(value: object, name: str) -> str:
         if members.get(name) is value and origin(module) != "project":
             return module.partition(".")[0]
     raise Refusal("it has neither a name that leads to it nor a state that can be read")
-
-
-def _boosted_model(value: Any, survey: Survey) -> tuple[object, ...]:
-    """A boosted model draws a seed even if it has no use for one. Unseeded, that is no content."""
-    state = _tidy_attributes(type(value), value.__getstate__())
-    if value.random_state is None and "_bin_mapper" in state:
-        mapper = state["_bin_mapper"]
-        seedless = own_attributes(mapper)
-        seedless.pop("random_state", None)
-        state["_bin_mapper"] = Parts((type(mapper), seedless))
-        state.pop("_random_seed", None)
-        state.pop("_feature_subsample_rng", None)
-    return type(value), state
 
 
 def _with_attributes(content: Callable[[Any], object]) -> Splitter:
@@ -169,5 +159,4 @@ SPLITTERS: dict[str, Splitter] = {
     "pathlib.PurePath": _with_attributes(str),
     "weakref.ReferenceType": lambda reference, _: (type(reference), reference()),
     "_weakrefset.WeakSet": lambda members, _: (type(members), frozenset(members)),
-    "sklearn.BaseHistGradientBoosting": _boosted_model,
 }

@@ -1,8 +1,6 @@
 """Objects whose state lives outside them, so that they are no data."""
 
-from functools import lru_cache
-
-from stepwell.fingerprint.values.names import lineage
+from stepwell.fingerprint.values.names import lineage, per_class
 
 _CLASSES = {
     "logger": "logging.Logger logging.LoggerAdapter logging.Handler loguru.Logger"
@@ -41,7 +39,7 @@ def is_opaque(value: object) -> bool:
     return nature(type(value)) is not None
 
 
-@lru_cache(maxsize=4096)
+@per_class
 def nature(kind: type) -> str | None:
     """What sort of opaque thing a class's instances are, or None if they are data."""
     return next((_NATURES[name] for name in lineage(kind) if name in _NATURES), None)

@@ -25,7 +25,7 @@ def _series(value: Any, survey: Survey) -> tuple[object, ...]:
 def _labelled(value: Any, survey: Survey) -> tuple[object, ...]:
     extra = Attributes({name: getattr(value, name, None) for name in value._metadata})
     if not survey.stored:  # such as `frame.source = "a"`
-        internal = value._internal_names_set | value._accessors
+        internal = {*value._internal_names_set, *value._accessors, "_attrs", "_metadata", "_typ"}
         extra.update(item for item in own_attributes(value).items() if item[0] not in internal)
     return (
         type(value),
@@ -68,6 +68,8 @@ def _array(value: Any, survey: Survey) -> tuple[object, ...]:
         return type(dtype), split_elements(value.isna(), survey), split_elements(filled, survey)
     if isinstance(value, _TEMPORAL):
         zone = getattr(value, "tz", None)
+        if zone is not None and str(zone) == "UTC" and not zone.utcoffset(None):
+            zone = None  # the dtype names it, and each library has an object of its own for it
         return type(value), str(dtype), zone, split_elements(value.asi8, survey)
     if isinstance(value, pd.arrays.IntervalArray):
         return (

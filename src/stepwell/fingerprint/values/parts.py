@@ -17,6 +17,12 @@ class Parts(tuple[object, ...]):
     __slots__ = ()
 
 
+class Named(tuple[object, ...]):
+    """The pieces of an object of which there is only one, so that sharing it says nothing."""
+
+    __slots__ = ()
+
+
 class Attributes(dict[Any, object]):
     """An object's attributes. Unlike a dict, it has no identity of its own."""
 

@@ -13,6 +13,9 @@ _NUMPY_TYPES = (
     *(pl.Int8, pl.Int16, pl.Int32, pl.Int64, pl.UInt8, pl.UInt16, pl.UInt32, pl.UInt64),
     *(pl.Float32, pl.Float64, pl.Boolean),
 )
+# The start of a pickle, either as it is or as a MessagePack list of numbers.
+_PICKLE = re.compile(rb"\x80[\x04\x05]\xcc?\x95.{1,8}\x00{4}", re.DOTALL)
+_SCAN_NODE = b"\x81\xa4Scan"
 _HAS_NUMPY = find_spec("numpy") is not None  # polars doesn't require it
 
 
@@ -63,9 +66,11 @@ def _present(column: Any, survey: Survey) -> tuple[object, ...]:
 
 def _lazy_frame(value: Any, survey: Survey) -> tuple[object, ...]:
     hint = "Call .collect() on it, or pass the file and scan it in the step that needs it."
-    if re.search(r"\bSCAN\b", value.explain(optimized=False)):
+    plan = _without_python(value.serialize(), hint)
+    # Explaining a plan opens its files, so that is only for versions whose plans hide their nodes.
+    if _SCAN_NODE in plan or re.search(r"\bSCAN\b", value.explain(optimized=False)):
         raise Refusal("it is a plan to read files, and says nothing of what they hold", hint)
-    return type(value), _without_python(value.serialize(), hint)
+    return type(value), plan
 
 
 def _expression(value: Any, survey: Survey) -> tuple[object, ...]:
@@ -75,7 +80,7 @@ def _expression(value: Any, survey: Survey) -> tuple[object, ...]:
 
 def _without_python(plan: bytes, hint: str) -> bytes:
     # A function is pickled into the plan, where its code can't be followed.
-    if re.search(rb"\x80[\x04\x05]\x95", plan) and re.search(rb"Anonymous|Python", plan):
+    if _PICKLE.search(plan):
         raise Refusal("it calls a Python function that can't be seen from outside", hint)
     return plan
 

@@ -1,5 +1,6 @@
 """Scalars as bytes, with the project's root taken out of their text."""
 
+import io
 import marshal
 import os
 import re
@@ -30,13 +31,13 @@ class Text:
 
     def encode(self, items: list[Any]) -> bytes:
         """Bytes that differ whenever the type or the value of an item does."""
-        data = marshal.dumps(items, _MARSHAL_VERSION)
+        data = _serialise(items)
         for secret in self._secret_spellings:
             if secret in data and not self.contains_secret:
                 self.contains_secret = any(secret in _as_bytes(item) for item in items)
         for root in self._root_spellings:
             if root in data:
-                return marshal.dumps(self._without_root(items), _MARSHAL_VERSION)
+                return _serialise(self._without_root(items))
         return data
 
     def holds_root(self, texts: Collection[str]) -> bool:
@@ -61,6 +62,18 @@ class Text:
     @cached_property
     def _surely(self) -> re.Pattern[str]:
         return re.compile(_SURELY % re.escape(self._root))
+
+
+def _serialise(items: list[Any]) -> bytes:
+    try:
+        return marshal.dumps(items, _MARSHAL_VERSION)
+    except ValueError:  # an item of 2 GiB or more
+        import pickle
+
+        pickler = pickle.Pickler(buffer := io.BytesIO(), protocol=4)
+        pickler.fast = True  # no memo
+        pickler.dump(items)
+        return buffer.getvalue()
 
 
 def _spellings(texts: Collection[str]) -> set[bytes]:

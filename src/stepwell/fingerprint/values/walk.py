@@ -3,21 +3,22 @@
 import reprlib
 from collections import ChainMap
 from collections.abc import Callable, MutableMapping, Sequence
+from functools import partial
 from typing import Any
 
 from blake3 import blake3
 
 from stepwell.fingerprint.values.kinds import has_identity, splitter
 from stepwell.fingerprint.values.names import module_of
-from stepwell.fingerprint.values.parts import Attributes, Parts, Refusal, Survey
+from stepwell.fingerprint.values.parts import Attributes, Named, Parts, Refusal, Survey
 from stepwell.fingerprint.values.text import SCALARS
 from stepwell.model.errors import StepwellError, UnhashableError
 
 _SEQUENCES = {list: "list", tuple: "tuple", Parts: "parts"}
-_MAPPINGS = {dict: "dict", Attributes: "attributes"}
+_MAPPINGS: dict[type, str] = {dict: "dict", Attributes: "attributes"}
 # From this length on, it pays to ask whether all the children are scalars.
 _BULK = 16
-_MAX_RANKING_DEPTH = 4
+_MAX_REACH = 3
 _MAX_PLACE_STEPS = 12
 _HINT = "Keep only data in the value, and create such objects in the step that uses them."
 
@@ -54,7 +55,8 @@ class Walk:
         self._memo: _Memo = {}
         self._count = 0
         self._stack: list[_Node] = []
-        self._ranking_depth = 0
+        # While a set's member is being ranked: through how many more sets to follow objects.
+        self._reach: int | None = None
 
     def digest(self, value: object) -> bytes:
         stack, base = self._stack, len(self._stack)
@@ -101,7 +103,8 @@ class Walk:
         elif self._substitute and (stand_in := self._substitute(value)) is not None:
             children, mutable = ["substitute", stand_in], False
         else:
-            children, mutable = ["object", *self._split(value)], has_identity(kind)
+            parts = self._split(value)
+            children, mutable = ["object", *parts], has_identity(kind) and type(parts) is not Named
         node = _Node(value, children, mutable, number)
         if len(children) > _BULK and SCALARS.issuperset(map(type, children)):
             node.position = len(children)
@@ -129,23 +132,26 @@ class Walk:
         kinds = set(map(type, members))
         if kinds == {int} or (kinds == {str} and not self._survey.text.holds_root(members)):
             return sorted(members)
-        # A rank needn't see everything: a tie may cost a run, but all members count in the end.
-        # Following sets of objects that hold more sets would take exponential time.
-        deep = self._ranking_depth >= (1 if type(members) is set else _MAX_RANKING_DEPTH)
-        if deep:
-            members = {member for member in members if type(member) in SCALARS}
-        return sorted(members, key=self._rank)
+        if self._reach == 0:
+            return sorted((item for item in members if type(item) in SCALARS), key=self._rank)
+        if self._reach is not None:
+            return sorted(members, key=partial(self._rank, reach=self._reach - 1))
+        # Ranking by the sets within sets takes exponential time, so it is done only to break ties.
+        # A tie that remains may cost a run but no more, since every member counts in the end.
+        for reach in range(_MAX_REACH + 1):
+            ranks = {id(member): self._rank(member, reach) for member in members}
+            if len(set(ranks.values())) == len(members):
+                break
+        return sorted(members, key=lambda member: ranks[id(member)])
 
-    def _rank(self, member: object) -> bytes:
+    def _rank(self, member: object, reach: int = 0) -> bytes:
         """A trial digest, which leaves no trace in the numbering."""
         if type(member) in SCALARS:
             return self._survey.text.encode([member])
-        memo, count = self._memo, self._count
-        self._memo = ChainMap({}, memo)
-        self._ranking_depth += 1
+        before = self._memo, self._count, self._reach
+        self._memo, self._reach = ChainMap({}, self._memo), reach
         digest = self.digest(member)
-        self._ranking_depth -= 1
-        self._memo, self._count = memo, count
+        self._memo, self._count, self._reach = before
         return digest
 
     def _error(self, value: object, cause: str, hint: str = "") -> UnhashableError:
