@@ -4,7 +4,11 @@ import re
 
 _SCHEME = r"[A-Za-z][A-Za-z0-9+.-]*://"
 # In these, everything after the bucket is a literal key.
-_BUCKET_SCHEMES = ("s3", "s3a", "gs", "gcs", "az", "azure", "abfs", "abfss", "wasb", "wasbs")
+CLOUD_OF_SCHEME = {
+    **dict.fromkeys(("s3", "s3a"), "s3"),
+    **dict.fromkeys(("gs", "gcs"), "gs"),
+    **dict.fromkeys(("az", "azure", "abfs", "abfss", "wasb", "wasbs"), "az"),
+}
 
 _SIGNATURE = r"sig|(x-amz-|x-goog-)?signature"
 _SECRET = (
@@ -32,8 +36,9 @@ def without_credentials(text: str) -> str:
     """The text, with user names, passwords, signatures and tokens gone from each URL in it."""
     if "://" not in text:
         return text
-    # An AWS secret may hold slashes, and a bucket's name never holds a colon.
-    text = re.sub(r"(?i)\b(s3a?://)[^\s/:@]+:[^\s@]*@", r"\1", text)
+    # A pasted password may hold slashes. Only digits after the colon would make it a port.
+    text = re.sub(r"://[^\s/:@\[]+:(?!\d*[/?#,\"'])[^\s@]*@", "://", text)
+    text = re.sub(r"(?i)\b(s3a?://)[^\s/:@]+:[^\s@]*@", r"\1", text)  # a bucket has no port
     text = re.sub(r"(?<=[A-Za-z0-9])://([^\s/?#]*)@", _without_user, text)
     return re.sub(rf"\b({_SCHEME}[^?\n]*)\?([^\s#\"'<>()]*)", _without_secret_parameters, text)
 
@@ -44,7 +49,7 @@ def last_part(where: str) -> str:
     if not scheme:
         return where.rstrip("/").rpartition("/")[2]
     rest = without_credentials(where).partition("://")[2]
-    if scheme in _BUCKET_SCHEMES:
+    if scheme in CLOUD_OF_SCHEME:
         return last_part(rest)
     from urllib.parse import unquote
 
@@ -55,7 +60,7 @@ def last_part(where: str) -> str:
 
 def _without_user(match: re.Match[str]) -> str:
     scheme = re.split(r"[^a-z0-9]", match.string[: match.start()][-8:].lower())[-1]
-    names_a_container = scheme in _BUCKET_SCHEMES and ":" not in match[1]
+    names_a_container = CLOUD_OF_SCHEME.get(scheme) == "az" and ":" not in match[1]
     return match[0] if names_a_container else "://"
 
 
@@ -63,7 +68,7 @@ def _without_secret_parameters(match: re.Match[str]) -> str:
     pairs = [(pair.partition("=")[0].lower(), pair) for pair in match[2].split("&")]
     signed = any("=" in pair and re.fullmatch(_SIGNATURE, name) for name, pair in pairs)
     last_scheme = re.findall(_SCHEME, match[1])[-1]
-    if not signed and scheme_of(last_scheme) in _BUCKET_SCHEMES:
+    if not signed and scheme_of(last_scheme) in CLOUD_OF_SCHEME:
         return match[0]
     dropped = f"{_SECRET}|{_SIGNED_WITH}" if signed else _SECRET
     kept = [pair for name, pair in pairs if "=" not in pair or not re.fullmatch(dropped, name)]

@@ -1,5 +1,6 @@
 """Listing the files of this machine that match a pattern."""
 
+import errno
 import os
 import stat
 from collections.abc import Collection, Iterator
@@ -68,6 +69,8 @@ def _entries(folder: str) -> tuple[list[str], set[str]]:
 def _folder_id(path: str | Path) -> _FolderId | None:
     try:
         status = os.stat(path)
-    except (FileNotFoundError, NotADirectoryError):
+    except OSError as error:
+        if error.errno not in (errno.ENOENT, errno.ENOTDIR, errno.ELOOP):
+            raise
         return None
     return (status.st_dev, status.st_ino) if stat.S_ISDIR(status.st_mode) else None

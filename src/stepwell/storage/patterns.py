@@ -47,8 +47,8 @@ class Position(NamedTuple):
 
     def stems(self) -> list[str]:
         """Every name that can match starts with exactly one of these."""
-        wanted = {globs.literal_start(glob[0]) for glob in self.wanted}
-        included = {globs.literal_start(glob[0]) for glob in self.included}
+        wanted = _starts(self.wanted, self.included)
+        included = _starts(self.included, self.wanted)
         both = {max(a, b) for a in wanted for b in included if max(a, b).startswith(min(a, b))}
         stems: list[str] = []
         for stem in sorted(both):
@@ -124,6 +124,13 @@ class Pattern:
         glob = _at_any_depth(text) if self._glob else globs.parse(text)
         may_be_a_folder = "*" not in text
         return [glob, (*glob, *EVERYTHING)] if may_be_a_folder else [glob]
+
+
+def _starts(side: frozenset[Glob], other_side: frozenset[Glob]) -> set[str]:
+    """How the next name can start. If the other side goes no deeper, it has to be a file's."""
+    if any(len(glob) > 1 for glob in other_side):
+        return {globs.literal_start(glob[0]) for glob in side}
+    return {globs.literal_start(glob[-1]) for glob in side if set(glob[:-1]) <= {ANY_FOLDERS}}
 
 
 def _literal_start(where: str) -> str:

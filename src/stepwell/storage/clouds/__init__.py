@@ -1,0 +1,1 @@
+"""What differs between the clouds: settings, credentials and the request that lists."""

@@ -1,0 +1,40 @@
+"""Many requests at once."""
+
+import threading
+from collections.abc import Callable, Sequence
+from typing import TypeVar
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+WORKERS = 16
+
+
+def concurrently(function: Callable[[T], R], items: Sequence[T]) -> list[R]:
+    """The results in order. After the first error, no further item is started."""
+    if len(items) < 2:
+        return [function(item) for item in items]
+    from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
+
+    results: dict[int, R] = {}
+    # Workers share the items: a future for each would cost more memory than the results.
+    pending = enumerate(items)
+    taking = threading.Lock()
+    stopped = threading.Event()
+
+    def work() -> None:
+        while not stopped.is_set():
+            with taking:
+                entry = next(pending, None)
+            if entry is None:
+                return
+            results[entry[0]] = function(entry[1])
+
+    with ThreadPoolExecutor(WORKERS, thread_name_prefix="stepwell-storage") as pool:
+        try:
+            workers = [pool.submit(work) for _ in range(min(WORKERS, len(items)))]
+            for worker in wait(workers, return_when=FIRST_EXCEPTION).done:
+                worker.result()
+        finally:
+            stopped.set()
+    return [results[index] for index in range(len(items))]
