@@ -1,0 +1,112 @@
+"""Turns an observation into reads that can be checked again, and checks them."""
+
+import os
+from collections.abc import Callable, Collection, Sequence
+from pathlib import Path
+
+from msgspec import Struct
+
+from stepwell.fingerprint.files import FileDigests
+from stepwell.model.reads import ABSENT, Read, Uncheckable
+from stepwell.observe import states
+from stepwell.observe.hooks.paths import FOLDER, UNREADABLE, look, names_in
+from stepwell.observe.observation import Observation
+from stepwell.observe.scope import Scope
+from stepwell.observe.variables import value_of
+
+KINDS = frozenset({"file", "listing", "glob", "path", "size", "link", "program", "env"})
+
+
+class Footprint(Struct):
+    """Paths are relative to the project root if they lie inside it."""
+
+    reads: list[Read] = []
+    uncheckable: list[Uncheckable] = []
+    written: list[str] = []  # regular files that it created or replaced
+    made: list[str] = []  # folders and symbolic links that it created, or would have
+    changed: list[str] = []  # after it read them, so its result can't be filed under them
+
+
+class Surroundings:
+    """The files, programs and variables around a project. Safe to use from several threads."""
+
+    def __init__(
+        self, root: Path, files: FileDigests, conceal: Callable[[str], str], own: Sequence[Path]
+    ) -> None:
+        self._scope = Scope(root, own)
+        self._files = files
+        self._conceal = conceal
+
+    def state(self, kind: str, subject: str) -> str:
+        """What a read of this would find now."""
+        try:
+            return self._state(kind, subject, self._scope.locate(subject))
+        except (OSError, ValueError):
+            return UNREADABLE
+
+    def holds(self, read: Read, outputs: Collection[str] = ()) -> bool:
+        """Whether a read holds now, or will once the record's `outputs` have been put back.
+
+        A step may list a folder after writing to it, and a fresh checkout lacks those files.
+        """
+        if self.state(read.kind, read.subject) == read.state:
+            return True
+        if read.kind not in ("listing", "glob") or not outputs:
+            return False
+        restored = [self._scope.locate(path) for path in outputs]
+        return self._listing(read.kind, self._scope.locate(read.subject), restored) == read.state
+
+    def settle(self, observation: Observation) -> Footprint:
+        """Call this once the step's processes have ended, or while its process awaits an item."""
+        footprint = Footprint(
+            [Read("env", name, self._hide(value)) for name, value in observation.env.items()],
+            observation.uncheckable,
+        )
+        if not observation.events:
+            return footprint
+        from stepwell.observe.settlement import Settlement
+
+        found, name = Settlement(observation, self._scope, self._files), self._scope.subject
+        reads = {Read(read.kind, name(read.subject), read.state) for read in found.reads}
+        unsure = {Uncheckable(each.kind, name(each.subject)) for each in found.uncheckable}
+        return Footprint(
+            sorted(reads.union(footprint.reads)),
+            sorted(unsure.union(footprint.uncheckable)),
+            *(sorted(map(name, paths)) for paths in (found.written, found.made, found.changed)),
+        )
+
+    def _hide(self, value: str | None) -> str:
+        return ABSENT if value is None else self._conceal(value)
+
+    def _state(self, kind: str, subject: str, path: str) -> str:
+        match kind:
+            case "file":
+                return states.content_state(path, self._files)
+            case "listing" | "glob":
+                return self._listing(kind, path)
+            case "path":
+                return states.kind_of(look(path))
+            case "size":
+                return states.size_of(look(path))
+            case "link":
+                return states.link_state(path, self._scope)
+            case "program":
+                found = states.find_program(subject, os.get_exec_path())
+                return states.program_state(found, self._files)
+            case "env":
+                return self._hide(value_of(subject, os.environ))
+        return UNREADABLE
+
+    def _listing(self, kind: str, path: str, restored: Sequence[str] = ()) -> str:
+        folder, pattern = os.path.split(path) if kind == "glob" else (path, "*")
+        names = names_in(folder)
+        if names is None and not any((each + "/").startswith(folder + "/") for each in restored):
+            found = states.kind_of(look(folder))
+            return UNREADABLE if found == FOLDER else found
+        # Whatever holds another output is a folder.
+        inside = [each[len(folder) + 1 :] for each in restored if each.startswith(folder + "/")]
+        coming = {"".join(each.partition("/")[:2]) for each in inside}
+        known = {*(names or ()), *coming}
+        known -= {name for name in coming if name + "/" in known}
+        shown = states.visible(folder, known, self._scope)
+        return states.listing_state(states.matching(shown, pattern))

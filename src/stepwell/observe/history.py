@@ -1,0 +1,148 @@
+"""Gathers what a task did to each path. It looks at nothing itself."""
+
+from collections import Counter
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+from stepwell.observe.hooks.journal import Event, Op
+from stepwell.observe.hooks.paths import FILE, FOLDER, LINK, State
+from stepwell.observe.scope import ancestors
+
+# Before it replaces a file, HDF5 opens it just to see whether it is in use.
+_HDF5 = (".h5", ".h5ad", ".hdf", ".hdf5", ".nc")
+
+Place = tuple[str, int] | None  # a line of project code; None for a shell
+
+
+class Listing(NamedTuple):
+    moment: int
+    names: list[str]
+    patterns: list[str] | None  # None if every name mattered
+
+
+class History:
+    """Reads and looks are those of what the task found, not of what it had put there."""
+
+    def __init__(self, first: State) -> None:
+        self.first = first
+        self.read = False
+        self.looked = False
+        self.sized = False
+        self.executed = False
+        self.hardlinked = False
+        self.mentioned = False
+        self.unfollowed: State = None  # what a look that follows no link found
+        self.asked: list[Place] = []
+        self.listings: list[Listing] = []
+
+        self.altered_at: int | None = None  # when it first wrote, or may have
+        self.owned = False  # nothing is left of what it found
+        self.replaced = False
+        self.updated = False
+        self.appended = False
+        self.wanted_folder = False
+        self.arrived = False
+        self.removed: State = None  # as it was when first removed
+        self.read_back = False
+        self.rewritten = False  # after it was read back
+
+    def add(self, moment: int, op: str, state: State, probe: bool) -> None:
+        if op in (Op.STAT, Op.LSTAT, Op.LOOK):
+            self._look(op, state, probe)
+        elif op == Op.MENTION:
+            self.mentioned = True
+        elif op in (Op.READ, Op.EXECUTE, Op.HARDLINK):
+            self.executed |= op == Op.EXECUTE
+            self.hardlinked |= op == Op.HARDLINK
+            self._read(state)
+        elif op == Op.REMOVE and state is None:
+            self.looked |= not self.owned
+        elif op == Op.MKDIR:
+            self.wanted_folder = True
+            if state is None:
+                self._alter(moment, op, state)
+        else:
+            self._alter(moment, op, state)
+
+    def _look(self, op: str, state: State, probe: bool) -> None:
+        if self.owned:
+            return
+        self.looked = True
+        self.sized |= op != Op.LOOK and not probe and state is not None and state[0] == FILE
+        if op == Op.LSTAT:
+            self.unfollowed = state
+
+    def _read(self, state: State) -> None:
+        if self.owned:
+            self.read_back = True
+        elif state is not None and state[0] == FOLDER:
+            self.looked = True
+        else:
+            self.read = True
+
+    def _alter(self, moment: int, op: str, state: State) -> None:
+        if self.altered_at is None:
+            self.altered_at = moment
+        if op == Op.UPDATE:
+            self._read(state)
+            self.updated = True
+        elif op == Op.APPEND:
+            self.appended = True
+        else:
+            self.owned = True
+            self.replaced |= op != Op.REMOVE
+            self.arrived |= op == Op.ARRIVE
+            if op == Op.REMOVE and self.removed is None:
+                self.removed = state
+        self.rewritten |= self.read_back and op != Op.REMOVE
+
+
+class Histories(dict[str, History]):
+    def __init__(self, events: Iterable[Event]) -> None:
+        super().__init__()
+        self.temporary: set[str] = set()
+        self._arrived: set[str] = set()
+        self._probes: Counter[str] = Counter()
+        self._asked: dict[str, list[Place]] = {}
+        self._patterns: dict[str, list[list[str]]] = {}
+        for moment, (op, path, detail) in enumerate(events):
+            if op == Op.TEMPORARY:
+                self.temporary.add(path)
+            elif op == Op.PROBE:
+                self._probes[path] += 1
+            elif op == Op.ASK:
+                self._asked.setdefault(path, []).append(detail and tuple(detail))
+            elif op == Op.MATCH:
+                self._patterns.setdefault(path, []).append(detail)
+            elif op == Op.LIST:
+                waiting = self._patterns.get(path)
+                listing = Listing(moment, detail, waiting.pop() if waiting else None)
+                self._of(path, (FOLDER, 0, 0, 0, 0)).listings.append(listing)
+            else:
+                self._add(moment, op, path, detail)
+
+    def _of(self, path: str, state: State) -> History:
+        if path not in self:
+            moved_in = self._arrived and not self._arrived.isdisjoint(ancestors(path))
+            self[path] = History(None if moved_in else state)
+            if moved_in and state is not None:
+                self[path].add(0, Op.CREATE, None, probe=False)
+        return self[path]
+
+    def _add(self, moment: int, op: str, path: str, detail: Any) -> None:
+        state: State = detail and tuple(detail)
+        history = self._of(path, state)
+        followed = op not in (Op.LSTAT, Op.REMOVE) and not (state and state[0] == LINK)
+        if followed and history.first and history.first[0] == LINK and not history.owned:
+            history.first = state
+        asked = self._asked.pop(path, ())
+        if history.altered_at is None:
+            history.asked += [place for place in asked if place not in history.asked]
+        probe = op in (Op.STAT, Op.LSTAT) and self._probes[path] > 0
+        if probe:
+            self._probes[path] -= 1
+        if op == Op.CREATE and history.updated and path.endswith(_HDF5):
+            history.read &= state != history.first
+        if op == Op.ARRIVE:
+            self._arrived.add(path)
+        history.add(moment, op, state, probe)

@@ -1,0 +1,47 @@
+"""Starts the hooks in a Python process that a step started."""
+
+from __future__ import annotations
+
+import os
+import sys
+from importlib.machinery import SourceFileLoader
+from typing import Any
+
+from .install import install
+from .journal import Journal, Op
+from .paths import names_in
+from .processes import VARIABLE
+from .recorder import recorder
+
+_WORKERS = ("from multiprocessing.", "joblib.externals.loky.", "loky.backend.")
+
+
+def start() -> None:
+    observer, tracked, journal, prefix = os.environ[VARIABLE].split("\n")
+    is_worker = any(mark in word for word in sys.orig_argv[1:] for mark in _WORKERS)
+    recorder.traced = observer == "kernel"
+    recorder.code_is_tracked = is_worker and tracked == "tracked"
+    if not recorder.code_is_tracked:
+        os.environ[VARIABLE] = "\n".join([observer, "untracked", journal, prefix])
+    sink = Journal(journal).add
+    if sys.prefix != prefix:
+        # Another environment's libraries: their versions are in the names of their folders.
+        for entry in sys.path:
+            if entry.endswith(("site-packages", "dist-packages")) and (names := names_in(entry)):
+                sink(Op.LIST, entry, names)
+    _distrust_bytecode()
+    install()
+    recorder.sink = sink
+
+
+def _distrust_bytecode() -> None:
+    """A `.pyc` outlives an edit that keeps the size and the second of its source."""
+    usual = SourceFileLoader.get_code
+
+    def get_code(self: SourceFileLoader, fullname: str) -> Any:
+        path = self.get_filename(fullname)
+        if recorder.is_project(path):
+            return self.source_to_code(self.get_data(path), path)
+        return usual(self, fullname)
+
+    SourceFileLoader.get_code = get_code  # type: ignore[method-assign]

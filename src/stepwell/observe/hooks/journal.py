@@ -1,0 +1,125 @@
+"""The file to which the tracer and every hooked process append what they see."""
+
+from __future__ import annotations
+
+import fcntl
+import marshal
+import os
+from collections.abc import Iterator
+from typing import Any
+
+Event = tuple[str, str, Any]  # what happened, to what, and a detail
+
+
+class Op:
+    """What happened. For a path, the detail is its state just before, unless noted."""
+
+    READ = "read"
+    UPDATE = "update"  # opened to read and write; only the outcome tells which it did
+    CREATE = "create"  # earlier content is gone, or at least wasn't read
+    APPEND = "append"
+    REMOVE = "remove"
+    MKDIR = "mkdir"
+    SYMLINK = "symlink"  # detail: the target
+    HARDLINK = "hardlink"  # a read that also moves the file's ctime
+    ARRIVE = "arrive"  # a folder was renamed to this path
+    STAT = "stat"
+    LSTAT = "lstat"
+    LOOK = "look"  # nothing but its existence was seen
+    LIST = "list"  # detail: the names
+    EXECUTE = "execute"
+    MENTION = "mention"  # may be read where hooks can't see it
+
+    # What Python knows about the purpose of a call on a path.
+    PROBE = "probe"  # the next stat only asks whether it exists
+    ASK = "ask"  # the user's code wants to know; detail: its file and line, if it is Python
+    MATCH = "match"  # the next listing only serves these patterns
+    TEMPORARY = "temporary"
+
+    ENV = "env"
+    ENV_COPY = "env copy"  # subject: a token; detail: the names that the copying code spells out
+    ENV_PASSED = "env passed"  # the copy with this token went to a child process
+    LIBRARY = "library"
+    IMPORT = "import"
+    CONNECT = "connect"
+    LISTEN = "listen"
+    FORK = "fork"
+    UNCHECKABLE = "uncheckable"  # detail: its kind
+    COST = "cost"  # detail: seconds
+
+
+# A writer leaves out repeated reads only after this many events, and a process whose journal
+# is this long serves no further map item, so no item loses a read to an earlier one.
+BUSY = 10_000
+
+# Calls on these paths fail harmlessly, and tell the tracer to ignore the calling thread.
+MUTE = "/proc/stepwell/mute"
+UNMUTE = "/proc/stepwell/unmute"
+
+_FORMAT = 4  # of marshal; a child may be another version of Python
+_CHUNK = 1 << 20
+
+
+class Journal:
+    """One record is one `write`, so those of different processes never mix."""
+
+    def __init__(self, path: str) -> None:
+        self.path = path
+        self.written = 0
+        self._reads: set[Event] = set()
+        self._offset = 0
+        self._open()
+
+    def _open(self) -> None:
+        low = os.open(self.path, os.O_RDWR | os.O_APPEND | os.O_CREAT, 0o600)
+        try:
+            # Out of the way of code that expects the lowest descriptors to be free.
+            self.fd = fcntl.fcntl(low, fcntl.F_DUPFD_CLOEXEC, 100)
+        finally:
+            os.close(low)
+        self._identity = os.fstat(self.fd)
+
+    def _descriptor(self) -> int:
+        # A step may close descriptors that it doesn't own, and the number may be used again.
+        try:
+            if os.path.samestat(os.fstat(self.fd), self._identity):
+                return self.fd
+        except OSError:
+            pass
+        self._open()
+        return self.fd
+
+    def add(self, op: str, subject: str, detail: Any = None) -> None:
+        event = (op, subject, detail)
+        if self.written > BUSY and op == Op.READ:
+            if event in self._reads:
+                return
+            self._reads.add(event)
+        self.written += 1
+        body = marshal.dumps(event, _FORMAT)
+        record = len(body).to_bytes(4, "little") + body
+        if os.write(self._descriptor(), record) < len(record):
+            raise OSError(f"no room to note what the step reads, in {self.path}")
+
+    def skip(self) -> None:
+        """Pass over what has been written so far."""
+        self._offset = os.fstat(self._descriptor()).st_size
+
+    def news(self) -> Iterator[Event]:
+        """The records since the last `skip` or `news`."""
+        fd = self._descriptor()
+        end = os.fstat(fd).st_size
+        while self._offset < end:
+            size = 4 + int.from_bytes(os.pread(fd, 4, self._offset), "little")
+            chunk = os.pread(fd, max(size, min(_CHUNK, end - self._offset)), self._offset)
+            if len(chunk) < size:
+                return
+            start = 0
+            while start + size <= len(chunk):
+                yield marshal.loads(chunk[start + 4 : start + size])
+                start += size
+                size = 4 + int.from_bytes(chunk[start : start + 4], "little")
+            self._offset += start
+
+    def close(self) -> None:
+        os.close(self.fd)

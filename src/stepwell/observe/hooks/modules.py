@@ -1,0 +1,247 @@
+"""Notices which modules are imported, and keeps the import system's own work out of the reads."""
+
+from __future__ import annotations
+
+import builtins
+import os
+import sys
+from collections.abc import Callable
+from opcode import opmap
+from types import CodeType, FrameType, ModuleType
+from typing import Any
+
+from .files import Handlers
+from .journal import Op
+from .patches import Patches
+from .paths import tidy
+from .places import STEPWELL, is_noise
+from .recorder import absolute, caller, module_of, recorder
+
+_bootstrap: Any = sys.modules["_frozen_importlib"]
+_IMPORT_STATEMENT = opmap["IMPORT_NAME"]
+# These only pass on functions and values that the step's own code already reaches.
+_COURIERS = ("multiprocessing", "concurrent.futures", "joblib.externals", "loky", "stepwell")
+
+_libraries: set[str] = set()  # top-level names that need no second thought
+_loose: set[str] = set()  # project files that were run, not imported
+
+
+def start_afresh() -> None:
+    _libraries.clear()
+    _loose.clear()
+
+
+def install(patches: Patches) -> None:
+    plain_import, import_by_name = builtins.__import__, _bootstrap._gcd_import
+    find_spec, load = _bootstrap._find_spec, _bootstrap._load_unlocked
+
+    def __import__(
+        name: str, globals: Any = None, locals: Any = None, fromlist: Any = (), level: int = 0
+    ) -> Any:
+        try:
+            return plain_import(name, globals, locals, fromlist, level)
+        finally:
+            if name not in _libraries and recorder.listening():
+                recorder.run(_imported, sys._getframe().f_back, name, globals, fromlist, level)
+
+    def _gcd_import(name: str, package: str | None = None, level: int = 0) -> Any:
+        try:
+            return import_by_name(name, package, level)
+        finally:
+            if recorder.listening():
+                recorder.run(
+                    _named, _bootstrap._resolve_name(name, package, level) if level else name
+                )
+
+    def _find_spec(name: str, path: Any, target: Any = None) -> Any:
+        if not recorder.listening():
+            return find_spec(name, path, target)
+        with recorder:
+            spec = find_spec(name, path, target)
+        recorder.run(_found, name, path, spec)
+        return spec
+
+    def _load_unlocked(spec: Any) -> Any:
+        origin = str(spec.origin)
+        if origin.endswith((".py", ".pyc")) and not is_noise(origin) and recorder.listening():
+            recorder.thread.loading = True
+            recorder.mute()
+        try:
+            module = load(spec)
+        finally:
+            done_loading()
+        patches.imported(spec.name)
+        return module
+
+    patches.replace(builtins, "__import__", _as_machinery(__import__))
+    for function in (_gcd_import, _find_spec, _load_unlocked):
+        patches.replace(_bootstrap, function.__name__, _as_machinery(function))
+    patches.once_imported("importlib.util", lambda util: _hook_find_spec(patches, util))
+    patches.once_imported("runpy", lambda runpy: _hook_runpy(patches, runpy))
+
+
+def _as_machinery(function: Any) -> Any:
+    """Tracebacks and warnings pass over frames with this file name."""
+    function.__code__ = function.__code__.replace(co_filename="<frozen importlib._bootstrap>")
+    return function
+
+
+def _hook_find_spec(patches: Patches, util: ModuleType) -> None:
+    original = util.find_spec
+
+    def find_spec(name: str, package: str | None = None) -> Any:
+        spec = original(name, package)
+        if recorder.listening():
+            recorder.run(_named, util.resolve_name(name, package), spec)
+        return spec
+
+    patches.replace(util, "find_spec", find_spec)
+    if hasattr(util, "_find_spec"):
+        patches.replace(util, "_find_spec", _bootstrap._find_spec)
+
+
+def _hook_runpy(patches: Patches, runpy: ModuleType) -> None:
+    """A spawned worker runs the main script again. That is an import in all but name."""
+    original = runpy.run_path
+
+    def run_path(path_name: str, init_globals: Any = None, run_name: str | None = None) -> Any:
+        if run_name == "__mp_main__" and recorder.listening():
+            recorder.thread.loading = True
+            recorder.mute()
+        try:
+            return original(path_name, init_globals, run_name)
+        finally:
+            done_loading()
+
+    patches.replace(runpy, "run_path", run_path)
+
+
+def done_loading() -> None:
+    if recorder.thread.loading:
+        recorder.thread.loading = False
+        recorder.unmute()
+
+
+def _is_project(spec: Any) -> bool:
+    places = [spec.origin] if spec.origin else list(spec.submodule_search_locations or ())
+    return any("/" in place and recorder.is_project(place) for place in places)
+
+
+def _note(name: str, spec: Any = None) -> bool:
+    """Note a library's module, or one that is missing. Say whether it may be the project's."""
+    top = name.partition(".")[0]
+    if top in _libraries:
+        return False
+    module = sys.modules.get(top)
+    if module is not None:
+        spec = object.__getattribute__(module, "__dict__").get("__spec__")
+    if top in ("__main__", "__mp_main__"):
+        return False
+    if spec is not None and _is_project(spec):
+        return True
+    if top not in sys.stdlib_module_names and top != "stepwell":
+        recorder.emit(Op.LIBRARY, top)
+    if spec is None and module is None:
+        return True
+    _libraries.add(top)
+    return False
+
+
+def _named(name: str, spec: Any = None) -> None:
+    if _note(name, spec) and recorder.code_is_tracked and not _asked_by_courier():
+        present = spec is not None or name.partition(".")[0] in sys.modules
+        if present or _first_frame(lambda frame: recorder.is_project(frame.f_code.co_filename)):
+            recorder.emit(Op.IMPORT, name)
+
+
+def _first_frame(test: Callable[[FrameType], bool]) -> bool:
+    """Test the frame that called the import system."""
+    frame = caller()
+    while frame is not None and (
+        "importlib" in frame.f_code.co_filename or module_of(frame) == "pickle"
+    ):
+        frame = frame.f_back
+    return frame is not None and test(frame)
+
+
+def _asked_by_courier() -> bool:
+    def is_courier(frame: FrameType) -> bool:
+        spec = frame.f_globals.get("__spec__")  # a worker's main module may be the pool's
+        module = getattr(spec, "name", "")
+        return module.startswith(_COURIERS) or "cloudpickle" in module
+
+    return _first_frame(is_courier)
+
+
+def _imported(frame: FrameType | None, name: str, scope: Any, fromlist: Any, level: int) -> None:
+    if frame is None or module_of(frame).startswith("stepwell."):
+        return
+    file = frame.f_code.co_filename
+    is_statement = frame.f_code.co_code[frame.f_lasti] == _IMPORT_STATEMENT
+    by_project = recorder.is_project(file)
+    analysed = is_statement and by_project and file not in _loose and file != "<string>"
+    if level:
+        if analysed or not by_project or not (scope or {}).get("__package__"):
+            return
+        name = _bootstrap._resolve_name(name, scope["__package__"], level)
+    # Pickling imports the module of each class to check its name, and runs none of its code.
+    pickling = name in sys.modules and (fromlist == [] or module_of(frame) == "pickle")
+    if analysed or pickling:
+        _note(name)
+        return
+    _named(name)
+    for member in fromlist or ():
+        if f"{name}.{member}" in sys.modules:
+            _named(f"{name}.{member}")
+
+
+def _found(name: str, path: Any, spec: Any) -> None:
+    if path is None:
+        _note(name, spec)
+    if recorder.code_is_tracked:
+        return
+    # Nobody has analysed this process's code, so files stand for it, and for what would shadow it.
+    origin = str(spec.origin) if spec else ""
+    leaf = name.rpartition(".")[2]
+    for entry in sys.path if path is None else path:
+        base = f"{absolute(entry or '.')}/{leaf}"
+        if origin in ("built-in", "frozen") or origin.startswith(base + "/"):
+            break
+        if not is_noise(base) and os.path.dirname(base) != os.path.dirname(STEPWELL):
+            with recorder:
+                recorder.paths.note(Op.LOOK, base + "/__init__.py")
+                recorder.paths.note(Op.LOOK, base + ".py")
+        if origin.startswith(base + "."):
+            break
+
+
+def executing(code: object) -> None:
+    """A module's code is about to run."""
+    imported = recorder.thread.loading
+    done_loading()
+    if not isinstance(code, CodeType) or not recorder.listening():
+        return
+    file = code.co_filename
+    if file.startswith("<") or not recorder.is_project(file):
+        return
+    if not (imported and recorder.code_is_tracked) and not _reruns_main():
+        _loose.add(file)
+        recorder.run(_read_whole, file)
+
+
+def _reruns_main() -> bool:
+    frame = caller()
+    return (
+        recorder.code_is_tracked
+        and frame is not None
+        and module_of(frame) == "runpy"
+        and frame.f_locals.get("mod_name") == "__mp_main__"
+    )
+
+
+def _read_whole(file: str) -> None:
+    with recorder:
+        recorder.paths.note(Op.READ, tidy(os.path.join(os.getcwd(), file)))
+
+
+AUDITS: Handlers = {"pickle.find_class": lambda module, _: _named(module)}

@@ -1,0 +1,91 @@
+"""Notices child processes and connections, and passes the hooks on to Python children."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from types import ModuleType
+from typing import Any
+
+from . import environment
+from .files import Handlers
+from .journal import Op
+from .patches import Patches
+from .places import STARTUP, is_python
+from .recorder import absolute, recorder
+
+# Four lines: the observer, whether code is "tracked", the journal, and the task's `sys.prefix`.
+VARIABLE = "STEPWELL_WATCH"
+
+# Libraries start these to learn about the machine.
+_MACHINE_QUERIES = frozenset(
+    {"fc-list", "file", "ldconfig", "lscpu", "nvidia-smi", "sysctl", "system_profiler", "uname"}
+)
+
+
+def with_hooks(env: Mapping[str, str], setting: str) -> dict[str, str]:
+    """The variables that make a Python child load the hooks."""
+    entries = [each for each in env.get("PYTHONPATH", "").split(os.pathsep) if each != STARTUP]
+    rest = os.pathsep.join(entries)
+    return {VARIABLE: setting, "PYTHONPATH": STARTUP + os.pathsep + rest if rest else STARTUP}
+
+
+def install(patches: Patches) -> None:
+    if not recorder.traced:
+        patches.once_imported("socket", lambda module: _hook_listen(patches, module))
+
+
+def _hook_listen(patches: Patches, module: ModuleType) -> None:
+    original = module.socket.listen
+
+    def listen(self: Any, /, *args: Any) -> None:
+        original(self, *args)
+        if recorder.listening():
+            address = self.getsockname()
+            port = f":{address[1]}" if isinstance(address, tuple) else None
+            recorder.run(lambda: recorder.emit(Op.LISTEN, port or describe_address(address)))
+
+    patches.replace(module.socket, "listen", listen)
+
+
+def describe_address(address: Any) -> str:
+    if isinstance(address, tuple):
+        host = os.fsdecode(address[0]) if isinstance(address[0], str | bytes) else str(address[0])
+        return f"[{host}]:{address[1]}" if ":" in host else f"{host}:{address[1]}"
+    name = os.fsdecode(address)
+    return "@" + name[1:] if name.startswith("\0") else absolute(name)
+
+
+def _connect(_: object, address: Any) -> None:
+    if address is not None:
+        recorder.emit(Op.CONNECT, describe_address(address))
+
+
+def _start(program: Any, env: Any = None) -> None:
+    environment.passed_to_child(env)
+    recorder.emit(Op.FORK, "")
+    name = os.path.basename(os.fsdecode(program))
+    if recorder.traced:
+        return
+    if name not in _MACHINE_QUERIES or recorder.asker(frozenset({"subprocess"})):
+        recorder.emit(Op.UNCHECKABLE, "python" if is_python(name) else name, "process")
+
+
+def _popen(program: Any, args: Any, cwd: object, env: Any) -> None:
+    words = os.fsdecode(args[2]).split() if len(args) > 2 and args[1] == "-c" else []
+    _start(words[0] if words and program == "/bin/sh" else program, env)
+
+
+AUDITS: Handlers = {
+    "subprocess.Popen": _popen,
+    "os.system": lambda line: _start(next(iter(line.split()), "sh")),
+    "os.exec": lambda program, _, env: _start(program, env),
+    "os.posix_spawn": lambda program, _, env: _start(program, env),
+    "os.fork": lambda: recorder.emit(Op.FORK, ""),
+    "os.forkpty": lambda: recorder.emit(Op.FORK, ""),
+}
+UNTRACED_AUDITS: Handlers = {
+    "socket.connect": _connect,
+    "socket.sendto": _connect,
+    "socket.sendmsg": _connect,
+}

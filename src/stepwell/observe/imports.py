@@ -1,0 +1,90 @@
+"""Records what each top-level statement of the project reads while it is imported."""
+
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from types import FrameType
+from typing import Any
+
+from stepwell.fingerprint.project import Project
+from stepwell.observe.hooks import environment, modules
+from stepwell.observe.hooks.install import install
+from stepwell.observe.hooks.journal import Event, Op
+from stepwell.observe.hooks.paths import FILE, LINK
+from stepwell.observe.hooks.recorder import recorder
+from stepwell.observe.scope import Scope
+from stepwell.observe.sieve import Sieve
+
+ImportReads = dict[str, list[tuple[int, str, str]]]
+
+
+@contextmanager
+def record_import_reads(root: Path) -> Iterator[ImportReads]:
+    """Gives, once it ends: module name -> (line of the statement, kind, subject)."""
+    reads: ImportReads = {}
+    statements: dict[tuple[str, int], list[Event]] = {}
+
+    def sink(op: str, subject: str, detail: Any) -> None:
+        frame = _statement(sys._getframe(1))
+        if frame is not None:
+            place = (str(frame.f_globals.get("__name__")), frame.f_lineno)
+            statements.setdefault(place, []).append((op, subject, detail))
+
+    scope = Scope(root, ())
+    recorder.traced = False
+    recorder.is_project = Project(root).is_project_file
+    patches = install()
+    recorder.libraries_count, recorder.sink = True, sink
+    try:
+        yield reads
+    finally:
+        recorder.libraries_count, recorder.sink = False, None
+        patches.undo()
+        environment.start_afresh()
+        modules.start_afresh()
+    for (module, line), events in statements.items():
+        for kind, subject in sorted(_reads_in(events, scope)):
+            reads.setdefault(module, []).append((line, kind, subject))
+
+
+def _statement(frame: FrameType | None) -> FrameType | None:
+    """The innermost project module that is being run, unless a library is being imported."""
+    while frame is not None:
+        code = frame.f_code
+        if code.co_filename.startswith("<frozen importlib") and code.co_name == "_find_and_load":
+            return None
+        is_module = code.co_name == "<module>" and code.co_filename != "<string>"
+        if is_module and recorder.is_project(code.co_filename):
+            return frame
+        frame = frame.f_back
+    return None
+
+
+def _reads_in(events: list[Event], scope: Scope) -> set[tuple[str, str]]:
+    sieve = Sieve(scope, ())
+    sieve.take(events)
+    found = {("env", name) for name in sieve.env}
+    found |= {(each.kind, each.subject) for each in sieve.uncheckable if each.kind != "process"}
+    writes = (Op.CREATE, Op.APPEND, Op.MKDIR, Op.TEMPORARY)
+    written = {path for op, path, _ in sieve.events if op in writes}
+    patterns: dict[str, list[str]] = {}
+    for op, path, detail in sieve.events:
+        subject = scope.subject(path)
+        if path in written:
+            continue
+        if op == Op.MATCH:
+            patterns[path] = detail
+        elif op == Op.LIST and patterns.get(path):
+            found |= {("glob", scope.subject(f"{path}/{each}")) for each in patterns.pop(path)}
+        elif op == Op.LIST:
+            found.add(("listing", subject))
+        elif op in (Op.READ, Op.UPDATE):
+            found.add(("file", subject))
+        elif op == Op.LSTAT and detail and detail[0] == LINK:
+            found.add(("link", subject))
+        elif op in (Op.STAT, Op.LOOK) and not (
+            detail and detail[0] == FILE and path.endswith(".py")
+        ):
+            found.add(("path", subject))
+    return found

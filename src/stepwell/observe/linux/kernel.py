@@ -1,0 +1,99 @@
+"""The few kernel interfaces that `os` lacks."""
+
+import ctypes
+import os
+import struct
+from ctypes import c_long, c_void_p
+
+from stepwell.observe.linux import syscalls
+
+WAIT_ALL = 0x40000000
+EVENT_EXEC, EVENT_SECCOMP, EVENT_STOP = 4, 7, 128
+
+_CONT, _GETEVENTMSG, _SEIZE, _LISTEN, _GET_SYSCALL_INFO = 7, 0x4201, 0x4206, 0x4208, 0x420E
+# Follow fork, vfork and clone; report exec and seccomp; kill the tracees if the tracer dies.
+_OPTIONS = 0x2 | 0x4 | 0x8 | 0x10 | 0x80 | 0x100000
+_SET_PDEATHSIG, _SET_CHILD_SUBREAPER, _SET_NO_NEW_PRIVS = 1, 36, 38
+_SET_MODE_FILTER, _SPEC_ALLOW = 1, 4
+_PAGE = 4096
+
+_libc = ctypes.CDLL(None, use_errno=True)
+_ptrace, _prctl, _syscall = _libc.ptrace, _libc.prctl, _libc.syscall
+_read_memory = _libc.process_vm_readv
+_ptrace.argtypes = _syscall.argtypes = [c_long] * 4
+_prctl.argtypes = [c_long] * 5
+_read_memory.argtypes = [c_long] * 6
+
+_filter = syscalls.build_filter()
+_buffer = ctypes.create_string_buffer(_PAGE)
+_BUFFER = ctypes.addressof(_buffer)
+_vectors = (c_void_p * 4)(_BUFFER, _PAGE)  # a local and a remote `struct iovec`
+_VECTORS = ctypes.addressof(_vectors)
+_call = struct.Struct("4xI16xQ6Q")
+
+
+def _checked(result: int) -> int:
+    if result < 0:
+        number = ctypes.get_errno()
+        raise OSError(number, os.strerror(number))
+    return result
+
+
+def adopt_orphans() -> None:
+    _checked(_prctl(_SET_CHILD_SUBREAPER, 1, 0, 0, 0))
+
+
+def die_with_parent() -> None:
+    _checked(_prctl(_SET_PDEATHSIG, 9, 0, 0, 0))
+
+
+def install_filter() -> None:
+    """Call this only once traced: without a tracer, every call of interest fails."""
+    _checked(_prctl(_SET_NO_NEW_PRIVS, 1, 0, 0, 0))
+    code = ctypes.create_string_buffer(_filter)
+    program = (c_void_p * 2)(len(_filter) // 8, ctypes.addressof(code))
+    # Older kernels slow down filtered processes against speculation, unless told not to.
+    _checked(_syscall(syscalls.SECCOMP, _SET_MODE_FILTER, _SPEC_ALLOW, ctypes.addressof(program)))
+
+
+def seize(pid: int) -> None:
+    _checked(_ptrace(_SEIZE, pid, 0, _OPTIONS))
+
+
+def resume(tid: int, signal: int = 0) -> None:
+    _ptrace(_CONT, tid, 0, signal)  # fails only if it has just been killed
+
+
+def stay_stopped(tid: int) -> None:
+    _ptrace(_LISTEN, tid, 0, 0)
+
+
+def former_id(tid: int) -> int:
+    """The id that a thread had before its exec gave it the process's."""
+    _checked(_ptrace(_GETEVENTMSG, tid, 0, _BUFFER))
+    return int.from_bytes(_buffer[:8], "little")  # type: ignore[arg-type]
+
+
+def pending_call(tid: int) -> tuple[int, ...]:
+    """The ABI, the number and the six arguments of the call at which a thread is stopped."""
+    _checked(_ptrace(_GET_SYSCALL_INFO, tid, 88, _BUFFER))
+    return _call.unpack_from(_buffer)
+
+
+def read_bytes(tid: int, address: int, size: int) -> bytes:
+    _vectors[2] = address
+    _vectors[3] = min(size, _PAGE)
+    got = _checked(_read_memory(tid, _VECTORS, 1, _VECTORS + 16, 1, 0))
+    return _buffer[:got]  # type: ignore[return-value]
+
+
+def read_string(tid: int, address: int) -> bytes:
+    text = b""
+    while len(text) <= _PAGE:  # the kernel refuses longer paths
+        chunk = read_bytes(tid, address, min(256, _PAGE - address % _PAGE))
+        head, end, _ = chunk.partition(b"\0")
+        text += head
+        if end:
+            break
+        address += len(chunk)
+    return text

@@ -1,0 +1,86 @@
+"""What can be learnt about a program that the Python hooks don't reach."""
+
+import os
+import re
+from collections.abc import Iterator
+
+from stepwell.observe.hooks.environment import WHOLE
+from stepwell.observe.hooks.journal import Event, Op
+from stepwell.observe.hooks.places import STARTUP, is_python
+from stepwell.observe.hooks.processes import VARIABLE
+
+_SHELLS = frozenset({"ash", "bash", "busybox", "dash", "ksh", "sh", "zsh"})
+_INTERPRETERS = re.compile(r"[gmn]?awk|R|Rscript|perl[\d.]*|ruby[\d.]*|node(js)?|julia|jq")
+_SCRIPTS = (".awk", ".jl", ".js", ".mjs", ".pl", ".py", ".r", ".rb")
+# What these do happens in a daemon, or in another view of the file system.
+_CONTAINER_CLIENTS = frozenset(
+    {"apptainer", "bwrap", "docker", "enroot", "nerdctl", "podman", "singularity"}
+)
+_LONGEST_SCRIPT = 1 << 20
+
+_SHELL_VARIABLE = re.compile(r"\$(?:\{[#!]?|\(\(\s*)?([A-Za-z_]\w*)")
+_SHELL_OWN = frozenset({"_", "OLDPWD", "PPID", "PWD", "SHLVL"})
+_LOOKUP = re.compile(r"""(?i:env|environ|environ\.get)\s*[\[({.]\s*["']?([A-Za-z_]\w*)""")
+_DATE = re.compile(r"\b(datetime\.(?:utc)?now|date\.today|Sys\.Date|Sys\.time)\(")
+
+
+class Program:
+    """The program that a process has just become."""
+
+    def __init__(self, pid: int) -> None:
+        self.name = os.path.basename(os.readlink(f"/proc/{pid}/exe"))
+        self.words = _strings(f"/proc/{pid}/cmdline")
+        self.is_shell = self.name in _SHELLS
+        self.loads_hooks = is_python(self.name) and _loads_hooks(pid, self.words)
+        self.is_bare_python = is_python(self.name) and not self.loads_hooks
+        self._interprets = self.is_bare_python or bool(_INTERPRETERS.fullmatch(self.name))
+
+    def started(self) -> Iterator[Event]:
+        called, *arguments = self.words or [self.name]
+        called = os.path.basename(called)
+        if called in _CONTAINER_CLIENTS:
+            yield Op.UNCHECKABLE, called, "process"
+        elif called == "date":
+            yield Op.UNCHECKABLE, called, "clock"
+        elif called in ("printenv", "envsubst") or (called == "env" and not arguments):
+            names = [word for word in arguments if word.isidentifier()] or [WHOLE]
+            yield from ((Op.ENV, name, None) for name in names)
+        elif self.is_shell or self._interprets:
+            yield from self._named_in("\n".join(arguments))
+
+    def reading(self, path: str) -> Iterator[Event]:
+        if self.is_shell or (self._interprets and path.lower().endswith(_SCRIPTS)):
+            with open(path, "rb") as file:
+                text = file.read(_LONGEST_SCRIPT)
+            if b"\0" not in text[:80]:
+                yield from self._named_in(os.fsdecode(text))
+
+    def _named_in(self, script: str) -> Iterator[Event]:
+        pattern = _SHELL_VARIABLE if self.is_shell else _LOOKUP
+        for name in set(pattern.findall(script)) - _SHELL_OWN:
+            yield Op.ENV, name, None
+        if not self.is_shell:
+            yield from ((Op.UNCHECKABLE, call, "clock") for call in set(_DATE.findall(script)))
+
+
+def _strings(path: str) -> list[str]:
+    with open(path, "rb") as file:
+        return os.fsdecode(file.read()).split("\0")[:-1]
+
+
+def _loads_hooks(pid: int, words: list[str]) -> bool:
+    options = iter(words[1:])
+    for word in options:
+        if not word.startswith("-") or word.startswith(("-c", "-m")):
+            break
+        if word in ("-W", "-X"):
+            next(options, None)
+        elif re.match(r"-[a-zA-VYZ]*[EIS]", word):
+            return False
+    env = dict(entry.partition("=")[::2] for entry in _strings(f"/proc/{pid}/environ"))
+    for entry in env.get("PYTHONPATH", "").split(":") if VARIABLE in env else ():
+        if entry == STARTUP:
+            return os.access(STARTUP, os.R_OK)
+        if os.path.exists(os.path.join(f"/proc/{pid}/cwd", entry, "sitecustomize.py")):
+            break
+    return False

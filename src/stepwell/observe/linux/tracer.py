@@ -1,0 +1,235 @@
+"""Answers each stop of a traced thread, and writes what its call is about to do to the journal."""
+
+import errno
+import os
+import signal
+from collections.abc import Callable, Iterable, Sequence
+
+from stepwell.observe.hooks.journal import MUTE, UNMUTE, Event, Journal, Op
+from stepwell.observe.hooks.paths import FILE, FOLDER, PathEvents, tidy
+from stepwell.observe.hooks.places import is_noise
+from stepwell.observe.linux import kernel, sockets, syscalls
+from stepwell.observe.linux.programs import Program
+
+_CWD = -100 & 0xFFFFFFFF
+_NO_FOLLOW = 0x100
+_EXCHANGE = 2
+_JOB_CONTROL = (signal.SIGSTOP, signal.SIGTSTP, signal.SIGTTIN, signal.SIGTTOU)
+# The process has gone, or its call is about to fail for the same reason as ours.
+_HARMLESS = (errno.ESRCH, errno.ENOENT, errno.EFAULT, errno.EBADF, errno.ENOTDIR, errno.EINVAL)
+_SECONDS_PER_STOP = 30e-6
+_STOPS_PER_REPORT = 128
+
+Arguments = Sequence[int]
+
+
+class Tracer:
+    """Calls are stopped on entry only. What a call finds is learnt by looking just before it."""
+
+    def __init__(self, journal: Journal) -> None:
+        self._journal = journal
+        self._paths = PathEvents(journal.add)
+        self._muted: set[int] = set()
+        self._programs: dict[int, Program | None] = {}
+        self._names: dict[str, str] = {}  # real path of a folder -> the path it was opened by
+        self._listeners: list[tuple[int, int]] = []
+        self._stops = 0
+        self._tid = 0
+        self._handlers = self._build_handlers()
+
+    def stopped(self, tid: int, status: int) -> None:
+        event, received = status >> 16, os.WSTOPSIG(status)
+        if event == kernel.EVENT_STOP and received in _JOB_CONTROL:
+            kernel.stay_stopped(tid)
+            return
+        self._tid = tid
+        try:
+            if event == kernel.EVENT_SECCOMP:
+                self._call()
+            elif event == kernel.EVENT_EXEC:
+                self._executed()
+        except OSError as error:
+            if error.errno not in _HARMLESS:
+                self._journal.add(Op.UNCHECKABLE, self._describe(), "process")
+        kernel.resume(tid, 0 if event else received)
+
+    def exited(self, tid: int) -> None:
+        self._muted.discard(tid)
+        self._programs.pop(tid, None)
+
+    def _describe(self) -> str:
+        try:
+            with open(f"/proc/{self._tid}/comm", "rb") as file:
+                return os.fsdecode(file.read().strip())
+        except OSError:
+            return "a child process"
+
+    def _call(self) -> None:
+        self._stops += 1
+        if self._stops % _STOPS_PER_REPORT == 0:
+            self._journal.add(Op.COST, "", _STOPS_PER_REPORT * _SECONDS_PER_STOP)
+        arch, number, *arguments = kernel.pending_call(self._tid)
+        name = syscalls.NAMES.get(number, "") if arch == syscalls.ARCH else ""
+        if self._tid in self._muted and name not in ("access", "faccessat", "faccessat2"):
+            return
+        handler = self._handlers.get(name)
+        if handler is None:  # a foreign ABI, or another view of the file system
+            raise OSError(errno.ENOTSUP, name)
+        handler(arguments)
+
+    def _executed(self) -> None:
+        self.exited(kernel.former_id(self._tid))
+        self.exited(self._tid)
+        program = self._programs[self._tid] = Program(self._tid)
+        if program.loads_hooks:
+            self._muted.add(self._tid)
+        self._add(program.started())
+
+    def _program(self) -> Program | None:
+        """None for threads, and for processes that have only forked, unless from a shell."""
+        if self._tid not in self._programs:
+            program = Program(self._tid)
+            self._programs[self._tid] = program if program.is_shell else None
+        return self._programs[self._tid]
+
+    def _add(self, events: Iterable[Event]) -> None:
+        for event in events:
+            self._journal.add(*event)
+
+    def _build_handlers(self) -> dict[str, Callable[[Arguments], object]]:
+        at, paths = self._path, self._paths
+        return {
+            "open": lambda a: self._open(at(a[0]), a[1]),
+            "openat": lambda a: self._open(at(a[1], a[0]), a[2]),
+            "openat2": lambda a: self._open(at(a[1], a[0]), self._integer(a[2])),
+            "creat": lambda a: self._open(at(a[0]), os.O_TRUNC),
+            "stat": lambda a: self._look(Op.STAT, at(a[0])),
+            "lstat": lambda a: self._look(Op.LSTAT, at(a[0])),
+            "newfstatat": lambda a: self._look(_stat_op(a[3]), at(a[1], a[0])),
+            "statx": lambda a: self._look(_stat_op(a[2]), at(a[1], a[0])),
+            "access": lambda a: self._access(at(a[0])),
+            "faccessat": lambda a: self._access(at(a[1], a[0])),
+            "faccessat2": lambda a: self._access(at(a[1], a[0])),
+            "readlink": lambda a: self._readlink(at(a[0])),
+            "readlinkat": lambda a: self._readlink(at(a[1], a[0])),
+            "getdents": lambda a: self._list(a[0]),
+            "getdents64": lambda a: self._list(a[0]),
+            "mkdir": lambda a: paths.note(Op.MKDIR, at(a[0])),
+            "mkdirat": lambda a: paths.note(Op.MKDIR, at(a[1], a[0])),
+            "rmdir": lambda a: paths.removed(at(a[0])),
+            "unlink": lambda a: paths.removed(at(a[0])),
+            "unlinkat": lambda a: paths.removed(at(a[1], a[0])),
+            "rename": lambda a: paths.renamed(at(a[0]), at(a[1])),
+            "renameat": lambda a: paths.renamed(at(a[1], a[0]), at(a[3], a[2])),
+            "renameat2": lambda a: self._rename(at(a[1], a[0]), at(a[3], a[2]), a[4]),
+            "link": lambda a: paths.hardlinked(at(a[0]), at(a[1])),
+            "linkat": lambda a: paths.hardlinked(at(a[1], a[0]), at(a[3], a[2])),
+            "symlink": lambda a: paths.symlinked(self._text(a[0]), at(a[1])),
+            "symlinkat": lambda a: paths.symlinked(self._text(a[0]), at(a[2], a[1])),
+            "truncate": lambda a: paths.note(Op.UPDATE, at(a[0])),
+            "chdir": lambda a: paths.entered(at(a[0])),
+            "execve": lambda a: paths.note(Op.EXECUTE, at(a[0])),
+            "execveat": lambda a: paths.note(Op.EXECUTE, at(a[1], a[0])),
+            "connect": lambda a: self._connect(a[1], a[2]),
+            "sendto": lambda a: self._connect(a[4], a[5]),
+            "bind": lambda a: self._bind(a[1], a[2]),
+            "listen": lambda a: self._listeners.append((self._tid, a[0])),
+        }
+
+    def _text(self, address: int) -> str:
+        return os.fsdecode(kernel.read_string(self._tid, address))
+
+    def _integer(self, address: int) -> int:
+        return int.from_bytes(kernel.read_bytes(self._tid, address, 4), "little")
+
+    def _path(self, address: int, fd: int = _CWD) -> str:
+        path = self._text(address)
+        if not path.startswith("/"):
+            if not path and fd & 0xFFFFFFFF == _CWD:
+                raise FileNotFoundError(errno.ENOENT, path)
+            path = f"{self._folder(fd)}/{path}"
+        return tidy(path)
+
+    def _folder(self, fd: int) -> str:
+        fd &= 0xFFFFFFFF
+        if fd == _CWD:
+            return os.readlink(f"/proc/{self._tid}/cwd")
+        real = os.readlink(f"/proc/{self._tid}/fd/{fd}")
+        if not real.startswith("/"):
+            raise NotADirectoryError(errno.ENOTDIR, real)
+        return self._names.get(real, real)
+
+    def _open(self, path: str, flags: int) -> None:
+        state = self._paths.opened(path, flags)
+        if state and state[0] == FOLDER:
+            self._names[os.path.realpath(path)] = path
+        elif state and state[0] == FILE:
+            program = self._program()
+            if program and flags & os.O_ACCMODE == os.O_RDONLY:
+                self._add(program.reading(path))
+        elif (program := self._programs.get(self._tid)) and program.is_bare_python:
+            package = path.partition("-packages/")[2].partition("/")[0].partition(".")[0]
+            if package.isidentifier() and package != "__pycache__":
+                self._journal.add(Op.LIBRARY, package)
+
+    def _look(self, op: str, path: str) -> None:
+        if not is_noise(path):
+            program = self._program()
+            if program and program.is_shell:
+                self._journal.add(Op.ASK, path)  # it may be the script's own `[ -f … ]`
+            self._paths.note(op, path, follow=op != Op.LSTAT)
+
+    def _access(self, path: str) -> None:
+        if path == MUTE:
+            self._muted.add(self._tid)
+        elif path == UNMUTE:
+            self._muted.discard(self._tid)
+        elif self._tid not in self._muted:
+            self._look(Op.LOOK, path)
+
+    def _readlink(self, path: str) -> None:
+        if not is_noise(path):
+            self._journal.add(Op.PROBE, path)
+            self._paths.note(Op.LSTAT, path, follow=False)
+
+    def _list(self, fd: int) -> None:
+        folder = self._folder(fd)
+        if is_noise(folder):
+            return
+        with open(f"/proc/{self._tid}/fdinfo/{fd & 0xFFFFFFFF}", "rb") as info:
+            if info.readline().split()[1] != b"0":  # a listing takes several calls
+                return
+        program = self._program()
+        if program and program.name == "rm":
+            self._journal.add(Op.MATCH, folder, [])
+        self._paths.listed(folder)
+
+    def _rename(self, source: str, target: str, flags: int) -> None:
+        if flags & _EXCHANGE:
+            self._paths.note(Op.READ, target)
+        self._paths.renamed(source, target)
+
+    def _address(self, address: int, size: int) -> str | None:
+        raw = kernel.read_bytes(self._tid, address, min(size & 0xFFFFFFFF, 128))
+        return sockets.decode_address(raw, self._folder(_CWD))
+
+    def _bind(self, address: int, size: int) -> None:
+        name = self._address(address, size)
+        if name is not None:
+            own = name if name.startswith(("/", "@")) else ":" + name.rpartition(":")[2]
+            self._journal.add(Op.LISTEN, own)
+
+    def _connect(self, address: int, size: int) -> None:
+        name = self._address(address, size)
+        if name is None:
+            return
+        self._journal.add(Op.CONNECT, name)
+        if not name.startswith(("/", "@")):
+            # Only now can the kernel's table tell which ports it gave to the task's own servers.
+            for tid, fd in self._listeners:
+                if os.path.lexists(f"/proc/{tid}/fd/{fd}"):
+                    self._add((Op.LISTEN, port, None) for port in sockets.listening_ports(tid, fd))
+
+
+def _stat_op(flags: int) -> str:
+    return Op.LSTAT if flags & _NO_FOLLOW else Op.STAT

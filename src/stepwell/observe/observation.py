@@ -1,0 +1,20 @@
+"""What a task process saw of one step call, before anything is hashed."""
+
+from typing import Any
+
+from msgspec import Struct
+
+from stepwell.model.reads import Uncheckable
+
+
+class Observation(Struct):
+    """It holds the values of environment variables, so it must never reach the store."""
+
+    events: list[tuple[str, str, Any]] = []  # on paths that may count, in order
+    env: dict[str, str | None] = {}  # as they were when the step began
+    uncheckable: list[Uncheckable] = []
+    search_path: list[str] = []  # the folders of PATH
+    libraries: list[str] = []
+    imported: list[str] = []
+    watched_seconds: float = 0.0
+    shareable: bool = True

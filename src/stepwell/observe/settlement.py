@@ -1,0 +1,242 @@
+"""Decides, path by path, what was an input and what an output.
+
+The test for each rule is the next run: it must be reused only if running would do the same.
+"""
+
+import os
+import sys
+from functools import cache
+
+from stepwell.fingerprint.files import FileDigests
+from stepwell.model.reads import ABSENT, Read, Uncheckable
+from stepwell.observe import states
+from stepwell.observe.history import Histories, History, Listing
+from stepwell.observe.hooks.paths import FILE, FOLDER, LINK, SPECIAL, UNREADABLE, look, names_in
+from stepwell.observe.observation import Observation
+from stepwell.observe.scope import Scope, ancestors
+from stepwell.observe.states import SIDECARS, kind_of
+
+_DATABASES = (".db", ".ddb", ".duckdb", ".sqlite", ".sqlite3")
+
+
+class Settlement:
+    """Its reads have absolute subjects."""
+
+    def __init__(self, observation: Observation, scope: Scope, files: FileDigests) -> None:
+        self.reads: set[Read] = set()
+        self.uncheckable: set[Uncheckable] = set()
+        self.written: set[str] = set()
+        self.made: set[str] = set()
+        self.changed: set[str] = set()
+        self._scope, self._files = scope, files
+        self._search_path = [scope.canonical(each) for each in observation.search_path]
+        self._histories = histories = Histories(observation.events)
+        self._is_guard = cache(_is_guard)
+        self._altered: dict[str, dict[str, int]] = {}  # folder -> name -> when
+        self._fleeting = set(histories.temporary)  # nothing at or under these counts
+        for path, history in histories.items():
+            if history.mentioned:
+                _resolve_mention(path, history)
+            if history.altered_at is not None:
+                folder, name = os.path.split(path)
+                self._altered.setdefault(folder, {})[name] = history.altered_at
+                if history.first is None and history.replaced and not os.path.lexists(path):
+                    self._fleeting.add(path)
+        for path, history in histories.items():
+            if self._counts(path):
+                self._settle(path, history)
+        self._drop_implied()
+
+    def _counts(self, path: str) -> bool:
+        if path.endswith(SIDECARS) and path.rpartition("-")[0] in self._histories:
+            return False
+        return path not in self._histories.temporary and (
+            not self._fleeting or self._fleeting.isdisjoint(ancestors(path))
+        )
+
+    def _settle(self, path: str, history: History) -> None:
+        if history.listings and path not in self._fleeting:
+            for listing in history.listings:
+                self._settle_listing(path, history, listing)
+        if history.altered_at is not None and not self._is_untouched(path, history):
+            self._settle_output(path, history)
+        elif history.wanted_folder and kind_of(history.first) == FOLDER:
+            self.made.add(path)
+            self._keep_decisive(path, history)
+        elif not self._settle_program(path, history):
+            self._settle_input(path, history)
+
+    def _is_untouched(self, path: str, history: History) -> bool:
+        """Whether a file that was opened for writing too was in fact only read."""
+        if history.owned or not history.read or history.first is None:
+            return False
+        # An empty one is a lock or the like: its place is with the outputs, to be put back.
+        return history.first[1] > 0 and self._is_as_found(path, history)
+
+    def _is_as_found(self, path: str, history: History) -> bool:
+        first, now = history.first, look(path)
+        log = self._histories.get(path + "-wal")
+        if log is not None and log.first is not None and log.first[1]:
+            # Every commit goes through the log, so an unchanged log leaves only housekeeping.
+            last = log.removed or look(path + "-wal")
+            return last is not None and last[1:3] == log.first[1:3]
+        if log is not None and (last := look(path + "-wal")) and last[1]:
+            return False
+        if first and now and history.hardlinked:
+            return first[:3] == now[:3]
+        return first == now
+
+    def _settle_input(self, path: str, history: History) -> None:
+        kind = kind_of(history.first)
+        if history.unfollowed is not None:
+            self.reads.add(Read("link", path, states.link_state(path, self._scope)))
+        if kind == UNREADABLE or (history.read and kind == SPECIAL):
+            self.uncheckable.add(Uncheckable("path", path))
+        elif history.read and kind == FILE:
+            self._settle_content("file", path, states.content_state(path, self._files), path)
+        elif kind != LINK and (history.read or history.looked):
+            if kind != kind_of(look(path)):
+                self.changed.add(path)
+            elif history.sized:
+                self.reads.add(Read("size", path, states.size_of(history.first)))
+            elif history.unfollowed is None:
+                self.reads.add(Read("file" if history.read else "path", path, kind))
+
+    def _settle_content(self, kind: str, subject: str, state: str, path: str) -> None:
+        if not self._is_as_found(path, self._histories[path]):  # asked after it was hashed
+            self.changed.add(path)
+        elif state == UNREADABLE:
+            self.uncheckable.add(Uncheckable("path", path))
+        else:
+            self.reads.add(Read(kind, subject, state))
+
+    def _settle_program(self, path: str, history: History) -> bool:
+        """A search along PATH is one read, of whatever the name leads to."""
+        folder, name = os.path.split(path)
+        beside_python = folder == os.path.dirname(sys.executable)
+        if not beside_python and (
+            folder not in self._search_path or (folder + "/").startswith(self._scope.root + "/")
+        ):
+            return False
+        found = states.find_program(name, self._search_path)
+        if history.first is not None and path != found:
+            if not beside_python or kind_of(history.first) == FOLDER:
+                return False
+            if os.path.realpath(path) == os.path.realpath(sys.executable):
+                return True  # the key has its version
+            found, name = path, f"{states.BESIDE_PYTHON}{name}"
+        state = states.program_state(found, self._files)
+        if found == path and history.read:
+            self._settle_content("program", name, state, path)
+        else:
+            self.reads.add(Read("program", name, state))
+        return True
+
+    def _settle_output(self, path: str, history: History) -> None:
+        first, now = history.first, look(path, follow=False)
+        is_lock = history.updated and now is not None and not now[1] and not (first and first[1])
+        if history.read and not is_lock:
+            if first is not None:
+                self.changed.add(path)  # what it read is gone
+                return
+            self.reads.add(Read("file", path, ABSENT))  # had it been there, it would have been read
+        if now is None:
+            self._settle_removal(path, history)
+            return
+        self._keep_decisive(path, history)
+        if history.replaced or history.updated:
+            self._add_output(path, history)
+
+    def _settle_removal(self, path: str, history: History) -> None:
+        if history.first is None:
+            self._keep_decisive(path, history)
+        elif self._is_decisive(history):
+            self.changed.add(path)
+        else:
+            self.reads.add(Read("path", path, ABSENT))  # if it is back, it needs removing again
+
+    def _add_output(self, path: str, history: History) -> None:
+        own_link = not history.first or history.first[0] == LINK or history.removed is not None
+        kind = kind_of(look(path, follow=not own_link))
+        if kind == FILE:
+            self.written.add(path)
+        elif kind in (FOLDER, LINK):
+            self.made.add(path)
+        if kind == FOLDER and history.arrived:
+            for name in names_in(path) or ():
+                self._add_output(f"{path}/{name.rstrip('/')}", _MOVED_IN)
+
+    def _is_decisive(self, history: History) -> bool:
+        if history.asked and history.rewritten:
+            return True
+        # A shell's tests can't be read, but those of folders nearly always guard a mkdir.
+        return any(
+            not self._is_guard(*place) if place else not history.wanted_folder
+            for place in history.asked
+        )
+
+    def _keep_decisive(self, path: str, history: History) -> None:
+        if self._is_decisive(history):
+            if history.sized:
+                self.reads.add(Read("size", path, states.size_of(history.first)))
+            elif kind_of(history.first) != LINK:
+                self.reads.add(Read("path", path, kind_of(history.first)))
+
+    def _settle_listing(self, folder: str, history: History, listing: Listing) -> None:
+        present = names_in(folder)
+        if present is None:
+            if listing.patterns != [] or history.removed is None:
+                self.changed.add(folder)
+            return
+        altered = self._altered.get(folder, {})
+        seen = states.visible(folder, listing.names, self._scope)
+        now = states.visible(folder, present, self._scope)
+        # What it wrote before it listed, it would list in any run. So too if it heeded no name.
+        own = {
+            spelling
+            for name, moment in altered.items()
+            if moment < listing.moment or listing.patterns == []
+            for spelling in (name, name + "/")
+        }
+        expected = (seen - own) | (now & own)
+        for pattern in listing.patterns or ["*"]:
+            names, current = states.matching(expected, pattern), states.matching(now, pattern)
+            if names - current or any(name.rstrip("/") not in altered for name in current - names):
+                self.changed.add(folder)
+            elif pattern == "*":
+                self.reads.add(Read("listing", folder, states.listing_state(names)))
+            else:
+                self.reads.add(Read("glob", f"{folder}/{pattern}", states.listing_state(names)))
+
+    def _drop_implied(self) -> None:
+        """That a folder exists goes without saying if something in it was read or written."""
+        used = [path for path, each in self._histories.items() if each.first or each.replaced]
+        implied = {folder for path in [*used, *self.written] for folder in ancestors(path)}
+        implied.update(path for path, history in self._histories.items() if history.listings)
+        self.reads = {
+            read for read in self.reads if read.state != FOLDER or read.subject not in implied
+        }
+
+
+_MOVED_IN = History(None)
+_MOVED_IN.arrived = True
+
+
+def _is_guard(file: str, line: int) -> bool:
+    from stepwell.observe.guards import is_guard
+
+    return is_guard(file, line)
+
+
+def _resolve_mention(path: str, history: History) -> None:
+    """Native code may have read or written it. How it ends up tells which."""
+    if history.altered_at is not None or history.read:
+        return
+    if history.first == look(path):
+        history.read = True
+    elif path.endswith(_DATABASES):
+        history.read = history.updated = True
+        history.altered_at = 0
+    else:
+        history.owned = history.replaced = True
+        history.altered_at = 0

@@ -1,0 +1,100 @@
+"""The present state of each kind of read, as the text that a record keeps."""
+
+import os
+import sys
+from collections.abc import Iterable
+from fnmatch import fnmatchcase
+
+from blake3 import blake3
+
+from stepwell.fingerprint.files import FileDigests
+from stepwell.model.reads import ABSENT
+from stepwell.observe.hooks.paths import FILE, LINK, UNREADABLE, State, look
+from stepwell.observe.scope import UNLISTED, Scope
+
+SIDECARS = ("-wal", "-shm", "-journal")  # of an SQLite database
+BESIDE_PYTHON = "<environment>/bin/"  # starts the subject of a program that PATH didn't find
+
+
+def kind_of(state: State) -> str:
+    return ABSENT if state is None else state[0]
+
+
+def size_of(state: State) -> str:
+    return f"{state[1]} bytes" if state is not None and state[0] == FILE else kind_of(state)
+
+
+def link_state(path: str, scope: Scope) -> str:
+    state = look(path, follow=False)
+    return "to " + scope.subject(os.readlink(path)) if kind_of(state) == LINK else kind_of(state)
+
+
+def content_state(path: str, files: FileDigests) -> str:
+    kind = kind_of(look(path))
+    if kind != FILE:
+        return kind
+    try:
+        log = look(path + "-wal")
+        return _checkpointed(path, files) if log and log[1] else files.digest(path)
+    except OSError:
+        return UNREADABLE
+
+
+def _checkpointed(path: str, files: FileDigests) -> str:
+    """The digest that an SQLite database will have once its log has been folded into it."""
+    import shutil
+    import sqlite3
+    import tempfile
+    from contextlib import closing
+
+    with tempfile.TemporaryDirectory() as folder:
+        copy = shutil.copyfile(path, f"{folder}/copy")
+        shutil.copyfile(path + "-wal", copy + "-wal")
+        try:
+            with closing(sqlite3.connect(copy)) as database:
+                database.execute("PRAGMA wal_checkpoint(TRUNCATE)")
+        except sqlite3.Error:
+            return files.digest(path) + files.digest(path + "-wal")
+        return files.digest(copy)
+
+
+def find_program(name: str, folders: Iterable[str]) -> str | None:
+    if name.startswith(BESIDE_PYTHON):
+        name, folders = name.removeprefix(BESIDE_PYTHON), [os.path.dirname(sys.executable)]
+    found = [path for folder in folders if os.path.isfile(path := os.path.join(folder, name))]
+    return next((path for path in found if os.access(path, os.X_OK)), found[0] if found else None)
+
+
+def program_state(path: str | None, files: FileDigests) -> str:
+    """By content and not by place, so that another machine with the same program agrees."""
+    if path is None:
+        return ABSENT
+    if os.path.dirname(path) == os.path.dirname(sys.executable):
+        if os.path.samefile(path, sys.executable):
+            return "this interpreter"
+        with open(path, "rb") as file:
+            if file.read(2) == b"#!":  # an installed script names its environment's path
+                script = file.read().replace(os.fsencode(sys.prefix), b"")
+                return blake3(script).hexdigest()
+    return content_state(path, files)
+
+
+def visible(folder: str, names: Iterable[str], scope: Scope) -> set[str]:
+    """A listing without what Python, SQLite and Stepwell itself leave lying about."""
+    names = set(names) - UNLISTED
+    return {
+        name
+        for name in names
+        if not (name.endswith(SIDECARS) and name.rpartition("-")[0] in names)
+        and f"{folder}/{name.rstrip('/')}/" not in scope.own
+    }
+
+
+def matching(names: Iterable[str], pattern: str) -> set[str]:
+    if pattern == "**":
+        return {name for name in names if name.endswith("/")}
+    return {name for name in names if fnmatchcase(name.rstrip("/").lower(), pattern.lower())}
+
+
+def listing_state(names: Iterable[str]) -> str:
+    return blake3(os.fsencode("\0".join(sorted(names)))).hexdigest()

@@ -1,0 +1,154 @@
+"""Watches one step call at a time, from inside the task process."""
+
+import _thread
+import os
+import sys
+from collections.abc import Collection, Sequence
+from contextlib import AbstractContextManager
+from pathlib import Path
+from typing import Any
+
+from stepwell.fingerprint.project import Project
+from stepwell.model.reads import Uncheckable
+from stepwell.observe import guesses
+from stepwell.observe.hooks import environment, processes
+from stepwell.observe.hooks.install import install
+from stepwell.observe.hooks.journal import BUSY, Journal
+from stepwell.observe.hooks.recorder import recorder
+from stepwell.observe.inherited import note_inherited, reopen_inherited
+from stepwell.observe.observation import Observation
+from stepwell.observe.scope import Scope
+from stepwell.observe.sieve import Sieve
+from stepwell.observe.supervise import Observer
+from stepwell.observe.variables import value_of
+
+__all__ = ["Watch", "prepare", "reopen_inherited"]
+
+_SECONDS_PER_EVENT = 10e-6
+_projects: dict[Path, Project] = {}
+
+
+def prepare(root: Path) -> None:
+    """Optional: do once, before forking, what each task's `Watch` would otherwise repeat."""
+    project = _projects[root] = Project(root)
+    for module in list(sys.modules.values()):
+        if type(module) is type(sys) and isinstance(file := vars(module).get("__file__"), str):
+            project.is_project_file(file)
+    Scope(root, ()).ignores("/")
+
+
+class Watch:
+    """Installs the hooks for good, so make just one, in a process that ends with the task."""
+
+    def __init__(
+        self, *, root: Path, journal: Path, observer: Observer, own: Sequence[Path]
+    ) -> None:
+        recorder.traced = observer == "kernel"
+        with recorder:
+            self._journal = Journal(str(journal))
+            self._scope = Scope(root, [*own, journal])
+            recorder.is_project = (_projects.get(root) or Project(root)).is_project_file
+            install()
+        self._environ: dict[bytes, bytes] = vars(os.environ)["_data"]
+        self._search_path = os.environ.get("PYTHONPATH")
+        setting = "\n".join([observer, "tracked", str(journal), sys.prefix])
+        os.environ.update(processes.with_hooks(os.environ, setting))
+        # An import has its effects once, so it counts for every later call in this process.
+        self._libraries: set[str] = set()
+        self._imported: set[str] = set()
+        self._events = 0
+
+    def begin(
+        self,
+        *,
+        declared: Sequence[str] = (),
+        env: Sequence[str] = (),
+        mentioned: Sequence[str] = (),
+        modules: Collection[str] = (),
+        inherited: Collection[int] = (),
+    ) -> None:
+        """Start counting.
+
+        `declared` paths are already in the key, and variables in `env` count regardless.
+        The step's code can reach the strings `mentioned`, the libraries `modules` and the
+        descriptors `inherited`.
+        """
+        self._declared_env = env
+        self._before = self._environ.copy()
+        self._process = _process_state()
+        environment.start_afresh()
+        self._journal.skip()
+        self._sieve = Sieve(self._scope, declared)
+        recorder.sink = self._journal.add
+        if inherited or not recorder.traced:
+            with recorder:
+                for fd in inherited:
+                    note_inherited(fd)
+                if not recorder.traced:
+                    guesses.note_guesses(mentioned, modules, self._scope)
+                    self._sieve.take(self._journal.news())
+        # Guesses are made again for each call, so they don't stand in the way of sharing.
+        self._guessed = 0 if inherited else len(self._sieve.events)
+
+    def end(self) -> Observation:
+        recorder.sink = None
+        sieve = self._sieve
+        sieve.take(self._journal.news())
+        self._events += sieve.count
+        self._libraries |= sieve.libraries
+        self._imported |= sieve.imported
+        if not recorder.traced:
+            clients = guesses.NETWORK_CLIENTS & self._libraries
+            sieve.uncheckable.update(Uncheckable("connection", name) for name in clients)
+        names = sieve.env.union(self._declared_env)
+        before = self._original_environment() if names or sieve.events else {}
+        return Observation(
+            events=sieve.events,
+            env={name: value_of(name, before) for name in sorted(names)},
+            uncheckable=sorted(sieve.uncheckable),
+            search_path=os.get_exec_path(before) if sieve.events else [],
+            libraries=sorted(self._libraries),
+            imported=sorted(self._imported),
+            watched_seconds=sieve.seconds + sieve.count * _SECONDS_PER_EVENT,
+            shareable=self._left_no_trace(),
+        )
+
+    def muted(self) -> AbstractContextManager[None]:
+        """What this thread does meanwhile is Stepwell's own doing."""
+        return recorder
+
+    def _original_environment(self) -> dict[str, str]:
+        before = {os.fsdecode(name): os.fsdecode(value) for name, value in self._before.items()}
+        before.pop("PYTHONPATH", None)
+        if self._search_path is not None:
+            before["PYTHONPATH"] = self._search_path
+        return before
+
+    def _left_no_trace(self) -> bool:
+        sieve = self._sieve
+        return (
+            not (sieve.uncheckable or sieve.forked)
+            and len(sieve.events) == self._guessed
+            and sieve.env.issubset(self._declared_env)
+            and self._events < BUSY
+            and self._environ == self._before
+            and self._process == _process_state()
+            and not _has_children()
+        )
+
+
+def _process_state() -> tuple[Any, ...]:
+    try:
+        return os.getcwd(), _thread._count(), sys.path.copy()
+    except FileNotFoundError:
+        return (object(),)
+
+
+def _has_children() -> bool:
+    if not hasattr(os, "waitid"):  # macOS before Python 3.13
+        return "multiprocessing.spawn" in sys.modules
+    try:
+        os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+    except ChildProcessError:
+        return False
+    return True
