@@ -62,4 +62,4 @@ def _hook_loader() -> None:
         code = _compiled[os.path.abspath(path)] = self.source_to_code(read_source(path), path)
         return code
 
-    SourceFileLoader.get_code = get_code  # type: ignore[method-assign]
+    SourceFileLoader.get_code = get_code  # type: ignore[method-assign, assignment]

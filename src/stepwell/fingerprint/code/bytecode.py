@@ -1,0 +1,149 @@
+"""What compiled code refers to. Bytecode has the compiler's scoping, and needs no source."""
+
+import dis
+from collections.abc import Iterator
+from types import CodeType
+from typing import Any, NamedTuple
+
+from stepwell.fingerprint.code.facts import digest_of
+
+Chain = tuple[str, ...]
+"""A name and the attributes taken from it: `helpers.scale` is `("helpers", "scale")`."""
+
+_GLOBAL_LOADS = ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS")
+_LOCAL_LOADS = ("LOAD_FAST", "LOAD_DEREF", "LOAD_CLASSDEREF", "LOAD_FROM_DICT_OR_DEREF")
+_STORES = ("STORE_FAST", "STORE_DEREF", "STORE_NAME", "STORE_GLOBAL")
+_NESTED_FLAG = 0x10
+
+
+class Import(NamedTuple):
+    """One name that an import statement binds."""
+
+    level: int
+    module: str
+    name: str = ""  # what `from` takes out of the module
+    top_only: bool = False  # `import a.b` binds `a`
+
+
+class References:
+    """The names, imports and constants of some code, nested functions included."""
+
+    def __init__(self) -> None:
+        self.globals: list[Chain] = []
+        self.locals: list[Chain] = []
+        self.imports: list[tuple[str, Import]] = []
+        self.assigned_globals: set[str] = set()
+        self.attributes: set[str] = set()
+        self.strings: list[str] = []
+
+
+def references(code: CodeType) -> References:
+    found = References()
+    for each in nested_code(code):
+        steps = list(_steps(each))
+        _find_chains(steps, found)
+        _find_imports(steps, found)
+    return found
+
+
+def nested_code(code: CodeType) -> Iterator[CodeType]:
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from nested_code(constant)
+
+
+def bytecode_digest(code: CodeType) -> str:
+    """Digest code without its file, its line numbers and its docstring."""
+    kept = [each for each in dis.get_instructions(code) if each.opname != "EXTENDED_ARG"]
+    # A jump is digested as the position of its target, which padding for line numbers can't move.
+    positions = {}
+    count = 0
+    start = 0
+    for each in kept:
+        positions.update(dict.fromkeys(range(start, each.offset + 1), count))
+        start = each.offset + 1
+        count += each.opname != "NOP"
+    steps = [
+        (each.opname, positions[each.argval] if each.opcode in dis.hasjrel else _argument(each))
+        for each in kept
+        if each.opname != "NOP"
+    ]
+    handlers = [
+        (positions.get(entry.start), positions.get(entry.end), positions.get(entry.target))
+        for entry in dis.Bytecode(code).exception_entries  # type: ignore[attr-defined]
+    ]
+    counts = (code.co_argcount, code.co_posonlyargcount, code.co_kwonlyargcount)
+    flags = code.co_flags & 0x3FF & ~_NESTED_FLAG
+    named = [_constant(code.co_consts[each.arg or 0]) for each in kept if each.opname == "KW_NAMES"]
+    return digest_of(steps, handlers, counts, flags, code.co_varnames, named)
+
+
+def _argument(instruction: dis.Instruction) -> object:
+    if instruction.opname == "KW_NAMES":  # `dis` of Python 3.11 doesn't look this constant up
+        return None
+    if instruction.opcode in dis.hasconst:
+        return _constant(instruction.argval)
+    return instruction.argrepr or instruction.arg
+
+
+def _constant(value: object) -> object:
+    if isinstance(value, CodeType):
+        return value.co_name, bytecode_digest(value)
+    if isinstance(value, tuple):
+        return tuple(map(_constant, value))
+    if isinstance(value, frozenset):
+        return sorted(ascii(_constant(item)) for item in value)
+    return ("int", hex(value)) if type(value) is int else ascii(value)
+
+
+def _steps(code: CodeType) -> Iterator[tuple[str, Any]]:
+    for each in dis.get_instructions(code):
+        if "FAST" in each.opname and isinstance(each.argval, tuple):  # two steps fused into one
+            yield each.opname.partition("_FAST")[0] + "_FAST", each.argval[0]
+            yield (
+                ("STORE_FAST" if each.opname.endswith("STORE_FAST") else "LOAD_FAST"),
+                each.argval[1],
+            )
+        elif each.opname not in ("EXTENDED_ARG", "NOP", "LOAD_FAST_AND_CLEAR"):
+            yield each.opname, each.argval
+
+
+def _find_chains(steps: list[tuple[str, Any]], found: References) -> None:
+    growing: list[Chain] | None = None
+    for operation, argument in steps:
+        if operation in ("LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR", "STORE_ATTR"):
+            if operation != "STORE_ATTR":
+                found.attributes.add(argument)
+            if growing is not None:
+                growing[-1] += (argument,)
+            if operation != "STORE_ATTR":
+                continue
+        growing = None
+        if operation.startswith(_GLOBAL_LOADS + _LOCAL_LOADS):
+            growing = found.globals if operation in _GLOBAL_LOADS else found.locals
+            growing.append((argument,))
+        elif operation in ("STORE_GLOBAL", "DELETE_GLOBAL"):
+            found.assigned_globals.add(argument)
+        elif operation in ("LOAD_CONST", "RETURN_CONST"):
+            found.strings += _strings(argument)
+
+
+def _strings(constant: object) -> list[str]:
+    if isinstance(constant, tuple | frozenset):
+        texts = [text for item in constant for text in _strings(item)]
+        return texts if isinstance(constant, tuple) else sorted(texts)
+    return [constant] if isinstance(constant, str) else []
+
+
+def _find_imports(steps: list[tuple[str, Any]], found: References) -> None:
+    for index, (operation, module) in enumerate(steps):
+        if operation != "IMPORT_NAME":
+            continue
+        level, names = steps[index - 2][1], steps[index - 1][1]
+        targets = (name for later, name in steps[index:] if later in _STORES)
+        if names is None:
+            renamed = steps[index + 1][0] == "IMPORT_FROM"
+            found.imports.append((next(targets), Import(level, module, top_only=not renamed)))
+        elif names != ("*",):
+            found.imports += [(next(targets), Import(level, module, name)) for name in names]

@@ -1,0 +1,299 @@
+"""Digests of live values, with the code inside them turned into names and links."""
+
+import ast
+import sys
+from collections.abc import Callable
+from enum import Enum, auto
+from functools import partial
+from types import FunctionType, ModuleType
+from typing import Any
+
+from stepwell.fingerprint.code.bytecode import references
+from stepwell.fingerprint.code.classes import anatomy, annotation_texts
+from stepwell.fingerprint.code.facts import Facts, Kind, Link, digest_of
+from stepwell.fingerprint.code.functions import Body
+from stepwell.fingerprint.code.kinds import (
+    class_name,
+    descriptors_in,
+    is_unrepeatable_generator,
+    look_up,
+    module_name,
+    texts_in,
+    without_step,
+)
+from stepwell.fingerprint.code.modules import Module
+from stepwell.fingerprint.code.names import follow_text, is_binary, note_library
+from stepwell.fingerprint.code.syntax import NOT_LITERAL, Function, literal
+from stepwell.fingerprint.code.wrappers import COPIED, cells_of, essence_of, wrapper_settings
+from stepwell.fingerprint.values.digest import digest_value
+from stepwell.fingerprint.values.objects import own_attributes
+from stepwell.fingerprint.values.opaque import nature
+from stepwell.model.errors import UnhashableError
+
+# Classes that these modules build for the caller claim to be theirs.
+_CLASS_FACTORIES = ("abc", "types", "pydantic.main")
+_IMMUTABLE_TYPE = 1 << 8
+
+
+class _Care(Enum):
+    """What to do about an object that isn't data, such as a connection."""
+
+    REFUSE = auto()
+    ISOLATE = auto()
+
+
+class Describer:
+    """Describes the values under one top-level name, adding what they reach to `facts`."""
+
+    def __init__(self, facts: Facts, module: Module, name: str) -> None:
+        self._facts = facts
+        self._module = module
+        self._modules = module.modules
+        self._name = name
+        self._secrets = self._modules.outside.secrets(module.source.text if module.source else "")
+        self._holds_secret = False
+        self._known: dict[int, tuple[object, str]] = {}
+        self._active: list[int] = []
+
+    def digest(self, value: object) -> str:
+        return self._sealed(lambda: self._value(value))
+
+    def definition(self, value: object) -> str:
+        """What a named function, class or wrapper consists of. Empty if its code says it all."""
+        return self._sealed(lambda: self._anonymous(value) or "")
+
+    def home(self, value: object) -> tuple[Module, str] | None:
+        """The module and the name that lead to this function, class or wrapper."""
+        if not callable(value):
+            return None
+        try:
+            qualname, name = getattr(value, "__qualname__", None), module_name(value)
+        except Exception:  # a proxy that can't answer yet
+            return None
+        if isinstance(value, FunctionType) and value.__globals__.get("__name__") == name:
+            module = self._modules.of_namespace(value.__globals__)
+        elif name in sys.modules:
+            module = self._modules.named(name)
+        else:
+            return None
+        if not isinstance(qualname, str) or look_up(module.namespace, qualname) is not value:
+            return None
+        patched = isinstance(value, FunctionType) and not module.is_project and self._owns(value)
+        return None if patched else (module, qualname)
+
+    def _sealed(self, describe: Callable[[], str]) -> str:
+        try:
+            digest = describe()
+        except RecursionError:
+            self._active.clear()
+            digest = self._by_history(None)
+        return self._modules.outside.conceal(digest) if self._holds_secret else digest
+
+    def _value(self, value: object) -> str:
+        if (name := self._code(value)) is not None:
+            return digest_of(name)
+        self._facts.strings += texts_in(value)
+        try:
+            return self._data(value, _Care.REFUSE)
+        except UnhashableError:
+            pass
+        try:
+            return self._data(value, _Care.ISOLATE)
+        except UnhashableError:
+            return self._by_history(value)
+
+    def _data(self, value: object, care: _Care, entered: object = None) -> str:
+        found = digest_value(
+            value,
+            root=self._modules.outside.root,
+            substitute=partial(self._stand_in, care, entered),
+            secrets=self._secrets,
+        )
+        self._holds_secret |= found.contains_secret
+        for name in found.modules:
+            self._note_module(self._modules.named(name))
+        for definition in found.definitions:  # compiled ones, which have no stand-in
+            if not isinstance(definition, FunctionType | type):
+                self._note_module(self._modules.named(module_name(definition)))
+        return found.digest
+
+    def _stand_in(self, care: _Care, entered: object, value: object) -> str | None:
+        if value is entered:
+            return None
+        if (name := self._code(value)) is not None:
+            return name
+        sort = nature(type(value))
+        if sort == "logger":
+            return sort
+        if sort or is_unrepeatable_generator(value):
+            if care is _Care.REFUSE:
+                raise UnhashableError(f"{class_name(value)} isn't data")
+            return sort if sort == "lock" else self._by_history(value)
+        return self._once(value, self._isolated) if care is _Care.ISOLATE else None
+
+    def _isolated(self, value: object) -> str:
+        """Keep the data beside an opaque thing, but not the insides of a library's client."""
+        home = self._modules.named(module_name(type(value)))
+        foreign = not home.is_project and home.name.partition(".")[0] not in sys.stdlib_module_names
+        try:
+            return self._data(value, _Care.REFUSE if foreign else _Care.ISOLATE, value)
+        except UnhashableError:
+            kept = self._value(dict(own_attributes(value))) if home.is_project else ""
+            return digest_of(self._by_history(value), kept)
+
+    def _by_history(self, value: object) -> str:
+        self._facts.link(Kind.HISTORY, self._module, self._name)
+        self._facts.descriptors.update(descriptors_in(value))
+        return digest_of("opaque", self._code(type(value)))
+
+    def _code(self, value: Any) -> str | None:
+        """A text that stands for a function, class, module or wrapper. None for data."""
+        if (function := without_step(value)) is not value:
+            start = len(self._facts.links)
+            described = self._code(function) or self._value(function)
+            self._facts.step_links += self._facts.links[start:]
+            del self._facts.links[start:]
+            self._known.clear()  # their links have just been moved
+            return described
+        if issubclass(type(value), ModuleType):
+            module = self._modules.of_object(value)
+            self._facts.link(Kind.NAME, module, ())
+            return module.name
+        if value is sys.modules:
+            self._facts.links += [Link(Kind.MODULE, each) for each in self._modules.loaded]
+            return "sys.modules"
+        if home := self.home(value):
+            module, qualname = home
+            if module.is_project and not is_binary(module):
+                self._facts.link(Kind.DEFINITION, module, value)
+            self._note_module(module)
+            return f"{module.name}.{qualname}"
+        return self._anonymous(value)
+
+    def _anonymous(self, value: object) -> str | None:
+        if isinstance(value, FunctionType):
+            return self._once(value, self._function)
+        if issubclass(type(value), type):
+            return self._once(value, self._class)
+        if essence := essence_of(value):
+            return self._once(value, lambda _: digest_of(class_name(_), self._value(essence(_))))
+        if callable(value) and "__wrapped__" in getattr(value, "__dict__", ()):
+            return self._once(value, self._wrapper)
+        return None
+
+    def _once(self, value: Any, describe: Callable[[Any], str]) -> str:
+        if id(value) in self._active:
+            return f"cycle of {len(self._active) - self._active.index(id(value))}"
+        if id(value) not in self._known:
+            self._active.append(id(value))
+            try:
+                self._known[id(value)] = value, describe(value)
+            finally:
+                self._active.pop()
+        return self._known[id(value)][1]
+
+    def _function(self, function: FunctionType) -> str:
+        module = self._modules.of_namespace(function.__globals__)
+        code = function.__code__
+        if not self._owns(function):
+            note_library(self._facts, module)
+            if "__wrapped__" in vars(function):
+                return self._wrapper(function)
+            state = (function.__defaults__, function.__kwdefaults__, cells_of(function))
+            return digest_of(module.name, code.co_qualname, code.co_firstlineno, self._value(state))
+        body = Body(module, code)
+        self._facts.link(Kind.CODE, module, code)
+        self._facts.latent.append(Link(Kind.ANNOTATIONS, module, function))
+        if function.__doc__:
+            self._facts.docstrings.append((body.part, function.__doc__))
+        self._facts.watched.append(partial(_state, function))
+        state_digest = self._function_state(function, body)
+        if self.home(function) == (module, code.co_qualname):
+            return state_digest
+        return digest_of(body.part, "" if body.has_unique_name else body.digest, state_digest)
+
+    def _function_state(self, function: FunctionType, body: Body) -> str:
+        state = _state(function)
+        if _defaults_as_written(function, body.node):
+            state.pop("defaults", None)
+        for name, value in state.get("cells", {}).items():
+            if issubclass(type(value), ModuleType):  # only the attributes in use need to count
+                held = self._modules.of_object(value)
+                state["cells"][name] = held.name
+                chains = [chain for chain in references(body.code).locals if chain[0] == name]
+                self._facts.links += [Link(Kind.NAME, held, chain[1:]) for chain in chains]
+        return self._value(state) if state else ""
+
+    def _class(self, cls: type) -> str:
+        module = self._modules.named(module_name(cls))
+        if not self._is_project_class(cls, module):
+            note_library(self._facts, module)
+            return f"{module.name}.{cls.__qualname__}"
+        part = module.part("code", cls.__qualname__)
+        syntax = []
+        if module.is_project and (source := module.source):
+            for node in source.definitions(cls.__qualname__):
+                if isinstance(node, ast.ClassDef):
+                    syntax.append(source.reader.class_digest(node))
+                    self._facts.sources.append((part, source.excerpt(node)))
+        for text in annotation_texts(vars(cls).get("__annotations__")):
+            follow_text(self._facts, module, text)
+        self._facts.docstrings.append((part, str(cls.__doc__)))
+        self._facts.latent.append(Link(Kind.SUBCLASSES, module, cls))
+        self._facts.watched.append(partial(anatomy, cls))
+        return digest_of(part, syntax, self._value(anatomy(cls)))
+
+    def _wrapper(self, wrapper: Any) -> str:
+        kind = type(wrapper)
+        if self._is_project_class(kind, self._modules.named(module_name(kind))):
+            state = {name: item for name, item in vars(wrapper).items() if name not in COPIED}
+            self._facts.watched.append(partial(vars, wrapper))
+            return self._value((kind, state))
+        self._facts.link(Kind.BINDING, self._module, self._name)
+        inner = wrapper.__wrapped__
+        if isinstance(inner, FunctionType) and self._owns(inner):
+            self._facts.link(Kind.ANNOTATIONS, self._modules.of_namespace(inner.__globals__), inner)
+        maker = wrapper.__code__.co_qualname if isinstance(wrapper, FunctionType) else kind
+        return self._value((maker, inner, wrapper_settings(wrapper)))
+
+    def _owns(self, function: FunctionType) -> bool:
+        filename = function.__code__.co_filename
+        if not self._modules.project.is_project_file(filename):
+            return False
+        module = self._modules.of_namespace(function.__globals__)
+        return module.is_project or not filename.startswith("<")
+
+    def _is_project_class(self, cls: type, module: Module) -> bool:
+        if cls.__flags__ & _IMMUTABLE_TYPE:
+            return False
+        if module.is_project or module.name in _CLASS_FACTORIES:
+            return True
+        if module.import_name not in sys.modules and "__dict__" in dir(cls):
+            return True  # from a file that was loaded without being registered
+        functions = (each for each in vars(cls).values() if isinstance(each, FunctionType))
+        executed = module.name == "builtins" and any(map(self._owns, functions))
+        return executed or any(self._modules.named(module_name(b)).is_project for b in cls.__mro__)
+
+    def _note_module(self, module: Module) -> None:
+        if not module.is_project:
+            note_library(self._facts, module)
+        elif is_binary(module):
+            self._facts.link(Kind.MODULE, module)
+
+
+def _state(function: FunctionType) -> dict[str, Any]:
+    """What a function carries besides its code, leaving out what is empty."""
+    defaults = [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).items()]
+    state = {"defaults": defaults, "cells": cells_of(function), "attributes": vars(function)}
+    return {name: value for name, value in state.items() if value}
+
+
+def _defaults_as_written(function: FunctionType, node: Function | None) -> bool:
+    """Whether the defaults are the literals in the syntax, which has been counted."""
+    if node is None:
+        return False
+    written = [literal(each) for each in (*node.args.defaults, *node.args.kw_defaults) if each]
+    actual = [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
+    if any(each is NOT_LITERAL for each in written):
+        return False
+    return list(map(type, written)) == list(map(type, actual)) and repr(written) == repr(actual)

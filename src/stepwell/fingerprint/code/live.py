@@ -1,0 +1,79 @@
+"""Nodes that read the objects of loaded modules."""
+
+from types import FunctionType, ModuleType
+from typing import Any
+
+from stepwell.fingerprint.code.classes import annotation_texts
+from stepwell.fingerprint.code.describe import Describer
+from stepwell.fingerprint.code.facts import Facts, digest_of
+from stepwell.fingerprint.code.kinds import MISSING, module_name, without_step
+from stepwell.fingerprint.code.modules import Module, Modules
+from stepwell.fingerprint.code.names import follow_text
+
+
+def read_value(facts: Facts, module: Module, name: str) -> None:
+    namespace = module.namespace or {}
+    value = namespace.get(name, MISSING)
+    if value is MISSING:
+        return
+    facts.watched.append(lambda: namespace.get(name))
+    part = module.part("global", name)
+    if issubclass(type(value), ModuleType):  # the link for the name follows the attributes in use
+        held = module.modules.of_object(value).name
+        if held not in (name, f"{module.name}.{name}"):
+            facts.parts.append((part, digest_of(held)))
+        return
+    describer = Describer(facts, module, name)
+    digest = describer.digest(value)
+    if describer.home(without_step(value)) != (module, name):
+        facts.parts.append((part, digest))
+
+
+def read_definition(facts: Facts, module: Module, value: Any) -> None:
+    qualname = value.__qualname__
+    describer = Describer(facts, module, qualname.partition(".")[0])
+    digest = describer.definition(value)
+    if not digest and not isinstance(value, FunctionType):  # an instance that has named itself
+        digest = describer.digest((type(value), getattr(value, "__dict__", None)))
+    if digest:
+        facts.parts.append((module.part("code", qualname), digest))
+
+
+def read_annotations(facts: Facts, module: Module, function: FunctionType) -> None:
+    if annotations := function.__annotations__:
+        qualname = function.__code__.co_qualname
+        digest = Describer(facts, module, qualname.partition(".")[0]).digest(annotations)
+        facts.parts.append((module.part("code", qualname), digest))
+        for text in annotation_texts(annotations):
+            follow_text(facts, module, text)
+
+
+def read_subclasses(facts: Facts, module: Module, cls: type) -> None:
+    subclasses: list[type] = type.__subclasses__(cls)
+    if subclasses:
+        digest = Describer(facts, module, cls.__qualname__.partition(".")[0]).digest(subclasses)
+        facts.parts.append((module.part("code", cls.__qualname__), digest))
+
+
+def read_target(facts: Facts, modules: Modules, target: object, *, first: bool) -> None:
+    """Something that was handed in. The first is marked, as two steps may reach the same code."""
+    function = without_step(target)
+    named = getattr(function, "func", function)  # a partial goes by its function's name
+    if not isinstance(getattr(named, "__qualname__", None), str):
+        named = type(named)
+    if isinstance(named, FunctionType) and named.__globals__.get("__name__") == named.__module__:
+        module = modules.of_namespace(named.__globals__)
+    else:
+        module = modules.named(module_name(named) or "builtins")
+    owner = _holder(module, target) or named.__qualname__.partition(".")[0]
+    digest = Describer(facts, module, owner).digest(function)
+    facts.watched.append(lambda: function)
+    if first or named is not function or "<" in named.__qualname__:
+        facts.parts.append((module.part("code", named.__qualname__), digest_of(first, digest)))
+
+
+def _holder(module: Module, target: object) -> str:
+    """The global that holds an anonymous step: its statement explains what the step captured."""
+    members = list((module.namespace or {}).items()) if module.is_project else []
+    function = without_step(target)
+    return next((name for name, value in members if without_step(value) is function), "")

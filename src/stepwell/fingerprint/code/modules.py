@@ -1,0 +1,240 @@
+"""Modules, loaded or not. Nothing here ever imports one."""
+
+from __future__ import annotations
+
+import linecache
+import os
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from functools import cached_property
+from importlib.machinery import EXTENSION_SUFFIXES
+from importlib.util import decode_source, find_spec
+from types import ModuleType
+from typing import TYPE_CHECKING, Any
+
+from stepwell.fingerprint.code.bytecode import Import
+from stepwell.fingerprint.code.loaded import running_script
+from stepwell.fingerprint.code.parsed import ParsedSource
+from stepwell.fingerprint.code.sources import imported_code, read_source
+from stepwell.fingerprint.code.statements import Block, Statement, flatten
+from stepwell.fingerprint.project import Project
+
+if TYPE_CHECKING:
+    from stepwell.fingerprint.code.outside import Outside
+
+Namespace = dict[str, Any]
+_SUFFIXES = (*EXTENSION_SUFFIXES, ".py", ".pyc")
+
+
+class Module:
+    """A namespace, a file, or both. With neither a file nor folders, it is missing or built in."""
+
+    def __init__(
+        self,
+        modules: Modules,
+        name: str,
+        path: str,
+        folders: Sequence[str],
+        namespace: Namespace | None = None,
+    ) -> None:
+        self.modules = modules
+        self.import_name = name
+        self.path = path
+        self.folders = folders
+        self.namespace = namespace
+        self.is_script = name in ("__main__", "__mp_main__")
+        self.name = name
+        if self.is_script and path:
+            spec = (namespace or {}).get("__spec__")
+            self.name = spec.name if spec else os.path.splitext(os.path.basename(path))[0]
+
+    @cached_property
+    def is_project(self) -> bool:
+        places = [self.path] if self.path else self.folders
+        if places:
+            return all(map(self.modules.project.is_project_file, places))
+        # A notebook, or code that was executed in a namespace of its own.
+        package = self.name.partition(".")[0]
+        if self.namespace is None or package in sys.stdlib_module_names:
+            return False
+        return package == self.name or self.modules.named(package).is_project
+
+    @property
+    def is_missing(self) -> bool:
+        known = self.path or self.folders or self.name in sys.stdlib_module_names
+        return self.namespace is None and not known
+
+    @property
+    def is_notebook(self) -> bool:
+        return self.namespace is not None and isinstance(self.namespace.get("_ih"), list)
+
+    @cached_property
+    def source(self) -> ParsedSource | None:
+        return self.modules.parse(self.path) if self.path else None
+
+    @cached_property
+    def block(self) -> Block:
+        """The top-level statements that have run, or that an import would run."""
+        if self.is_notebook:
+            return Block(self._cell_statements())
+        source = self.source
+        if self.is_script and sys.argv[:1] == ["-c"] and not self.path:
+            source = _parsed(sys.orig_argv[-len(sys.argv)])
+        if source is None:
+            return Block([])
+        body = source.body
+        if self.is_script and (frame := running_script(self.namespace)):
+            body = [node for node in body if node.lineno <= frame.f_lineno]
+        return Block(flatten(body, source.reader, script=self.is_script))
+
+    def part(self, kind: str, name: str) -> str:
+        return f"{kind}:{self.name}.{name}"
+
+    def defines(self, name: str) -> bool:
+        if self.namespace is not None:
+            return name in self.namespace
+        return bool(self.block.binders(name) or self.block.binders("*"))
+
+    def absolute(self, statement: Import) -> str:
+        """The name of the module that an import statement in this one refers to."""
+        if not statement.level:
+            return statement.module
+        package = self.name.split(".") if self.folders else self.name.split(".")[:-1]
+        kept = package[: len(package) - statement.level + 1]
+        return ".".join(filter(None, [*kept, statement.module]))
+
+    def submodule(self, name: str) -> Module | None:
+        if not self.folders:
+            return None
+        found = self.modules.named(f"{self.name}.{name}")
+        return None if found.is_missing else found
+
+    def _cell_statements(self) -> list[Statement]:
+        """A cell that is run again moves to the end, instead of counting twice."""
+        assert self.namespace is not None
+        latest: dict[str, Statement] = {}
+        for source in filter(None, map(_parsed, self.namespace["_ih"])):
+            for statement in flatten(source.body, source.reader, script=True):
+                latest.pop(statement.digest, None)
+                latest[statement.digest] = statement
+        return list(latest.values())
+
+
+class Modules:
+    """The modules and sources that one run has looked at."""
+
+    def __init__(self, project: Project, outside: Outside) -> None:
+        self.project = project
+        self.outside = outside
+        self._by_name: dict[str, Module] = {}
+        self._by_namespace: dict[int, Module] = {}
+        self._sources: dict[str, ParsedSource | None] = {}
+
+    def named(self, name: str) -> Module:
+        if name not in self._by_name:
+            self._by_name[name] = self._find(name)
+        return self._by_name[name]
+
+    def of_namespace(self, namespace: Namespace) -> Module:
+        if id(namespace) not in self._by_namespace:
+            name, path = namespace.get("__name__"), namespace.get("__file__")
+            self._by_namespace[id(namespace)] = Module(
+                self,
+                name if isinstance(name, str) else "<exec>",
+                path if isinstance(path, str) and not path.startswith("<") else "",
+                _folders(namespace),
+                namespace,
+            )
+        return self._by_namespace[id(namespace)]
+
+    def of_object(self, module: ModuleType) -> Module:
+        namespace = _namespace(module)
+        if type(module).__name__ == "_LazyModule":  # its code hasn't run yet
+            return self.named(namespace["__name__"])
+        return self.of_namespace(namespace)
+
+    @cached_property
+    def loaded(self) -> list[Module]:
+        """The project's modules that have been imported."""
+        found = []
+        for name, module in sorted(sys.modules.copy().items()):
+            if issubclass(type(module), ModuleType):
+                path = _namespace(module).get("__file__")
+                if name == "__main__" or (type(path) is str and self.project.is_project_file(path)):
+                    found.append(self.of_object(module))
+        return [each for each in dict.fromkeys(found) if each.is_project and each.namespace]
+
+    def parse(self, filename: str) -> ParsedSource | None:
+        if filename not in self._sources:
+            self._sources[filename] = _parse_file(filename)
+        return self._sources[filename]
+
+    def in_folders(self, name: str, folders: Sequence[str]) -> Module:
+        """Look for a module as the import system would, and remember it if it is there."""
+        module = Module(self, name, *_locate(name.rpartition(".")[2], folders))
+        if not module.is_missing:
+            self._by_name[name] = module
+        return module
+
+    def _find(self, name: str) -> Module:
+        loaded = sys.modules.get(name)
+        if issubclass(type(loaded), ModuleType) and type(loaded).__name__ != "_LazyModule":
+            return self.of_namespace(_namespace(loaded))
+        parent = name.rpartition(".")[0]
+        if parent:
+            return self.in_folders(name, self.named(parent).folders)
+        spec = None
+        if name not in sys.modules:
+            with suppress(ImportError, ValueError):
+                spec = find_spec(name)
+        if spec is None:
+            return self.in_folders(name, sys.path if loaded is not None else ())
+        path = spec.origin if spec.has_location and spec.origin else ""
+        return Module(self, name, path, list(spec.submodule_search_locations or ()))
+
+
+def _namespace(module: object) -> Namespace:
+    # Lazy modules import things when they are asked for any attribute in the usual way.
+    namespace: Namespace = object.__getattribute__(module, "__dict__")
+    return namespace
+
+
+def _folders(namespace: Namespace) -> list[str]:
+    try:
+        return [each for each in namespace.get("__path__") or () if isinstance(each, str)]
+    except (TypeError, KeyError):
+        return []
+
+
+def _locate(name: str, folders: Sequence[str]) -> tuple[str, list[str]]:
+    portions = []
+    for base in (os.path.join(folder, name) for folder in folders):
+        for path in _files(os.path.join(base, "__init__")):
+            return path, [base]
+        for path in _files(base):
+            return path, []
+        if os.path.isdir(base):
+            portions.append(base)
+    return "", portions
+
+
+def _files(stem: str) -> Iterator[str]:
+    return filter(os.path.isfile, (stem + suffix for suffix in _SUFFIXES))
+
+
+def _parse_file(filename: str) -> ParsedSource | None:
+    cached: Sequence[Any] = linecache.cache.get(filename, ())
+    if len(cached) == 4 and cached[1] is None and not imported_code(filename):  # a notebook's cell
+        return _parsed("".join(cached[2]))
+    try:
+        return ParsedSource(decode_source(read_source(filename)), imported_code(filename))
+    except (OSError, SyntaxError, ValueError, RecursionError):
+        return None
+
+
+def _parsed(text: str) -> ParsedSource | None:
+    try:
+        return ParsedSource(text)
+    except (SyntaxError, ValueError, RecursionError):
+        return None

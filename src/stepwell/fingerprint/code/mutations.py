@@ -1,0 +1,75 @@
+"""Finds the statements of a module that isn't loaded which may change the project's own data."""
+
+import ast
+from collections.abc import Iterator
+
+from stepwell.fingerprint.code.bytecode import Chain
+from stepwell.fingerprint.code.callees import DATA, Callee, Scope, callees
+from stepwell.fingerprint.code.statements import Statement
+from stepwell.fingerprint.code.syntax import NOT_LITERAL, spine
+
+
+class Mutations:
+    """Remembers its answer for each function."""
+
+    def __init__(self) -> None:
+        self._functions: dict[ast.AST, bool] = {}
+
+    def by_statement(self, scope: Scope, statement: Statement) -> bool:
+        changed = [(name,) for name in statement.changed if DATA in callees(scope, (name,))]
+        if any(self._is_shared(scope, chain) for chain in statement.stores):
+            return True
+        # Such as `random.shuffle(items)`. At the top level it counts with the name itself.
+        if scope.parent and any(self._is_shared(scope, chain) for chain in changed):
+            return True
+        for call in statement.calls:
+            chain = spine(call)
+            found = callees(scope, chain)
+            if any(map(self._by_callee, found)):
+                return True
+            is_method = DATA in found and self._is_shared(scope, chain)
+            is_callback = len(chain) == 1 and scope.owner(chain[0]).parent is not None
+            if is_method and not is_callback and statement.is_for_effect(call):
+                return True
+        return any(map(self._by_callee, _class_hooks(scope, statement.node)))
+
+    def _by_callee(self, callee: Callee) -> bool:
+        return callee.function is not None and self._by_function(callee.function)
+
+    def _by_function(self, scope: Scope) -> bool:
+        assert scope.definition is not None
+        node = scope.definition.node
+        if node not in self._functions:
+            self._functions[node] = False
+            self._functions[node] = bool(scope.declared_outer) or any(
+                self._by_function(Scope(scope.module, each, scope))
+                if isinstance(each.node, ast.FunctionDef)
+                else self.by_statement(scope, each)
+                for each in scope.block.statements
+            )
+        return self._functions[node]
+
+    def _is_shared(self, scope: Scope, chain: Chain) -> bool:
+        """Whether changing this may show under another name than its own."""
+        name = chain[0]
+        owner = scope.owner(name)
+        if name in owner.parameters:
+            return name != "self"
+        if any(each.library for each in callees(scope, chain)):
+            return False
+        if scope.parent is None:
+            return scope.block.literal(name) is NOT_LITERAL
+        if owner.parent is None:
+            return True
+        sources = [spine(each.assigned or each.node) for each in owner.block.binders(name)]
+        loops = any(isinstance(each.node, ast.expr) for each in owner.block.binders(name))
+        return loops or any(DATA in callees(owner, each) for each in sources if each[:1] != (name,))
+
+
+def _class_hooks(scope: Scope, node: ast.AST) -> Iterator[Callee]:
+    """What defining a class calls: `__init_subclass__` of its bases, and its metaclass."""
+    if isinstance(node, ast.ClassDef):
+        for base in filter(None, map(spine, node.bases)):
+            yield from callees(scope, (*base, "__init_subclass__"))
+        for keyword in node.keywords:
+            yield from callees(scope, spine(keyword.value))

@@ -1,0 +1,137 @@
+"""Tells whether a task has changed state that the next task in its process would see."""
+
+import gc
+import sys
+from collections.abc import Callable, Sequence
+from enum import Enum
+from functools import cache
+from types import BuiltinFunctionType, FunctionType, ModuleType
+from typing import Any
+
+from stepwell.fingerprint.code.kinds import module_name, without_step
+from stepwell.fingerprint.values.digest import digest_value
+from stepwell.fingerprint.values.opaque import nature
+from stepwell.model.errors import UnhashableError
+
+Getter = Callable[[], object]
+
+# Beyond these sizes, a new process for each item is cheaper than looking again after each.
+_MOST_OBJECTS = 20_000
+_MOST_BYTES = 8 << 20
+_SCALARS = frozenset({str, bytes, int, float, bool, complex, type(None)})
+_CONTAINERS = (list, tuple, set, frozenset, dict)
+_CODE = (ModuleType, type, FunctionType, Enum)
+# Their objects are constants, though they may fill caches of their own.
+_CONSTANT_PACKAGES = ("pathlib", "re", "datetime", "decimal", "typing", "stepwell", "os")
+_HEAP_TYPE = 1 << 9
+
+
+class _Unwatchable(Exception):
+    pass
+
+
+def watch(getters: Sequence[Getter]) -> Callable[[], bool]:
+    """Gives a function that says whether anything that the getters lead to has changed since."""
+    try:
+        before = _snapshot(getters)
+    except _Unwatchable:
+        return lambda: True
+
+    def changed() -> bool:
+        try:
+            return _snapshot(getters) != before
+        except _Unwatchable:
+            return True
+
+    return changed
+
+
+def shared_generators() -> object:
+    """The states of the generators that a seed at import time applies to."""
+    random, numpy, torch = map(sys.modules.get, ("random", "numpy.random", "torch"))
+    return [
+        random and hash(random.getstate()[1]),
+        numpy and numpy.get_state(),
+        torch and torch.get_rng_state(),
+    ]
+
+
+def _snapshot(getters: Sequence[Getter]) -> list[object]:
+    """The content of all that can be reached, with each object numbered when it is first met."""
+    queue: list[Any] = [getter() for getter in getters]
+    numbers: dict[int, int] = {}
+    content: list[object] = []
+    for value in queue:
+        kind = type(value)
+        if kind in _SCALARS:
+            content += kind, value if kind is not float else value.hex()
+        elif id(value) in numbers:
+            content.append(numbers[id(value)])
+        else:
+            numbers[id(value)] = len(numbers)
+            own, inner = _look(value)
+            if len(queue) + len(inner) > _MOST_OBJECTS:
+                raise _Unwatchable
+            content += kind, own, len(inner)
+            queue += inner
+    return content
+
+
+def _look(value: Any) -> tuple[object, Sequence[object]]:
+    """An object's own state, and the objects that it holds."""
+    kind: type = type(value)
+    if kind in _CONTAINERS:
+        if len(value) > _MOST_OBJECTS:
+            raise _Unwatchable
+        return None, [*value, *value.values()] if kind is dict else list(value)
+    if _is_constant(kind) or without_step(value) is not value:
+        return _Same(value), ()
+    if _is_transparent(kind):
+        getattr(value, "__dict__", None)  # Python makes this dict when it is first asked for
+        return None, [*gc.get_referents(value), *(value if isinstance(value, dict) else ())]
+    if getattr(value, "nbytes", 0) > _MOST_BYTES or sys.getsizeof(value) > _MOST_BYTES:
+        raise _Unwatchable
+    try:
+        return digest_value(value, root="/", substitute=_code_by_identity).digest, ()
+    except UnhashableError:
+        raise _Unwatchable from None
+
+
+class _Same:
+    """Equal only for one and the same object, whatever that object's own `==` would do."""
+
+    def __init__(self, value: object) -> None:
+        self._value = value
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Same) and other._value is self._value
+
+
+def _code_by_identity(value: object) -> str | None:
+    return str(id(value)) if issubclass(type(value), _CODE) else None
+
+
+@cache
+def _is_constant(kind: type) -> bool:
+    if issubclass(kind, _CODE) or nature(kind) in ("logger", "lock"):
+        return True
+    package = module_name(kind).partition(".")[0]
+    descriptor = hasattr(kind, "__get__") and package in ("builtins", "functools", "collections")
+    return descriptor or package in _CONSTANT_PACKAGES or kind.__name__ == "ufunc"
+
+
+@cache
+def _is_transparent(kind: type) -> bool:
+    """Whether the garbage collector sees all of its state, as it does for Python's own classes."""
+    if module_name(kind).startswith(("pandas", "polars")):
+        return False  # they keep caches and weak references beside their data
+    return all(
+        base is object
+        or base in _CONTAINERS
+        or (
+            base.__flags__ & _HEAP_TYPE
+            and not isinstance(vars(base).get("__new__"), BuiltinFunctionType)
+            and not nature(base)
+        )
+        for base in kind.__mro__
+    )

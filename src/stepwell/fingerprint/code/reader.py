@@ -1,0 +1,198 @@
+"""Fingerprints of all the project code and global values that something can reach."""
+
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from itertools import islice
+from typing import Any, NamedTuple
+
+from stepwell.fingerprint.code import functions, live, names, toplevel, unloaded
+from stepwell.fingerprint.code.facts import Facts, Kind, Link, digest_of
+from stepwell.fingerprint.code.kinds import path_like
+from stepwell.fingerprint.code.modules import Module, Modules
+from stepwell.fingerprint.code.outside import ImportReads, Outside
+from stepwell.fingerprint.code.probe import Getter, watch
+from stepwell.fingerprint.project import Project
+from stepwell.model.reads import ABSENT, Uncheckable
+
+_MOST_MENTIONS = 1000
+# What these lead to ran at import time, and doesn't run in the task.
+_SET_UP = (Kind.EFFECTS, Kind.HISTORY)
+
+_Reader = Callable[[Facts, Module, Any], None]
+_READERS: dict[Kind, _Reader] = {
+    Kind.CODE: functions.read_code,
+    Kind.DEFINITION: live.read_definition,
+    Kind.NAME: names.read_name,
+    Kind.GLOBAL: live.read_value,
+    Kind.MODULE: names.read_module,
+    Kind.IMPORT: unloaded.read_import,
+    Kind.EFFECTS: toplevel.read_effects,
+    Kind.BINDING: toplevel.read_binding,
+    Kind.HISTORY: toplevel.read_history,
+    Kind.ANNOTATIONS: live.read_annotations,
+    Kind.SUBCLASSES: live.read_subclasses,
+    Kind.SEARCH: names.read_search,
+}
+_READERS_OF_UNLOADED: dict[Kind, _Reader] = {
+    **_READERS,
+    Kind.GLOBAL: unloaded.read_statements,
+    Kind.ANNOTATIONS: unloaded.read_written_annotations,
+    Kind.SUBCLASSES: unloaded.read_derived_classes,
+}
+
+
+@dataclass(frozen=True)
+class CodePrint:
+    # Digests by name, such as "code:helpers.scale" or "global:helpers.FACTOR".
+    parts: dict[str, str]
+    # The text of "code:" parts, for diffs.
+    sources: dict[str, str]
+    # Top-level modules of the libraries in use, installed or not.
+    modules: frozenset[str]
+    # Project modules that count whole.
+    covered: frozenset[str]
+    uncheckable: tuple[Uncheckable, ...]
+    # Constants and global values that might be paths.
+    mentioned: tuple[str, ...]
+    # Open files and sockets that can be reached through globals.
+    descriptors: frozenset[int]
+    # Getters of the state that a task could change; None if there is state that has none.
+    _watched: tuple[Getter, ...] | None = field(default=(), compare=False, repr=False)
+
+    def mutation_probe(self) -> Callable[[], bool]:
+        """Gives a function that says whether reachable state may have changed since this call."""
+        return (lambda: True) if self._watched is None else watch(self._watched)
+
+
+class CodeReader:
+    """Reads each function and value once, so use one reader for one run. Not thread-safe."""
+
+    def __init__(
+        self,
+        project: Project,
+        *,
+        conceal: Callable[[str], str],
+        import_reads: ImportReads,
+        state: Callable[[str, str], str],
+    ) -> None:
+        self._modules = Modules(project, Outside(str(project.root), import_reads, state, conceal))
+        self._read: dict[Hashable, tuple[Link, Facts]] = {}
+
+    def fingerprint(self, *targets: object) -> CodePrint:
+        """The print of steps, functions, classes or other callables. The first one runs."""
+        facts = Facts()
+        for index, target in enumerate(targets):
+            live.read_target(facts, self._modules, target, first=index == 0)
+        facts.links += [Link(Kind.EFFECTS, module) for module in self._modules.loaded]
+        return self._walk(facts)
+
+    def fingerprint_named(self, names: Sequence[tuple[str, str]]) -> CodePrint:
+        """The print of definitions given as (module, qualified name), which may be gone."""
+        facts = Facts()
+        for name, qualname in names:
+            module = self._start_at(facts, name)
+            first = qualname.partition(".")[0]
+            if module.is_project and not module.defines(first):
+                facts.parts.append((module.part("code", qualname), ABSENT))
+            facts.link(Kind.NAME, module, (first,) if first.isidentifier() else ())
+        return self._walk(facts)
+
+    def fingerprint_module(self, name: str) -> CodePrint:
+        """The print of a whole module, which this doesn't import."""
+        facts = Facts()
+        facts.link(Kind.NAME, self._start_at(facts, name), ())
+        return self._walk(facts)
+
+    def _start_at(self, facts: Facts, name: str) -> Module:
+        script = self._modules.named("__main__")
+        if name == script.name and script.is_project:
+            return script
+        module = self._modules.named(name)
+        names.follow_module_name(facts, module, name)
+        if module.is_missing:
+            facts.parts.append((f"code:{name}", ABSENT))
+        return module
+
+    def _facts(self, link: Link) -> Facts:
+        if link.key not in self._read:
+            facts = Facts()
+            readers = _READERS_OF_UNLOADED if link.module.namespace is None else _READERS
+            readers[link.kind](facts, link.module, link.subject)
+            self._read[link.key] = link, facts  # the link keeps its subject's identity from reuse
+        return self._read[link.key][1]
+
+    def _walk(self, start: Facts) -> CodePrint:
+        visits = [_Visit(start, None, None)]
+        seen: set[Hashable] = set()
+        wanted: set[Kind] = set()
+        waiting: list[tuple[Link, Link | None]] = []
+        for facts, _, cause in visits:
+            wanted |= facts.wants
+            waiting += [(link, cause) for link in facts.latent]
+            links = facts.links if cause else facts.links + facts.step_links
+            ready = [(link, cause) for link in links]
+            if wanted:
+                ready += [each for each in waiting if each[0].kind in wanted]
+                waiting = [each for each in waiting if each[0].kind not in wanted]
+            for link, reason in ready:
+                reason = reason or (link if link.kind in _SET_UP else None)
+                if (key := (link.key, reason and reason.key)) not in seen:
+                    seen.add(key)
+                    visits.append(_Visit(self._facts(link), link, reason))
+        return _summarise(visits)
+
+
+class _Visit(NamedTuple):
+    facts: Facts
+    link: Link | None
+    # The set-up that this code took part in at import time; None if it runs in the task.
+    cause: Link | None
+
+
+def _summarise(visits: list[_Visit]) -> CodePrint:
+    everything = [visit.facts for visit in visits]
+    # A library that was only configured is none that the step uses.
+    used = [each.facts for each in visits if not each.cause or each.cause.kind is Kind.HISTORY]
+    parts = [part for facts in everything for part in facts.parts]
+    parts += [part for visit in visits for part in _import_time_reads(visit)]
+    if any(facts.wants_docstrings for facts in used):
+        parts += [(name, digest_of(text)) for facts in used for name, text in facts.docstrings]
+    mentioned = dict.fromkeys(path_like(text for facts in used for text in facts.strings))
+    sources = _grouped(source for facts in everything for source in facts.sources)
+    watching = [each.facts for each in visits if not each.cause or each.link is each.cause]
+    watched = tuple(getter for facts in watching for getter in facts.watched)
+    digests = {name: digest_of(sorted(items)) for name, items in _grouped(parts).items()}
+    return CodePrint(
+        parts=digests,
+        sources={name: "".join(texts) for name, texts in sources.items() if name in digests},
+        modules=frozenset(name for facts in used for name in facts.libraries),
+        covered=frozenset(name for facts in used for name in facts.covered),
+        uncheckable=tuple(sorted({each for facts in everything for each in facts.uncheckable})),
+        mentioned=tuple(islice(mentioned, _MOST_MENTIONS)),
+        descriptors=frozenset(number for facts in used for number in facts.descriptors),
+        _watched=None if any(facts.unwatchable for facts in watching) else watched,
+    )
+
+
+def _import_time_reads(visit: _Visit) -> Iterator[tuple[str, str]]:
+    """The variables and files that set-up code names, in case its reads weren't seen."""
+    facts, link, cause = visit
+    if link is None or cause is None or cause.module.namespace is None:
+        return
+    outside = link.module.modules.outside
+    digests = outside.named_variables(facts.strings) if facts.reads_environment else []
+    if cause.kind is Kind.HISTORY or link.kind in (Kind.EFFECTS, Kind.CODE):
+        digests += outside.named_files(facts.strings, link.module.path)
+    if cause.kind is Kind.HISTORY:
+        part = cause.module.part("global", cause.subject)
+    else:
+        part = cause.module.part("code", toplevel.TOP_LEVEL)
+    yield from ((part, digest) for digest in digests)
+
+
+def _grouped(pairs: Iterable[tuple[str, str]]) -> dict[str, dict[str, None]]:
+    groups: dict[str, dict[str, None]] = defaultdict(dict)
+    for name, item in pairs:
+        groups[name][item] = None
+    return dict(sorted(groups.items()))

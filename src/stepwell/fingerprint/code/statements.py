@@ -1,0 +1,282 @@
+"""A block of code as a flat list of simple statements, each with the conditions around it."""
+
+import ast
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+
+from stepwell.fingerprint.code.bytecode import Chain, Import, References
+from stepwell.fingerprint.code.facts import digest_of
+from stepwell.fingerprint.code.syntax import (
+    Definition,
+    Normaliser,
+    imports_of,
+    literal,
+    spine,
+)
+
+Guard = tuple[str, list[ast.AST]]
+"""A branch of a compound statement: a label, and the expressions that decide whether it runs."""
+
+_CHANGING_VERB = re.compile(
+    r"add|append|clear|discard|extend|insert|pop|put|register|remove|reverse$|set.|sort$|update"
+    r"|next$|send|read(lines?)?$|write|execute|(partial_)?fit|load_state"
+    r"|rand|sample|shuffle|choice|normal$|standard_|gauss|uniform|integers|permut"
+)
+_CHANGED_KEYWORDS = ("generator", "out", "random_state", "rng", "seed")
+_COMPOUND = (ast.If, ast.While, ast.For, ast.AsyncFor, ast.With, ast.AsyncWith, ast.Match)
+
+
+class Statement:
+    """A simple statement, a definition, or the header of a compound statement."""
+
+    def __init__(
+        self, node: ast.AST, guards: Sequence[Guard], top: int, reader: Normaliser
+    ) -> None:
+        self.node = node
+        self.guards = guards
+        self.top_line = top  # where the outermost statement around it starts
+        self.reader = reader
+
+    @cached_property
+    def digest(self) -> str:
+        node = self.node
+        if isinstance(node, ast.ClassDef):
+            own = self.reader.class_digest(node)
+        else:
+            own = self.reader.statement_digest([node])
+        return digest_of(own, self.conditions)
+
+    @property
+    def conditions(self) -> list[tuple[str, str]]:
+        guards = (guard for guard in self.guards if guard[0] != "script")
+        return [(label, self.reader.statement_digest(nodes)) for label, nodes in guards]
+
+    @cached_property
+    def references(self) -> References:
+        deciding = [node for _, nodes in self.guards for node in nodes]
+        return self.reader.references([*deciding, self.node])
+
+    @cached_property
+    def imports(self) -> list[tuple[str, Import]]:
+        return list(imports_of(self.node))
+
+    @cached_property
+    def running(self) -> list[ast.AST]:
+        """The nodes that are evaluated when the statement runs."""
+        nodes = [self.node]
+        for node in nodes:
+            if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef):
+                nodes += [*self.reader.decorators(node), *node.args.defaults]
+                nodes += filter(None, node.args.kw_defaults)
+            elif not isinstance(node, ast.Constant | ast.Name | ast.Lambda | ast.alias):
+                nodes += ast.iter_child_nodes(node)
+                if isinstance(node, ast.Call):  # a lambda that is passed on may be called at once
+                    nodes += [each.body for each in node.args if isinstance(each, ast.Lambda)]
+        return nodes
+
+    @cached_property
+    def bound(self) -> set[str]:
+        """The names that it binds in its block."""
+        if isinstance(self.node, Definition):
+            return {self.node.name}
+        names = {name for name, _ in self.imports}
+        private = {
+            id(each)
+            for node in self.running
+            if isinstance(node, ast.comprehension)
+            for each in ast.walk(node.target)
+        }
+        for node in self.running:
+            if isinstance(node, ast.Name):
+                if not isinstance(node.ctx, ast.Load) and id(node) not in private:
+                    names.add(node.id)
+            elif isinstance(node, ast.MatchAs | ast.MatchStar) and node.name:
+                names.add(node.name)
+        return names
+
+    @cached_property
+    def calls(self) -> list[ast.expr]:
+        """Calls, and decorators, which are called too."""
+        calls: list[ast.expr] = []
+        for node in self.running:
+            if isinstance(node, ast.Call):
+                calls.append(node)
+            elif isinstance(node, Definition):
+                calls += [e for e in self.reader.decorators(node) if not isinstance(e, ast.Call)]
+        return calls
+
+    @cached_property
+    def stores(self) -> list[Chain]:
+        """The attributes and items that it sets or deletes."""
+        targets: list[ast.AST] = [
+            node
+            for node in self.running
+            if isinstance(node, ast.Attribute | ast.Subscript)
+            and not isinstance(node.ctx, ast.Load)
+        ]
+        if isinstance(self.node, ast.AugAssign):
+            targets.append(self.node.target)
+        targets += [
+            call.args[0]
+            for call in self.calls
+            if isinstance(call, ast.Call)
+            and call.args
+            and spine(call) in (("setattr",), ("delattr",))
+        ]
+        return list(filter(None, map(spine, targets)))
+
+    @cached_property
+    def touched(self) -> set[str]:
+        """All names and attributes in its receivers, arguments and targets."""
+        chains = list(self.stores)
+        for call in self.calls:
+            if spine(call) != ("print",):
+                chains.append(spine(call))
+                if isinstance(call, ast.Call):
+                    chains += map(spine, [*call.args, *(each.value for each in call.keywords)])
+        return {name for chain in chains for name in chain}
+
+    @cached_property
+    def changed(self) -> set[str]:
+        """The names whose objects it appears to change in place."""
+        chains = list(self.stores)
+        for call in self.calls:
+            chain = spine(call)
+            if chain and chain != ("print",) and self.is_for_effect(call):
+                chains += [chain] if len(chain) > 1 else []
+                chains += map(spine, getattr(call, "args", ()))
+            keywords = getattr(call, "keywords", ())
+            chains += [spine(each.value) for each in keywords if each.arg in _CHANGED_KEYWORDS]
+        return {chain[0] for chain in chains if chain}
+
+    def is_for_effect(self, call: ast.expr) -> bool:
+        """Whether a call changes its receiver or arguments, by its name or its unused result."""
+        unused = isinstance(self.node, ast.Expr) or call in getattr(self.node, "decorator_list", ())
+        return unused or any(map(_CHANGING_VERB.match, spine(call)[-1:]))
+
+    @cached_property
+    def words(self) -> set[str]:
+        """Every name and attribute in it, the bodies of functions included."""
+        nodes = ast.walk(self.node)
+        return {getattr(node, "id", "") or getattr(node, "attr", "") for node in nodes} - {""}
+
+    @property
+    def declares(self) -> str:
+        """Whether it defines a "step" or a "pipeline"; empty if neither."""
+        decorators = getattr(self.node, "decorator_list", ())
+        return next((spine(each)[-1] for each in decorators if self.reader.declares_step(each)), "")
+
+    @property
+    def in_script_block(self) -> bool:
+        return any(label == "script" for label, _ in self.guards)
+
+    @property
+    def assigned(self) -> ast.expr | None:
+        """The right-hand side, if this assigns to plain names."""
+        if isinstance(self.node, ast.Assign):
+            plain = all(isinstance(each, ast.Name) for each in self.node.targets)
+            return self.node.value if plain else None
+        return self.node.value if isinstance(self.node, ast.AnnAssign) else None
+
+    def runs_line(self, line: int) -> bool:
+        nodes = [self.node, *(node for _, nodes in self.guards for node in nodes)]
+        nodes += getattr(self.node, "decorator_list", ())
+        return line == self.top_line or any(
+            getattr(node, "lineno", 0) <= line <= getattr(node, "end_lineno", 0) for node in nodes
+        )
+
+
+class Block:
+    """The statements of a module or of a function's body."""
+
+    def __init__(self, statements: list[Statement]) -> None:
+        self.statements = statements
+        self._binders: dict[str, list[Statement]] = defaultdict(list)
+        for statement in statements:
+            for name in statement.bound:
+                self._binders[name].append(statement)
+
+    @property
+    def names(self) -> list[str]:
+        return list(self._binders)
+
+    def binders(self, name: str) -> list[Statement]:
+        return self._binders.get(name, [])
+
+    def literal(self, name: str) -> object:
+        """The value of a name that is bound once, always, to a literal; else NOT_LITERAL."""
+        binders = self.binders(name)
+        return literal(binders[0].assigned if len(binders) == 1 and not binders[0].guards else None)
+
+    def shapers(self, name: str) -> list[Statement]:
+        """The statements that bind a name or might change its value in place."""
+        if isinstance(self.literal(name), str | bytes | int | float | None):
+            return self.binders(name)
+        return [each for each in self.statements if name in each.bound or name in each.changed]
+
+
+def flatten(body: list[ast.stmt], reader: Normaliser, *, script: bool = False) -> list[Statement]:
+    """The statements that can run. `script` says whether `__name__` is `"__main__"`."""
+    return [
+        Statement(node, guards, top.lineno, reader)
+        for top in body
+        for node, guards in _flatten([top], (), script)
+    ]
+
+
+def _flatten(
+    body: list[ast.stmt], guards: tuple[Guard, ...], script: bool
+) -> Iterator[tuple[ast.AST, tuple[Guard, ...]]]:
+    for node in body:
+        if isinstance(node, ast.If) and _is_script_test(node.test):
+            marked = (*guards, ("script", [])) if script else guards
+            yield from _flatten(node.body if script else node.orelse, marked, script)
+        elif isinstance(node, ast.If) and spine(node.test)[-1:] == ("TYPE_CHECKING",):
+            yield from _flatten(node.orelse, guards, script)
+        elif isinstance(node, (*_COMPOUND, ast.Try, ast.TryStar)):
+            header, branches = _branches(node)
+            yield from ((each, (*guards, ("header", header))) for each in header)
+            for label, block in branches:
+                inner = (*guards, (label, [*header, *_deciders(node, block)]))
+                yield from _flatten(block, inner, script)
+        else:
+            yield node, guards
+
+
+def _branches(node: ast.stmt) -> tuple[list[ast.AST], list[tuple[str, list[ast.stmt]]]]:
+    header: list[ast.AST] = []
+    branches = []
+    for field, value in ast.iter_fields(node):
+        if field in ("body", "orelse", "finalbody"):
+            branches.append((f"{type(node).__name__}.{field}", value))
+        elif field in ("handlers", "cases"):
+            for index, each in enumerate(value):
+                header += [c for c in ast.iter_child_nodes(each) if not isinstance(c, ast.stmt)]
+                branches.append((f"{field}.{index}", each.body))
+        elif field == "items":
+            header += [part for each in value for part in ast.iter_child_nodes(each)]
+        elif isinstance(value, ast.AST):
+            header.append(value)
+    return header, branches
+
+
+def _deciders(node: ast.stmt, branch: list[ast.stmt]) -> list[ast.AST]:
+    """What decides, besides the header, how often a branch runs: exceptions and jumps."""
+    if isinstance(node, ast.Try | ast.TryStar):
+        return [] if branch is node.body or branch is node.finalbody else list(node.body)
+    if isinstance(node, ast.While):
+        return [node]
+    loops = isinstance(node, ast.For | ast.AsyncFor)
+    jumps = loops and any(isinstance(each, ast.Break | ast.Continue) for each in ast.walk(node))
+    return [node] if jumps else []
+
+
+def _is_script_test(test: ast.expr) -> bool:
+    if not isinstance(test, ast.Compare) or not isinstance(test.ops[0], ast.Eq):
+        return False
+    return {ast.unparse(each) for each in (test.left, *test.comparators)} == {
+        "__name__",
+        "'__main__'",
+    }

@@ -1,0 +1,75 @@
+"""Libraries' objects that hold project code, reduced to what decides their behaviour."""
+
+import gc
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from types import FunctionType
+from typing import Any
+
+from stepwell.fingerprint.code.kinds import class_name
+
+# What `functools.wraps` copies from the wrapped function.
+COPIED = ("__module__", "__name__", "__qualname__", "__doc__", "__annotations__", "__type_params__")
+
+
+def cells_of(function: FunctionType) -> dict[str, Any]:
+    cells = {}
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+        with suppress(ValueError):  # not assigned yet
+            cells[name] = cell.cell_contents
+    return cells
+
+
+def wrapper_settings(wrapper: Any) -> object:
+    """What can safely be read from a library's wrapper. Its statement has to tell the rest."""
+    if not isinstance(wrapper, FunctionType):
+        return None
+    attributes = vars(wrapper)
+    if "dispatch" in attributes and isinstance(attributes.get("registry"), Mapping):
+        return dict(attributes["registry"])  # functools.singledispatch
+    simple = (str, bytes, int, float, tuple, FunctionType, type)
+    cells = {name: value for name, value in cells_of(wrapper).items() if isinstance(value, simple)}
+    cache = attributes.get("cache")
+    return cells, dict(cache) if isinstance(cache, Mapping) else None
+
+
+def _lru_cache(wrapper: Any) -> object:
+    """Results that were cached at import count, since they hide the reads that made them."""
+    held = [each for each in gc.get_referents(wrapper) if each is not vars(wrapper)]
+    entries = []
+    if wrapper.cache_info().currsize:
+        bounded = wrapper.cache_parameters()["maxsize"] is not None
+        for each in held:
+            # A bounded cache shows its entries directly, and also a table of links to them.
+            links = bounded and type(each) is dict and _holds_links(each)
+            if not links and not isinstance(each, type):
+                entries.append(each)
+    return wrapper.__wrapped__, wrapper.cache_parameters(), entries
+
+
+def _holds_links(table: dict[object, object]) -> bool:
+    return any(type(value).__name__ == "_lru_list_elem" for value in table.values())
+
+
+def _slots(value: object) -> object:
+    return {name: getattr(value, name, None) for name in getattr(value, "__slots__", ())}
+
+
+ESSENCES: dict[str, Callable[[Any], object]] = {
+    "functools._lru_cache_wrapper": _lru_cache,
+    "functools.singledispatchmethod": lambda method: method.dispatcher,
+    "dataclasses.Field": _slots,
+    "dataclasses._DataclassParams": _slots,
+    "typing.ForwardRef": lambda reference: reference.__forward_arg__,
+    "typing.NewType": lambda alias: (alias.__name__, alias.__supertype__),
+    "typing.TypeAliasType": lambda alias: (alias.__name__, alias.__value__),
+    "typing.TypeVar": lambda each: (each.__name__, each.__bound__, each.__constraints__),
+    "typing.ParamSpec": lambda each: each.__name__,
+    "typing.TypeVarTuple": lambda each: each.__name__,
+    "os._Environ": lambda _: None,  # reads of it are watched
+}
+"""By class, what stands for objects that pickle only as a name, or not at all."""
+
+
+def essence_of(value: object) -> Callable[[Any], object] | None:
+    return ESSENCES.get(class_name(value))
