@@ -25,6 +25,7 @@ import polars as pl
 import pyarrow as pa
 import pydantic
 import scipy.sparse as sp
+from scipy.spatial import KDTree
 
 Point = collections.namedtuple("Point", "x y")
 
@@ -64,6 +65,12 @@ class Row(list):
 
 class Members(set):
     pass
+
+
+class Rejected(Exception):
+    def __init__(self, row, reason):
+        super().__init__(f"row {row}")
+        self.reason = reason
 
 
 class Word(str):
@@ -109,6 +116,18 @@ def local_instance(factor):
     return Local()
 
 
+def local_model(default):
+    class Local(pydantic.BaseModel):
+        size: int = default
+
+        @pydantic.field_validator("size")
+        @classmethod
+        def unsigned(cls, size):
+            return abs(size)
+
+    return Local(size=0)
+
+
 def cycle(content):
     loop = [content]
     loop.append(loop)
@@ -135,6 +154,7 @@ def standard():
         *(collections.deque([1]), collections.deque([1], maxlen=3), range(3), range(4), slice(3)),
         *(types.MappingProxyType({"a": 1}), types.SimpleNamespace(a=1), argparse.Namespace(a=1)),
         *(array.array("i", [1]), array.array("f", [1]), io.BytesIO(b"a"), io.StringIO("a")),
+        *(Rejected(1, "a"), Rejected(1, "b"), random.random, random.choice, typing.TypeVar("T")),
         *(Point(1, 2), (1, 2), Colour.RED, Colour.BLUE, Level.LOW, Level.LOW | Level.HIGH),
         *(Box(1), Box(1.0), Box(Box(1)), Frozen(1), Frozen(2), Box, Frozen, type(None)),
         *(Settings(), Settings(rate=0.5), Settings(tags=words), having(Settings(), _note="x")),
@@ -152,6 +172,7 @@ def standard():
         *(functools.partial(adder, 1), functools.partial(adder, 2), functools.partial(adder, a=1)),
         *(Box(1).get, Box(2).get, Box.get, "a".upper, "b".upper, str.upper, len, dict.fromkeys),
         *(adder, cached, adder(1), adder(2), lambda x: x + 1, lambda x: x - 1, lambda x=1: x - 1),
+        *(local_model(1), local_model(2)),
         *(local_instance(1), local_instance(2), list[int], int | None, typing.Literal["a"], re),
     ]
 
@@ -174,6 +195,7 @@ def arrays():
         *(np.float64(1), np.float32(1), np.int64(1), np.bool_(1), np.str_("a"), np.bytes_(b"a")),
         *(np.float64(0), np.float64(-0.0), np.datetime64("2024"), np.dtype("f4"), padded),
         *(np.float32, np.log, np.exp, np.mean, np.random.RandomState(1)),
+        *(np.random.rand, np.random.randn, KDTree(np.eye(20)), KDTree(2 * np.eye(20))),
         *(np.random.default_rng(1), np.random.default_rng(2)),
         *(kind(np.eye(2)) for kind in (sp.csr_matrix, sp.csr_array, sp.csc_array, sp.coo_array)),
         *(sp.csr_array(2 * np.eye(2)), sp.lil_array(np.eye(2)), sp.dok_array(np.eye(2))),

@@ -115,6 +115,12 @@ def test_functions_and_classes_without_a_name_travel_whole():
     assert (add(1), instance.scaled) == (3, 3)
 
 
+def test_the_global_generator_stays_the_global_one():
+    draw = reloaded(np.random.rand)
+    np.random.seed(1)
+    assert draw() == np.random.RandomState(1).rand()
+
+
 def test_external_objects_travel_by_index():
     file = Path("a")
     codec, data = encoded(Box({"k": [file, adder(file)]}), lambda part: 0 if part is file else None)

@@ -172,7 +172,9 @@ class _Index:
 
         if self._connection is None:
             self._path.parent.mkdir(parents=True, exist_ok=True)
-            self._connection = sqlite3.connect(self._path, _LOCK_TIMEOUT, check_same_thread=False)
+            self._connection = sqlite3.connect(
+                self._path, timeout=_LOCK_TIMEOUT, check_same_thread=False
+            )
             self._connection.executescript(
                 "PRAGMA synchronous = OFF;"
                 "CREATE TABLE IF NOT EXISTS digests (path BLOB PRIMARY KEY, entry) WITHOUT ROWID"

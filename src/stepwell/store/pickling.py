@@ -1,15 +1,17 @@
 """Pickling: by name whatever has one, and by value what hasn't."""
 
+import copyreg
 import sys
 import threading
 from collections.abc import Callable
+from pkgutil import resolve_name
 from types import FunctionType
 from typing import Any, BinaryIO
 
 import cloudpickle
 
 from stepwell.fingerprint.values.digest import digest_value
-from stepwell.fingerprint.values.names import is_importable
+from stepwell.fingerprint.values.names import global_generator, is_importable
 from stepwell.fingerprint.values.opaque import nature
 from stepwell.model.errors import StepwellError, UnhashableError
 from stepwell.store.summaries import describe
@@ -69,9 +71,26 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return threading.Lock if kind is _LOCK else threading.RLock, ()
         if (what := nature(kind)) not in (None, "logger"):
             raise TypeError(f"this {what} ({kind.__name__}) wouldn't mean the same later")
+        if name := global_generator(value):
+            return resolve_name, (name,)
+        if issubclass(kind, BaseException):
+            return _reduce_exception(value)
         if (numpy := sys.modules.get("numpy")) and issubclass(kind, numpy.ndarray):
             return _reduce_array(value, numpy)
         return NotImplemented
+
+
+def _reduce_exception(error: BaseException) -> Any:
+    """Pickle would call `__init__` with `args`, which a class with its own seldom accepts."""
+    kind = type(error)
+    if _pickles_like(kind, BaseException) and isinstance(kind.__init__, FunctionType):
+        return copyreg.__newobj__, (kind, *error.args), vars(error)  # type: ignore[attr-defined]
+    return NotImplemented
+
+
+def _pickles_like(kind: type, base: type) -> bool:
+    methods = ("__reduce__", "__reduce_ex__")
+    return all(getattr(kind, method) is getattr(base, method) for method in methods)
 
 
 def _reduce_array(array: Any, numpy: Any) -> Any:
@@ -81,10 +100,7 @@ def _reduce_array(array: Any, numpy: Any) -> Any:
         if array.flags.writeable and array.flags.forc:
             return NotImplemented
         return array.copy("A").__reduce_ex__(PROTOCOL)
-    inherited = all(
-        getattr(kind, method) is getattr(numpy.ndarray, method)
-        for method in ("__reduce__", "__reduce_ex__")
-    )
+    inherited = _pickles_like(kind, numpy.ndarray)
     if inherited and kind is not numpy.memmap and getattr(array, "__dict__", None):
         return restore_array, (numpy.asarray(array), kind, vars(array))
     return NotImplemented

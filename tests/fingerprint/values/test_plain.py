@@ -8,10 +8,11 @@ from hypothesis import strategies as st
 
 from stepwell.fingerprint.values.plain import from_json, plain_json
 
-SCALARS = st.none() | st.booleans() | st.integers() | st.text()
+TEXT = st.text('a1 "\\\r\n\0é字\ufeff😀', max_size=5)
+SCALARS = st.none() | st.booleans() | st.integers() | TEXT
 SCALARS |= st.floats(allow_nan=False, allow_infinity=False)
 PLAIN = st.recursive(
-    SCALARS, lambda inner: st.lists(inner) | st.dictionaries(st.text(), inner), max_leaves=20
+    SCALARS, lambda inner: st.lists(inner) | st.dictionaries(TEXT, inner), max_leaves=20
 )
 
 

@@ -6,7 +6,6 @@ from typing import Any
 
 from stepwell.fingerprint.values.names import (
     is_importable,
-    look_up,
     module_of,
     origin,
     portable_name,
@@ -139,16 +138,11 @@ def _module(value: ModuleType, survey: Survey) -> tuple[object, ...]:
 
 
 def _method(value: Any, survey: Survey) -> tuple[object, ...]:
-    # `random.choice` and its like are methods of a hidden generator, whose seed is arbitrary.
-    module, name = module_of(type(value.__self__)), getattr(value, "__name__", "")
-    if not survey.stored and origin(module) != "project" and look_up(module, name) is value:
-        survey.note(module)
-        return "function", f"{module}:{name}"
     if hasattr(value, "__func__"):
         return "method", value.__func__, value.__self__
-    if value.__self__ is None or isinstance(value.__self__, ModuleType):
+    if isinstance(value.__self__, ModuleType | None) or is_importable(value):
         return "function", _name(value, survey)
-    return ("function", _name(value, survey)) if is_importable(value) else (name, value.__self__)
+    return "method", value.__name__, value.__self__
 
 
 SPLITTERS: dict[str, Splitter] = {
@@ -161,5 +155,11 @@ SPLITTERS: dict[str, Splitter] = {
     "builtins.staticmethod": lambda value, _: (type(value), value.__func__),
     "builtins.classmethod": lambda value, _: (type(value), value.__func__),
     "builtins.property": lambda value, _: (type(value), value.fget, value.fset, value.fdel),
+    "typing.TypeVar": lambda value, _: (
+        type(value),
+        repr(value),
+        value.__bound__,
+        value.__constraints__,
+    ),
     "functools.cached_property": lambda value, _: (type(value), value.func),
 }

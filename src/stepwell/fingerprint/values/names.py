@@ -12,6 +12,7 @@ _T = TypeVar("_T")
 _MAIN = ("__main__", "__mp_main__")
 # The modules that compiled extensions name for their plumbing. They exist nowhere on disk.
 _BINDING_RUNTIMES = ("_cython_", "pybind11_builtins", "nanobind")
+_GLOBAL_GENERATORS = (("random", "_inst"), ("numpy.random.mtrand", "_rand"))
 _STDLIB = os.path.dirname(os.__file__) + os.sep
 
 
@@ -50,6 +51,18 @@ def is_importable(definition: object) -> bool:
     """Whether a class or function can be found again by its name."""
     qualname = getattr(definition, "__qualname__", None)
     return isinstance(qualname, str) and look_up(module_of(definition), qualname) is definition
+
+
+def global_generator(value: object) -> str | None:
+    """The name of the process's own source of randomness, if this is it.
+
+    `random.choice` and SciPy's distributions hold one. They mean whichever process they are in,
+    not the state that its generator happens to have.
+    """
+    for module, name in _GLOBAL_GENERATORS:
+        if look_up(module, name) is value:
+            return f"{module}:{name}"
+    return None
 
 
 def lineage(kind: type) -> Iterator[str]:

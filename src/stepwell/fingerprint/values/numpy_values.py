@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from blake3 import blake3
 
-from stepwell.fingerprint.values.objects import own_attributes, split_object
+from stepwell.fingerprint.values.objects import own_attributes, split_generator, split_object
 from stepwell.fingerprint.values.parts import Attributes, Parts, Splitter, Survey
 
 # Small enough to stay in the processor's cache between the search for NaN and the hash.
@@ -116,5 +116,6 @@ SPLITTERS: dict[str, Splitter] = {
     "numpy.MaskedArray": _masked_array,
     "numpy.generic": _scalar,
     "numpy.character": _text_scalar,
+    "numpy.RandomState": split_generator,
     "numpy.dtype": _dtype,
 }

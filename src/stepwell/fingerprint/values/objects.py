@@ -9,6 +9,7 @@ from types import MemberDescriptorType
 from typing import Any
 
 from stepwell.fingerprint.values.names import (
+    global_generator,
     lineage,
     look_up,
     module_of,
@@ -22,12 +23,15 @@ from stepwell.fingerprint.values.parts import Attributes, Named, Parts, Refusal,
 _PROTOCOL = 4
 # Libraries' attributes that are caches, addresses or facts about the machine.
 _INCIDENTAL = {
+    "builtins.object": ("_attrs_cached_hash",),
     "networkx.Graph": ("__networkx_cache__",),
     "pandas.ExtensionDtype": ("_cache",),
     "pandas.ExtensionArray": ("_cache", "_readonly"),
+    "pydantic.Decorator": ("cls_ref",),
     "scipy._spbase": ("_has_canonical_format", "_has_sorted_indices", "has_canonical_format"),
+    "sklearn.Bunch": ("_deprecated_key_to_warnings",),
     "sklearn._BaseKMeans": ("_n_threads",),
-    "sklearn._BinMapper": ("n_threads",),
+    "sklearn._BinMapper": ("n_threads", "max_n_threads"),
     "sklearn._VectorizerMixin": ("_stop_words_id",),
 }
 
@@ -62,7 +66,7 @@ def own_attributes(value: object) -> Attributes:
 
 def _tidy(kind: type, state: object) -> object:
     if type(state) is dict:
-        return _tidy_attributes(kind, state)
+        return _tidy_attributes(kind, state) or None
     if type(state) is tuple or type(state) is list:  # such as the dict and the slots
         return Parts(_tidy_attributes(kind, part) if type(part) is dict else part for part in state)
     return state
@@ -98,7 +102,11 @@ def _is_project_class(kind: type) -> bool:
 def _project_slots(kind: type) -> tuple[MemberDescriptorType, ...]:
     bases = (base for base in kind.__mro__ if "__slots__" in vars(base) and _is_project_class(base))
     members = (member for base in bases for member in vars(base).values())
-    return tuple(member for member in members if isinstance(member, MemberDescriptorType))
+    return tuple(
+        member
+        for member in members
+        if isinstance(member, MemberDescriptorType) and member.__name__ not in _incidental(kind)
+    )
 
 
 def _hidden(value: object, state: object) -> Attributes | None:
@@ -138,6 +146,13 @@ def _with_attributes(content: Callable[[Any], object]) -> Splitter:
     return lambda value, _: (type(value), content(value), own_attributes(value))
 
 
+def split_generator(value: object, survey: Survey) -> tuple[object, ...]:
+    if name := global_generator(value):
+        survey.note(name.partition(":")[0])
+        return Named((name,))
+    return split_object(value, survey)
+
+
 def _enum(value: Any, survey: Survey) -> tuple[object, ...]:
     extra = Attributes(item for item in vars(value).items() if not item[0].startswith("_"))
     return type(value), value._name_, value._value_, extra
@@ -157,6 +172,9 @@ SPLITTERS: dict[str, Splitter] = {
         lambda call: Attributes(func=call.func, args=call.args, keywords=Attributes(call.keywords))
     ),
     "pathlib.PurePath": _with_attributes(str),
+    "random.Random": split_generator,
+    # The state starts with the nodes, which hold addresses and follow from the rest.
+    "scipy.cKDTree": _with_attributes(lambda tree: Parts(tree.__getstate__()[1:])),
     "weakref.ReferenceType": lambda reference, _: (type(reference), reference()),
     "_weakrefset.WeakSet": lambda members, _: (type(members), frozenset(members)),
 }

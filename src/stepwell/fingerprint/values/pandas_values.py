@@ -25,8 +25,7 @@ def _series(value: Any, survey: Survey) -> tuple[object, ...]:
 def _labelled(value: Any, survey: Survey) -> tuple[object, ...]:
     extra = Attributes({name: getattr(value, name, None) for name in value._metadata})
     if not survey.stored:  # such as `frame.source = "a"`
-        internal = {*value._internal_names_set, *value._accessors, "_attrs", "_metadata", "_typ"}
-        extra.update(item for item in own_attributes(value).items() if item[0] not in internal)
+        extra.update(item for item in own_attributes(value).items() if _is_added(value, item[0]))
     return (
         type(value),
         Parts(_index(value.index, survey)),
@@ -34,6 +33,12 @@ def _labelled(value: Any, survey: Survey) -> tuple[object, ...]:
         value.flags.allows_duplicate_labels,
         extra,
     )
+
+
+def _is_added(value: Any, name: str) -> bool:
+    """Whether an attribute is the user's. pandas keeps accessors, such as `.str`, beside them."""
+    base = pd.DataFrame if isinstance(value, pd.DataFrame) else pd.Series
+    return not (name in value._internal_names_set or name == "_attrs" or hasattr(base, name))
 
 
 def _index(value: Any, survey: Survey) -> tuple[object, ...]:

@@ -44,7 +44,9 @@ def _column(column: Any, survey: Survey) -> Parts:
 def _content(column: Any, survey: Survey) -> Parts:
     if column.dtype.is_temporal():
         column = column.to_physical()
-    if column.dtype.is_nested() or (_HAS_NUMPY and column.dtype in _NUMPY_TYPES):
+    if column.dtype in (pl.Struct, pl.List, pl.Array) or (
+        _HAS_NUMPY and column.dtype in _NUMPY_TYPES
+    ):
         nulls = _content(column.is_null(), survey) if column.null_count() else None
         return Parts((len(column), nulls, *_present(column.drop_nulls(), survey)))
     if column.dtype.is_decimal():

@@ -14,7 +14,7 @@ from stepwell.fingerprint.values.parts import Attributes, Named, Parts, Refusal,
 from stepwell.fingerprint.values.text import SCALARS
 from stepwell.model.errors import StepwellError, UnhashableError
 
-_SEQUENCES = {list: "list", tuple: "tuple", Parts: "parts"}
+_SEQUENCES: dict[type, str] = {list: "list", tuple: "tuple", Parts: "parts"}
 _MAPPINGS: dict[type, str] = {dict: "dict", Attributes: "attributes"}
 # From this length on, it pays to ask whether all the children are scalars.
 _BULK = 16
