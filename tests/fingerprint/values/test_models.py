@@ -46,6 +46,7 @@ def fitted(data):
     return [*(model.fit(data, target) for model in models), TfidfVectorizer().fit(texts)]
 
 
+@pytest.mark.slow
 def test_equal_fits_agree_between_processes_and_others_do_not():
     env = {**os.environ, "PYTHONHASHSEED": "7", "OMP_NUM_THREADS": "1"}
     theirs = subprocess.check_output([sys.executable, __file__], env=env, text=True).split()
