@@ -3,12 +3,15 @@
 import http.client
 import re
 import socket
+import ssl
 import struct
+import subprocess
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from itertools import count
+from pathlib import Path
 from typing import Literal
 
 # error: answer 503. reset: drop the connection at once. lost: drop it after the server has acted.
@@ -38,6 +41,19 @@ class LoopbackServer(ThreadingHTTPServer):
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.closing = threading.Event()
 
+    def use_tls(self, folder: Path) -> str:
+        """Call it before serving. Returns the path of a new certificate that no one trusts."""
+        key, certificate = str(folder / "key.pem"), str(folder / "certificate.pem")
+        make = "openssl req -x509 -newkey rsa:2048 -nodes -subj /CN=loopback"
+        uses = "-addext subjectAltName=IP:127.0.0.1 -addext basicConstraints=CA:FALSE"
+        command = [*make.split(), *uses.split(), "-keyout", key, "-out", certificate]
+        subprocess.run(command, check=True, capture_output=True)
+        context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+        context.load_cert_chain(certificate, key)
+        self.socket = context.wrap_socket(self.socket, server_side=True)
+        self.url = self.url.replace("http", "https")
+        return certificate
+
     def __enter__(self):
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
         return self
@@ -55,7 +71,7 @@ class QuietHandler(BaseHTTPRequestHandler):
     def handle(self) -> None:
         try:
             super().handle()
-        except ConnectionError:
+        except (ConnectionError, ssl.SSLError):
             self.close_connection = True
 
     def log_message(self, *_) -> None:

@@ -99,6 +99,14 @@ def test_large_files_go_in_parts_with_progress(volume, bucket, tmp_path, progres
     assert sum(0 < done < size for _, done, size in progress) > 4
 
 
+def test_a_stalled_part_is_sent_again(volume, bucket, monkeypatch):
+    monkeypatch.setattr(faults, "FIRST_TIMEOUT", 0.25)
+    script = iter([None, "stall"])
+    bucket.proxy.fault = lambda request: next(script, None)
+    volume.put("big", LARGE)
+    assert bucket.get("my store/big") == LARGE
+
+
 def test_a_copy_too_large_for_the_server_passes_through_here(volume, monkeypatch):
     monkeypatch.setattr(bucket_module, "LARGEST_SERVER_COPY", 1)
     volume.put("a", b"data")

@@ -50,6 +50,7 @@ def test_the_server_returns_only_what_matches(bucket):
         ("shops/**/*.csv", [[], ["*/raw/**"]], skus, 3 + 6 + 6, 7),
         ("shops/**/sku/*", [], skus, 66, 1),
         ("bulk/absent*", [], [], 0, 1),
+        ("bulk/\udcff*", [], [], 0, 0),
         ("bulk", [], parts, 1100, None),
     ]:
         bucket.proxy.requests.clear()

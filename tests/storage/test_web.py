@@ -1,6 +1,4 @@
 import random
-import ssl
-import subprocess
 from email.utils import formatdate
 
 import pytest
@@ -136,15 +134,8 @@ def test_a_malformed_url(url):
 
 @pytest.mark.slow
 def test_https_needs_a_trusted_certificate(no_cloud, tmp_path, monkeypatch):
-    pem = str(tmp_path / "site.pem")
-    make = "openssl req -x509 -newkey rsa:2048 -nodes -subj /CN=site"
-    options = ["-addext", "subjectAltName=IP:127.0.0.1", "-keyout", pem, "-out", pem]
-    subprocess.run([*make.split(), *options], check=True, capture_output=True)
-    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-    context.load_cert_chain(pem)
     site = Site()
-    site.socket = context.wrap_socket(site.socket, server_side=True)
-    url = site.url.replace("http", "https")
+    pem, url = site.use_tls(tmp_path), site.url
     with site:
         with pytest.raises(StorageError, match="certificate isn't trusted"):
             Remote().stat(url)

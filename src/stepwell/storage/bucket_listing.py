@@ -41,6 +41,8 @@ def pages(objects: Objects, prefix: str, *, deep: bool) -> Iterator[Page]:
     """All keys that start with `prefix`. Unless `deep`, subfolders stand for what they hold."""
     session = objects.session
     marker = ""
+    if prefix.encode(errors="ignore").decode() != prefix:
+        return  # keys are UTF-8, so none starts with undecodable bytes
     with session.explained("list", prefix):
         while True:
             if lister := session.cloud.lister:

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 from servers.processes import Minio
-from servers.proxy import LoopbackServer, QuietHandler
+from servers.proxy import LoopbackServer, Proxy, QuietHandler
 
 from stepwell.model.errors import StorageError
 from stepwell.storage.bucket import BucketVolume
@@ -53,6 +53,17 @@ def test_the_endpoint_for_s3_beats_the_general_one(s3_bucket, nowhere, monkeypat
     monkeypatch.setenv("AWS_ENDPOINT_URL", nowhere)
     monkeypatch.setenv("AWS_ENDPOINT_URL_S3", f"{s3_bucket.proxy.url}/\r")
     assert_works(s3_bucket.url)
+
+
+def test_a_private_certificate_authority(s3_bucket, monkeypatch, tmp_path):
+    proxy = Proxy(s3_bucket.server.port)
+    certificate = proxy.use_tls(tmp_path)
+    monkeypatch.setenv("AWS_ENDPOINT_URL", proxy.url)
+    with proxy:
+        with pytest.raises(StorageError, match="certificate isn't trusted"):
+            assert_works(s3_bucket.url)
+        monkeypatch.setenv("AWS_CA_BUNDLE", certificate)
+        assert_works(s3_bucket.url)
 
 
 def test_keys_in_the_url(bare):

@@ -1,0 +1,115 @@
+"""Time a listing of 10 blobs among 100,000 against one of 10 among 10, on MinIO and Azurite.
+
+tests/servers/install.sh
+tests/servers/isolated.sh .venv/bin/python benchmarks/listing.py [BLOBS]
+"""
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from statistics import median
+
+sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
+
+from servers.processes import SERVERS, Azurite, Server
+from servers.proxy import Proxy
+
+from stepwell.storage.patterns import Pattern
+from stepwell.storage.remote import Remote
+
+CASES = {
+    "wanted/*": [f"wanted/part-{number}" for number in range(10)],
+    "bulk/part-00050*": [f"bulk/part-00050{number}" for number in range(10)],
+}
+CLIENT = """
+import sys
+from stepwell.storage.patterns import Pattern
+from stepwell.storage.remote import Remote
+
+assert len(Remote().list(Pattern(sys.argv[1]))) == 10
+"""
+
+
+@contextmanager
+def server_with(kind: type[Server], keys: list[str]) -> Iterator[Server]:
+    """Uploads one blob and clones it in the stopped server's files, which is far quicker."""
+    with tempfile.TemporaryDirectory() as name:
+        with kind(Path(name)) as server:
+            server.make_bucket("data")
+            server.request("PUT", f"data/{keys[0]}", b"x")
+        (clone_in_azurite if kind is Azurite else clone_in_minio)(Path(name), keys)
+        with kind(Path(name)) as server:
+            assert server.keys("data") == sorted(keys)
+            yield server
+
+
+def clone_in_minio(folder: Path, keys: list[str]) -> None:
+    bucket = folder / "data/data"
+    small_object = (bucket / keys[0] / "xl.meta").read_bytes()
+    for key in keys[1:]:
+        (bucket / key).mkdir(parents=True)
+        (bucket / key / "xl.meta").write_bytes(small_object)
+
+
+def clone_in_azurite(folder: Path, keys: list[str]) -> None:
+    file = folder / "__azurite_db_blob__.json"
+    database = json.loads(file.read_bytes())
+    [blobs] = (table for table in database["collections"] if table["name"] == "$BLOBS_COLLECTION$")
+    [first] = blobs["data"]
+    blobs["data"] = [{**first, "name": key, "$loki": n} for n, key in enumerate(sorted(keys), 1)]
+    blobs.update(maxId=len(keys), idIndex=None)
+    for index in blobs["binaryIndices"].values():
+        index.update(values=list(range(len(keys))))
+    file.write_text(json.dumps(database))
+
+
+def list_once(server: Server, port: int, glob: str) -> None:
+    os.environ.update(server.client_env(f"http://127.0.0.1:{port}"))
+    root = f"{server.scheme}://data"
+    files = Remote().list(Pattern(f"{root}/{glob}"))
+    assert [file.url for file in files] == [f"{root}/{key}" for key in CASES[glob]]
+
+
+def list_in_new_process(server: Server, glob: str) -> None:
+    command = [sys.executable, "-c", CLIENT, f"{server.scheme}://data/{glob}"]
+    env = os.environ | server.client_env(f"http://127.0.0.1:{server.port}")
+    subprocess.run(command, env=env, check=True)
+
+
+def compare(small: Callable[[], None], large: Callable[[], None], rounds: int) -> str:
+    """Medians of turns taken alternately, after one turn each to warm up."""
+    seconds: tuple[list[float], list[float]] = ([], [])
+    for _ in range(rounds + 1):
+        for times, work in zip(seconds, (small, large), strict=True):
+            started = time.perf_counter()
+            work()
+            times.append(time.perf_counter() - started)
+    few, many = (median(times[1:]) * 1000 for times in seconds)
+    return f"{few:.1f} ms, {many:.1f} ms: {many / few:.2f}x"
+
+
+def main(blobs: int = 100_000) -> None:
+    keys = [*CASES["wanted/*"], *(f"bulk/part-{number:06}" for number in range(blobs - 10))]
+    for name, kind in SERVERS.items():
+        with server_with(kind, keys) as large:
+            for glob, matches in CASES.items():
+                with Proxy(large.port) as proxy:
+                    list_once(large, proxy.server_port, glob)
+                print(f"{name} {glob}, among 10 and among {blobs:,}")
+                print(f"  {len(proxy.requests)} request, {proxy.keys_returned} keys returned")
+                with server_with(kind, matches) as small:
+                    listings = [partial(list_once, s, s.port, glob) for s in (small, large)]
+                    print("  listing alone:", compare(*listings, rounds=31), flush=True)
+                    runs = [partial(list_in_new_process, s, glob) for s in (small, large)]
+                    print("  whole process:", compare(*runs, rounds=15), flush=True)
+
+
+if __name__ == "__main__":
+    main(*map(int, sys.argv[1:]))
