@@ -20,11 +20,16 @@ class Project:
         if sys.prefix != str(root):
             foreign.append(os.path.join(sys.prefix, "bin"))
         linked: list[str] = []
+        # Packages with a version but no list of files. They count both as code and as libraries.
+        self.versioned: set[str] = set()
         for entry in map(os.path.abspath, sys.path):
             if _in_library_folder(entry):
                 linked += _linked_sources(entry)
             elif entry != standard:
-                foreign += _installed_in(entry)
+                for metadata in _metadata_folders(entry):
+                    names = _installed_names(metadata)
+                    foreign += [os.path.join(entry, name) for name in names]
+                    self.versioned.update(() if names else _declared_names(metadata))
         self._foreign = _prefixes(foreign + [os.path.realpath(path) for path in foreign])
         self._linked = _prefixes(linked)
 
@@ -68,14 +73,22 @@ def _linked_sources(folder: str) -> list[str]:
     ]
 
 
-def _installed_in(folder: str) -> list[str]:
-    """What `pip install --target` put into a folder that may also hold the user's code."""
-    names: set[str] = set()
-    for entry in _entries(folder):
-        if entry.name.endswith(".dist-info"):
-            try:
-                with open(os.path.join(entry.path, "RECORD"), "rb") as record:
-                    names.update(os.fsdecode(row.split(b",")[0].split(b"/")[0]) for row in record)
-            except OSError:
-                continue
-    return [os.path.join(folder, name) for name in names if name.strip(".\r\n")]
+def _metadata_folders(folder: str) -> list[str]:
+    """What `pip install --target` leaves in a folder that may also hold the user's code."""
+    return [entry.path for entry in _entries(folder) if entry.name.endswith(".dist-info")]
+
+
+def _installed_names(metadata: str) -> set[str]:
+    names = {row.split(",")[0].split("/")[0] for row in _lines(metadata, "RECORD")}
+    return {name for name in names if name.strip(".") and not name.endswith(".dist-info")}
+
+
+def _declared_names(metadata: str) -> list[str]:
+    return _lines(metadata, "top_level.txt") or [os.path.basename(metadata).partition("-")[0]]
+
+
+def _lines(folder: str, name: str) -> list[str]:
+    try:
+        return os.fsdecode(Path(folder, name).read_bytes()).splitlines()
+    except OSError:
+        return []

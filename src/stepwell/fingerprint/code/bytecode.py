@@ -1,6 +1,7 @@
 """What compiled code refers to. Bytecode has the compiler's scoping, and needs no source."""
 
 import dis
+import inspect
 from collections.abc import Iterator
 from types import CodeType
 from typing import Any, NamedTuple
@@ -13,7 +14,9 @@ Chain = tuple[str, ...]
 _GLOBAL_LOADS = ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS")
 _LOCAL_LOADS = ("LOAD_FAST", "LOAD_DEREF", "LOAD_CLASSDEREF", "LOAD_FROM_DICT_OR_DEREF")
 _STORES = ("STORE_FAST", "STORE_DEREF", "STORE_NAME", "STORE_GLOBAL")
-_NESTED_FLAG = 0x10
+_CALLING_FLAGS = (
+    inspect.CO_VARARGS | inspect.CO_VARKEYWORDS | inspect.CO_GENERATOR | inspect.CO_COROUTINE
+)
 
 
 class Import(NamedTuple):
@@ -40,7 +43,12 @@ class References:
 def references(code: CodeType) -> References:
     found = References()
     for each in nested_code(code):
-        steps = list(_steps(each))
+        # From Python 3.13 on, handing a variable to a closure looks like a use of it.
+        cells = {("LOAD_FAST", name) for name in each.co_cellvars + each.co_freevars}
+        steps = [
+            ("LOAD_CLOSURE", None) if step[0] == "LOAD_FAST" and step in cells else step
+            for step in _steps(each)
+        ]
         _find_chains(steps, found)
         _find_imports(steps, found)
     return found
@@ -53,8 +61,8 @@ def nested_code(code: CodeType) -> Iterator[CodeType]:
             yield from nested_code(constant)
 
 
-def bytecode_digest(code: CodeType) -> str:
-    """Digest code without its file, its line numbers and its docstring."""
+def bytecode_digest(code: CodeType, *, bodies: bool = True) -> str:
+    """Digest code without its file, its line numbers, its docstring and perhaps its functions."""
     kept = [each for each in dis.get_instructions(code) if each.opname != "EXTENDED_ARG"]
     # A jump is digested as the position of its target, which padding for line numbers can't move.
     positions = {}
@@ -65,7 +73,10 @@ def bytecode_digest(code: CodeType) -> str:
         start = each.offset + 1
         count += each.opname != "NOP"
     steps = [
-        (each.opname, positions[each.argval] if each.opcode in dis.hasjrel else _argument(each))
+        (
+            each.opname,
+            positions[each.argval] if each.opcode in dis.hasjrel else _argument(each, bodies),
+        )
         for each in kept
         if each.opname != "NOP"
     ]
@@ -74,22 +85,24 @@ def bytecode_digest(code: CodeType) -> str:
         for entry in dis.Bytecode(code).exception_entries  # type: ignore[attr-defined]
     ]
     counts = (code.co_argcount, code.co_posonlyargcount, code.co_kwonlyargcount)
-    flags = code.co_flags & 0x3FF & ~_NESTED_FLAG
+    flags = code.co_flags & _CALLING_FLAGS
     named = [_constant(code.co_consts[each.arg or 0]) for each in kept if each.opname == "KW_NAMES"]
     return digest_of(steps, handlers, counts, flags, code.co_varnames, named)
 
 
-def _argument(instruction: dis.Instruction) -> object:
+def _argument(instruction: dis.Instruction, bodies: bool) -> object:
     if instruction.opname == "KW_NAMES":  # `dis` of Python 3.11 doesn't look this constant up
         return None
+    if isinstance(inner := instruction.argval, CodeType):
+        is_function = inner.co_flags & inspect.CO_OPTIMIZED and inner.co_name.isidentifier()
+        skipped = is_function and not bodies
+        return inner.co_name, "" if skipped else bytecode_digest(inner, bodies=bodies)
     if instruction.opcode in dis.hasconst:
         return _constant(instruction.argval)
     return instruction.argrepr or instruction.arg
 
 
 def _constant(value: object) -> object:
-    if isinstance(value, CodeType):
-        return value.co_name, bytecode_digest(value)
     if isinstance(value, tuple):
         return tuple(map(_constant, value))
     if isinstance(value, frozenset):

@@ -31,7 +31,7 @@ class Scope:
         if self.definition is None:
             return self.module.block
         body = getattr(self.definition.node, "body", [])
-        return Block(flatten(body, self.definition.reader))
+        return Block(flatten(body, self.definition.source))
 
     @cached_property
     def parameters(self) -> list[str]:
@@ -114,7 +114,7 @@ class _Resolver:
     ) -> Iterator[Callee]:
         for each in node.body:
             if isinstance(each, ast.FunctionDef) and each.name in (rest or _CONSTRUCTORS):
-                method = Statement(each, (), each.lineno, binder.reader)
+                method = Statement(each, (), each.lineno, binder.source)
                 yield Callee(function=Scope(scope.module, method, scope), is_method=True)
         for base in filter(None, map(spine, node.bases)):
             yield from (each for each in self.name(scope, (*base, *rest)) if each.function)

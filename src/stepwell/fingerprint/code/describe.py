@@ -50,13 +50,18 @@ class Describer:
         self._module = module
         self._modules = module.modules
         self._name = name
-        self._secrets = self._modules.outside.secrets(module.source.text if module.source else "")
+        self._secrets = module.secrets
         self._holds_secret = False
         self._known: dict[int, tuple[object, str]] = {}
         self._active: list[int] = []
 
     def digest(self, value: object) -> str:
         return self._sealed(lambda: self._value(value))
+
+    def literal(self, value: object) -> str:
+        """A value as the source spells it. That a variable holds the same makes it no secret."""
+        self._secrets = []
+        return self.digest(value)
 
     def definition(self, value: object) -> str:
         """What a named function, class or wrapper consists of. Empty if its code says it all."""
@@ -84,7 +89,7 @@ class Describer:
     def _sealed(self, describe: Callable[[], str]) -> str:
         try:
             digest = describe()
-        except RecursionError:
+        except Exception:  # too deep, or the code of a proxy or a property has run and failed
             self._active.clear()
             digest = self._by_history(None)
         return self._modules.outside.conceal(digest) if self._holds_secret else digest

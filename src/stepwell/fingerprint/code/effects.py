@@ -17,7 +17,9 @@ _QUIET = re.compile(
     r"|argparse|site|rich|tqdm|IPython|pytest)\b"
     r"|sys\.(path|argv|std|excepthook|dont_write)|.*\blogging\."
 )
-_SETTER = re.compile(r".*\.(\w*seed\w*|set_(?!index|axis|column)\w+|register\w*)$")
+_SETTER = re.compile(
+    r".*\.(\w*seed\w*|set_(?!index|axis|column)\w+|register\w*|setdefault|setlocale)$"
+)
 _CONFIGURES = re.compile(
     r"seed|^_?(un|re)?set(?!attr)|^use|config|option|register|^enable|^disable|patch|install|^init"
     r"|^rc$|rcParams|environ|putenv|chdir|umask|tzset|limit|^add_type|switch_backend|^pickle$",

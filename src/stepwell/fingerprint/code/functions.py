@@ -4,10 +4,10 @@ import ast
 from types import CodeType
 
 from stepwell.fingerprint.code.bytecode import bytecode_digest, references
-from stepwell.fingerprint.code.facts import Facts
+from stepwell.fingerprint.code.facts import Facts, Kind
 from stepwell.fingerprint.code.modules import Module
 from stepwell.fingerprint.code.names import follow
-from stepwell.fingerprint.code.parsed import ParsedSource
+from stepwell.fingerprint.code.statements import Statement
 from stepwell.fingerprint.code.syntax import Definition, Function
 
 
@@ -18,10 +18,7 @@ class Body:
         self.module = module
         self.code = code
         self.part = module.part("code", code.co_qualname)
-        loaded = module.namespace is not None
-        self.source: ParsedSource | None = (
-            module.modules.parse(code.co_filename) if loaded else module.source
-        )
+        self.source = module.modules.parse(code.co_filename)
         self.node: Function | None = self.source.function(code) if self.source else None
 
     @property
@@ -51,6 +48,13 @@ def read_code(facts: Facts, module: Module, code: CodeType) -> None:
         facts.unwatchable = True
     elif found.assigned_globals and namespace is not None:
         facts.watched.append(lambda: list(map(namespace.get, found.assigned_globals)))
+
+
+def link_written_functions(facts: Facts, module: Module, statement: Statement) -> None:
+    """Link the functions that a statement defines, from the source and not from live objects."""
+    for qualname, _ in statement.functions:
+        for code in statement.source.compiled(qualname):
+            facts.link(Kind.CODE, module, code)
 
 
 def _docstrings(function: Function) -> list[str]:

@@ -5,7 +5,7 @@ from typing import Any
 
 from stepwell.fingerprint.code.classes import annotation_texts
 from stepwell.fingerprint.code.describe import Describer
-from stepwell.fingerprint.code.facts import Facts, digest_of
+from stepwell.fingerprint.code.facts import Facts, Kind, digest_of
 from stepwell.fingerprint.code.kinds import MISSING, module_name, without_step
 from stepwell.fingerprint.code.modules import Module, Modules
 from stepwell.fingerprint.code.names import follow_text
@@ -24,7 +24,8 @@ def read_value(facts: Facts, module: Module, name: str) -> None:
             facts.parts.append((part, digest_of(held)))
         return
     describer = Describer(facts, module, name)
-    digest = describer.digest(value)
+    as_written = type(value) is str and value == module.block.literal(name)
+    digest = describer.literal(value) if as_written else describer.digest(value)
     if describer.home(without_step(value)) != (module, name):
         facts.parts.append((part, digest))
 
@@ -34,6 +35,7 @@ def read_definition(facts: Facts, module: Module, value: Any) -> None:
     describer = Describer(facts, module, qualname.partition(".")[0])
     digest = describer.definition(value)
     if not digest and not isinstance(value, FunctionType):  # an instance that has named itself
+        facts.link(Kind.BINDING, module, qualname.partition(".")[0])
         digest = describer.digest((type(value), getattr(value, "__dict__", None)))
     if digest:
         facts.parts.append((module.part("code", qualname), digest))
@@ -68,6 +70,8 @@ def read_target(facts: Facts, modules: Modules, target: object, *, first: bool) 
     owner = _holder(module, target) or named.__qualname__.partition(".")[0]
     digest = Describer(facts, module, owner).digest(function)
     facts.watched.append(lambda: function)
+    if module.is_project:  # it may have been loaded without a place in sys.modules
+        facts.link(Kind.EFFECTS, module)
     if first or named is not function or "<" in named.__qualname__:
         facts.parts.append((module.part("code", named.__qualname__), digest_of(first, digest)))
 

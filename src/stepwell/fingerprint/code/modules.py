@@ -80,13 +80,17 @@ class Module:
             return Block(self._cell_statements())
         source = self.source
         if self.is_script and sys.argv[:1] == ["-c"] and not self.path:
-            source = _parsed(sys.orig_argv[-len(sys.argv)])
+            source = self.modules.parse_text(sys.orig_argv[-len(sys.argv)])
         if source is None:
             return Block([])
         body = source.body
         if self.is_script and (frame := running_script(self.namespace)):
             body = [node for node in body if node.lineno <= frame.f_lineno]
-        return Block(flatten(body, source.reader, script=self.is_script))
+        return Block(flatten(body, source, script=self.is_script))
+
+    @cached_property
+    def secrets(self) -> list[str]:
+        return self.modules.outside.secrets(self.source.text if self.source else "")
 
     def part(self, kind: str, name: str) -> str:
         return f"{kind}:{self.name}.{name}"
@@ -114,8 +118,8 @@ class Module:
         """A cell that is run again moves to the end, instead of counting twice."""
         assert self.namespace is not None
         latest: dict[str, Statement] = {}
-        for source in filter(None, map(_parsed, self.namespace["_ih"])):
-            for statement in flatten(source.body, source.reader, script=True):
+        for source in filter(None, map(self.modules.parse_text, self.namespace["_ih"])):
+            for statement in flatten(source.body, source, script=True):
                 latest.pop(statement.digest, None)
                 latest[statement.digest] = statement
         return list(latest.values())
@@ -168,6 +172,12 @@ class Modules:
     def parse(self, filename: str) -> ParsedSource | None:
         if filename not in self._sources:
             self._sources[filename] = _parse_file(filename)
+        return self._sources[filename]
+
+    def parse_text(self, text: str) -> ParsedSource | None:
+        """Parse code that has no file, under a made-up name by which `parse` finds it again."""
+        filename = f"<text {len(self._sources)}>"
+        self._sources[filename] = _parsed(text, filename)
         return self._sources[filename]
 
     def in_folders(self, name: str, folders: Sequence[str]) -> Module:
@@ -226,15 +236,15 @@ def _files(stem: str) -> Iterator[str]:
 def _parse_file(filename: str) -> ParsedSource | None:
     cached: Sequence[Any] = linecache.cache.get(filename, ())
     if len(cached) == 4 and cached[1] is None and not imported_code(filename):  # a notebook's cell
-        return _parsed("".join(cached[2]))
+        return _parsed("".join(cached[2]), filename)
     try:
-        return ParsedSource(decode_source(read_source(filename)), imported_code(filename))
-    except (OSError, SyntaxError, ValueError, RecursionError):
+        return _parsed(decode_source(read_source(filename)), filename)
+    except (OSError, SyntaxError, ValueError):
         return None
 
 
-def _parsed(text: str) -> ParsedSource | None:
+def _parsed(text: str, filename: str) -> ParsedSource | None:
     try:
-        return ParsedSource(text)
+        return ParsedSource(text, filename, imported_code(filename))
     except (SyntaxError, ValueError, RecursionError):
         return None

@@ -20,9 +20,14 @@ PLACEMENT = frozenset(
 _OPENS_NAMESPACE = {"globals", "eval", "exec"}
 _OPENS_NAMESPACE_ATTRIBUTES = {"__globals__", "f_globals", "currentframe", "_getframe"}
 _IMPORTS_BY_NAME = {"import_module", "__import__", "find_spec"}
-# pandas, DuckDB, numexpr and formula languages look names up in their caller's globals.
-_EVALUATES_TEXT = {"query", "eval", "evaluate", "sql", "execute", "ols", "glm", "logit"}
-_EVALUATES_TEXT |= {"dmatrix", "dmatrices", "from_formula", "model_matrix", "SQLContext"}
+# Some libraries look up names from a text in their caller's globals. By the words that show
+# such a call, the piece of the text that may hold names.
+_EVALUATES_TEXT = {
+    ("query", "eval"): r"@[\w.]+",
+    ("query", "sql", "execute", "SQLContext"): r"(?i)(?<=\bfrom|\bjoin)\s+\w+",
+    ("ols", "glm", "logit", "from_formula", "dmatrix", "dmatrices", "model_matrix"): r".*[~(].*",
+    ("ne", "numexpr", "pd.eval", "pandas.eval"): r".+",
+}
 _READS_DOCSTRINGS = {"__doc__", "getdoc", "getsource", "model_json_schema", "json_schema"}
 _READS_ANNOTATIONS = {"__annotations__", "get_annotations", "get_type_hints", "signature"}
 _READS_ENVIRONMENT = {"environ", "environb", "getenv"}
@@ -78,7 +83,8 @@ def follow_text(facts: Facts, module: Module, text: str) -> None:
     """Link the globals that a piece of text names, such as an annotation or a query."""
     for dotted in _DOTTED.findall(text):
         chain = tuple(dotted.split("."))
-        if module.defines(chain[0]):
+        is_step = any(binder.declares for binder in module.block.binders(chain[0]))
+        if module.defines(chain[0]) and not is_step:  # a table often has the name of its step
             facts.link(Kind.NAME, module, chain)
 
 
@@ -187,10 +193,7 @@ def _follow_reflection(facts: Facts, module: Module, found: References) -> None:
     opens = any(not module.defines(name) for name in roots & _OPENS_NAMESPACE)
     if opens or words & _OPENS_NAMESPACE_ATTRIBUTES:
         facts.link(Kind.MODULE, module)
-    if words & _EVALUATES_TEXT:
-        values = [(module.namespace or {}).get(name) for name in sorted(roots - PLACEMENT)]
-        for text in [*found.strings, *(value for value in values if type(value) is str)]:
-            follow_text(facts, module, text if words & _EVALUATES_TEXT != {"query"} else _at(text))
+    _follow_evaluated(facts, module, found, words | {".".join(chain) for chain in chains})
     in_registry = any(chain[:2] == ("sys", "modules") for chain in chains)
     if in_registry or words & _IMPORTS_BY_NAME:
         _follow_named_modules(facts, module, found.strings, "__name__" in roots, in_registry)
@@ -204,11 +207,13 @@ def _follow_reflection(facts: Facts, module: Module, found: References) -> None:
     facts.wants.update(kind for kind, is_wanted in wanted.items() if is_wanted)
 
 
-def _at(query: str) -> str:
-    """The part of a query that may name globals: all of SQL, but only `@name` for pandas."""
-    if re.search(r"\bfrom\b", query, re.IGNORECASE):
-        return query
-    return " ".join(re.findall(r"@[\w.]+", query))
+def _follow_evaluated(facts: Facts, module: Module, found: References, words: set[str]) -> None:
+    for signs, pattern in _EVALUATES_TEXT.items():
+        if not words.isdisjoint(signs):
+            names = [chain[0] for chain in found.globals if chain[0] not in PLACEMENT]
+            values = map(module.namespace.get if module.namespace else module.block.literal, names)
+            for text in [*found.strings, *(value for value in values if type(value) is str)]:
+                follow_text(facts, module, " ".join(re.findall(pattern, text)))
 
 
 def _follow_named_modules(
@@ -216,6 +221,7 @@ def _follow_named_modules(
 ) -> None:
     """A computed import is seen when the task runs, but a look into `sys.modules` isn't."""
     candidates = [module.modules.named(text) for text in strings if _DOTTED.fullmatch(text)]
+    facts.libraries.update(e.name for e in candidates if e.is_missing and e.name.isidentifier())
     named = [each for each in candidates if not each.is_missing] + [module] * (own and in_registry)
     for each in named or (module.modules.loaded if in_registry else ()):
         follow_module_name(facts, module, each.import_name)

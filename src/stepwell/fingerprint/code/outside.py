@@ -95,7 +95,7 @@ class Outside:
         return {
             name: value
             for name, value in os.environ.items()
-            if len(value) >= _SECRET_LENGTH and not (value[0] == "/" and os.path.exists(value))
+            if len(value) >= _SECRET_LENGTH and not value.startswith("/")  # paths are no secrets
         }
 
     def _digest(self, kind: str, subject: str) -> str:

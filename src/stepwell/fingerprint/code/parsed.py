@@ -23,10 +23,11 @@ from stepwell.fingerprint.code.syntax import (
 class ParsedSource:
     """A file or a notebook cell. Raises SyntaxError or ValueError if it isn't Python."""
 
-    def __init__(self, text: str, imported: CodeType | None = None) -> None:
+    def __init__(self, text: str, filename: str, imported: CodeType | None = None) -> None:
+        self.filename = filename
         self.text = text
         self._imported = imported
-        tree = _compile(text, ast.PyCF_ONLY_AST)
+        tree = _compile(text, filename, ast.PyCF_ONLY_AST)
         assert isinstance(tree, ast.Module)
         self.body = tree.body
         self._stepwell_names = {"sw", "stepwell"}
@@ -39,7 +40,7 @@ class ParsedSource:
     @cached_property
     def code(self) -> CodeType:
         """The compiled text. Raises SyntaxError for what only the compiler can see."""
-        code = self._imported or _compile(self.text)
+        code = self._imported or _compile(self.text, self.filename)
         assert isinstance(code, CodeType)
         return code
 
@@ -96,7 +97,7 @@ class ParsedSource:
             found = self._cell_code.setdefault(flags, [])
             for node in self.body:
                 try:
-                    compiled = _compile(ast.Module([node], []), flags)
+                    compiled = _compile(ast.Module([node], []), self.filename, flags)
                 except SyntaxError:
                     continue
                 assert isinstance(compiled, CodeType)
@@ -134,17 +135,19 @@ class ParsedSource:
                     inner = prefix + each.name + ("." if is_class else ".<locals>.")
                 elif isinstance(each, ast.Import | ast.ImportFrom):
                     self._stepwell_names.update(
-                        name for name, taken in imports_of(each) if taken.module == "stepwell"
+                        name
+                        for name, taken in imports_of(each)
+                        if taken.module.partition(".")[0] == "stepwell"
                     )
                 if hasattr(each, "body") or isinstance(each, ast.Match):
                     self._index(each, inner)
 
 
-def _compile(source: str | ast.Module, flags: int = 0) -> object:
+def _compile(source: str | ast.Module, filename: str, flags: int = 0) -> object:
     # The import has shown this text's warnings, or will.
     with warnings.catch_warnings(action="ignore"):
         flags |= ast.PyCF_ALLOW_TOP_LEVEL_AWAIT
-        return compile(source, "<source>", "exec", flags, dont_inherit=True)
+        return compile(source, filename, "exec", flags, dont_inherit=True)
 
 
 def _first_line(node: ast.AST) -> int:

@@ -11,7 +11,6 @@ from typing import Any
 from stepwell.fingerprint.code.kinds import module_name, without_step
 from stepwell.fingerprint.values.digest import digest_value
 from stepwell.fingerprint.values.opaque import nature
-from stepwell.model.errors import UnhashableError
 
 Getter = Callable[[], object]
 
@@ -26,24 +25,14 @@ _CONSTANT_PACKAGES = ("pathlib", "re", "datetime", "decimal", "typing", "stepwel
 _HEAP_TYPE = 1 << 9
 
 
-class _Unwatchable(Exception):
+class _TooLarge(Exception):
     pass
 
 
 def watch(getters: Sequence[Getter]) -> Callable[[], bool]:
     """Gives a function that says whether anything that the getters lead to has changed since."""
-    try:
-        before = _snapshot(getters)
-    except _Unwatchable:
-        return lambda: True
-
-    def changed() -> bool:
-        try:
-            return _snapshot(getters) != before
-        except _Unwatchable:
-            return True
-
-    return changed
+    before = _try_snapshot(getters)
+    return lambda: before is None or _try_snapshot(getters) != before
 
 
 def shared_generators() -> object:
@@ -54,6 +43,13 @@ def shared_generators() -> object:
         numpy and numpy.get_state(),
         torch and torch.get_rng_state(),
     ]
+
+
+def _try_snapshot(getters: Sequence[Getter]) -> list[object] | None:
+    try:
+        return _snapshot(getters)
+    except Exception:  # too large, not data, or an object's own code has failed
+        return None
 
 
 def _snapshot(getters: Sequence[Getter]) -> list[object]:
@@ -71,7 +67,7 @@ def _snapshot(getters: Sequence[Getter]) -> list[object]:
             numbers[id(value)] = len(numbers)
             own, inner = _look(value)
             if len(queue) + len(inner) > _MOST_OBJECTS:
-                raise _Unwatchable
+                raise _TooLarge
             content += kind, own, len(inner)
             queue += inner
     return content
@@ -82,7 +78,7 @@ def _look(value: Any) -> tuple[object, Sequence[object]]:
     kind: type = type(value)
     if kind in _CONTAINERS:
         if len(value) > _MOST_OBJECTS:
-            raise _Unwatchable
+            raise _TooLarge
         return None, [*value, *value.values()] if kind is dict else list(value)
     if _is_constant(kind) or without_step(value) is not value:
         return _Same(value), ()
@@ -90,11 +86,8 @@ def _look(value: Any) -> tuple[object, Sequence[object]]:
         getattr(value, "__dict__", None)  # Python makes this dict when it is first asked for
         return None, [*gc.get_referents(value), *(value if isinstance(value, dict) else ())]
     if getattr(value, "nbytes", 0) > _MOST_BYTES or sys.getsizeof(value) > _MOST_BYTES:
-        raise _Unwatchable
-    try:
-        return digest_value(value, root="/", substitute=_code_by_identity).digest, ()
-    except UnhashableError:
-        raise _Unwatchable from None
+        raise _TooLarge
+    return digest_value(value, root="/", substitute=_code_by_identity).digest, ()
 
 
 class _Same:

@@ -119,6 +119,7 @@ class CodeReader:
             facts = Facts()
             readers = _READERS_OF_UNLOADED if link.module.namespace is None else _READERS
             readers[link.kind](facts, link.module, link.subject)
+            facts.libraries |= self._modules.project.versioned & {link.module.name.split(".")[0]}
             self._read[link.key] = link, facts  # the link keeps its subject's identity from reuse
         return self._read[link.key][1]
 

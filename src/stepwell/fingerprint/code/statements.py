@@ -8,9 +8,9 @@ from functools import cached_property
 
 from stepwell.fingerprint.code.bytecode import Chain, Import, References
 from stepwell.fingerprint.code.facts import digest_of
+from stepwell.fingerprint.code.parsed import ParsedSource
 from stepwell.fingerprint.code.syntax import (
     Definition,
-    Normaliser,
     imports_of,
     literal,
     spine,
@@ -24,6 +24,7 @@ _CHANGING_VERB = re.compile(
     r"|next$|send|read(lines?)?$|write|execute|(partial_)?fit|load_state"
     r"|rand|sample|shuffle|choice|normal$|standard_|gauss|uniform|integers|permut"
 )
+_KEEPS_ARGUMENTS = re.compile(r"add|append|extend|insert|update|print|debug|info|warning|makedirs")
 _CHANGED_KEYWORDS = ("generator", "out", "random_state", "rng", "seed")
 _COMPOUND = (ast.If, ast.While, ast.For, ast.AsyncFor, ast.With, ast.AsyncWith, ast.Match)
 
@@ -32,12 +33,13 @@ class Statement:
     """A simple statement, a definition, or the header of a compound statement."""
 
     def __init__(
-        self, node: ast.AST, guards: Sequence[Guard], top: int, reader: Normaliser
+        self, node: ast.AST, guards: Sequence[Guard], top: int, source: ParsedSource
     ) -> None:
         self.node = node
         self.guards = guards
         self.top_line = top  # where the outermost statement around it starts
-        self.reader = reader
+        self.source = source
+        self.reader = source.reader
 
     @cached_property
     def digest(self) -> str:
@@ -132,7 +134,7 @@ class Statement:
         """All names and attributes in its receivers, arguments and targets."""
         chains = list(self.stores)
         for call in self.calls:
-            if spine(call) != ("print",):
+            if spine(call) != ("print",) and not self.reader.declares_step(call):
                 chains.append(spine(call))
                 if isinstance(call, ast.Call):
                     chains += map(spine, [*call.args, *(each.value for each in call.keywords)])
@@ -144,9 +146,10 @@ class Statement:
         chains = list(self.stores)
         for call in self.calls:
             chain = spine(call)
-            if chain and chain != ("print",) and self.is_for_effect(call):
+            if chain and self.is_for_effect(call):
                 chains += [chain] if len(chain) > 1 else []
-                chains += map(spine, getattr(call, "args", ()))
+                if not _KEEPS_ARGUMENTS.fullmatch(chain[-1]):
+                    chains += map(spine, getattr(call, "args", ()))
             keywords = getattr(call, "keywords", ())
             chains += [spine(each.value) for each in keywords if each.arg in _CHANGED_KEYWORDS]
         return {chain[0] for chain in chains if chain}
@@ -155,6 +158,11 @@ class Statement:
         """Whether a call changes its receiver or arguments, by its name or its unused result."""
         unused = isinstance(self.node, ast.Expr) or call in getattr(self.node, "decorator_list", ())
         return unused or any(map(_CHANGING_VERB.match, spine(call)[-1:]))
+
+    @property
+    def functions(self) -> list[tuple[str, ast.FunctionDef | ast.AsyncFunctionDef]]:
+        """The functions and methods that it defines, by qualified name."""
+        return list(_functions(self.node, ""))
 
     @cached_property
     def words(self) -> set[str]:
@@ -217,10 +225,10 @@ class Block:
         return [each for each in self.statements if name in each.bound or name in each.changed]
 
 
-def flatten(body: list[ast.stmt], reader: Normaliser, *, script: bool = False) -> list[Statement]:
+def flatten(body: list[ast.stmt], source: ParsedSource, *, script: bool = False) -> list[Statement]:
     """The statements that can run. `script` says whether `__name__` is `"__main__"`."""
     return [
-        Statement(node, guards, top.lineno, reader)
+        Statement(node, guards, top.lineno, source)
         for top in body
         for node, guards in _flatten([top], (), script)
     ]
@@ -271,6 +279,17 @@ def _deciders(node: ast.stmt, branch: list[ast.stmt]) -> list[ast.AST]:
     loops = isinstance(node, ast.For | ast.AsyncFor)
     jumps = loops and any(isinstance(each, ast.Break | ast.Continue) for each in ast.walk(node))
     return [node] if jumps else []
+
+
+def _functions(
+    node: ast.AST, prefix: str
+) -> Iterator[tuple[str, ast.FunctionDef | ast.AsyncFunctionDef]]:
+    if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef):
+        yield prefix + node.name, node
+    elif isinstance(node, ast.stmt | ast.ExceptHandler):
+        inner = f"{prefix}{node.name}." if isinstance(node, ast.ClassDef) else prefix
+        for child in ast.iter_child_nodes(node):
+            yield from _functions(child, inner)
 
 
 def _is_script_test(test: ast.expr) -> bool:

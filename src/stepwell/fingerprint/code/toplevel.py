@@ -7,12 +7,14 @@ from stepwell.fingerprint.code.bytecode import Chain, References, bytecode_diges
 from stepwell.fingerprint.code.callees import Scope
 from stepwell.fingerprint.code.effects import Effect, library_effects, seeds_generator
 from stepwell.fingerprint.code.facts import Facts, Kind, digest_of
+from stepwell.fingerprint.code.functions import link_written_functions
 from stepwell.fingerprint.code.loaded import executed_code
 from stepwell.fingerprint.code.modules import Module
 from stepwell.fingerprint.code.names import count_arguments, follow, note_library
 from stepwell.fingerprint.code.probe import shared_generators
 from stepwell.fingerprint.code.sources import imported_code
 from stepwell.fingerprint.code.statements import Statement
+from stepwell.fingerprint.code.syntax import Definition
 from stepwell.model.reads import Uncheckable
 
 TOP_LEVEL = "<module>"
@@ -97,6 +99,7 @@ def _count(facts: Facts, part: str, module: Module, name: str, statement: Statem
     if not statement.imports:
         facts.parts.append((part, statement.digest))
         follow_statement(facts, Scope(module), statement)
+        link_written_functions(facts, module, statement)  # a decorator may have hidden them
         module.modules.outside.count_recorded(facts, part, module.import_name, statement)
 
 
@@ -128,18 +131,15 @@ def _history(module: Module, name: str) -> Iterator[tuple[Module, Statement]]:
 
 def _users(modules: Collection[Module], name: str) -> set[str]:
     """The name, and the names of functions and classes that use it, directly or not."""
-    mentions = {
-        statement: statement.words
-        for module in modules
-        for statement in module.block.statements
-        if isinstance(statement.node, ast.FunctionDef | ast.ClassDef) and not statement.declares
-    }
-    words = {name}
-    while users := [each for each, used in mentions.items() if used & words]:
-        for statement in users:
-            words |= statement.bound
-            del mentions[statement]
-    return words
+    words = [name]
+    for word in words:
+        for module in modules:
+            if module.source and word.isascii() and word not in module.source.text:
+                continue
+            for each in module.block.statements:
+                if isinstance(each.node, Definition) and not each.declares and word in each.words:
+                    words += each.bound.difference(words)
+    return set(words)
 
 
 def _outdated_code(module: Module) -> str:
@@ -152,5 +152,6 @@ def _outdated_code(module: Module) -> str:
     current = module.source.compiled(TOP_LEVEL) if module.source else []
     if executed in current:
         return ""
-    digest = bytecode_digest(executed)
-    return "" if digest in map(bytecode_digest, current) else digest
+    # Functions are checked against the source one by one, and only if they are reached.
+    digest, *others = (bytecode_digest(code, bodies=False) for code in (executed, *current))
+    return "" if digest in others else digest

@@ -4,11 +4,11 @@ Plain functions, literals and imports get the same digests here as when their mo
 """
 
 import ast
-from collections.abc import Iterator
 
 from stepwell.fingerprint.code.callees import Scope
 from stepwell.fingerprint.code.describe import Describer
 from stepwell.fingerprint.code.facts import Facts, Kind, Link, digest_of
+from stepwell.fingerprint.code.functions import link_written_functions
 from stepwell.fingerprint.code.modules import Module
 from stepwell.fingerprint.code.mutations import Mutations
 from stepwell.fingerprint.code.names import changes_import_path, follow_import, follow_text
@@ -47,9 +47,9 @@ def read_statements(facts: Facts, module: Module, name: str) -> None:
     only = statements[0] if len(statements) == 1 and not statements[0].guards else None
     if name == "__doc__" and module.source:
         docstring = ast.get_docstring(ast.Module(module.source.body, []), clean=False)
-        facts.parts.append((part, Describer(facts, module, name).digest(docstring)))
+        facts.parts.append((part, Describer(facts, module, name).literal(docstring)))
     elif only and (value := module.block.literal(name)) is not NOT_LITERAL:
-        facts.parts.append((part, Describer(facts, module, name).digest(value)))
+        facts.parts.append((part, Describer(facts, module, name).literal(value)))
         facts.unwatchable |= not _is_immutable(value)
     elif only and only.imports:
         origin = _imported_name(module, only, name)
@@ -109,9 +109,8 @@ def _versions(module: Module, statement: Statement) -> list[tuple[str, int]]:
 
 
 def _link_functions(facts: Facts, module: Module, statement: Statement) -> None:
-    for qualname, node in _functions(statement.node, ""):
-        for code in module.source.compiled(qualname) if module.source else ():
-            facts.link(Kind.CODE, module, code)
+    link_written_functions(facts, module, statement)
+    for _, node in statement.functions:
         facts.latent.append(Link(Kind.ANNOTATIONS, module, node))
         defaults = filter(None, (*node.args.defaults, *node.args.kw_defaults))
         facts.unwatchable |= not all(_is_immutable(literal(each)) for each in defaults)
@@ -122,17 +121,6 @@ def read_written_annotations(facts: Facts, module: Module, node: ast.FunctionDef
     text = " ".join(ast.unparse(each) if each else "-" for each in (*nodes, node.returns))
     facts.parts.append((module.part("code", node.name), digest_of(text)))
     follow_text(facts, module, text)
-
-
-def _functions(
-    node: ast.AST, prefix: str
-) -> Iterator[tuple[str, ast.FunctionDef | ast.AsyncFunctionDef]]:
-    if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef):
-        yield prefix + node.name, node
-    elif isinstance(node, ast.stmt | ast.ExceptHandler):
-        inner = f"{prefix}{node.name}." if isinstance(node, ast.ClassDef) else prefix
-        for child in ast.iter_child_nodes(node):
-            yield from _functions(child, inner)
 
 
 def _is_plain_function(binders: list[Statement]) -> bool:

@@ -1,0 +1,28 @@
+import importlib
+
+import pytest
+from code_sandbox import reader_for, sandbox
+from generated_projects import GeneratedProject
+
+
+def survey(root, project):
+    with sandbox(root, project.files()) as sandboxed:
+        pipeline = importlib.import_module("pipeline")
+        reader = reader_for(sandboxed)
+        prints = {name: reader.fingerprint(getattr(pipeline, name)) for name in project.steps}
+        assert not any(each.uncheckable for each in prints.values())
+        return {name: each.parts for name, each in prints.items()}, pipeline.main()
+
+
+@pytest.mark.parametrize(
+    "seed", [*range(6), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(6, 150))]
+)
+def test_a_print_changes_exactly_when_the_result_does(tmp_path, seed):
+    project = GeneratedProject(seed)
+    prints, results = survey(tmp_path / "0", project)
+    for turn in range(1, 9):
+        edit = project.edit()
+        new_prints, new_results = survey(tmp_path / str(turn), project)
+        assert {name for name in results if results[name] != new_results[name]} == edit.affected
+        assert {name for name in prints if prints[name] != new_prints[name]} == edit.affected, edit
+        prints, results = new_prints, new_results
