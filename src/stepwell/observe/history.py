@@ -10,6 +10,7 @@ from stepwell.observe.scope import ancestors
 
 # Before it replaces a file, HDF5 opens it just to see whether it is in use.
 _HDF5 = (".h5", ".h5ad", ".hdf", ".hdf5", ".nc")
+_DATABASES = (".db", ".ddb", ".duckdb", ".sqlite", ".sqlite3")
 
 Place = tuple[str, int] | None  # a line of project code; None for a shell
 
@@ -63,6 +64,10 @@ class History:
                 self._alter(moment, op, state)
         else:
             self._alter(moment, op, state)
+
+    def written_natively(self, path: str, moment: int) -> None:
+        """A mentioned path has changed where the hooks couldn't see how."""
+        self._alter(moment, Op.UPDATE if path.endswith(_DATABASES) else Op.CREATE, self.first)
 
     def _look(self, op: str, state: State, probe: bool) -> None:
         if self.owned:
@@ -135,6 +140,9 @@ class Histories(dict[str, History]):
         followed = op not in (Op.LSTAT, Op.REMOVE) and not (state and state[0] == LINK)
         if followed and history.first and history.first[0] == LINK and not history.owned:
             history.first = state
+        untouched = history.altered_at is None and not history.read
+        if history.mentioned and untouched and followed and state != history.first:
+            history.written_natively(path, moment)
         asked = self._asked.pop(path, ())
         if history.altered_at is None:
             history.asked += [place for place in asked if place not in history.asked]

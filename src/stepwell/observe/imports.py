@@ -9,9 +9,9 @@ from typing import Any
 
 from stepwell.fingerprint.project import Project
 from stepwell.observe.hooks import environment, modules
-from stepwell.observe.hooks.install import install
+from stepwell.observe.hooks.install import install, install_untraced
 from stepwell.observe.hooks.journal import Event, Op
-from stepwell.observe.hooks.paths import FILE, LINK
+from stepwell.observe.hooks.paths import LINK
 from stepwell.observe.hooks.recorder import recorder
 from stepwell.observe.scope import Scope
 from stepwell.observe.sieve import Sieve
@@ -35,6 +35,7 @@ def record_import_reads(root: Path) -> Iterator[ImportReads]:
     recorder.traced = False
     recorder.is_project = Project(root).is_project_file
     patches = install()
+    install_untraced(patches)
     recorder.libraries_count, recorder.sink = True, sink
     try:
         yield reads
@@ -68,6 +69,7 @@ def _reads_in(events: list[Event], scope: Scope) -> set[tuple[str, str]]:
     found |= {(each.kind, each.subject) for each in sieve.uncheckable if each.kind != "process"}
     writes = (Op.CREATE, Op.APPEND, Op.MKDIR, Op.TEMPORARY)
     written = {path for op, path, _ in sieve.events if op in writes}
+    probed: set[str] = set()
     patterns: dict[str, list[str]] = {}
     for op, path, detail in sieve.events:
         subject = scope.subject(path)
@@ -83,8 +85,10 @@ def _reads_in(events: list[Event], scope: Scope) -> set[tuple[str, str]]:
             found.add(("file", subject))
         elif op == Op.LSTAT and detail and detail[0] == LINK:
             found.add(("link", subject))
-        elif op in (Op.STAT, Op.LOOK) and not (
-            detail and detail[0] == FILE and path.endswith(".py")
-        ):
+        elif op == Op.PROBE:
+            probed.add(path)
+        elif op == Op.STAT and path not in probed:
+            found.add(("size", subject))
+        elif op in (Op.STAT, Op.LOOK):
             found.add(("path", subject))
     return found

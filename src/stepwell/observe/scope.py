@@ -28,7 +28,7 @@ _SYSTEM = r"""
   | /var/cache/(fontconfig|ldconfig)(/.*)? | /usr/X11R6(/.*)? | (/System)?/Library/Fonts(/.*)?
   | /dev/shm(/(sem\.|torch_|psm_|__KMP_|nccl-|cuda\.).*)?
   | .*/(joblib_memmapping_folder_|torchinductor_|torch-shm-dir-).*
-  | .*/(pyvenv\.cfg|pybuilddir\.txt|Modules/Setup\.local|python[\d.]*(\._pth|\.zip))
+  | .*/(pyvenv\.cfg|pybuilddir\.txt|Modules/Setup(\.local)?|python[\d.]*(\._pth|\.zip))
 """
 _CACHES = (
     *("fontconfig", "huggingface", "matplotlib", "numba", "pip", "torch", "torch_extensions"),
@@ -61,35 +61,54 @@ def ancestors(path: str) -> Iterable[str]:
         yield path
 
 
+@functools.cache
+def _libraries(home: str, cache: str, named: tuple[str, ...]) -> tuple[str, ...]:
+    """The folders of libraries' caches, and those of a virtual or Conda environment's libraries."""
+    environments = {sys.prefix, sys.base_prefix} - {"/usr", "/usr/local"}
+    return (
+        *(folder + name + "/" for folder in prefixes([cache]) for name in _CACHES),
+        *(folder + name + "/" for folder in prefixes([home]) for name in _HOME_CACHES),
+        *(folder + name for folder in prefixes(environments) for name in ("lib/", "lib64/")),
+        *prefixes(named),
+    )
+
+
+def _links_from(path: str) -> Iterable[str]:
+    yield path
+    if os.path.islink(path):
+        yield from _links_from(os.path.join(os.path.dirname(path), os.readlink(path)))
+
+
 class Scope:
-    """Make it, and ask it, only where its own look-ups aren't being watched."""
+    """Most steps touch no path at all, so the places are looked up on first use."""
 
     def __init__(self, root: Path, own: Sequence[Path]) -> None:
         self._named_root = os.path.abspath(root)
         self.root = os.path.realpath(root)
-        self.own = prefixes(own)
+        self._own = [os.path.abspath(path) for path in own]
+
+    @functools.cached_property
+    def own(self) -> tuple[str, ...]:
+        return prefixes(self._own)
+
+    @functools.cached_property
+    def _ignored(self) -> tuple[str, ...]:
         home = os.path.expanduser("~")
-        cache = os.environ.get("XDG_CACHE_HOME") or f"{home}/.cache"
-        folders = [
-            *(f"{cache}/{name}" for name in _CACHES),
-            *(f"{home}/{name}" for name in _HOME_CACHES),
-            *(os.environ[name] for name in _CACHE_VARIABLES if os.environ.get(name)),
-            # In a virtual or Conda environment these hold nothing but libraries.
-            *(
-                f"{prefix}/{name}"
-                for prefix in {sys.prefix, sys.base_prefix} - {"/usr", "/usr/local", self.root}
-                for name in ("lib", "lib64")
-            ),
-        ]
+        variables = tuple(filter(None, map(os.environ.get, _CACHE_VARIABLES)))
+        found = _libraries(home, os.environ.get("XDG_CACHE_HOME") or f"{home}/.cache", variables)
         inside = self.root + "/"
-        self._ignored = self.own + tuple(
-            folder for folder in prefixes(folders) if not inside.startswith(folder)
-        )
-        # Resolving a path looks at every folder on the way, and libraries make their caches'.
-        ends = [*self._ignored, inside, self._named_root + "/", STANDARD, STEPWELL, sys.executable]
+        if sys.prefix == self.root:
+            found = tuple(folder for folder in found if not folder.startswith(inside + "lib"))
+        return self.own + tuple(folder for folder in found if not inside.startswith(folder))
+
+    @functools.cached_property
+    def _on_the_way(self) -> set[str]:
+        """Resolving a path looks at every folder on the way, and libraries make their caches'."""
+        home = os.path.expanduser("~")
         config = os.environ.get("XDG_CONFIG_HOME") or f"{home}/.config"
-        self._on_the_way = {"/", *(path for end in ends for path in ancestors(end))}
-        self._on_the_way |= {config, f"{config}/matplotlib", f"{home}/.duckdb", sys.executable}
+        ends = [*self._ignored, f"{self.root}/", f"{self._named_root}/", STANDARD, STEPWELL]
+        ends += [f"{config}/matplotlib/", *(f"{path}/" for path in _links_from(sys.executable))]
+        return {"/", *(path for end in ends for path in ancestors(end))}
 
     def canonical(self, path: str) -> str:
         if (path + "/").startswith(self._named_root + "/"):

@@ -16,8 +16,6 @@ from stepwell.observe.observation import Observation
 from stepwell.observe.scope import Scope, ancestors
 from stepwell.observe.states import SIDECARS, kind_of
 
-_DATABASES = (".db", ".ddb", ".duckdb", ".sqlite", ".sqlite3")
-
 
 class Settlement:
     """Its reads have absolute subjects."""
@@ -88,8 +86,10 @@ class Settlement:
 
     def _settle_input(self, path: str, history: History) -> None:
         kind = kind_of(history.first)
-        if history.unfollowed is not None:
+        if history.unfollowed and (history.unfollowed[0] == LINK or not history.read):
             self.reads.add(Read("link", path, states.link_state(path, self._scope)))
+            if history.unfollowed[0] == LINK and history.unfollowed != look(path, follow=False):
+                self.changed.add(path)
         if kind == UNREADABLE or (history.read and kind == SPECIAL):
             self.uncheckable.add(Uncheckable("path", path))
         elif history.read and kind == FILE:
@@ -234,9 +234,5 @@ def _resolve_mention(path: str, history: History) -> None:
         return
     if history.first == look(path):
         history.read = True
-    elif path.endswith(_DATABASES):
-        history.read = history.updated = True
-        history.altered_at = 0
     else:
-        history.owned = history.replaced = True
-        history.altered_at = 0
+        history.written_natively(path, 0)

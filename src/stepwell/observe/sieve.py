@@ -5,8 +5,7 @@ import re
 from collections.abc import Iterable, Sequence
 
 from stepwell.model.reads import Uncheckable
-from stepwell.observe.hooks.environment import WHOLE
-from stepwell.observe.hooks.journal import Event, Op
+from stepwell.observe.hooks.journal import WHOLE, Event, Op
 from stepwell.observe.scope import Scope, ancestors, prefixes
 
 _LOOKS = frozenset({Op.STAT, Op.LSTAT, Op.LOOK, Op.PROBE, Op.ASK, Op.MKDIR})

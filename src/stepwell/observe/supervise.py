@@ -5,8 +5,9 @@ import functools
 import os
 import signal
 import sys
+import time
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal, NoReturn
 
@@ -19,7 +20,8 @@ Observer = Literal["kernel", "python"]
 
 _LINUX = sys.platform == "linux"
 _GRACE_SECONDS = 2.0
-_SIGNALS = {signal.SIGCHLD, signal.SIGTERM, signal.SIGALRM}
+_TICK_SECONDS = 0.1
+_SIGNALS = (signal.SIGTERM, signal.SIGALRM)
 _WAIT_ALL = 0x40000000 if _LINUX else 0  # threads too
 
 
@@ -48,17 +50,18 @@ def _obstacle() -> str:
         pid = _fork(call, traced=True)
     except OSError as error:
         return f"ptrace is refused here ({error.strerror})"
-    obstacle = "a seccomp filter is refused here"
+    obstacle, memory = "a seccomp filter is refused here", kernel.Memory()
     while os.WIFSTOPPED(status := os.waitpid(pid, _WAIT_ALL)[1]):
         if status >> 16 != kernel.EVENT_SECCOMP:
             kernel.resume(pid)
             continue
         try:
-            kernel.read_bytes(pid, id(call), 1)
+            memory.read(pid, id(call), 1)
             obstacle = "" if kernel.pending_call(pid)[1] in syscalls.NAMES else obstacle
         except OSError as error:
             obstacle = f"a traced call can't be read ({error.strerror}); that needs Linux 5.3"
         os.kill(pid, signal.SIGKILL)
+    memory.forget(pid)
     return obstacle
 
 
@@ -74,7 +77,6 @@ def supervise(
     The caller has one thread and no other children. SIGTERM to it ends the tree early.
     """
     with contextlib.ExitStack() as stack:
-        restore = stack.enter_context(_signals_held())
         tracer = None
         if _LINUX:
             from stepwell.observe.linux import kernel
@@ -83,41 +85,35 @@ def supervise(
         if observer == "kernel":
             from stepwell.observe.linux.tracer import Tracer
 
-            tracer = Tracer(stack.enter_context(contextlib.closing(Journal(str(journal)))))
+            tracer = Tracer(
+                stack.enter_context(contextlib.closing(Journal(str(journal), private=True)))
+            )
+
+        tree = _Tree(tracer)
+        # Until the child has handlers of its own, and the tree a root, signals have to wait.
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, _SIGNALS)
+        handlers = [signal.signal(number, tree.signalled) for number in _SIGNALS]
+        for number, handler in zip(_SIGNALS, handlers, strict=True):
+            stack.callback(signal.signal, number, handler or signal.SIG_DFL)
+        stack.callback(signal.pthread_sigmask, signal.SIG_SETMASK, mask)
+        stack.callback(signal.setitimer, signal.ITIMER_REAL, 0)
 
         def child() -> NoReturn:
-            restore()
+            for number in _SIGNALS:
+                signal.signal(number, signal.SIG_DFL)
+            signal.pthread_sigmask(signal.SIG_UNBLOCK, _SIGNALS)
             start()
 
-        tree = _Tree(_fork(child, traced=tracer is not None), tracer)
+        tree.pid = _fork(child, traced=tracer is not None)
         try:
             started(tree.pid)
+            # The tick also wakes a wait that began just after a signal came.
+            signal.setitimer(signal.ITIMER_REAL, _TICK_SECONDS, _TICK_SECONDS)
+            signal.pthread_sigmask(signal.SIG_UNBLOCK, _SIGNALS)
             return tree.wait()
         except BaseException:
             tree.abandon()
             raise
-
-
-@contextlib.contextmanager
-def _signals_held() -> Iterator[Callable[[], None]]:
-    """Signals are taken with `sigwait`, so none can slip in just before a blocking call."""
-    mask = signal.pthread_sigmask(signal.SIG_BLOCK, _SIGNALS)
-    handlers = {number: signal.signal(number, lambda *_: None) for number in _SIGNALS}
-
-    def restore(term: signal.Handlers | None = signal.SIG_DFL) -> None:
-        for number, handler in handlers.items():
-            signal.signal(number, signal.SIG_DFL if handler is None else handler)
-        if term is not None:
-            signal.signal(signal.SIGTERM, term)
-        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-
-    try:
-        yield restore
-    finally:
-        signal.setitimer(signal.ITIMER_REAL, 0)
-        for number in signal.sigpending() & _SIGNALS:
-            signal.sigwait({number})
-        restore(None)
 
 
 def _fork(start: Callable[[], NoReturn], traced: bool) -> int:
@@ -162,56 +158,49 @@ def _fork(start: Callable[[], NoReturn], traced: bool) -> int:
 class _Tree:
     """A task process and everything that it starts."""
 
-    def __init__(self, pid: int, tracer: "Tracer | None") -> None:
-        self.pid = pid
+    def __init__(self, tracer: "Tracer | None") -> None:
+        self.pid = 0
         self._tracer = tracer
-        self._code: int | None = None
-        self._ending = False
+        self._deadline: float | None = None
 
     def wait(self) -> int:
-        while True:
-            try:
-                idle = self._collect()
-            except ChildProcessError:
-                if _LINUX or not self._group_lives():
-                    assert self._code is not None
-                    return self._code
-                idle = True
-            if self._code is not None:
-                self._end()
-            if idle or signal.sigpending() - {signal.SIGCHLD}:
-                self._obey(signal.sigwait(_SIGNALS))
-
-    def _collect(self) -> bool:
-        """Deal with a bounded number of stops and exits, and say whether that was all."""
-        for _ in range(256):
-            pid, status = os.waitpid(-1, os.WNOHANG | _WAIT_ALL)
-            if pid == 0:
-                return True
-            if self._tracer and os.WIFSTOPPED(status):
-                self._tracer.stopped(pid, status)
-                continue
-            if self._tracer:
-                self._tracer.exited(pid)
-            if pid == self.pid and self._code is None:
-                self._code = os.waitstatus_to_exitcode(status)
-        return False
-
-    def _obey(self, received: int) -> None:
-        if received == signal.SIGTERM:
+        code = self._serve(until=self.pid)
+        # Only Linux makes orphans our children. Elsewhere the process group has to do.
+        while not _LINUX and self._group_lives():
             self._end()
-        elif received == signal.SIGALRM and self._ending:
-            self._send(signal.SIGKILL)
+            time.sleep(_TICK_SECONDS / 10)
+        with contextlib.suppress(ChildProcessError):
+            if _LINUX:
+                os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT | _WAIT_ALL)
+                self._end()
+                self._serve(until=None)
+        return code
+
+    def _serve(self, until: int | None) -> int:
+        """Answer stops and collect exits, until this process's or the last."""
+        tracer = self._tracer
+        while True:
+            pid, status = os.waitpid(-1, _WAIT_ALL)
+            if tracer and os.WIFSTOPPED(status):
+                tracer.stopped(pid, status)
+                continue
+            if tracer:
+                tracer.exited(pid)
+            if pid == until:
+                return os.waitstatus_to_exitcode(status)
+
+    def signalled(self, number: int, _: object) -> None:
+        if number == signal.SIGTERM:
+            self._end()
+        elif self._deadline is not None and time.monotonic() > self._deadline:
+            self._send(signal.SIGKILL)  # on each tick, for those that were born meanwhile
 
     def _end(self) -> None:
-        if not self._ending:
-            self._ending = True
+        if self._deadline is None and self.pid:
+            self._deadline = time.monotonic() + _GRACE_SECONDS
             self._send(signal.SIGTERM, signal.SIGCONT)
-            # SIGKILL is repeated, for processes that were born while it was being sent.
-            signal.setitimer(signal.ITIMER_REAL, _GRACE_SECONDS, 0.05)
 
     def abandon(self) -> None:
-        self._tracer = None
         with contextlib.suppress(ChildProcessError):
             while True:
                 self._send(signal.SIGKILL)

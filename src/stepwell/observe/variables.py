@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from stepwell.observe.hooks.environment import WHOLE
+from stepwell.observe.hooks.journal import WHOLE
 
 # These differ from one shell prompt to the next, as Stepwell's own do from run to run.
 _PASSING = frozenset({"_", "OLDPWD", "PWD", "SHLVL"})

@@ -1,6 +1,7 @@
 """Watches one step call at a time, from inside the task process."""
 
 import _thread
+import functools
 import os
 import sys
 from collections.abc import Collection, Sequence
@@ -12,11 +13,13 @@ from stepwell.fingerprint.project import Project
 from stepwell.model.reads import Uncheckable
 from stepwell.observe import guesses
 from stepwell.observe.hooks import environment, processes
-from stepwell.observe.hooks.install import install
+from stepwell.observe.hooks.install import install, install_untraced
 from stepwell.observe.hooks.journal import BUSY, Journal
+from stepwell.observe.hooks.patches import Patches
 from stepwell.observe.hooks.recorder import recorder
 from stepwell.observe.inherited import note_inherited, reopen_inherited
 from stepwell.observe.observation import Observation
+from stepwell.observe.pools import KeptPool
 from stepwell.observe.scope import Scope
 from stepwell.observe.sieve import Sieve
 from stepwell.observe.supervise import Observer
@@ -25,16 +28,14 @@ from stepwell.observe.variables import value_of
 __all__ = ["Watch", "prepare", "reopen_inherited"]
 
 _SECONDS_PER_EVENT = 10e-6
-_projects: dict[Path, Project] = {}
 
 
-def prepare(root: Path) -> None:
-    """Optional: do once, before forking, what each task's `Watch` would otherwise repeat."""
-    project = _projects[root] = Project(root)
-    for module in list(sys.modules.values()):
-        if type(module) is type(sys) and isinstance(file := vars(module).get("__file__"), str):
-            project.is_project_file(file)
-    Scope(root, ()).ignores("/")
+@functools.cache
+def prepare(root: Path) -> Patches:
+    """Put the hooks in place, idle. Doing so before forking spares each task milliseconds."""
+    recorder.is_project = Project(root).is_project_file
+    Scope(root, ()).ignores("/")  # fills the caches
+    return install()
 
 
 class Watch:
@@ -43,12 +44,12 @@ class Watch:
     def __init__(
         self, *, root: Path, journal: Path, observer: Observer, own: Sequence[Path]
     ) -> None:
+        patches = prepare(root)
         recorder.traced = observer == "kernel"
-        with recorder:
-            self._journal = Journal(str(journal))
-            self._scope = Scope(root, [*own, journal])
-            recorder.is_project = (_projects.get(root) or Project(root)).is_project_file
-            install()
+        if not recorder.traced:
+            install_untraced(patches)
+        self._journal = Journal(str(journal))
+        self._scope = Scope(root, [*own, journal])
         self._environ: dict[bytes, bytes] = vars(os.environ)["_data"]
         self._search_path = os.environ.get("PYTHONPATH")
         setting = "\n".join([observer, "tracked", str(journal), sys.prefix])
@@ -57,6 +58,7 @@ class Watch:
         self._libraries: set[str] = set()
         self._imported: set[str] = set()
         self._events = 0
+        self._pool = KeptPool()
 
     def begin(
         self,
@@ -102,6 +104,9 @@ class Watch:
             sieve.uncheckable.update(Uncheckable("connection", name) for name in clients)
         names = sieve.env.union(self._declared_env)
         before = self._original_environment() if names or sieve.events else {}
+        shareable = self._left_no_trace()
+        if not shareable:
+            self._pool.close_if_new()
         return Observation(
             events=sieve.events,
             env={name: value_of(name, before) for name in sorted(names)},
@@ -110,7 +115,7 @@ class Watch:
             libraries=sorted(self._libraries),
             imported=sorted(self._imported),
             watched_seconds=sieve.seconds + sieve.count * _SECONDS_PER_EVENT,
-            shareable=self._left_no_trace(),
+            shareable=shareable,
         )
 
     def muted(self) -> AbstractContextManager[None]:

@@ -7,10 +7,10 @@ import sys
 from importlib.machinery import SourceFileLoader
 from typing import Any
 
-from .install import install
+from .install import install, install_untraced
 from .journal import Journal, Op
 from .paths import names_in
-from .processes import VARIABLE
+from .places import VARIABLE
 from .recorder import recorder
 
 _WORKERS = ("from multiprocessing.", "joblib.externals.loky.", "loky.backend.")
@@ -30,7 +30,9 @@ def start() -> None:
             if entry.endswith(("site-packages", "dist-packages")) and (names := names_in(entry)):
                 sink(Op.LIST, entry, names)
     _distrust_bytecode()
-    install()
+    patches = install()
+    if not recorder.traced:
+        install_untraced(patches)
     recorder.sink = sink
 
 

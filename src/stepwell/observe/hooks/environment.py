@@ -7,11 +7,9 @@ from collections.abc import Iterator, Mapping
 from types import CodeType, FrameType, ModuleType
 from typing import Any
 
-from .journal import Op
+from .journal import WHOLE, Op
 from .patches import Patches
 from .recorder import caller, module_of, recorder
-
-WHOLE = "os.environ"
 
 _MAPPINGS = frozenset({"os", "collections", "_collections_abc", "copy"})
 # These read what their caller names.

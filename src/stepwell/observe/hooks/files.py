@@ -26,9 +26,6 @@ def install(patches: Patches) -> None:
     patches.precede(os, "stat", _stat)
     patches.precede(os, "lstat", _lstat)
     patches.precede(os, "access", _access)
-    if not recorder.traced:
-        patches.precede(os, "readlink", _readlink)
-        patches.precede(os, "open", _os_open)
 
     def silence(name: str, *functions: str) -> None:
         def patch(module: Any) -> None:
@@ -42,6 +39,11 @@ def install(patches: Patches) -> None:
     silence("linecache", "updatecache", "checkcache")
     silence("inspect", "getsourcefile", "getmodule")
     silence("importlib.metadata", "FastPath.search")
+
+
+def install_untraced(patches: Patches) -> None:
+    patches.precede(os, "readlink", _readlink)
+    patches.precede(os, "open", _os_open)
 
 
 def _stat(path: Any, *, dir_fd: int | None = None, follow_symlinks: bool = True) -> None:

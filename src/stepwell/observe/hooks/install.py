@@ -14,21 +14,26 @@ _audited = False
 
 
 def install() -> Patches:
-    """Hook this process, for the observer that `recorder.traced` names."""
+    """Put in the hooks that both observers need."""
     global _audited
     _handlers.clear()
-    _handlers.update(files.AUDITS | modules.AUDITS | processes.AUDITS)
-    if not recorder.traced:
-        _handlers.update(files.UNTRACED_AUDITS | processes.UNTRACED_AUDITS)
-    _handlers["exec"] = modules.executing
+    _handlers.update(files.AUDITS | modules.AUDITS | processes.AUDITS, exec=modules.executing)
     if not _audited:  # an audit hook can't be removed
         _audited = True
         sys.addaudithook(_audit)
     patches = Patches()
-    for part in (modules, files, environment, clock, processes):
+    for part in (modules, files, environment, clock):
         part.install(patches)
     patches.rebind()
     return patches
+
+
+def install_untraced(patches: Patches) -> None:
+    """Add those that stand in for the kernel."""
+    _handlers.update(files.UNTRACED_AUDITS | processes.UNTRACED_AUDITS)
+    files.install_untraced(patches)
+    processes.install_untraced(patches)
+    patches.rebind()
 
 
 def _audit(event: str, args: tuple[Any, ...]) -> None:

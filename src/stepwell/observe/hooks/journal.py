@@ -52,6 +52,8 @@ class Op:
 # is this long serves no further map item, so no item loses a read to an earlier one.
 BUSY = 10_000
 
+WHOLE = "os.environ"  # in place of a variable's name: all of them
+
 # Calls on these paths fail harmlessly, and tell the tracer to ignore the calling thread.
 MUTE = "/proc/stepwell/mute"
 UNMUTE = "/proc/stepwell/unmute"
@@ -63,8 +65,9 @@ _CHUNK = 1 << 20
 class Journal:
     """One record is one `write`, so those of different processes never mix."""
 
-    def __init__(self, path: str) -> None:
+    def __init__(self, path: str, private: bool = False) -> None:
         self.path = path
+        self._private = private  # no user's code runs in this process
         self.written = 0
         self._reads: set[Event] = set()
         self._offset = 0
@@ -82,7 +85,7 @@ class Journal:
     def _descriptor(self) -> int:
         # A step may close descriptors that it doesn't own, and the number may be used again.
         try:
-            if os.path.samestat(os.fstat(self.fd), self._identity):
+            if self._private or os.path.samestat(os.fstat(self.fd), self._identity):
                 return self.fd
         except OSError:
             pass

@@ -20,7 +20,7 @@ from .recorder import absolute, caller, module_of, recorder
 _bootstrap: Any = sys.modules["_frozen_importlib"]
 _IMPORT_STATEMENT = opmap["IMPORT_NAME"]
 # These only pass on functions and values that the step's own code already reaches.
-_COURIERS = ("multiprocessing", "concurrent.futures", "joblib.externals", "loky", "stepwell")
+_COURIERS = ("multiprocessing.", "concurrent.futures.", "joblib.externals.", "loky.", "stepwell.")
 
 _libraries: set[str] = set()  # top-level names that need no second thought
 _loose: set[str] = set()  # project files that were run, not imported
@@ -77,7 +77,9 @@ def install(patches: Patches) -> None:
     for function in (_gcd_import, _find_spec, _load_unlocked):
         patches.replace(_bootstrap, function.__name__, _as_machinery(function))
     patches.once_imported("importlib.util", lambda util: _hook_find_spec(patches, util))
-    patches.once_imported("runpy", lambda runpy: _hook_runpy(patches, runpy))
+    # Whether a file that runpy opens is a read is decided when its code starts to run.
+    patches.once_imported("runpy", lambda runpy: patches.silence(runpy, "_get_code_from_file"))
+    patches.once_imported("pkgutil", lambda pkgutil: patches.silence(pkgutil, "get_importer"))
 
 
 def _as_machinery(function: Any) -> Any:
@@ -98,22 +100,6 @@ def _hook_find_spec(patches: Patches, util: ModuleType) -> None:
     patches.replace(util, "find_spec", find_spec)
     if hasattr(util, "_find_spec"):
         patches.replace(util, "_find_spec", _bootstrap._find_spec)
-
-
-def _hook_runpy(patches: Patches, runpy: ModuleType) -> None:
-    """A spawned worker runs the main script again. That is an import in all but name."""
-    original = runpy.run_path
-
-    def run_path(path_name: str, init_globals: Any = None, run_name: str | None = None) -> Any:
-        if run_name == "__mp_main__" and recorder.listening():
-            recorder.thread.loading = True
-            recorder.mute()
-        try:
-            return original(path_name, init_globals, run_name)
-        finally:
-            done_loading()
-
-    patches.replace(runpy, "run_path", run_path)
 
 
 def done_loading() -> None:
@@ -168,7 +154,7 @@ def _asked_by_courier() -> bool:
     def is_courier(frame: FrameType) -> bool:
         spec = frame.f_globals.get("__spec__")  # a worker's main module may be the pool's
         module = getattr(spec, "name", "")
-        return module.startswith(_COURIERS) or "cloudpickle" in module
+        return f"{module}.".startswith(_COURIERS) or "cloudpickle" in module
 
     return _first_frame(is_courier)
 
@@ -230,6 +216,7 @@ def executing(code: object) -> None:
 
 
 def _reruns_main() -> bool:
+    """A spawned worker runs the main script again, which is an import in all but name."""
     frame = caller()
     return (
         recorder.code_is_tracked

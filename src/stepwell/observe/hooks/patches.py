@@ -22,7 +22,7 @@ class Hooked:
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if recorder.listening():
-            recorder.run(lambda: self._before(*args, **kwargs))
+            recorder.run(self._before, *args, **kwargs)
         return self.__wrapped__(*args, **kwargs)
 
     def __getattr__(self, name: str) -> Any:

@@ -110,9 +110,13 @@ class PathEvents:
             # Bytecode that is loaded outside any tracked import stands for its source.
             folder, _, name = path.rpartition("/__pycache__/")
             path = f"{folder}/{name.partition('.')[0]}.py"
-        elif op == Op.CREATE and flags & os.O_EXCL and not is_noise(path) and look(path):
-            op = Op.LOOK  # the call will fail
-        return self.note(op, path)
+        if is_noise(path):
+            return None
+        state = look(path)
+        if state and (state[0] == FOLDER or (op == Op.CREATE and flags & os.O_EXCL)):
+            op = Op.LOOK  # no content is reached
+        self._emit(op, path, state)
+        return state
 
     def listed(self, folder: str) -> None:
         if is_noise(folder):

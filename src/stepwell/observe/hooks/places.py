@@ -8,6 +8,9 @@ import sys
 
 STEPWELL = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
 STARTUP = os.path.join(os.path.dirname(os.path.abspath(__file__)), "startup")
+# For child interpreters, a line each: the observer, whether their code is "tracked", the journal
+# and the task's `sys.prefix`.
+VARIABLE = "STEPWELL_WATCH"
 STANDARD = os.path.dirname(os.__file__)
 
 _FOLDERS = (

@@ -11,11 +11,8 @@ from . import environment
 from .files import Handlers
 from .journal import Op
 from .patches import Patches
-from .places import STARTUP, is_python
+from .places import STARTUP, VARIABLE, is_python
 from .recorder import absolute, recorder
-
-# Four lines: the observer, whether code is "tracked", the journal, and the task's `sys.prefix`.
-VARIABLE = "STEPWELL_WATCH"
 
 # Libraries start these to learn about the machine.
 _MACHINE_QUERIES = frozenset(
@@ -30,9 +27,8 @@ def with_hooks(env: Mapping[str, str], setting: str) -> dict[str, str]:
     return {VARIABLE: setting, "PYTHONPATH": STARTUP + os.pathsep + rest if rest else STARTUP}
 
 
-def install(patches: Patches) -> None:
-    if not recorder.traced:
-        patches.once_imported("socket", lambda module: _hook_listen(patches, module))
+def install_untraced(patches: Patches) -> None:
+    patches.once_imported("socket", lambda module: _hook_listen(patches, module))
 
 
 def _hook_listen(patches: Patches, module: ModuleType) -> None:

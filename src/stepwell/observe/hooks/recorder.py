@@ -12,7 +12,7 @@ from typing import Any
 
 from .journal import MUTE, UNMUTE
 from .paths import Emit, PathEvents, path_of, tidy
-from .places import STEPWELL, is_users_code
+from .places import is_users_code
 
 
 class _Thread(_local):
@@ -41,11 +41,11 @@ class Recorder:
         if self.sink is not None:
             self.sink(op, subject, detail)
 
-    def run(self, hook: Callable[..., object], *args: Any) -> None:
+    def run(self, hook: Callable[..., object], /, *args: Any, **kwargs: Any) -> None:
         """Call a hook, out of sight of the others."""
         self.thread.inside = True
         try:
-            hook(*args)
+            hook(*args, **kwargs)
         except (TypeError, ValueError, FileNotFoundError):
             pass  # bad arguments or no working folder: the real call will say so
         finally:
@@ -80,11 +80,8 @@ class Recorder:
         return None
 
 
-_HOOKS = os.path.join(STEPWELL, "observe", "hooks", "")
-
-
 def outside(frame: FrameType | None) -> FrameType | None:
-    while frame is not None and frame.f_code.co_filename.startswith(_HOOKS):
+    while frame is not None and frame.f_globals.get("__package__") == __package__:
         frame = frame.f_back
     return frame
 

@@ -1,6 +1,7 @@
 """The few kernel interfaces that `os` lacks."""
 
 import ctypes
+import errno
 import os
 import struct
 from ctypes import c_long, c_void_p
@@ -15,20 +16,17 @@ _CONT, _GETEVENTMSG, _SEIZE, _LISTEN, _GET_SYSCALL_INFO = 7, 0x4201, 0x4206, 0x4
 _OPTIONS = 0x2 | 0x4 | 0x8 | 0x10 | 0x80 | 0x100000
 _SET_PDEATHSIG, _SET_CHILD_SUBREAPER, _SET_NO_NEW_PRIVS = 1, 36, 38
 _SET_MODE_FILTER, _SPEC_ALLOW = 1, 4
-_PAGE = 4096
+_LONGEST_PATH = 4096
+_MOST_OPEN = 64
 
 _libc = ctypes.CDLL(None, use_errno=True)
 _ptrace, _prctl, _syscall = _libc.ptrace, _libc.prctl, _libc.syscall
-_read_memory = _libc.process_vm_readv
 _ptrace.argtypes = _syscall.argtypes = [c_long] * 4
 _prctl.argtypes = [c_long] * 5
-_read_memory.argtypes = [c_long] * 6
 
 _filter = syscalls.build_filter()
-_buffer = ctypes.create_string_buffer(_PAGE)
+_buffer = ctypes.create_string_buffer(88)  # a `struct ptrace_syscall_info`
 _BUFFER = ctypes.addressof(_buffer)
-_vectors = (c_void_p * 4)(_BUFFER, _PAGE)  # a local and a remote `struct iovec`
-_VECTORS = ctypes.addressof(_vectors)
 _call = struct.Struct("4xI16xQ6Q")
 
 
@@ -76,24 +74,30 @@ def former_id(tid: int) -> int:
 
 def pending_call(tid: int) -> tuple[int, ...]:
     """The ABI, the number and the six arguments of the call at which a thread is stopped."""
-    _checked(_ptrace(_GET_SYSCALL_INFO, tid, 88, _BUFFER))
+    _checked(_ptrace(_GET_SYSCALL_INFO, tid, len(_buffer), _BUFFER))
     return _call.unpack_from(_buffer)
 
 
-def read_bytes(tid: int, address: int, size: int) -> bytes:
-    _vectors[2] = address
-    _vectors[3] = min(size, _PAGE)
-    got = _checked(_read_memory(tid, _VECTORS, 1, _VECTORS + 16, 1, 0))
-    return _buffer[:got]  # type: ignore[return-value]
+class Memory:
+    """Reads the memory of stopped threads."""
 
+    def __init__(self) -> None:
+        self._files: dict[int, int] = {}
 
-def read_string(tid: int, address: int) -> bytes:
-    text = b""
-    while len(text) <= _PAGE:  # the kernel refuses longer paths
-        chunk = read_bytes(tid, address, min(256, _PAGE - address % _PAGE))
-        head, end, _ = chunk.partition(b"\0")
-        text += head
-        if end:
-            break
-        address += len(chunk)
-    return text
+    def read(self, tid: int, address: int, size: int) -> bytes:
+        if address >> 63:
+            raise OSError(errno.EFAULT, "bad address")
+        if tid not in self._files:
+            if len(self._files) >= _MOST_OPEN:
+                self.forget(next(iter(self._files)))
+            self._files[tid] = os.open(f"/proc/{tid}/mem", os.O_RDONLY)
+        return os.pread(self._files[tid], size, address)
+
+    def string(self, tid: int, address: int) -> bytes:
+        text, end, _ = self.read(tid, address, 256).partition(b"\0")
+        return text if end else self.read(tid, address, _LONGEST_PATH).partition(b"\0")[0]
+
+    def forget(self, tid: int) -> None:
+        """The thread has ended, or has become another program."""
+        if tid in self._files:
+            os.close(self._files.pop(tid))

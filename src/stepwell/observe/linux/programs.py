@@ -4,13 +4,11 @@ import os
 import re
 from collections.abc import Iterator
 
-from stepwell.observe.hooks.environment import WHOLE
-from stepwell.observe.hooks.journal import Event, Op
-from stepwell.observe.hooks.places import STARTUP, is_python
-from stepwell.observe.hooks.processes import VARIABLE
+from stepwell.observe.hooks.journal import WHOLE, Event, Op
+from stepwell.observe.hooks.places import STARTUP, VARIABLE, is_python
 
 _SHELLS = frozenset({"ash", "bash", "busybox", "dash", "ksh", "sh", "zsh"})
-_INTERPRETERS = re.compile(r"[gmn]?awk|R|Rscript|perl[\d.]*|ruby[\d.]*|node(js)?|julia|jq")
+_INTERPRETERS = r"[gmn]?awk|R|Rscript|perl[\d.]*|ruby[\d.]*|node(js)?|julia|jq"
 _SCRIPTS = (".awk", ".jl", ".js", ".mjs", ".pl", ".py", ".r", ".rb")
 # What these do happens in a daemon, or in another view of the file system.
 _CONTAINER_CLIENTS = frozenset(
@@ -18,10 +16,10 @@ _CONTAINER_CLIENTS = frozenset(
 )
 _LONGEST_SCRIPT = 1 << 20
 
-_SHELL_VARIABLE = re.compile(r"\$(?:\{[#!]?|\(\(\s*)?([A-Za-z_]\w*)")
+_SHELL_VARIABLE = r"\$(?:\{[#!]?|\(\(\s*)?([A-Za-z_]\w*)"
 _SHELL_OWN = frozenset({"_", "OLDPWD", "PPID", "PWD", "SHLVL"})
-_LOOKUP = re.compile(r"""(?i:env|environ|environ\.get)\s*[\[({.]\s*["']?([A-Za-z_]\w*)""")
-_DATE = re.compile(r"\b(datetime\.(?:utc)?now|date\.today|Sys\.Date|Sys\.time)\(")
+_LOOKUP = r"""(?i:env|environ|environ\.get)\s*[\[({.]\s*["']?([A-Za-z_]\w*)"""
+_DATE = r"\b(datetime\.(?:utc)?now|date\.today|Sys\.Date|Sys\.time)\("
 
 
 class Program:
@@ -33,7 +31,7 @@ class Program:
         self.is_shell = self.name in _SHELLS
         self.loads_hooks = is_python(self.name) and _loads_hooks(pid, self.words)
         self.is_bare_python = is_python(self.name) and not self.loads_hooks
-        self._interprets = self.is_bare_python or bool(_INTERPRETERS.fullmatch(self.name))
+        self._interprets = self.is_bare_python or bool(re.fullmatch(_INTERPRETERS, self.name))
 
     def started(self) -> Iterator[Event]:
         called, *arguments = self.words or [self.name]
@@ -57,10 +55,10 @@ class Program:
 
     def _named_in(self, script: str) -> Iterator[Event]:
         pattern = _SHELL_VARIABLE if self.is_shell else _LOOKUP
-        for name in set(pattern.findall(script)) - _SHELL_OWN:
+        for name in set(re.findall(pattern, script)) - _SHELL_OWN:
             yield Op.ENV, name, None
         if not self.is_shell:
-            yield from ((Op.UNCHECKABLE, call, "clock") for call in set(_DATE.findall(script)))
+            yield from ((Op.UNCHECKABLE, call, "clock") for call in set(re.findall(_DATE, script)))
 
 
 def _strings(path: str) -> list[str]:

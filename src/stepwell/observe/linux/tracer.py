@@ -3,6 +3,7 @@
 import errno
 import os
 import signal
+import sys
 from collections.abc import Callable, Iterable, Sequence
 
 from stepwell.observe.hooks.journal import MUTE, UNMUTE, Event, Journal, Op
@@ -11,12 +12,15 @@ from stepwell.observe.hooks.places import is_noise
 from stepwell.observe.linux import kernel, sockets, syscalls
 from stepwell.observe.linux.programs import Program
 
+_ENCODING = sys.getfilesystemencoding()
 _CWD = -100 & 0xFFFFFFFF
 _NO_FOLLOW = 0x100
 _EXCHANGE = 2
 _JOB_CONTROL = (signal.SIGSTOP, signal.SIGTSTP, signal.SIGTTIN, signal.SIGTTOU)
 # The process has gone, or its call is about to fail for the same reason as ours.
-_HARMLESS = (errno.ESRCH, errno.ENOENT, errno.EFAULT, errno.EBADF, errno.ENOTDIR, errno.EINVAL)
+_HARMLESS = frozenset(
+    {errno.ESRCH, errno.ENOENT, errno.EIO, errno.EFAULT, errno.EBADF, errno.ENOTDIR, errno.EINVAL}
+)
 _SECONDS_PER_STOP = 30e-6
 _STOPS_PER_REPORT = 128
 
@@ -29,6 +33,7 @@ class Tracer:
     def __init__(self, journal: Journal) -> None:
         self._journal = journal
         self._paths = PathEvents(journal.add)
+        self._memory = kernel.Memory()
         self._muted: set[int] = set()
         self._programs: dict[int, Program | None] = {}
         self._names: dict[str, str] = {}  # real path of a folder -> the path it was opened by
@@ -54,6 +59,7 @@ class Tracer:
         kernel.resume(tid, 0 if event else received)
 
     def exited(self, tid: int) -> None:
+        self._memory.forget(tid)
         self._muted.discard(tid)
         self._programs.pop(tid, None)
 
@@ -137,10 +143,10 @@ class Tracer:
         }
 
     def _text(self, address: int) -> str:
-        return os.fsdecode(kernel.read_string(self._tid, address))
+        return self._memory.string(self._tid, address).decode(_ENCODING, "surrogateescape")
 
     def _integer(self, address: int) -> int:
-        return int.from_bytes(kernel.read_bytes(self._tid, address, 4), "little")
+        return int.from_bytes(self._memory.read(self._tid, address, 4), "little")
 
     def _path(self, address: int, fd: int = _CWD) -> str:
         path = self._text(address)
@@ -210,7 +216,7 @@ class Tracer:
         self._paths.renamed(source, target)
 
     def _address(self, address: int, size: int) -> str | None:
-        raw = kernel.read_bytes(self._tid, address, min(size & 0xFFFFFFFF, 128))
+        raw = self._memory.read(self._tid, address, min(size & 0xFFFFFFFF, 128))
         return sockets.decode_address(raw, self._folder(_CWD))
 
     def _bind(self, address: int, size: int) -> None:

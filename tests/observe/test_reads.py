@@ -1,0 +1,265 @@
+"""Each way of reading is seen, holds while nothing changes, and breaks when something does."""
+
+import os
+import shutil
+import sqlite3
+from contextlib import closing
+
+import pytest
+
+READERS = [
+    "open('data/x.txt').read()",
+    "Path('data/x.txt').resolve().read_bytes()",
+    "open('data/../data/./x.txt', 'r+').read()",
+    "os.chdir('data'); open(b'x.txt').read()",
+    "os.open('x.txt', os.O_RDONLY, dir_fd=os.open('data', os.O_RDONLY))",
+    "import mmap; f = open('data/x.txt'); mmap.mmap(f.fileno(), 0, prot=mmap.PROT_READ)",
+    "import threading; t = threading.Thread(target=open, args=['data/x.txt']); t.start(); t.join()",
+    "os.fork() or (open('data/x.txt'), os._exit(0)); os.wait()",
+    "import shutil; shutil.copy2('data/x.txt', 'copy.txt')",
+    "os.link('data/x.txt', 'hard.txt')",
+    "os.symlink('data', 'soft'); open('soft/x.txt').read(); os.remove('soft')",
+    "os.closerange(3, 1000); open('data/x.txt').read()",
+]
+
+
+@pytest.mark.parametrize("body", READERS)
+def test_a_file_counts_by_content(bench, body):
+    path = bench.write("data/x.txt", "one")
+    outcome = bench.run(body)
+    assert outcome.reads == {("file", "data/x.txt")}
+    os.utime(path, (1, 1))
+    assert not bench.broken(outcome)
+    path.write_text("two")
+    os.utime(path, (1, 1))
+    assert bench.broken(outcome) == {"data/x.txt"}
+
+
+@pytest.mark.parametrize("name", ["a b\n.txt", "данные.csv", os.fsdecode(b"\xff.bin"), "x" * 250])
+def test_odd_names(bench, name):
+    bench.write(f"{'d' * 200}/{name}", "one")
+    outcome = bench.run(f"[open(path).read() for path in Path({'d' * 200!r}).iterdir()]")
+    assert outcome.reads == {("listing", "d" * 200), ("file", f"{'d' * 200}/{name}")}
+    assert not bench.broken(outcome)
+
+
+def test_a_file_outside_the_project_keeps_its_whole_path(bench):
+    path = bench.write("../elsewhere/x.txt", "one").resolve()
+    assert bench.run("open('../elsewhere/x.txt').read()").reads == {("file", str(path))}
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "os.path.exists('x')",
+        "Path('x').is_file()",
+        "os.access('x', os.R_OK)",
+        "import glob; glob.glob('x')",
+        "try: open('x')\nexcept OSError: pass",
+    ],
+)
+def test_an_absent_path_counts(bench, body):
+    outcome = bench.run(body)
+    assert not bench.broken(outcome)
+    bench.write("x")
+    assert bench.broken(outcome) == {"x"}
+
+
+@pytest.mark.parametrize(
+    ("body", "broken"),
+    [
+        ("os.path.exists('x')", set()),
+        ("Path('x').is_file()", set()),
+        ("os.path.getsize('x')", {"x"}),
+        ("Path('x').exists() and Path('x').stat().st_size", {"x"}),
+    ],
+)
+def test_a_size_counts_if_it_may_have_been_seen(bench, body, broken):
+    bench.write("x", "1")
+    outcome = bench.run(body)
+    bench.write("x", "22")
+    assert bench.broken(outcome) == broken
+
+
+@pytest.mark.parametrize(
+    "body",
+    ["os.listdir('data')", "list(os.walk('data'))", "list(Path('data').iterdir())"],
+)
+def test_a_listing_counts_by_names(bench, body):
+    bench.write("data/a.csv")
+    outcome = bench.run(body)
+    bench.write("data/a.csv", "edited")
+    bench.write("data/__pycache__/m.pyc")
+    assert not bench.broken(outcome)
+    bench.write("data/b.txt")
+    assert bench.broken(outcome) == {"data"}
+
+
+@pytest.mark.parametrize(
+    ("body", "new"),
+    [
+        ("import glob; glob.glob('data/*.csv')", "data/b.csv"),
+        ("import glob; glob.glob('*.csv', root_dir='data')", "data/b.csv"),
+        ("import glob; glob.glob('data/**/*.csv', recursive=True)", "data/new/b.csv"),
+        ("import glob; glob.glob('data/*/*.csv')", "data/sub/b.csv"),
+        ("list(Path('data').glob('*.csv'))", "data/b.csv"),
+        ("list(Path().glob('data/*.csv'))", "data/b.csv"),
+        ("list(Path('data').rglob('*.csv'))", "data/sub/b.csv"),
+        ("list(Path('data').rglob('b.csv'))", "data/new/b.csv"),
+        ("list(Path('data').glob('*.csv')); os.listdir('data/sub')", "data/sub/b.txt"),
+    ],
+)
+def test_a_glob_counts_by_what_it_matches(bench, body, new):
+    bench.write("data/a.csv")
+    bench.write("data/sub/a.csv")
+    outcome = bench.run(body)
+    if "*/*.csv'" not in body or "**" in body:
+        bench.write("data/notes.md")
+    assert not bench.broken(outcome)
+    bench.write(new)
+    assert bench.broken(outcome)
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "open('current/x').read()",
+        "Path('current/x').resolve().read_text()",
+        "os.readlink('current')",
+        "os.listdir('current')",
+        "os.chdir('current'); open('x').read()",
+    ],
+)
+def test_a_link_that_is_pointed_elsewhere(bench, body):
+    bench.write("v1/x", "one")
+    bench.write("v2/x", "two")
+    bench.write("v2/y")
+    (bench.root / "current").symlink_to("v1")
+    outcome = bench.run(body)
+    assert not bench.broken(outcome)
+    (bench.root / "current").unlink()
+    (bench.root / "current").symlink_to("v2")
+    assert bench.broken(outcome)
+
+
+def test_reads_hold_in_another_checkout(bench):
+    bench.write("data/x.txt", "one")
+    outcome = bench.run("(Path(__file__).resolve().parent / 'data/x.txt').read_text()")
+    bench.root = shutil.move(bench.root, bench.root.with_name("moved"))
+    assert ("file", "data/x.txt") in outcome.reads
+    assert not bench.broken(outcome)
+
+
+@pytest.mark.parametrize("body", ["open('x').read()", "os.listdir('.')", "os.path.exists('y')"])
+def test_a_change_after_the_read_is_reported(bench, body):
+    bench.write("x", "one")
+    observation = bench.run(body).observation
+    bench.write("x", "two")
+    bench.write("y")
+    assert bench.surroundings.settle(observation).changed
+
+
+def test_declared_inputs_and_own_folders_are_no_reads(bench):
+    folder = bench.write("../data/x.txt", "one").resolve().parent
+    body = f"""
+        for path in Path({str(folder)!r}).resolve().iterdir():
+            Path({str(bench.scratch)!r}, path.name).write_text(path.read_text())
+        with watch.muted():
+            open("steps.py").read()
+    """
+    outcome = bench.run(body, declared=[str(folder)])
+    assert not outcome.reads and not outcome.footprint.written
+    assert outcome.observation.shareable
+
+
+def test_a_write_to_a_declared_input_is_seen(bench):
+    path = bench.write("x.txt", "one")
+    outcome = bench.run("Path('x.txt').write_text('two')", declared=[str(path)])
+    assert outcome.footprint.written == ["x.txt"]
+
+
+def test_a_pipe_is_uncheckable(bench):
+    os.mkfifo(bench.root / "pipe")
+    outcome = bench.run("os.open('pipe', os.O_RDONLY | os.O_NONBLOCK)")
+    assert outcome.uncheckable == {("path", "pipe")}
+
+
+def test_an_inherited_file_is_a_read(bench):
+    bench.write("x.txt", "one\ntwo\n")
+    top = "FD = os.open('x.txt', os.O_RDONLY); os.read(FD, 4); BEGIN = {'inherited': [FD]}"
+    outcome = bench.run("return os.read(FD, 9)", top)
+    assert (outcome.value, outcome.reads) == (b"two\n", {("file", "x.txt")})
+
+
+SELECT = """
+    import sqlite3
+    database = sqlite3.connect("x.db")
+    rows = database.execute("SELECT * FROM t").fetchall()
+    database.close()
+"""
+
+
+def connect(bench, mode):
+    database = sqlite3.connect(bench.root / "x.db", isolation_level=None)
+    database.executescript(f"PRAGMA journal_mode = {mode}; CREATE TABLE IF NOT EXISTS t (x)")
+    return closing(database)
+
+
+@pytest.mark.parametrize("mode", ["delete", "wal"])
+def test_sqlite_select_is_a_read_and_insert_a_change(bench, mode):
+    with connect(bench, mode):
+        pass
+    outcome = bench.run(SELECT)
+    assert not bench.broken(outcome) and not outcome.footprint.written
+    insert = bench.run(
+        SELECT.replace(
+            'SELECT * FROM t")',
+            'INSERT INTO t VALUES (1)"); database.commit(); database.execute("SELECT 1")',
+        )
+    )
+    assert insert.footprint.changed == ["x.db"]
+    assert bench.broken(outcome) == {"x.db"}
+
+
+def test_sqlite_commits_count_and_checkpoints_do_not(bench, tmp_path):
+    with connect(bench, "wal") as database:
+        database.execute("INSERT INTO t VALUES (1)")
+        for name in ("x.db", "x.db-wal"):
+            shutil.copy(bench.root / name, tmp_path)
+        database.execute("INSERT INTO t VALUES (2)")
+        later = (bench.root / "x.db-wal").read_bytes()
+    for name in ("x.db", "x.db-wal"):  # as a writer that crashed leaves them
+        shutil.copy(tmp_path / name, bench.root)
+    outcome = bench.run(SELECT)
+    assert not (bench.root / "x.db-wal").exists()
+    if bench.observer == "python":  # it can't tell the checkpoint from a write
+        assert outcome.footprint.changed == ["x.db"]
+        outcome = bench.run()
+    assert not bench.broken(outcome)
+    for name in ("x.db", "x.db-wal"):
+        shutil.copy(tmp_path / name, bench.root)
+    assert not bench.broken(outcome)
+    (bench.root / "x.db-wal").write_bytes(later)
+    assert bench.broken(outcome) == {"x.db"}
+
+
+def test_native_reads_are_traced(traced):
+    traced.write("x.txt", "one")
+    outcome = traced.run("import ctypes; ctypes.CDLL(None).open(b'x.txt', 0)")
+    assert outcome.reads == {("file", "x.txt")}
+
+
+@pytest.mark.parametrize("mention", ["data/x.csv", "data", "data/*.csv", "FROM 'data/x.csv'"])
+def test_the_fallback_counts_paths_that_are_mentioned(fallback, mention):
+    fallback.write("data/x.csv", "one")
+    outcome = fallback.run("pass", mentioned=[mention, "/", ".", "mse"], modules=["polars"])
+    assert not fallback.broken(outcome) and outcome.observation.shareable
+    fallback.write("data/x.csv", "two")
+    fallback.write("mse")
+    assert fallback.broken(outcome) == {"data/x.csv"}
+
+
+def test_the_fallback_takes_a_mentioned_file_that_appears_as_written(fallback):
+    body = "import ctypes; ctypes.CDLL(None).creat(b'out.bin', 0o600)"
+    outcome = fallback.run(body, mentioned=["out.bin"])
+    assert outcome.footprint.written == ["out.bin"] and not fallback.broken(outcome)

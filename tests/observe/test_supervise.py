@@ -1,0 +1,145 @@
+"""The watcher never hangs a step, changes what it computes or leaves a process behind."""
+
+import os
+import shutil
+import signal
+import subprocess
+import tempfile
+from pathlib import Path
+
+import pytest
+
+from observe.bench import Bench, Keeper, wait_until
+from stepwell.observe.limits import blind_spots
+from stepwell.observe.supervise import choose_observer
+
+DAEMON = """
+    if not os.fork():
+        os.setsid()
+        if not os.fork():
+            {prepare}
+            Path("pid.tmp").write_text(str(os.getpid()))
+            os.rename("pid.tmp", "pid")
+            time.sleep(600)
+        os._exit(0)
+    while not os.path.exists("pid"):
+        time.sleep(0.001)
+    {finish}
+"""
+
+
+def state_of(pid):
+    return subprocess.getoutput(f"ps -o state= -p {pid}").strip()[:1]
+
+
+def is_gone(pid):
+    return state_of(pid) in ("", "Z")
+
+
+def start_daemon(bench, prepare="", finish=""):
+    bench.step(DAEMON.format(prepare=prepare, finish=finish), "import signal, time")
+    task = bench.start()
+    wait_until((bench.root / "pid").exists)
+    return task, int((bench.root / "pid").read_text())
+
+
+def test_the_fallback_can_be_asked_for():
+    assert choose_observer("python") == ("python", "")
+    assert len(blind_spots("python")) > len(blind_spots("kernel"))
+
+
+@pytest.mark.parametrize(
+    ("body", "code"),
+    [("os._exit(7)", 7), ("sys.exit(3)", 3), ("os.kill(os.getpid(), 9)", -9)],
+)
+def test_exit_codes(bench, body, code):
+    bench.step(body)
+    bench.start()
+    assert bench.keeper.answer() == code
+
+
+def test_a_daemon_is_ended(bench):
+    _, daemon = start_daemon(bench)
+    bench.finish()
+    assert is_gone(daemon)
+
+
+@pytest.mark.slow
+def test_a_daemon_that_ignores_sigterm_is_killed(bench):
+    _, daemon = start_daemon(bench, "signal.signal(signal.SIGTERM, signal.SIG_IGN)")
+    bench.finish()
+    assert is_gone(daemon)
+
+
+@pytest.mark.parametrize("finish", ["time.sleep(600)", "while True: os.stat('.')"])
+def test_sigterm_to_the_keeper_ends_the_tree(bench, finish):
+    _, daemon = start_daemon(bench, finish=finish)
+    bench.keeper.process.terminate()
+    assert bench.keeper.answer() == -signal.SIGTERM
+    assert is_gone(daemon)
+    assert bench.run("return 1").value == 1
+
+
+def test_a_killed_tracer_takes_its_tracees_along(traced):
+    with Keeper() as traced.keeper:
+        processes = start_daemon(traced, finish="time.sleep(600)")
+        traced.keeper.process.kill()
+        wait_until(lambda: all(map(is_gone, processes)))
+
+
+def test_stop_and_continue(bench):
+    bench.step(
+        "Path('before').touch(); os.kill(os.getpid(), 19 if sys.platform == 'linux' else 17)"
+    )
+    task = bench.start()
+    wait_until(lambda: (bench.root / "before").exists() and state_of(task) in ("T", "t"))
+    assert not (bench.scratch / "answers").exists()
+    wait_until(lambda: is_gone(task) or os.kill(task, signal.SIGCONT))
+    assert bench.finish()[0].footprint.written == ["before"]
+
+
+@pytest.mark.parametrize("rounds", [1000, pytest.param(50_000, marks=pytest.mark.slow)])
+def test_storms_of_signals_change_no_answer(bench, rounds):
+    bench.write("x", "one")
+    body = f"""
+        signal.signal(signal.SIGALRM, lambda *_: None)
+        signal.signal(signal.SIGCHLD, lambda *_: None)
+        signal.setitimer(signal.ITIMER_REAL, 0.0005, 0.0005)
+        def look():
+            return sum(os.path.exists("x") and open("x").read() == "one" for _ in range({rounds}))
+        with concurrent.futures.ThreadPoolExecutor(2) as pool:
+            others = [pool.submit(look) for _ in range(2)]
+            for _ in range({rounds} // 100):
+                os.waitpid(os.posix_spawn("/bin/sh", ["sh", "-c", ":"], {{}}), 0)
+            counts = [look()] + [other.result() for other in others]
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        return counts
+    """
+    outcome = bench.run(body, "import concurrent.futures, signal")
+    assert outcome.value == [rounds] * 3 and ("file", "x") in outcome.reads
+
+
+def test_exec_from_a_thread(traced):
+    traced.write("x", "one")
+    body = """
+        if not os.fork():
+            threading.Thread(target=os.execvp, args=["cat", ["cat", "x"]]).start()
+            time.sleep(600)
+        return os.wait()[1]
+    """
+    outcome = traced.run(body, "import threading, time")
+    assert outcome.value == 0 and ("file", "x") in outcome.reads
+
+
+def test_a_user_who_is_not_root(traced):
+    folder = Path(tempfile.mkdtemp())
+    try:
+        with Keeper("--nobody") as keeper:
+            bench = Bench(keeper, "kernel", folder)
+            bench.write("x", "one")
+            for each in (folder, bench.scratch):
+                each.chmod(0o777)
+            outcome = bench.run("subprocess.run(['cat', 'x']); return os.getuid()")
+    finally:
+        shutil.rmtree(folder)
+    assert outcome.value != 0 and ("file", "x") in outcome.reads
