@@ -11,10 +11,10 @@ from stepwell.fingerprint.code.callees import Scope, callees
 from stepwell.fingerprint.code.statements import Statement
 from stepwell.fingerprint.code.syntax import spine
 
-# State that decides what is shown or which code is found, but not what code computes.
+# State that decides what is shown, where it is logged or which code is found, but no result.
 _QUIET = re.compile(
     r"(stepwell|logging|loguru|structlog|coloredlogs|warnings|faulthandler|atexit|signal|dotenv"
-    r"|argparse|site|rich|tqdm|IPython|pytest)\b"
+    r"|argparse|site|rich|tqdm|IPython|pytest|mlflow|wandb|comet_ml|neptune|sentry_sdk)\b"
     r"|sys\.(path|argv|std|excepthook|dont_write)|.*\blogging\."
 )
 _SETTER = re.compile(

@@ -16,22 +16,13 @@ class Mutations:
         self._functions: dict[ast.AST, bool] = {}
 
     def by_statement(self, scope: Scope, statement: Statement) -> bool:
-        changed = [(name,) for name in statement.changed if DATA in callees(scope, (name,))]
         if any(self._is_shared(scope, chain) for chain in statement.stores):
             return True
-        # Such as `random.shuffle(items)`. At the top level it counts with the name itself.
-        if scope.parent and any(self._is_shared(scope, chain) for chain in changed):
-            return True
-        for call in statement.calls:
-            chain = spine(call)
-            found = callees(scope, chain)
-            if any(map(self._by_callee, found)):
+        for chain in statement.changed:
+            if DATA in callees(scope, chain) and self._is_shared(scope, chain):
                 return True
-            is_method = DATA in found and self._is_shared(scope, chain)
-            is_callback = len(chain) == 1 and scope.owner(chain[0]).parent is not None
-            if is_method and not is_callback and statement.is_for_effect(call):
-                return True
-        return any(map(self._by_callee, _class_hooks(scope, statement.node)))
+        called = [each for call in statement.calls for each in callees(scope, spine(call))]
+        return any(map(self._by_callee, [*called, *_class_hooks(scope, statement.node)]))
 
     def _by_callee(self, callee: Callee) -> bool:
         return callee.function is not None and self._by_function(callee.function)

@@ -141,20 +141,20 @@ class Statement:
         return {name for chain in chains for name in chain}
 
     @cached_property
-    def changed(self) -> set[str]:
-        """The names whose objects it appears to change in place."""
+    def changed(self) -> list[Chain]:
+        """The objects that it appears to change in place."""
         chains = list(self.stores)
         for call in self.calls:
             chain = spine(call)
-            if chain and self.is_for_effect(call):
+            if chain and self._is_for_effect(call):
                 chains += [chain] if len(chain) > 1 else []
                 if not _KEEPS_ARGUMENTS.fullmatch(chain[-1]):
                     chains += map(spine, getattr(call, "args", ()))
             keywords = getattr(call, "keywords", ())
             chains += [spine(each.value) for each in keywords if each.arg in _CHANGED_KEYWORDS]
-        return {chain[0] for chain in chains if chain}
+        return list(filter(None, chains))
 
-    def is_for_effect(self, call: ast.expr) -> bool:
+    def _is_for_effect(self, call: ast.expr) -> bool:
         """Whether a call changes its receiver or arguments, by its name or its unused result."""
         unused = isinstance(self.node, ast.Expr) or call in getattr(self.node, "decorator_list", ())
         return unused or any(map(_CHANGING_VERB.match, spine(call)[-1:]))
@@ -222,7 +222,11 @@ class Block:
         """The statements that bind a name or might change its value in place."""
         if isinstance(self.literal(name), str | bytes | int | float | None):
             return self.binders(name)
-        return [each for each in self.statements if name in each.bound or name in each.changed]
+        return [
+            each
+            for each in self.statements
+            if name in each.bound or any(chain[0] == name for chain in each.changed)
+        ]
 
 
 def flatten(body: list[ast.stmt], source: ParsedSource, *, script: bool = False) -> list[Statement]:

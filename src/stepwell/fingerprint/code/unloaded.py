@@ -42,7 +42,11 @@ def read_import(facts: Facts, module: Module, _: object) -> None:
 
 def read_statements(facts: Facts, module: Module, name: str) -> None:
     """The statements that will give a name its value."""
-    statements = module.block.shapers(name) if module.block.binders(name) else []
+    statements = binders = module.block.binders(name)
+    if not all(each.imports for each in binders):
+        statements = module.block.shapers(name)
+    elif binders and not binders[-1].guards:  # changes to an imported object count at its home
+        statements = binders[-1:]
     part = module.part("global", name)
     only = statements[0] if len(statements) == 1 and not statements[0].guards else None
     if name == "__doc__" and module.source:
@@ -55,12 +59,10 @@ def read_statements(facts: Facts, module: Module, name: str) -> None:
         origin = _imported_name(module, only, name)
         if origin not in (name, f"{module.name}.{name}"):
             facts.parts.append((part, digest_of(origin)))
-    elif _is_plain_function(binders := module.block.binders(name)):
+    elif _is_plain_function(binders):
         _link_functions(facts, module, binders[0])
     elif statements:
         is_code = all(isinstance(each.node, Definition) for each in binders)
-        if all(each.imports for each in binders):
-            statements = binders  # what happens to another module's object is counted there
         _count(facts, module.part("code" if is_code else "global", name), module, statements, name)
 
 
