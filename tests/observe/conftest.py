@@ -1,5 +1,4 @@
 import pytest
-
 from observe.bench import Bench, Keeper
 
 

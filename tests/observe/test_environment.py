@@ -67,5 +67,11 @@ def test_declared_absent_and_empty_variables(bench, monkeypatch):
     assert bench.broken(outcome) == {"UNSET"}
 
 
+def test_a_name_of_one_letter_after_a_library_went_through_all(bench, monkeypatch):
+    monkeypatch.setenv("N", "1")
+    body = "subprocess.run('true', env=os.environ); os.environ['N']"
+    assert bench.run(body).variables == {"N"}
+
+
 def test_the_hooks_own_search_path_is_no_change(bench):
     assert not bench.broken(bench.run("os.getenv('PYTHONPATH')"))

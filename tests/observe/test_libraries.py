@@ -17,9 +17,16 @@ ORDINARY = {
         joblib.Parallel(2)(joblib.delayed(numpy.sum)(numpy.ones(10**6)) for _ in range(2))
         joblib.dump(Ridge(), "out.x")
     """,
-    "pandas": "import pandas as pd; pd.read_csv('x.csv').to_parquet('out.x'); pd.read_parquet('out.x')",
+    "pandas": """
+        import pandas as pd
+        pd.read_csv("x.csv").to_parquet("out.x")
+        pd.read_parquet("out.x")
+    """,
     "polars": "import polars as pl; pl.scan_csv('x.csv').collect().write_parquet('out.x')",
-    "pyarrow": "import pyarrow.csv as c, pyarrow.parquet as p; p.write_table(c.read_csv('x.csv'), 'out.x')",
+    "pyarrow": """
+        from pyarrow import csv, parquet
+        parquet.write_table(csv.read_csv("x.csv"), "out.x")
+    """,
     "duckdb": "import duckdb; duckdb.sql(\"COPY (FROM 'x.csv') TO 'out.x'\")",
     "matplotlib": "import matplotlib.pyplot as p; p.plot([1]); p.savefig('out.x', format='svg')",
     "tqdm": "import tqdm; list(tqdm.tqdm(range(9))); Path('out.x').touch()",
@@ -51,6 +58,7 @@ def test_an_ordinary_step_is_reusable(bench, library, monkeypatch, tmp_path):
     for outcome in (bench.run(body, **begin), bench.run(**begin)):
         bench.write(f"unrelated{id(outcome)}.txt")
         assert not bench.broken(outcome)
+        assert {kind for kind, _ in outcome.reads} <= {"file", "path", "program"}
         assert (
             set(outcome.footprint.written) == ({"out.x"} if "out.x" in body else set())
             and not outcome.footprint.made

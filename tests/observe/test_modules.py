@@ -9,7 +9,8 @@ def test_imports_warnings_and_tracebacks_are_no_reads(bench):
     body = """
         import importlib.metadata, inspect, logging, pickle, warnings
         import helpers, package.inner
-        pickle.dumps(helpers.Thing()), importlib.metadata.entry_points(group="none"), inspect.stack()
+        pickle.dumps(helpers.Thing()), inspect.stack()
+        importlib.metadata.version("click")
         warnings.warn("careful")
         try:
             helpers.double(None)
@@ -61,12 +62,17 @@ def test_a_file_that_is_run_counts_whole(bench, body):
         ("import msgspec", "msgspec"),
         ("import importlib; importlib.import_module('msgspec.json')", "msgspec"),
         ("import importlib.util; importlib.util.find_spec('msgspec')", "msgspec"),
+        ("from importlib.metadata import version; version('ruamel.yaml')", "ruamel"),
         ("try: import not_installed\nexcept ImportError: pass", "not_installed"),
     ],
 )
 def test_libraries(bench, body, library):
     observation = bench.run(body).observation
     assert library in observation.libraries and not observation.imported
+
+
+def test_source_that_the_step_asks_for_is_a_read(bench):
+    assert bench.run("import inspect; inspect.getsource(step)").reads == {("file", "steps.py")}
 
 
 def test_items_share_a_process_until_one_leaves_a_trace(bench):

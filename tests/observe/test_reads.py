@@ -19,6 +19,7 @@ READERS = [
     "import shutil; shutil.copy2('data/x.txt', 'copy.txt')",
     "os.link('data/x.txt', 'hard.txt')",
     "os.symlink('data', 'soft'); open('soft/x.txt').read(); os.remove('soft')",
+    "import linecache; linecache.getline('data/x.txt', 1)",
     "os.closerange(3, 1000); open('data/x.txt').read()",
 ]
 
@@ -71,6 +72,7 @@ def test_an_absent_path_counts(bench, body):
         ("os.path.exists('x')", set()),
         ("Path('x').is_file()", set()),
         ("os.path.getsize('x')", {"x"}),
+        ("[entry.stat().st_size for entry in os.scandir()]", {"x"}),
         ("Path('x').exists() and Path('x').stat().st_size", {"x"}),
     ],
 )
@@ -104,6 +106,7 @@ def test_a_listing_counts_by_names(bench, body):
         ("import glob; glob.glob('data/*/*.csv')", "data/sub/b.csv"),
         ("list(Path('data').glob('*.csv'))", "data/b.csv"),
         ("list(Path().glob('data/*.csv'))", "data/b.csv"),
+        ("list(Path('data').glob('*.csv')), list(Path('data').glob('b.txt'))", "data/b.txt"),
         ("list(Path('data').rglob('*.csv'))", "data/sub/b.csv"),
         ("list(Path('data').rglob('b.csv'))", "data/new/b.csv"),
         ("list(Path('data').glob('*.csv')); os.listdir('data/sub')", "data/sub/b.txt"),
@@ -113,6 +116,7 @@ def test_a_glob_counts_by_what_it_matches(bench, body, new):
     bench.write("data/a.csv")
     bench.write("data/sub/a.csv")
     outcome = bench.run(body)
+    bench.write("notes.md")
     if "*/*.csv'" not in body or "**" in body:
         bench.write("data/notes.md")
     assert not bench.broken(outcome)
@@ -176,6 +180,14 @@ def test_a_write_to_a_declared_input_is_seen(bench):
     path = bench.write("x.txt", "one")
     outcome = bench.run("Path('x.txt').write_text('two')", declared=[str(path)])
     assert outcome.footprint.written == ["x.txt"]
+
+
+def test_data_beside_a_librarys_cache_counts(bench, monkeypatch):
+    path = bench.write("../shared/x.txt").resolve()
+    bench.write("../shared/hub/model")
+    monkeypatch.setenv("HF_HOME", str(path.parent))
+    outcome = bench.run("open('../shared/x.txt'), open('../shared/hub/model')")
+    assert outcome.reads == {("file", str(path))}
 
 
 def test_a_pipe_is_uncheckable(bench):
@@ -259,7 +271,15 @@ def test_the_fallback_counts_paths_that_are_mentioned(fallback, mention):
     assert fallback.broken(outcome) == {"data/x.csv"}
 
 
-def test_the_fallback_takes_a_mentioned_file_that_appears_as_written(fallback):
-    body = "import ctypes; ctypes.CDLL(None).creat(b'out.bin', 0o600)"
-    outcome = fallback.run(body, mentioned=["out.bin"])
-    assert outcome.footprint.written == ["out.bin"] and not fallback.broken(outcome)
+@pytest.mark.parametrize("mention", ["out/x.bin", "out"])
+def test_the_fallback_takes_a_mentioned_file_that_appears_as_written(fallback, mention):
+    body = """
+        os.makedirs("out", exist_ok=True)
+        libc = ctypes.CDLL(None)
+        libc.write(libc.creat(b"out/x.bin", 0o600), b"1", 1)
+    """
+    fallback.step(body, "import ctypes")
+    for _ in range(2):
+        outcome = fallback.run(mentioned=[mention], modules=["polars"])
+        assert outcome.footprint.written == ["out/x.bin"] and not fallback.broken(outcome)
+        os.utime(fallback.root / "out/x.bin", (1, 1))

@@ -4,12 +4,13 @@ import os
 import shutil
 import signal
 import subprocess
+import sys
 import tempfile
 from pathlib import Path
 
 import pytest
-
 from observe.bench import Bench, Keeper, wait_until
+
 from stepwell.observe.limits import blind_spots
 from stepwell.observe.supervise import choose_observer
 
@@ -117,6 +118,18 @@ def test_storms_of_signals_change_no_answer(bench, rounds):
     """
     outcome = bench.run(body, "import concurrent.futures, signal")
     assert outcome.value == [rounds] * 3 and ("file", "x") in outcome.reads
+
+
+def test_a_handler_from_before_the_fork_is_kept(tmp_path):
+    script = """if True:
+        import os, pathlib, signal, sys
+        from stepwell.observe.supervise import supervise
+        signal.signal(signal.SIGALRM, lambda *_: os._exit(5))
+        signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+        start = lambda: signal.raise_signal(signal.SIGALRM)
+        sys.exit(supervise(start, observer="python", journal=pathlib.Path("j"), started=id))
+    """
+    assert subprocess.run([sys.executable, "-c", script], cwd=tmp_path).returncode == 5
 
 
 def test_exec_from_a_thread(traced):

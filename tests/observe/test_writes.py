@@ -13,10 +13,12 @@ WRITERS = [
     "os.makedirs('out', exist_ok=True); Path('out/x').unlink(missing_ok=True); save()",
     "os.makedirs('out', exist_ok=True); save('out/x.tmp'); os.replace('out/x.tmp', 'out/x')",
     "os.makedirs('out', exist_ok=True); save(); os.listdir('out'); os.path.getsize('out/x')",
+    "glob.glob('out/*.csv'); os.makedirs('out', exist_ok=True); Path('out/x').touch()",
     "os.makedirs('out', exist_ok=True); glob.glob('out/*.csv'); save()",
     "shutil.rmtree('out', ignore_errors=True); os.mkdir('out'); save()",
     "if os.path.isdir('out'):\n    shutil.rmtree('out')\nos.mkdir('out'); save()",
-    "shutil.rmtree('out', True); d = tempfile.mkdtemp(dir='.'); save(d + '/x'); os.rename(d, 'out')",
+    "shutil.rmtree('out', True); d = tempfile.mkdtemp(dir='.')\n"
+    "save(d + '/x'); os.rename(d, 'out')",
     "os.makedirs('out', exist_ok=True); d = tempfile.mkdtemp(); save(d + '/x')\n"
     "shutil.copy(d + '/x', 'out'); shutil.rmtree(d)",
 ]
@@ -42,6 +44,10 @@ COUNTERS = [
     "first = False\nif not Path('n').exists():\n    first = True\n"
     "else:\n    open('n').read()\nopen('n', 'a').write('x')",
     "os.makedirs('d', exist_ok=True); Path('d', str(len(os.listdir('d')))).touch()",
+    "n = len(list(Path('d').glob('*.csv'))); os.makedirs('d', exist_ok=True)\n"
+    "open(f'd/{n}.csv', 'w')",
+    "n = sum(len(each[2]) for each in os.walk('d'))\n"
+    "os.makedirs('d', exist_ok=True); open(f'd/{n}', 'w')",
     "import sqlite3; c = sqlite3.connect('n'); c.executescript("
     "'CREATE TABLE IF NOT EXISTS t (x); INSERT INTO t VALUES (1)'); c.close()",
 ]

@@ -31,6 +31,8 @@ def is_guard(file: str, line: int) -> bool:
             if isinstance(node.test, ast.UnaryOp) and isinstance(node.test.op, ast.Not):
                 return _only_tidies(node.orelse) and _keeps_to_itself(node, scope)
             return _only_tidies(node.body) and _only_tidies(node.orelse)
+        elif isinstance(node, ast.Assert) and _spans(node, line):
+            return True
         elif isinstance(node, ast.keyword) and node.arg == "header" and _spans(node, line):
             return True  # of a table that is appended to
     return False

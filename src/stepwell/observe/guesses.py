@@ -18,6 +18,13 @@ NETWORK_CLIENTS = frozenset(
     }
 )
 _URL_READERS = frozenset({"deltalake", "duckdb", "pandas", "polars", "pyarrow", "rasterio"})
+# With only these there is no native reader that might roam through a folder.
+_OPEN_IN_PYTHON = frozenset(
+    {
+        *("PIL", "click", "joblib", "matplotlib", "numpy", "pydantic", "requests", "rich"),
+        *("scipy", "sklearn", "tqdm", "yaml"),
+    }
+)
 _MOST_FILES = 10_000
 
 
@@ -26,10 +33,13 @@ def note_guesses(mentioned: Sequence[str], modules: Collection[str], scope: Scop
         recorder.emit(Op.UNCHECKABLE, name, "connection")
     for text in dict.fromkeys(part for each in mentioned for part in _candidates(each)):
         if "://" not in text:
-            # Without a library there is no native reader to roam through a folder.
-            _note_path(text, scope, roams=bool(modules))
+            _note_path(text, scope, roams=not _OPEN_IN_PYTHON.issuperset(modules))
         elif not _URL_READERS.isdisjoint(modules) and (host := _remote(text)):
             recorder.emit(Op.UNCHECKABLE, host, "connection")
+
+
+def resembles_path(text: str) -> bool:
+    return "/" in text.strip("/") or re.search(r"[^.\s]\.[A-Za-z]\w{0,9}$", text) is not None
 
 
 def _candidates(text: str) -> Iterator[str]:
@@ -50,14 +60,13 @@ def _note_path(text: str, scope: Scope, roams: bool) -> None:
     if scope.is_on_the_way(path) or scope.ignores(path):
         return
     state = look(path)
-    resembles_path = "/" in text.strip("/") or re.search(r"[^.\s]\.[A-Za-z]\w{0,9}$", text)
     if state is None and "*" in text:
-        if roams and resembles_path and " " not in text:
+        if roams and resembles_path(text) and " " not in text:
             _note_glob(text, path, scope)
     elif state is not None and state[0] == FOLDER:
         if roams:
             _note_folder(path, scope)
-    elif state is not None or (resembles_path and len(text) < 256):
+    elif state is not None or (len(text) < 256 and (roams or resembles_path(text))):
         recorder.paths.note(Op.MENTION, path)
 
 
@@ -85,6 +94,7 @@ def _note_folder(top: str, scope: Scope) -> None:
         if count > _MOST_FILES:
             recorder.emit(Op.UNCHECKABLE, top, "path")
             return
+        recorder.paths.note(Op.MENTION, folder)
         recorder.emit(Op.MATCH, folder, [])
         recorder.paths.listed(folder)
         for name in files:

@@ -109,7 +109,7 @@ class Histories(dict[str, History]):
         self._arrived: set[str] = set()
         self._probes: Counter[str] = Counter()
         self._asked: dict[str, list[Place]] = {}
-        self._patterns: dict[str, list[list[str]]] = {}
+        self._patterns: dict[str, list[list[str] | None]] = {}
         for moment, (op, path, detail) in enumerate(events):
             if op == Op.TEMPORARY:
                 self.temporary.add(path)
@@ -124,6 +124,11 @@ class Histories(dict[str, History]):
                 listing = Listing(moment, detail, waiting.pop() if waiting else None)
                 self._of(path, (FOLDER, 0, 0, 0, 0)).listings.append(listing)
             else:
+                if op == Op.LOOK and detail is None and self._patterns.get(path):
+                    # It found no folder. If it makes one, the next run will find that.
+                    self._of(path, None).listings.append(
+                        Listing(moment, [], self._patterns[path].pop())
+                    )
                 self._add(moment, op, path, detail)
 
     def _of(self, path: str, state: State) -> History:

@@ -6,7 +6,7 @@ _BOTH = [
     "Environment variables that only a library or a compiled program reads; name them in env=.",
     "A file's times, owner and permissions.",
     "The date, if it is worked out from time.time() or asked for by a library or by native "
-    "code, as in SQL's current_date.",
+    "code, as in SQL's current_date and numpy.datetime64('now').",
     "Connections that come in to a server that the step runs, and standard input.",
     "Files in libraries' caches, such as a model in Hugging Face's; pin its revision.",
 ]
@@ -24,7 +24,7 @@ _OWN = {
         "the step's arguments and constants.",
         "What child processes do, other than Python worker pools; a step that starts one runs "
         "every time, unless it has cache=True.",
-        "Sizes that come from os.scandir's entries.",
+        "Sizes from os.scandir's entries, if one function lists and another asks.",
     ],
 }
 

@@ -17,7 +17,7 @@ _SYSTEM = r"""
       | lsb-release | debian_version | nsswitch\.conf | hosts | host\.conf | resolv\.conf
       | gai\.conf | passwd | group | services | protocols | machine-id | mtab
       | (ssl|pki|crypto-policies|gcrypt|selinux|python[\d.]*|httpd|apache2?|OpenCL)(/.*)?
-      | [a-z]*malloc\.conf | system-fips
+      | \w*malloc\.conf | system-fips
     )
   | /(usr/(local/)?)?(lib|lib64|share)/(
         locale(-langpack)? | zoneinfo | fonts | fontconfig | ssl | ca-certificates | terminfo
@@ -25,7 +25,10 @@ _SYSTEM = r"""
     )(/.*)?
   | /(usr|lib|lib64|opt|nix)/.*\.(so(\.[\d.]+)?|dylib)
   | .*/glibc-hwcaps(/.*)?
-  | /var/cache/(fontconfig|ldconfig)(/.*)? | /usr/X11R6(/.*)? | (/System)?/Library/Fonts(/.*)?
+  | .*\.nb[ci](\.tmp\..*)? | .*\.pyc
+  | /var/cache/(fontconfig|ldconfig)(/.*)? | (/System)?/Library/Fonts(/.*)?
+  | /usr/(X11|X11R6|lib/openoffice/share/fonts)(/.*)? | .*/share/locale/.*\.mo
+  | /(var/)?tmp/polars-\w+(/(spill|file-cache)(/.*)?)?
   | /dev/shm(/(sem\.|torch_|psm_|__KMP_|nccl-|cuda\.).*)?
   | .*/(joblib_memmapping_folder_|torchinductor_|torch-shm-dir-).*
   | .*/(pyvenv\.cfg|pybuilddir\.txt|Modules/Setup(\.local)?|python[\d.]*(\._pth|\.zip))
@@ -39,10 +42,14 @@ _HOME_CACHES = (
     *(".local/share/fonts", ".config/fontconfig", ".config/wandb", ".matplotlib", ".nv"),
     *(".triton", "Library/Fonts"),
 )
-_CACHE_VARIABLES = (
-    *("HF_HOME", "HF_HUB_CACHE", "HF_DATASETS_CACHE", "MPLCONFIGDIR", "NUMBA_CACHE_DIR"),
-    *("TORCH_HOME", "TRITON_CACHE_DIR", "PYTHONPYCACHEPREFIX"),
-)
+# Such a variable may name a folder that holds data too, so only what the library puts there goes.
+_CACHE_VARIABLES = {
+    "HF_HOME": ("hub/", "datasets/", "modules/", "xet/", "assets/", "token/", "stored_tokens/"),
+    "HF_HUB_CACHE": ("models--", "datasets--", "spaces--", ".locks/", "version.txt/"),
+    "MPLCONFIGDIR": ("fontlist-", "tex.cache/"),
+    "TORCH_HOME": ("hub/",),
+    "TRITON_HOME": (".triton/",),
+}
 
 
 @functools.cache
@@ -62,14 +69,19 @@ def ancestors(path: str) -> Iterable[str]:
 
 
 @functools.cache
-def _libraries(home: str, cache: str, named: tuple[str, ...]) -> tuple[str, ...]:
+def _libraries(home: str, cache: str, named: tuple[str | None, ...]) -> tuple[str, ...]:
     """The folders of libraries' caches, and those of a virtual or Conda environment's libraries."""
     environments = {sys.prefix, sys.base_prefix} - {"/usr", "/usr/local"}
     return (
         *(folder + name + "/" for folder in prefixes([cache]) for name in _CACHES),
         *(folder + name + "/" for folder in prefixes([home]) for name in _HOME_CACHES),
         *(folder + name for folder in prefixes(environments) for name in ("lib/", "lib64/")),
-        *prefixes(named),
+        *(
+            folder + name
+            for value, names in zip(named, _CACHE_VARIABLES.values(), strict=True)
+            for folder in prefixes([value] if value else [])
+            for name in names
+        ),
     )
 
 
@@ -94,7 +106,7 @@ class Scope:
     @functools.cached_property
     def _ignored(self) -> tuple[str, ...]:
         home = os.path.expanduser("~")
-        variables = tuple(filter(None, map(os.environ.get, _CACHE_VARIABLES)))
+        variables = tuple(map(os.environ.get, _CACHE_VARIABLES))
         found = _libraries(home, os.environ.get("XDG_CACHE_HOME") or f"{home}/.cache", variables)
         inside = self.root + "/"
         if sys.prefix == self.root:

@@ -10,6 +10,7 @@ from functools import cache
 from stepwell.fingerprint.files import FileDigests
 from stepwell.model.reads import ABSENT, Read, Uncheckable
 from stepwell.observe import states
+from stepwell.observe.guesses import resembles_path
 from stepwell.observe.history import Histories, History, Listing
 from stepwell.observe.hooks.paths import FILE, FOLDER, LINK, SPECIAL, UNREADABLE, look, names_in
 from stepwell.observe.observation import Observation
@@ -27,14 +28,16 @@ class Settlement:
         self.made: set[str] = set()
         self.changed: set[str] = set()
         self._scope, self._files = scope, files
-        self._search_path = [scope.canonical(each) for each in observation.search_path]
+        self._search_path = [
+            scope.canonical(os.path.normpath(each)) for each in observation.search_path
+        ]
         self._histories = histories = Histories(observation.events)
+        for path in [path for path, history in histories.items() if history.mentioned]:
+            self._resolve_mention(path, histories[path])
         self._is_guard = cache(_is_guard)
         self._altered: dict[str, dict[str, int]] = {}  # folder -> name -> when
         self._fleeting = set(histories.temporary)  # nothing at or under these counts
         for path, history in histories.items():
-            if history.mentioned:
-                _resolve_mention(path, history)
             if history.altered_at is not None:
                 folder, name = os.path.split(path)
                 self._altered.setdefault(folder, {})[name] = history.altered_at
@@ -45,6 +48,22 @@ class Settlement:
                 self._settle(path, history)
         self._drop_implied()
 
+    def _resolve_mention(self, path: str, history: History) -> None:
+        """Native code may have read or written it. How it ends up tells which."""
+        now = look(path)
+        if kind_of(now) == FOLDER:
+            before = history.listings[0].names if history.first and history.listings else ()
+            for name in states.visible(path, names_in(path) or (), self._scope).difference(before):
+                child = f"{path}/{name.rstrip('/')}"
+                entry = self._histories.setdefault(child, History(None))
+                self._resolve_mention(child, entry)
+        if history.altered_at is not None or history.read or kind_of(history.first) == FOLDER:
+            return
+        if history.first != now:
+            history.written_natively(path, -1)
+        elif now is not None or resembles_path(self._scope.subject(path)):
+            history.read = True
+
     def _counts(self, path: str) -> bool:
         if path.endswith(SIDECARS) and path.rpartition("-")[0] in self._histories:
             return False
@@ -54,8 +73,13 @@ class Settlement:
 
     def _settle(self, path: str, history: History) -> None:
         if history.listings and path not in self._fleeting:
-            for listing in history.listings:
-                self._settle_listing(path, history, listing)
+            present = names_in(path)
+            if present is not None:
+                now = states.visible(path, present, self._scope)
+                for listing in history.listings:
+                    self._settle_listing(path, listing, now)
+            elif history.first and any(each.patterns != [] for each in history.listings):
+                self.changed.add(path)
         if history.altered_at is not None and not self._is_untouched(path, history):
             self._settle_output(path, history)
         elif history.wanted_folder and kind_of(history.first) == FOLDER:
@@ -90,7 +114,7 @@ class Settlement:
             self.reads.add(Read("link", path, states.link_state(path, self._scope)))
             if history.unfollowed[0] == LINK and history.unfollowed != look(path, follow=False):
                 self.changed.add(path)
-        if kind == UNREADABLE or (history.read and kind == SPECIAL):
+        if history.read and kind in (UNREADABLE, SPECIAL):
             self.uncheckable.add(Uncheckable("path", path))
         elif history.read and kind == FILE:
             self._settle_content("file", path, states.content_state(path, self._files), path)
@@ -119,12 +143,13 @@ class Settlement:
         ):
             return False
         found = states.find_program(name, self._search_path)
-        if history.first is not None and path != found:
+        missing = kind_of(history.first) in (ABSENT, UNREADABLE)
+        if path != found and not (missing and folder in self._search_path):
             if not beside_python or kind_of(history.first) == FOLDER:
                 return False
             if os.path.realpath(path) == os.path.realpath(sys.executable):
                 return True  # the key has its version
-            found, name = path, f"{states.BESIDE_PYTHON}{name}"
+            found, name = None if missing else path, states.BESIDE_PYTHON + name
         state = states.program_state(found, self._files)
         if found == path and history.read:
             self._settle_content("program", name, state, path)
@@ -159,7 +184,7 @@ class Settlement:
         own_link = not history.first or history.first[0] == LINK or history.removed is not None
         kind = kind_of(look(path, follow=not own_link))
         if kind == FILE:
-            self.written.add(path)
+            self.written.add(os.path.realpath(path) if os.path.islink(path) else path)
         elif kind in (FOLDER, LINK):
             self.made.add(path)
         if kind == FOLDER and history.arrived:
@@ -182,15 +207,9 @@ class Settlement:
             elif kind_of(history.first) != LINK:
                 self.reads.add(Read("path", path, kind_of(history.first)))
 
-    def _settle_listing(self, folder: str, history: History, listing: Listing) -> None:
-        present = names_in(folder)
-        if present is None:
-            if listing.patterns != [] or history.removed is None:
-                self.changed.add(folder)
-            return
+    def _settle_listing(self, folder: str, listing: Listing, now: set[str]) -> None:
         altered = self._altered.get(folder, {})
         seen = states.visible(folder, listing.names, self._scope)
-        now = states.visible(folder, present, self._scope)
         # What it wrote before it listed, it would list in any run. So too if it heeded no name.
         own = {
             spelling
@@ -226,13 +245,3 @@ def _is_guard(file: str, line: int) -> bool:
     from stepwell.observe.guards import is_guard
 
     return is_guard(file, line)
-
-
-def _resolve_mention(path: str, history: History) -> None:
-    """Native code may have read or written it. How it ends up tells which."""
-    if history.altered_at is not None or history.read:
-        return
-    if history.first == look(path):
-        history.read = True
-    else:
-        history.written_natively(path, 0)

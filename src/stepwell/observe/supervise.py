@@ -20,6 +20,7 @@ Observer = Literal["kernel", "python"]
 
 _LINUX = sys.platform == "linux"
 _GRACE_SECONDS = 2.0
+_PATIENCE_SECONDS = 10.0
 _TICK_SECONDS = 0.1
 _SIGNALS = (signal.SIGTERM, signal.SIGALRM)
 _WAIT_ALL = 0x40000000 if _LINUX else 0  # threads too
@@ -92,15 +93,19 @@ def supervise(
         tree = _Tree(tracer)
         # Until the child has handlers of its own, and the tree a root, signals have to wait.
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, _SIGNALS)
-        handlers = [signal.signal(number, tree.signalled) for number in _SIGNALS]
-        for number, handler in zip(_SIGNALS, handlers, strict=True):
-            stack.callback(signal.signal, number, handler or signal.SIG_DFL)
+        wanted = dict.fromkeys(_SIGNALS, tree.signalled) | {signal.SIGCHLD: signal.SIG_DFL}
+        handlers = {
+            number: signal.signal(number, new) or signal.SIG_DFL for number, new in wanted.items()
+        }
+        for number, handler in handlers.items():
+            stack.callback(signal.signal, number, handler)
         stack.callback(signal.pthread_sigmask, signal.SIG_SETMASK, mask)
         stack.callback(signal.setitimer, signal.ITIMER_REAL, 0)
 
         def child() -> NoReturn:
-            for number in _SIGNALS:
-                signal.signal(number, signal.SIG_DFL)
+            for number, handler in handlers.items():
+                ignored_term = (number, handler) == (signal.SIGTERM, signal.SIG_IGN)
+                signal.signal(number, signal.SIG_DFL if ignored_term else handler)
             signal.pthread_sigmask(signal.SIG_UNBLOCK, _SIGNALS)
             start()
 
@@ -161,6 +166,7 @@ class _Tree:
     def __init__(self, tracer: "Tracer | None") -> None:
         self.pid = 0
         self._tracer = tracer
+        self._sweeping = False
         self._deadline: float | None = None
 
     def wait(self) -> int:
@@ -173,6 +179,7 @@ class _Tree:
             if _LINUX:
                 os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT | _WAIT_ALL)
                 self._end()
+                self._sweeping = True
                 self._serve(until=None)
         return code
 
@@ -194,6 +201,9 @@ class _Tree:
             self._end()
         elif self._deadline is not None and time.monotonic() > self._deadline:
             self._send(signal.SIGKILL)  # on each tick, for those that were born meanwhile
+            if self._sweeping and time.monotonic() > self._deadline + _PATIENCE_SECONDS:
+                self._sweeping = False
+                raise ChildProcessError("what is left is another user's, or stuck in the kernel")
 
     def _end(self) -> None:
         if self._deadline is None and self.pid:

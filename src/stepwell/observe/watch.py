@@ -19,7 +19,6 @@ from stepwell.observe.hooks.patches import Patches
 from stepwell.observe.hooks.recorder import recorder
 from stepwell.observe.inherited import note_inherited, reopen_inherited
 from stepwell.observe.observation import Observation
-from stepwell.observe.pools import KeptPool
 from stepwell.observe.scope import Scope
 from stepwell.observe.sieve import Sieve
 from stepwell.observe.supervise import Observer
@@ -58,7 +57,6 @@ class Watch:
         self._libraries: set[str] = set()
         self._imported: set[str] = set()
         self._events = 0
-        self._pool = KeptPool()
 
     def begin(
         self,
@@ -104,9 +102,6 @@ class Watch:
             sieve.uncheckable.update(Uncheckable("connection", name) for name in clients)
         names = sieve.env.union(self._declared_env)
         before = self._original_environment() if names or sieve.events else {}
-        shareable = self._left_no_trace()
-        if not shareable:
-            self._pool.close_if_new()
         return Observation(
             events=sieve.events,
             env={name: value_of(name, before) for name in sorted(names)},
@@ -115,7 +110,7 @@ class Watch:
             libraries=sorted(self._libraries),
             imported=sorted(self._imported),
             watched_seconds=sieve.seconds + sieve.count * _SECONDS_PER_EVENT,
-            shareable=shareable,
+            shareable=self._left_no_trace(),
         )
 
     def muted(self) -> AbstractContextManager[None]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import sys
+import warnings
 from importlib.machinery import SourceFileLoader
 from typing import Any
 
@@ -23,6 +24,9 @@ def start() -> None:
     recorder.code_is_tracked = is_worker and tracked == "tracked"
     if not recorder.code_is_tracked:
         os.environ[VARIABLE] = "\n".join([observer, "untracked", journal, prefix])
+    if is_worker and "resource_tracker" in sys.orig_argv[-1]:
+        # Ending a pool with its task is no leak: this process is there to clean up after it.
+        warnings.filterwarnings("ignore", "resource_tracker: There appear")
     sink = Journal(journal).add
     if sys.prefix != prefix:
         # Another environment's libraries: their versions are in the names of their folders.
@@ -46,4 +50,4 @@ def _distrust_bytecode() -> None:
             return self.source_to_code(self.get_data(path), path)
         return usual(self, fullname)
 
-    SourceFileLoader.get_code = get_code  # type: ignore[method-assign]
+    SourceFileLoader.get_code = get_code  # type: ignore[method-assign,assignment]

@@ -28,10 +28,11 @@ class _Reads:
         self.iterated: dict[Any, Any] = {}
 
     def get(self, key: Any) -> None:
-        # A copy fetches each value with the very key that iteration gave it.
-        if self.iterated.get(key) is key:
-            return
         name = os.fsdecode(key)
+        # A copy fetches each value with the very key that iteration gave it. Only strings of
+        # one character are the same object by chance.
+        if self.iterated.get(key) is key and (len(name) > 1 or name == "_"):
+            return
         if name in self.assigned or name in self.noted:
             return
         if recorder.libraries_count:

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import os
 import sys
-from collections.abc import Callable
 from typing import Any
 
 from .journal import Op
 from .patches import Patches
+from .paths import FILE, look
 from .places import is_noise
-from .recorder import absolute, caller, module_of, outside, recorder
+from .recorder import Handlers, absolute, caller, module_of, outside, recorder
 
 _PATH_MODULES = frozenset({"genericpath", "posixpath", "pathlib", "os", "glob"})
 _TESTS = frozenset(
@@ -19,31 +19,22 @@ _TESTS = frozenset(
 _WALKS = frozenset({"realpath", "_joinrealpath", "resolve", "samefile", "ismount", "makedirs"})
 _QUESTIONS = _TESTS | {"stat", "lstat", "getsize", "getmtime"}
 
-_patterns: dict[str, set[str]] = {}  # of the globs so far, by the folder where they start
-
 
 def install(patches: Patches) -> None:
     patches.precede(os, "stat", _stat)
     patches.precede(os, "lstat", _lstat)
     patches.precede(os, "access", _access)
 
-    def silence(name: str, *functions: str) -> None:
-        def patch(module: Any) -> None:
-            for function in functions:
-                *holder, attribute = function.split(".")
-                patches.silence(getattr(module, holder[0]) if holder else module, attribute)
-
-        patches.once_imported(name, patch)
-
-    # A warning or a logged traceback quotes source, and a look-up of metadata lists sys.path.
-    silence("linecache", "updatecache", "checkcache")
-    silence("inspect", "getsourcefile", "getmodule")
-    silence("importlib.metadata", "FastPath.search")
-
 
 def install_untraced(patches: Patches) -> None:
     patches.precede(os, "readlink", _readlink)
     patches.precede(os, "open", _os_open)
+
+    def rebind(glob: Any) -> None:  # in Python 3.13.0 it holds on to the original
+        if hasattr(getattr(glob, "_StringGlobber", None), "lstat"):
+            patches.replace(glob._StringGlobber, "lstat", staticmethod(os.lstat))
+
+    patches.once_imported("glob", rebind)
 
 
 def _stat(path: Any, *, dir_fd: int | None = None, follow_symlinks: bool = True) -> None:
@@ -72,7 +63,7 @@ def _looked(path: str, op: str) -> None:
         frame = outside(frame.f_back)
     if op != Op.LOOK and not (_TESTS.isdisjoint(through) and _WALKS.isdisjoint(through)):
         recorder.emit(Op.PROBE, path)
-    if frame and _QUESTIONS.issuperset(through) and recorder.is_project(frame.f_code.co_filename):
+    if frame and _QUESTIONS.issuperset(through) and recorder.runs_project(frame):
         recorder.emit(Op.ASK, path, (frame.f_code.co_filename, frame.f_lineno))
     if not recorder.traced:
         recorder.paths.note(op, path, follow=op != Op.LSTAT)
@@ -88,50 +79,13 @@ def _open(path: Any, mode: str | None, flags: int) -> None:
         recorder.paths.opened(absolute(path), flags)
 
 
-def _list(path: Any) -> None:
-    folder = absolute(path)
-    if is_noise(folder):
-        return
-    patterns = _purpose(folder)
-    if patterns is not None:
-        recorder.emit(Op.MATCH, folder, patterns)
-    if not recorder.traced:
-        recorder.paths.listed(folder)
-
-
-def _purpose(folder: str) -> list[str] | None:
-    """The patterns that a listing is made for: none at all, if it is to delete the folder."""
-    frame = caller()
-    while frame is not None:
-        module, function = module_of(frame).partition(".")[0], frame.f_code.co_name
-        if module == "shutil" and function.startswith("_rmtree"):
-            return []
-        if module not in ("glob", "pathlib") or function == "iterdir":
-            return None
-        if function.startswith(("_select", "select_", "_iterate_dir", "_iterdir")):
-            inside = folder + "/"
-            found = [each for base, each in list(_patterns.items()) if inside.startswith(base)]
-            return sorted(set().union(*found)) or None
-        frame = frame.f_back
-    return None
-
-
-def _glob(pattern: Any, recursive: bool, root: Any, dir_fd: int | None) -> None:
-    parts = os.fsdecode(pattern).split("/")
-    fixed = next((n for n, part in enumerate(parts) if not {*"*?["}.isdisjoint(part)), None)
-    if fixed is not None:
-        base = os.path.join(os.fsdecode(root or "."), "/".join([*parts[:fixed], ""]))
-        rest = [part if recursive or part != "**" else "*" for part in parts[fixed:]]
-        _expect(absolute(base, dir_fd), rest)
-
-
-def _expect(base: str, parts: list[str]) -> None:
-    if ".." in parts:
-        base, parts = "/", ["*"]
-    parts = [part for part in parts if part] or ["*"]
-    if parts[-1] == "**":
-        parts.append("*")
-    _patterns.setdefault(base.rstrip("/") + "/", set()).update(parts)
+def _touch(path: Any, times: object, ns: object, dir_fd: int) -> None:
+    """`Path.touch` doesn't open a marker file that is already there."""
+    name = absolute(path, dir_fd)
+    with recorder:
+        state = look(name)
+        if state and state[:2] == (FILE, 0):
+            recorder.paths.note(Op.CREATE, name)
 
 
 def _temporary(path: Any) -> None:
@@ -162,14 +116,8 @@ def _remove(path: Any, dir_fd: int) -> None:
     recorder.paths.removed(absolute(path, dir_fd))
 
 
-Handlers = dict[str, Callable[..., object]]
-
 AUDITS: Handlers = {
-    "os.listdir": _list,
-    "os.scandir": _list,
-    "glob.glob/2": _glob,
-    "pathlib.Path.glob": lambda base, glob: _expect(absolute(base), str(glob).split("/")),
-    "pathlib.Path.rglob": lambda base, glob: _expect(absolute(base), f"**/{glob}".split("/")),
+    "os.utime": _touch,
     "tempfile.mkstemp": _temporary,
     "tempfile.mkdtemp": _temporary,
 }

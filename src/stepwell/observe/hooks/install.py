@@ -5,11 +5,11 @@ from __future__ import annotations
 import sys
 from typing import Any
 
-from . import clock, environment, files, modules, processes
+from . import clock, environment, files, introspection, listings, modules, processes
 from .patches import Patches
-from .recorder import recorder
+from .recorder import Handlers, recorder
 
-_handlers: files.Handlers = {}
+_handlers: Handlers = {}
 _audited = False
 
 
@@ -17,12 +17,13 @@ def install() -> Patches:
     """Put in the hooks that both observers need."""
     global _audited
     _handlers.clear()
-    _handlers.update(files.AUDITS | modules.AUDITS | processes.AUDITS, exec=modules.executing)
+    _handlers.update(files.AUDITS | listings.AUDITS | modules.AUDITS | processes.AUDITS)
+    _handlers["exec"] = modules.executing
     if not _audited:  # an audit hook can't be removed
         _audited = True
         sys.addaudithook(_audit)
     patches = Patches()
-    for part in (modules, files, environment, clock):
+    for part in (modules, files, introspection, environment, clock):
         part.install(patches)
     patches.rebind()
     return patches

@@ -10,12 +10,10 @@ from opcode import opmap
 from types import CodeType, FrameType, ModuleType
 from typing import Any
 
-from .files import Handlers
 from .journal import Op
 from .patches import Patches
-from .paths import tidy
 from .places import STEPWELL, is_noise
-from .recorder import absolute, caller, module_of, recorder
+from .recorder import Handlers, absolute, caller, module_of, recorder
 
 _bootstrap: Any = sys.modules["_frozen_importlib"]
 _IMPORT_STATEMENT = opmap["IMPORT_NAME"]
@@ -41,17 +39,16 @@ def install(patches: Patches) -> None:
         try:
             return plain_import(name, globals, locals, fromlist, level)
         finally:
-            if name not in _libraries and recorder.listening():
-                recorder.run(_imported, sys._getframe().f_back, name, globals, fromlist, level)
+            package = (globals or {}).get("__package__") if level else name
+            if str(package).partition(".")[0] not in _libraries and recorder.listening():
+                recorder.run(_imported, sys._getframe().f_back, name, package, fromlist, level)
 
     def _gcd_import(name: str, package: str | None = None, level: int = 0) -> Any:
         try:
             return import_by_name(name, package, level)
         finally:
             if recorder.listening():
-                recorder.run(
-                    _named, _bootstrap._resolve_name(name, package, level) if level else name
-                )
+                recorder.run(lambda: _named(_resolve(name, package, level)))
 
     def _find_spec(name: str, path: Any, target: Any = None) -> Any:
         if not recorder.listening():
@@ -108,6 +105,13 @@ def done_loading() -> None:
         recorder.unmute()
 
 
+def _resolve(name: str, package: str | None, level: int) -> str:
+    if not level:
+        return name
+    parts = (package or "").split(".")
+    return ".".join([*parts[: len(parts) - level + 1], name]).strip(".")
+
+
 def _is_project(spec: Any) -> bool:
     places = [spec.origin] if spec.origin else list(spec.submodule_search_locations or ())
     return any("/" in place and recorder.is_project(place) for place in places)
@@ -116,7 +120,7 @@ def _is_project(spec: Any) -> bool:
 def _note(name: str, spec: Any = None) -> bool:
     """Note a library's module, or one that is missing. Say whether it may be the project's."""
     top = name.partition(".")[0]
-    if top in _libraries:
+    if top in _libraries or not top:
         return False
     module = sys.modules.get(top)
     if module is not None:
@@ -136,7 +140,7 @@ def _note(name: str, spec: Any = None) -> bool:
 def _named(name: str, spec: Any = None) -> None:
     if _note(name, spec) and recorder.code_is_tracked and not _asked_by_courier():
         present = spec is not None or name.partition(".")[0] in sys.modules
-        if present or _first_frame(lambda frame: recorder.is_project(frame.f_code.co_filename)):
+        if present or _first_frame(recorder.runs_project):
             recorder.emit(Op.IMPORT, name)
 
 
@@ -159,17 +163,14 @@ def _asked_by_courier() -> bool:
     return _first_frame(is_courier)
 
 
-def _imported(frame: FrameType | None, name: str, scope: Any, fromlist: Any, level: int) -> None:
+def _imported(frame: FrameType | None, name: str, package: Any, fromlist: Any, level: int) -> None:
     if frame is None or module_of(frame).startswith("stepwell."):
         return
     file = frame.f_code.co_filename
     is_statement = frame.f_code.co_code[frame.f_lasti] == _IMPORT_STATEMENT
-    by_project = recorder.is_project(file)
-    analysed = is_statement and by_project and file not in _loose and file != "<string>"
-    if level:
-        if analysed or not by_project or not (scope or {}).get("__package__"):
-            return
-        name = _bootstrap._resolve_name(name, scope["__package__"], level)
+    analysed = is_statement and file not in _loose and file != "<string>"
+    analysed = analysed and recorder.is_project(file)
+    name = _resolve(name, package, level)
     # Pickling imports the module of each class to check its name, and runs none of its code.
     pickling = name in sys.modules and (fromlist == [] or module_of(frame) == "pickle")
     if analysed or pickling:
@@ -228,7 +229,7 @@ def _reruns_main() -> bool:
 
 def _read_whole(file: str) -> None:
     with recorder:
-        recorder.paths.note(Op.READ, tidy(os.path.join(os.getcwd(), file)))
+        recorder.paths.note(Op.READ, absolute(file))
 
 
 AUDITS: Handlers = {"pickle.find_class": lambda module, _: _named(module)}

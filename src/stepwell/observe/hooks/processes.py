@@ -8,11 +8,10 @@ from types import ModuleType
 from typing import Any
 
 from . import environment
-from .files import Handlers
 from .journal import Op
 from .patches import Patches
 from .places import STARTUP, VARIABLE, is_python
-from .recorder import absolute, recorder
+from .recorder import Handlers, absolute, caller, module_of, recorder
 
 # Libraries start these to learn about the machine.
 _MACHINE_QUERIES = frozenset(
@@ -72,11 +71,16 @@ def _popen(program: Any, args: Any, cwd: object, env: Any) -> None:
     _start(words[0] if words and program == "/bin/sh" else program, env)
 
 
+def _spawn(program: Any, args: Any, env: Any) -> None:
+    if module_of(caller()) != "subprocess":  # which has been noted already
+        _start(program, env)
+
+
 AUDITS: Handlers = {
     "subprocess.Popen": _popen,
     "os.system": lambda line: _start(next(iter(line.split()), "sh")),
     "os.exec": lambda program, _, env: _start(program, env),
-    "os.posix_spawn": lambda program, _, env: _start(program, env),
+    "os.posix_spawn": _spawn,
     "os.fork": lambda: recorder.emit(Op.FORK, ""),
     "os.forkpty": lambda: recorder.emit(Op.FORK, ""),
 }

@@ -14,6 +14,8 @@ from .journal import MUTE, UNMUTE
 from .paths import Emit, PathEvents, path_of, tidy
 from .places import is_users_code
 
+Handlers = dict[str, Callable[..., object]]  # by audit event
+
 
 class _Thread(_local):
     muted = 0  # Stepwell or the import system is at work
@@ -67,11 +69,17 @@ class Recorder:
     def __exit__(self, *_: object) -> None:
         self.unmute()
 
+    def runs_project(self, frame: FrameType) -> bool:
+        file = frame.f_code.co_filename
+        if file.startswith("<") and not file.startswith("<frozen "):
+            file = frame.f_globals.get("__file__") or file  # generated, as for a dataclass
+        return self.is_project(file)
+
     def asker(self, go_betweens: frozenset[str] = frozenset()) -> FrameType | None:
         """The project code that made this call, directly or through the given packages."""
         frame: FrameType | None = caller()
         while frame is not None:
-            if self.is_project(frame.f_code.co_filename):
+            if self.runs_project(frame):
                 return frame
             module = module_of(frame)
             if module not in go_betweens and module.partition(".")[0] not in go_betweens:

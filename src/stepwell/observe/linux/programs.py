@@ -7,13 +7,14 @@ from collections.abc import Iterator
 from stepwell.observe.hooks.journal import WHOLE, Event, Op
 from stepwell.observe.hooks.places import STARTUP, VARIABLE, is_python
 
-_SHELLS = frozenset({"ash", "bash", "busybox", "dash", "ksh", "sh", "zsh"})
+SHELLS = frozenset({"ash", "bash", "busybox", "dash", "ksh", "sh", "zsh"})
 _INTERPRETERS = r"[gmn]?awk|R|Rscript|perl[\d.]*|ruby[\d.]*|node(js)?|julia|jq"
 _SCRIPTS = (".awk", ".jl", ".js", ".mjs", ".pl", ".py", ".r", ".rb")
 # What these do happens in a daemon, or in another view of the file system.
 _CONTAINER_CLIENTS = frozenset(
     {"apptainer", "bwrap", "docker", "enroot", "nerdctl", "podman", "singularity"}
 )
+_TOO_OLD = r"\D+(2.*|3\.\d\D*)"  # a Python that can't load the hooks
 _LONGEST_SCRIPT = 1 << 20
 
 _SHELL_VARIABLE = r"\$(?:\{[#!]?|\(\(\s*)?([A-Za-z_]\w*)"
@@ -26,10 +27,14 @@ class Program:
     """The program that a process has just become."""
 
     def __init__(self, pid: int) -> None:
-        self.name = os.path.basename(os.readlink(f"/proc/{pid}/exe"))
+        self.name = name_of(pid)
         self.words = _strings(f"/proc/{pid}/cmdline")
-        self.is_shell = self.name in _SHELLS
-        self.loads_hooks = is_python(self.name) and _loads_hooks(pid, self.words)
+        self.is_shell = self.name in SHELLS
+        self.loads_hooks = (
+            is_python(self.name)
+            and not re.fullmatch(_TOO_OLD, self.name)
+            and _loads_hooks(pid, self.words)
+        )
         self.is_bare_python = is_python(self.name) and not self.loads_hooks
         self._interprets = self.is_bare_python or bool(re.fullmatch(_INTERPRETERS, self.name))
 
@@ -59,6 +64,10 @@ class Program:
             yield Op.ENV, name, None
         if not self.is_shell:
             yield from ((Op.UNCHECKABLE, call, "clock") for call in set(re.findall(_DATE, script)))
+
+
+def name_of(pid: int) -> str:
+    return os.readlink(f"/proc/{pid}/exe").rpartition("/")[2]
 
 
 def _strings(path: str) -> list[str]:

@@ -10,7 +10,7 @@ from stepwell.observe.hooks.journal import MUTE, UNMUTE, Event, Journal, Op
 from stepwell.observe.hooks.paths import FILE, FOLDER, PathEvents, tidy
 from stepwell.observe.hooks.places import is_noise
 from stepwell.observe.linux import kernel, sockets, syscalls
-from stepwell.observe.linux.programs import Program
+from stepwell.observe.linux.programs import SHELLS, Program, name_of
 
 _ENCODING = sys.getfilesystemencoding()
 _CWD = -100 & 0xFFFFFFFF
@@ -89,13 +89,15 @@ class Tracer:
         program = self._programs[self._tid] = Program(self._tid)
         if program.loads_hooks:
             self._muted.add(self._tid)
+        if program.words and program.words[0].startswith("/"):  # such as a script's interpreter
+            self._paths.note(Op.EXECUTE, tidy(program.words[0]))
         self._add(program.started())
 
     def _program(self) -> Program | None:
         """None for threads, and for processes that have only forked, unless from a shell."""
         if self._tid not in self._programs:
-            program = Program(self._tid)
-            self._programs[self._tid] = program if program.is_shell else None
+            is_shell = name_of(self._tid) in SHELLS
+            self._programs[self._tid] = Program(self._tid) if is_shell else None
         return self._programs[self._tid]
 
     def _add(self, events: Iterable[Event]) -> None:
