@@ -1,1 +1,54 @@
 """Stepwell: a step is reused exactly when nothing it read has changed."""
+
+from typing import TYPE_CHECKING
+
+from stepwell.authoring.command import command
+from stepwell.authoring.context import Context, context, log_metric
+from stepwell.authoring.control import Skip
+from stepwell.authoring.data import Dir, File
+from stepwell.authoring.listing import files
+from stepwell.authoring.mapping import Mapped
+from stepwell.authoring.pipeline import Pipeline, on_exit, pipeline
+from stepwell.authoring.step import Step, step
+from stepwell.model import entropy as _entropy  # noqa: F401 (it must load before the project does)
+from stepwell.model.errors import StepwellError, StorageError, UsageError
+from stepwell.model.version import __version__
+
+if TYPE_CHECKING:
+    from stepwell.engine.api import get_run, run
+    from stepwell.engine.runs import Run, StepRun
+else:
+
+    def __getattr__(name: str) -> object:
+        """The engine is loaded on first use, so that importing a pipeline stays quick."""
+        if name in ("run", "get_run", "Run", "StepRun"):
+            from stepwell.engine import api
+
+            return getattr(api, name)
+        raise AttributeError(f"module 'stepwell' has no attribute {name!r}")
+
+
+__all__ = [
+    "Context",
+    "Dir",
+    "File",
+    "Mapped",
+    "Pipeline",
+    "Run",
+    "Skip",
+    "Step",
+    "StepRun",
+    "StepwellError",
+    "StorageError",
+    "UsageError",
+    "__version__",
+    "command",
+    "context",
+    "files",
+    "get_run",
+    "log_metric",
+    "on_exit",
+    "pipeline",
+    "run",
+    "step",
+]

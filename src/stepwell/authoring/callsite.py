@@ -12,7 +12,7 @@ _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
 
 def is_ours(filename: str) -> bool:
-    return filename.startswith(_PACKAGE) or filename.startswith("<frozen ")
+    return filename.startswith((_PACKAGE, "<frozen "))
 
 
 def call_site() -> str:

@@ -31,6 +31,10 @@ def identity_variables(facts: Mapping[str, str], labels: Mapping[str, str]) -> d
     return variables | {label_variable(label): value for label, value in labels.items()}
 
 
+def is_identity_variable(name: str) -> bool:
+    return name.startswith("STEPWELL_LABEL_") or name in {f"STEPWELL_{f.upper()}" for f in _FACTS}
+
+
 def _environment(scope: TaskScope) -> dict[str, str]:
     return {
         **os.environ,

@@ -4,7 +4,7 @@ import functools
 import inspect
 import sys
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 from weakref import WeakSet
 
 from stepwell.authoring.annotations import evaluated
@@ -32,7 +32,7 @@ class Definition:
                 f"{function!r} isn't a function",
                 'Options are given by name: @sw.step(name="train").',
             )
-        functools.update_wrapper(self, function, updated=())
+        functools.update_wrapper(cast(Any, self), function, updated=())
         inner = function.func if isinstance(function, functools.partial) else function
         name = options.name or getattr(inner, "__name__", type(inner).__name__).strip("<>")
         self._options = options._replace(name=name)

@@ -114,7 +114,19 @@ def _refuse(use: str, *methods: str, hint: str = "") -> None:
         setattr(Reference, f"__{method}__", refuse)
 
 
-_OPERATORS = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "matmul", "and", "or", "xor")
+_OPERATORS = (
+    "add",
+    "sub",
+    "mul",
+    "truediv",
+    "floordiv",
+    "mod",
+    "pow",
+    "matmul",
+    "and",
+    "or",
+    "xor",
+)
 _refuse("arithmetic", *_OPERATORS, *(f"r{name}" for name in _OPERATORS), "neg", "abs", "round")
 _refuse(
     "a comparison",

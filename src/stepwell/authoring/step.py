@@ -75,15 +75,7 @@ class Step(Definition, Generic[P, R]):
             waits = list(self._after)
         else:
             waits = list(after) if isinstance(after, list | tuple) else [after]
-        copy: Step[P, R] = Step(self.__wrapped__, changed, waits)
-        copy._original = self.original()
-        return copy
-
-    _original: "Step[P, R] | None" = None
-
-    def original(self) -> "Step[P, R]":
-        """The step that this one is a copy of, under whose name the function can be found."""
-        return self._original or self
+        return Step(self.__wrapped__, changed, waits)
 
     def map(self, items: Iterable[Any], /, **fixed: Any) -> Mapped[R]:
         """One task for each item, which is passed as the first argument."""

@@ -84,7 +84,7 @@ def compile_template(template: str) -> Script:
         if name := token["name"]:
             if quoting.inside == "<<'":
                 raise mistake(
-                    f"{{{name}}} stands in a quoted here-document, where the shell fills in nothing",
+                    f"{{{name}}} is in a quoted here-document, where the shell fills in nothing",
                     "Pass it to the program as an argument, before the <<.",
                 )
             variable = placeholders.setdefault(name, f"_stepwell_{len(placeholders) + 1}")

@@ -1,13 +1,14 @@
 """Where step calls go while a pipeline's body is traced."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Protocol
 
 from stepwell.model.options import Options
 
 if TYPE_CHECKING:
+    from stepwell.authoring.definitions import Definition
     from stepwell.model.graph import NodeKind
 
 
@@ -17,7 +18,7 @@ class Trace(Protocol):
     def add(
         self,
         kind: "NodeKind",
-        function: Callable[..., Any],
+        definition: "Definition",
         options: Options,
         arguments: Mapping[str, object],
         after: Sequence[object] = (),

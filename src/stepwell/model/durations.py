@@ -2,7 +2,7 @@
 
 import math
 import re
-from datetime import timedelta
+from datetime import UTC, datetime, timedelta
 
 from stepwell.model.errors import UsageError
 
@@ -42,6 +42,10 @@ def to_seconds(duration: object, option: str) -> float:
             'Write it like "90s", "1h30m", "7d" or "P30D", or give a timedelta.',
         )
     return seconds
+
+
+def iso_time(seconds: float) -> str:
+    return datetime.fromtimestamp(seconds, UTC).isoformat(timespec="milliseconds")
 
 
 def format_seconds(seconds: float) -> str:

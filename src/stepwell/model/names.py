@@ -25,6 +25,9 @@ class StepIds:
         self._taken: set[str] = set()
         self._calls: dict[str, int] = {}
 
+    def reserve(self, ids: Iterable[str]) -> None:
+        self._taken.update(each.casefold() for each in ids)
+
     def next(self, name: str) -> str:
         base = folder_name(name)
         while True:

@@ -74,6 +74,7 @@ class Failure(Struct, omit_defaults=True):
     message: str
     traceback: str = ""
     hint: str = ""
+    log_tail: str = ""
 
 
 class FailedItem(Struct):
@@ -94,6 +95,7 @@ class StepRecord(Struct, omit_defaults=True):
     reasons: list[Reason] = []
     metrics: dict[str, list[MetricPoint]] = {}  # by item index; "" for a plain step
     items: dict[str, int] | None = None
+    total: int = 0
     failed_items: list[FailedItem] = []
     value: Value | None = None
     files: list[StoredFile] = []
@@ -126,3 +128,4 @@ class RunRecord(Struct, omit_defaults=True):
     finished: float | None = None
     counts: dict[str, int] = {}
     result: Value | None = None
+    failure: Failure | None = None  # of the run itself, outside any step

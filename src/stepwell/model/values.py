@@ -17,6 +17,7 @@ HELD = "held"  # can't be serialised, so tasks inherit it by forking
 REFERENCE = "reference"  # another node's result, until the run reaches it
 SOURCE_FILE = "source-file"  # a location, until the run reaches it
 SOURCE_DIR = "source-dir"
+ARGUMENT = "argument"  # a file or folder that a task hands on, by its place among the arguments
 
 # ("item", key), ("field", name), or ("view", "pairs" | "failed") on a map.
 Selector = tuple[str, int | str | list[int | None]]
@@ -36,6 +37,7 @@ class Value(Struct, omit_defaults=True):
     shown: str = ""  # JSON for reports, where the value isn't JSON itself
     definitions: list[tuple[str, str]] = []  # project classes and functions in it, parts included
     modules: list[str] = []  # libraries whose types are in it, parts included
+    texts: list[str] = []  # the paths in it, for the observer that can't see native reads
     unhashable: str = ""  # why it has no true digest
     name: str = ""
     location: str = ""  # a file outside the store; for a reference, the node

@@ -24,6 +24,23 @@ def clone_file(source: str | Path, target: str | Path) -> None:
     shutil.copyfile(source, target)
 
 
+def append_to(path: Path, data: bytes) -> None:
+    try:
+        if not path.parent.is_dir():
+            path.parent.mkdir(parents=True, exist_ok=True)
+        with open(path, "ab") as file:
+            file.write(data)
+    except OSError as error:
+        raise _fault("write", str(path), error) from error
+
+
+def _fault(verb: str, path: str, error: OSError) -> StorageError:
+    return StorageError(
+        f"can't {verb} {path}: {error.strerror or error}",
+        "Check the folder's permissions and free space, or name another with --store.",
+    )
+
+
 def _write(path: str, data: bytes) -> None:
     with open(path, "wb") as file:
         file.write(data)
@@ -48,7 +65,7 @@ class FolderVolume:
         except _NOT_THERE:
             return None
         except OSError as error:
-            raise self._fault("read", key, error) from error
+            raise _fault("read", self.url(key), error) from error
 
     def get_many(self, keys: Sequence[str]) -> list[bytes | None]:
         return [self.get(key) for key in keys]
@@ -93,7 +110,7 @@ class FolderVolume:
         try:
             clone_file(self.url(key), target)
         except OSError as error:
-            raise self._fault("copy", key, error) from error
+            raise _fault("copy", self.url(key), error) from error
         return True
 
     def copy(self, source_key: str, target_key: str) -> None:
@@ -105,14 +122,14 @@ class FolderVolume:
         except _NOT_THERE:
             return []
         except OSError as error:
-            raise self._fault("list", prefix, error) from error
+            raise _fault("list", self.url(prefix), error) from error
         return sorted(name for name in names if not name.endswith(PARTIAL_SUFFIX))
 
     def delete(self, key: str) -> None:
         try:
             self.local_path(key).unlink(missing_ok=True)
         except OSError as error:
-            raise self._fault("delete", key, error) from error
+            raise _fault("delete", self.url(key), error) from error
 
     def _size(self, key: str) -> int | None:
         try:
@@ -120,7 +137,7 @@ class FolderVolume:
         except _NOT_THERE:
             return None
         except OSError as error:
-            raise self._fault("read", key, error) from error
+            raise _fault("read", self.url(key), error) from error
 
     def _place(
         self, key: str, fill: Callable[[str], None], finish: Callable[[str, str], None] = os.replace
@@ -138,10 +155,4 @@ class FolderVolume:
         except OSError as error:
             with suppress(OSError):
                 os.unlink(partial)
-            raise self._fault("write", key, error) from error
-
-    def _fault(self, verb: str, key: str, error: OSError) -> StorageError:
-        return StorageError(
-            f"can't {verb} {self.url(key)}: {error.strerror or error}",
-            "Check the folder's permissions and free space, or name another with --store.",
-        )
+            raise _fault("write", self.url(key), error) from error

@@ -1,0 +1,3 @@
+from stepwell.cli.main import main
+
+main()

@@ -1,0 +1,1 @@
+"""Runs each batch in its own process tree on this machine."""

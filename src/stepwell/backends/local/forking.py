@@ -1,0 +1,44 @@
+"""Whether a fork of this process can be trusted not to hang."""
+
+import os
+import sys
+import threading
+
+# Threads that importing a library starts, and that a child doesn't miss.
+_HARMLESS_NATIVE = ("jemalloc_bg_thd", "ZMQbg/", "polars-ooc-clea")
+_HARMLESS_MODULES = ("ipykernel", "IPython", "tqdm", "debugpy", "_pydev", "pydevd", "zmq")
+_HARMLESS_NAMES = ("stepwell-", "IOPub", "Shell channel", "Control", "MainThread", "asyncio_")
+
+
+def _is_harmless(thread: threading.Thread) -> bool:
+    target = getattr(thread, "_target", None)
+    modules = type(thread).__module__, getattr(target, "__module__", None) or ""
+    return thread.name.startswith(_HARMLESS_NAMES) or any(
+        module.startswith(_HARMLESS_MODULES) for module in modules
+    )
+
+
+def fork_is_safe() -> bool:
+    """Ask just after a fork: libraries that survive one, like OpenBLAS, end their threads."""
+    if sys.platform != "linux":
+        return False
+    threads = threading.enumerate()
+    if not all(t is threading.current_thread() or _is_harmless(t) for t in threads):
+        return False
+    known = {str(thread.native_id) for thread in threads}
+    try:
+        names = [_name(tid) for tid in os.listdir("/proc/self/task") if tid not in known]
+    except OSError:
+        return False
+    return all(name is None or name.startswith(_HARMLESS_NATIVE) for name in names)
+
+
+def _name(tid: str) -> str | None:
+    """None for a thread that has ended, or is ending."""
+    try:
+        with open(f"/proc/self/task/{tid}/stat", "rb") as file:
+            name, _, rest = file.read().partition(b"(")[2].rpartition(b")")
+    except (FileNotFoundError, ProcessLookupError):
+        return None
+    exiting = 0x4
+    return None if int(rest.split()[6]) & exiting else name.decode(errors="replace")

@@ -1,0 +1,136 @@
+"""The warm process: a fork of the driver, taken once the project is imported and traced.
+
+It forks a keeper for each slot. A keeper forks a task process for each batch and supervises it.
+Neither runs any user code, so every task starts from the same state.
+"""
+
+import gc
+import os
+import pickle
+import signal
+import socket
+import sys
+import time
+from contextlib import suppress
+from pathlib import Path
+from typing import NoReturn
+
+from stepwell.worker.program import Program
+from stepwell.worker.randomness import Generators
+
+NUMBER_BYTES = 4
+_MESSAGE_BYTES = 1 << 14
+
+
+def serve(channel: socket.socket, program: Program, generators: Generators) -> NoReturn:
+    try:
+        terminal = _detach()
+        keepers = []
+        while descriptors := socket.recv_fds(channel, 1, 1)[1]:
+            _warm_up(program)
+            if (pid := os.fork()) == 0:
+                channel.close()
+                _keep(socket.socket(fileno=descriptors[0]), program, generators, terminal)
+            keepers.append(pid)
+            os.close(descriptors[0])
+        _end(keepers)
+    except BaseException:
+        sys.excepthook(*sys.exc_info())
+    finally:
+        os._exit(0)
+
+
+def _detach() -> tuple[int, int]:
+    """Leave the terminal's signals to the driver. Gives its input and error descriptors."""
+    os.setsid()
+    signal.set_wakeup_fd(-1)
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    signal.signal(signal.SIGHUP, signal.SIG_DFL)
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    null = os.open(os.devnull, os.O_RDWR)
+    terminal = os.dup(0), os.dup(2)
+    os.dup2(null, 0)
+    os.dup2(null, 1)
+    if null > 2:
+        os.close(null)
+    sys.stdin = open(0, closefd=False)  # noqa: SIM115
+    if asyncio := sys.modules.get("asyncio"):  # a notebook's loop is running
+        asyncio._set_running_loop(None)
+    return terminal
+
+
+_warmed = False
+
+
+def _warm_up(program: Program) -> None:
+    """What every task would otherwise do for itself. A fully reused run never gets here."""
+    global _warmed
+    if not _warmed:
+        _warmed = True
+        from stepwell.observe import supervise, watch
+        from stepwell.store import codecs, pickling, unpickling  # noqa: F401
+        from stepwell.worker import task  # noqa: F401
+
+        supervise.choose_observer("auto")
+        watch.prepare(program.root)
+        gc.freeze()
+
+
+def _end(keepers: list[int]) -> None:
+    # Repeated, since a keeper heeds the signal only while it supervises a batch.
+    while keepers := [pid for pid in keepers if not os.waitpid(pid, os.WNOHANG)[0]]:
+        for pid in keepers:
+            os.kill(pid, signal.SIGTERM)
+        time.sleep(0.005)
+
+
+def _keep(
+    channel: socket.socket, program: Program, generators: Generators, terminal: tuple[int, int]
+) -> NoReturn:
+    try:
+        with suppress(ConnectionError):
+            _say(channel, os.getpid())
+            while (message := socket.recv_fds(channel, _MESSAGE_BYTES, 3))[0]:
+                _run_batch(channel, message[0], message[1], program, generators, terminal)
+    except BaseException:
+        sys.excepthook(*sys.exc_info())
+    finally:
+        os._exit(0)
+
+
+def _run_batch(
+    channel: socket.socket,
+    message: bytes,
+    descriptors: list[int],
+    program: Program,
+    generators: Generators,
+    terminal: tuple[int, int],
+) -> None:
+    from stepwell.observe.supervise import choose_observer, supervise
+    from stepwell.worker import spawned, streams
+    from stepwell.worker.messages import JOURNAL_FILE
+    from stepwell.worker.task import Launch, run_batch
+
+    folder, observe, forks = pickle.loads(message)
+    reports, output, requests = descriptors
+    launch = Launch(Path(folder), choose_observer(observe)[0], reports, output, requests, terminal)
+
+    def start() -> NoReturn:
+        channel.close()
+        streams.redirect_output(output)
+        if forks:
+            run_batch(program, launch, generators)
+        spawned.become(program, launch)
+
+    def started(pid: int) -> None:
+        for descriptor in descriptors:
+            os.close(descriptor)
+        _say(channel, pid)
+
+    journal = launch.folder / JOURNAL_FILE
+    _say(channel, supervise(start, observer=launch.observer, journal=journal, started=started))
+
+
+def _say(channel: socket.socket, number: int) -> None:
+    channel.sendall(number.to_bytes(NUMBER_BYTES, "little", signed=True))

@@ -1,0 +1,142 @@
+"""A step's value or files. Nothing is unpickled."""
+
+import shutil
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+import click
+
+from stepwell.cli import options
+from stepwell.cli.output import say, say_json
+from stepwell.fingerprint.files import digest_bytes
+from stepwell.model import serial
+from stepwell.model.errors import StorageError, UsageError
+from stepwell.model.names import folder_name, suggest
+from stepwell.model.records import StepRecord
+from stepwell.model.values import DICT, DIR, FILE, HELD, JSON, LIST, TUPLE, Value
+from stepwell.storage.mirror import inside
+from stepwell.store import codecs, trees
+from stepwell.store.store import Store
+
+
+def _as_files(value: Value, stem: str) -> Iterator[tuple[str, Value]]:
+    """The value as files, by their relative paths."""
+    if value.codec == FILE:
+        yield (value.name if stem == "value" else f"{stem}/{value.name}"), value
+    elif value.codec == DIR:
+        prefix = "" if stem == "value" else f"{stem}/"
+        entries = zip(value.keys, value.parts, strict=True)
+        yield from ((prefix + path, part) for path, part in entries if part.codec == FILE)
+    elif value.codec in (LIST, TUPLE, DICT):
+        names = value.keys or map(str, range(len(value.parts)))
+        for name, part in zip(names, value.parts, strict=True):
+            yield from _as_files(part, f"{stem}/{folder_name(name)}")
+    elif value.codec != HELD:
+        yield stem + (".json" if value.codec == JSON else codecs.extension(value.codec)), value
+
+
+def _files(value: Value | None, record: StepRecord | None) -> dict[str, Value]:
+    outputs = {
+        file.path: Value(FILE, object=file.digest, size=file.size, executable=file.executable)
+        for file in (record.files if record else ())
+    }
+    return (dict(_as_files(value, "value")) if value else {}) | outputs
+
+
+def _write(store: Store, file: Value, target: Path) -> None:
+    if file.codec == FILE or file.object:
+        store.materialise(file, target)
+    else:
+        target.write_bytes(file.text.encode() or file.blob)
+
+
+def _save(store: Store, files: dict[str, Value], folder: Path, force: bool) -> list[str]:
+    try:
+        targets = {inside(folder, path): file for path, file in files.items()}
+        for target, file in targets.items():
+            digest = file.object or digest_bytes(file.text.encode() or file.blob)
+            if not force and target.exists() and store.digests.digest(target) != digest:
+                raise UsageError(
+                    f"{target} exists, with other content", "Add --force to replace it."
+                )
+        for target, file in targets.items():
+            _write(store, file, target)
+    except OSError as error:
+        raise StorageError(f"can't write {error.filename}: {error.strerror}") from error
+    return [str(target) for target in targets]
+
+
+def _print_file(store: Store, file: Value) -> None:
+    copy = store.scratch / "printed"
+    _write(store, file, copy)
+    with open(copy, "rb") as content:
+        shutil.copyfileobj(content, sys.stdout.buffer)
+    sys.stdout.flush()
+
+
+def _print_value(store: Store, value: Value, files: dict[str, Value]) -> None:
+    if value.codec == FILE:
+        _print_file(store, value)
+    elif value.codec == DIR:
+        say(*files)
+    elif value.codec in (JSON, LIST, TUPLE, DICT) or value.shown:
+        sys.stdout.buffer.write(serial.readable(store.values.shown(value)))
+    else:
+        say(trees.summary(value))
+    if value.codec != FILE and set(files) != {"value.json"} and not value.shown:
+        click.echo(f"-o FOLDER saves: {', '.join(list(files)[:8])}", err=True)
+
+
+@click.command()
+@options.run_argument
+@options.step_argument
+@click.argument("file", required=False)
+@click.option(
+    "-o", "--output", type=click.Path(path_type=Path), metavar="FOLDER", help="Save here."
+)
+@click.option("--force", is_flag=True, help="Replace files that have other content.")
+@options.store_options
+@options.json_option
+def get(
+    run: str | None,
+    step: str | None,
+    file: str | None,
+    output: Path | None,
+    force: bool,
+    profile: str | None,
+    store: str | None,
+    as_json: bool,
+) -> None:
+    """Print or save a step's value and files, or without STEP the pipeline's result.
+
+    \b
+    Examples:
+      stepwell get latest evaluate
+      stepwell get latest train report.txt
+      stepwell get latest train -o model/
+    """
+    with options.opened_store(profile, store) as opened:
+        found, chosen = options.run_and_step(opened, run, step)
+        record = chosen._record if chosen else None
+        stored = record.value if record else found._record.result
+        value = stored and opened.values.expanded(stored)
+        files = _files(value, record)
+        if not files:
+            subject = f"'{chosen.id}' is {chosen.status}" if chosen else f"the run {found.status}"
+            raise UsageError(f"there is no value: {subject}", f"See `stepwell show {found.id}`.")
+        if file is not None:
+            if file not in files:
+                raise UsageError(f"there is no file '{file}'", suggest(file, files, "files"))
+            files = {file: files[file]}
+        saved = _save(opened, files, output, force) if output else None
+        if as_json:
+            say_json({"value": value and opened.values.shown(value), "files": saved or list(files)})
+        elif saved:
+            say(*saved)
+        elif file is not None:
+            _print_file(opened, files[file])
+        elif value:
+            _print_value(opened, value, files)
+        else:
+            say(*files)

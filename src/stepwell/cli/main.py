@@ -1,0 +1,83 @@
+"""The `stepwell` command. Each subcommand is imported only when it is used."""
+
+import importlib
+import os
+import sys
+from typing import NoReturn
+
+import click
+
+from stepwell.model.errors import StepwellError
+from stepwell.model.version import __version__
+
+EXIT_FAILED = 1
+EXIT_MISTAKE = 2
+EXIT_CANCELLED = 130
+
+_MODULES = {
+    "init": "init",
+    "run": "pipelines",
+    "check": "pipelines",
+    "plan": "pipelines",
+    "runs": "reports",
+    "show": "reports",
+    "why": "why",
+    "logs": "logs",
+    "get": "get",
+    "doctor": "doctor",
+    "completion": "completion",
+}
+
+
+class _Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(_MODULES)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in _MODULES:
+            if ctx.resilient_parsing:
+                return None
+            from stepwell.model.names import suggest
+
+            ctx.fail(f"No such command '{cmd_name}'. {suggest(cmd_name, _MODULES, 'commands')}")
+        module = importlib.import_module(f"stepwell.cli.{_MODULES[cmd_name]}")
+        command: click.Command = getattr(module, cmd_name)
+        return command
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(__version__, message="stepwell %(version)s")
+def cli() -> None:
+    """Run pipelines, and reuse a step exactly when nothing it read has changed.
+
+    \b
+    Example:
+      stepwell init
+      stepwell run pipeline.py
+      stepwell why
+    """
+
+
+def _status() -> int:
+    try:
+        return int(cli.main(prog_name="stepwell", standalone_mode=False) or 0)
+    except click.ClickException as error:
+        error.show()
+        return error.exit_code
+    except StepwellError as error:
+        from stepwell.cli.output import show_error
+
+        show_error(error)
+        return EXIT_MISTAKE
+    except (click.Abort, KeyboardInterrupt):
+        return EXIT_CANCELLED
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+        return 0
+
+
+def main() -> NoReturn:
+    for stream in (sys.stdout, sys.stderr):
+        if hasattr(stream, "reconfigure"):
+            stream.reconfigure(errors="backslashreplace")
+    sys.exit(_status())

@@ -1,0 +1,83 @@
+"""Options and arguments that several commands share."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing, contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import click
+
+from stepwell.model.errors import StepwellError, UsageError
+
+if TYPE_CHECKING:
+    from stepwell.engine.runs import Run, StepRun
+    from stepwell.store.store import Store
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+
+
+def store_options(command: F) -> F:
+    store = click.option(
+        "--store", metavar="URL", help="A folder, or an s3://, az:// or gs:// URL."
+    )
+    profile = click.option("--profile", metavar="NAME", help="A profile of stepwell.yaml.")
+    return profile(store(command))
+
+
+def pairs(entries: Sequence[str], flag: str) -> dict[str, str]:
+    for entry in entries:
+        if "=" not in entry:
+            raise UsageError(f"{flag} {entry} has no value", f"Write it as {flag} {entry}=VALUE.")
+    return {key: value for key, _, value in (entry.partition("=") for entry in entries)}
+
+
+@contextmanager
+def opened_store(profile: str | None, where: str | None) -> Iterator["Store"]:
+    from stepwell.config.settings import find_runs_root, load_settings
+    from stepwell.store.store import Store
+
+    settings = load_settings(find_runs_root(Path.cwd()), profile, where)
+    with closing(Store(settings.store, settings.root, create=False)) as store:
+        yield store
+
+
+def run_and_step(
+    store: "Store", first: str | None, second: str | None
+) -> tuple["Run", "StepRun | None"]:
+    """For `[RUN] [STEP]`. A single word is a step of the latest run if that has one so named."""
+    from stepwell.engine.runs import read_run
+
+    if first is not None and second is not None:
+        run = read_run(store, first)
+        return run, run.steps.named(second)
+    latest = read_run(store, "latest")
+    if first is None:
+        return latest, None
+    is_id = first == "latest" or set(first) <= set("0123456789abcdef")
+    if latest.steps.has(first) or not is_id:
+        return latest, latest.steps.named(first)
+    return read_run(store, first), None
+
+
+def _completions(ctx: click.Context, param: click.Parameter, start: str) -> list[str]:
+    from itertools import islice
+
+    from stepwell.engine.runs import read_run
+
+    try:
+        with opened_store(ctx.params.get("profile"), ctx.params.get("store")) as store:
+            named = ctx.params.get("run")
+            words = [step.id for step in read_run(store, named or "latest").steps]
+            if param.name == "run":
+                runs = [run.id for run in islice(store.journals.newest_first(), 20)]
+                takes_step = any(each.name == "step" for each in ctx.command.params)
+                words = ["latest", *runs, *(words if takes_step else ())]
+    except StepwellError:
+        return []
+    return [word for word in words if word.startswith(start)]
+
+
+run_argument = click.argument("run", required=False, shell_complete=_completions)
+step_argument = click.argument("step", required=False, shell_complete=_completions)

@@ -1,0 +1,72 @@
+"""Results on standard output, and errors on standard error."""
+
+import linecache
+import os
+import sys
+import unicodedata
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+from stepwell.display.text import printable, short_path
+from stepwell.model import serial
+from stepwell.model.errors import StepwellError
+from stepwell.model.urls import without_credentials
+
+
+def say(*lines: str) -> None:
+    for line in lines:
+        print(printable(line))
+
+
+def say_json(value: object) -> None:
+    sys.stdout.flush()
+    sys.stdout.buffer.write(serial.readable(value))
+    sys.stdout.flush()
+
+
+def _width(text: str) -> int:
+    return sum(1 + (unicodedata.east_asian_width(each) in "WF") for each in text)
+
+
+def say_table(rows: Sequence[Sequence[str]]) -> None:
+    cells = [[printable(cell).replace("\n", " ") for cell in row] for row in rows]
+    widths = [max(map(_width, column)) for column in zip(*cells, strict=True)]
+    for row in cells:
+        padded = (cell + " " * (w - _width(cell)) for cell, w in zip(row, widths, strict=True))
+        print("  ".join(padded).rstrip())
+
+
+def show_error(error: StepwellError) -> None:
+    place = f"{short_path(error.where)}: " if error.where else ""
+    lines = [f"error: {place}{error.message}"]
+    file, _, number = error.where.rpartition(":")
+    if number.isdigit() and file.endswith(".py") and (source := _line(file, int(number))):
+        lines.append(f"    {source}")
+    lines += filter(None, [error.hint])
+    print(printable(without_credentials("\n".join(lines))), file=sys.stderr)
+
+
+def _line(file: str, number: int) -> str:
+    try:
+        return linecache.getline(file, number).strip()
+    except (SyntaxError, UnicodeError):
+        return ""
+
+
+@contextmanager
+def project_output_to_stderr() -> Iterator[None]:
+    """Whatever the project prints as it is imported or traced must not mix with the result."""
+    from stepwell.worker.streams import flush_all
+
+    flush_all()
+    saved = os.dup(1)
+    os.dup2(2, 1)
+    stream = sys.stdout
+    stream.reconfigure(line_buffering=True)  # type: ignore[union-attr]
+    try:
+        yield
+    finally:
+        flush_all()
+        sys.stdout = stream
+        os.dup2(saved, 1)
+        os.close(saved)

@@ -1,0 +1,34 @@
+"""Where each step's folder lies in the store."""
+
+import re
+
+from stepwell.model.errors import UsageError
+from stepwell.model.names import folder_name, suggest
+
+DEFAULT_LAYOUT = "runs/{experiment}/{run_id}/{step_id}"
+_FIELDS = ("experiment", "run_id", "step_id", "step_name")
+_FIELD = re.compile(r"\{([^{}]*)\}")
+
+
+def check_layout(layout: str, where: str) -> None:
+    used = _FIELD.findall(layout)
+    for field in used:
+        if field not in _FIELDS:
+            raise UsageError(
+                f"layout has the unknown field {{{field}}}",
+                suggest(field, _FIELDS, "fields"),
+                where,
+            )
+    example = f"For example: {DEFAULT_LAYOUT}"
+    if not {"run_id", "step_id"} <= set(used):
+        message = "layout needs {run_id} and {step_id}, or steps would overwrite each other"
+        raise UsageError(message, example, where)
+    parts = layout.removesuffix("/").split("/")
+    if any(part in ("", ".", "..") for part in parts) or re.search("[{}]", _FIELD.sub("", layout)):
+        raise UsageError(f"layout {layout!r} isn't a path within the store", example, where)
+
+
+def step_folder(layout: str, reserved: str, **fields: str) -> str:
+    """`reserved` is the top folder that the store keeps for itself."""
+    folder = _FIELD.sub(lambda field: folder_name(fields[field[1]]), layout.removesuffix("/"))
+    return f"_{folder}" if folder.partition("/")[0].casefold() == reserved else folder

@@ -1,0 +1,1 @@
+"""Showing a run as it goes, on standard error."""

@@ -1,0 +1,120 @@
+"""Steps and runs in words, the same for the terminal and for a pipe."""
+
+import os
+import re
+import shlex
+from collections.abc import Iterator, Mapping, Sequence
+
+from stepwell.model.durations import format_seconds
+from stepwell.model.metrics import step_metrics
+from stepwell.model.names import count_of
+from stepwell.model.records import Failure, Reason, RunRecord, StepRecord
+from stepwell.reuse.wording import sentence
+
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+_REASONS_IN_A_LINE = 2
+_METRICS_IN_A_LINE = 4
+_ITEMS_IN_A_REPORT = 10
+
+
+def printable(text: str) -> str:
+    """Names and messages may hold a terminal's control codes, which must stay text."""
+    return _CONTROL.sub(lambda code: repr(code.group())[1:-1], text)
+
+
+def short_path(where: str) -> str:
+    try:
+        return (
+            where.replace(os.getcwd().rstrip(os.sep) + os.sep, "", 1) if where[:1] == "/" else where
+        )
+    except OSError:
+        return where
+
+
+def reasons_line(reasons: Sequence[Reason]) -> str:
+    more = len(reasons) - _REASONS_IN_A_LINE
+    shown = [sentence(reason) for reason in reasons[:_REASONS_IN_A_LINE]]
+    return "; ".join([*shown, f"and {more} more"] if more > 0 else shown)
+
+
+def counts_line(counts: Mapping[str, int]) -> str:
+    return ", ".join(
+        f"{count:,} {name.replace('_', ' ')}" for name, count in counts.items() if count
+    )
+
+
+def metrics_line(step: StepRecord) -> str:
+    metrics = [] if step.items is not None else list(step_metrics(step.metrics).items())
+    shown = (f"{n}={v:.6g}" if isinstance(v, float) else f"{n}={v}" for n, v in metrics)
+    words = list(shown)
+    return " ".join(words[:_METRICS_IN_A_LINE]) + (" ..." if words[_METRICS_IN_A_LINE:] else "")
+
+
+def step_details(step: StepRecord, *, with_reasons: bool = True) -> str:
+    details = [counts_line(step.items or {}), metrics_line(step)]
+    if step.status == "reused" and step.origin:
+        details.append(f"from run {step.origin}")
+    elif step.status == "failed" and step.failure:
+        details.append(short_path(step.failure.message).splitlines()[0])
+    elif step.status == "skipped":
+        details.append(step.skip_reason if step.started else "an upstream step was skipped")
+    elif step.status == "blocked":
+        details.append("an upstream step failed")
+    elif with_reasons:
+        details.append(reasons_line(step.reasons))
+    return printable("; ".join(filter(None, details)))
+
+
+def step_time(step: StepRecord) -> str:
+    return format_seconds(step.seconds) if step.attempts else ""
+
+
+def _failure_lines(failure: Failure) -> Iterator[str]:
+    yield failure.traceback.rstrip() or short_path(failure.message)
+    if failure.log_tail:
+        yield "The end of its log:"
+        yield from (f"  {line}" for line in failure.log_tail.splitlines())
+    if failure.hint:
+        yield failure.hint
+
+
+def _failure_report(step: StepRecord) -> Iterator[str]:
+    attempts = f" after {step.attempts} attempts" if step.attempts > 1 else ""
+    if step.failed_items:
+        first, count = step.failed_items[0], (step.items or {})["failed"]
+        went_on = "" if step.status == "failed" else ", which allow_failures permits"
+        yield f"{step.id}: {count_of(count, 'item')} failed{attempts}{went_on}:"
+        for each in step.failed_items[:_ITEMS_IN_A_REPORT]:
+            yield f"  [{each.index}] {each.item}: {each.failure.message.splitlines()[0]}"
+        if step.status == "failed":
+            yield f"The first, [{first.index}]:"
+            yield from _failure_lines(first.failure)
+            yield from filter(None, [step.failure and step.failure.hint])
+    elif step.failure:
+        yield f"{step.id} failed{attempts}:"
+        yield from _failure_lines(step.failure)
+
+
+def closing_report(run: RunRecord, steps: Sequence[StepRecord]) -> list[str]:
+    """Failures, steps that won't be reused, and how to go on."""
+    lines: list[str] = []
+    for step in steps:
+        if report := list(_failure_report(step)):
+            lines += ["", *report]
+    if run.failure:
+        lines += ["", *_failure_lines(run.failure)]
+    if notes := [f"note: {step.id}: {note}" for step in steps for note in step.notes]:
+        lines += ["", *notes]
+    if failed := next((step for step in steps if step.status == "failed"), None):
+        lines += [
+            "",
+            "To go on, fix the cause and run the same command again; finished steps are reused.",
+            f"To see all its output: stepwell logs {run.id} {shlex.quote(failed.id)}",
+        ]
+    return [printable(line) for line in lines]
+
+
+def run_line(run: RunRecord) -> str:
+    took = f" in {format_seconds(run.finished - run.started)}" if run.finished else ""
+    counts = f": {counts_line(run.counts)}" if run.counts else ""
+    return f"Run {run.id} {run.status}{took}{counts}"

@@ -1,0 +1,113 @@
+"""`sw.run` and `sw.get_run`: the command line's powers from a script or a notebook."""
+
+import atexit
+import os
+import sys
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from stepwell.authoring.callsite import mistake
+from stepwell.authoring.context import current_task
+from stepwell.authoring.pipeline import Pipeline
+from stepwell.authoring.tracing import active_trace
+from stepwell.config.settings import find_root, find_runs_root, load_settings
+from stepwell.display.choose import choose_progress
+from stepwell.engine.request import Request
+from stepwell.engine.running import run_traced
+from stepwell.engine.runs import Run, StepRun, read_run
+from stepwell.engine.traced import trace
+from stepwell.fingerprint.code.sources import forget_sources, pin_sources
+from stepwell.fingerprint.project import Project
+from stepwell.store.store import Store
+from stepwell.worker import importing
+from stepwell.worker.program import Program
+
+__all__ = ["Run", "StepRun", "get_run", "run"]
+
+# Where `sw.run` last ran, which is where `sw.get_run` looks first.
+_last_store: tuple[str, Path] | None = None
+
+
+def _root_of(pipeline: Pipeline[..., Any]) -> Path:
+    file = getattr(sys.modules.get(pipeline.__module__), "__file__", None)
+    here = Path.cwd()
+    is_own = file and os.path.exists(file) and Project(here).is_project_file(file)
+    return find_root(
+        Path(os.path.realpath(os.path.dirname(file) or ".")) if file and is_own else here
+    )
+
+
+def run(
+    pipeline: Pipeline[..., Any],
+    params: Mapping[str, object] | None = None,
+    labels: Mapping[str, object] | None = None,
+    *,
+    experiment: str | None = None,
+    profile: str | None = None,
+    store: "str | os.PathLike[str] | None" = None,
+    no_cache: bool = False,
+    refresh: str | Sequence[str] = (),
+    until: str | None = None,
+    jobs: int | None = None,
+    quiet: bool = False,
+) -> Run:
+    """Run a pipeline and return the run, also if a step failed.
+
+    A mistake that is found before anything runs raises `UsageError`.
+    """
+    global _last_store
+    if not isinstance(pipeline, Pipeline):
+        raise mistake(
+            f"sw.run needs a pipeline, not {type(pipeline).__name__}",
+            'Pass the @sw.pipeline function without calling it: sw.run(main, params={"alpha": 1}).',
+        )
+    if active_trace() or importing.in_progress:
+        raise mistake(
+            "sw.run is called while the file is being loaded or traced",
+            'Put the call under `if __name__ == "__main__":`.',
+        )
+    request = Request(
+        params=dict(params or {}),
+        labels={str(key): str(value) for key, value in (labels or {}).items()},
+        experiment=experiment,
+        no_cache=no_cache,
+        refresh=[refresh] if isinstance(refresh, str) else list(refresh),
+        until=until,
+        jobs=jobs,
+    )
+    root = _root_of(pipeline)
+    settings = load_settings(root, profile, store)
+    pin_sources(Project(root))
+    try:
+        with trace(pipeline, Program(root), settings, request) as traced:
+            done = run_traced(traced, choose_progress(quiet))
+    finally:
+        forget_sources()
+    _last_store = settings.store, root
+    atexit.register(done._store.close)
+    if done.status == "cancelled":
+        raise KeyboardInterrupt
+    return done
+
+
+def get_run(
+    run_id: str = "latest",
+    *,
+    store: "str | os.PathLike[str] | None" = None,
+    profile: str | None = None,
+) -> Run:
+    """A run by its id, a unique prefix of that, or `latest`."""
+    task = current_task()
+    if store is None and profile is None and (task.store or _last_store):
+        where, root = (task.store, Path.cwd()) if task.store or not _last_store else _last_store
+    else:
+        root = find_runs_root(Path.cwd())
+        where = load_settings(root, profile, store).store
+    opened = Store(where, root, create=False)
+    atexit.register(opened.close)
+    task.note("runs", (run_id,))
+    found = read_run(opened, run_id)
+    if found.id == task.facts["run_id"]:
+        found.status = task.facts["status"]
+    return found

@@ -1,0 +1,252 @@
+"""The loop of a run: it does what the scheduler asks, and tells it what came of that."""
+
+import time
+from collections import deque
+from collections.abc import Callable, Iterable
+from queue import Empty, SimpleQueue
+from typing import Any
+
+from stepwell.display.progress import Progress
+from stepwell.engine import batches
+from stepwell.engine.interrupts import Interrupted, Interrupts
+from stepwell.engine.ledger import Ledger
+from stepwell.engine.session import Session
+from stepwell.model.durations import format_seconds
+from stepwell.model.errors import StepwellError
+from stepwell.model.graph import Graph, Node, references
+from stepwell.model.records import Failure, RunStatus, StepRecord
+from stepwell.reuse import written
+from stepwell.reuse.decision import Decision
+from stepwell.scheduler import messages as m
+from stepwell.scheduler.scheduler import Scheduler
+from stepwell.store.journals import Journal
+from stepwell.worker.host import Services, Starter
+
+_IDLE_SECONDS = 0.5
+
+
+class Driver:
+    def __init__(
+        self,
+        session: Session,
+        journal: Journal,
+        progress: Progress,
+        services: Services,
+        start: Starter,
+        slots: int,
+    ) -> None:
+        self._session = session
+        self._journal = journal
+        self._progress = progress
+        limits = {name: each.max_parallel for name, each in session.traced.settings.compute.items()}
+        self._scheduler = Scheduler(slots, limits)
+        self._news: SimpleQueue[batches.News | m.Cancel] = SimpleQueue()
+        self._commands: deque[m.Command] = deque()
+        self._batches = batches.Batches(services, start, self._news.put)
+        self._interrupts = Interrupts(lambda: self._news.put(m.Cancel()))
+        self._ledgers: dict[str, Ledger] = {}
+        self._working: dict[str, Ledger] = {}
+        self._status: RunStatus = "running"
+
+    @property
+    def records(self) -> list[StepRecord]:
+        ledgers = self._ledgers.values()
+        return [each.record for each in ledgers if each.node.is_step or each.record.failure]
+
+    def run(self) -> RunStatus:
+        with self._interrupts.caught():
+            try:
+                self._tell(m.Added(self._enter(self._session.traced.graph.nodes)))
+                while self._status == "running":
+                    self._turn()
+            finally:
+                self._batches.close()
+        return self._status
+
+    def _turn(self) -> None:
+        # News comes first, so that a free slot doesn't wait behind a long series of lookups.
+        starting = self._commands and not isinstance(self._commands[0], m.Prepare)
+        if not starting and (news := self._next_news()) is not None:
+            _NEWS[type(news)](self, news)
+        elif self._commands:
+            command = self._commands.popleft()
+            _COMMANDS[type(command)](self, command)
+        if (wake := self._scheduler.next_wake) is not None and wake <= time.monotonic():
+            self._tell(m.Tick(time.monotonic()))
+
+    def _next_news(self) -> object:
+        if self._commands:
+            return None if self._news.empty() else self._news.get()
+        wake = self._scheduler.next_wake
+        patience = _IDLE_SECONDS if wake is None else max(0, wake - time.monotonic())
+        try:
+            return self._news.get(timeout=min(patience, _IDLE_SECONDS))
+        except Empty:
+            for ledger in self._working.values():
+                ledger.log.upload_if_due()
+            return None
+
+    def _tell(self, event: m.Event) -> None:
+        commands = self._scheduler.handle(event)
+        # A node is prepared only after all that was decided before, its inputs' ends included.
+        self._commands.extendleft(c for c in reversed(commands) if not isinstance(c, _DEFERRED))
+        self._commands.extend(c for c in commands if isinstance(c, _DEFERRED))
+
+    def _enter(self, nodes: Iterable[Node]) -> list[m.Work]:
+        ledgers = [Ledger(self._session, node, node.needs()) for node in nodes]
+        for ledger in ledgers:
+            self._ledgers[ledger.node.id] = ledger
+            self._publish(ledger)
+        return [
+            m.Work(n.id, r.needs, n.options, r.target, n.kind == "map", n.on_exit)
+            for n, r in ((each.node, each.record) for each in ledgers)
+        ]
+
+    def _publish(self, ledger: Ledger) -> None:
+        if ledger.node.is_step or ledger.record.failure:
+            self._journal.append(ledger.refresh())
+            self._progress.step(ledger.record)
+
+    def _prepare(self, command: m.Prepare) -> None:
+        ledger = self._ledgers[command.node]
+        if ledger.record.status == "cancelled":
+            return
+        try:
+            self._tell(self._look_up(ledger))
+        except Interrupted:
+            self._cancel(m.Cancel())
+        except StepwellError as error:
+            self._break_off(ledger, error)
+
+    def _look_up(self, ledger: Ledger) -> m.Prepared:
+        session, node = self._session, ledger.node
+        with self._interrupts.breakable():
+            if session.settle_wiring(node):
+                return m.Prepared(node.id, [])
+            outcomes = session.tasks(node)
+            tasks = outcomes.tasks
+            decisions = session.judge.decide(tasks) if node.is_step else [Decision()]
+        ledger.begin(outcomes)
+        decided = list(zip(tasks, decisions, strict=True))
+        to_run = [task for task, decision in decided if not decision.result]
+        for decision in decisions:
+            outcomes.add_reasons(decision.reasons)
+            written.restore(decision.restore, session.root, session.store)
+        ledger.add_reused([(task, each.result) for task, each in decided if each.result])
+        shared = to_run[0].call.fixed.values() if to_run else ()
+        for value in (*shared, *(task.item for task in to_run if task.item)):
+            session.store.values.adopt(value, session.traced.literals)
+        skipped = node.kind == "step" and not to_run and outcomes.view() is None
+        return m.Prepared(node.id, [task.index for task in to_run], len(tasks), skipped)
+
+    def _break_off(self, ledger: Ledger, error: StepwellError) -> None:
+        message = f"{error.where or ledger.node.where}: {error.message}"
+        ledger.break_off(Failure("input", message, hint=error.hint))
+        self._tell(m.Broke(ledger.node.id))
+
+    def _submit(self, command: m.Submit) -> None:
+        ledger = self._working[command.node] = self._ledgers[command.node]
+        if ledger.record.status == "waiting":
+            ledger.record.status, ledger.record.started = "running", time.time()
+            self._publish(ledger)
+        tasks = self._session.outcomes[command.node].tasks
+        self._batches.submit(command, [tasks[index] for index in command.attempts])
+
+    def _abort(self, command: m.Abort) -> None:
+        self._batches.abort(command.batch)
+
+    def _retrying(self, command: m.Retrying) -> None:
+        ledger = self._ledgers[command.node]
+        failure = ledger.take_failure(command.task)
+        task = self._session.outcomes[command.node].tasks[command.task]
+        attempts = ledger.node.options.retries + 1
+        text = (
+            f"attempt {command.attempt - 1} of {attempts} failed: {failure.message}; "
+            f"trying again in {format_seconds(command.delay)}"
+        )
+        ledger.write_output(task, f"{failure.traceback}{text}\n".encode())
+        self._progress.notice(f"{ledger.label(task)}: {text}")
+
+    def _finish(self, command: m.Finish) -> None:
+        ledger = self._ledgers[command.node]
+        self._working.pop(command.node, None)
+        ledger.finish(command.status)
+        if ledger.node.is_step:
+            if command.status in ("ran", "reused"):
+                self._session.usable[command.node] = self._session.outcomes[command.node]
+            ledger.write_folder()
+        self._publish(ledger)
+
+    def _settle(self, command: m.Settle) -> None:
+        self._session.status = command.status
+        self._journal.flush()  # exit steps may look at the run
+
+    def _stop(self, command: m.Stop) -> None:
+        self._status = command.status
+
+    def _printed(self, news: batches.Printed) -> None:
+        ledger = self._ledgers[news.task.call.node.id]
+        if ledger.node.is_step:
+            ledger.write_output(news.task, news.text)
+            ledger.log.upload_if_due()
+        self._progress.output(ledger.label(news.task), news.text)
+
+    def _debugging(self, news: batches.Debugging) -> None:
+        self._progress.pause()
+
+    def _filed(self, news: batches.TasksFiled) -> None:
+        ledger = self._ledgers[news.submit.node]
+        if ledger.record.status == "cancelled":
+            return
+        ledger.add_filed(news.filed, news.submit.attempts)
+        for filed in news.filed:
+            report = filed.report
+            if report.graph and report.outcome == "done":
+                self._expand(ledger, report.graph)
+            now = time.monotonic()
+            self._tell(
+                m.TaskEnded(news.submit.batch, report.index, report.outcome, report.seconds, now)
+            )
+        if ledger.node.kind == "map":
+            self._progress.step(ledger.refresh())
+
+    def _expand(self, ledger: Ledger, graph: Graph) -> None:
+        try:
+            self._session.wiring.expand(ledger.node, graph)
+            works = self._enter(graph.nodes)
+        except StepwellError as error:
+            self._break_off(ledger, error)
+        else:
+            self._tell(m.Expanded(ledger.node.id, works, references(graph.result)))
+
+    def _batch_ended(self, news: m.BatchEnded) -> None:
+        self._batches.ended(news.batch)
+        self._progress.resume()
+        self._tell(news)
+
+    def _crashed(self, news: batches.Crashed) -> None:
+        raise news.error
+
+    def _cancel(self, news: m.Cancel) -> None:
+        self._progress.notice("Cancelling.")
+        self._tell(news)
+
+
+_DEFERRED = (m.Prepare, m.Settle, m.Stop)
+_COMMANDS: dict[type, Callable[[Driver, Any], None]] = {
+    m.Prepare: Driver._prepare,
+    m.Submit: Driver._submit,
+    m.Abort: Driver._abort,
+    m.Retrying: Driver._retrying,
+    m.Finish: Driver._finish,
+    m.Settle: Driver._settle,
+    m.Stop: Driver._stop,
+}
+_NEWS: dict[type, Callable[[Driver, Any], None]] = {
+    batches.Printed: Driver._printed,
+    batches.Debugging: Driver._debugging,
+    batches.TasksFiled: Driver._filed,
+    batches.Crashed: Driver._crashed,
+    m.BatchEnded: Driver._batch_ended,
+    m.Cancel: Driver._cancel,
+}

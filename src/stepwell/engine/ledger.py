@@ -1,0 +1,162 @@
+"""One step's entry in a run: its journal record, its log and its folder."""
+
+import time
+from collections.abc import Sequence
+
+from stepwell.engine.descriptions import describe_item, describe_step
+from stepwell.engine.outcomes import Outcomes
+from stepwell.engine.session import Session
+from stepwell.model.graph import Node
+from stepwell.model.records import FailedItem, Failure, Reason, Result, StepRecord, StepStatus
+from stepwell.model.secrecy import redact, secret_values
+from stepwell.reuse.tasks import Task
+from stepwell.worker.filing import Filed
+
+_MOST_FAILED_ITEMS = 100
+_MOST_NOTES = 5
+_LOG_TAIL_LINES = 15
+# A task, its result if it has one, its log, and its status.
+_Item = tuple[Task, Result | None, bytes, str]
+
+
+class Ledger:
+    def __init__(self, session: Session, node: Node, needs: list[str]) -> None:
+        self._session = session
+        self._store = session.store
+        self.node = node
+        folder = session.folder(node)
+        self.record = StepRecord(node.id, node.name, "waiting", session.target(node), folder, needs)
+        self.log = self._store.folders.live_log(folder)
+        self._outcomes: Outcomes | None = None
+        self._result: Result | None = None
+        self._origins: set[str] = set()
+        self._key = ""  # of a stored result, for later runs to compare theirs with
+
+    def begin(self, outcomes: Outcomes) -> None:
+        self._outcomes = outcomes
+        self.record.started = time.time()
+
+    def label(self, task: Task) -> str:
+        return self.node.id if task.item is None else f"{self.node.id}[{task.index}]"
+
+    def write_output(self, task: Task, text: bytes) -> None:
+        """A map's own log has the lines of all its items, each marked with its item."""
+        if task.item is not None:
+            mark = f"[{task.index}] ".encode()
+            text = b"".join(mark + line + b"\n" for line in text.splitlines())
+        self.log.append(text)
+
+    def add_reused(self, hits: Sequence[tuple[Task, Result]]) -> None:
+        items: list[_Item] = []
+        for task, result in hits:
+            self._add(task, result, reused=True)
+            self._origins.add(result.run_id)
+            self.record.saved_seconds += result.seconds
+            log = self._store.values.read_bytes(result.log) if result.log else b""
+            if log:
+                self.write_output(task, log)
+            items.append((task, result, log, "reused"))
+        self._write_items(items)
+
+    def add_filed(self, filed: Sequence[Filed], attempts: dict[int, int]) -> None:
+        assert self._outcomes
+        for each in filed:
+            task, report = each.task, each.report
+            self.record.attempts = max(self.record.attempts, attempts[task.index])
+            if each.result:
+                self._add(task, each.result, reused=False)
+            elif report.failure:
+                self._outcomes.failures[task.index] = _fit_to_store(report.failure, each.log)
+                self._outcomes.set_metrics(task, report.metrics)
+            self.record.notes = list(dict.fromkeys([*self.record.notes, *each.notes]))[:_MOST_NOTES]
+        self._write_items(
+            [(f.task, f.result, f.log, "ran" if f.result else "failed") for f in filed]
+        )
+
+    def take_failure(self, index: int) -> Failure:
+        """Of an attempt that will be made again."""
+        assert self._outcomes
+        return self._outcomes.failures.pop(index)
+
+    def break_off(self, failure: Failure) -> None:
+        self.record.failure = _fit_to_store(failure, b"")
+
+    def refresh(self) -> StepRecord:
+        if self._outcomes:
+            self.record.reasons = list(self._outcomes.reasons)
+            if self._outcomes.is_map:
+                self.record.items = self._outcomes.counts()
+                self.record.total = len(self._outcomes.tasks)
+        return self.record
+
+    def finish(self, status: StepStatus) -> None:
+        record, outcomes = self.refresh(), self._outcomes
+        record.status = status
+        if outcomes:
+            record.seconds = time.time() - record.started
+            record.metrics = outcomes.metrics
+            self._note_failures(outcomes)
+            if status in ("ran", "reused") and (value := outcomes.view()):
+                record.value = self._store.values.embeddable(value)
+            if not outcomes.tasks:
+                record.reasons = [Reason("empty", record.id)]
+            if not outcomes.reasons and len(self._origins) == 1:
+                record.origin = min(self._origins)
+
+    def write_folder(self) -> None:
+        record, outcomes = self.record, self._outcomes
+        task = outcomes.tasks[0] if outcomes and outcomes.tasks else None
+        described = describe_step(self._session, record, task, self._result)
+        self.log.flush()
+        self._store.folders.write(record.folder, described, record.files)
+        if self._key:
+            self._store.results.note_key(self.node.id, self._key)
+
+    def _add(self, task: Task, result: Result, reused: bool) -> None:
+        assert self._outcomes
+        self._outcomes.add(task, result, reused)
+        self._key = min(self._key or result.key, result.key)
+        if task.item is None:
+            self._result = result
+            self.record.files, self.record.skip_reason = result.outputs, result.skip_reason
+
+    def _note_failures(self, outcomes: Outcomes) -> None:
+        record = self.record
+        failed = sorted(outcomes.failures.items())
+        if not outcomes.is_map:
+            record.failure = failed[0][1] if failed else record.failure
+            return
+        for index, failure in failed[:_MOST_FAILED_ITEMS]:
+            item = outcomes.tasks[index].item
+            summary = self._session.keys.summary(item) if item else ""
+            record.failed_items.append(FailedItem(index, summary, failure))
+        if record.status == "failed" and failed:
+            allowed = self.node.options.failures_allowed(len(outcomes.tasks))
+            record.failure = Failure(
+                failed[0][1].kind,
+                f"{len(failed):,} of {len(outcomes.tasks):,} items failed; the first, "
+                f"{record.failed_items[0].item}: {failed[0][1].message}",
+                hint="" if allowed else "To go on without them, set allow_failures on the map.",
+            )
+
+    def _write_items(self, items: Sequence[_Item]) -> None:
+        def write(item: _Item) -> None:
+            task, result, log, status = item
+            described = describe_item(self._session, self.record, task, result, status)
+            self._store.folders.write(task.folder, described, result.outputs if result else [], log)
+
+        wanted = [i for i in items if i[0].item is not None and (i[2] or (i[1] and i[1].outputs))]
+        self._store.objects.each(write, wanted)
+
+
+def _fit_to_store(failure: Failure, log: bytes) -> Failure:
+    """Without secrets, and where there is no traceback, with the end of the log in its place."""
+    secrets = secret_values()
+    tail = b"\n".join(log[-20_000:].splitlines()[-_LOG_TAIL_LINES:]).decode(errors="replace")
+    return Failure(
+        failure.kind,
+        redact(failure.message, secrets),
+        redact(failure.traceback, secrets),
+        failure.hint,
+        "" if failure.traceback else redact(tail, secrets),
+    )

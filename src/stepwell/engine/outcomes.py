@@ -1,0 +1,63 @@
+"""What a step's tasks gave, gathered into the step's value and metrics."""
+
+from collections import Counter
+from collections.abc import Iterable
+
+from stepwell.model.records import Failure, MetricPoint, Reason, Result
+from stepwell.model.values import LIST, TUPLE, Value
+from stepwell.reuse.tasks import Task
+from stepwell.store import trees
+
+_MOST_REASONS = 20
+
+
+class Outcomes:
+    def __init__(self, tasks: list[Task], is_map: bool, root: str) -> None:
+        self.tasks = tasks
+        self.is_map = is_map
+        self._root = root
+        self._values: dict[int, Value] = {}
+        self._views: dict[str, Value] = {}
+        self._counts: Counter[str] = Counter()
+        self.failures: dict[int, Failure] = {}
+        self.metrics: dict[str, list[MetricPoint]] = {}
+        self.reasons: dict[Reason, None] = {}
+
+    def add_reasons(self, reasons: Iterable[Reason]) -> None:
+        """A map's items may each have their own, so only the first of those are kept."""
+        for reason in reasons:
+            if not self.is_map or len(self.reasons) < _MOST_REASONS:
+                self.reasons[reason] = None
+
+    def add(self, task: Task, result: Result, reused: bool) -> None:
+        self._counts["skipped" if result.value is None else "reused" if reused else "ran"] += 1
+        if result.value is not None:
+            self._values[task.index] = result.value
+        self.set_metrics(task, result.metrics)
+
+    def set_metrics(self, task: Task, points: list[MetricPoint]) -> None:
+        item = str(task.index) if self.is_map else ""
+        self.metrics.pop(item, None)
+        if points:
+            self.metrics[item] = points
+
+    def counts(self) -> dict[str, int]:
+        counts = {"ran": 0, "reused": 0, "failed": len(self.failures)}
+        return counts | self._counts
+
+    def view(self, name: str = "") -> Value | None:
+        """The step's value, or a map's `pairs` or `failed`."""
+        if not self.is_map:
+            return self._values.get(0)
+        if name not in self._views:
+            self._views[name] = trees.combined(LIST, self._entries(name), self._root)
+        return self._views[name]
+
+    def _entries(self, view: str) -> list[Value]:
+        items = [task.item for task in self.tasks if task.item]
+        if view == "failed":
+            return [items[index] for index in sorted(self.failures)]
+        results = sorted(self._values.items())
+        if view == "pairs":
+            return [trees.combined(TUPLE, [items[i], result], self._root) for i, result in results]
+        return [result for _, result in results]

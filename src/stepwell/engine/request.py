@@ -1,0 +1,15 @@
+"""What a user asks of a run."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True)
+class Request:
+    params: Mapping[str, object] = field(default_factory=dict)
+    labels: Mapping[str, str] = field(default_factory=dict)
+    experiment: str | None = None
+    no_cache: bool = False
+    refresh: Sequence[str] = ()
+    until: str | None = None
+    jobs: int | None = None

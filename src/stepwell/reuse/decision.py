@@ -1,0 +1,198 @@
+"""The one decision: reuse a stored result, or run and say why."""
+
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+
+from stepwell.model.durations import format_seconds
+from stepwell.model.options import Options
+from stepwell.model.reads import Read
+from stepwell.model.records import Reason, Result, StoredFile
+from stepwell.reuse import written
+from stepwell.reuse.contents import content_key, remote_files
+from stepwell.reuse.present import Present
+from stepwell.reuse.reasons import Explainer, read_reason, unsure_reason
+from stepwell.reuse.tasks import Call, Keys, Task
+from stepwell.store.results import Damaged
+from stepwell.store.store import Store
+from stepwell.store.values import objects_of
+
+
+@dataclass(slots=True)
+class Decision:
+    result: Result | None = None
+    reasons: list[Reason] = field(default_factory=list)
+    restore: list[StoredFile] = field(default_factory=list)
+
+
+def accepts_uncheckable(options: Options) -> bool:
+    return options.cache is True or options.max_age is not None
+
+
+def never_reused(options: Options) -> bool:
+    return options.cache is False or options.max_age == 0
+
+
+def setting_reason(call: Call) -> Reason | None:
+    """The setting, if any, that makes a step run whatever is stored."""
+    options = call.node.options
+    if call.node.on_exit:
+        return Reason("setting", "on_exit")
+    if never_reused(options):
+        return Reason("setting", "cache=False" if options.cache is False else "max_age=0")
+    return Reason("setting", call.forced) if call.forced else None
+
+
+def _needed_objects(decision: Decision, result: Result) -> dict[str, int]:
+    needed = {
+        file.digest: file.size for file in (*result.outputs, *decision.restore) if file.digest
+    }
+    for value in (result.value, result.log):
+        if value:
+            needed |= objects_of(value)
+    return needed
+
+
+class Judge:
+    """With `dry` nothing is downloaded, and files that hits would put back count as present."""
+
+    def __init__(self, store: Store, present: Present, keys: Keys, *, dry: bool = False) -> None:
+        self._store = store
+        self._present = present
+        self._keys = keys
+        self._dry = dry
+        self._promised: dict[str, str] = {}
+        self._holding: dict[Read, bool] = {}
+
+    def decide(self, tasks: Sequence[Task]) -> list[Decision]:
+        """For the tasks of one step."""
+        if not tasks:
+            return []
+        if setting := setting_reason(tasks[0].call):
+            return [Decision(reasons=[setting]) for _ in tasks]
+        self._holding.clear()  # earlier steps may have changed files since the last call
+        found = self._store.results.newest([task.key for task in tasks])
+        decisions = [self._judge(task, each) for task, each in zip(tasks, found, strict=True)]
+        self._try_contents(tasks, decisions)
+        self._check_objects(decisions)
+        explainer = Explainer(self._store, self._keys, self._changed_reads)
+        for task, decision in zip(tasks, decisions, strict=True):
+            if decision.result is None and not decision.reasons:
+                decision.reasons = explainer.explain(task)
+            if self._dry:
+                self._promised.update((file.path, file.digest) for file in decision.restore)
+        return decisions
+
+    def _judge(self, task: Task, newest: Result | Damaged | None) -> Decision:
+        if unhashable := [(n, v.unhashable) for n, v in task.keyed().items() if v.unhashable]:
+            return Decision(reasons=[Reason("unhashable", *each) for each in unhashable])
+        if newest is None:
+            return Decision()
+        if isinstance(newest, Damaged):
+            return Decision(reasons=[Reason("damaged", "its record", "altered")])
+        changed = self._changed_reads(newest, task)
+        if not changed:
+            return self._on_its_merits(newest, task)
+
+        def state(kind: str, subject: str) -> str:
+            return self._present.state(kind, subject, task)
+
+        for variant in self._store.results.variants(newest.key, state):
+            if not self._changed_reads(variant, task):
+                decision = self._on_its_merits(variant, task)
+                if decision.result:
+                    return decision
+        return Decision(reasons=changed)
+
+    def _changed_reads(self, result: Result, task: Task) -> list[Reason]:
+        outputs = [file.path for file in result.written]
+        return [
+            read_reason(read, self._present.state(read.kind, read.subject, task))
+            for read in result.reads
+            if not self._holds(read, task, outputs)
+        ]
+
+    def _holds(self, read: Read, task: Task, outputs: list[str]) -> bool:
+        if self._present.is_of_the_run(read) or (outputs and read.kind in ("listing", "glob")):
+            return self._present.holds(read, task, outputs)
+        if (holds := self._holding.get(read)) is None:
+            if read.kind == "file" and read.subject in self._promised:
+                holds = self._promised[read.subject] == read.state
+            else:
+                holds = self._present.holds(read, task, self._promised)
+            self._holding[read] = holds
+        return holds
+
+    def _on_its_merits(self, result: Result, task: Task) -> Decision:
+        """Judge a result whose reads all hold."""
+        decision = Decision(reasons=list(self._doubts(result, task)))
+        for file in result.written:
+            condition = written.condition(file, self._present.root, self._store)
+            if condition == "restorable":
+                decision.restore.append(file)
+            elif condition != "intact":
+                decision.reasons.append(Reason("output", file.path, condition))
+        if decision.reasons:
+            return Decision(reasons=decision.reasons)
+        decision.result = result
+        return decision
+
+    def _doubts(self, result: Result, task: Task) -> Iterator[Reason]:
+        options = task.call.node.options
+        if not accepts_uncheckable(options):
+            yield from map(unsure_reason, sorted({*result.uncheckable, *task.code.uncheckable}))
+        if (
+            options.max_age is not None
+            and (age := time.time() - result.finished) >= options.max_age
+        ):
+            yield Reason(
+                "expired", f"max_age={format_seconds(options.max_age)}", format_seconds(age)
+            )
+        for name in options.env:
+            if not any(read.kind == "env" and read.subject == name for read in result.reads):
+                yield Reason("env", name, "was added to `env`")
+
+    def _try_contents(self, tasks: Sequence[Task], decisions: list[Decision]) -> None:
+        """The same bytes under another version, or in another place, are the same input."""
+        missed = {
+            position: files
+            for position, decision in enumerate(decisions)
+            if not decision.result and (files := remote_files(tasks[position]))
+        }
+        if not missed:
+            return
+        remote = self._store.remote_files
+        likely = remote.recall([file for files in missed.values() for file in files])
+        keys = {
+            position: key
+            for position in missed
+            if (key := content_key(tasks[position], self._keys, lambda f: likely.get(f.own)))
+        }
+        hopes: dict[int, Decision] = {}
+        for position, newest in zip(
+            keys, self._store.results.newest([*keys.values()]), strict=True
+        ):
+            decision = self._judge(tasks[position], newest)
+            unsure = {likely[f.own] for f in missed[position] if not remote.fetched(f)}
+            # A guess is worth a download only if the task would open the file anyway.
+            if decision.result and unsure <= set(() if self._dry else decision.result.fetched):
+                hopes[position] = decision
+            elif not unsure:
+                decisions[position].reasons = decisions[position].reasons or decision.reasons
+        remote.confirm_all([f for each in hopes for f in missed[each] if not remote.fetched(f)])
+        for position, decision in hopes.items():
+            if content_key(tasks[position], self._keys, remote.fetched) == keys[position]:
+                decisions[position] = decision
+
+    def _check_objects(self, decisions: list[Decision]) -> None:
+        needs = {
+            position: needed
+            for position, decision in enumerate(decisions)
+            if decision.result and (needed := _needed_objects(decision, decision.result))
+        }
+        sizes = {digest: size for needed in needs.values() for digest, size in needed.items()}
+        faults = self._store.objects.faults(sizes)
+        for position, needed in needs.items():
+            if damaged := [digest for digest in needed if digest in faults]:
+                reason = Reason("damaged", f"object {damaged[0][:12]}", faults[damaged[0]])
+                decisions[position] = Decision(reasons=[reason])

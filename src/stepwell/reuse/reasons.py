@@ -1,0 +1,123 @@
+"""Why a task has no result to reuse: how it differs from its step's nearest earlier result."""
+
+import re
+from collections.abc import Callable, Iterator
+
+from stepwell.model import serial
+from stepwell.model.errors import DamagedError
+from stepwell.model.reads import ABSENT, Read, Uncheckable
+from stepwell.model.records import CodeDescription, Input, Reason, Result
+from stepwell.reuse.tasks import PYTHON, Keys, Task
+from stepwell.store.store import Store
+
+# Users think of these reads as one kind each.
+_KINDS = {
+    **dict.fromkeys(("path", "size", "link", "remote"), "file"),
+    "glob": "listing",
+    "metric-step": "metric",
+    "module": "code",
+}
+_QUOTED_KINDS = ("library", "label", "metric", "context", "url")
+
+
+def _change(before: str | None, after: str | None, quote: bool = False) -> str:
+    if before in (None, ABSENT):
+        return "was added"
+    if after in (None, ABSENT):
+        return "is gone"
+    if quote and before != after and not re.search("[0-9a-f]{32}", f"{before} {after}"):
+        return f"changed from {before} to {after}"
+    return "changed"
+
+
+def read_reason(read: Read, now: str) -> Reason:
+    detail = _change(read.state, now, quote=read.kind in _QUOTED_KINDS)
+    return Reason(_KINDS.get(read.kind, read.kind), read.subject, detail)
+
+
+def unsure_reason(unsure: Uncheckable) -> Reason:
+    return Reason("uncheckable", unsure.subject, unsure.kind)
+
+
+def read_description(store: Store, digest: str) -> CodeDescription | None:
+    try:
+        return serial.loads_or_none(store.objects.get(digest), CodeDescription)
+    except DamagedError:
+        return None
+
+
+class Explainer:
+    """Serves the tasks of one step."""
+
+    def __init__(
+        self, store: Store, keys: Keys, changed_reads: Callable[[Result, Task], list[Reason]]
+    ) -> None:
+        self._store = store
+        self._keys = keys
+        self._changed_reads = changed_reads
+        self._nearest: dict[str, tuple[Result, list[Reason]] | None] = {}
+
+    def explain(self, task: Task) -> list[Reason]:
+        node = task.call.node
+        if task.code.digest not in self._nearest:
+            self._nearest[task.code.digest] = self._find_nearest(task)
+        nearest = self._nearest[task.code.digest]
+        if nearest is None:
+            return [Reason("new", node.id)]
+        result, reasons = nearest
+        if task.item is None:
+            reasons = [*reasons, *self._changed_reads(result, task)]
+        elif not reasons:
+            item = self._keys.summary(task.item)
+            reasons = [Reason("argument", next(iter(task.arguments)), f"is new or changed: {item}")]
+        return reasons or [Reason("new", node.id)]
+
+    def _find_nearest(self, task: Task) -> tuple[Result, list[Reason]] | None:
+        node, results = task.call.node, self._store.results
+        keys = results.history(node.id) or results.history(node.name)
+        earlier = [each for each in results.newest(keys) if isinstance(each, Result)]
+        # The items of a map are compared by what they share.
+        item = () if task.item is None else (next(iter(task.arguments)),)
+        inputs = self._keys.inputs({n: v for n, v in task.keyed().items() if n not in item})
+        code = {each.code: self._code_changes(each.code, task) for each in earlier}
+        compared = [
+            (each, [*code[each.code], *_other_changes(each, inputs, item)]) for each in earlier
+        ]
+        return min(compared, key=lambda pair: len(pair[1]), default=None)
+
+    def _code_changes(self, described: str, task: Task) -> list[Reason]:
+        if described == task.code.description_digest:
+            return []
+        description = read_description(self._store, described)
+        if description is None:
+            return [Reason("code", task.call.node.name, "may have changed")]
+        before, after = description.parts, task.code.parts
+        reasons = []
+        for part in dict.fromkeys([*after, *before]):
+            if before.get(part) != after.get(part):
+                kind, _, subject = part.partition(":")
+                detail = _change(before.get(part), after.get(part))
+                detail = {"was added": "is now used", "is gone": "is no longer used"}.get(
+                    detail, detail
+                )
+                reasons.append(
+                    Reason(kind, subject, detail, described, task.code.description_digest)
+                )
+        return sorted(reasons, key=lambda reason: reason.detail != "changed")
+
+
+def _other_changes(
+    earlier: Result, inputs: dict[str, Input], item: tuple[str, ...]
+) -> Iterator[Reason]:
+    if earlier.python != PYTHON:
+        yield Reason("python", "Python", f"changed from {earlier.python} to {PYTHON}")
+    for name in dict.fromkeys([*inputs, *earlier.inputs]):
+        before, after = earlier.inputs.get(name), inputs.get(name)
+        if name in item or (before and after and before.digest == after.digest):
+            continue
+        detail = _change(
+            before.summary if before else None, after.summary if after else None, quote=True
+        )
+        if after and detail == "changed":
+            detail = f"changed: {after.summary}"
+        yield Reason("argument", name, detail)

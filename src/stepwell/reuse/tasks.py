@@ -1,0 +1,98 @@
+"""A task: one call of a step with known arguments, and so a key."""
+
+import sys
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from stepwell.model.graph import Node
+from stepwell.model.records import Input
+from stepwell.model.secrecy import redact
+from stepwell.model.values import JSON, Value
+from stepwell.reuse.code import Code, CodeBook
+from stepwell.store import trees
+from stepwell.store.folders import item_folder
+
+PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
+
+
+@dataclass
+class Call:
+    """What the tasks of one step share."""
+
+    node: Node
+    function: Callable[..., Any]
+    fixed: dict[str, Value]
+    facts: dict[str, str]  # run_id, step_id, step_name, experiment, status
+    labels: Mapping[str, str]
+    metrics: Callable[[], Mapping[str, Mapping[str, object]]]
+    folder: str
+    forced: str = ""  # the flag that makes it run this time
+
+
+@dataclass(slots=True)
+class Task:
+    call: Call
+    index: int
+    item: Value | None
+    arguments: dict[str, Value]
+    code: Code
+    key: str
+
+    @property
+    def folder(self) -> str:
+        return self.call.folder if self.item is None else item_folder(self.call.folder, self.index)
+
+    def keyed(self) -> dict[str, Value]:
+        return _keyed(self.call, self.arguments)
+
+    def data(self) -> dict[str, Value]:
+        """The files and folders among the arguments, by their places."""
+        return places(self.arguments)
+
+
+def places(arguments: Mapping[str, Value]) -> dict[str, Value]:
+    return {
+        f"{name}[{number}]" if number else name: data
+        for name, value in arguments.items()
+        for number, data in enumerate(value.data())
+    }
+
+
+def _keyed(call: Call, arguments: dict[str, Value]) -> dict[str, Value]:
+    ignored = call.node.options.ignore
+    return {n: v for n, v in arguments.items() if n not in ignored} if ignored else arguments
+
+
+class Keys:
+    def __init__(self, book: CodeBook, secrets: list[str], conceal: Callable[[str], str]) -> None:
+        self._book = book
+        self._secrets = secrets
+        self._conceal = conceal
+
+    def task(self, call: Call, index: int = 0, item: Value | None = None) -> Task:
+        arguments = call.fixed
+        if item is not None:
+            arguments = {next(iter(call.node.arguments)): item, **arguments}
+        keyed = _keyed(call, arguments)
+        names = {name for value in keyed.values() for name in value.definitions}
+        code = self._book.of_task(call.function, tuple(sorted(names)))
+        return Task(call, index, item, arguments, code, self.key(code, keyed))
+
+    def key(self, code: Code, arguments: Mapping[str, Value]) -> str:
+        digests = [(name, self.digest(value)) for name, value in arguments.items()]
+        return trees.digest_of(PYTHON, code.digest, digests)
+
+    def digest(self, value: Value) -> str:
+        """A quick digest of a weak secret could be reversed by trying candidates."""
+        is_secret = value.codec == JSON and any(secret in value.text for secret in self._secrets)
+        return self._conceal(value.digest) if is_secret else value.digest
+
+    def inputs(self, arguments: Mapping[str, Value]) -> dict[str, Input]:
+        return {
+            name: Input(self.digest(value), self.summary(value))
+            for name, value in arguments.items()
+        }
+
+    def summary(self, value: Value) -> str:
+        return redact(trees.summary(value), self._secrets)

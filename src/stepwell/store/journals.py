@@ -1,0 +1,155 @@
+"""Runs: for each, `run.json` and an append-only journal of its steps."""
+
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+
+from stepwell.model import serial
+from stepwell.model.errors import DamagedError, StorageError, UsageError
+from stepwell.model.records import RunRecord, StepRecord
+from stepwell.storage.folder import append_to
+from stepwell.storage.volume import Volume
+from stepwell.store.liveness import HEARTBEAT_SECONDS, is_alive
+
+_FLUSH_SECONDS = 1
+_PAGE = 50
+
+
+def _run_id(name: str) -> str:
+    return name.partition("-")[2]
+
+
+class Journal:
+    """Writes one run. A bucket can't append, so there the journal is a series of segments."""
+
+    def __init__(self, volume: Volume, folder: str, run: RunRecord) -> None:
+        self._volume = volume
+        self._folder = folder
+        self.run = run
+        self._lines: list[bytes] = []
+        self._segment = 0
+        self._lock = threading.Lock()
+        self._closed = threading.Event()
+        self._write_run()
+        self._keeper = threading.Thread(target=self._keep_alive, name="stepwell-journal")
+        self._keeper.daemon = True
+        self._keeper.start()
+
+    def append(self, step: StepRecord) -> None:
+        line = serial.dumps(step) + b"\n"
+        if path := self._volume.local_path(self._segment_key()):
+            append_to(path, line)
+        else:
+            with self._lock:
+                self._lines.append(line)
+
+    def flush(self) -> None:
+        with self._lock:
+            if self._lines:
+                self._volume.put(self._segment_key(), b"".join(self._lines))
+                self._lines = []
+                self._segment += 1
+
+    def stop(self) -> None:
+        self._closed.set()
+        self._keeper.join()
+
+    def close(self) -> None:
+        self.stop()
+        self.flush()
+        self._write_run()
+
+    def _segment_key(self) -> str:
+        return f"{self._folder}/steps-{self._segment:06}.jsonl"
+
+    def _write_run(self) -> None:
+        self.run.heartbeat = time.time()
+        self._volume.put(f"{self._folder}/run.json", serial.dumps(self.run))
+
+    def _keep_alive(self) -> None:
+        while not self._closed.wait(_FLUSH_SECONDS):
+            # The lines stay queued, and `close` reports a fault that lasts.
+            with suppress(StorageError):
+                self.flush()
+                if time.time() - self.run.heartbeat > HEARTBEAT_SECONDS:
+                    self._write_run()
+
+
+class Journals:
+    def __init__(self, volume: Volume, prefix: str) -> None:
+        self._volume = volume
+        self._prefix = prefix
+
+    def begin(self, run: RunRecord) -> Journal:
+        return Journal(self._volume, self._folder(run), run)
+
+    def newest_first(self) -> Iterator[RunRecord]:
+        """Runs whose record is damaged are passed over."""
+        names = self._volume.children(self._prefix)[::-1]
+        for start in range(0, len(names), _PAGE):
+            keys = [f"{self._prefix}/{name}/run.json" for name in names[start : start + _PAGE]]
+            for data in self._volume.get_many(keys):
+                if run := serial.loads_or_none(data, RunRecord):
+                    yield self._with_true_status(run)
+
+    def find(self, wanted: str) -> RunRecord:
+        """A run by its id, a unique prefix of that, or `latest`."""
+        if wanted == "latest":
+            if run := next(self.newest_first(), None):
+                return run
+            raise UsageError(
+                f"there are no runs in {self._volume.url()}",
+                "Start one with `stepwell run FILE`, or name another store with --store.",
+            )
+        names = [n for n in self._volume.children(self._prefix) if _run_id(n).startswith(wanted)]
+        if not names or not wanted:
+            raise UsageError(
+                f"there is no run '{wanted}' in {self._volume.url()}", "`stepwell runs` lists them."
+            )
+        if len(names) > 1:
+            raise UsageError(
+                f"'{wanted}' starts {len(names)} runs: {', '.join(map(_run_id, names[-8:]))}",
+                "Give more of the id.",
+            )
+        return self._with_true_status(self._read(f"{self._prefix}/{names[0]}"))
+
+    def reread(self, run: RunRecord) -> RunRecord:
+        return self._with_true_status(self._read(self._folder(run)))
+
+    def steps(self, run: RunRecord) -> list[StepRecord]:
+        """Each step as it last was, in the graph's order. A torn line is passed over."""
+        folder = self._folder(run)
+        keys = [f"{folder}/{n}" for n in self._volume.children(folder) if n.endswith(".jsonl")]
+        steps: dict[str, StepRecord] = {}
+        for segment in self._volume.get_many(keys):
+            for line in (segment or b"").split(b"\n"):
+                if line and (step := serial.loads_or_none(line, StepRecord)):
+                    steps[step.id] = step
+        if run.status != "running":
+            for step in steps.values():
+                if step.status in ("waiting", "running"):
+                    step.status = "cancelled"
+        return list(steps.values())
+
+    def _read(self, folder: str) -> RunRecord:
+        if run := serial.loads_or_none(self._volume.get(f"{folder}/run.json"), RunRecord):
+            return run
+        raise DamagedError(
+            f"{self._volume.url(folder)}/run.json is missing or damaged",
+            "Other runs and all stored results are unaffected.",
+        )
+
+    def _with_true_status(self, run: RunRecord) -> RunRecord:
+        if run.status == "running" and not is_alive(run):
+            # It may have ended in the moment since it was read.
+            run = self._read(self._folder(run))
+            if run.status == "running":
+                run.status = "interrupted"
+        return run
+
+    def _folder(self, run: RunRecord) -> str:
+        """Names sort by time, so the newest runs are found without reading the others."""
+        seconds, microseconds = divmod(round(run.started * 1e6), 1_000_000)
+        stamp = time.strftime("%Y%m%dT%H%M%S", time.gmtime(seconds))
+        return f"{self._prefix}/{stamp}.{microseconds:06}Z-{run.id}"

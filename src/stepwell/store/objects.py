@@ -1,0 +1,143 @@
+"""Immutable content, named by its digest."""
+
+import os
+import threading
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+from typing import TypeVar
+
+from stepwell.fingerprint.files import FileDigests, digest_bytes, digest_file
+from stepwell.model.errors import DamagedError
+from stepwell.storage.concurrency import concurrently
+from stepwell.storage.volume import Volume
+
+_T = TypeVar("_T")
+
+# Up to this size, looking at the content costs about as much as asking for its size.
+_SMALL_BYTES = 1 << 20
+
+
+def object_path(digest: str) -> str:
+    return f"{digest[:2]}/{digest}"
+
+
+class Objects:
+    def __init__(self, volume: Volume, prefix: str, digests: FileDigests, cache: Path) -> None:
+        self._volume = volume
+        self._prefix = prefix
+        self._digests = digests
+        self._stored: set[str] = set()
+        self._checked: set[str] = set()
+        self._locks: dict[str, threading.Lock] = {}
+        in_place = volume.local_path(prefix)
+        self._is_local = in_place is not None
+        # Where `local` puts objects, each under its `object_path`.
+        self.folder = in_place or cache
+        self.base_url = volume.url(prefix)
+
+    def key(self, digest: str) -> str:
+        return f"{self._prefix}/{object_path(digest)}"
+
+    def url(self, digest: str) -> str:
+        return self._volume.url(self.key(digest))
+
+    def put(self, data: bytes) -> str:
+        digest = digest_bytes(data)
+        if digest not in self._stored:
+            self._volume.put(self.key(digest), data)
+            self._stored.add(digest)
+        return digest
+
+    def put_file(self, path: Path, digest: str, *, consume: bool = False) -> None:
+        """Store a file whose digest is known. With `consume` the file may be moved."""
+        if digest in self._stored:
+            return
+        size = path.stat().st_size
+        if size <= _SMALL_BYTES or self._volume.sizes([self.key(digest)]) != [size]:
+            self._volume.upload(self.key(digest), path, consume=consume)
+            if self._is_local and size > _SMALL_BYTES:
+                self._digests.remember(self.folder / object_path(digest), digest)
+            elif consume and not self._is_local:
+                os.replace(path, self._cache_path(digest))
+                self._checked.add(digest)
+        self._stored.add(digest)
+
+    def get(self, digest: str) -> bytes:
+        data = self._volume.get(self.key(digest))
+        if data is None or digest_bytes(data) != digest:
+            raise self._damage(digest, "missing" if data is None else "altered")
+        return data
+
+    def local(self, digest: str) -> Path:
+        """A checked copy on this machine, for reading only."""
+        path = self.folder / object_path(digest)
+        with self._locks.setdefault(digest, threading.Lock()):
+            if digest not in self._checked:
+                if not self._is_local:
+                    self._volume.download(self.key(digest), self._cache_path(digest))
+                self._check(digest, path)
+                self._checked.add(digest)
+        return path
+
+    def bring(self, digests: Iterable[str]) -> None:
+        wanted = [digest for digest in set(digests) if digest not in self._checked]
+        self.each(self.local, wanted)
+
+    def copy_to(self, digest: str, target: Path) -> None:
+        """A checked copy that the caller may change."""
+        self._volume.download(self.key(digest), target)
+        try:
+            self._check(digest, self.folder / object_path(digest) if self._is_local else target)
+        except DamagedError:
+            target.unlink(missing_ok=True)
+            raise
+
+    def each(self, action: Callable[[_T], object], things: Sequence[_T]) -> None:
+        """Do something for each, at once where that means waiting for a server."""
+        if self._is_local:
+            for thing in things:
+                action(thing)
+        else:
+            concurrently(action, things)
+
+    def faults(self, sizes: dict[str, int]) -> dict[str, str]:
+        """Which of these objects are missing or altered, as far as a quick look tells."""
+        found = self._volume.sizes([self.key(digest) for digest in sizes])
+        faults = {}
+        for (digest, expected), size in zip(sizes.items(), found, strict=True):
+            if size is None:
+                faults[digest] = "missing"
+            elif size != expected or self._is_visibly_altered(digest, size):
+                faults[digest] = "altered"
+        self._stored -= faults.keys()
+        return faults
+
+    def _is_visibly_altered(self, digest: str, size: int) -> bool:
+        if not self._is_local or size > _SMALL_BYTES:
+            return False
+        try:
+            return digest_file(self.folder / object_path(digest)) != digest
+        except OSError:
+            return True
+
+    def _cache_path(self, digest: str) -> Path:
+        path = self.folder / object_path(digest)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        return path
+
+    def _check(self, digest: str, path: Path) -> None:
+        try:
+            actual = self._digests.digest(path) if self._is_local else digest_file(path)
+        except OSError:
+            raise self._damage(digest, "missing") from None
+        if actual != digest:
+            # Its size may be right, and then a quick look would go on trusting it.
+            self._volume.delete(self.key(digest))
+            self._stored.discard(digest)
+            raise self._damage(digest, "altered")
+
+    def _damage(self, digest: str, fault: str) -> DamagedError:
+        return DamagedError(
+            f"the stored object {self.url(digest)} is {fault}",
+            "Run the pipeline again: the step that made it will run.",
+        )

@@ -1,0 +1,92 @@
+"""Results by key.
+
+The newest result of a key has a fixed name. When one with other reads replaces it, it is kept as
+a variant, under the digest of what it read (its shape) and of what it found. So going back to
+earlier data costs one lookup for each shape, however many variants there are.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+
+from stepwell.fingerprint.files import digest_bytes
+from stepwell.model import serial
+from stepwell.model.records import Result
+from stepwell.storage.volume import Volume
+from stepwell.store.trees import digest_of
+
+_HISTORY_LENGTH = 16
+_Shape = list[tuple[str, str]]
+
+
+class Damaged:
+    """Stands for a record that is there but can't be trusted."""
+
+
+def _seal(result: Result) -> bytes:
+    data = serial.dumps(result)
+    return b"%s\n%s\n" % (data, digest_bytes(data).encode())
+
+
+def _unseal(data: bytes | None, key: str) -> Result | Damaged | None:
+    if data is None:
+        return None
+    record, _, checksum = data.partition(b"\n")
+    if checksum.strip() != digest_bytes(record).encode():
+        return Damaged()
+    result = serial.loads_or_none(record, Result)
+    return result if result and result.key == key else Damaged()
+
+
+class Results:
+    def __init__(self, volume: Volume, prefix: str) -> None:
+        self._volume = volume
+        self._prefix = prefix
+
+    def newest(self, keys: Sequence[str]) -> list[Result | Damaged | None]:
+        found = self._volume.get_many([self._name("results", key) for key in keys])
+        return [_unseal(data, key) for data, key in zip(found, keys, strict=True)]
+
+    def variants(self, key: str, state: Callable[[str, str], str]) -> Iterator[Result]:
+        """Earlier results of a key whose reads give the same states today."""
+        folder = self._name("variants", key)
+        names = [f"{folder}/shapes/{name}" for name in self._volume.children(f"{folder}/shapes")]
+        for data in self._volume.get_many(names):
+            if (shape := serial.loads_or_none(data, _Shape)) is not None:
+                states = [state(kind, subject) for kind, subject in shape]
+                result = _unseal(self._volume.get(f"{folder}/{digest_of(shape, states)}"), key)
+                if isinstance(result, Result):
+                    yield result
+
+    def put(self, results: Sequence[Result]) -> None:
+        """Call it only once the results' objects are stored."""
+        earlier = self.newest([result.key for result in results])
+        kept = [
+            entry
+            for old, new in zip(earlier, results, strict=True)
+            if isinstance(old, Result) and old.reads != new.reads
+            for entry in self._as_variant(old)
+        ]
+        self._volume.put_many(kept)
+        self._volume.put_many([(self._name("results", r.key), _seal(r)) for r in results])
+
+    def history(self, step_id: str) -> list[str]:
+        """The keys that a step had lately, newest first. It serves explanations only."""
+        data = self._volume.get(self._name("history", digest_of(step_id)))
+        return serial.loads_or_none(data, list[str]) or []
+
+    def note_key(self, step_id: str, key: str) -> None:
+        keys = self.history(step_id)
+        if keys[:1] != [key]:
+            keys = list(dict.fromkeys([key, *keys]))[:_HISTORY_LENGTH]
+            self._volume.put(self._name("history", digest_of(step_id)), serial.dumps(keys))
+
+    def _as_variant(self, result: Result) -> list[tuple[str, bytes]]:
+        folder = self._name("variants", result.key)
+        shape = [(read.kind, read.subject) for read in result.reads]
+        states = [read.state for read in result.reads]
+        return [
+            (f"{folder}/shapes/{digest_of(shape)}", serial.dumps(shape)),
+            (f"{folder}/{digest_of(shape, states)}", _seal(result)),
+        ]
+
+    def _name(self, area: str, digest: str) -> str:
+        return f"{self._prefix}/{area}/{digest[:2]}/{digest}"

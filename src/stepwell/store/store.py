@@ -1,0 +1,147 @@
+"""Opening a store, and its parts."""
+
+import os
+import shutil
+from collections.abc import Callable
+from functools import cache, cached_property
+from pathlib import Path
+
+from msgspec import Struct
+
+from stepwell.fingerprint.files import FileDigests
+from stepwell.model import serial
+from stepwell.model.errors import StorageError
+from stepwell.model.values import DIR, EMPTY_FOLDER, Value
+from stepwell.storage.folder import clone_file
+from stepwell.storage.locate import open_volume
+from stepwell.storage.mirror import inside
+from stepwell.store.folders import StepFolders
+from stepwell.store.journals import Journals
+from stepwell.store.local_files import LocalFiles
+from stepwell.store.objects import Objects
+from stepwell.store.remote_files import RemoteFiles, is_remote
+from stepwell.store.results import Results
+from stepwell.store.values import Values
+
+FORMAT = 1
+INTERNAL = "_store"
+_FORMAT_KEY = f"{INTERNAL}/format.json"
+
+
+class _Format(Struct):
+    format: int
+    salt: str = ""
+
+
+def concealer(salt: str) -> Callable[[str], str]:
+    """A slow salted digest, so that a stored one doesn't give away a weak secret."""
+
+    @cache
+    def conceal(text: str) -> str:
+        import hashlib
+
+        secret = text.encode(errors="surrogatepass")
+        return hashlib.pbkdf2_hmac("sha256", secret, salt.encode(), 50_000).hex()
+
+    return conceal
+
+
+def _machine_folder() -> Path:
+    cache_home = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))
+    try:
+        (cache_home / "stepwell").mkdir(parents=True, exist_ok=True)
+        if os.access(cache_home / "stepwell", os.W_OK):
+            return cache_home / "stepwell"
+    except OSError:
+        pass
+    import tempfile
+
+    return Path(tempfile.gettempdir(), f"stepwell-{os.getuid()}")
+
+
+class Store:
+    """With `create` the store is made if need be. Without it, opening writes nothing there."""
+
+    def __init__(self, where: str, base: Path, *, create: bool) -> None:
+        self.volume = open_volume(where, base)
+        self.salt = self._read_format(create).salt
+        self.conceal = concealer(self.salt)
+        self.folder = self.volume.local_path("")
+        # What only this machine needs, and can lose.
+        local = self.volume.local_path(f"{INTERNAL}/local")
+        self.local = local if local and (create or os.access(local, os.W_OK)) else _machine_folder()
+        self._scratch = self.local / "scratch" / os.urandom(6).hex()
+        self.digests = FileDigests(self.local / f"digests-{os.uname().nodename}.sqlite")
+        self.objects = Objects(
+            self.volume, f"{INTERNAL}/objects", self.digests, self._scratch / "objects"
+        )
+        self.values = Values(self.objects)
+        self.results = Results(self.volume, INTERNAL)
+        self.journals = Journals(self.volume, f"{INTERNAL}/journals")
+        self.folders = StepFolders(self.volume, self.objects)
+        self.remote_files = RemoteFiles(
+            self.volume, f"{INTERNAL}/versions", self._scratch / "downloads"
+        )
+        # Folders whose content is never a step's read.
+        self.own = [self.folder, self.local] if self.folder else [self.local]
+        self.local_files = LocalFiles(self.digests, self.own)
+
+    @cached_property
+    def scratch(self) -> Path:
+        """A private folder that lasts until `close`."""
+        try:
+            self._scratch.mkdir(mode=0o700, parents=True, exist_ok=True)
+        except OSError as error:
+            raise StorageError(
+                f"can't make the folder {self._scratch}: {error.strerror}",
+                "Check its permissions and free space, or name another store with --store.",
+            ) from error
+        return self._scratch
+
+    def checkpoints(self, run_id: str) -> Path:
+        return self.local / "checkpoints" / run_id
+
+    def materialise(self, data: Value, target: Path) -> None:
+        """Put a private copy of a file or folder at the target."""
+        if data.codec == DIR:
+            target.mkdir(parents=True, exist_ok=True)
+            entries = list(zip(data.keys, data.parts, strict=True))
+            self.objects.each(lambda e: self.materialise(e[1], inside(target, e[0])), entries)
+        elif data.codec == EMPTY_FOLDER:
+            target.mkdir(exist_ok=True)
+        elif is_remote(data):
+            self.remote_files.fetch(data, target)
+        else:
+            if data.object:
+                self.objects.copy_to(data.object, target)
+            else:
+                clone_file(data.location, target)
+            if data.executable:
+                target.chmod(target.stat().st_mode | 0o111)
+
+    def close(self) -> None:
+        self.digests.close()
+        shutil.rmtree(self._scratch, ignore_errors=True)
+
+    def _read_format(self, create: bool) -> _Format:
+        fresh = _Format(FORMAT, os.urandom(16).hex())
+        data = self.volume.get(_FORMAT_KEY)
+        if data is None:
+            if not create:
+                return fresh
+            if self.volume.local_path("") and not self.volume.children(""):
+                self.volume.put(".gitignore", b"*\n")
+            data = self.volume.create(_FORMAT_KEY, serial.dumps(fresh))
+        found = serial.loads_or_none(data, _Format)
+        if found is None:
+            raise StorageError(
+                f"{self.volume.url(_FORMAT_KEY)} is damaged",
+                "Delete that file. Steps that read environment variables will then run once more.",
+            )
+        if found.format != FORMAT:
+            raise StorageError(
+                f"the store {self.volume.url()} has format {found.format}, "
+                f"and this Stepwell knows format {FORMAT}",
+                "Upgrade Stepwell, or name another store with --store.",
+            )
+        return found

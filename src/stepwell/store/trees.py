@@ -1,0 +1,115 @@
+"""Building values from their parts. A value's digest follows from those of its parts."""
+
+from collections.abc import Callable, Sequence
+
+from msgspec.structs import replace
+
+from stepwell.fingerprint.files import digest_bytes
+from stepwell.fingerprint.values.plain import from_json
+from stepwell.model import serial
+from stepwell.model.names import count_of
+from stepwell.model.urls import without_credentials
+from stepwell.model.values import DICT, DIR, EMPTY_FOLDER, FILE, JSON, LIST, TUPLE, Value
+
+_SUMMARY_LENGTH = 60
+
+
+def digest_of(*parts: object) -> str:
+    return digest_bytes(serial.dumps(parts))
+
+
+def spells_root(data: bytes, root: str) -> bool:
+    return len(root) > 1 and (root.encode(errors="surrogateescape") in data or _escaped(root, data))
+
+
+def _escaped(root: str, data: bytes) -> bool:
+    return b"\\" in data and serial.dumps(root)[1:-1] in data
+
+
+def json_value(data: bytes, root: str) -> Value:
+    digest = digest_bytes(data)
+    if spells_root(data, root):
+        from stepwell.fingerprint.values.digest import digest_value
+
+        relative = digest_value(from_json(data), root=root)
+        digest = relative.digest if relative.contains_root else digest
+    return Value(JSON, digest, text=data.decode())
+
+
+def file_value(name: str, content: str, size: int, **whereabouts: object) -> Value:
+    value = Value(FILE, own=content, name=name, size=size)
+    return sealed(replace(value, **whereabouts))
+
+
+def folder_value(name: str, entries: Sequence[tuple[str, Value]], location: str = "") -> Value:
+    keys, parts = [key for key, _ in entries], [part for _, part in entries]
+    return sealed(Value(DIR, name=name, keys=keys, parts=parts, location=location))
+
+
+def empty_folder() -> Value:
+    return Value(EMPTY_FOLDER, EMPTY_FOLDER)
+
+
+def combined(codec: str, parts: Sequence[Value], root: str, keys: Sequence[str] = ()) -> Value:
+    """A list, tuple or dict. One of plain values is itself plain, however it was put together."""
+    if codec == TUPLE or not all(part.codec == JSON and part.text for part in parts):
+        return sealed(Value(codec, parts=list(parts), keys=list(keys)))
+    if codec == LIST:
+        return json_value(f"[{','.join(part.text for part in parts)}]".encode(), root)
+    members = (f"{serial.dumps(k).decode()}:{p.text}" for k, p in zip(keys, parts, strict=True))
+    return json_value(f"{{{','.join(members)}}}".encode(), root)
+
+
+def sealed(value: Value) -> Value:
+    """Fill in what a value has from its parts."""
+    parts = value.parts
+    # Which format holds a leaf is no part of its content.
+    kind = value.codec if value.codec in (LIST, TUPLE, DICT, FILE, DIR) else ""
+    value.digest = digest_of(kind, value.name, value.own, value.keys, [p.digest for p in parts])
+    if parts:
+        value.definitions = sorted({*value.definitions, *(d for p in parts for d in p.definitions)})
+        value.modules = sorted({*value.modules, *(m for part in parts for m in part.modules)})
+        value.unhashable = value.unhashable or next(
+            (part.unhashable for part in parts if part.unhashable), ""
+        )
+    return value
+
+
+def rebuilt(value: Value, change: Callable[[Value], Value | None], root: str) -> Value:
+    """The value with each part that `change` gives a replacement for replaced."""
+    if (changed := change(value)) is not None:
+        return changed
+    parts = [rebuilt(part, change, root) for part in value.parts]
+    if all(new is old for new, old in zip(parts, value.parts, strict=True)):
+        return value
+    if value.codec in (LIST, DICT):
+        return combined(value.codec, parts, root, value.keys)
+    return sealed(replace(value, parts=parts))
+
+
+def without_secrets(value: Value) -> Value:
+    """The value as it may leave the driver."""
+
+    def clean(part: Value) -> Value | None:
+        public = without_credentials(part.location)
+        return None if public == part.location else replace(part, location=public)
+
+    return rebuilt(value, clean, "")
+
+
+def summary(value: Value) -> str:
+    """A few words on a value, which may quote a short one."""
+    if value.codec == JSON:
+        if 0 < len(value.text) <= _SUMMARY_LENGTH:
+            return value.text
+        size = len(value.text) or value.size
+        kind = {"[": "list", "{": "dict", '"': "text"}.get(value.text[:1], "JSON")
+        return value.summary or f"{kind} ({count_of(size, 'byte')})"
+    if value.codec == FILE:
+        return f"File {value.name}"
+    if value.codec == DIR:
+        files = sum(part.codec == FILE for part in value.parts)
+        return f"Dir {value.name} ({count_of(files, 'file')})"
+    if value.codec in (LIST, TUPLE, DICT):
+        return f"{value.codec} ({count_of(len(value.parts), 'item')})"
+    return value.shown if 0 < len(value.shown) <= _SUMMARY_LENGTH else value.summary

@@ -1,0 +1,73 @@
+"""Describing what went wrong in a task, in the user's terms."""
+
+import signal
+import traceback
+
+from stepwell.authoring.callsite import is_ours
+from stepwell.model.durations import format_seconds
+from stepwell.model.errors import StepwellError, StorageError
+from stepwell.model.records import Failure
+
+_MEMORY_HINT = "Give it more memory, work on less at once, or run fewer steps together with -j."
+
+
+def users_traceback(error: BaseException) -> str:
+    """The traceback without Stepwell's frames."""
+    top = traceback.TracebackException.from_exception(error)
+    pending = [top]
+    while pending:
+        each = pending.pop()
+        each.stack[:] = [frame for frame in each.stack if not is_ours(frame.filename)]
+        pending += filter(None, [each.__cause__, each.__context__, *(each.exceptions or ())])
+    return "".join(top.format())
+
+
+def from_error(error: BaseException) -> Failure:
+    if isinstance(error, StepwellError):
+        where = f"{error.where}: " if error.where else ""
+        kind = "storage" if isinstance(error, StorageError) else "error"
+        return Failure(kind, where + error.message, hint=error.hint)  # type: ignore[arg-type]
+    message = "".join(traceback.format_exception_only(error)).strip()
+    if isinstance(error, MemoryError):
+        return Failure("memory", message, users_traceback(error), _MEMORY_HINT)
+    if isinstance(error, SystemExit):
+        message = f"it called sys.exit({error.code!r})"
+        return Failure("error", message, users_traceback(error), "Return a value or raise sw.Skip.")
+    return Failure("error", message, users_traceback(error))
+
+
+def timed_out(seconds: float) -> Failure:
+    return Failure(
+        "timeout",
+        f"it timed out after {format_seconds(seconds)}, and its processes were ended",
+        hint="Raise the step's `timeout`, or find out what it waits for.",
+    )
+
+
+def from_exit(code: int | None, out_of_memory: bool) -> Failure:
+    """For a process that ended without a word. There is no code if its keeper died with it."""
+    if code is None:
+        return Failure("crash", "it crashed: the process that supervised it was killed")
+    if code >= 0:
+        return Failure("crash", f"it crashed: its process exited with status {code}")
+    name = signal.Signals(-code).name if -code in set(signal.Signals) else f"signal {-code}"
+    if code != -signal.SIGKILL:
+        return Failure("crash", f"it crashed with {name} ({signal.strsignal(-code)})")
+    if out_of_memory:
+        return Failure(
+            "memory", "it ran out of memory, and was killed (SIGKILL)", hint=_MEMORY_HINT
+        )
+    return Failure(
+        "crash",
+        "it was killed (SIGKILL)",
+        hint="Something outside the run did that, such as a person or a memory limit.",
+    )
+
+
+def memory_kills() -> int:
+    """How many processes the kernel has killed for memory since it started."""
+    try:
+        with open("/proc/vmstat", "rb") as counters:
+            return int(counters.read().partition(b"\noom_kill ")[2].split(None, 1)[0])
+    except (OSError, IndexError, ValueError):
+        return 0

@@ -1,0 +1,111 @@
+"""What passes between a batch's host and its task process."""
+
+import os
+import pickle
+from collections.abc import Iterator
+from typing import Literal
+
+from msgspec import Struct
+
+from stepwell.model.graph import Callee, Graph
+from stepwell.model.records import Failure, MetricPoint
+from stepwell.model.values import Value
+from stepwell.observe.observation import Observation
+
+# In the batch's folder.
+SPEC_FILE = "batch"
+JOURNAL_FILE = "reads"
+_LENGTH_BYTES = 8
+
+
+class TaskSpec(Struct):
+    index: int
+    attempt: int
+    item: Value | None
+    folder_url: str
+    checkpoint: str
+
+
+class BatchSpec(Struct):
+    """It holds no credentials: the host fetches all data."""
+
+    expands: bool  # a dynamic pipeline, whose body is traced
+    callee: Callee
+    item_parameter: str
+    fixed: dict[str, Value]
+    tasks: list[TaskSpec]
+    facts: dict[str, str]
+    labels: dict[str, str]
+    metrics: dict[str, dict[str, object]]
+    store: str
+    salt: str
+    objects_url: str
+    objects: str  # the folder with the objects that the arguments need
+    outputs: str  # the folder for each task's `output_dir`
+    own: list[str]  # folders in which nothing counts as a read
+    observe: str
+    env: list[str]
+    code: dict[str, str]  # the parts of the function's own print
+    mentioned: list[str]
+    modules: list[str]
+    descriptors: list[int]
+    marker: bytes  # ends each task's share of the output
+    interactive: bool
+
+
+class TaskReport(Struct):
+    index: int
+    outcome: Literal["done", "skipped", "failed"]
+    seconds: float = 0
+    value: Value | None = None
+    graph: Graph | None = None
+    skip_reason: str = ""
+    failure: Failure | None = None
+    observation: Observation | None = None
+    metrics: list[MetricPoint] = []
+    noted: list[tuple[str, str]] = []  # reads of the context
+    output_dir: str = ""
+    contains_root: bool = False
+    sources: dict[str, str] = {}  # digests of the project files that it imported
+    drifted: list[str] = []  # parts of its code that aren't what the key says
+    debugged: bool = False
+    last: bool = True  # the process ends after this task
+
+
+class Started(Struct):
+    """The process is ready, and the first task's time starts."""
+
+
+class Debugging(Struct):
+    """A debugger has taken the terminal."""
+
+
+class Fetch(Struct):
+    """A request for an argument's data by its place, or for other remote data by its URL."""
+
+    task: int
+    place: str = ""
+    url: str = ""
+    is_folder: bool = False
+
+
+def frame(message: object) -> bytes:
+    data = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
+    return len(data).to_bytes(_LENGTH_BYTES, "little") + data
+
+
+def write_all(descriptor: int, data: bytes) -> None:
+    view = memoryview(data)
+    while view:
+        view = view[os.write(descriptor, view) :]
+
+
+def take_frames(buffer: bytearray) -> Iterator[object]:
+    """Remove each whole message from the start of the buffer."""
+    while len(buffer) >= _LENGTH_BYTES:
+        end = _LENGTH_BYTES + int.from_bytes(buffer[:_LENGTH_BYTES], "little")
+        if len(buffer) < end:
+            return
+        message = pickle.loads(buffer[_LENGTH_BYTES:end])
+        del buffer[:end]
+        yield message

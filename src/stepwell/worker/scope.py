@@ -1,0 +1,157 @@
+"""The running task's side of `sw.context()`, `sw.log_metric` and its files."""
+
+import os
+import socket
+import threading
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from pathlib import Path
+
+from stepwell.authoring.context import TaskScope
+from stepwell.authoring.data import Data, Dir, File
+from stepwell.model.errors import StepwellError
+from stepwell.model.metrics import storable
+from stepwell.model.records import MetricPoint
+from stepwell.model.urls import is_url
+from stepwell.model.values import ARGUMENT, DIR, Value
+from stepwell.store.objects import object_path
+from stepwell.worker.messages import BatchSpec, Fetch, TaskSpec, frame, take_frames
+from stepwell.worker.tracer import source_value
+
+
+class Links:
+    """A task process's lines to its host. They also work from the processes that it forks."""
+
+    def __init__(
+        self, folder: Path, requests: int, muted: Callable[[], AbstractContextManager[None]]
+    ) -> None:
+        self.folder = folder
+        self.muted = muted
+        self._requests = socket.socket(fileno=requests)
+        self._notes = os.open(folder / "notes", os.O_RDWR | os.O_CREAT | os.O_APPEND, 0o600)
+        self._taken = 0
+
+    def note(self, *note: object) -> None:
+        os.write(self._notes, frame(note))
+
+    def take_notes(self) -> list[object]:
+        buffer = bytearray()
+        while block := os.pread(self._notes, 1 << 16, self._taken):
+            buffer += block
+            self._taken += len(block)
+        return list(take_frames(buffer))
+
+    def fetch(self, request: Fetch) -> str:
+        reader, writer = os.pipe()
+        try:
+            with self.muted():
+                socket.send_fds(self._requests, [frame(request)], [writer])
+        finally:
+            os.close(writer)
+        buffer = bytearray()
+        with open(reader, "rb", buffering=0) as replies:
+            while block := replies.read(1 << 16):
+                buffer += block
+                for reply in take_frames(buffer):
+                    if isinstance(reply, StepwellError):
+                        raise reply
+                    return str(reply)
+        raise StepwellError("the run ended while data was being fetched")
+
+
+class _Argument:
+    """Binds a File or Dir to its place among a task's arguments."""
+
+    def __init__(self, scope: "RunningTask", place: str, value: Value) -> None:
+        self.place = place
+        self.value = value
+        self.path = "" if is_url(value.location) else value.location
+        self._scope = scope
+        self._lock = threading.Lock()
+
+    def fetch(self) -> str:
+        with self._lock:
+            self.path = self.path or self._scope.request(place=self.place)
+        return self.path
+
+    def url(self) -> str:
+        self._scope.note("url", (self.place,))
+        value = self.value
+        if value.location or value.codec == DIR:
+            return value.location or self.fetch()
+        return f"{self._scope.objects_url}/{object_path(value.object)}"
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Argument) and self._identity() == other._identity()
+
+    def __hash__(self) -> int:
+        return hash(self.value.digest)
+
+    def _identity(self) -> tuple[str, str]:
+        return self.value.digest, self.value.location
+
+
+class RunningTask(TaskScope):
+    def __init__(self, batch: BatchSpec, task: TaskSpec, links: Links) -> None:
+        super().__init__()
+        self.facts, self.labels, self.metrics = batch.facts, batch.labels, batch.metrics
+        self.store, self.objects_url = batch.store, batch.objects_url
+        self.attempt = task.attempt
+        self._task = task
+        self._outputs = batch.outputs
+        self._links = links
+        self._noted: set[tuple[str, str]] = set()
+
+    def note(self, kind: str, path: tuple[str, ...]) -> None:
+        if (read := (kind, "/".join(path))) not in self._noted:
+            self._noted.add(read)
+            self._links.note("read", read)
+
+    def log(self, name: str, value: bool | float | str, position: float | None) -> None:
+        self._links.note("metric", (name, storable(value), position))
+
+    def output_url(self) -> str:
+        return self._task.folder_url
+
+    def folder(self, purpose: str) -> Path:
+        path = self._place(purpose)
+        if purpose not in self._folders:
+            path.mkdir(parents=True, exist_ok=True)
+            self._folders[purpose] = path
+            self._links.note("folder", purpose)
+        return path
+
+    def fetch(self, url: str, is_folder: bool) -> str:
+        return self.request(url=url, is_folder=is_folder)
+
+    def request(self, place: str = "", url: str = "", is_folder: bool = False) -> str:
+        return self._links.fetch(Fetch(self._task.index, place, url, is_folder))
+
+    def bind(self, place: str, value: Value) -> Data:
+        kind = Dir if value.codec == DIR else File
+        return kind._bound(value.name, _Argument(self, place, value))
+
+    def handed_on(self, data: Data) -> Value:
+        """The value for data that the task returns, or that a dynamic pipeline passes on."""
+        argument = data._binding
+        if isinstance(argument, _Argument):
+            # A private copy may have been edited, so it is stored as it now is.
+            if argument.path in ("", argument.value.location):
+                return Value(ARGUMENT, location=argument.place)
+            return source_value(data, argument.path)
+        where = data._where
+        return source_value(data, where if is_url(where) else os.path.abspath(data))
+
+    def notes(self) -> tuple[list[tuple[str, str]], list[MetricPoint], str]:
+        """The task's reads of its context, its metrics, and its output folder if it made one."""
+        found: dict[str, list[object]] = {"read": [], "metric": [], "folder": []}
+        for note in self._links.take_notes():
+            found[note[0]].append(note[1])  # type: ignore[index]
+        output_dir = str(self._place("out")) if "out" in found["folder"] else ""
+        return found["read"], found["metric"], output_dir  # type: ignore[return-value]
+
+    def _place(self, purpose: str) -> Path:
+        if purpose == "checkpoint":
+            return Path(self._task.checkpoint)
+        parent = self._outputs if purpose == "out" else self._links.folder
+        return Path(parent, str(self._task.index), purpose)

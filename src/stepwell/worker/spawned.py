@@ -1,0 +1,56 @@
+"""A task process that starts as a fresh interpreter, where a fork might hang."""
+
+import os
+import pickle
+import sys
+from importlib.machinery import ModuleSpec
+from pathlib import Path
+from typing import BinaryIO, NoReturn
+
+from stepwell.fingerprint.code.sources import pin_sources
+from stepwell.fingerprint.project import Project
+from stepwell.worker import streams
+from stepwell.worker.importing import import_file
+from stepwell.worker.messages import SPEC_FILE
+from stepwell.worker.program import Program
+from stepwell.worker.randomness import Generators
+from stepwell.worker.task import Launch, run_batch
+
+_BOOT = (
+    "import pickle, sys; start = open(sys.argv[1], 'rb'); sys.path[:] = pickle.load(start); "
+    "from stepwell.worker.spawned import resume; resume(start)"
+)
+
+
+def become(program: Program, launch: Launch) -> NoReturn:
+    from stepwell.fingerprint.values.names import main_name
+
+    start = launch.folder / "start"
+    bare = Program(program.root, program.entry, program.import_reads)
+    with open(start, "wb") as file:
+        pickle.dump([os.path.abspath(entry) for entry in sys.path], file)
+        pickle.dump((bare, launch, sys.argv, main_name()), file)
+    for descriptor in (launch.reports, launch.output, launch.requests, *launch.terminal):
+        os.set_inheritable(descriptor, True)
+    os.execv(sys.executable, [sys.executable, "-P", "-c", _BOOT, str(start)])
+
+
+def resume(start: BinaryIO) -> NoReturn:
+    with start:
+        program, launch, sys.argv, script = pickle.load(start)
+    main = sys.modules["__main__"]
+    del main.start, main.resume
+    if script != "__main__":
+        # Stored values know a script's classes by its name.
+        main.__spec__ = ModuleSpec(script, None)
+    pin_sources(Project(program.root))
+    if program.entry:
+        # The driver has already shown what the import prints.
+        with open(os.devnull, "wb") as null:
+            os.dup2(null.fileno(), 1)
+        import_file(program.entry[0], Path(program.entry[1]))
+        streams.flush_all()
+    streams.redirect_output(launch.output)
+    batch = pickle.loads((launch.folder / SPEC_FILE).read_bytes())
+    program.function(batch.callee)
+    run_batch(program, launch, Generators())

@@ -1,0 +1,131 @@
+"""Turns a pipeline's body into a graph."""
+
+import inspect
+import os
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from stepwell.authoring.callsite import call_site, mistake
+from stepwell.authoring.data import Data
+from stepwell.authoring.definitions import Definition
+from stepwell.authoring.listing import Listing
+from stepwell.authoring.references import Reference
+from stepwell.authoring.tracing import tracing
+from stepwell.model.errors import StepwellError, UsageError
+from stepwell.model.graph import Graph, Node, NodeKind, references
+from stepwell.model.names import StepIds
+from stepwell.model.options import Options
+from stepwell.model.values import HELD, REFERENCE, SOURCE_DIR, SOURCE_FILE, Value
+from stepwell.store.packing import Packer
+from stepwell.worker.program import Program
+
+LISTING_NAME = "sw.files"
+
+
+def source_value(data: Data, where: str) -> Value:
+    return Value(SOURCE_DIR if data.is_folder else SOURCE_FILE, location=where)
+
+
+class Tracer:
+    """`bound` is for a dynamic pipeline: it gives the value of data that came as an argument."""
+
+    def __init__(
+        self, program: Program, folder: Path, bound: Callable[[Data], Value] | None = None
+    ) -> None:
+        self.dynamic = bound is not None
+        self.packer = Packer(str(program.root), folder, self._external, open_formats=False)
+        self._program = program
+        self._bound = bound
+        self._nodes: list[Node] = []
+        self._ids = StepIds()
+        self._listings: dict[int, tuple[Listing, str]] = {}
+        self._folder = folder
+
+    def trace(self, body: Callable[[], object]) -> Graph:
+        try:
+            with tracing(self):
+                returned = body()
+                if inspect.iscoroutine(returned):
+                    returned.close()
+                    raise UsageError("a pipeline can't be async", "Remove `async` from it.")
+                return Graph(self._nodes, self._freeze(returned, "the pipeline's result"))
+        finally:
+            self.packer.close()
+
+    def add(
+        self,
+        kind: NodeKind,
+        definition: Definition,
+        options: Options,
+        arguments: Mapping[str, object],
+        after: Sequence[object] = (),
+        on_exit: bool = False,
+    ) -> str:
+        frozen: dict[str, Value] = {}
+        for name, argument in arguments.items():
+            are_items = kind == "map" and not frozen and type(argument) is list
+            frozen[name] = self._freeze(argument, f"the argument '{name}'", are_items)
+        waits = [node for each in after for node in self._awaited(each)]
+        if not self.dynamic:
+            self._program.register([definition])
+        node = Node(self._ids.next(options.name), kind, options, frozen, call_site())
+        node.callee, node.after, node.on_exit = self._program.callee(definition), waits, on_exit
+        self._nodes.append(node)
+        return node.id
+
+    def _awaited(self, result: object) -> list[str]:
+        if nodes := references(self._freeze(result, "`after`")):
+            return nodes
+        raise mistake(
+            f"`after` needs results of steps, not {result!r}",
+            "Call the step first, and pass what the call gives: after=[prepare()].",
+        )
+
+    def _freeze(self, argument: Any, what: str, are_items: bool = False) -> Value:
+        """The argument as it is now. The body may go on to change it."""
+        try:
+            return self.packer.pack_items(argument) if are_items else self.packer.pack(argument)
+        except UsageError:
+            raise
+        except StepwellError as error:
+            if are_items:
+                return Value("list", parts=[self._freeze(item, what) for item in argument])
+            if self.dynamic:
+                raise mistake(f"{what} can't be passed on. {error.message}", error.hint) from None
+            self._program.held.append(argument)
+            return Value(
+                HELD,
+                os.urandom(32).hex(),
+                summary=type(argument).__name__,
+                size=len(self._program.held) - 1,
+                unhashable=error.message.partition(": ")[2] or error.message,
+            )
+
+    def _external(self, part: object) -> Value | None:
+        if isinstance(part, Reference):
+            if part._trace is not self:
+                raise mistake(
+                    f"this result of '{part._label}' belongs to another pipeline's body",
+                    "Pass it to the dynamic pipeline as an argument.",
+                )
+            return Value(REFERENCE, location=part._node, path=list(part._path))
+        if isinstance(part, Listing):
+            return Value(REFERENCE, location=self._listing(part))
+        if isinstance(part, Data):
+            if part._binding and self._bound:
+                return self._bound(part)
+            return source_value(part, os.fspath(part) if part._binding else part._where)
+        return None
+
+    def _listing(self, listing: Listing) -> str:
+        if id(listing) not in self._listings:
+            # The packer may be in the middle of the value that holds the listing.
+            packer = Packer(str(self._program.root), self._folder, self._external)
+            arguments = {name: packer.pack(each) for name, each in listing._arguments.items()}
+            name = self._ids.next(LISTING_NAME)
+            self._nodes.append(
+                Node(name, "files", Options(LISTING_NAME), arguments, listing._where)
+            )
+            self._listings[id(listing)] = listing, name
+        return self._listings[id(listing)][1]
