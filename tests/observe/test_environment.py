@@ -73,5 +73,20 @@ def test_a_name_of_one_letter_after_a_library_went_through_all(bench, monkeypatc
     assert bench.run(body).variables == {"N"}
 
 
+def test_pydantic_settings_reads_its_fields(bench, monkeypatch):
+    pytest.importorskip("pydantic_settings")
+    bench.write(".env", "APP_SIZE=${COLOUR}")
+    top = """
+        from pydantic_settings import BaseSettings
+        class Settings(BaseSettings, env_prefix="APP_", env_file=".env", env_nested_delimiter="__"):
+            size: str
+    """
+    outcome = bench.run("return Settings().size", top)
+    assert (outcome.value, outcome.variables) == ("red", {"APP_SIZE", "APP_SIZE__*", "COLOUR"})
+    assert ("file", ".env") in outcome.reads and not bench.broken(outcome)
+    monkeypatch.setenv("APP_SIZE__WIDTH", "1")
+    assert bench.broken(outcome) == {"APP_SIZE__*"}
+
+
 def test_the_hooks_own_search_path_is_no_change(bench):
     assert not bench.broken(bench.run("os.getenv('PYTHONPATH')"))

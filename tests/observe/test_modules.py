@@ -71,6 +71,11 @@ def test_libraries(bench, body, library):
     assert library in observation.libraries and not observation.imported
 
 
+def test_a_pickle_that_names_the_main_script(bench):
+    outcome = bench.run("import pickle; pickle.loads(b'c__main__\\ntask\\n.')")
+    assert outcome.observation.imported == ["keeper"]
+
+
 def test_source_that_the_step_asks_for_is_a_read(bench):
     assert bench.run("import inspect; inspect.getsource(step)").reads == {("file", "steps.py")}
 

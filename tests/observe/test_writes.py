@@ -48,6 +48,7 @@ COUNTERS = [
     "open(f'd/{n}.csv', 'w')",
     "n = sum(len(each[2]) for each in os.walk('d'))\n"
     "os.makedirs('d', exist_ok=True); open(f'd/{n}', 'w')",
+    "open('n', 'a').write('x'); return os.path.getsize('n')",
     "import sqlite3; c = sqlite3.connect('n'); c.executescript("
     "'CREATE TABLE IF NOT EXISTS t (x); INSERT INTO t VALUES (1)'); c.close()",
 ]
@@ -57,6 +58,10 @@ COUNTERS = [
 def test_a_step_that_builds_on_its_last_run_runs_again(bench, body):
     assert bench.broken(bench.run(body))
     assert bench.broken(bench.run())
+
+
+def test_a_listing_that_failed_before_the_folder_was_made(bench):
+    assert bench.broken(bench.run("try: os.listdir('d')\nexcept OSError: os.mkdir('d')")) == {"d"}
 
 
 def test_a_hand_made_cache_becomes_an_input(bench):

@@ -125,11 +125,16 @@ class Histories(dict[str, History]):
                 self._of(path, (FOLDER, 0, 0, 0, 0)).listings.append(listing)
             else:
                 if op == Op.LOOK and detail is None and self._patterns.get(path):
-                    # It found no folder. If it makes one, the next run will find that.
-                    self._of(path, None).listings.append(
-                        Listing(moment, [], self._patterns[path].pop())
-                    )
+                    self._listed_nothing(moment, path, self._patterns[path].pop())
                 self._add(moment, op, path, detail)
+
+    def _listed_nothing(self, moment: int, folder: str, patterns: list[str] | None) -> None:
+        """There was no folder. If the task makes one, the next run will find that."""
+        history = self._of(folder, None)
+        if patterns is None:
+            history.add(moment, Op.READ, None, probe=False)
+        else:  # to a glob, an empty folder is the same as none
+            history.listings.append(Listing(moment, [], patterns))
 
     def _of(self, path: str, state: State) -> History:
         if path not in self:
@@ -149,9 +154,10 @@ class Histories(dict[str, History]):
         if history.mentioned and untouched and followed and state != history.first:
             history.written_natively(path, moment)
         asked = self._asked.pop(path, ())
-        if history.altered_at is None:
-            history.asked += [place for place in asked if place not in history.asked]
         probe = op in (Op.STAT, Op.LSTAT) and self._probes[path] > 0
+        # After an append its existence is the task's doing, but its size still isn't.
+        if history.altered_at is None or not (history.owned or probe or op == Op.LOOK):
+            history.asked += [place for place in asked if place not in history.asked]
         if probe:
             self._probes[path] -= 1
         if op == Op.CREATE and history.updated and path.endswith(_HDF5):

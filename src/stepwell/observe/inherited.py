@@ -49,7 +49,7 @@ def note_inherited(fd: int) -> None:
         recorder.emit(Op.UNCHECKABLE, _peer(fd), "connection")
     elif stat.S_ISREG(found.st_mode) and flags & os.O_ACCMODE != os.O_WRONLY:
         path = path_of(fd)
-        if path is not None and found.st_nlink:
+        if path is not None:
             recorder.paths.opened(path, flags & os.O_ACCMODE)
         else:
             recorder.emit(Op.UNCHECKABLE, path or f"descriptor {fd}", "path")

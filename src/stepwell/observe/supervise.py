@@ -21,7 +21,8 @@ Observer = Literal["kernel", "python"]
 _LINUX = sys.platform == "linux"
 _GRACE_SECONDS = 2.0
 _PATIENCE_SECONDS = 10.0
-_TICK_SECONDS = 0.1
+_TICK_SECONDS = 0.05
+_IDLE_TICK_SECONDS = 5.0
 _SIGNALS = (signal.SIGTERM, signal.SIGALRM)
 _WAIT_ALL = 0x40000000 if _LINUX else 0  # threads too
 
@@ -101,6 +102,7 @@ def supervise(
             stack.callback(signal.signal, number, handler)
         stack.callback(signal.pthread_sigmask, signal.SIG_SETMASK, mask)
         stack.callback(signal.setitimer, signal.ITIMER_REAL, 0)
+        stack.callback(signal.signal, signal.SIGTERM, signal.SIG_IGN)  # or it may start the timer
 
         def child() -> NoReturn:
             for number, handler in handlers.items():
@@ -112,8 +114,8 @@ def supervise(
         tree.pid = _fork(child, traced=tracer is not None)
         try:
             started(tree.pid)
-            # The tick also wakes a wait that began just after a signal came.
-            signal.setitimer(signal.ITIMER_REAL, _TICK_SECONDS, _TICK_SECONDS)
+            # This wakes a wait that began just after a signal came, before its handler ran.
+            signal.setitimer(signal.ITIMER_REAL, _IDLE_TICK_SECONDS, _IDLE_TICK_SECONDS)
             signal.pthread_sigmask(signal.SIG_UNBLOCK, _SIGNALS)
             return tree.wait()
         except BaseException:
@@ -174,7 +176,7 @@ class _Tree:
         # Only Linux makes orphans our children. Elsewhere the process group has to do.
         while not _LINUX and self._group_lives():
             self._end()
-            time.sleep(_TICK_SECONDS / 10)
+            time.sleep(_TICK_SECONDS)
         with contextlib.suppress(ChildProcessError):
             if _LINUX:
                 os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT | _WAIT_ALL)
@@ -209,6 +211,7 @@ class _Tree:
         if self._deadline is None and self.pid:
             self._deadline = time.monotonic() + _GRACE_SECONDS
             self._send(signal.SIGTERM, signal.SIGCONT)
+            signal.setitimer(signal.ITIMER_REAL, _TICK_SECONDS, _TICK_SECONDS)
 
     def abandon(self) -> None:
         with contextlib.suppress(ChildProcessError):

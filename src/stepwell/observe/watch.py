@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from stepwell.fingerprint.project import Project
+from stepwell.fingerprint.values.names import main_name
 from stepwell.model.reads import Uncheckable
 from stepwell.observe import guesses
 from stepwell.observe.hooks import environment, processes
@@ -96,7 +97,7 @@ class Watch:
         sieve.take(self._journal.news())
         self._events += sieve.count
         self._libraries |= sieve.libraries
-        self._imported |= sieve.imported
+        self._imported |= {main_name() if name == "__main__" else name for name in sieve.imported}
         if not recorder.traced:
             clients = guesses.NETWORK_CLIENTS & self._libraries
             sieve.uncheckable.update(Uncheckable("connection", name) for name in clients)

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterator, Mapping
-from types import CodeType, FrameType, ModuleType
+from types import CodeType, FrameType
 from typing import Any
 
 from .journal import WHOLE, Op
 from .patches import Patches
-from .recorder import caller, module_of, recorder
+from .recorder import recorder
 
 _MAPPINGS = frozenset({"os", "collections", "_collections_abc", "copy"})
 # These read what their caller names.
@@ -119,27 +119,3 @@ def install(patches: Patches) -> None:
 
     for method in (__getitem__, __setitem__, __delitem__, __iter__, __repr__):
         patches.replace(environ, method.__name__, method)
-    patches.once_imported("pydantic_settings", lambda module: _hook_settings(patches, module))
-
-
-def _hook_settings(patches: Patches, module: ModuleType) -> None:
-    """pydantic-settings copies everything, then picks out its fields."""
-    source = module.EnvSettingsSource
-    original = source.__call__
-
-    def __call__(self: Any) -> Any:
-        if recorder.listening() and module_of(caller()).startswith("pydantic_settings"):
-            for name in _settings_variables(self):
-                recorder.emit(Op.ENV, name)
-        return original(self)
-
-    patches.replace(source, "__call__", __call__)
-
-
-def _settings_variables(source: Any) -> Iterator[str]:
-    present = {name.upper(): name for name in os.environ}
-    for field_name, field in source.settings_cls.model_fields.items():
-        for _, name, _ in source._extract_field_info(field, field_name):
-            yield name if source.case_sensitive else present.get(name.upper(), name.upper())
-            if source.env_nested_delimiter:
-                yield f"{name.upper()}{source.env_nested_delimiter}*"

@@ -112,6 +112,11 @@ def _library(name: Any) -> None:
         recorder.paths.note(Op.READ, absolute(name))
 
 
+def _truncate(path: Any, size: int) -> None:
+    if not isinstance(path, int):  # else it was noted when opened
+        recorder.paths.note(Op.UPDATE, absolute(path))
+
+
 def _remove(path: Any, dir_fd: int) -> None:
     recorder.paths.removed(absolute(path, dir_fd))
 
@@ -127,7 +132,7 @@ UNTRACED_AUDITS: Handlers = {
     "os.rmdir": _remove,
     "os.chdir": lambda path: recorder.paths.entered(absolute(path)),
     "os.mkdir": lambda path, _, fd: recorder.paths.note(Op.MKDIR, absolute(path, fd)),
-    "os.truncate": lambda path, _: recorder.paths.note(Op.UPDATE, absolute(path)),
+    "os.truncate": _truncate,
     "os.rename": lambda a, b, at, to: recorder.paths.renamed(absolute(a, at), absolute(b, to)),
     "os.link": lambda a, b, at, to: recorder.paths.hardlinked(absolute(a, at), absolute(b, to)),
     "os.symlink": lambda a, b, to: recorder.paths.symlinked(os.fsdecode(a), absolute(b, to)),

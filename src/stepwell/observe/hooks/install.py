@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 from typing import Any
 
-from . import clock, environment, files, introspection, listings, modules, processes
+from . import clock, environment, files, introspection, listings, modules, processes, settings
 from .patches import Patches
 from .recorder import Handlers, recorder
 
@@ -23,7 +23,7 @@ def install() -> Patches:
         _audited = True
         sys.addaudithook(_audit)
     patches = Patches()
-    for part in (modules, files, introspection, environment, clock):
+    for part in (modules, files, introspection, environment, settings, clock):
         part.install(patches)
     patches.rebind()
     return patches

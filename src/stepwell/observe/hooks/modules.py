@@ -123,7 +123,7 @@ def _note(name: str, spec: Any = None) -> bool:
     if top in _libraries or not top:
         return False
     module = sys.modules.get(top)
-    if module is not None:
+    if issubclass(type(module), ModuleType):  # plain attribute access would wake a lazy one
         spec = object.__getattribute__(module, "__dict__").get("__spec__")
     if top in ("__main__", "__mp_main__"):
         return False
@@ -232,4 +232,11 @@ def _read_whole(file: str) -> None:
         recorder.paths.note(Op.READ, absolute(file))
 
 
-AUDITS: Handlers = {"pickle.find_class": lambda module, _: _named(module)}
+def _unpickling(module: str, name: str) -> None:
+    if module != "__main__":
+        _named(module)
+    elif recorder.code_is_tracked and not _asked_by_courier():
+        recorder.emit(Op.IMPORT, module)
+
+
+AUDITS: Handlers = {"pickle.find_class": _unpickling}

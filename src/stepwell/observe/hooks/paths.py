@@ -29,6 +29,8 @@ def look(path: str, follow: bool = True) -> State:
     """The state of a path, or None if there is nothing."""
     try:
         found = _stat(path) if follow else _lstat(path)
+    except InterruptedError:  # possible on FUSE
+        return look(path, follow)
     except PermissionError:
         return UNREADABLE, 0, 0, 0, 0
     except (OSError, ValueError):
@@ -77,7 +79,7 @@ def path_of(fd: int) -> str | None:
         path = _readlink(f"/proc/self/fd/{fd}")
     except OSError:
         return None
-    return path if path.startswith("/") else None
+    return path if path.startswith("/") and not path.endswith(" (deleted)") else None
 
 
 def open_op(flags: int) -> str:
