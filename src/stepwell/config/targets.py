@@ -1,0 +1,63 @@
+"""The keys that every compute target takes. Each backend adds its own in a subclass."""
+
+from typing import Annotated, Any
+
+from msgspec import Meta, Struct
+
+from stepwell.model.durations import to_seconds
+from stepwell.model.errors import UsageError
+from stepwell.model.sizes import to_bytes
+
+_LEAST_MEMORY = 4 << 20
+
+
+class Bytes(int):
+    """Written like `16Gi`, `16GB` or `16g`."""
+
+
+class Seconds(float):
+    """Written like `90s` or `1h30m`."""
+
+
+def read_quantity(kind: type, written: Any) -> object:
+    """The `dec_hook` for targets."""
+    if kind is Bytes:
+        try:
+            size = to_bytes(str(written))
+        except ValueError:
+            size = 0
+        if size < _LEAST_MEMORY:
+            raise ValueError("Give an amount with a unit, such as 512Mi, 16Gi, 16GB or 16g")
+        return Bytes(size)
+    if kind is Seconds:
+        try:
+            return Seconds(to_seconds(written, "it"))
+        except UsageError as error:
+            raise ValueError("Give a length of time, such as 90s, 30m or 1h30m") from error
+    raise NotImplementedError(kind)
+
+
+def write_quantity(quantity: object) -> object:
+    """The `enc_hook` for targets."""
+    return int(quantity) if isinstance(quantity, Bytes) else float(quantity)  # type: ignore[arg-type]
+
+
+class Target(Struct, kw_only=True, forbid_unknown_fields=True):
+    backend: str = "local"
+    max_parallel: Annotated[
+        Annotated[int, Meta(ge=1)] | None, Meta(description="Most batches at once on this target.")
+    ] = None
+    env: Annotated[dict[str, str], Meta(description="Variables for the steps.")] = {}
+    cpus: Annotated[
+        Annotated[float, Meta(gt=0)] | None, Meta(description="Cores for each step.")
+    ] = None
+    memory: Annotated[Bytes | None, Meta(description="Memory for each step, as 16Gi.")] = None
+    gpus: Annotated[int, Meta(ge=0, description="GPUs for each step.")] = 0
+    grace: Annotated[
+        Seconds, Meta(description="Time for a job's step to save a checkpoint after SIGTERM.")
+    ] = Seconds(20)
+
+    def resources(self) -> dict[str, float]:
+        """What `sw.context().resources` shows."""
+        asked = {"cpus": self.cpus, "memory": self.memory and int(self.memory), "gpus": self.gpus}
+        return {name: amount for name, amount in asked.items() if amount}
