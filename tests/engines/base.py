@@ -1,0 +1,25 @@
+"""What the shared backend tests need to know of a running engine."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+# The address at which engines' nodes, pods and containers reach this machine's servers.
+NODE_ADDRESS = "10.200.0.1"
+
+
+@dataclass
+class Engine:
+    name: str
+    # A target as it stands in stepwell.yaml. Its jobs can import today's Stepwell.
+    target: dict
+    # Variables that the driver needs to reach the engine.
+    env: dict
+    # How many jobs it was ever given, counting each of an array.
+    submitted: Callable[[], int]
+    # How many jobs are pending or running.
+    active: Callable[[], int]
+    # Take the place of every running job away, as a spot machine's end would. None if it can't.
+    preempt: Callable[[], None] | None = None
+    # For each way of ending that it can show, the keys to add to the target: "memory" (a limit
+    # between 200 and 400 MB), "timeout" (as short as it allows), "image" and "unschedulable".
+    can: dict[str, dict] = field(default_factory=dict)
