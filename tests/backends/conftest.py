@@ -1,0 +1,35 @@
+import importlib
+
+import pytest
+from engines.jobs import Jobs, Mailbox
+
+ENGINES = ["slurm", "ray", "container", "kubernetes"]
+
+
+@pytest.fixture(
+    scope="session", params=[pytest.param(name, marks=pytest.mark.slow) for name in ENGINES]
+)
+def engine(request, tmp_path_factory):
+    """Each real engine in turn. `engines.jobs.only_on` picks one."""
+    module = importlib.import_module(f"engines.{request.param}_engine")
+    with module.start(tmp_path_factory.mktemp(request.param)) as running:
+        yield running
+
+
+@pytest.fixture
+def jobs(engine, tmp_path, monkeypatch):
+    """Submits bare Python to the engine, and ends what is left of it after the test."""
+    for name, value in engine.env.items():
+        monkeypatch.setenv(name, value)
+    with Mailbox() as mailbox, Jobs(engine, tmp_path / "my 100% projé", mailbox) as jobs:
+        yield jobs
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(items):
+    """Start each engine once: pytest groups by a parameter's position, which `only_on` changes."""
+
+    def engine_of(item):
+        return getattr(item, "callspec", None) and item.callspec.params.get("engine")
+
+    items.sort(key=lambda item: engine_of(item) or "")
