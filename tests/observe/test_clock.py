@@ -7,6 +7,10 @@ TOP = """
     from datetime import date, datetime
     from time import strftime
     now = datetime.now
+    unpickled = type(lambda: 0)((lambda: now()).__code__, {"now": now})
+
+    def stamp(clock=date.today):
+        return clock()
 
     @dataclasses.dataclass
     class Stamp:
@@ -19,6 +23,8 @@ TOP = """
     [
         ("datetime.now()", "datetime.now"),
         ("now()", "datetime.now"),
+        ("unpickled()", "datetime.now"),
+        ("stamp()", "date.today"),
         ("Stamp()", "datetime.now"),
         ("datetime.utcnow()", "datetime.utcnow"),
         ("datetime.today()", "datetime.today"),

@@ -64,6 +64,12 @@ def test_a_listing_that_failed_before_the_folder_was_made(bench):
     assert bench.broken(bench.run("try: os.listdir('d')\nexcept OSError: os.mkdir('d')")) == {"d"}
 
 
+def test_a_write_that_failed_for_want_of_a_folder(bench):
+    outcome = bench.run("try: open('d/x', 'w')\nexcept OSError: pass")
+    bench.write("d/y")
+    assert bench.broken(outcome) == {"d"}
+
+
 def test_a_hand_made_cache_becomes_an_input(bench):
     body = """
         if os.path.exists("cache"):

@@ -35,7 +35,9 @@ def prepare(root: Path) -> Patches:
     """Put the hooks in place, idle. Doing so before forking spares each task milliseconds."""
     recorder.is_project = Project(root).is_project_file
     Scope(root, ()).ignores("/")  # fills the caches
-    return install()
+    patches = install()
+    patches.rebind(thorough=True)
+    return patches
 
 
 class Watch:
@@ -48,6 +50,7 @@ class Watch:
         recorder.traced = observer == "kernel"
         if not recorder.traced:
             install_untraced(patches)
+            patches.rebind()
         self._journal = Journal(str(journal))
         self._scope = Scope(root, [*own, journal])
         self._environ: dict[bytes, bytes] = vars(os.environ)["_data"]

@@ -25,7 +25,6 @@ def install() -> Patches:
     patches = Patches()
     for part in (modules, files, introspection, environment, settings, clock):
         part.install(patches)
-    patches.rebind()
     return patches
 
 
@@ -34,7 +33,6 @@ def install_untraced(patches: Patches) -> None:
     _handlers.update(files.UNTRACED_AUDITS | processes.UNTRACED_AUDITS)
     files.install_untraced(patches)
     processes.install_untraced(patches)
-    patches.rebind()
 
 
 def _audit(event: str, args: tuple[Any, ...]) -> None:

@@ -28,7 +28,10 @@ def _list(path: Any) -> None:
 def _guess_sizes(folder: str) -> None:
     """No hook sees `DirEntry.stat`, so go by whether the code that lists also says `stat`."""
     frame = recorder.asker()
-    if frame is not None and {"scandir", "stat"}.issubset(frame.f_code.co_names):
+    if frame is None or "scandir" not in frame.f_code.co_names:
+        return
+    codes = [frame.f_code, *frame.f_code.co_consts]  # comprehensions may have their own
+    if any("stat" in getattr(code, "co_names", ()) for code in codes):
         for name in names_in(folder) or ():
             recorder.paths.note(Op.STAT, f"{folder}/{name.rstrip('/')}")
 

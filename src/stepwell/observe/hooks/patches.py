@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import gc
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType
 from typing import Any
 
@@ -86,14 +86,21 @@ class Patches:
         if patch is not None:
             patch(sys.modules[name])
 
-    def rebind(self) -> None:
-        """Reach names that were bound before the hooks, as by `from time import strftime`."""
-        _exchange(dict(self._swaps))
+    def rebind(self, thorough: bool = False) -> None:
+        """Reach names that were bound before the hooks, as by `from time import strftime`.
+
+        Being thorough takes a pass over the heap. It also reaches defaults, closures, and the
+        globals of functions that were unpickled, which belong to no module.
+        """
+        exchange = _Exchange(dict(self._swaps))
+        exchange.in_modules()
+        if thorough:
+            exchange.in_functions()
 
     def undo(self) -> None:
         for owner, name, value in reversed(self._undo):
             _assign(owner, name, value)
-        _exchange({substitute: original for original, substitute in self._swaps})
+        _Exchange({substitute: original for original, substitute in self._swaps}).in_modules()
 
 
 def _assign(owner: Any, name: str, value: Any) -> None:
@@ -109,35 +116,55 @@ def _assign(owner: Any, name: str, value: Any) -> None:
         getattr(sys, "_clear_internal_caches", sys._clear_type_cache)()
 
 
-def project_modules() -> Iterator[dict[str, Any]]:
-    for name, module in list(sys.modules.items()):
-        if type(module) is ModuleType:  # looking into a lazy module would load it
-            file = module.__dict__.get("__file__")
-            if recorder.is_project(file) if isinstance(file, str) else name == "__main__":
-                yield module.__dict__
+class _Exchange:
+    def __init__(self, swaps: dict[Any, Any]) -> None:
+        self._swaps = swaps
 
+    def in_modules(self) -> None:
+        for name, module in list(sys.modules.items()):
+            if type(module) is ModuleType:  # looking into a lazy module would load it
+                file = module.__dict__.get("__file__")
+                if recorder.is_project(file) if isinstance(file, str) else name == "__main__":
+                    self._in_namespace(module.__dict__)
+                    self._in_dataclasses(module.__dict__)
 
-def _exchange(swaps: dict[Any, Any]) -> None:
-    def substitute(value: Any) -> Any:
+    def in_functions(self) -> None:
+        namespaces = {}
+        for function in [each for each in gc.get_objects() if type(each) is FunctionType]:
+            file = function.__globals__.get("__file__")
+            if not isinstance(file, str) or recorder.is_project(file):
+                namespaces[id(function.__globals__)] = function.__globals__
+                self._in_function(function)
+        for namespace in namespaces.values():
+            self._in_namespace(namespace)
+
+    def _new(self, value: Any) -> Any:
         kind = type(value)
         if kind in (BuiltinFunctionType, Hooked) or (
             kind is MethodType and type(value.__self__) is type
         ):
-            return swaps.get(value)
-        return None
+            return self._swaps.get(value, value)
+        return value
 
-    for namespace in project_modules():
+    def _in_namespace(self, namespace: dict[str, Any]) -> None:
         for name, value in list(namespace.items()):
-            if (new := substitute(value)) is not None:
+            if (new := self._new(value)) is not value:
                 namespace[name] = new
-            elif issubclass(type(value), type):
-                _exchange_factories(vars(value).get("__init__"), substitute)
 
+    def _in_dataclasses(self, namespace: dict[str, Any]) -> None:
+        """A dataclass keeps each `default_factory` in the closure of its `__init__`."""
+        for value in list(namespace.values()):
+            if issubclass(type(value), type) and "__dataclass_fields__" in vars(value):
+                init = vars(value).get("__init__")
+                if type(init) is FunctionType:
+                    self._in_function(init)
 
-def _exchange_factories(init: object, substitute: Callable[[Any], Any]) -> None:
-    """A dataclass keeps each `default_factory` in the closure of its `__init__`."""
-    if type(init) is FunctionType and init.__code__.co_filename == "<string>":
-        for cell in init.__closure__ or ():
-            for content in gc.get_referents(cell):
-                if (new := substitute(content)) is not None:
+    def _in_function(self, function: FunctionType) -> None:
+        defaults = function.__defaults__ or ()
+        if any(self._new(value) is not value for value in defaults):
+            function.__defaults__ = tuple(map(self._new, defaults))
+        self._in_namespace(function.__kwdefaults__ or {})
+        for cell in function.__closure__ or ():
+            for value in gc.get_referents(cell):
+                if (new := self._new(value)) is not value:
                     cell.cell_contents = new

@@ -117,6 +117,8 @@ class PathEvents:
         state = look(path)
         if state and (state[0] == FOLDER or (op == Op.CREATE and flags & os.O_EXCL)):
             op = Op.LOOK  # no content is reached
+        elif state is None and op in (Op.CREATE, Op.APPEND) and not look(os.path.dirname(path)):
+            op, path = Op.READ, os.path.dirname(path)  # the call will fail for want of this
         self._emit(op, path, state)
         return state
 
