@@ -1,5 +1,6 @@
 """A keeper for the tests: runs one supervised task for each line of JSON on standard input."""
 
+import gc
 import importlib
 import json
 import os
@@ -57,6 +58,7 @@ def main():
             importlib.import_module(name)
         become_nobody()
     print(json.dumps(choose_observer("auto")), flush=True)
+    gc.freeze()
     for line in sys.stdin:
         request = json.loads(line)
         journal = Path(request["scratch"], "journal")

@@ -2,7 +2,6 @@
 
 import os
 import socket
-import sys
 
 import pytest
 
@@ -124,7 +123,18 @@ def test_the_fallback_knows_native_clients(fallback):
     assert outcome.uncheckable == {("connection", "psycopg"), ("connection", "s3://bucket")}
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="a Linux call")
+@pytest.mark.skipif(os.uname().machine != "x86_64", reason="x32 exists only there")
+def test_a_foreign_abi_is_uncheckable(traced):
+    outcome = traced.run("import ctypes; ctypes.CDLL(None).syscall(0x40000000 + 39)")
+    assert [kind for kind, _ in outcome.uncheckable] == ["process"]
+
+
+def test_a_container_client_is_uncheckable(traced):
+    (traced.root / "docker").symlink_to("/bin/sh")
+    outcome = traced.run("subprocess.run(['./docker', '-c', ':'])")
+    assert outcome.uncheckable == {("process", "docker")}
+
+
 def test_io_uring_is_refused(traced):
     body = """
         libc = ctypes.CDLL(None, use_errno=True)

@@ -15,6 +15,9 @@ WRITERS = [
     "os.makedirs('out', exist_ok=True); save(); os.listdir('out'); os.path.getsize('out/x')",
     "glob.glob('out/*.csv'); os.makedirs('out', exist_ok=True); Path('out/x').touch()",
     "os.makedirs('out', exist_ok=True); glob.glob('out/*.csv'); save()",
+    "os.makedirs('out', exist_ok=True); Path('out/x').unlink(True); open('out/x', 'a').write('1')",
+    "os.makedirs('out', exist_ok=True)\nif os.path.exists('out/x'):\n    os.remove('out/x')\n"
+    "import sqlite3; c = sqlite3.connect('out/x'); c.execute('CREATE TABLE t (x)'); c.close()",
     "shutil.rmtree('out', ignore_errors=True); os.mkdir('out'); save()",
     "if os.path.isdir('out'):\n    shutil.rmtree('out')\nos.mkdir('out'); save()",
     "shutil.rmtree('out', True); d = tempfile.mkdtemp(dir='.')\n"
@@ -68,6 +71,12 @@ def test_a_write_that_failed_for_want_of_a_folder(bench):
     outcome = bench.run("try: open('d/x', 'w')\nexcept OSError: pass")
     bench.write("d/y")
     assert bench.broken(outcome) == {"d"}
+
+
+def test_a_removal_that_failed_hides_no_read(bench):
+    bench.write("x", "one")
+    outcome = bench.run("try: os.rmdir('x')\nexcept OSError: open('x').read()")
+    assert outcome.reads == {("file", "x")}
 
 
 def test_a_hand_made_cache_becomes_an_input(bench):

@@ -6,49 +6,64 @@
 
 import ast
 import linecache
+from enum import Enum, auto
 
-_HOUSEKEEPING = frozenset(
-    {
-        *("remove", "unlink", "rmdir", "rmtree", "mkdir", "makedirs"),
-        *("print", "debug", "info", "warn", "warning"),
-    }
-)
+_REMOVALS = frozenset({"remove", "unlink", "rmdir", "rmtree"})
+_HOUSEKEEPING = _REMOVALS | {"mkdir", "makedirs", "print", "debug", "info", "warn", "warning"}
 _LEAVING = (ast.Return, ast.Yield, ast.YieldFrom, ast.Break, ast.Continue)
 
 
-def is_guard(file: str, line: int) -> bool:
-    """Whether the test on this line makes no difference once the path has been written."""
+class Purpose(Enum):
+    DECIDES = auto()
+    GUARDS = auto()  # it makes no difference once the path has been written
+    CLEARS = auto()  # and whatever it finds is removed
+
+
+def purpose_of_test(file: str, line: int) -> Purpose:
     linecache.checkcache(file)
     try:
         tree = ast.parse("".join(linecache.getlines(file)))
     except (SyntaxError, ValueError):
-        return False
+        return Purpose.DECIDES
     scope: ast.AST = tree
     for node in ast.walk(tree):
         if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef) and _spans(node, line):
             scope = node
         elif isinstance(node, ast.If) and _spans(node.test, line):
-            if isinstance(node.test, ast.UnaryOp) and isinstance(node.test.op, ast.Not):
-                return _only_tidies(node.orelse) and _keeps_to_itself(node, scope)
-            return _only_tidies(node.body) and _only_tidies(node.orelse)
+            return _purpose_of_branch(node, scope)
         elif isinstance(node, ast.Assert) and _spans(node, line):
-            return True
+            return Purpose.GUARDS
         elif isinstance(node, ast.keyword) and node.arg == "header" and _spans(node, line):
-            return True  # of a table that is appended to
-    return False
+            return Purpose.GUARDS  # of a table that is appended to
+    return Purpose.DECIDES
+
+
+def _purpose_of_branch(branch: ast.If, scope: ast.AST) -> Purpose:
+    if isinstance(branch.test, ast.UnaryOp) and isinstance(branch.test.op, ast.Not):
+        harmless = _only_tidies(branch.orelse) and _keeps_to_itself(branch, scope)
+        return Purpose.GUARDS if harmless else Purpose.DECIDES
+    if not _only_tidies(branch.body + branch.orelse):
+        return Purpose.DECIDES
+    always = isinstance(branch.test, ast.Call)
+    removes = any(_called(statement) in _REMOVALS for statement in branch.body)
+    return Purpose.CLEARS if always and removes else Purpose.GUARDS
 
 
 def _spans(node: ast.stmt | ast.expr | ast.keyword, line: int) -> bool:
     return node.lineno <= line <= (node.end_lineno or node.lineno)
 
 
-def _only_tidies(body: list[ast.stmt]) -> bool:
-    def tidies(statement: ast.stmt) -> bool:
-        if isinstance(statement, ast.Expr) and isinstance(statement.value, ast.Call):
-            return ast.unparse(statement.value.func).rpartition(".")[2] in _HOUSEKEEPING
-        return isinstance(statement, ast.Pass | ast.Raise)
+def _called(statement: ast.stmt) -> str | None:
+    if isinstance(statement, ast.Expr) and isinstance(statement.value, ast.Call):
+        return ast.unparse(statement.value.func).rpartition(".")[2]
+    return None
 
-    return all(map(tidies, body))
+
+def _only_tidies(body: list[ast.stmt]) -> bool:
+    return all(
+        isinstance(statement, ast.Pass | ast.Raise) or _called(statement) in _HOUSEKEEPING
+        for statement in body
+    )
 
 
 def _keeps_to_itself(branch: ast.If, scope: ast.AST) -> bool:

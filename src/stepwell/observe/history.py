@@ -34,13 +34,13 @@ class History:
         self.mentioned = False
         self.unfollowed: State = None  # what a look that follows no link found
         self.asked: list[Place] = []
+        self.read_unasked = False  # before it first asked
         self.listings: list[Listing] = []
 
         self.altered_at: int | None = None  # when it first wrote, or may have
         self.owned = False  # nothing is left of what it found
         self.replaced = False
         self.updated = False
-        self.appended = False
         self.wanted_folder = False
         self.arrived = False
         self.removed: State = None  # as it was when first removed
@@ -58,6 +58,7 @@ class History:
             self._read(state)
         elif op == Op.REMOVE and state is None:
             self.looked |= not self.owned
+            self.owned = True  # had anything been there, it would be gone
         elif op == Op.MKDIR:
             self.wanted_folder = True
             if state is None:
@@ -88,12 +89,11 @@ class History:
     def _alter(self, moment: int, op: str, state: State) -> None:
         if self.altered_at is None:
             self.altered_at = moment
+        self.replaced |= self.owned and op != Op.REMOVE
         if op == Op.UPDATE:
             self._read(state)
             self.updated = True
-        elif op == Op.APPEND:
-            self.appended = True
-        else:
+        elif op != Op.APPEND:
             self.owned = True
             self.replaced |= op != Op.REMOVE
             self.arrived |= op == Op.ARRIVE
@@ -157,6 +157,7 @@ class Histories(dict[str, History]):
         probe = op in (Op.STAT, Op.LSTAT) and self._probes[path] > 0
         # After an append its existence is the task's doing, but its size still isn't.
         if history.altered_at is None or not (history.owned or probe or op == Op.LOOK):
+            history.read_unasked |= bool(asked) and not history.asked and history.read
             history.asked += [place for place in asked if place not in history.asked]
         if probe:
             self._probes[path] -= 1

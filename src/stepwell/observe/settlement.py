@@ -10,6 +10,7 @@ from functools import cache
 from stepwell.fingerprint.files import FileDigests
 from stepwell.model.reads import ABSENT, Read, Uncheckable
 from stepwell.observe import states
+from stepwell.observe.guards import Purpose, purpose_of_test
 from stepwell.observe.guesses import resembles_path
 from stepwell.observe.history import Histories, History, Listing
 from stepwell.observe.hooks.paths import FILE, FOLDER, LINK, SPECIAL, UNREADABLE, look, names_in
@@ -34,7 +35,7 @@ class Settlement:
         self._histories = histories = Histories(observation.events)
         for path in [path for path, history in histories.items() if history.mentioned]:
             self._resolve_mention(path, histories[path])
-        self._is_guard = cache(_is_guard)
+        self._purpose = cache(purpose_of_test)
         self._altered: dict[str, dict[str, int]] = {}  # folder -> name -> when
         self._fleeting = set(histories.temporary)  # nothing at or under these counts
         for path, history in histories.items():
@@ -89,7 +90,10 @@ class Settlement:
             self._settle_input(path, history)
 
     def _is_untouched(self, path: str, history: History) -> bool:
-        """Whether a file that was opened for writing too was in fact only read."""
+        """Whether a file that might have been written or removed was in fact only read."""
+        if history.removed and not history.replaced and history.removed == look(path, False):
+            history.read |= history.read_back
+            return True
         if history.owned or not history.read or history.first is None:
             return False
         # An empty one is a lock or the like: its place is with the outputs, to be put back.
@@ -160,7 +164,9 @@ class Settlement:
     def _settle_output(self, path: str, history: History) -> None:
         first, now = history.first, look(path, follow=False)
         is_lock = history.updated and now is not None and not now[1] and not (first and first[1])
-        if history.read and not is_lock:
+        if first is None and self._is_cleared(history):
+            history.replaced = True
+        elif history.read and not is_lock:
             if first is not None:
                 self.changed.add(path)  # what it read is gone
                 return
@@ -191,12 +197,21 @@ class Settlement:
             for name in names_in(path) or ():
                 self._add_output(f"{path}/{name.rstrip('/')}", _MOVED_IN)
 
+    def _is_cleared(self, history: History) -> bool:
+        """Whether the task began by making sure that nothing was there."""
+        place = history.asked[0] if history.asked else None
+        return (
+            place is not None
+            and self._purpose(*place) is Purpose.CLEARS
+            and not history.read_unasked
+        )
+
     def _is_decisive(self, history: History) -> bool:
-        if history.asked and history.rewritten:
+        if history.asked and history.rewritten and not self._is_cleared(history):
             return True
         # A shell's tests can't be read, but those of folders nearly always guard a mkdir.
         return any(
-            not self._is_guard(*place) if place else not history.wanted_folder
+            self._purpose(*place) is Purpose.DECIDES if place else not history.wanted_folder
             for place in history.asked
         )
 
@@ -239,9 +254,3 @@ class Settlement:
 
 _MOVED_IN = History(None)
 _MOVED_IN.arrived = True
-
-
-def _is_guard(file: str, line: int) -> bool:
-    from stepwell.observe.guards import is_guard
-
-    return is_guard(file, line)

@@ -8,7 +8,6 @@ from ctypes import c_long, c_void_p
 
 from stepwell.observe.linux import syscalls
 
-WAIT_ALL = 0x40000000
 EVENT_EXEC, EVENT_SECCOMP, EVENT_STOP = 4, 7, 128
 
 _CONT, _GETEVENTMSG, _SEIZE, _LISTEN, _GET_SYSCALL_INFO = 7, 0x4201, 0x4206, 0x4208, 0x420E
