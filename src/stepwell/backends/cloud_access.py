@@ -1,0 +1,93 @@
+"""Which of the driver's settings lead a job in a container to the same buckets."""
+
+import ipaddress
+import os
+import re
+from collections.abc import Mapping
+
+from stepwell.model.urls import CLOUD_OF_SCHEME, scheme_of
+
+ENDPOINT_VARIABLES = {
+    "s3": ("AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL", "AWS_ENDPOINT"),
+    "az": (
+        "AZURE_STORAGE_CONNECTION_STRING",
+        "AZURE_STORAGE_ENDPOINT",
+        "AZURE_STORAGE_SERVICE_ENDPOINT",
+        "AZURE_ENDPOINT",
+        "AZURE_STORAGE_USE_EMULATOR",
+    ),
+    "gs": ("STORAGE_EMULATOR_HOST", "GOOGLE_BASE_URL"),
+}
+
+_PREFIXES = ("AWS_", "AZURE_", "AZURITE_", "GOOGLE_", "GCE_", "STORAGE_EMULATOR_HOST")
+_FILE_VARIABLE = r".*_FILE|AWS_CA_BUNDLE|GOOGLE_(APPLICATION_CREDENTIALS|SERVICE_ACCOUNT(_PATH)?)"
+_DEFAULT_FILES = {
+    "s3": {
+        "AWS_CONFIG_FILE": "~/.aws/config",
+        "AWS_SHARED_CREDENTIALS_FILE": "~/.aws/credentials",
+    },
+    "gs": {
+        "GOOGLE_APPLICATION_CREDENTIALS": "~/.config/gcloud/application_default_credentials.json"
+    },
+}
+
+
+def cloud_of(store: str) -> str:
+    """`s3`, `az` or `gs`, or "" for a folder."""
+    return CLOUD_OF_SCHEME.get(scheme_of(store), "")
+
+
+def cloud_variables(store: str) -> dict[str, str]:
+    """The driver's settings for all clouds, since a step's data may lie on any of them.
+
+    Files of logins are named by absolute paths. Those that lie in the home folder are added for
+    the cloud that is in use.
+    """
+    given = {name: value for name, value in os.environ.items() if name.startswith(_PREFIXES)}
+    clouds = [cloud_of(store), "s3" if "AWS_PROFILE" in given else ""]
+    files = {name: path for cloud in clouds for name, path in _DEFAULT_FILES.get(cloud, {}).items()}
+    return given | login_files(files | given)
+
+
+def login_files(variables: Mapping[str, str]) -> dict[str, str]:
+    """Those of the variables that name a file that exists, with its absolute path."""
+    paths = {
+        name: os.path.abspath(os.path.expanduser(value))
+        for name, value in variables.items()
+        if re.fullmatch(_FILE_VARIABLE, name)
+    }
+    return {name: path for name, path in paths.items() if os.path.isfile(path)}
+
+
+def loopback_endpoint(cloud: str, variables: Mapping[str, str]) -> str:
+    """The host on which these variables seek the cloud, if that is the asking machine itself."""
+    name = next((name for name in ENDPOINT_VARIABLES[cloud] if variables.get(name)), "")
+    endpoint = variables.get(name, "").strip()
+    if name == "AZURE_STORAGE_USE_EMULATOR":
+        is_on = endpoint.lower() in ("1", "true", "yes", "on")
+        endpoint = variables.get("AZURITE_BLOB_STORAGE_URL", "127.0.0.1") if is_on else ""
+    elif name == "AZURE_STORAGE_CONNECTION_STRING":
+        field = re.search(r"(?i)(?:BlobEndpoint|ProxyUri)=([^;]+)", endpoint)
+        is_emulator = "usedevelopmentstorage=true" in endpoint.lower()
+        endpoint = field[1] if field else "127.0.0.1" if is_emulator else ""
+    elif cloud == "s3" and not endpoint:
+        endpoint = _profile_endpoint(variables)
+    host = re.sub(r"^\w+://|/.*", "", endpoint)
+    return host if is_loopback(host) else ""
+
+
+def is_loopback(host_and_port: str) -> bool:
+    host = re.sub(r":\d+$", "", host_and_port).strip("[]").lower()
+    try:
+        address = ipaddress.ip_address(host)
+    except ValueError:
+        return host == "localhost" or host.endswith(".localhost")
+    return address.is_loopback or address.is_unspecified
+
+
+def _profile_endpoint(variables: Mapping[str, str]) -> str:
+    if "AWS_CONFIG_FILE" not in login_files(variables):
+        return ""
+    from stepwell.storage.clouds.aws_profile import Profile
+
+    return Profile().get("endpoint_url")

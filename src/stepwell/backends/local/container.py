@@ -1,0 +1,285 @@
+"""A `local` target with an image: each job is a container, named by its handle."""
+
+import os
+import re
+import signal
+import time
+from collections.abc import Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Any
+
+from stepwell.backends import cloud_access
+from stepwell.backends.images import SILENT_MEMORY_KILL, parse_reference, under_init
+from stepwell.backends.local.docker import Docker, by_name, complaint, installed
+from stepwell.backends.local.target import LocalTarget
+from stepwell.backends.protocol import INDEX_VARIABLE, Backend, JobRequest, JobState, Place
+from stepwell.model.errors import StepwellError, UsageError
+
+_LABEL = "stepwell.job"
+_UPLOAD_SECONDS = 10
+_STARTING_SECONDS = 120
+_PROXIES = [f"{kind}_proxy" for kind in ("http", "https", "ftp", "all", "no")]
+_ENGINE_VARIABLES = ("HOME", "HOSTNAME", "TERM", "USER", "container", "LC_CTYPE")
+_OWN_OPTIONS = ("--rm", "--name", "--restart", "--detach", "-d", "--entrypoint")
+
+
+class ContainerBackend(Backend[LocalTarget]):
+    target_type = LocalTarget
+    in_place = True
+    poll_seconds = 0.25
+
+    def __init__(self, target: LocalTarget, place: Place) -> None:
+        super().__init__(target, place)
+        self._images: dict[str, dict[str, Any]] = {}
+        self._first_seen: dict[str, float] = {}
+        # What the engine doesn't keep, for any process that polls: why a container ended.
+        self._notes = place.local / "containers"
+
+    def check(self) -> None:
+        parse_reference(self.target.image or "")
+        installed(self.target.engine)
+        if taken := self._given(*_OWN_OPTIONS):
+            raise UsageError(
+                f"`options` can't hold {taken}, as Stepwell starts and removes the containers",
+                "Take it out. To choose the program that runs the steps, set `python`.",
+            )
+
+    def image(self) -> str:
+        name = self.target.image or ""
+        found = self._describe(name)
+        self._images[pinned := _pinned(name, found)] = found
+        return pinned
+
+    def unknown_variables(self) -> frozenset[str] | None:
+        if self._given("-e", "--env", "--env-file", "--env-host"):
+            return None
+        # Both engines pass proxy settings on by themselves.
+        proxies = [*_PROXIES, *map(str.upper, _PROXIES)]
+        clouds = cloud_access.cloud_variables(self.place.store)
+        names = {*_ENGINE_VARIABLES, *proxies, *clouds, "CUDA_VISIBLE_DEVICES", INDEX_VARIABLE}
+        return frozenset(names - self.target.env.keys())
+
+    def command_prefix(
+        self, name: str, image: str, env_names: Sequence[str], gpus: str
+    ) -> list[str]:
+        """A `run` that lacks only more options, the image and the command. `release` ends it.
+
+        `gpus` are the host's, as in CUDA_VISIBLE_DEVICES. The named variables are taken from the
+        process that runs this.
+        """
+        names = [f"--env={name}" for name in env_names if name != "CUDA_VISIBLE_DEVICES"]
+        own = [f"--name={name}", f"--label={_LABEL}={name}", "--entrypoint=", "--stop-timeout=0"]
+        shared = self._options(image, gpus, {*env_names})
+        return [self._docker.program, "run", *own, *names, *shared]
+
+    def submit(self, request: JobRequest) -> list[str]:
+        clouds = cloud_access.cloud_variables(self.place.store)
+        variables = clouds | dict(request.env)
+        gpus = variables.pop("CUDA_VISIBLE_DEVICES", "")
+        passing, env, feed = by_name(variables)
+        image = request.image or self.image()
+        options = [
+            *("run", "--detach", "--pull=never", f"--label={_LABEL}={request.name}"),
+            f"--entrypoint={self.target.python or 'python3'}",
+            f"--stop-timeout={round(self.target.grace) + _UPLOAD_SECONDS}",
+            *passing,
+            *(_mount(path, "readonly") for path in {*cloud_access.login_files(clouds).values()}),
+            *self._network(variables),
+            *self._options(image, gpus, variables.keys()),
+        ]
+        # By its id, an image is found even after its tag has moved on.
+        command = [self._describe(image)["Id"], *under_init(request.arguments)]
+        handles = _handles(request.name, request.count)
+        # podman's monitor drops a file where it was started when memory runs out.
+        attempt = partial(self._docker.attempt, env=env, feed=feed, cwd=self._notes)
+
+        def start(index: int) -> None:
+            own = [f"--name={handles[index]}", f"--env={INDEX_VARIABLE}={index}"]
+            answer = attempt(*options, *own, *command)
+            if answer.returncode in (126, 127):
+                self._note(handles[index], "image", complaint(answer))
+            elif answer.returncode:
+                hint = "Check the target's `options`, `gpus`, `cpus` and `memory`."
+                raise self._docker.failure("run", complaint(answer), hint)
+
+        try:
+            with ThreadPoolExecutor(4) as pool:
+                list(pool.map(start, range(request.count)))
+        except StepwellError:
+            self.release(handles)
+            raise
+        return handles
+
+    def find(self, name: str) -> list[str]:
+        asked = ["--all", f"--filter=label={_LABEL}={name}", "--format={{.Names}}"]
+        names = self._docker.call("ps", *asked).split()
+        indexes = [int(found.rpartition(".")[2]) for found in names if found != name]
+        return _handles(name, max(indexes) + 1, True) if indexes else names
+
+    def poll(self, handles: Sequence[str]) -> list[JobState]:
+        found = self._docker.inspect("container", handles) if handles else []
+        containers = {container["Name"].lstrip("/"): container for container in found}
+        return [self._state(handle, containers.get(handle)) for handle in handles]
+
+    def cancel(self, handles: Sequence[str]) -> None:
+        states = zip(handles, self.poll(handles), strict=True)
+        if live := [handle for handle, state in states if state.phase != "ended"]:
+            for handle in live:
+                self._note(handle, "cancelled")
+            self._docker.begin("stop", *live)
+
+    def release(self, handles: Sequence[str]) -> None:
+        if handles:
+            hurry = ["--time=0"] * (self._docker.name == "podman")
+            self._docker.call("rm", "--force", "--volumes", *hurry, *handles)
+        for handle in handles:
+            (self._notes / handle).unlink(missing_ok=True)
+
+    @cached_property
+    def _docker(self) -> Docker:
+        return Docker(self.target.engine)
+
+    def _describe(self, image: str) -> dict[str, Any]:
+        """As with `docker run`, an image is pulled only if the engine lacks it."""
+        if image in self._images:
+            return self._images[image]
+        found, reason = self._docker.inspect("image", [image]), "the engine doesn't have it"
+        if not found and not parse_reference(image).is_local:
+            reason = complaint(self._docker.attempt("pull", "--quiet", image, timeout=None))
+            found = self._docker.inspect("image", [image])
+        if not found:
+            raise StepwellError(
+                f"the image {image} can't be pulled: {reason}",
+                f"Correct its name, build it, or run `{self._docker.name} login` for its registry.",
+            )
+        return found[0]
+
+    def _options(self, image: str, gpus: str, variables: Iterable[str]) -> list[str]:
+        """What jobs and commands share. The user's options come last, and so win."""
+        try:
+            self._notes.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise StepwellError(f"can't make {self._notes}: {error.strerror}") from None
+        folders = [self.place.root, self.place.local]
+        if not cloud_access.cloud_of(self.place.store):
+            folders.append(Path(self.place.store))
+        set_by_image = self._describe(image)["Config"].get("Env") or ()
+        return [
+            *map(_mount, _outermost(folders)),
+            f"--workdir={self.place.root}",
+            # The alternative, under SELinux, is to relabel the user's files for good.
+            "--security-opt=label=disable",
+            *self._user({*variables, *(pair.partition("=")[0] for pair in set_by_image)}),
+            *self._limits(),
+            *self._gpus(gpus),
+            *self.target.options,
+        ]
+
+    def _user(self, variables: set[str]) -> list[str]:
+        """Whoever makes files that belong to the driver's user."""
+        if self._given("--user", "-u", "--userns"):
+            return []
+        if self._docker.is_rootless:
+            return ["--user=0:0"]
+        options = [f"--user={os.getuid()}:{os.getgid()}"]
+        options += [f"--group-add={group}" for group in os.getgroups()]
+        options += ["--userns=host"] * self._docker.remaps_users
+        # The image doesn't know this user, and libraries need a name and somewhere for caches.
+        stand_ins = {"HOME": "/tmp", "USER": "stepwell"} if os.getuid() else {}
+        return options + [f"--env={k}={v}" for k, v in stand_ins.items() if k not in variables]
+
+    def _limits(self) -> list[str]:
+        options = []
+        if cpus := self.target.cpus:
+            options.append(f"--cpus={min(cpus, self._docker.cpus or cpus)}")
+        if (memory := self.target.memory) and not self._given("--memory", "-m"):
+            options += [f"--memory={int(memory)}", f"--memory-swap={int(memory)}"]
+        if not self._given("--ipc"):
+            # PyTorch's data loaders fail with the usual 64 MB. Only what is used takes memory.
+            options.append(f"--shm-size={int(memory or 8 << 30)}")
+        return options
+
+    def _gpus(self, gpus: str) -> list[str]:
+        """Inside, they are numbered from 0, so CUDA_VISIBLE_DEVICES isn't passed on."""
+        devices = [device.strip() for device in gpus.split(",") if device.strip() not in ("", "-1")]
+        if self._docker.is_podman:
+            return [f"--device=nvidia.com/gpu={device}" for device in devices]
+        return [f'--gpus="device={",".join(devices)}"'] if devices else []
+
+    def _network(self, variables: dict[str, str]) -> list[str]:
+        clouds = cloud_access.ENDPOINT_VARIABLES
+        is_needed = any(cloud_access.loopback_endpoint(cloud, variables) for cloud in clouds)
+        return ["--network=host"] if is_needed and not self._given("--network", "--net") else []
+
+    def _given(self, *names: str) -> str:
+        """The first of these that is among the user's options."""
+        words = (re.match(r"--[\w-]+|-\w|", option) for option in self.target.options)
+        return next((word[0] for word in words if word and word[0] in names), "")
+
+    def _note(self, handle: str, cause: str, message: str = "") -> None:
+        try:
+            self._notes.mkdir(parents=True, exist_ok=True)
+            (self._notes / handle).write_text(f"{cause} {message}", "utf-8")
+        except OSError as error:
+            raise StepwellError(f"can't write in {self._notes}: {error.strerror}") from None
+
+    def _state(self, handle: str, container: dict[str, Any] | None) -> JobState:
+        state = container["State"] if container else {}
+        if state.get("Status") in ("running", "paused", "stopping"):
+            return JobState("running")
+        try:
+            noted, _, message = (self._notes / handle).read_text("utf-8").partition(" ")
+        except OSError:
+            noted = message = ""
+        code = state.get("ExitCode", 0)
+        if noted == "cancelled":
+            return JobState("ended", "cancelled", code)
+        if noted == "image":
+            return JobState("ended", "image", 127, message)
+        if container is None:
+            return JobState("ended", "lost", message="the engine no longer has the container")
+        if state["Status"] in ("created", "configured", "initialized"):
+            waited = time.monotonic() - self._first_seen.setdefault(handle, time.monotonic())
+            if waited < _STARTING_SECONDS and not state.get("Error"):
+                return JobState("pending", message="the container is starting")
+            return JobState("ended", "lost", message=state.get("Error") or "it was never started")
+        if code == 0:
+            return JobState("ended")
+        output = self._docker.attempt("logs", "--tail=40", handle)
+        ended = JobState("ended", "exit", code, log=output.stdout[-2000:] + output.stderr[-4000:])
+        if state.get("OOMKilled"):
+            return ended._replace(cause="memory", message="OOMKilled")
+        if code == 128 + signal.SIGKILL and container["HostConfig"].get("Memory"):
+            return ended._replace(cause="memory", message=SILENT_MEMORY_KILL)
+        return ended
+
+
+def _handles(name: str, count: int, is_array: bool = False) -> list[str]:
+    return [f"{name}.{index}" for index in range(count)] if count > 1 or is_array else [name]
+
+
+def _pinned(image: str, found: dict[str, Any]) -> str:
+    """A registry's digest where there is one, since a cluster knows the image by that."""
+    asked = parse_reference(image)
+    if asked.digest:
+        return image
+    known = [parse_reference(pinned) for pinned in found.get("RepoDigests") or ()]
+    # podman lists the digests of both an image and its index, and says which was pulled.
+    known.sort(key=lambda it: (it.digest != found.get("Digest"), it.name != asked.name, it))
+    pulled = (f"{it.name}@{it.digest}" for it in known if not it.is_local)
+    return next(pulled, f"sha256:{found['Id'].removeprefix('sha256:')}")
+
+
+def _outermost(folders: Sequence[Path]) -> list[Path]:
+    """With the places that their links lead to, and without those that lie within another."""
+    paths = {*folders, *(folder.resolve() for folder in folders)}
+    return sorted(path for path in paths if path.exists() and not paths & {*path.parents})
+
+
+def _mount(path: str | Path, *options: str) -> str:
+    """Unlike `--volume`, this form takes any path."""
+    fields = ["type=bind", f"source={path}", f"target={path}", *options]
+    quoted = ['"' + f.replace('"', '""') + '"' if re.search('[,"]', f) else f for f in fields]
+    return f"--mount={','.join(quoted)}"
