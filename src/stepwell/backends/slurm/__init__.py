@@ -1,0 +1,1 @@
+"""Jobs on a Slurm cluster, through its commands on this machine."""
