@@ -73,6 +73,7 @@ def supervise(
     observer: Observer,
     journal: Path,
     started: Callable[[int], None],
+    grace: float | None = None,
 ) -> int:
     """Fork a child that calls `start`, and give its exit code once its whole tree has ended.
 
@@ -165,7 +166,8 @@ def _fork(start: Callable[[], NoReturn], traced: bool) -> int:
 class _Tree:
     """A task process and everything that it starts."""
 
-    def __init__(self, tracer: "Tracer | None") -> None:
+    def __init__(self, tracer: "Tracer | None", grace: float | None) -> None:
+        self._grace = grace
         self.pid = 0
         self._tracer = tracer
         self._sweeping = False
@@ -209,7 +211,9 @@ class _Tree:
 
     def _end(self) -> None:
         if self._deadline is None and self.pid:
-            self._deadline = time.monotonic() + _GRACE_SECONDS
+            # Only a step that is still running has anything to save.
+            saving = self._code is None and self._grace is not None
+            self._deadline = time.monotonic() + (self._grace or 0 if saving else _GRACE_SECONDS)
             self._send(signal.SIGTERM, signal.SIGCONT)
             signal.setitimer(signal.ITIMER_REAL, _TICK_SECONDS, _TICK_SECONDS)
 

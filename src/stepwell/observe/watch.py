@@ -27,7 +27,7 @@ from stepwell.observe.variables import value_of
 
 __all__ = ["Watch", "prepare", "reopen_inherited"]
 
-_SECONDS_PER_EVENT = 10e-6
+_SECONDS_PER_EVENT = 25e-6  # as measured, roughly
 
 
 @functools.cache
