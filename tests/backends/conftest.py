@@ -3,7 +3,7 @@ import importlib
 import pytest
 from engines.jobs import Jobs, Mailbox
 
-ENGINES = ["slurm", "ray", "container", "kubernetes"]
+ENGINES = ["slurm", "ray", "container", "docker", "kubernetes"]
 
 
 @pytest.fixture(
