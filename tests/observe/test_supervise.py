@@ -132,6 +132,21 @@ def test_a_handler_from_before_the_fork_is_kept(tmp_path):
     assert subprocess.run([sys.executable, "-c", script], cwd=tmp_path).returncode == 5
 
 
+@pytest.mark.parametrize(("grace", "saving", "code"), [(0, 600, 256 - 9), (600, 0.2, 5)])
+def test_a_cancelled_step_has_its_grace(tmp_path, grace, saving, code):
+    script = f"""if True:
+        import os, pathlib, signal, sys, time
+        from stepwell.observe.supervise import supervise
+        def start():
+            signal.signal(signal.SIGTERM, lambda *_: (time.sleep({saving}), os._exit(5)))
+            os.kill(os.getppid(), signal.SIGTERM)
+            time.sleep(600)
+        journal = pathlib.Path("j")
+        sys.exit(supervise(start, observer="python", journal=journal, started=id, grace={grace}))
+    """
+    assert subprocess.run([sys.executable, "-c", script], cwd=tmp_path).returncode == code
+
+
 def test_exec_from_a_thread(traced):
     traced.write("x", "one")
     body = """

@@ -77,7 +77,8 @@ def supervise(
 ) -> int:
     """Fork a child that calls `start`, and give its exit code once its whole tree has ended.
 
-    The caller has one thread and no other children. SIGTERM to it ends the tree early.
+    The caller has one thread and no other children. SIGTERM to it ends the tree early,
+    with `grace` seconds from SIGTERM to SIGKILL.
     """
     with contextlib.ExitStack() as stack:
         tracer = None
@@ -92,7 +93,7 @@ def supervise(
                 stack.enter_context(contextlib.closing(Journal(str(journal), private=True)))
             )
 
-        tree = _Tree(tracer)
+        tree = _Tree(tracer, grace)
         # Until the child has handlers of its own, and the tree a root, signals have to wait.
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, _SIGNALS)
         wanted = dict.fromkeys(_SIGNALS, tree.signalled) | {signal.SIGCHLD: signal.SIG_DFL}
@@ -167,7 +168,7 @@ class _Tree:
     """A task process and everything that it starts."""
 
     def __init__(self, tracer: "Tracer | None", grace: float | None) -> None:
-        self._grace = grace
+        self._grace = _GRACE_SECONDS if grace is None else grace
         self.pid = 0
         self._tracer = tracer
         self._sweeping = False
@@ -175,6 +176,7 @@ class _Tree:
 
     def wait(self) -> int:
         code = self._serve(until=self.pid)
+        self._grace = _GRACE_SECONDS  # only a step that is still running has anything to save
         # Only Linux makes orphans our children. Elsewhere the process group has to do.
         while not _LINUX and self._group_lives():
             self._end()
@@ -211,9 +213,7 @@ class _Tree:
 
     def _end(self) -> None:
         if self._deadline is None and self.pid:
-            # Only a step that is still running has anything to save.
-            saving = self._code is None and self._grace is not None
-            self._deadline = time.monotonic() + (self._grace or 0 if saving else _GRACE_SECONDS)
+            self._deadline = time.monotonic() + self._grace
             self._send(signal.SIGTERM, signal.SIGCONT)
             signal.setitimer(signal.ITIMER_REAL, _TICK_SECONDS, _TICK_SECONDS)
 
