@@ -2,18 +2,19 @@
 
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from inspect import Parameter, Signature
 from pathlib import Path
 from typing import Any, Unpack
 
 from stepwell.authoring.callsite import mistake
 from stepwell.authoring.context import TaskScope, current_task
-from stepwell.authoring.data import Dir
+from stepwell.authoring.data import Data, Dir
 from stepwell.authoring.step import Step, StepOptions, step
 from stepwell.authoring.template import compile_template
 from stepwell.model.errors import StepwellError
 
+_KILLED = 137
 _FACTS = ("run_id", "step_id", "step_name", "experiment", "status", "output_url")
 
 
@@ -35,9 +36,8 @@ def is_identity_variable(name: str) -> bool:
     return name.startswith("STEPWELL_LABEL_") or name in {f"STEPWELL_{f.upper()}" for f in _FACTS}
 
 
-def _environment(scope: TaskScope) -> dict[str, str]:
+def _run_variables(scope: TaskScope) -> dict[str, str]:
     return {
-        **os.environ,
         **identity_variables({**scope.facts, "output_url": scope.output_url()}, scope.labels),
         "STEPWELL_ATTEMPT": str(scope.attempt),
         "STEPWELL_OUTPUT_DIR": str(scope.folder("out")),
@@ -47,6 +47,18 @@ def _environment(scope: TaskScope) -> dict[str, str]:
 
 def _word(value: object) -> str:
     return os.path.abspath(value) if isinstance(value, os.PathLike) else str(value)
+
+
+def _container(
+    start: list[str], image: str, values: Iterable[Any], variables: Iterable[str]
+) -> list[str]:
+    """The project and our own folders are mounted already, and data elsewhere is added."""
+    entries = [e for v in values for e in (v if isinstance(v, list | tuple) else [v])]
+    paths = {_word(entry) for entry in entries if isinstance(entry, Data)}
+    outside = sorted(path for path in paths if not Path(path).is_relative_to(os.getcwd()))
+    mounts = [word for path in outside for word in ("--volume", f"{path}:{path}:ro")]
+    passed = [name for name in variables if name not in ("PATH", "HOME")]
+    return [*start, *mounts, *(word for name in passed for word in ("--env", name)), image]
 
 
 def _list_file(name: str, entries: Any, folder: Path) -> str:
@@ -93,7 +105,13 @@ class Command:
             for name in self.script.placeholders
         ]
         shell = ["/bin/sh", "-c", self.script.text, self.__name__, *words]
-        status = subprocess.run(shell, env=_environment(scope), check=False).returncode
+        own = _run_variables(scope)
+        if scope.container:
+            named = [name for name in self.script.variables if name in os.environ]
+            shell = [*_container(*scope.container, values.values(), [*own, *named]), *shell]
+        status = subprocess.run(shell, env={**os.environ, **own}, check=False).returncode
+        if scope.container and status == _KILLED and "memory" in scope.resources:
+            raise MemoryError("the command ran out of memory, and its container was killed")
         if status < 0:
             raise CommandFailed(f"the command was ended by signal {-status}")
         if status:

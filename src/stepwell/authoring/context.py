@@ -8,6 +8,7 @@ from typing import Any
 
 from stepwell.authoring.callsite import mistake
 from stepwell.authoring.tracing import active_trace
+from stepwell.model.names import suggest
 
 
 class TaskScope:
@@ -26,6 +27,8 @@ class TaskScope:
         self.metrics: Mapping[str, Mapping[str, object]] = {}
         self.resources: Mapping[str, object] = {}
         self.store = ""
+        # For a command: the words that start its container, and the image.
+        self.container: tuple[list[str], str] | None = None
         self._folders: dict[str, Path] = {}
 
     def note(self, kind: str, path: tuple[str, ...]) -> None:
@@ -90,7 +93,19 @@ class _Noted(Mapping[str, Any]):
             self._scope.note(f"{self._kind}-step", path)
             return _Noted(self._scope, self._kind, entry, path)
         self._scope.note(self._kind, path)
-        return self._entries[key]
+        if key not in self._entries:
+            error = KeyError(key)
+            error.add_note(self._hint(str(key)))
+            raise error
+        return entry
+
+    def _hint(self, key: str) -> str:
+        if self._kind == "label":
+            return f"{suggest(key, self._entries, 'labels')} Give it with --label {key}=VALUE."
+        if self._path:
+            return suggest(key, self._entries, f"metrics of '{self._path[0]}'")
+        known = suggest(key, self._entries, "upstream steps")
+        return f"{known} A step is upstream if its result is an argument, or is in `after`."
 
     def _whole(self) -> Mapping[str, Any]:
         self._scope.note(self._kind, self._path)
@@ -198,7 +213,7 @@ def _plain(name: str, value: Any) -> bool | float | str:
     if isinstance(value, Real) or (hasattr(value, "__float__") and not hasattr(value, "shape")):
         return float(value)
     raise mistake(
-        f"the metric '{name}' must be one number, not a {type(value).__name__}",
+        f"the metric '{name}' must be one number, not this {type(value).__name__}",
         "For a series, log one value at a time: sw.log_metric(name, value, step=epoch).",
     )
 

@@ -40,7 +40,7 @@ class Place(NamedTuple):
 class JobRequest(NamedTuple):
     name: str  # unique; at most 40 lower-case letters, digits and hyphens, starting with a letter
     arguments: Sequence[str]  # for the target's Python
-    count: int = 1  # more than one makes an array
+    count: int = 1  # type: ignore[assignment]  # more than one makes an array
     env: Mapping[str, str] = {}  # it may hold secrets, so it must reach no file or command line
     image: str = ""  # as `Backend.image` gave it
     title: str = ""  # the step's id, for people who look at the engine
@@ -84,13 +84,6 @@ class Backend(ABC, Generic[T]):
         """Changes whenever jobs may get another Python, though the target's config is the same."""
         return ""
 
-    def unknown_variables(self) -> frozenset[str] | None:
-        """For a target with an image: the variables that jobs get from neither it nor `env`.
-
-        None if they can't be listed, as when a whole secret is turned into variables.
-        """
-        return None
-
     @abstractmethod
     def submit(self, request: JobRequest) -> list[str]:
         """Start `count` jobs that the engine never retries, and give a handle for each.
@@ -114,8 +107,8 @@ class Backend(ABC, Generic[T]):
     def cancel(self, handles: Sequence[str]) -> None:
         """SIGTERM, and SIGKILL after the target's grace. Doesn't wait; `poll` confirms it."""
 
-    def release(self, handles: Sequence[str]) -> None:  # noqa: B027
+    def release(self, handles: Sequence[str]) -> None:
         """Remove what the engine keeps of jobs that were reported as ended."""
 
-    def close(self) -> None:  # noqa: B027
+    def close(self) -> None:
         """The driver is done. Jobs on an engine that outlives it go on."""

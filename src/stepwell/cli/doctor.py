@@ -5,10 +5,14 @@ from pathlib import Path
 
 import click
 
+from stepwell.backends.local.machine import usable_cores
+from stepwell.backends.registry import target_type
 from stepwell.cli import options
+from stepwell.cli.main import EXIT_FAILED
 from stepwell.cli.output import say, say_json, say_table
 from stepwell.config.settings import find_runs_root, load_settings
-from stepwell.engine.running import usable_cores
+from stepwell.engine.probe import probe
+from stepwell.engine.sites import place_of
 from stepwell.model.version import __version__
 from stepwell.observe.limits import blind_spots
 from stepwell.observe.supervise import choose_observer
@@ -22,28 +26,36 @@ _OBSERVERS = {
 @click.command()
 @options.store_options
 @options.json_option
-def doctor(profile: str | None, store: str | None, as_json: bool) -> None:
-    """Check the config and the store, and say which observer is in use and what it can't see.
+def doctor(profile: str | None, store: str | None, as_json: bool) -> int:
+    """Try each target with a tiny task, and say which observer is in use and what it can't see.
 
     \b
     Example:
       stepwell doctor --profile team
     """
-    settings = load_settings(find_runs_root(Path.cwd()), profile, store)
+    settings = load_settings(find_runs_root(Path.cwd()), profile, store, target_type)
     observer, obstacle = choose_observer(settings.observe)
     why = "stepwell.yaml asks for it" if settings.observe == "python" else obstacle
-    with options.opened_store(profile, store) as opened:
-        facts = {
-            "stepwell": __version__,
-            "python": platform.python_version(),
-            "root": str(settings.root),
-            "store": opened.volume.url(),
-            "cores": usable_cores(),
-            "observer": observer,
-        }
+    probed = [probe(name, settings) for name in settings.compute]
+    status = 0 if all(each.ok for each in probed) else EXIT_FAILED
+    facts = {
+        "stepwell": __version__,
+        "python": platform.python_version(),
+        "root": str(settings.root),
+        "store": place_of(settings).store,
+        "cores": usable_cores(),
+        "observer": observer,
+    }
     if as_json:
-        say_json(facts | {"observer_reason": why, "not_seen": blind_spots(observer)})
-        return
+        targets = [each._asdict() for each in probed]
+        say_json(
+            facts | {"observer_reason": why, "not_seen": blind_spots(observer), "targets": targets}
+        )
+        return status
     facts["observer"] = f"{observer} ({_OBSERVERS[observer]}{f'; {why}' if why else ''})"
     say_table([(name.capitalize(), str(fact)) for name, fact in facts.items()])
+    say("", "Targets:")
+    say_table([(f"  {e.target}", e.backend, "ok" if e.ok else "failed", e.message) for e in probed])
+    say(*(f"  {each.target}: {each.hint}" for each in probed if each.hint))
     say("", "This observer can't see:", *(f"  - {spot}" for spot in blind_spots(observer)))
+    return status

@@ -19,12 +19,16 @@ _MODULES = {
     "run": "pipelines",
     "check": "pipelines",
     "plan": "pipelines",
+    "graph": "graph",
+    "resume": "control",
+    "cancel": "control",
     "runs": "reports",
     "show": "reports",
     "why": "why",
     "logs": "logs",
     "get": "get",
     "doctor": "doctor",
+    "schema": "schema",
     "completion": "completion",
 }
 

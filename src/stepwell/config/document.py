@@ -1,19 +1,22 @@
 """Reading a YAML file into a typed structure, with errors that give the line."""
 
 import codecs
+import os
 import re
 import typing
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Annotated, Any
 
 import msgspec
 from ruamel.yaml import YAML
 from ruamel.yaml.error import YAMLError
 
+from stepwell.config.targets import Target, read_quantity
 from stepwell.model.errors import UsageError
 from stepwell.model.names import suggest
 
-T = TypeVar("T")
+KeyPath = tuple[str, ...]
 
 _MARKS = {
     codecs.BOM_UTF32_LE: "utf-32",
@@ -21,6 +24,8 @@ _MARKS = {
     codecs.BOM_UTF16_LE: "utf-16",
     codecs.BOM_UTF16_BE: "utf-16",
 }
+_VARIABLE = re.compile(r"\$(\$)?\{([A-Za-z_]\w*)(?::-([^}]*))?\}")
+_UNSET = object()
 
 
 def _text_of(path: Path) -> str:
@@ -37,66 +42,149 @@ def _text_of(path: Path) -> str:
         raise UsageError("this isn't UTF-8", "Save the file as UTF-8.", f"{path}:{line}") from None
 
 
-def read_document(path: Path, kind: type[T]) -> T:
+def _parse(path: Path) -> object:
     try:
-        document = YAML(typ="rt").load(_text_of(path))
+        return YAML(typ="rt").load(_text_of(path))
     except YAMLError as error:
         mark = getattr(error, "problem_mark", None)
         problem = getattr(error, "problem", None) or str(error).splitlines()[0]
+        hint = "Indent with spaces, and quote text that has { } or ': ' in it."
         raise UsageError(
             f"this isn't valid YAML: {problem.partition(' with value')[0]}",
-            "Indent with spaces, give each key once, and quote text that has { } or ': ' in it.",
+            "Give each key once." if "duplicate" in problem else hint,
             f"{path}:{mark.line + 1}" if mark else str(path),
         ) from None
-    return typing.cast(T, _Reader(path).convert(document, kind, "the file", 1))
 
 
-class _Reader:
-    def __init__(self, path: Path) -> None:
+def _bare(kind: Any) -> Any:
+    """The type without its description and without `| None`."""
+    while True:
+        members = [each for each in typing.get_args(kind) if each is not type(None)]
+        is_optional = len(members) == 1 and type(None) in typing.get_args(kind)
+        if typing.get_origin(kind) is not Annotated and not is_optional:
+            return kind
+        kind = members[0]
+
+
+class Document:
+    """`target_type` gives the keys of a backend's targets. Without it, targets aren't read."""
+
+    def __init__(self, path: Path, target_type: Callable[[str], type[Target]] | None) -> None:
         self._path = path
+        self._target_type = target_type
+        self.lines: dict[KeyPath, int] = {(): 1}
+        # A variable that isn't set is an error only where its key is used.
+        self.unset: dict[KeyPath, UsageError] = {}
 
-    def convert(self, node: Any, kind: Any, name: str, line: int) -> object:
-        options = [each for each in typing.get_args(kind) if each is not type(None)]
-        if len(options) == 1 and type(None) in typing.get_args(kind):
-            return None if node is None else self.convert(node, options[0], name, line)
-        is_struct = isinstance(kind, type) and issubclass(kind, msgspec.Struct)
-        if not is_struct and typing.get_origin(kind) is not dict:
-            return self._leaf(node, kind, name, line)
+    def read(self, kind: type) -> Any:
+        return self._convert(_parse(self._path), kind, ())
+
+    def where(self, keys: KeyPath) -> str:
+        return f"{self._path}:{self.lines[keys]}" if keys in self.lines else str(self._path)
+
+    def _convert(self, node: Any, kind: Any, keys: KeyPath) -> object:
+        bare = _bare(kind)
+        if bare is Target:
+            if self._target_type is None:
+                return Target()
+            bare = self._kind_of_target(node, keys, self._target_type)
+        is_struct = isinstance(bare, type) and issubclass(bare, msgspec.Struct)
+        if not is_struct and typing.get_origin(bare) is not dict:
+            return self._leaf(node, kind, keys)
         if node is not None and not hasattr(node, "items"):
-            raise self._error(f"{name} must hold `key: value` lines", "", line)
-        fields = {f.name: f.type for f in msgspec.structs.fields(kind)} if is_struct else {}
-        converted = {}
-        for key, value in (node or {}).items():
-            # Keys that a merge (`<<`) brought in have no line of their own.
-            at = (node.lc.data or {}).get(key, [line - 1])[0] + 1
-            if is_struct and key not in fields:
-                raise self._error(
-                    f"'{key}' isn't a key here", suggest(str(key), fields, "keys"), at
-                )
-            inner = fields[key] if is_struct else options[1]
-            converted[str(key)] = self.convert(value, inner, f"'{key}'", at)
-        return kind(**converted) if is_struct else converted
+            name = f"'{keys[-1]}'" if keys else "the file"
+            raise UsageError(f"{name} must hold `key: value` lines", "", self.where(keys))
+        if is_struct:
+            return self._struct(node or {}, bare, keys)
+        return self._entries(node or {}, keys, lambda _: typing.get_args(bare)[1])
 
-    def _leaf(self, node: Any, kind: Any, name: str, line: int) -> object:
-        if node is None and typing.get_origin(kind) is list:
-            return []
+    def _entries(self, node: Any, keys: KeyPath, kind_of: Callable[[str], Any]) -> dict[str, Any]:
+        entries = {}
+        for key, value in node.items():
+            inner = self._enter(node, key, keys)
+            kind = kind_of(str(key))
+            if value is None and _bare(kind) is not Target:
+                continue
+            if (converted := self._convert(value, kind, inner)) is not _UNSET:
+                entries[str(key)] = converted
+        return entries
+
+    def _enter(self, node: Any, key: object, keys: KeyPath) -> KeyPath:
+        # Keys that a merge (`<<`) brought in have no line of their own.
+        place = (node.lc.data or {}).get(key)
+        self.lines[(*keys, str(key))] = place[0] + 1 if place else self.lines[keys]
+        return (*keys, str(key))
+
+    def _struct(self, node: Any, kind: type[msgspec.Struct], keys: KeyPath) -> object:
+        fields = {field.encode_name: field for field in msgspec.structs.fields(kind)}
+
+        def kind_of(key: str) -> Any:
+            if key not in fields:
+                hint = suggest(key, fields, "keys")
+                raise UsageError(f"'{key}' isn't a key here", hint, self.where((*keys, key)))
+            return fields[key].type
+
+        entries = self._entries(node, keys, kind_of)
+        for key, field in fields.items():
+            if field.required and key not in entries:
+                if (*keys, key) in self.unset:
+                    return Target()
+                raise UsageError(f"'{keys[-1]}' needs the key '{key}'", "Add it.", self.where(keys))
         try:
-            return msgspec.convert(_plain(node), kind, strict=False)
+            return kind(**{fields[key].name: value for key, value in entries.items()})
+        except (ValueError, TypeError) as error:
+            raise UsageError(f"'{keys[-1]}' isn't valid: {error}", "", self.where(keys)) from None
+
+    def _kind_of_target(
+        self, node: Any, keys: KeyPath, target_type: Callable[[str], type[Target]]
+    ) -> type[Target]:
+        if not hasattr(node, "items") or node.get("backend") is None:
+            return target_type("local")
+        inner = self._enter(node, "backend", keys)
+        try:
+            return target_type(str(_expanded(node["backend"])))
+        except UsageError as error:
+            raise UsageError(error.message, error.hint, self.where(inner)) from None
+
+    def _leaf(self, node: Any, kind: Any, keys: KeyPath) -> object:
+        try:
+            plain = _expanded(node)
+        except UsageError as error:
+            self.unset[keys] = UsageError(error.message, error.hint, self.where(keys))
+            return _UNSET
+        bare = _bare(kind)
+        if bare is str and isinstance(plain, int | float):
+            plain = str(plain).lower()
+        try:
+            return msgspec.convert(plain, kind, strict=False, dec_hook=read_quantity)
         except msgspec.ValidationError as error:
-            if typing.get_origin(kind) is typing.Literal:
-                hint = suggest(str(node), typing.get_args(kind), "choices")
+            if typing.get_origin(bare) is typing.Literal:
+                hint = suggest(str(node), typing.get_args(bare), "choices")
             else:
-                hint = re.sub(r" - at `\$.*", "", str(error)) + "."
-            raise self._error(f"{name} can't be {_plain(node)!r}", hint, line) from None
-
-    def _error(self, message: str, hint: str, line: int) -> UsageError:
-        return UsageError(message, hint, f"{self._path}:{line}")
+                hint = f"{str(error).replace(' | null', '').replace('`$', '`')}."
+            message = f"'{keys[-1]}' can't be {_expanded(node, str)!r}"
+            raise UsageError(message, hint, self.where(keys)) from None
 
 
-def _plain(node: Any) -> object:
-    """Without the subclasses in which ruamel keeps comments and styles."""
+def _variable(match: re.Match[str]) -> str:
+    escaped, name, default = match.groups()
+    if escaped:
+        return match.group()[1:]
+    if name not in os.environ and default is None:
+        raise UsageError(
+            f"the variable {name} isn't set", f"Set it, or give a default: ${{{name}:-default}}."
+        )
+    return os.environ.get(name) or default or ""
+
+
+def _expanded(
+    node: Any, fill: Callable[[str], str] = lambda text: _VARIABLE.sub(_variable, text)
+) -> object:
+    """With its variables filled in, and without the subclasses in which ruamel keeps styles."""
     if isinstance(node, dict):
-        return {str(key): _plain(value) for key, value in node.items()}
+        return {str(key): _expanded(value, fill) for key, value in node.items()}
     if isinstance(node, list):
-        return [_plain(value) for value in node]
-    return next((kind(node) for kind in (bool, int, float, str) if isinstance(node, kind)), node)
+        return [_expanded(value, fill) for value in node]
+    if isinstance(node, str):
+        return fill(str(node))
+    return next((kind(node) for kind in (bool, int, float) if isinstance(node, kind)), node)

@@ -1,13 +1,14 @@
 """The settings of a project, with the active profile applied."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Annotated, Literal, NamedTuple
 
 from msgspec import Meta, Struct
 
 from stepwell.config.layout import DEFAULT_LAYOUT, check_layout
+from stepwell.config.targets import Target
 from stepwell.model.errors import UsageError
 from stepwell.model.names import suggest
 from stepwell.model.urls import is_url
@@ -17,33 +18,36 @@ DEFAULT_STORE = ".stepwell"
 DEFAULT_TARGET = "__default__"
 
 _MARKERS = ([CONFIG_FILE], ["pyproject.toml", ".git"])
-_Text = Annotated[str, Meta(min_length=1)]
-
-
-class Target(Struct, forbid_unknown_fields=True):
-    backend: Literal["local"] = "local"
-    max_parallel: Annotated[int, Meta(ge=1)] | None = None
 
 
 class Profile(Struct, forbid_unknown_fields=True):
-    store: _Text | None = None
-    layout: _Text | None = None
-    observe: Literal["auto", "python"] | None = None
-    compute: dict[str, Target] | None = None
+    store: Annotated[str | None, Meta(description="A folder, or an s3://, az:// or gs:// URL.")] = (
+        None
+    )
+    layout: Annotated[str | None, Meta(description="Where each step's folder lies.")] = None
+    observe: Annotated[
+        Literal["auto", "python"] | None,
+        Meta(description="`python` selects the fallback observer."),
+    ] = None
+    compute: Annotated[
+        dict[str, Target] | None, Meta(description="Targets by tag, and `__default__`.")
+    ] = None
 
 
 class ConfigFile(Profile, forbid_unknown_fields=True):
-    plain_tags: list[str] = []
-    profiles: dict[str, Profile] = {}
+    plain_tags: Annotated[list[str], Meta(description="Tags that route nothing.")] = []
+    profiles: Annotated[dict[str, Profile], Meta(description="Chosen with --profile.")] = {}
 
 
 class Settings(NamedTuple):
     root: Path
     store: str
-    layout: str
-    observe: str
-    compute: Mapping[str, Target]
-    known_tags: frozenset[str]  # of every profile
+    layout: str = DEFAULT_LAYOUT
+    observe: str = "auto"
+    profile: str | None = None
+    compute: Mapping[str, Target] = {DEFAULT_TARGET: Target()}
+    lines: Mapping[str, str] = {}  # where each target stands in the file
+    known_tags: frozenset[str] = frozenset()  # of every profile
 
 
 def find_root(start: Path) -> Path:
@@ -59,42 +63,69 @@ def find_root(start: Path) -> Path:
 def find_runs_root(start: Path) -> Path:
     """The root for commands that name no pipeline file, which a store may be the only sign of."""
     root = find_root(start)
-    marked = (folder for folder in [start, *start.parents] if (folder / DEFAULT_STORE).is_dir())
-    nearest = next(marked, root)
-    is_marked = any((root / marker).exists() for markers in _MARKERS for marker in markers)
-    return root if is_marked else nearest
+    if any((root / marker).exists() for markers in _MARKERS for marker in markers):
+        return root
+    return next((each for each in [start, *start.parents] if (each / DEFAULT_STORE).is_dir()), root)
 
 
 def load_settings(
-    root: Path, profile: str | None = None, store: "str | os.PathLike[str] | None" = None
+    root: Path,
+    profile: str | None = None,
+    store: "str | os.PathLike[str] | None" = None,
+    target_type: Callable[[str], type[Target]] | None = None,
 ) -> Settings:
-    """A relative `store` starts at the caller's folder, and the config's at the root."""
+    """A relative `store` starts at the caller's folder, and the config's at the root.
+
+    Commands that run nothing give no `target_type`, so that no target can stand in their way.
+    """
     named = os.fspath(store or "")
     if named and not is_url(named):
         named = os.path.abspath(os.path.expanduser(named))
-    path = root / CONFIG_FILE
-    config = ConfigFile()
-    if path.exists():
-        from stepwell.config.document import read_document
+    named = named or os.environ.get("STEPWELL_STORE", "")
+    if (root / CONFIG_FILE).exists():
+        return _from_file(root, profile, named, target_type)
+    if profile is not None:
+        raise UsageError(f"there is no profile '{profile}'", f"{root} has no {CONFIG_FILE}.")
+    return Settings(root, named or DEFAULT_STORE)
 
-        config = read_document(path, ConfigFile)
+
+def _from_file(
+    root: Path, profile: str | None, store: str, target_type: Callable[[str], type[Target]] | None
+) -> Settings:
+    from stepwell.config.document import Document
+
+    document = Document(root / CONFIG_FILE, target_type)
+    config: ConfigFile = document.read(ConfigFile)
     if profile is not None and profile not in config.profiles:
-        raise UsageError(
-            f"there is no profile '{profile}'",
-            suggest(profile, config.profiles, "profiles"),
-            str(path),
-        )
-    active = config.profiles[profile] if profile else Profile()
-    layout = active.layout or config.layout or DEFAULT_LAYOUT
-    check_layout(layout, str(path))
-    compute = config.compute if active.compute is None else active.compute
+        hint = suggest(profile, config.profiles, "profiles")
+        raise UsageError(f"there is no profile '{profile}'", hint, document.where(("profiles",)))
+
+    def in_force(*keys: str) -> tuple[Profile, tuple[str, ...]]:
+        """The profile's key if it has one, else the top level's."""
+        own = profile is not None and ("profiles", profile, *keys) in document.lines
+        path = ("profiles", str(profile), *keys) if own else keys
+        for unset, error in document.unset.items():
+            if unset[: len(path)] == path:
+                raise error
+        return config.profiles[str(profile)] if own else config, path
+
+    source, path = in_force("layout")
+    layout = source.layout or DEFAULT_LAYOUT
+    check_layout(layout, document.where(path))
+    source, path = in_force("compute")
+    compute = dict(source.compute or {})
+    lines = {name: document.where((*path, name)) for name in compute}
+    source, path = in_force("compute", DEFAULT_TARGET)
+    compute[DEFAULT_TARGET] = (source.compute or {}).get(DEFAULT_TARGET, Target())
+    lines[DEFAULT_TARGET] = document.where(path)
     tags = {tag for each in (config, *config.profiles.values()) for tag in each.compute or ()}
-    stores = named, os.environ.get("STEPWELL_STORE"), active.store, config.store, DEFAULT_STORE
     return Settings(
         root=root,
-        store=next(filter(None, stores)),
+        store=store or in_force("store")[0].store or DEFAULT_STORE,
         layout=layout,
-        observe=active.observe or config.observe or "auto",
-        compute={DEFAULT_TARGET: Target(), **(compute or {})},
+        observe=in_force("observe")[0].observe or "auto",
+        profile=profile,
+        compute=compute,
+        lines=lines,
         known_tags=frozenset({*tags, *config.plain_tags} - {DEFAULT_TARGET}),
     )

@@ -11,6 +11,7 @@ from stepwell.authoring.callsite import mistake
 from stepwell.authoring.context import current_task
 from stepwell.authoring.pipeline import Pipeline
 from stepwell.authoring.tracing import active_trace
+from stepwell.backends.registry import target_type
 from stepwell.config.settings import find_root, find_runs_root, load_settings
 from stepwell.display.choose import choose_progress
 from stepwell.engine.request import Request
@@ -77,7 +78,7 @@ def run(
         jobs=jobs,
     )
     root = _root_of(pipeline)
-    settings = load_settings(root, profile, store)
+    settings = load_settings(root, profile, store, target_type)
     pin_sources(Project(root))
     try:
         with trace(pipeline, Program(root), settings, request) as traced:

@@ -1,82 +1,142 @@
-"""The batches that are running, each followed by its own thread."""
+"""The batches that are running: each fork has a thread, and so has each target with jobs."""
 
+import os
 import threading
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from contextlib import suppress
+from typing import TYPE_CHECKING
 
+from stepwell.engine import news as n
+from stepwell.engine.session import Session
+from stepwell.engine.sites import Site
+from stepwell.model.errors import StepwellError
 from stepwell.reuse.tasks import Task
 from stepwell.scheduler.messages import BatchEnded, Submit
 from stepwell.worker.filing import Filed
 from stepwell.worker.host import Host, Services, Starter
+from stepwell.worker.messages import Setting
+from stepwell.worker.resources import resource_variables
 
-
-class Printed(NamedTuple):
-    task: Task
-    text: bytes
-
-
-class Debugging(NamedTuple):
-    pass
-
-
-class TasksFiled(NamedTuple):
-    submit: Submit
-    filed: Sequence[Filed]
-
-
-class Crashed(NamedTuple):
-    """A fault of our own, which the driver raises in its thread."""
-
-    error: BaseException
-
-
-News = Printed | Debugging | TasksFiled | BatchEnded | Crashed
+if TYPE_CHECKING:
+    from stepwell.engine.jobs.follower import Follower
+    from stepwell.engine.jobs.mailbox import Ticket
+    from stepwell.engine.jobs.orphans import Orphans
 
 
 class _Listener:
-    def __init__(self, submit: Submit, post: Callable[[News], None]) -> None:
+    def __init__(self, submit: Submit, post: Callable[[n.News], None]) -> None:
         self._submit = submit
         self._post = post
 
     def output(self, task: Task, text: bytes) -> None:
-        self._post(Printed(task, text))
+        self._post(n.Printed(task, text))
 
     def debugging(self) -> None:
-        self._post(Debugging())
+        self._post(n.Debugging())
 
     def filed(self, filed: Sequence[Filed]) -> None:
-        self._post(TasksFiled(self._submit, filed))
+        self._post(n.TasksFiled(self._submit, filed))
 
 
 class Batches:
-    def __init__(self, services: Services, start: Starter, post: Callable[[News], None]) -> None:
+    def __init__(
+        self, session: Session, services: Services, start: Starter, post: Callable[[n.News], None]
+    ) -> None:
+        self._session = session
         self._services = services
         self._start = start
         self._post = post
-        self._running: dict[int, tuple[Host, threading.Thread]] = {}
+        self._forks: dict[int, tuple[Host, threading.Thread]] = {}
+        self._followers: dict[str, Follower] = {}
+        self._jobs: dict[int, Follower] = {}
+        self._claims: dict[tuple[str, int], tuple[Ticket, int]] = {}  # by step and first task
+        self._orphans: Orphans | None = None
+        if session.resumed:
+            from stepwell.engine.jobs import orphans
 
-    def submit(self, submit: Submit, tasks: Sequence[Task]) -> None:
-        host = Host(self._services, tasks, submit.attempts, _Listener(submit, self._post))
+            self._orphans = orphans.Orphans(session.store.volume, session.run_id, session.sites)
+
+    def under_way(self, tasks: Sequence[Task]) -> list[list[int]]:
+        """Those of a step's tasks that jobs of an earlier driver have, job by job."""
+        if not tasks or not self._orphans:
+            return []
+        node = tasks[0].call.node
+        claims = self._orphans.claim(tasks, self._session.target(node))
+        for ticket, number, share in claims:
+            self._claims[node.id, share[0].index] = ticket, number
+        return [[task.index for task in share] for _, _, share in claims]
+
+    def submit(self, submits: Sequence[Submit]) -> None:
+        """Batches of one step."""
+        session, node = self._session, submits[0].node
+        tasks = session.outcomes[node].tasks
+        site = session.site(tasks[0].call.node)
+        batches = [(each, [tasks[index] for index in each.attempts]) for each in submits]
+        if site is None or not site.runs_jobs(tasks[0].call.function):
+            for batch in batches:
+                self._fork(*batch, site)
+            return
+        follower = self._follower(site)
+        arrays: dict[object, list[tuple[Submit, list[Task]]]] = {}
+        for submit, share in batches:
+            self._jobs[submit.batch] = follower
+            if claim := self._claims.pop((node, share[0].index), None):
+                follower.attach(submit, share, *claim)
+            else:
+                arrays.setdefault(submit.grant, []).append((submit, share))
+        for array in arrays.values():
+            follower.submit(array)
+
+    def abort(self, batch: int) -> None:
+        if batch in self._forks:
+            self._forks[batch][0].abort()
+        elif batch in self._jobs:
+            self._jobs[batch].abort(batch)
+
+    def ended(self, batch: int) -> None:
+        if self._jobs.pop(batch, None) is None:
+            self._forks.pop(batch)[1].join()
+
+    def close(self) -> list[str]:
+        """End all that still runs. Gives the jobs of an earlier driver that may have survived."""
+        for batch in [*self._forks, *self._jobs]:
+            self.abort(batch)
+        for _, thread in self._forks.values():
+            thread.join()
+        for follower in self._followers.values():
+            follower.close()
+        return self._orphans.end_unclaimed() if self._orphans else []
+
+    def _follower(self, site: Site) -> "Follower":
+        if site.name not in self._followers:
+            from stepwell.engine.jobs.follower import Follower
+
+            self._followers[site.name] = Follower(self._session, site, self._post)
+        return self._followers[site.name]
+
+    def _fork(self, submit: Submit, tasks: list[Task], site: Site | None) -> None:
+        setting = Setting(resource_variables(submit.grant.threads, submit.grant.gpus, os.environ))
+        container = f"sw-{self._session.run_id}-{os.urandom(4).hex()}"
+        backend = site.backend if site else None
+        if site and backend:
+            setting.variables |= site.target.env
+            names = [name for name in setting.variables if name != "CUDA_VISIBLE_DEVICES"]
+            gpus = ",".join(submit.grant.gpus)
+            prefix = backend.command_prefix(container, site.image, names, gpus)  # type: ignore[attr-defined]
+            setting.container = prefix, site.image
+        listener = _Listener(submit, self._post)
+        host = Host(self._services, tasks, submit.attempts, listener, setting)
 
         def follow() -> None:
             try:
                 host.run(self._start)
+                if backend:
+                    with suppress(StepwellError):
+                        backend.release([container])
             except BaseException as error:
-                self._post(Crashed(error))
+                self._post(n.Crashed(error))
             self._post(BatchEnded(submit.batch))
 
         thread = threading.Thread(target=follow, name="stepwell-batch", daemon=True)
-        self._running[submit.batch] = host, thread
+        self._forks[submit.batch] = host, thread
         thread.start()
-
-    def abort(self, batch: int) -> None:
-        self._running[batch][0].abort()
-
-    def ended(self, batch: int) -> None:
-        self._running.pop(batch)[1].join()
-
-    def close(self) -> None:
-        for batch in self._running:
-            self.abort(batch)
-        for batch in list(self._running):
-            self.ended(batch)

@@ -7,17 +7,19 @@ from queue import Empty, SimpleQueue
 from typing import Any
 
 from stepwell.display.progress import Progress
-from stepwell.engine import batches
+from stepwell.engine import news as n
+from stepwell.engine.batches import Batches
 from stepwell.engine.interrupts import Interrupted, Interrupts
 from stepwell.engine.ledger import Ledger
 from stepwell.engine.session import Session
 from stepwell.model.durations import format_seconds
 from stepwell.model.errors import StepwellError
 from stepwell.model.graph import Graph, Node, references
-from stepwell.model.records import Failure, RunStatus, StepRecord
+from stepwell.model.records import Failure, RunStatus, StepRecord, StoredFile
 from stepwell.reuse import written
 from stepwell.reuse.decision import Decision
 from stepwell.scheduler import messages as m
+from stepwell.scheduler.capacity import Capacity, Demand
 from stepwell.scheduler.scheduler import Scheduler
 from stepwell.store.journals import Journal
 from stepwell.worker.host import Services, Starter
@@ -33,17 +35,18 @@ class Driver:
         progress: Progress,
         services: Services,
         start: Starter,
-        slots: int,
+        capacity: Capacity,
     ) -> None:
         self._session = session
         self._journal = journal
         self._progress = progress
         limits = {name: each.max_parallel for name, each in session.traced.settings.compute.items()}
-        self._scheduler = Scheduler(slots, limits)
-        self._news: SimpleQueue[batches.News | m.Cancel] = SimpleQueue()
+        self._scheduler = Scheduler(capacity, limits)
+        self._news: SimpleQueue[n.News | m.Cancel] = SimpleQueue()
         self._commands: deque[m.Command] = deque()
-        self._batches = batches.Batches(services, start, self._news.put)
+        self._batches = Batches(session, services, start, self._news.put)
         self._interrupts = Interrupts(lambda: self._news.put(m.Cancel()))
+        journal.on_cancel = lambda: self._news.put(m.Cancel())
         self._ledgers: dict[str, Ledger] = {}
         self._working: dict[str, Ledger] = {}
         self._status: RunStatus = "running"
@@ -60,7 +63,7 @@ class Driver:
                 while self._status == "running":
                     self._turn()
             finally:
-                self._batches.close()
+                self._journal.run.survivors += self._batches.close()
         return self._status
 
     def _turn(self) -> None:
@@ -97,10 +100,13 @@ class Driver:
         for ledger in ledgers:
             self._ledgers[ledger.node.id] = ledger
             self._publish(ledger)
-        return [
-            m.Work(n.id, r.needs, n.options, r.target, n.kind == "map", n.on_exit)
-            for n, r in ((each.node, each.record) for each in ledgers)
-        ]
+        return [self._work(each.node, each.record) for each in ledgers]
+
+    def _work(self, node: Node, record: StepRecord) -> m.Work:
+        site = self._session.site(node)
+        target, demand = (site.name, site.demand) if site else ("", Demand())
+        is_map = node.kind == "map"
+        return m.Work(node.id, record.needs, node.options, target, is_map, node.on_exit, demand)
 
     def _publish(self, ledger: Ledger) -> None:
         if ledger.node.is_step or ledger.record.failure:
@@ -137,7 +143,11 @@ class Driver:
         for value in (*shared, *(task.item for task in to_run if task.item)):
             session.store.values.adopt(value, session.traced.literals)
         skipped = node.kind == "step" and not to_run and outcomes.view() is None
-        return m.Prepared(node.id, [task.index for task in to_run], len(tasks), skipped)
+        site = session.site(node)
+        as_jobs = bool(site and to_run and site.runs_jobs(to_run[0].call.function))
+        indexes = [task.index for task in to_run]
+        under_way = self._batches.under_way(to_run) if as_jobs else []
+        return m.Prepared(node.id, indexes, len(tasks), skipped, as_jobs, under_way)
 
     def _break_off(self, ledger: Ledger, error: StepwellError) -> None:
         message = f"{error.where or ledger.node.where}: {error.message}"
@@ -149,8 +159,13 @@ class Driver:
         if ledger.record.status == "waiting":
             ledger.record.status, ledger.record.started = "running", time.time()
             self._publish(ledger)
-        tasks = self._session.outcomes[command.node].tasks
-        self._batches.submit(command, [tasks[index] for index in command.attempts])
+        together = [command]
+        while self._commands and isinstance(following := self._commands[0], m.Submit):
+            if following.node != command.node:
+                break
+            together.append(following)
+            self._commands.popleft()
+        self._batches.submit(together)
 
     def _abort(self, command: m.Abort) -> None:
         self._batches.abort(command.batch)
@@ -184,31 +199,56 @@ class Driver:
     def _stop(self, command: m.Stop) -> None:
         self._status = command.status
 
-    def _printed(self, news: batches.Printed) -> None:
+    def _printed(self, news: n.Printed) -> None:
         ledger = self._ledgers[news.task.call.node.id]
         if ledger.node.is_step:
             ledger.write_output(news.task, news.text)
             ledger.log.upload_if_due()
         self._progress.output(ledger.label(news.task), news.text)
 
-    def _debugging(self, news: batches.Debugging) -> None:
+    def _debugging(self, news: n.Debugging) -> None:
         self._progress.pause()
 
-    def _filed(self, news: batches.TasksFiled) -> None:
+    def _filed(self, news: n.TasksFiled) -> None:
         ledger = self._ledgers[news.submit.node]
-        if ledger.record.status == "cancelled":
+        if ledger.record.status != "running":
             return
         ledger.add_filed(news.filed, news.submit.attempts)
+        site = self._session.site(ledger.node)
         for filed in news.filed:
             report = filed.report
             if report.graph and report.outcome == "done":
                 self._expand(ledger, report.graph)
-            now = time.monotonic()
-            self._tell(
-                m.TaskEnded(news.submit.batch, report.index, report.outcome, report.seconds, now)
-            )
+            if filed.result and site and site.ships_code:
+                self._bring_back(filed.result.written, replace=not filed.reused)
+            is_reused = filed.reused and (report.outcome == "done" or ledger.node.kind == "map")
+            outcome: m.Outcome = "reused" if is_reused else report.outcome
+            batch, now = news.submit.batch, time.monotonic()
+            self._tell(m.TaskEnded(batch, report.index, outcome, report.seconds, now))
         if ledger.node.kind == "map":
             self._progress.step(ledger.refresh())
+
+    def _bring_back(self, files: list[StoredFile], replace: bool) -> None:
+        """A job wrote these into its own copy of the project."""
+        root, store = self._session.root, self._session.store
+        files = [file for file in files if written.is_in_project(file.path)]
+        for file in files if replace else ():
+            if (root / file.path).is_file() and written.condition(file, root, store) == "changed":
+                (root / file.path).unlink()
+        written.restore(files, root, store)
+
+    def _refused(self, news: n.Refused) -> None:
+        ledger = self._ledgers[news.node]
+        if ledger.record.status == "running":
+            ledger.break_off(news.failure)
+            self._tell(m.Broke(news.node))
+
+    def _notice(self, news: n.Notice) -> None:
+        self._progress.notice(news.text)
+
+    def _survivor(self, news: n.Survivor) -> None:
+        self._journal.run.survivors.append(news.job)
+        self._progress.warn(f"the job {news.job} may still be running")
 
     def _expand(self, ledger: Ledger, graph: Graph) -> None:
         try:
@@ -224,7 +264,7 @@ class Driver:
         self._progress.resume()
         self._tell(news)
 
-    def _crashed(self, news: batches.Crashed) -> None:
+    def _crashed(self, news: n.Crashed) -> None:
         raise news.error
 
     def _cancel(self, news: m.Cancel) -> None:
@@ -243,10 +283,14 @@ _COMMANDS: dict[type, Callable[[Driver, Any], None]] = {
     m.Stop: Driver._stop,
 }
 _NEWS: dict[type, Callable[[Driver, Any], None]] = {
-    batches.Printed: Driver._printed,
-    batches.Debugging: Driver._debugging,
-    batches.TasksFiled: Driver._filed,
-    batches.Crashed: Driver._crashed,
+    n.Printed: Driver._printed,
+    n.Debugging: Driver._debugging,
+    n.TasksFiled: Driver._filed,
+    n.Crashed: Driver._crashed,
+    n.Refused: Driver._refused,
+    n.Notice: Driver._notice,
+    n.Survivor: Driver._survivor,
+    m.BatchStarted: Driver._tell,
     m.BatchEnded: Driver._batch_ended,
     m.Cancel: Driver._cancel,
 }

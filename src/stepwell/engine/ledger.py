@@ -8,13 +8,13 @@ from stepwell.engine.outcomes import Outcomes
 from stepwell.engine.session import Session
 from stepwell.model.graph import Node
 from stepwell.model.records import FailedItem, Failure, Reason, Result, StepRecord, StepStatus
-from stepwell.model.secrecy import redact, secret_values
 from stepwell.reuse.tasks import Task
-from stepwell.worker.filing import Filed
+from stepwell.store.folders import LOG
+from stepwell.worker.filing import Filed, fit_to_store
 
 _MOST_FAILED_ITEMS = 100
 _MOST_NOTES = 5
-_LOG_TAIL_LINES = 15
+_EARLIER_LOG = "log-before-resume.txt"
 # A task, its result if it has one, its log, and its status.
 _Item = tuple[Task, Result | None, bytes, str]
 
@@ -30,11 +30,22 @@ class Ledger:
         self._outcomes: Outcomes | None = None
         self._result: Result | None = None
         self._origins: set[str] = set()
+        self._heard_reasons = False
         self._key = ""  # of a stored result, for later runs to compare theirs with
 
     def begin(self, outcomes: Outcomes) -> None:
         self._outcomes = outcomes
         self.record.started = time.time()
+        if self._session.resumed and self.node.is_step:
+            self._set_log_aside()
+
+    def _set_log_aside(self) -> None:
+        """The log is written anew, from the stored result or by the step."""
+        volume, folder = self._store.volume, self.record.folder
+        if earlier := self._store.folders.read_log(folder):
+            kept = f"{folder}/{_EARLIER_LOG}"
+            volume.put(kept, (volume.get(kept) or b"") + earlier)
+            volume.delete(f"{folder}/{LOG}")
 
     def label(self, task: Task) -> str:
         return self.node.id if task.item is None else f"{self.node.id}[{task.index}]"
@@ -61,17 +72,30 @@ class Ledger:
     def add_filed(self, filed: Sequence[Filed], attempts: dict[int, int]) -> None:
         assert self._outcomes
         for each in filed:
+            if each.reasons is not None:
+                self._take_reasons(each.reasons)
+        self.add_reused([(each.task, each.result) for each in filed if each.reused and each.result])
+        filed = [each for each in filed if not each.reused]
+        for each in filed:
             task, report = each.task, each.report
             self.record.attempts = max(self.record.attempts, attempts[task.index])
             if each.result:
                 self._add(task, each.result, reused=False)
             elif report.failure:
-                self._outcomes.failures[task.index] = _fit_to_store(report.failure, each.log)
+                self._outcomes.failures[task.index] = fit_to_store(report.failure, each.log)
                 self._outcomes.set_metrics(task, report.metrics)
             self.record.notes = list(dict.fromkeys([*self.record.notes, *each.notes]))[:_MOST_NOTES]
         self._write_items(
             [(f.task, f.result, f.log, "ran" if f.result else "failed") for f in filed]
         )
+
+    def _take_reasons(self, reasons: list[Reason]) -> None:
+        """A job can check all reads, so its reasons replace the driver's."""
+        assert self._outcomes
+        if not self._heard_reasons:
+            self._outcomes.reasons.clear()
+            self._heard_reasons = True
+        self._outcomes.add_reasons(reasons)
 
     def take_failure(self, index: int) -> Failure:
         """Of an attempt that will be made again."""
@@ -79,7 +103,7 @@ class Ledger:
         return self._outcomes.failures.pop(index)
 
     def break_off(self, failure: Failure) -> None:
-        self.record.failure = _fit_to_store(failure, b"")
+        self.record.failure = fit_to_store(failure, b"")
 
     def refresh(self) -> StepRecord:
         if self._outcomes:
@@ -130,7 +154,7 @@ class Ledger:
             item = outcomes.tasks[index].item
             summary = self._session.keys.summary(item) if item else ""
             record.failed_items.append(FailedItem(index, summary, failure))
-        if record.status == "failed" and failed:
+        if record.status == "failed" and failed and not record.failure:
             allowed = self.node.options.failures_allowed(len(outcomes.tasks))
             record.failure = Failure(
                 failed[0][1].kind,
@@ -147,16 +171,3 @@ class Ledger:
 
         wanted = [i for i in items if i[0].item is not None and (i[2] or (i[1] and i[1].outputs))]
         self._store.objects.each(write, wanted)
-
-
-def _fit_to_store(failure: Failure, log: bytes) -> Failure:
-    """Without secrets, and where there is no traceback, with the end of the log in its place."""
-    secrets = secret_values()
-    tail = b"\n".join(log[-20_000:].splitlines()[-_LOG_TAIL_LINES:]).decode(errors="replace")
-    return Failure(
-        failure.kind,
-        redact(failure.message, secrets),
-        redact(failure.traceback, secrets),
-        failure.hint,
-        "" if failure.traceback else redact(tail, secrets),
-    )

@@ -28,6 +28,7 @@ class Planned:
     id: str
     name: str
     target: str
+    backend: str
     status: Verdict = "reused"
     reasons: list[Reason] = field(default_factory=list)
     depends_on: list[str] = field(default_factory=list)
@@ -52,9 +53,9 @@ class _Planner:
     def plan(self) -> list[Planned]:
         while self._pending:
             node = self._pending.popleft()
-            planned = self._planned[node.id] = Planned(
-                node.id, node.name, self._session.target(node)
-            )
+            target = self._session.target(node)
+            backend = self._session.sites[target].target.backend
+            planned = self._planned[node.id] = Planned(node.id, node.name, target, backend)
             try:
                 self._decide(node, planned)
             except StepwellError as error:
@@ -102,6 +103,8 @@ class _Planner:
             planned.items = {"will_run": misses, "reused": len(decisions) - misses}
         if misses:
             planned.status, planned.reasons = "will_run", list(outcomes.reasons)
+            if all(reason.kind == "unseen" for reason in planned.reasons):
+                planned.status = "depends"
         elif outcomes.view() is None:
             planned.status = "skipped"
         else:

@@ -3,6 +3,8 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
+from stepwell.model.records import Launch, RunRecord
+
 
 @dataclass(frozen=True)
 class Request:
@@ -13,3 +15,5 @@ class Request:
     refresh: Sequence[str] = ()
     until: str | None = None
     jobs: int | None = None
+    launch: Launch | None = None  # if it comes from the command line
+    resumes: RunRecord | None = None

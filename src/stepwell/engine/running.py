@@ -1,13 +1,10 @@
 """Setting a run up, and leaving its record complete however it ends."""
 
-import math
-import os
-import shutil
 import time
 from collections import Counter
 from contextlib import ExitStack, closing
-from pathlib import Path
 
+from stepwell.backends.local import machine
 from stepwell.backends.local.backend import LocalBackend
 from stepwell.display.progress import Progress
 from stepwell.engine.driver import Driver
@@ -16,6 +13,7 @@ from stepwell.engine.session import Session
 from stepwell.engine.traced import Traced
 from stepwell.model.errors import StepwellError
 from stepwell.model.records import Failure, RunRecord
+from stepwell.scheduler.capacity import Capacity
 from stepwell.storage.transfers import report_transfers
 from stepwell.store.liveness import this_driver
 from stepwell.store.store import Store
@@ -24,52 +22,52 @@ from stepwell.worker.host import Services
 from stepwell.worker.specs import SpecWriter
 
 
-def usable_cores() -> int:
-    """The cores that this process may use, within its container's quota."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    for paths in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):
-        try:
-            words = " ".join(Path("/sys/fs/cgroup", path).read_text() for path in paths).split()
-            quota, period = map(int, words)
-        except (OSError, ValueError):
-            continue
-        if quota > 0:
-            return max(1, min(cores or 1, math.ceil(quota / period)))
-    return cores or 1
-
-
 def run_traced(traced: Traced, progress: Progress) -> Run:
-    settings = traced.settings
-    slots = traced.request.jobs or usable_cores()
+    settings, cores = traced.settings, machine.usable_cores()
+    slots = traced.request.jobs or cores
+    capacity = Capacity(slots, cores, machine.usable_memory(), machine.usable_gpus())
     with ExitStack() as stack:
-        backend = LocalBackend(traced.program)
-        stack.callback(backend.close)
+        backend = stack.enter_context(closing(LocalBackend(traced.program)))
         store = stack.enter_context(closing(Store(settings.store, settings.root, create=True)))
         session = Session(traced, store, progress.warn)
         stack.callback(session.resolver.packer.close)
+        kit = session.kit
         specs = SpecWriter(
             store,
             traced.program,
-            session.book,
+            kit.book,
             observe=settings.observe,
             forks=backend.forks,
             interactive=slots == 1,
         )
-        services = Services(specs, Filer(store, session.present, session.keys))
-        now = time.time()
-        record = RunRecord(
-            session.run_id, "running", traced.name, traced.experiment, now, now, this_driver()
-        )
-        record.labels, record.params = session.labels, traced.params
+        services = Services(specs, Filer(store, kit.present, kit.keys))
+        record = _new_record(session)
         journal = store.journals.begin(record)
-        driver = Driver(session, journal, progress, services, backend.start, slots)
+        driver = Driver(session, journal, progress, services, backend.start, capacity)
         report_transfers(progress.transfer)
         stack.callback(report_transfers, None)
-        with progress.showing(record):
+        with progress.showing(record), closing(journal):
             _drive(driver, session, record)
-            journal.close()
         progress.conclude(record, driver.records)
     return Run(store, record, driver.records)
+
+
+def _new_record(session: Session) -> RunRecord:
+    traced, now = session.traced, time.time()
+    earlier = traced.request.resumes
+    return RunRecord(
+        id=session.run_id,
+        status="running",
+        pipeline=traced.name,
+        experiment=traced.experiment,
+        started=earlier.started if earlier else now,
+        heartbeat=now,
+        driver=this_driver(),
+        labels=session.labels,
+        params=traced.params,
+        profile=traced.settings.profile,
+        launch=traced.request.launch,
+    )
 
 
 def _drive(driver: Driver, session: Session, record: RunRecord) -> None:
@@ -80,8 +78,12 @@ def _drive(driver: Driver, session: Session, record: RunRecord) -> None:
             result = session.resolver.resolve(session.traced.graph.result)
             store.values.adopt(result, session.traced.literals)
             record.result = store.values.embeddable(result)
-            shutil.rmtree(store.checkpoints(record.id), ignore_errors=True)
+            store.checkpoints.discard_run(record.id)
     except StepwellError as error:
         record.status, record.failure = "failed", Failure("storage", error.message, hint=error.hint)
-    record.finished = time.time()
-    record.counts = dict(Counter(step.status for step in driver.records))
+    except BaseException:
+        record.status = "interrupted"
+        raise
+    finally:
+        record.finished = time.time()
+        record.counts = dict(Counter(step.status for step in driver.records))

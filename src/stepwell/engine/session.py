@@ -7,19 +7,17 @@ from stepwell.config.layout import step_folder
 from stepwell.config.routing import target_of
 from stepwell.engine.outcomes import Outcomes
 from stepwell.engine.resolving import Resolver
+from stepwell.engine.sites import Site
 from stepwell.engine.traced import Traced
 from stepwell.engine.wiring import Wiring
-from stepwell.fingerprint.code.reader import CodeReader
 from stepwell.model.graph import Node
 from stepwell.model.metrics import step_metrics
 from stepwell.model.names import new_run_id
 from stepwell.model.secrecy import redact, secret_values
 from stepwell.model.values import LIST, Value
-from stepwell.observe.footprint import Surroundings
-from stepwell.reuse.code import Code, CodeBook
-from stepwell.reuse.decision import Judge
-from stepwell.reuse.present import Present
-from stepwell.reuse.tasks import Call, Keys, Task
+from stepwell.reuse.code import Code
+from stepwell.reuse.kit import Kit
+from stepwell.reuse.tasks import Call, Task
 from stepwell.store import trees
 from stepwell.store.store import INTERNAL, Store
 
@@ -31,7 +29,8 @@ class Session:
         self.traced = traced
         self.store = store
         self.root = traced.program.root
-        self.run_id = new_run_id()
+        self.resumed = traced.request.resumes is not None
+        self.run_id = traced.request.resumes.id if traced.request.resumes else new_run_id()
         self.status = "running"
         secrets = secret_values()
         # As they are stored. Steps get them as they were given.
@@ -40,26 +39,22 @@ class Session:
         self.outcomes: dict[str, Outcomes] = {}
         # The nodes whose results others may use. Listings and dynamic pipelines have just a value.
         self.usable: dict[str, Outcomes | Value] = {}
-        surroundings = Surroundings(self.root, store.digests, store.conceal, store.own)
-        reader = CodeReader(
-            traced.project,
-            conceal=store.conceal,
-            import_reads=traced.program.import_reads,
-            state=surroundings.state,
-        )
-        self.book = CodeBook(reader, traced.anonymous)
-        self.keys = Keys(self.book, secrets, store.conceal)
-        self.present = Present(self.root, store, surroundings, self.book)
-        self.judge = Judge(store, self.present, self.keys, dry=dry)
+        reads = traced.program.import_reads
+        self.kit = Kit(store, traced.project, reads, traced.anonymous, traced.inherited, dry=dry)
+        self.keys, self.judge, self.sites = self.kit.keys, self.kit.judge, traced.sites
         self.resolver = Resolver(store, self.root, traced.literals, self._output)
         self._warn = warn
         # Before any step can edit a source file or something that a global was read from.
         for node in traced.graph.nodes:
             if node.is_step:
-                self.book.of_function(traced.program.function(node.callee))
+                self.kit.book.of_function(traced.program.function(node.callee))
 
     def target(self, node: Node) -> str:
         return target_of(node.options, self.traced.settings, node.where)
+
+    def site(self, node: Node) -> Site | None:
+        """None for a dynamic pipeline, whose body is traced on the driver's machine."""
+        return self.sites[self.target(node)] if node.is_step else None
 
     def folder(self, node: Node) -> str:
         return step_folder(
@@ -86,6 +81,12 @@ class Session:
         arguments = {name: self.resolver.resolve(each) for name, each in node.arguments.items()}
         items = arguments.pop(next(iter(arguments))) if node.kind == "map" else None
         call = self.call(node, arguments)
+        if site := self.site(node):
+            call.resources = site.target.resources()
+            call.vantage = site.vantage(self.store, self.traced.program, call.function)
+            # A job imports the project afresh, so it lacks what the pipeline's body has set.
+            if self.traced.inherited and site.runs_jobs(call.function):
+                call.vantage.same_globals = False
         if node.kind == "dynamic":
             tasks = [Task(call, 0, None, arguments, Code([]), "")]
         elif items is None:
@@ -122,6 +123,7 @@ class Session:
             labels=request.labels,
             metrics=metrics,
             folder=self.folder(node),
+            resumed=self.resumed,
             forced="--no-cache" if request.no_cache else "--refresh" if refreshed else "",
         )
 

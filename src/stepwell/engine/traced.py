@@ -3,7 +3,7 @@
 import os
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -17,7 +17,10 @@ from stepwell.engine import checks
 from stepwell.engine.mistakes import users_mistakes
 from stepwell.engine.params import convert_params
 from stepwell.engine.request import Request
+from stepwell.engine.sites import Sites
+from stepwell.engine.target_checks import check_targets
 from stepwell.fingerprint.project import Project
+from stepwell.fingerprint.settings import settings_made
 from stepwell.model import serial
 from stepwell.model.errors import UsageError
 from stepwell.model.graph import Graph
@@ -33,12 +36,14 @@ class Traced:
     experiment: str
     request: Request
     settings: Settings
+    sites: Sites
     project: Project
     program: Program
     graph: Graph
     params: dict[str, str]  # as JSON text, fit to be stored
     literals: Path  # holds the larger arguments until a task needs them
     anonymous: dict[Name, list[object]]
+    inherited: dict[str, str]  # digests of the seeds and options that the body set
 
 
 def _check_request(request: Request) -> None:
@@ -70,9 +75,12 @@ def trace(
     _check_request(request)
     project = Project(program.root)
     params = convert_params(pipeline, request.params)
-    with tempfile.TemporaryDirectory(prefix="stepwell-") as folder:
+    with (
+        tempfile.TemporaryDirectory(prefix="stepwell-") as folder,
+        closing(Sites(settings)) as sites,
+    ):
         tracer = Tracer(program, Path(folder))
-        with users_mistakes(project, f"tracing '{pipeline.name}'"):
+        with users_mistakes(project, f"tracing '{pipeline.name}'"), settings_made() as inherited:
             graph = tracer.trace(lambda: caller(pipeline)(params))
         # In a script or a notebook, steps of other pipelines and older cells are still around.
         program.register(defined() if program.entry or _has_dynamic(graph) else ())
@@ -84,17 +92,20 @@ def trace(
         checks.check_refresh(request.refresh, graph, defined(), pipeline._where)
         named = (params[name] for name in request.params)
         checks.check_sources(graph, (d._where for d in named if isinstance(d, Data)), program.root)
+        check_targets(graph, program, project, settings, sites)
         yield Traced(
             name=pipeline.name,
             experiment=request.experiment or pipeline.name,
             request=request,
             settings=settings,
+            sites=sites,
             project=project,
             program=program,
             graph=graph,
             params={name: _shown(value) for name, value in params.items()},
             literals=Path(os.path.realpath(folder)),
             anonymous=tracer.packer.anonymous,
+            inherited=inherited,
         )
 
 

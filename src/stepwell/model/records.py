@@ -12,6 +12,10 @@ StepStatus = Literal[
     "waiting", "running", "ran", "reused", "skipped", "failed", "blocked", "cancelled"
 ]
 
+FailureKind = Literal[
+    "error", "timeout", "crash", "memory", "input", "storage", "image", "unschedulable", "preempted"
+]
+
 # Name, value and position in its series. NaN and the infinities are kept as text.
 MetricPoint = tuple[str, bool | int | float | str, int | float | None]
 
@@ -60,6 +64,7 @@ class Result(Struct, omit_defaults=True):
     seconds: float
     value: Value | None = None  # None if the step raised Skip
     skip_reason: str = ""
+    image: str = ""
     reads: list[Read] = []
     uncheckable: list[Uncheckable] = []
     fetched: list[str] = []  # content digests of the remote arguments that it opened
@@ -70,7 +75,7 @@ class Result(Struct, omit_defaults=True):
 
 
 class Failure(Struct, omit_defaults=True):
-    kind: Literal["error", "timeout", "crash", "memory", "input", "storage"]
+    kind: FailureKind
     message: str
     traceback: str = ""
     hint: str = ""
@@ -115,6 +120,20 @@ class Driver(Struct, frozen=True):
     born: str
 
 
+class Launch(Struct, omit_defaults=True):
+    """The command line of a run, for `resume`."""
+
+    file: str  # relative to the root
+    pipeline: str
+    root: str
+    params: dict[str, str] = {}
+    withheld: list[str] = []  # parameters that held secrets, and must be given again
+    no_cache: bool = False
+    refresh: list[str] = []
+    until: str | None = None
+    jobs: int | None = None
+
+
 class RunRecord(Struct, omit_defaults=True):
     id: str
     status: RunStatus
@@ -125,6 +144,9 @@ class RunRecord(Struct, omit_defaults=True):
     driver: Driver
     labels: dict[str, str] = {}
     params: dict[str, str] = {}  # as JSON text
+    profile: str | None = None
+    launch: Launch | None = None
+    survivors: list[str] = []  # jobs whose end couldn't be confirmed
     finished: float | None = None
     counts: dict[str, int] = {}
     result: Value | None = None

@@ -41,6 +41,7 @@ class Value(Struct, omit_defaults=True):
     unhashable: str = ""  # why it has no true digest
     name: str = ""
     location: str = ""  # a file outside the store; for a reference, the node
+    origin: str = ""  # where the user has a file that was copied to the store for a job
     version: str = ""  # of that file: an ETag, or a local file's size, times and inode
     executable: bool = False
     path: list[Selector] = []

@@ -24,4 +24,4 @@ def content_key(task: Task, keys: Keys, content: Callable[[Value], str | None]) 
         return trees.sealed(replace(part, own=content(part))) if is_remote(part) else None
 
     arguments = {name: trees.rebuilt(v, by_content, "") for name, v in task.keyed().items()}
-    return keys.key(task.code, arguments)
+    return keys.key(task.call, task.code, arguments)

@@ -1,5 +1,6 @@
 """The one decision: reuse a stored result, or run and say why."""
 
+import os
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -43,6 +44,11 @@ def setting_reason(call: Call) -> Reason | None:
     return Reason("setting", call.forced) if call.forced else None
 
 
+def _is_own(result: Result, task: Task) -> bool:
+    """Whether this very step of a resumed run made it, and so has run as its settings ask."""
+    return (result.run_id, result.step_id) == (task.call.facts["run_id"], task.call.node.id)
+
+
 def _needed_objects(decision: Decision, result: Result) -> dict[str, int]:
     needed = {
         file.digest: file.size for file in (*result.outputs, *decision.restore) if file.digest
@@ -68,8 +74,13 @@ class Judge:
         """For the tasks of one step."""
         if not tasks:
             return []
-        if setting := setting_reason(tasks[0].call):
+        call = tasks[0].call
+        setting = setting_reason(call)
+        if setting and (call.node.on_exit or not call.resumed):
             return [Decision(reasons=[setting]) for _ in tasks]
+        if not call.vantage.same_globals:
+            unseen = Reason("unseen", "what the project reads at import")
+            return [Decision(reasons=[setting or unseen]) for _ in tasks]
         self._holding.clear()  # earlier steps may have changed files since the last call
         found = self._store.results.newest([task.key for task in tasks])
         decisions = [self._judge(task, each) for task, each in zip(tasks, found, strict=True)]
@@ -77,6 +88,8 @@ class Judge:
         self._check_objects(decisions)
         explainer = Explainer(self._store, self._keys, self._changed_reads)
         for task, decision in zip(tasks, decisions, strict=True):
+            if setting and not (decision.result and _is_own(decision.result, task)):
+                decision.result, decision.reasons, decision.restore = None, [setting], []
             if decision.result is None and not decision.reasons:
                 decision.reasons = explainer.explain(task)
             if self._dry:
@@ -106,11 +119,17 @@ class Judge:
 
     def _changed_reads(self, result: Result, task: Task) -> list[Reason]:
         outputs = [file.path for file in result.written]
-        return [
-            read_reason(read, self._present.state(read.kind, read.subject, task))
-            for read in result.reads
-            if not self._holds(read, task, outputs)
-        ]
+        vantage, reasons = task.call.vantage, []
+        for read in result.reads:
+            if vantage.settles(read):
+                continue
+            if not vantage.sees(read.kind, read.subject):
+                reasons.append(Reason("unseen", read.subject))
+            elif not self._holds(read, task, outputs):
+                reasons.append(
+                    read_reason(read, self._present.state(read.kind, read.subject, task))
+                )
+        return reasons
 
     def _holds(self, read: Read, task: Task, outputs: list[str]) -> bool:
         if self._present.is_of_the_run(read) or (outputs and read.kind in ("listing", "glob")):
@@ -128,7 +147,9 @@ class Judge:
         decision = Decision(reasons=list(self._doubts(result, task)))
         for file in result.written:
             condition = written.condition(file, self._present.root, self._store)
-            if condition == "restorable":
+            if os.path.isabs(file.path) and not task.call.vantage.same_files:
+                decision.reasons.append(Reason("unseen", file.path))
+            elif condition == "restorable":
                 decision.restore.append(file)
             elif condition != "intact":
                 decision.reasons.append(Reason("output", file.path, condition))
@@ -139,6 +160,8 @@ class Judge:
 
     def _doubts(self, result: Result, task: Task) -> Iterator[Reason]:
         options = task.call.node.options
+        if task.call.resumed and _is_own(result, task):
+            return
         if not accepts_uncheckable(options):
             yield from map(unsure_reason, sorted({*result.uncheckable, *task.code.uncheckable}))
         if (

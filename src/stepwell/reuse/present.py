@@ -9,6 +9,7 @@ from stepwell.fingerprint.libraries import Libraries
 from stepwell.model.errors import StepwellError
 from stepwell.model.reads import ABSENT, Read
 from stepwell.model.urls import without_credentials
+from stepwell.model.values import Value
 from stepwell.observe.footprint import KINDS, Surroundings
 from stepwell.reuse.code import CodeBook
 from stepwell.reuse.tasks import Task
@@ -46,7 +47,7 @@ class Present:
         self._store = store
 
     def holds(self, read: Read, task: Task, outputs: Collection[str] = ()) -> bool:
-        if read.kind in KINDS:
+        if read.kind in KINDS and read.kind != "env":
             return self.surroundings.holds(read, outputs)
         state = self.state(read.kind, read.subject, task)
         return state == read.state != _UNKNOWN
@@ -61,6 +62,8 @@ class Present:
                 return digest_of(str(self.root))
             case "remote":
                 return self._remote(subject)
+            case "env" if subject in task.call.vantage.env:
+                return self._store.conceal(task.call.vantage.env[subject])
             case _ if kind in KINDS:
                 return self.surroundings.state(kind, subject)
         return self._of_run(kind, subject, task)
@@ -86,11 +89,13 @@ class Present:
                 return _entry({**facts, **identity_variables(facts, call.labels)}, [subject])
             case "url":
                 data = task.data().get(subject)
-                return _readable(self._relative(data.location)) if data else ABSENT
+                return _readable(self.place_of(data)) if data else ABSENT
         return _UNKNOWN
 
-    def _relative(self, location: str) -> str:
-        return without_credentials(location).removeprefix(f"{self.root}{os.sep}")
+    def place_of(self, data: Value) -> str:
+        """Where the user has a file, relative to the root if it lies in that."""
+        location = without_credentials(data.origin or data.location)
+        return location.removeprefix(f"{self.root}{os.sep}")
 
     def _remote(self, url: str) -> str:
         try:

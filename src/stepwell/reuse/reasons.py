@@ -32,7 +32,8 @@ def _change(before: str | None, after: str | None, quote: bool = False) -> str:
 
 def read_reason(read: Read, now: str) -> Reason:
     detail = _change(read.state, now, quote=read.kind in _QUOTED_KINDS)
-    return Reason(_KINDS.get(read.kind, read.kind), read.subject, detail)
+    subject = read.subject.replace(":", ".") if read.kind == "module" else read.subject
+    return Reason(_KINDS.get(read.kind, read.kind), subject, detail)
 
 
 def unsure_reason(unsure: Uncheckable) -> Reason:
@@ -81,7 +82,8 @@ class Explainer:
         inputs = self._keys.inputs({n: v for n, v in task.keyed().items() if n not in item})
         code = {each.code: self._code_changes(each.code, task) for each in earlier}
         compared = [
-            (each, [*code[each.code], *_other_changes(each, inputs, item)]) for each in earlier
+            (each, [*code[each.code], *_other_changes(each, inputs, item, task.call.vantage.image)])
+            for each in earlier
         ]
         return min(compared, key=lambda pair: len(pair[1]), default=None)
 
@@ -107,8 +109,10 @@ class Explainer:
 
 
 def _other_changes(
-    earlier: Result, inputs: dict[str, Input], item: tuple[str, ...]
+    earlier: Result, inputs: dict[str, Input], item: tuple[str, ...], image: str
 ) -> Iterator[Reason]:
+    if earlier.image != image:
+        yield Reason("image", "the image", _change(earlier.image or None, image or None))
     if earlier.python != PYTHON:
         yield Reason("python", "Python", f"changed from {earlier.python} to {PYTHON}")
     for name in dict.fromkeys([*inputs, *earlier.inputs]):
@@ -121,3 +125,7 @@ def _other_changes(
         if after and detail == "changed":
             detail = f"changed: {after.summary}"
         yield Reason("argument", name, detail)
+    before_names = [name for name in earlier.inputs if name in inputs]
+    after_names = [name for name in inputs if name in earlier.inputs]
+    if moved := [new for old, new in zip(before_names, after_names, strict=True) if old != new]:
+        yield Reason("argument", moved[0], "has moved among the keywords")

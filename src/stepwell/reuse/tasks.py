@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from stepwell.model.graph import Node
@@ -10,6 +10,7 @@ from stepwell.model.records import Input
 from stepwell.model.secrecy import redact
 from stepwell.model.values import JSON, Value
 from stepwell.reuse.code import Code, CodeBook
+from stepwell.reuse.vantage import Vantage
 from stepwell.store import trees
 from stepwell.store.folders import item_folder
 
@@ -28,6 +29,9 @@ class Call:
     metrics: Callable[[], Mapping[str, Mapping[str, object]]]
     folder: str
     forced: str = ""  # the flag that makes it run this time
+    resumed: bool = False
+    resources: Mapping[str, float] = field(default_factory=dict)
+    vantage: Vantage = field(default_factory=Vantage)
 
 
 @dataclass(slots=True)
@@ -77,11 +81,11 @@ class Keys:
         keyed = _keyed(call, arguments)
         names = {name for value in keyed.values() for name in value.definitions}
         code = self._book.of_task(call.function, tuple(sorted(names)))
-        return Task(call, index, item, arguments, code, self.key(code, keyed))
+        return Task(call, index, item, arguments, code, self.key(call, code, keyed))
 
-    def key(self, code: Code, arguments: Mapping[str, Value]) -> str:
+    def key(self, call: Call, code: Code, arguments: Mapping[str, Value]) -> str:
         digests = [(name, self.digest(value)) for name, value in arguments.items()]
-        return trees.digest_of(PYTHON, code.digest, digests)
+        return trees.digest_of(PYTHON, call.vantage.image, code.digest, digests)
 
     def digest(self, value: Value) -> str:
         """A quick digest of a weak secret could be reversed by trying candidates."""

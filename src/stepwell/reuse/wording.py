@@ -16,6 +16,7 @@ _NOUNS = {
     "metric": "the metric {}",
     "context": "its {}",
     "url": "the location of {}",
+    "image": "{}",
     "python": "{}",
 }
 _SENTENCES = {
@@ -26,6 +27,7 @@ _SENTENCES = {
     "damaged": "{subject} is {detail} in the store",
     "output": "{subject}, which it wrote, is {detail}",
     "unhashable": "the argument {subject} can't be hashed: {detail}",
+    "unseen": "{subject} can be checked only on its target",
     "root": "its result holds the path of another checkout",
 }
 _WHOLE = {"label": "the labels", "metric": "the upstream metrics"}

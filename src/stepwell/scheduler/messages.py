@@ -5,8 +5,9 @@ from typing import Literal, NamedTuple
 
 from stepwell.model.options import Options
 from stepwell.model.records import RunStatus, StepStatus
+from stepwell.scheduler.capacity import Demand, Grant
 
-Outcome = Literal["done", "skipped", "failed"]
+Outcome = Literal["done", "reused", "skipped", "failed"]
 
 
 class Work(NamedTuple):
@@ -18,6 +19,7 @@ class Work(NamedTuple):
     target: str = ""
     is_map: bool = False
     on_exit: bool = False
+    demand: Demand | None = Demand()  # None if it runs on another machine
 
 
 class Added(NamedTuple):
@@ -31,6 +33,8 @@ class Prepared(NamedTuple):
     to_run: Sequence[int]
     total: int = 1
     skipped: bool = False  # its one task is a reused Skip
+    as_jobs: bool = False  # its batches take long to start
+    under_way: Sequence[Sequence[int]] = ()  # batches of `to_run` that an earlier driver began
 
 
 class Broke(NamedTuple):
@@ -55,6 +59,13 @@ class TaskEnded(NamedTuple):
     now: float
 
 
+class BatchStarted(NamedTuple):
+    """A job has left its engine's queue."""
+
+    batch: int
+    now: float
+
+
 class BatchEnded(NamedTuple):
     """Its tasks that haven't ended were never started."""
 
@@ -69,7 +80,7 @@ class Cancel(NamedTuple):
     """Once spares the exit steps, and twice doesn't."""
 
 
-Event = Added | Prepared | Broke | Expanded | TaskEnded | BatchEnded | Tick | Cancel
+Event = Added | Prepared | Broke | Expanded | TaskEnded | BatchStarted | BatchEnded | Tick | Cancel
 
 
 class Prepare(NamedTuple):
@@ -80,6 +91,7 @@ class Submit(NamedTuple):
     batch: int
     node: str
     attempts: dict[int, int]  # by task, in order
+    grant: Grant = Grant()
 
 
 class Abort(NamedTuple):

@@ -2,10 +2,16 @@
 
 import math
 
-_BATCH_SECONDS = 0.5
-_MAX_BATCH = 1000
 _FIRST_DELAY = 0.25
 _MAX_DELAY = 60.0
+_MAX_BATCH = 1000
+_FORK_SECONDS = 0.5
+# A job takes seconds or minutes to start, so it should have at least this much to do.
+_LEAST_JOB_SECONDS = 10
+_MOST_JOB_SECONDS = 300
+_PROBE_JOBS = 2
+# If no item has ended after this long, the items aren't short, and each may have its own job.
+PROBE_SECONDS = 5.0
 
 
 def retry_delay(failed_attempts: int) -> float:
@@ -15,21 +21,32 @@ def retry_delay(failed_attempts: int) -> float:
 class BatchSizer:
     """Starts with single tasks, and grows as their measured time allows."""
 
-    def __init__(self) -> None:
+    def __init__(self, as_jobs: bool) -> None:
+        self._as_jobs = as_jobs
         self._mean_seconds: float | None = None
-        self._ceiling = 1
+        self._ceiling = _MAX_BATCH if as_jobs else 1
+        self.probing = as_jobs
 
     def task_took(self, seconds: float) -> None:
         mean = self._mean_seconds
         self._mean_seconds = seconds if mean is None else 0.9 * mean + 0.1 * seconds
+        self.probing = False
 
     def batch_ended(self, done: int, given: int) -> None:
-        # A batch is cut short when a task leaves its process unfit to share.
-        grown = max(self._ceiling, 16 * done) if done == given else 2 * done
-        self._ceiling = min(max(grown, 1), _MAX_BATCH)
+        if not self._as_jobs:
+            # A batch is cut short when a task leaves its process unfit to share.
+            grown = max(self._ceiling, 16 * done) if done == given else 2 * done
+            self._ceiling = min(max(grown, 1), _MAX_BATCH)
+
+    def lanes(self, allowed: int) -> int:
+        return min(allowed, _PROBE_JOBS) if self.probing else allowed
 
     def size(self, waiting: int, lanes: int) -> int:
         if self._mean_seconds is None:
             return 1
-        fitting = int(_BATCH_SECONDS / max(self._mean_seconds, 1e-6))
-        return max(1, min(fitting, self._ceiling, math.ceil(waiting / lanes)))
+        mean, share = max(self._mean_seconds, 1e-6), math.ceil(waiting / lanes)
+        if self._as_jobs:
+            wanted = max(int(_LEAST_JOB_SECONDS / mean), min(share, int(_MOST_JOB_SECONDS / mean)))
+        else:
+            wanted = min(share, int(_FORK_SECONDS / mean))
+        return max(1, min(wanted, self._ceiling, waiting))

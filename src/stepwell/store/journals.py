@@ -2,7 +2,7 @@
 
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 
 from stepwell.model import serial
@@ -14,6 +14,7 @@ from stepwell.store.liveness import HEARTBEAT_SECONDS, is_alive
 
 _FLUSH_SECONDS = 1
 _PAGE = 50
+_CANCEL = "cancel"
 
 
 def _run_id(name: str) -> str:
@@ -28,7 +29,12 @@ class Journal:
         self._folder = folder
         self.run = run
         self._lines: list[bytes] = []
-        self._segment = 0
+        # A resumed run starts a new segment, as the last one may end in a torn line.
+        names = volume.children(folder)
+        self._segment = sum(name.endswith(".jsonl") for name in names)
+        if _CANCEL in names:
+            volume.delete(f"{folder}/{_CANCEL}")
+        self.on_cancel: Callable[[], None] | None = None
         self._lock = threading.Lock()
         self._closed = threading.Event()
         self._write_run()
@@ -51,12 +57,9 @@ class Journal:
                 self._lines = []
                 self._segment += 1
 
-    def stop(self) -> None:
+    def close(self) -> None:
         self._closed.set()
         self._keeper.join()
-
-    def close(self) -> None:
-        self.stop()
         self.flush()
         self._write_run()
 
@@ -74,6 +77,9 @@ class Journal:
                 self.flush()
                 if time.time() - self.run.heartbeat > HEARTBEAT_SECONDS:
                     self._write_run()
+                if self.on_cancel and self._volume.get(f"{self._folder}/{_CANCEL}") is not None:
+                    cancel, self.on_cancel = self.on_cancel, None
+                    cancel()
 
 
 class Journals:
@@ -83,6 +89,9 @@ class Journals:
 
     def begin(self, run: RunRecord) -> Journal:
         return Journal(self._volume, self._folder(run), run)
+
+    def ask_to_cancel(self, run: RunRecord) -> None:
+        self._volume.put(f"{self._folder(run)}/{_CANCEL}", b"")
 
     def newest_first(self) -> Iterator[RunRecord]:
         """Runs whose record is damaged are passed over."""

@@ -15,6 +15,7 @@ from stepwell.model.values import DIR, EMPTY_FOLDER, Value
 from stepwell.storage.folder import clone_file
 from stepwell.storage.locate import open_volume
 from stepwell.storage.mirror import inside
+from stepwell.store.checkpoints import Checkpoints
 from stepwell.store.folders import StepFolders
 from stepwell.store.journals import Journals
 from stepwell.store.local_files import LocalFiles
@@ -59,6 +60,11 @@ def _machine_folder() -> Path:
     return Path(tempfile.gettempdir(), f"stepwell-{os.getuid()}")
 
 
+def local_folder(store: Path | None) -> Path:
+    """For what only this machine needs, and can lose. `store` is None for a bucket."""
+    return store / INTERNAL / "local" if store else _machine_folder()
+
+
 class Store:
     """With `create` the store is made if need be. Without it, opening writes nothing there."""
 
@@ -67,9 +73,9 @@ class Store:
         self.salt = self._read_format(create).salt
         self.conceal = concealer(self.salt)
         self.folder = self.volume.local_path("")
-        # What only this machine needs, and can lose.
-        local = self.volume.local_path(f"{INTERNAL}/local")
-        self.local = local if local and (create or os.access(local, os.W_OK)) else _machine_folder()
+        self.local = local_folder(self.folder)
+        if not create and not os.access(self.local, os.W_OK):
+            self.local = _machine_folder()
         self._scratch = self.local / "scratch" / os.urandom(6).hex()
         self.digests = FileDigests(self.local / f"digests-{os.uname().nodename}.sqlite")
         self.objects = Objects(
@@ -78,6 +84,9 @@ class Store:
         self.values = Values(self.objects)
         self.results = Results(self.volume, INTERNAL)
         self.journals = Journals(self.volume, f"{INTERNAL}/journals")
+        self.checkpoints = Checkpoints(
+            self.volume, f"{INTERNAL}/checkpoints", self.local / "checkpoints"
+        )
         self.folders = StepFolders(self.volume, self.objects)
         self.remote_files = RemoteFiles(
             self.volume, f"{INTERNAL}/versions", self._scratch / "downloads"
@@ -97,9 +106,6 @@ class Store:
                 "Check its permissions and free space, or name another store with --store.",
             ) from error
         return self._scratch
-
-    def checkpoints(self, run_id: str) -> Path:
-        return self.local / "checkpoints" / run_id
 
     def materialise(self, data: Value, target: Path) -> None:
         """Put a private copy of a file or folder at the target."""

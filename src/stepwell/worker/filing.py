@@ -14,7 +14,8 @@ from stepwell.fingerprint.files import digest_bytes
 from stepwell.model.errors import StepwellError, StorageError
 from stepwell.model.graph import Graph
 from stepwell.model.reads import Read, Uncheckable
-from stepwell.model.records import Result
+from stepwell.model.records import Failure, Reason, Result
+from stepwell.model.secrecy import redact, secret_values
 from stepwell.model.urls import is_url
 from stepwell.model.values import ARGUMENT, Value
 from stepwell.observe.footprint import KINDS, Footprint
@@ -29,10 +30,12 @@ from stepwell.store.remote_files import is_remote
 from stepwell.store.store import Store
 from stepwell.worker import failures
 from stepwell.worker.messages import TaskReport
+from stepwell.worker.resources import granted_variables
 from stepwell.worker.snapshots import Snapshots
 from stepwell.worker.supply import Supply
 
 _MOST_NOTES = 3
+_LOG_TAIL_LINES = 15
 _OUTPUT_PATH_NOTE = (
     "Its result holds a path in output_dir, which exists on this machine only. "
     "Return sw.File(path) or sw.Dir(path) to pass on the data itself."
@@ -47,6 +50,9 @@ class Filed:
     result: Result | None = None
     notes: list[str] = field(default_factory=list)
     names_output_dir: bool = False
+    # From a job, which makes the decision again where it runs.
+    reasons: list[Reason] | None = None
+    reused: bool = False
 
 
 class Filer:
@@ -117,6 +123,7 @@ class Filer:
             seconds=report.seconds,
             value=report.value and snapshots.value(report.value),
             skip_reason=report.skip_reason,
+            image=task.call.vantage.image,
             fetched=[store.remote_files.fetched(p) or "" for p in opened if is_remote(p)],
             metrics=report.metrics,
             log=store.values.of_bytes(filed.log) if filed.log else None,
@@ -143,10 +150,11 @@ class Filer:
         return [result, replace(result, key=other_key)] if other_key else [result]
 
     def _reads(self, task: Task, report: TaskReport, footprint: Footprint) -> Iterator[Read]:
+        granted = granted_variables(task.call.resources) - {*task.call.node.options.env}
         for read in footprint.reads:
             if read.kind == "env" and is_identity_variable(read.subject):
                 yield self._present.read("context", read.subject, task)
-            else:
+            elif read.kind != "env" or read.subject not in granted:
                 yield read
         for kind, subject in report.noted:
             if kind != "runs":
@@ -229,6 +237,19 @@ def _pinned_digest(path: str) -> str:
         return digest_bytes(read_source(path))
     except OSError:
         return ""
+
+
+def fit_to_store(failure: Failure, log: bytes) -> Failure:
+    """Without secrets, and where there is no traceback, with the end of the log in its place."""
+    secrets = secret_values()
+    tail = b"\n".join(log[-20_000:].splitlines()[-_LOG_TAIL_LINES:]).decode(errors="replace")
+    return Failure(
+        failure.kind,
+        redact(failure.message, secrets),
+        redact(failure.traceback, secrets),
+        failure.hint,
+        "" if failure.traceback else redact(failure.log_tail or tail, secrets),
+    )
 
 
 def _fail(filed: Filed, error: Exception) -> None:

@@ -18,6 +18,7 @@ from stepwell.model.records import Failure
 from stepwell.reuse.tasks import Task
 from stepwell.worker import failures
 from stepwell.worker import messages as m
+from stepwell.worker.checkpointing import checkpoint_name, checkpoints_kept
 from stepwell.worker.filing import Filed, Filer
 from stepwell.worker.output import Output
 from stepwell.worker.specs import SpecWriter
@@ -64,11 +65,13 @@ class Host:
         tasks: Sequence[Task],
         attempts: Mapping[int, int],
         listener: Listener,
+        setting: m.Setting | None = None,
     ) -> None:
         self._services = services
         self._tasks = tasks
         self._attempts = attempts
         self._listener = listener
+        self._setting = setting or m.Setting()
         self._store = services.filer.store
         self._folder = self._store.scratch / os.urandom(6).hex()
         self._outputs = self._store.local / "outputs" / self._folder.name
@@ -80,6 +83,7 @@ class Host:
         self._reports: deque[m.TaskReport] = deque()
         self._reported = 0
         self._filed = 0
+        self._succeeded = 0
         self._task_began = time.monotonic()
         self._limit: float | None = None
         self._ending = False
@@ -96,14 +100,20 @@ class Host:
             spec = self._services.specs.write(
                 self._tasks, self._attempts, self._outputs, self._marker
             )
+            spec.setting = self._setting
             (self._folder / m.SPEC_FILE).write_bytes(pickle.dumps(spec, pickle.HIGHEST_PROTOCOL))
-            self._supervise(start, spec.observe)
+            with checkpoints_kept(self._store.checkpoints, self._tasks, self._unfinished):
+                # A rootless container engine starts setuid programs, which tracing would break.
+                self._supervise(start, "python" if self._setting.container else spec.observe)
         except (StepwellError, OSError) as error:
             self._fail_current(failures.from_error(error))
         finally:
             shutil.rmtree(self._folder, ignore_errors=True)
             if not self._keep_outputs:
                 shutil.rmtree(self._outputs, ignore_errors=True)
+
+    def _unfinished(self) -> Sequence[Task]:
+        return self._tasks[self._succeeded : self._reported + 1]
 
     def _supervise(self, start: Starter, observe: str) -> None:
         kills = failures.memory_kills()
@@ -200,6 +210,10 @@ class Host:
         if done:
             filed = self._services.filer.file(done, self._folder, self._supply)
             self._filed += len(done)
+            self._succeeded += sum(each.report.outcome != "failed" for each in filed)
+            for each in filed:
+                if each.result and each.report.used_checkpoint:
+                    self._store.checkpoints.discard(checkpoint_name(each.task))
             self._keep_outputs = self._keep_outputs or any(each.names_output_dir for each in filed)
             self._listener.filed(filed)
         if ended and self._aborted:

@@ -5,6 +5,7 @@ import pickle
 from collections.abc import Iterator
 from typing import Literal
 
+import msgspec
 from msgspec import Struct
 
 from stepwell.model.graph import Callee, Graph
@@ -16,6 +17,13 @@ from stepwell.observe.observation import Observation
 SPEC_FILE = "batch"
 JOURNAL_FILE = "reads"
 _LENGTH_BYTES = 8
+
+
+class Setting(Struct):
+    """What a batch's target adds to it on this machine."""
+
+    variables: dict[str, str] = {}
+    container: tuple[list[str], str] | None = None  # for a command: how to start one, and the image
 
 
 class TaskSpec(Struct):
@@ -37,6 +45,7 @@ class BatchSpec(Struct):
     facts: dict[str, str]
     labels: dict[str, str]
     metrics: dict[str, dict[str, object]]
+    root: str
     store: str
     salt: str
     objects_url: str
@@ -51,6 +60,8 @@ class BatchSpec(Struct):
     descriptors: list[int]
     marker: bytes  # ends each task's share of the output
     interactive: bool
+    resources: dict[str, float]
+    setting: Setting = msgspec.field(default_factory=Setting)
 
 
 class TaskReport(Struct):
@@ -65,6 +76,7 @@ class TaskReport(Struct):
     metrics: list[MetricPoint] = []
     noted: list[tuple[str, str]] = []  # reads of the context
     output_dir: str = ""
+    used_checkpoint: bool = False
     contains_root: bool = False
     sources: dict[str, str] = {}  # digests of the project files that it imported
     drifted: list[str] = []  # parts of its code that aren't what the key says

@@ -5,6 +5,7 @@ import pickle
 import sys
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
+from importlib.machinery import ModuleSpec
 from pathlib import Path
 from typing import Any
 
@@ -43,15 +44,25 @@ class Program:
         )
 
     def function(self, callee: Callee) -> Callable[..., Any]:
+        return self.definition(callee).__wrapped__
+
+    def definition(self, callee: Callee) -> Definition:
         if not callee.pickled:
-            return self.definitions[callee.serial].__wrapped__
+            return self.definitions[callee.serial]
         if callee.pickled not in self._unpickled:
             classes, definition = pickle.loads(callee.pickled)
             # Stored values name a script's classes, so they must be found there.
             for name, kind in classes.items():
                 vars(sys.modules["__main__"]).setdefault(name, kind)
             self._unpickled[callee.pickled] = definition
-        return self._unpickled[callee.pickled].__wrapped__
+        return self._unpickled[callee.pickled]
+
+
+def name_script(name: str) -> None:
+    """Stand in for the driver's script, by whose name stored values know its classes."""
+    main = vars(sys.modules["__main__"])
+    main.pop("__file__", None)
+    main["__spec__"] = None if name == "__main__" else ModuleSpec(name, None)
 
 
 def _pickled(definition: Definition) -> bytes:

@@ -6,16 +6,16 @@ import threading
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from pathlib import Path
+from typing import Any
 
 from stepwell.authoring.context import TaskScope
 from stepwell.authoring.data import Data, Dir, File
 from stepwell.model.errors import StepwellError
 from stepwell.model.metrics import storable
-from stepwell.model.records import MetricPoint
 from stepwell.model.urls import is_url
 from stepwell.model.values import ARGUMENT, DIR, Value
 from stepwell.store.objects import object_path
-from stepwell.worker.messages import BatchSpec, Fetch, TaskSpec, frame, take_frames
+from stepwell.worker.messages import BatchSpec, Fetch, TaskReport, TaskSpec, frame, take_frames
 from stepwell.worker.tracer import source_value
 
 
@@ -34,7 +34,7 @@ class Links:
     def note(self, *note: object) -> None:
         os.write(self._notes, frame(note))
 
-    def take_notes(self) -> list[object]:
+    def take_notes(self) -> list[Any]:
         buffer = bytearray()
         while block := os.pread(self._notes, 1 << 16, self._taken):
             buffer += block
@@ -77,6 +77,12 @@ class _Argument:
     def url(self) -> str:
         self._scope.note("url", (self.place,))
         value = self.value
+        if value.origin:
+            return (
+                value.origin
+                if is_url(value.origin)
+                else os.path.join(self._scope.root, value.origin)
+            )
         if value.location or value.codec == DIR:
             return value.location or self.fetch()
         return f"{self._scope.objects_url}/{object_path(value.object)}"
@@ -96,7 +102,9 @@ class RunningTask(TaskScope):
         super().__init__()
         self.facts, self.labels, self.metrics = batch.facts, batch.labels, batch.metrics
         self.store, self.objects_url = batch.store, batch.objects_url
+        self.resources, self.container = batch.resources, batch.setting.container
         self.attempt = task.attempt
+        self.root = batch.root
         self._task = task
         self._outputs = batch.outputs
         self._links = links
@@ -142,13 +150,14 @@ class RunningTask(TaskScope):
         where = data._where
         return source_value(data, where if is_url(where) else os.path.abspath(data))
 
-    def notes(self) -> tuple[list[tuple[str, str]], list[MetricPoint], str]:
-        """The task's reads of its context, its metrics, and its output folder if it made one."""
-        found: dict[str, list[object]] = {"read": [], "metric": [], "folder": []}
-        for note in self._links.take_notes():
-            found[note[0]].append(note[1])  # type: ignore[index]
-        output_dir = str(self._place("out")) if "out" in found["folder"] else ""
-        return found["read"], found["metric"], output_dir  # type: ignore[return-value]
+    def add_notes(self, report: TaskReport) -> None:
+        """What the task and its forks read of their context, logged, and made folders for."""
+        found: dict[str, list[Any]] = {"read": [], "metric": [], "folder": []}
+        for kind, note in self._links.take_notes():
+            found[kind].append(note)
+        report.noted, report.metrics = found["read"], found["metric"]
+        report.output_dir = str(self._place("out")) if "out" in found["folder"] else ""
+        report.used_checkpoint = "checkpoint" in found["folder"]
 
     def _place(self, purpose: str) -> Path:
         if purpose == "checkpoint":

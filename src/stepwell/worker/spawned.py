@@ -3,7 +3,6 @@
 import os
 import pickle
 import sys
-from importlib.machinery import ModuleSpec
 from pathlib import Path
 from typing import BinaryIO, NoReturn
 
@@ -12,7 +11,7 @@ from stepwell.fingerprint.project import Project
 from stepwell.worker import streams
 from stepwell.worker.importing import import_file
 from stepwell.worker.messages import SPEC_FILE
-from stepwell.worker.program import Program
+from stepwell.worker.program import Program, name_script
 from stepwell.worker.randomness import Generators
 from stepwell.worker.task import Launch, run_batch
 
@@ -40,9 +39,9 @@ def resume(start: BinaryIO) -> NoReturn:
         program, launch, sys.argv, script = pickle.load(start)
     main = sys.modules["__main__"]
     del main.start, main.resume
-    if script != "__main__":
-        # Stored values know a script's classes by its name.
-        main.__spec__ = ModuleSpec(script, None)
+    name_script(script)
+    batch = pickle.loads((launch.folder / SPEC_FILE).read_bytes())
+    os.environ.update(batch.setting.variables)
     pin_sources(Project(program.root))
     if program.entry:
         # The driver has already shown what the import prints.
@@ -51,6 +50,5 @@ def resume(start: BinaryIO) -> NoReturn:
         import_file(program.entry[0], Path(program.entry[1]))
         streams.flush_all()
     streams.redirect_output(launch.output)
-    batch = pickle.loads((launch.folder / SPEC_FILE).read_bytes())
     program.function(batch.callee)
     run_batch(program, launch, Generators())

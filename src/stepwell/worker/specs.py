@@ -12,6 +12,7 @@ from stepwell.reuse.code import CodeBook
 from stepwell.reuse.tasks import Task
 from stepwell.store.store import Store
 from stepwell.store.values import encoded_objects
+from stepwell.worker.checkpointing import checkpoint_name
 from stepwell.worker.messages import BatchSpec, TaskSpec
 from stepwell.worker.program import Program
 
@@ -26,12 +27,6 @@ def _for_task(value: Value) -> Value:
 
 def _public(value: Value) -> str:
     return without_credentials(value.location) if "://" in value.location else value.location
-
-
-def checkpoint_folder(store: Store, task: Task) -> Path:
-    """Kept within one run, since nothing vouches for the reads that led to a checkpoint."""
-    facts = task.call.facts
-    return store.checkpoints(facts["run_id"]) / facts["step_id"] / f"{task.index}-{task.key[:16]}"
 
 
 class SpecWriter:
@@ -74,6 +69,7 @@ class SpecWriter:
             facts=call.facts,
             labels=dict(call.labels),
             metrics={step: dict(metrics) for step, metrics in call.metrics().items()},
+            root=str(self._program.root),
             store=store.volume.url(),
             salt=store.salt,
             objects_url=store.objects.base_url,
@@ -88,6 +84,7 @@ class SpecWriter:
             descriptors=[number for code in codes for number in code.descriptors],
             marker=marker,
             interactive=self._interactive,
+            resources=dict(call.resources),
         )
 
     def _task(self, task: Task, attempt: int) -> TaskSpec:
@@ -96,5 +93,5 @@ class SpecWriter:
             attempt,
             task.item and _for_task(task.item),
             self._store.volume.url(task.folder),
-            str(checkpoint_folder(self._store, task)),
+            str(self._store.checkpoints.folder(checkpoint_name(task))),
         )

@@ -33,6 +33,7 @@ from stepwell.worker import failures, streams
 from stepwell.worker import messages as m
 from stepwell.worker.program import Program
 from stepwell.worker.randomness import Generators
+from stepwell.worker.resources import apply_variables
 from stepwell.worker.scope import Links, RunningTask
 from stepwell.worker.tracer import Tracer
 
@@ -57,6 +58,7 @@ def run_batch(program: Program, launch: Launch, generators: Generators) -> NoRet
     reopen_inherited(launch.terminal)
     generators.after_fork()
     batch = pickle.loads((launch.folder / m.SPEC_FILE).read_bytes())
+    apply_variables(batch.setting.variables)
     _TaskProcess(program, batch, launch, generators).run()
     os._exit(0)
 
@@ -160,7 +162,7 @@ class _TaskProcess:
         except BaseException as error:
             report.outcome, report.failure = "failed", failures.from_error(error)
         report.seconds = time.perf_counter() - began
-        report.noted, report.metrics, report.output_dir = self._scope.notes()
+        self._scope.add_notes(report)
         report.sources = dict(loaded_sources().items() - self._inherited_sources.items())
         report.debugged = self._debugged
         return report

@@ -63,7 +63,9 @@ class _Keeper:
 class LocalBackend:
     """Make it before the driver starts any thread or client, as it forks."""
 
-    def __init__(self, program: Program) -> None:
+    def __init__(self, program: Program, grace: float | None = None) -> None:
+        """`grace` is the time from SIGTERM to SIGKILL, if not the usual."""
+        self._grace = grace
         generators = Generators()
         self._channel, theirs = socket.socketpair()
         flush_all()
@@ -81,7 +83,7 @@ class LocalBackend:
         self._lock = threading.Lock()
 
     def start(self, folder: Path, observe: str, descriptors: Sequence[int]) -> _Keeper:
-        message = pickle.dumps((str(folder), observe, self.forks))
+        message = pickle.dumps((str(folder), observe, self.forks, self._grace))
         with self._lock:
             while self.idle:
                 if (keeper := self.idle.pop()).start(message, descriptors):

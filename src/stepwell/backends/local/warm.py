@@ -70,9 +70,10 @@ def _warm_up(program: Program) -> None:
         _warmed = True
         from stepwell.observe import supervise, watch
         from stepwell.store import codecs, pickling, unpickling  # noqa: F401
-        from stepwell.worker import task  # noqa: F401
+        from stepwell.worker import resources, task  # noqa: F401
 
         supervise.choose_observer("auto")
+        resources.loaded_pools()
         watch.prepare(program.root)
         gc.freeze()
 
@@ -112,7 +113,7 @@ def _run_batch(
     from stepwell.worker.messages import JOURNAL_FILE
     from stepwell.worker.task import Launch, run_batch
 
-    folder, observe, forks = pickle.loads(message)
+    folder, observe, forks, grace = pickle.loads(message)
     reports, output, requests = descriptors
     launch = Launch(Path(folder), choose_observer(observe)[0], reports, output, requests, terminal)
 
@@ -129,7 +130,10 @@ def _run_batch(
         _say(channel, pid)
 
     journal = launch.folder / JOURNAL_FILE
-    _say(channel, supervise(start, observer=launch.observer, journal=journal, started=started))
+    _say(
+        channel,
+        supervise(start, observer=launch.observer, journal=journal, started=started, grace=grace),
+    )
 
 
 def _say(channel: socket.socket, number: int) -> None:

@@ -1,0 +1,106 @@
+"""Jobs as fresh interpreters on this machine, for a local target with its own `env` or `python`."""
+
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import IO
+
+from stepwell.backends.local.target import LocalTarget
+from stepwell.backends.protocol import INDEX_VARIABLE, Backend, JobRequest, JobState, Place
+from stepwell.model.errors import StepwellError, UsageError
+
+# Tells a job to end when its standard input does, which is when the driver has gone.
+LEASH_VARIABLE = "STEPWELL_JOB_LEASH"
+_LOG_BYTES = 4000
+_UPLOAD_SECONDS = 10
+
+
+class ProcessBackend(Backend[LocalTarget]):
+    """Like all local steps, its jobs end with the driver."""
+
+    target_type = LocalTarget
+    in_place = True
+    inherits_env = True
+    poll_seconds = 0.02
+
+    def __init__(self, target: LocalTarget, place: Place) -> None:
+        super().__init__(target, place)
+        self._jobs: dict[str, tuple[subprocess.Popen[bytes], IO[bytes]]] = {}
+        self._deadlines: dict[str, float] = {}
+
+    def check(self) -> None:
+        if not shutil.which(self._python()):
+            raise UsageError(
+                f"there is no Python at {self._python()}", "Correct the target's `python`."
+            )
+
+    def submit(self, request: JobRequest) -> list[str]:
+        for index in range(request.count):
+            log = tempfile.TemporaryFile()  # noqa: SIM115
+            try:
+                process = subprocess.Popen(
+                    [self._python(), *request.arguments],
+                    cwd=self.place.root,
+                    env={
+                        **os.environ,
+                        **request.env,
+                        INDEX_VARIABLE: str(index),
+                        LEASH_VARIABLE: "1",
+                    },
+                    stdin=subprocess.PIPE,
+                    stdout=log,
+                    stderr=log,
+                    start_new_session=True,
+                )
+            except OSError as error:
+                log.close()
+                raise StepwellError(f"can't start {self._python()}: {error.strerror}") from error
+            self._jobs[f"{request.name}/{index}"] = process, log
+        return self.find(request.name)
+
+    def find(self, name: str) -> list[str]:
+        return [handle for handle in self._jobs if handle.startswith(f"{name}/")]
+
+    def poll(self, handles: Sequence[str]) -> list[JobState]:
+        return [self._state(handle) for handle in handles]
+
+    def cancel(self, handles: Sequence[str]) -> None:
+        for handle in handles:
+            if handle in self._jobs:
+                self._jobs[handle][0].terminate()
+                self._deadlines[handle] = time.monotonic() + self.target.grace + _UPLOAD_SECONDS
+
+    def release(self, handles: Sequence[str]) -> None:
+        for handle in handles:
+            if handle in self._jobs:
+                process, log = self._jobs.pop(handle)
+                with process, log:
+                    self._deadlines.pop(handle, None)
+
+    def close(self) -> None:
+        self.release(list(self._jobs))
+
+    def _python(self) -> str:
+        python = os.path.expanduser(self.target.python or sys.executable)
+        return str(self.place.root / python) if "/" in python else python
+
+    def _state(self, handle: str) -> JobState:
+        if handle not in self._jobs:
+            return JobState("ended", "lost")
+        process, log = self._jobs[handle]
+        code = process.poll()
+        if code is None:
+            if time.monotonic() > self._deadlines.get(handle, float("inf")):
+                with suppress(ProcessLookupError):
+                    process.send_signal(signal.SIGKILL)
+            return JobState("running")
+        log.seek(max(0, log.seek(0, os.SEEK_END) - _LOG_BYTES))
+        cause = "cancelled" if handle in self._deadlines else "exit"
+        text = log.read().decode(errors="replace") if code else ""
+        return JobState("ended", cause, code if code >= 0 else 128 - code, log=text)  # type: ignore[arg-type]

@@ -1,0 +1,93 @@
+"""From a command line to a traced pipeline, and from a finished run to its output."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from stepwell.cli.main import EXIT_CANCELLED, EXIT_FAILED
+from stepwell.cli.options import F, json_option, pairs, store_options
+from stepwell.cli.output import project_output_to_stderr, say_json
+from stepwell.model.records import Launch, RunRecord
+from stepwell.model.secrecy import redact, secret_values
+
+if TYPE_CHECKING:
+    from stepwell.display.progress import Progress
+    from stepwell.engine.traced import Traced
+
+_EXITS = {"succeeded": 0, "cancelled": EXIT_CANCELLED}
+_OPTIONS = [
+    click.argument("target", metavar="FILE[:PIPELINE]", type=click.Path(readable=False)),
+    click.option("-p", "--param", multiple=True, metavar="NAME=VALUE", help="Set a parameter."),
+    click.option("--label", multiple=True, metavar="KEY=VALUE", help="Label the run."),
+    click.option("--experiment", metavar="NAME", help="Default: the pipeline's name."),
+    store_options,
+    click.option("--no-cache", is_flag=True, help="Run every step, and replace its result."),
+    click.option("--refresh", multiple=True, metavar="STEP", help="Do so for this step."),
+    click.option("--until", metavar="STEP", help="Run only this step and what it needs."),
+    click.option("-j", "--jobs", type=int, metavar="N", help="Steps at once. Default: the cores."),
+    json_option,
+]
+
+
+def pipeline_options(command: F) -> F:
+    for option in reversed(_OPTIONS):
+        command = option(command)
+    return command
+
+
+detach_option = click.option(
+    "--detach", is_flag=True, help="Print the run's id, and go on in the background."
+)
+
+
+@contextmanager
+def traced_from(options: dict[str, Any], resumes: RunRecord | None = None) -> Iterator["Traced"]:
+    from stepwell.backends.registry import target_type
+    from stepwell.config.settings import load_settings
+    from stepwell.engine.loading import load, locate
+    from stepwell.engine.request import Request
+    from stepwell.engine.traced import trace
+
+    params, labels = pairs(options["param"], "-p"), pairs(options["label"], "--label")
+    target = locate(options["target"])
+    settings = load_settings(target.root, options["profile"], options["store"], target_type)
+    flags = {name: options[name] for name in ("no_cache", "refresh", "until", "jobs")}
+    with project_output_to_stderr():
+        loaded = load(target)
+        secrets = secret_values()
+        public = {name: text for name, text in params.items() if redact(text, secrets) == text}
+        file, withheld = os.path.relpath(target.path, target.root), sorted(params.keys() - public)
+        launch = Launch(file, target.pipeline, str(target.root), public, withheld, **flags)
+        request = Request(
+            params, labels, options["experiment"], **flags, launch=launch, resumes=resumes
+        )
+        with trace(*loaded, settings, request) as traced:
+            yield traced
+
+
+def launch(options: dict[str, Any], resumes: RunRecord | None = None) -> int:
+    """Run, print the result, and give the exit status."""
+    if options["detach"]:
+        from stepwell.cli.detaching import detached
+
+        return detached(lambda progress: _run(options, resumes, progress), options["as_json"])
+    return _run(options, resumes, None)
+
+
+def _run(options: dict[str, Any], resumes: RunRecord | None, progress: "Progress | None") -> int:
+    from stepwell.display.choose import choose_progress
+    from stepwell.engine.running import run_traced
+
+    with traced_from(options, resumes) as traced:
+        done = run_traced(traced, progress or choose_progress())
+    report = done.to_json()
+    if options["as_json"]:
+        say_json(report)
+    elif isinstance(report["result"], str):
+        print(report["result"])
+    elif report["result"] is not None:
+        say_json(report["result"])
+    return _EXITS.get(done.status, EXIT_FAILED)

@@ -1,0 +1,36 @@
+"""Cancelling a run from another process."""
+
+import time
+from collections.abc import Callable
+from contextlib import closing
+
+from stepwell.config.settings import Settings
+from stepwell.engine.jobs.orphans import Orphans
+from stepwell.engine.sites import Sites
+from stepwell.model.errors import StepwellError
+from stepwell.model.records import RunRecord
+from stepwell.store.store import Store
+
+_POLL_SECONDS = 0.2
+_PATIENCE_SECONDS = 600
+
+
+def cancel_run(store: Store, run: RunRecord, settings: Callable[[], Settings]) -> RunRecord:
+    """A live driver is asked to do it. The jobs of a dead one are ended from here."""
+    if run.status == "running":
+        store.journals.ask_to_cancel(run)
+        deadline = time.monotonic() + _PATIENCE_SECONDS
+        while (run := store.journals.reread(run)).status == "running":
+            if time.monotonic() > deadline:
+                raise StepwellError(
+                    f"run {run.id} was asked to cancel, and still runs",
+                    f"Its driver is process {run.driver.pid} on {run.driver.machine.split()[0]}.",
+                )
+            time.sleep(_POLL_SECONDS)
+    if run.status == "interrupted" or run.survivors:
+        with closing(Sites(settings())) as sites:
+            run.survivors = Orphans(store.volume, run.id, sites).end_unclaimed()
+        run.status = "cancelled" if run.status == "interrupted" else run.status
+        run.finished = run.finished or time.time()
+        store.journals.begin(run).close()
+    return run

@@ -1,0 +1,71 @@
+"""Jobs whose driver has died: attached to on `resume`, and otherwise ended."""
+
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+
+from stepwell.engine.jobs.mailbox import Mailbox, Ticket, tickets
+from stepwell.engine.sites import Sites
+from stepwell.model.errors import StepwellError
+from stepwell.reuse.tasks import Task
+from stepwell.storage.volume import Volume
+
+_CONFIRM_SECONDS = 40
+
+
+class Orphans:
+    def __init__(self, volume: Volume, run_id: str, sites: Sites) -> None:
+        self._volume = volume
+        self._run_id = run_id
+        self._sites = sites
+        self._tickets = tickets(volume, run_id)
+        self._claimed: set[tuple[str, int]] = set()
+
+    def claim(self, tasks: Sequence[Task], target: str) -> list[tuple[Ticket, int, list[Task]]]:
+        """The jobs that are at work on these very tasks, each with its share of them."""
+        wanted = {(task.index, task.key): task for task in tasks}
+        claims = []
+        for ticket in self._tickets:
+            if not tasks or (ticket.node, ticket.target) != (tasks[0].call.node.id, target):
+                continue
+            for number in range(len(self._handles(ticket))):
+                keys = [(index, key) for index, (key, _) in ticket.batches[number].items()]
+                if share := [wanted.pop(key) for key in keys if key in wanted]:
+                    self._claimed.add((ticket.name, number))
+                    claims.append((ticket, number, share))
+        return claims
+
+    def end_unclaimed(self) -> list[str]:
+        """Cancel them and wait for the engine to confirm it. Gives those that may still run."""
+        waiting: dict[str, list[str]] = {}
+        survivors = []
+        for ticket in self._tickets:
+            try:
+                handles = enumerate(self._handles(ticket))
+                left = [each for n, each in handles if (ticket.name, n) not in self._claimed]
+                if left:
+                    waiting.setdefault(ticket.target, []).extend(left)
+            except StepwellError as error:
+                survivors.append(f"{ticket.name} on '{ticket.target}' ({error.message})")
+        for target, handles_left in waiting.items():
+            survivors += (f"{each} on '{target}'" for each in self._end(target, handles_left))
+        for ticket in () if survivors else self._tickets:
+            with suppress(StepwellError):
+                self._sites.backend(ticket.target).release(ticket.handles)
+                Mailbox(self._volume, self._run_id, ticket.name).remove()
+        return survivors
+
+    def _handles(self, ticket: Ticket) -> list[str]:
+        ticket.handles = ticket.handles or self._sites.backend(ticket.target).find(ticket.name)
+        return ticket.handles
+
+    def _end(self, target: str, handles: list[str]) -> list[str]:
+        with suppress(StepwellError):
+            backend = self._sites.backend(target)
+            backend.cancel(handles)
+            deadline = time.monotonic() + backend.target.grace + _CONFIRM_SECONDS
+            while handles and time.monotonic() < deadline:
+                states = zip(handles, backend.poll(handles), strict=True)
+                handles = [handle for handle, state in states if state.phase != "ended"]
+                time.sleep(backend.poll_seconds if handles else 0)
+        return handles

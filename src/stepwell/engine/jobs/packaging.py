@@ -1,0 +1,144 @@
+"""Putting a batch's work where a job can get it."""
+
+import os
+import sys
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from stepwell.engine.jobs.mailbox import JobSpec, JobTask, ShippedCode
+from stepwell.engine.session import Session
+from stepwell.engine.sites import Site
+from stepwell.fingerprint.values.names import main_name
+from stepwell.model import serial
+from stepwell.model.errors import StorageError, UsageError
+from stepwell.model.records import CodeDescription
+from stepwell.model.secrecy import secret_values
+from stepwell.model.urls import is_url, without_credentials
+from stepwell.model.values import DIR, FILE, HELD, Value
+from stepwell.reuse.code import Code
+from stepwell.reuse.tasks import Task
+
+
+def _shipped(code: Code) -> ShippedCode:
+    sources = serial.loads(code.description, CodeDescription).sources
+    modules, covered = sorted(code.modules), sorted(code.covered)
+    return ShippedCode(code.parts, sources, modules, covered, sorted(code.uncheckable), [])
+
+
+class Packager:
+    def __init__(self, session: Session, site: Site) -> None:
+        self._session = session
+        self._store = session.store
+        self._site = site
+        self._in_place = site.backend is not None and site.backend.in_place
+        self._secrets = secret_values()
+
+    def package(
+        self, batches: Sequence[Sequence[Task]], attempts: Mapping[int, int]
+    ) -> tuple[JobSpec, list[list[JobTask]]]:
+        session, site = self._session, self._site
+        call, program = batches[0][0].call, session.traced.program
+        node, root = call.node, program.root
+        tasks = [task for batch in batches for task in batch]
+        codes = {code: n for n, code in enumerate(dict.fromkeys(task.code for task in tasks))}
+        item_name = next(iter(node.arguments), "")
+        self._upload([*call.fixed.values(), *(task.item for task in tasks if task.item)])
+        callee = program.portable(node.callee)
+        self._refuse_secrets(callee.pickled, f"a global or a closure of '{node.name}'")
+        entry = program.entry and (program.entry[0], os.path.relpath(program.entry[1], root))
+        spec = JobSpec(
+            node=replace(node, callee=callee, arguments=dict.fromkeys(node.arguments, Value(""))),
+            fixed={name: self._portable(name, value) for name, value in call.fixed.items()},
+            facts=call.facts,
+            labels=session.labels,
+            metrics={step: dict(metrics) for step, metrics in call.metrics().items()},
+            folder=call.folder,
+            forced=call.forced,
+            resumed=call.resumed,
+            image=call.vantage.image,
+            resources=site.target.resources(),
+            grace=float(site.target.grace),
+            observe=session.traced.settings.observe,
+            codes=list(map(_shipped, codes)),
+            expects_same_code=call.vantage.same_globals,
+            root=str(root),
+            files=None if self._in_place else site.shipment().upload(self._store),
+            path=self._import_path(),
+            entry=entry,
+            script=main_name(),
+        )
+
+        def job_task(task: Task) -> JobTask:
+            item = task.item and self._portable(item_name, task.item)
+            return JobTask(task.index, attempts[task.index], item, codes[task.code])
+
+        return spec, [list(map(job_task, batch)) for batch in batches]
+
+    def _import_path(self) -> list[str]:
+        project = self._session.traced.project
+        folders = (Path(os.path.realpath(entry)) for entry in sys.path)
+        return [
+            os.path.relpath(folder, project.root)
+            if folder.is_relative_to(project.root)
+            else str(folder)
+            for folder in dict.fromkeys(folders)
+            if folder.is_dir()
+            and project.is_project_file(str(folder / "module.py"))
+            and (folder.is_relative_to(project.root) or not self._site.has_image)
+        ]
+
+    def _needs_upload(self, data: Value) -> bool:
+        if is_url(data.location):
+            return without_credentials(data.location) != data.location
+        at_hand = self._in_place and (
+            not self._site.has_image or Path(data.location).is_relative_to(self._session.root)
+        )
+        return bool(data.location) and not at_hand
+
+    def _upload(self, values: Sequence[Value]) -> None:
+        files = {
+            part.own: part
+            for value in values
+            for part in value.walk()
+            if part.codec == FILE and self._needs_upload(part)
+        }
+        local = {own: file.size for own, file in files.items() if not is_url(file.location)}
+        lacking = self._store.objects.faults(local)
+        self._store.objects.each(
+            self._put, [f for own, f in files.items() if own in lacking or own not in local]
+        )
+
+    def _put(self, file: Value) -> None:
+        store = self._store
+        if is_url(file.location):
+            copy = store.scratch / os.urandom(6).hex()
+            store.objects.put_file(copy, store.remote_files.fetch(file, copy), consume=True)
+            return
+        store.objects.put_file(Path(file.location), file.own)
+        if not store.local_files.is_unchanged(file):
+            store.volume.delete(store.objects.key(file.own))
+            raise StorageError(f"{file.location} changed during the run", "Run the pipeline again.")
+
+    def _portable(self, name: str, value: Value) -> Value:
+        """The same digests, with objects in the store standing for what a job can't reach."""
+        if value.codec == HELD:
+            raise UsageError(
+                f"the argument '{name}' can't be sent to '{self._site.name}': {value.unhashable}",
+                "Make it inside the step, and pass only its settings.",
+            )
+        self._refuse_secrets(value.text.encode() or value.blob, f"the argument '{name}'")
+        parts = [self._portable(name, part) for part in value.parts]
+        if value.codec not in (FILE, DIR) or not self._needs_upload(value):
+            return replace(value, parts=parts) if parts else value
+        stored = value.codec == FILE and (self._store.remote_files.fetched(value) or value.own)
+        origin = self._session.kit.present.place_of(value)
+        return replace(value, parts=parts, object=stored or "", location="", origin=origin)
+
+    def _refuse_secrets(self, data: bytes, what: str) -> None:
+        if any(secret.encode(errors="surrogateescape") in data for secret in self._secrets):
+            raise UsageError(
+                f"{what} holds the value of a secret variable, and would pass through the store",
+                "Read the variable inside the step, and give it to the target under `env`.",
+            )

@@ -1,0 +1,152 @@
+"""The project's files, as a job that doesn't run in the project's folder gets them."""
+
+import os
+import stat
+from collections.abc import Collection, Iterable
+from pathlib import Path
+
+from pathspec import GitIgnoreSpec
+
+from stepwell.fingerprint.code.sources import loaded_sources, read_source
+from stepwell.model.errors import UsageError
+from stepwell.model.records import StoredFile
+from stepwell.model.sizes import format_bytes
+from stepwell.store.store import Store
+
+IGNORE_FILE = ".stepwellignore"
+MAX_BYTES = 512 << 20
+# The config and `.env` files may hold secrets, and a job needs neither.
+_BY_DEFAULT = [
+    ".git",
+    ".hg",
+    ".env",
+    ".env.*",
+    "/stepwell.yaml",
+    ".*_cache/",
+    ".ipynb_checkpoints/",
+]
+_UNLISTED = ("__pycache__", ".stepwell")  # no step's listing shows them either
+
+_Rules = list[tuple[Path, GitIgnoreSpec]]
+
+
+def _rules_in(folder: Path, *names: str) -> _Rules:
+    rules = []
+    for name in names:
+        if (folder / name).is_file():
+            data = (folder / name).read_bytes()
+            wide = data[:2] in (b"\xff\xfe", b"\xfe\xff")
+            text = data.decode("utf-16" if wide else "utf-8-sig", "surrogateescape")
+            rules.append((folder, GitIgnoreSpec.from_lines(text.splitlines())))
+    return rules
+
+
+def _is_ignored(path: Path, is_folder: bool, rules: _Rules) -> bool:
+    """The last rule that speaks of the path decides."""
+    for base, spec in reversed(rules):
+        verdict = spec.check_file(f"{path.relative_to(base)}{'/' if is_folder else ''}").include
+        if verdict is not None:
+            return verdict
+    return False
+
+
+def _outer_rules(root: Path) -> _Rules:
+    top = next((each for each in [root, *root.parents] if (each / ".git").exists()), root)
+    rules = _rules_in(top, ".git/info/exclude")
+    for folder in reversed([each for each in root.parents if each.is_relative_to(top)]):
+        rules += _rules_in(folder, ".gitignore")
+    # A project may well live in a folder that a repository around it ignores.
+    return [each for each in rules if each[0] == root or not _is_ignored(root, True, [each])]
+
+
+class Shipment:
+    """The files that go, and those that stay, as they are now."""
+
+    def __init__(self, root: Path, own: Collection[Path]) -> None:
+        self._root = root
+        self._own = own
+        self._files: dict[str, os.stat_result] = {}
+        self._others: list[StoredFile] = []
+        self._left_out: set[str] = set()
+        self._walk(root, [(root, GitIgnoreSpec.from_lines(_BY_DEFAULT)), *_outer_rules(root)], [])
+        self._thinned = {os.path.dirname(path) for path in self._left_out}
+
+    def is_faithful(self, relative: str, listed: bool) -> bool:
+        """Whether a job finds the path, and with `listed` its entries, as they are here."""
+        path = Path(relative)
+        if any(str(each) in self._left_out for each in (path, *path.parents)):
+            return False
+        if not Path(os.path.realpath(self._root / path)).is_relative_to(self._root):
+            return False
+        return not listed or ("" if path == Path() else str(path)) not in self._thinned
+
+    def check(self, modules: Iterable[str], *, only_the_root: bool) -> None:
+        for module in sorted(modules):
+            if not Path(module).is_relative_to(self._root):
+                if only_the_root:
+                    raise UsageError(
+                        f"the steps need {module}, which lies outside the project and isn't shipped",
+                        "Move stepwell.yaml up to a folder that holds both, or install the package "
+                        "(not as editable) here and in the image.",
+                    )
+            elif not self.is_faithful(relative := os.path.relpath(module, self._root), False):
+                raise UsageError(
+                    f"the steps need {relative}, which is ignored and so wouldn't be shipped",
+                    f"Take it out of .gitignore or {IGNORE_FILE}, or add `!{relative}` to the latter.",
+                )
+        total = sum(status.st_size for status in self._files.values())
+        if total > MAX_BYTES:
+            largest = sorted(self._files, key=lambda path: -self._files[path].st_size)[:3]
+            raise UsageError(
+                f"the project is {format_bytes(total)}, and at most {format_bytes(MAX_BYTES)} "
+                f"is shipped; its largest files are {', '.join(largest)}",
+                f"Name data in {IGNORE_FILE}, and pass it to steps as sw.File or sw.Dir.",
+            )
+
+    def upload(self, store: Store) -> list[StoredFile]:
+        """Store what the store lacks. A source file goes as it was when it was fingerprinted."""
+        pinned = loaded_sources()
+        files = []
+        for relative, status in self._files.items():
+            path = str(self._root / relative)
+            size = len(read_source(path)) if path in pinned else status.st_size
+            digest = pinned.get(path) or store.digests.digest(path)
+            files.append(StoredFile(relative, digest, size, bool(status.st_mode & stat.S_IXUSR)))
+        lacking = store.objects.faults({file.digest: file.size for file in files})
+
+        def put(file: StoredFile) -> StoredFile:
+            # Stored under the digest of what was read, in case the file has just changed.
+            path = self._root / file.path
+            data = read_source(str(path)) if str(path) in pinned else path.read_bytes()
+            sent[file.path] = StoredFile(
+                file.path, store.objects.put(data), len(data), file.executable
+            )
+            return file
+
+        sent: dict[str, StoredFile] = {}
+        store.objects.each(put, [file for file in files if file.digest in lacking])
+        return [*self._others, *(sent.get(file.path, file) for file in files)]
+
+    def _walk(self, folder: Path, git: _Rules, ours: _Rules) -> None:
+        git, ours = git + _rules_in(folder, ".gitignore"), ours + _rules_in(folder, IGNORE_FILE)
+        for path in sorted(folder.iterdir()):
+            relative, is_folder = str(path.relative_to(self._root)), path.is_dir()
+            if path.name in _UNLISTED or path in self._own:
+                continue
+            is_environment = is_folder and any(
+                os.path.exists(path / marker) for marker in ("pyvenv.cfg", "conda-meta")
+            )
+            readable = os.access(path, os.R_OK)
+            if is_environment or not readable or _is_ignored(path, is_folder, git + ours):
+                self._left_out.add(relative)
+            elif is_folder and path.is_symlink():
+                real = Path(os.path.realpath(path))
+                link = os.path.relpath(real, folder) if real.is_relative_to(self._root) else real
+                self._others.append(StoredFile(relative, link=str(link)))
+            elif is_folder:
+                self._others.append(StoredFile(relative, folder=True))
+                self._walk(path, git, ours)
+            elif path.is_file():
+                self._files[relative] = path.stat()
+            else:
+                self._left_out.add(relative)

@@ -1,0 +1,200 @@
+"""A job's second stage: the same decision and the same worker as on the driver's machine."""
+
+import os
+import shutil
+import signal
+import sys
+import threading
+import time
+from collections.abc import Sequence
+from contextlib import ExitStack, closing
+from pathlib import Path
+
+from stepwell.backends.local.backend import LocalBackend
+from stepwell.backends.local.process import LEASH_VARIABLE
+from stepwell.backends.protocol import INDEX_VARIABLE
+from stepwell.engine.jobs.arrival import WORK_FILE
+from stepwell.engine.jobs.mailbox import Done, JobSpec, JobTask, Mailbox, News, ShippedCode
+from stepwell.engine.jobs.outbox import Outbox
+from stepwell.engine.mistakes import users_mistakes
+from stepwell.fingerprint.code.reader import CodePrint
+from stepwell.fingerprint.code.sources import pin_sources
+from stepwell.fingerprint.project import Project
+from stepwell.model import serial
+from stepwell.observe.imports import record_import_reads
+from stepwell.reuse.code import Code
+from stepwell.reuse.decision import Decision
+from stepwell.reuse.kit import Kit
+from stepwell.reuse.tasks import Call, Task
+from stepwell.reuse.vantage import Vantage, whereabouts
+from stepwell.store.store import Store
+from stepwell.worker.filing import Filed, Filer, fit_to_store
+from stepwell.worker.host import Host, Services
+from stepwell.worker.importing import import_file
+from stepwell.worker.program import Program, name_script
+from stepwell.worker.specs import SpecWriter
+
+TERMINATED = 128 + signal.SIGTERM
+# An engine signals a job's processes one by one, so a step may die before this one has heard.
+_SIGNAL_SECONDS = 0.5
+
+
+def work(store_url: str, run_id: str, name: str, number: int, folder: Path) -> int:
+    os.environ.pop(INDEX_VARIABLE, None)
+    leashed = os.environ.pop(LEASH_VARIABLE, None)
+    with ExitStack() as stack:
+        stack.callback(shutil.rmtree, folder, ignore_errors=True)
+        spec, tasks = serial.loads((folder / WORK_FILE).read_bytes(), tuple[JobSpec, list[JobTask]])
+        project, program = _load(spec)
+        backend = stack.enter_context(closing(LocalBackend(program, spec.grace)))
+        store = stack.enter_context(closing(Store(store_url, project.root, create=True)))
+        job = _Job(spec, store, project, program, backend)
+        signal.signal(signal.SIGTERM, job.terminate)
+        if leashed:
+            threading.Thread(target=job.end_with_input, daemon=True).start()
+        first = News(started=whereabouts(project.root))
+        outbox = Outbox(store.volume, Mailbox(store.volume, run_id, name), number, first)
+        try:
+            job.run(tasks, outbox)
+        finally:
+            outbox.close(job.terminated)
+        return TERMINATED if job.terminated else 0
+
+
+def _load(spec: JobSpec) -> tuple[Project, Program]:
+    root = Path(spec.root)
+    os.chdir(root)
+    sys.path[:0] = [os.path.normpath(root / entry) for entry in spec.path]
+    entry = spec.entry and (spec.entry[0], str(root / spec.entry[1]))
+    sys.argv = [entry[1] if entry else ""]
+    if not entry:
+        name_script(spec.script)
+    project = Project(root)
+    pin_sources(project)
+    program = Program(root, entry)
+    with users_mistakes(project, "importing the project"), record_import_reads(root) as reads:
+        if entry:
+            import_file(entry[0], Path(entry[1]))
+        definition = program.definition(spec.node.callee)
+    program.import_reads = reads
+    program.register([definition])
+    spec.node.callee = program.callee(definition)
+    return project, program
+
+
+class _Job:
+    def __init__(
+        self, spec: JobSpec, store: Store, project: Project, program: Program, backend: LocalBackend
+    ) -> None:
+        self._spec, self._store, self._backend = spec, store, backend
+        self._kit = kit = Kit(store, project, program.import_reads, {}, {})
+        specs = SpecWriter(
+            store, program, kit.book, observe=spec.observe, forks=backend.forks, interactive=False
+        )
+        self._services = Services(specs, Filer(store, kit.present, kit.keys))
+        self._call = Call(
+            node=spec.node,
+            function=program.function(spec.node.callee),
+            fixed=spec.fixed,
+            facts=spec.facts,
+            labels=spec.labels,
+            metrics=lambda: spec.metrics,
+            folder=spec.folder,
+            forced=spec.forced,
+            resumed=spec.resumed,
+            resources=spec.resources,
+            vantage=Vantage(image=spec.image),
+        )
+        self._host: Host | None = None
+        self._open: dict[int, tuple[Task, Decision, list[str]]] = {}
+        self._codes: dict[tuple[int, str], tuple[Code, list[str]]] = {}
+        self.terminated = False
+
+    def terminate(self, *_: object) -> None:
+        self.terminated = True
+        if self._host:
+            self._host.abort()
+
+    def end_with_input(self) -> None:
+        os.read(0, 1)
+        self.terminate()
+
+    def run(self, work: list[JobTask], outbox: Outbox) -> None:
+        self._outbox = outbox
+        prepared = [self._task(each) for each in work]
+        tasks = [task for task, _ in prepared]
+        for (task, notes), decision in zip(prepared, self._kit.judge.decide(tasks), strict=True):
+            if result := decision.result:
+                outcome = "skipped" if result.value is None else "done"
+                outbox.done(Done(task.index, outcome, reused=True, result=result))  # type: ignore[arg-type]
+            else:
+                self._open[task.index] = task, decision, notes
+        attempts = {each.index: each.attempt for each in work}
+        while self._open:
+            self._host = Host(
+                self._services, [each[0] for each in self._open.values()], attempts, self
+            )
+            if self.terminated:
+                return
+            self._host.run(self._backend.start)
+
+    def output(self, task: Task, text: bytes) -> None:
+        self._outbox.output(task.index, text)
+
+    def debugging(self) -> None:
+        """A job has no terminal."""
+
+    def filed(self, filed: Sequence[Filed]) -> None:
+        for each in filed:
+            report, result = each.report, each.result
+            if report.failure and not report.failure.traceback:
+                time.sleep(_SIGNAL_SECONDS)
+            if self.terminated and not result:
+                continue
+            _, decision, notes = self._open.pop(report.index)
+            done = Done(report.index, report.outcome, report.seconds, result=result)
+            done.reasons, done.notes = decision.reasons, [*each.notes, *notes]
+            if report.failure:
+                done.failure, done.metrics = fit_to_store(report.failure, each.log), report.metrics
+                done.log = self._store.values.of_bytes(each.log)
+            self._outbox.done(done)
+
+    def _task(self, work: JobTask) -> tuple[Task, list[str]]:
+        task = self._kit.keys.task(self._call, work.index, work.item)
+        if (work.code, task.code.digest) not in self._codes:
+            self._codes[work.code, task.code.digest] = self._code(
+                self._spec.codes[work.code], task.code
+            )
+        task.code, notes = self._codes[work.code, task.code.digest]
+        task.key = self._kit.keys.key(self._call, task.code, task.keyed())
+        return task, notes
+
+    def _code(self, shipped: ShippedCode, found: Code) -> tuple[Code, list[str]]:
+        """The key describes what runs here, whatever the driver saw."""
+        script = f"global:{self._spec.script}."
+        other = {
+            name: digest
+            for name, digest in found.parts.items()
+            if name.startswith("global:") and shipped.parts.get(name, digest) != digest
+            if self._spec.entry or not name.startswith(script)
+        }
+        notes = [_OTHER_GLOBALS.format(name.partition(":")[2]) for name in other]
+        if self._spec.entry is None:
+            # A script's or a notebook's code came by value, without the source that names it.
+            described = CodePrint(
+                shipped.parts | other,
+                shipped.sources,
+                frozenset(shipped.modules),
+                frozenset(shipped.covered),
+                tuple(shipped.uncheckable),
+                tuple(found.mentioned),
+                frozenset(found.descriptors),
+            )
+            found = Code([described])
+        return found, notes[:1] if self._spec.expects_same_code else []
+
+
+_OTHER_GLOBALS = (
+    "The global {} had another value on its target, which imports the project afresh. "
+    "If the pipeline sets it, pass it to the step as an argument."
+)

@@ -1,0 +1,48 @@
+"""Faults of the compute targets that can be found before anything is uploaded or started."""
+
+import os
+import sys
+
+from stepwell.authoring.definitions import Definition
+from stepwell.authoring.step import Step
+from stepwell.config.routing import target_of
+from stepwell.config.settings import Settings
+from stepwell.engine.sites import Sites
+from stepwell.fingerprint.code.reader import CodeReader
+from stepwell.fingerprint.code.sources import loaded_sources
+from stepwell.fingerprint.project import Project
+from stepwell.model.graph import Graph
+from stepwell.model.options import Options
+from stepwell.worker.program import Program
+
+
+def check_targets(
+    graph: Graph, program: Program, project: Project, settings: Settings, sites: Sites
+) -> None:
+    """Of every step that is defined, since a dynamic pipeline may call any."""
+    steps: list[tuple[Definition, Options]] = [
+        (each, each._options) for each in program.definitions if isinstance(each, Step)
+    ]
+    steps += [
+        (program.definition(node.callee), node.options) for node in graph.nodes if node.is_step
+    ]
+    if any(node.kind == "dynamic" for node in graph.nodes):
+        used = dict.fromkeys(settings.compute)  # its body may give a step any tag
+    else:
+        used = dict.fromkeys(target_of(options, settings, step._where) for step, options in steps)
+    for name in used:
+        sites[name].check()
+    shipping = [sites[name] for name in used if sites[name].ships_code]
+    if not shipping:
+        return
+    # Reading the code pins every source that it may import, also inside functions.
+    reader = CodeReader(project, conceal=str, import_reads={}, state=lambda kind, subject: "")
+    for step, options in steps:
+        if sites[target_of(options, settings, step._where)].ships_code:
+            reader.fingerprint(step.__wrapped__)
+    # A script's own code travels by value, and its process may have any other modules loaded.
+    script = getattr(sys.modules["__main__"], "__file__", None) or ""
+    shipping[0].shipment().check(
+        loaded_sources().keys() - {os.path.abspath(script)},
+        only_the_root=bool(program.entry) and any(site.has_image for site in shipping),
+    )
