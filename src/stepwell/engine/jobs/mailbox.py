@@ -37,7 +37,7 @@ class JobTask(Struct):
 
 
 class JobSpec(Struct):
-    """The same for all jobs of an array. It holds no secret: variables travel through the engine."""
+    """Shared by the jobs of an array. It holds no secret: variables go through the engine."""
 
     node: Node
     fixed: dict[str, Value]

@@ -85,14 +85,14 @@ class Shipment:
             if not Path(module).is_relative_to(self._root):
                 if only_the_root:
                     raise UsageError(
-                        f"the steps need {module}, which lies outside the project and isn't shipped",
+                        f"the steps need {module}, which is outside the project and isn't shipped",
                         "Move stepwell.yaml up to a folder that holds both, or install the package "
                         "(not as editable) here and in the image.",
                     )
             elif not self.is_faithful(relative := os.path.relpath(module, self._root), False):
                 raise UsageError(
                     f"the steps need {relative}, which is ignored and so wouldn't be shipped",
-                    f"Take it out of .gitignore or {IGNORE_FILE}, or add `!{relative}` to the latter.",
+                    f"Stop ignoring it, or add `!{relative}` to {IGNORE_FILE}.",
                 )
         total = sum(status.st_size for status in self._files.values())
         if total > MAX_BYTES:
