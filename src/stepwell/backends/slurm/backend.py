@@ -90,7 +90,8 @@ class SlurmBackend(Backend[SlurmTarget]):
 
     def cancel(self, handles: Sequence[str]) -> None:
         rows = self._queue() if handles else {}
-        to_signal, to_kill = [], []
+        to_signal: list[str] = []
+        to_kill: list[str] = []
         for handle in handles:
             row = rows.get(handle)
             if row is None or row.state in states.ENDINGS or self._ending(handle):

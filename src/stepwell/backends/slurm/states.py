@@ -29,13 +29,10 @@ _HOPELESS = re.compile(
     r"|(QOS|Assoc)Max\w*Per(Job|Node)(Limit)?"
 )
 # What slurmstepd adds to a job's output. The first that is there counts.
-_LAST_WORDS: dict[Cause, re.Pattern[str]] = {
-    cause: re.compile(rf"^.*(?:slurmstepd|error:).*(?:{words}).*$", re.MULTILINE)
-    for cause, words in (
-        ("memory", r"Detected \d+ oom.kill|Exceeded job memory limit|exceeded memory limit"),
-        ("timeout", r"\*\*\* JOB .* DUE TO TIME LIMIT"),
-        ("preempted", r"\*\*\* JOB .* DUE TO (PREEMPTION|NODE FAILURE)"),
-    )
+_LAST_WORDS: dict[Cause, str] = {
+    "memory": r"Detected \d+ oom.kill|Exceeded job memory limit|exceeded memory limit",
+    "timeout": r"\*\*\* JOB .* DUE TO TIME LIMIT",
+    "preempted": r"\*\*\* JOB .* DUE TO (PREEMPTION|NODE FAILURE)",
 }
 
 
@@ -47,7 +44,7 @@ class Row(NamedTuple):
 
 def read_rows(text: str) -> dict[str, Row]:
     """By handle, as `name.12` or `name.12_0`."""
-    rows = {}
+    rows: dict[str, Row] = {}
     for line in text.splitlines():
         # Other programs' jobs are listed too, and their names may hold anything.
         match = re.fullmatch(r"(\d\S*?)\|([\w-]+)\|([A-Z_]+)[^|]*\|(\d+(?::\d+)?)\|(.*)", line)
@@ -76,7 +73,7 @@ def with_log(state: JobState, log: str) -> JobState:
     """The log knows why a job ended after Slurm forgot, and of memory kills without cgroups."""
     if state.cause in ("exit", "cancelled", "lost"):
         for cause, words in _LAST_WORDS.items():
-            if match := words.search(log):
+            if match := re.search(rf"^.*(slurmstepd|error:).*({words}).*$", log, re.MULTILINE):
                 return state._replace(cause=cause, message=match[0], log=log)
     return state._replace(log=log)
 

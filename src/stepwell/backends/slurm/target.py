@@ -2,7 +2,7 @@
 
 from typing import Annotated
 
-from msgspec import Meta
+from msgspec import Meta, field
 
 from stepwell.config.targets import Target
 
@@ -24,10 +24,10 @@ class SlurmTarget(Target, kw_only=True, forbid_unknown_fields=True):
     options: Annotated[
         list[str] | dict[str, str | int | float | bool | None] | str,
         Meta(description="More options for sbatch, as a list, a mapping or one line."),
-    ] = []
+    ] = field(default_factory=list)
     setup: Annotated[
         list[str] | str, Meta(description="Bash lines to run before Python, such as module load.")
-    ] = []
+    ] = field(default_factory=list)
     python: Annotated[
         str | None, Meta(description="The Python on the nodes. Default: the driver's.")
     ] = None
