@@ -29,7 +29,6 @@ def test_imports_warnings_and_tracebacks_are_no_reads(bench):
         "import_module('helpers')",
         "__import__('helpers')",
         "exec('import helpers')",
-        "import pickle; pickle.loads(b'chelpers\\nThing\\n.')",
         "import pkgutil; pkgutil.resolve_name('helpers:double')",
     ],
 )
@@ -71,9 +70,16 @@ def test_libraries(bench, body, library):
     assert library in observation.libraries and not observation.imported
 
 
+@pytest.mark.parametrize("top", ["", "import helpers"])
+def test_a_pickle_counts_only_what_it_names(bench, top):
+    bench.write("helpers.py", HELPERS)
+    observation = bench.run("import pickle; pickle.loads(b'chelpers\\nThing\\n.')", top).observation
+    assert observation.imported == ["helpers:Thing"] and "helpers" not in observation.libraries
+
+
 def test_a_pickle_that_names_the_main_script(bench):
     outcome = bench.run("import pickle; pickle.loads(b'c__main__\\ntask\\n.')")
-    assert outcome.observation.imported == ["keeper"]
+    assert outcome.observation.imported == ["keeper:task"]
 
 
 def test_source_that_the_step_asks_for_is_a_read(bench):

@@ -4,6 +4,8 @@ import os
 import sys
 from pathlib import Path
 
+from stepwell.authoring.definitions import defined
+
 _LIBRARY_FOLDERS = ("/site-packages/", "/dist-packages/")
 _OWN_FOLDER = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
 
@@ -19,9 +21,12 @@ class Project:
         foreign = [_OWN_FOLDER, standard, os.path.join(sys.base_prefix, "bin")]
         if sys.prefix != str(root):
             foreign.append(os.path.join(sys.prefix, "bin"))
-        linked: list[str] = []
         # Packages with a version but no list of files. They count both as code and as libraries.
         self.versioned: set[str] = set()
+        # So does an installed package that defines steps: it is the user's, however it got here.
+        installed = _installed_definers()
+        self.versioned.update(installed)
+        linked = list(installed.values())
         for entry in map(os.path.abspath, sys.path):
             if _in_library_folder(entry):
                 linked += _linked_sources(entry)
@@ -47,6 +52,19 @@ class Project:
         if path.startswith(self._linked):
             return True
         return not (path.startswith(self._foreign) or _in_library_folder(path))
+
+
+def _installed_definers() -> dict[str, str]:
+    """The folder or file of each package in a library folder that has made a step or pipeline."""
+    found = {}
+    # Where it was made matters, since `sw.step(pandas.read_csv)` doesn't make pandas the user's.
+    made = (each for each in defined() if _in_library_folder(each._where))
+    for name in {str(each.__module__).partition(".")[0] for each in made}:
+        module = sys.modules.get(name)
+        places = [*getattr(module, "__path__", ()), getattr(module, "__file__", None) or ""]
+        if name != "stepwell" and _in_library_folder(places[0]):
+            found[name] = os.path.abspath(places[0])
+    return found
 
 
 def _prefixes(paths: list[str]) -> tuple[str, ...]:

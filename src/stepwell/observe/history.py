@@ -150,7 +150,8 @@ class Histories(dict[str, History]):
         followed = op not in (Op.LSTAT, Op.REMOVE) and not (state and state[0] == LINK)
         if followed and history.first and history.first[0] == LINK and not history.owned:
             history.first = state
-        untouched = history.altered_at is None and not history.read
+        # A log that Python appends to may be shared with steps that run beside this one.
+        untouched = history.altered_at is None and not history.read and op != Op.APPEND
         if history.mentioned and untouched and followed and state != history.first:
             history.written_natively(path, moment)
         asked = self._asked.pop(path, ())

@@ -6,7 +6,7 @@ _BOTH = [
     "Environment variables that only a library or a compiled program reads; name them in env=.",
     "A file's times, owner and permissions.",
     "The date, if it is worked out from time.time() or asked for by a library or by native "
-    "code, as in SQL's current_date and numpy.datetime64('now').",
+    "code. SQL's current_date and numpy.datetime64('now') count only if project code spells them.",
     "Connections that come in to a server that the step runs, and standard input.",
     "Files in libraries' caches, such as a model in Hugging Face's; pin its revision.",
 ]

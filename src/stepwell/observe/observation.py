@@ -18,3 +18,4 @@ class Observation(Struct):
     imported: list[str] = []
     watched_seconds: float = 0.0
     shareable: bool = True
+    spawned_python: bool = False  # a worker pool imported the project from disk

@@ -30,6 +30,7 @@ class Sieve:
         self.seconds = 0.0
         self.count = 0
         self.forked = False
+        self.spawned_python = False
         self._scope = scope
         self._given = [scope.canonical(path) for path in declared]
         self._declared = tuple(path + "/" for path in self._given)
@@ -59,8 +60,9 @@ class Sieve:
                 self.env.update(self._copies.pop(subject, ()))
             elif op == Op.COST:
                 self.seconds += detail
-            elif op == Op.FORK:
+            elif op in (Op.FORK, Op.WORKER):
                 self.forked = True
+                self.spawned_python |= op == Op.WORKER
             else:
                 self._take_path(op, self._scope.canonical(subject), detail)
         if self._copies:

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from stepwell.fingerprint.project import Project
-from stepwell.fingerprint.values.names import main_name
+from stepwell.fingerprint.values.names import portable_name
 from stepwell.model.reads import Uncheckable
 from stepwell.observe import guesses
 from stepwell.observe.hooks import environment, processes
@@ -100,7 +100,7 @@ class Watch:
         sieve.take(self._journal.news())
         self._events += sieve.count
         self._libraries |= sieve.libraries
-        self._imported |= {main_name() if name == "__main__" else name for name in sieve.imported}
+        self._imported |= {_portable(name) for name in sieve.imported}
         if not recorder.traced:
             clients = guesses.NETWORK_CLIENTS & self._libraries
             sieve.uncheckable.update(Uncheckable("connection", name) for name in clients)
@@ -115,6 +115,7 @@ class Watch:
             imported=sorted(self._imported),
             watched_seconds=sieve.seconds + sieve.count * _SECONDS_PER_EVENT,
             shareable=self._left_no_trace(),
+            spawned_python=sieve.spawned_python,
         )
 
     def muted(self) -> AbstractContextManager[None]:
@@ -139,6 +140,11 @@ class Watch:
             and self._process == _process_state()
             and not _has_children()
         )
+
+
+def _portable(imported: str) -> str:
+    module, colon, name = imported.partition(":")
+    return portable_name(module) + colon + name
 
 
 def _process_state() -> tuple[Any, ...]:

@@ -34,6 +34,7 @@ class Code:
         self.covered = {module for each in prints for module in each.covered}
         self.uncheckable = {unsure for each in prints for unsure in each.uncheckable}
         self.mentioned = [text for each in prints for text in each.mentioned]
+        self.names_folders = any(each.names_folders for each in prints)
         self.descriptors = {number for each in prints for number in each.descriptors}
 
     @cached_property
@@ -51,17 +52,30 @@ class Code:
         return digest_bytes(self.description)
 
 
-def _command_print(command: Command) -> CodePrint:
-    part = f"code:{command.__name__}"
-    parts, sources = {part: digest_of(command.script.text)}, {part: command.template + "\n"}
+def _bare_print(parts: dict[str, str], sources: dict[str, str]) -> CodePrint:
     return CodePrint(parts, sources, frozenset(), frozenset(), (), (), frozenset())
 
 
-class CodeBook:
-    """Safe to share between threads. `anonymous` has the lambdas and local classes in arguments."""
+def _command_print(command: Command) -> CodePrint:
+    part = f"code:{command.__name__}"
+    return _bare_print({part: digest_of(command.script.text)}, {part: command.template + "\n"})
 
-    def __init__(self, reader: CodeReader, anonymous: Mapping[Name, list[object]]) -> None:
+
+class CodeBook:
+    """Safe to share between threads.
+
+    `anonymous` has the lambdas and local classes in arguments. `inherited` has the parts that
+    count for every Python step: the seeds and options that the pipeline's body set.
+    """
+
+    def __init__(
+        self,
+        reader: CodeReader,
+        anonymous: Mapping[Name, list[object]],
+        inherited: Mapping[str, str],
+    ) -> None:
         self._reader = reader
+        self._inherited = _bare_print(dict(inherited), {})
         self._anonymous = anonymous
         self._functions: dict[int, tuple[object, CodePrint]] = {}
         self._codes: dict[tuple[int, tuple[Name, ...]], Code] = {}
@@ -83,13 +97,21 @@ class CodeBook:
         with self._lock:
             if (id(function), definitions) not in self._codes:
                 prints = [self.of_function(function), *self._of_definitions(definitions)]
+                prints += [] if isinstance(function, Command) else [self._inherited]
                 self._codes[id(function), definitions] = Code(prints)
             return self._codes[id(function), definitions]
 
     def of_module(self, name: str) -> Code:
+        """A module that was imported by name, or `module:name` for what a pickle referred to."""
         with self._lock:
             if name not in self._modules:
-                self._modules[name] = Code([self._reader.fingerprint_module(name)])
+                module, _, definition = name.partition(":")
+                found = (
+                    self._reader.fingerprint_named([(module, definition)])
+                    if definition
+                    else self._reader.fingerprint_module(name)
+                )
+                self._modules[name] = Code([found])
             return self._modules[name]
 
     def _of_definitions(self, definitions: Sequence[Name]) -> list[CodePrint]:

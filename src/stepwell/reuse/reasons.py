@@ -17,6 +17,7 @@ _KINDS = {
     "metric-step": "metric",
     "module": "code",
 }
+_NAMED_ITEMS = 3
 _QUOTED_KINDS = ("library", "label", "metric", "context", "url")
 
 
@@ -56,6 +57,7 @@ class Explainer:
         self._store = store
         self._keys = keys
         self._changed_reads = changed_reads
+        self._new_items = 0
         self._nearest: dict[str, tuple[Result, list[Reason]] | None] = {}
 
     def explain(self, task: Task) -> list[Reason]:
@@ -69,8 +71,11 @@ class Explainer:
         if task.item is None:
             reasons = [*reasons, *self._changed_reads(result, task)]
         elif not reasons:
-            item = self._keys.summary(task.item)
-            reasons = [Reason("argument", next(iter(task.arguments)), f"is new or changed: {item}")]
+            self._new_items += 1
+            detail = "is new or changed for further items"
+            if self._new_items <= _NAMED_ITEMS:
+                detail = f"is new or changed: {self._keys.summary(task.item)}"
+            reasons = [Reason("argument", next(iter(task.arguments)), detail)]
         return reasons or [Reason("new", node.id)]
 
     def _find_nearest(self, task: Task) -> tuple[Result, list[Reason]] | None:

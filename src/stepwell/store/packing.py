@@ -5,6 +5,7 @@ import os
 from collections.abc import Callable, Iterable
 from itertools import islice
 from pathlib import Path, PurePath
+from types import ModuleType
 from typing import Any, BinaryIO
 
 from stepwell.authoring.definitions import Definition
@@ -13,38 +14,14 @@ from stepwell.fingerprint.values.plain import from_json, plain_json
 from stepwell.model import serial
 from stepwell.model.errors import UnhashableError
 from stepwell.model.values import DICT, JSON, LIST, TUPLE, Value
-from stepwell.store import trees
+from stepwell.store import splitting, trees
 
 INLINE_BYTES = 2048
 _CONTAINERS: dict[type, str] = {list: LIST, tuple: TUPLE, dict: DICT}
-# Small containers are stored part by part, so that each part keeps an open format and a digest
-# of its own, and `train, test = split(...)` loads nothing.
-_MAX_PARTS = 64
-_MAX_DEPTH = 3
 _SHOWN_BYTES = 16_000
 _MAX_TEXTS = 1000
 
 External = Callable[[object], Value | None]
-
-
-def _members(value: Any) -> Iterable[object]:
-    return value.values() if type(value) is dict else value
-
-
-def _is_small_container(value: Any) -> bool:
-    if type(value) not in _CONTAINERS or len(value) > _MAX_PARTS:
-        return False
-    return type(value) is not dict or all(type(key) is str and key.isprintable() for key in value)
-
-
-def _is_tree(value: object, seen: set[int], depth: int = 0) -> bool:
-    """Whether splitting loses nothing: no list or dict stands in it twice."""
-    if not _is_small_container(value) or depth > _MAX_DEPTH:
-        return True
-    if type(value) is not tuple and id(value) in seen:
-        return False
-    seen.add(id(value))
-    return all(_is_tree(member, seen, depth + 1) for member in _members(value))
 
 
 def _paths_in(part: object) -> list[str]:
@@ -52,7 +29,11 @@ def _paths_in(part: object) -> list[str]:
     if isinstance(part, PurePath):
         return [str(part)]
     fields = part if isinstance(part, tuple) else getattr(part, "__dict__", {}).values()
-    texts = [text for text in islice(fields, _MAX_PARTS) if type(text) is str and len(text) < 1024]
+    texts = [
+        text
+        for text in islice(fields, splitting.MAX_PARTS)
+        if type(text) is str and len(text) < 1024
+    ]
     return [text for text in texts if os.path.lexists(text)]
 
 
@@ -77,8 +58,8 @@ class Packer:
             return self._plain(data)
         if (outside := self._external(value)) is not None:
             return outside
-        if depth < _MAX_DEPTH and _is_small_container(value) and _is_tree(value, set()):
-            parts = [self.pack(member, depth + 1) for member in _members(value)]
+        if splitting.can_split(value, depth, self._is_external, wiring=not self._open_formats):
+            parts = [self.pack(member, depth + 1) for member in splitting.members(value)]
             keys = list(value) if type(value) is dict else []
             return trees.combined(_CONTAINERS[type(value)], parts, self._root, keys)
         return self._leaf(value)
@@ -91,6 +72,9 @@ class Packer:
         if self._sink:
             self._sink.close()
             self._sink = None
+
+    def _is_external(self, value: object) -> bool:
+        return self._external(value) is not None
 
     def _plain(self, data: bytes) -> Value:
         self.contains_root = self.contains_root or trees.spells_root(data, self._root)
@@ -135,6 +119,9 @@ class Packer:
             if isinstance(part, Definition) and part._importable():
                 steps.append(part)
                 return f"{names.portable_name(part.__module__)}.{part.__qualname__}"
+            if isinstance(part, ModuleType) and names.origin(part.__name__) == "project":
+                packed.definitions.append((names.portable_name(part.__name__), ""))
+                return f"module {names.portable_name(part.__name__)}"
             index = index_of(part)
             return None if index is None else f"part {index}"
 

@@ -10,10 +10,8 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+from stepwell.fingerprint.settings import numpy_was_seeded, torch_was_seeded
 from stepwell.model.entropy import random_was_seeded
-
-# PyTorch's own seeds are far larger than those that people choose.
-_LARGEST_CHOSEN_SEED = 2**32
 
 
 class Generators:
@@ -25,14 +23,13 @@ class Generators:
         if random_was_seeded():
             self._resets.append(partial(random.setstate, random.getstate()))
         if numpy := sys.modules.get("numpy.random"):
-            # Seeding the global generator drops the entropy that it was made from.
-            if numpy.mtrand._rand._bit_generator._seed_seq is None:
+            if numpy_was_seeded(numpy):
                 self._resets.append(partial(numpy.set_state, numpy.get_state(legacy=False)))
             else:
                 self._reseeds.append(numpy.seed)
         if torch := sys.modules.get("torch"):
             generator = torch.default_generator
-            if generator.initial_seed() < _LARGEST_CHOSEN_SEED:
+            if torch_was_seeded(torch):
                 self._resets.append(partial(generator.set_state, generator.get_state()))
             else:
                 self._reseeds.append(generator.seed)

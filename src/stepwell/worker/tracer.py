@@ -63,6 +63,7 @@ class Tracer:
         on_exit: bool = False,
     ) -> str:
         frozen: dict[str, Value] = {}
+        known = len(self._nodes)
         for name, argument in arguments.items():
             are_items = kind == "map" and not frozen and type(argument) is list
             frozen[name] = self._freeze(argument, f"the argument '{name}'", are_items)
@@ -71,6 +72,11 @@ class Tracer:
             self._program.register([definition])
         node = Node(self._ids.next(options.name), kind, options, frozen, call_site())
         node.callee, node.after, node.on_exit = self._program.callee(definition), waits, on_exit
+        # What the step waits for may write the files, so they are listed afresh after that.
+        listings = {each.id: each for each in self._nodes[known:]}
+        for listing in () if on_exit else listings.values():
+            listing.after = [name for name in node.needs() if name not in listings]
+        self._listings.clear()
         self._nodes.append(node)
         return node.id
 

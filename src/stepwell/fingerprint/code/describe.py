@@ -10,6 +10,7 @@ from typing import Any
 
 from stepwell.fingerprint.code.bytecode import references
 from stepwell.fingerprint.code.classes import anatomy, annotation_texts
+from stepwell.fingerprint.code.dates import dates_in_fields
 from stepwell.fingerprint.code.facts import Facts, Kind, Link, digest_of
 from stepwell.fingerprint.code.functions import Body
 from stepwell.fingerprint.code.kinds import (
@@ -243,6 +244,7 @@ class Describer:
                     self._facts.sources.append((part, source.excerpt(node)))
         for text in annotation_texts(vars(cls).get("__annotations__")):
             follow_text(self._facts, module, text)
+        self._facts.uncheckable.update(dates_in_fields(cls))
         self._facts.docstrings.append((part, str(cls.__doc__)))
         self._facts.latent.append(Link(Kind.SUBCLASSES, module, cls))
         self._facts.watched.append(partial(anatomy, cls))

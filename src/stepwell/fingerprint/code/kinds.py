@@ -3,7 +3,7 @@
 import gc
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from types import FunctionType, ModuleType
 from typing import Any
@@ -55,12 +55,14 @@ def is_unrepeatable_generator(value: Any) -> bool:
     return isinstance(entropy, int) and entropy > _LARGEST_CHOSEN_SEED
 
 
-def held_objects(value: object, limit: int) -> Iterator[Any]:
-    """A value and up to `limit` objects inside it, without entering code or loggers."""
+def held_objects(
+    value: object, limit: int, closed: Callable[[object], bool] = lambda _: False
+) -> Iterator[Any]:
+    """A value and up to `limit` objects inside it, but none inside code, loggers or `closed`."""
     queue, seen = [value], {id(value)}
     for each in queue:
         yield each
-        if issubclass(type(each), _CODE) or nature(type(each)) == "logger":
+        if issubclass(type(each), _CODE) or nature(type(each)) == "logger" or closed(each):
             continue
         inner = [*each, *each.values()] if type(each) is dict else gc.get_referents(each)
         for child in inner[: max(0, limit - len(queue))]:

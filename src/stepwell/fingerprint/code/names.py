@@ -8,6 +8,7 @@ from collections.abc import Iterable
 from types import ModuleType
 
 from stepwell.fingerprint.code.bytecode import Chain, Import, References
+from stepwell.fingerprint.code.dates import dates_in_code
 from stepwell.fingerprint.code.facts import Facts, Kind, Link, digest_of
 from stepwell.fingerprint.code.modules import Module
 from stepwell.fingerprint.code.sources import read_source
@@ -31,6 +32,7 @@ _EVALUATES_TEXT = {
 _READS_DOCSTRINGS = {"__doc__", "getdoc", "getsource", "model_json_schema", "json_schema"}
 _READS_ANNOTATIONS = {"__annotations__", "get_annotations", "get_type_hints", "signature"}
 _READS_ENVIRONMENT = {"environ", "environb", "getenv"}
+_NAMES_FOLDERS = {"parent", "parents", "parts", "dirname", "relative_to", "relpath", "sep"}
 _NO_LIBRARY = ("stepwell", "__main__", "")
 _DOTTED = re.compile(r"[^\W\d]\w*(?:\.[^\W\d]\w*)*")
 
@@ -199,6 +201,9 @@ def _follow_reflection(facts: Facts, module: Module, found: References) -> None:
         _follow_named_modules(facts, module, found.strings, "__name__" in roots, in_registry)
     facts.wants_docstrings |= bool(quoted & _READS_DOCSTRINGS)
     facts.reads_environment |= bool(words & _READS_ENVIRONMENT)
+    facts.uncheckable.update(dates_in_code(words, found.strings))
+    splits = "/" in found.strings and not words.isdisjoint(("split", "rsplit"))
+    facts.names_folders |= splits or bool(words & _NAMES_FOLDERS)
     wanted = {
         Kind.ANNOTATIONS: quoted & _READS_ANNOTATIONS,
         Kind.SUBCLASSES: "__subclasses__" in quoted,

@@ -57,6 +57,8 @@ class CodePrint:
     mentioned: tuple[str, ...]
     # Open files and sockets that can be reached through globals.
     descriptors: frozenset[int]
+    # Whether it may take a folder's name from a path, as a label for the files in it.
+    names_folders: bool = False
     # Getters of the state that a task could change; None if there is state that has none.
     _watched: tuple[Getter, ...] | None = field(default=(), compare=False, repr=False)
 
@@ -88,12 +90,15 @@ class CodeReader:
         return self._walk(facts)
 
     def fingerprint_named(self, names: Sequence[tuple[str, str]]) -> CodePrint:
-        """The print of definitions given as (module, qualified name), which may be gone."""
+        """The print of definitions given as (module, qualified name), which may be gone.
+
+        An empty name stands for the whole module.
+        """
         facts = Facts()
         for name, qualname in names:
             module = self._start_at(facts, name)
             first = qualname.partition(".")[0]
-            if module.is_project and not module.defines(first):
+            if module.is_project and first and not module.defines(first):
                 facts.parts.append((module.part("code", qualname), ABSENT))
             facts.link(Kind.NAME, module, (first,) if first.isidentifier() else ())
         return self._walk(facts)
@@ -172,6 +177,7 @@ def _summarise(visits: list[_Visit]) -> CodePrint:
         uncheckable=tuple(sorted({each for facts in everything for each in facts.uncheckable})),
         mentioned=tuple(islice(mentioned, _MOST_MENTIONS)),
         descriptors=frozenset(number for facts in used for number in facts.descriptors),
+        names_folders=any(each.facts.names_folders for each in visits if not each.cause),
         _watched=None if any(facts.unwatchable for facts in watching) else watched,
     )
 

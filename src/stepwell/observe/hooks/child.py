@@ -28,6 +28,8 @@ def start() -> None:
         # Ending a pool with its task is no leak: this process is there to clean up after it.
         warnings.filterwarnings("ignore", "resource_tracker: There appear")
     sink = Journal(journal).add
+    if recorder.code_is_tracked and "resource_tracker" not in sys.orig_argv[-1]:
+        sink(Op.WORKER, "", None)
     if sys.prefix != prefix:
         # Another environment's libraries: their versions are in the names of their folders.
         for entry in sys.path:

@@ -40,10 +40,11 @@ class Op:
     ENV_COPY = "env copy"  # subject: a token; detail: the names that the copying code spells out
     ENV_PASSED = "env passed"  # the copy with this token went to a child process
     LIBRARY = "library"
-    IMPORT = "import"
+    IMPORT = "import"  # subject: a module, or `module:name` for one of its definitions
     CONNECT = "connect"
     LISTEN = "listen"
     FORK = "fork"
+    WORKER = "worker"  # a pool's fresh interpreter, which imports the project from disk
     UNCHECKABLE = "uncheckable"  # detail: its kind
     COST = "cost"  # detail: seconds
 

@@ -233,10 +233,13 @@ def _read_whole(file: str) -> None:
 
 
 def _unpickling(module: str, name: str) -> None:
-    if module != "__main__":
-        _named(module)
-    elif recorder.code_is_tracked and not _asked_by_courier():
-        recorder.emit(Op.IMPORT, module)
+    """Of a project module, only what the pickle names counts. It may not be imported yet."""
+    top = module.partition(".")[0]
+    with recorder:
+        spec = None if top in sys.modules else _bootstrap._find_spec(top, None)
+    is_project = module == "__main__" or _note(module, spec)
+    if is_project and recorder.code_is_tracked and not _asked_by_courier():
+        recorder.emit(Op.IMPORT, f"{module}:{name}")
 
 
 AUDITS: Handlers = {"pickle.find_class": _unpickling}
