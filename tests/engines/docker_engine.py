@@ -11,7 +11,7 @@ from engines.base import Engine
 from engines.container_engine import described
 from engines.jobs import until
 from engines.network import add_node_address
-from engines.sandbox import ADMIN_PATH, emptied, removing_bridge
+from engines.sandbox import ADMIN_PATH, emptied, removing_bridge, running
 from servers.processes import require_isolation
 
 
@@ -40,20 +40,14 @@ def start(folder: Path) -> Iterator[Engine]:
 
     events = folder / "events.log"
     watch = ["docker", "events", "--since=1", "--filter=type=container", "--filter=event=create"]
-    with emptied("/run", "/etc/docker"), removing_bridge("docker0"):
-        with _running(daemon, {"PATH": ADMIN_PATH}, log) as process:
-            until(answers)
-            with (
-                _running(watch, os.environ | env, events),
-                described("docker", "docker", env, submitted) as engine,
-            ):
-                yield engine
-
-
-@contextmanager
-def _running(command: list[str], env: dict[str, str], log: Path) -> Iterator[subprocess.Popen]:
-    with log.open("wb") as out, subprocess.Popen(command, env=env, stdout=out, stderr=out) as child:
-        try:
-            yield child
-        finally:
-            child.terminate()
+    with (
+        emptied("/run", "/etc/docker"),
+        removing_bridge("docker0"),
+        running(daemon, {"PATH": ADMIN_PATH}, log) as process,
+    ):
+        until(answers)
+        with (
+            running(watch, os.environ | env, events),
+            described("docker", "docker", env, submitted) as engine,
+        ):
+            yield engine

@@ -44,3 +44,12 @@ def emptied(*folders: str) -> Iterator[None]:
             subprocess.run(["mount", "-t", "tmpfs", "tmpfs", folder], check=True)
             stack.callback(subprocess.run, ["umount", "--lazy", folder], check=True)
         yield
+
+
+@contextmanager
+def running(command: list[str], env: dict[str, str], log: Path) -> Iterator[subprocess.Popen]:
+    with log.open("wb") as out, subprocess.Popen(command, env=env, stdout=out, stderr=out) as child:
+        try:
+            yield child
+        finally:
+            child.terminate()

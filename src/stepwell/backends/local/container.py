@@ -12,7 +12,7 @@ from typing import Any
 
 from stepwell.backends import cloud_access
 from stepwell.backends.images import SILENT_MEMORY_KILL, parse_reference, under_init
-from stepwell.backends.local.docker import Docker, by_name, complaint, installed
+from stepwell.backends.local.docker import Docker, by_name, complaint, installed, restoring
 from stepwell.backends.local.target import LocalTarget
 from stepwell.backends.protocol import INDEX_VARIABLE, Backend, JobRequest, JobState, Place
 from stepwell.model.errors import StepwellError, UsageError
@@ -20,8 +20,6 @@ from stepwell.model.errors import StepwellError, UsageError
 _LABEL = "stepwell.job"
 _UPLOAD_SECONDS = 10
 _STARTING_SECONDS = 120
-_PROXIES = [f"{kind}_proxy" for kind in ("http", "https", "ftp", "all", "no")]
-_ENGINE_VARIABLES = ("HOME", "HOSTNAME", "TERM", "USER", "container", "LC_CTYPE")
 _OWN_OPTIONS = ("--rm", "--name", "--restart", "--detach", "-d", "--entrypoint")
 
 
@@ -52,15 +50,6 @@ class ContainerBackend(Backend[LocalTarget]):
         self._images[pinned := _pinned(name, found)] = found
         return pinned
 
-    def unknown_variables(self) -> frozenset[str] | None:
-        if self._given("-e", "--env", "--env-file", "--env-host"):
-            return None
-        # Both engines pass proxy settings on by themselves.
-        proxies = [*_PROXIES, *map(str.upper, _PROXIES)]
-        clouds = cloud_access.cloud_variables(self.place.store)
-        names = {*_ENGINE_VARIABLES, *proxies, *clouds, "CUDA_VISIBLE_DEVICES", INDEX_VARIABLE}
-        return frozenset(names - self.target.env.keys())
-
     def command_prefix(
         self, name: str, image: str, env_names: Sequence[str], gpus: str
     ) -> list[str]:
@@ -72,7 +61,8 @@ class ContainerBackend(Backend[LocalTarget]):
         names = [f"--env={name}" for name in env_names if name != "CUDA_VISIBLE_DEVICES"]
         own = [f"--name={name}", f"--label={_LABEL}={name}", "--entrypoint=", "--stop-timeout=0"]
         shared = self._options(image, gpus, {*env_names})
-        return [self._docker.program, "run", *own, *names, *shared]
+        before, places = restoring(self.target.env)
+        return [*before, self._docker.program, "run", *own, *names, *places, *shared]
 
     def submit(self, request: JobRequest) -> list[str]:
         clouds = cloud_access.cloud_variables(self.place.store)

@@ -13,9 +13,8 @@ from stepwell.model.errors import StepwellError, UsageError
 
 _ABSENT = r"(?i)no such (container|image|object)|no container with|image not known"
 # Given by name, these would steer the client itself.
-_CLIENT_VARIABLE = (
-    r"(?i)PATH|HOME|TMPDIR|SSL_CERT_.*|.*_PROXY|(DOCKER|CONTAINERS?|XDG|LD|DYLD|STORAGE)_.*"
-)
+_CLIENT_PLACE = r"PATH|HOME|TMPDIR|SSL_CERT_(FILE|DIR)|(XDG|LD|DYLD)_.*"
+_CLIENT_VARIABLE = rf"(?i){_CLIENT_PLACE}|.*_PROXY|(DOCKER|CONTAINERS?|STORAGE)_.*"
 
 
 def installed(engine: str | None) -> list[str]:
@@ -40,6 +39,18 @@ def by_name(variables: Mapping[str, str]) -> tuple[list[str], dict[str, str], st
     named = {name: value for name, value in variables.items() if name not in piped}
     options = [f"--env={name}" for name in named] + ["--env-file=/dev/stdin"] * bool(piped)
     return options, named, "".join(f"{name}={variables[name]}\n" for name in piped)
+
+
+def restoring(variables: Mapping[str, str]) -> tuple[list[str], list[str]]:
+    """For a client that is started with these variables: words before it, and options for `run`.
+
+    It gets the driver's own places back, and the container gets the given ones.
+    """
+    places = [name for name in variables if re.fullmatch(_CLIENT_PLACE, name)]
+    unset = [word for name in places if name not in os.environ for word in ("-u", name)]
+    reset = [f"{name}={os.environ[name]}" for name in places if name in os.environ]
+    before = [shutil.which("env") or "env", *unset, *reset] if places else []
+    return before, [f"--env={name}={variables[name]}" for name in places]
 
 
 class Docker:

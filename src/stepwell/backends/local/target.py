@@ -2,7 +2,7 @@
 
 from typing import Annotated, Literal
 
-from msgspec import Meta
+from msgspec import Meta, field
 
 from stepwell.config.targets import Target
 
@@ -15,4 +15,6 @@ class LocalTarget(Target, kw_only=True, forbid_unknown_fields=True):
     python: Annotated[str | None, Meta(description="The Python to use, in the image or here.")] = (
         None
     )
-    options: Annotated[list[str], Meta(description="More arguments for `docker run`.")] = []
+    options: Annotated[list[str], Meta(description="More arguments for `docker run`.")] = field(
+        default_factory=list
+    )
