@@ -179,7 +179,8 @@ class Driver:
             f"attempt {command.attempt - 1} of {attempts} failed: {failure.message}; "
             f"trying again in {format_seconds(command.delay)}"
         )
-        ledger.write_output(task, f"{failure.traceback}{text}\n".encode())
+        if ledger.node.is_step:
+            ledger.write_failure(task, failure, f"{text}\n")
         self._progress.notice(f"{ledger.label(task)}: {text}")
 
     def _finish(self, command: m.Finish) -> None:

@@ -57,6 +57,10 @@ class Ledger:
             text = b"".join(mark + line + b"\n" for line in text.splitlines())
         self.log.append(text)
 
+    def write_failure(self, task: Task, failure: Failure, sequel: str = "") -> None:
+        cause = failure.traceback or f"{failure.message}\n"
+        self.write_output(task, f"{cause}{sequel}".encode())
+
     def add_reused(self, hits: Sequence[tuple[Task, Result]]) -> None:
         items: list[_Item] = []
         for task, result in hits:
@@ -147,6 +151,8 @@ class Ledger:
     def _note_failures(self, outcomes: Outcomes) -> None:
         record = self.record
         failed = sorted(outcomes.failures.items())
+        for index, failure in failed if self.node.is_step else ():
+            self.write_failure(outcomes.tasks[index], failure)
         if not outcomes.is_map:
             record.failure = failed[0][1] if failed else record.failure
             return

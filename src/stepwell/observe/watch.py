@@ -15,7 +15,7 @@ from stepwell.model.reads import Uncheckable
 from stepwell.observe import guesses
 from stepwell.observe.hooks import environment, processes
 from stepwell.observe.hooks.install import install, install_untraced
-from stepwell.observe.hooks.journal import BUSY, Journal
+from stepwell.observe.hooks.journal import BUSY, Journal, Op
 from stepwell.observe.hooks.patches import Patches
 from stepwell.observe.hooks.recorder import recorder
 from stepwell.observe.inherited import note_inherited, reopen_inherited
@@ -133,7 +133,7 @@ class Watch:
         sieve = self._sieve
         return (
             not (sieve.uncheckable or sieve.forked)
-            and len(sieve.events) == self._guessed
+            and all(op == Op.APPEND for op, _, _ in sieve.events[self._guessed :])
             and sieve.env.issubset(self._declared_env)
             and self._events < BUSY
             and self._environ == self._before

@@ -181,7 +181,7 @@ class Filer:
                 if (
                     any((path + os.sep).startswith(beside) for path in looked_at)
                     or self._mentions(filed, data.location)
-                    or (report.contains_root or in_files)
+                    or (report.contains_root or in_files or task.code.names_folders)
                 ):
                     yield self._present.read("url", place, task)
 
@@ -217,7 +217,7 @@ class Filer:
         for path, digest in report.sources.items():
             if _pinned_digest(path) != digest:
                 yield os.path.basename(path)
-        if report.observation and not report.observation.shareable:
+        if report.observation and report.observation.spawned_python:
             # A worker pool's processes import the project from disk, whatever is pinned here.
             edited = (p for p, digest in loaded_sources().items() if self._differs(p, digest))
             yield from map(os.path.basename, edited)

@@ -9,12 +9,13 @@ import time
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Protocol
 
 from stepwell.model.errors import StepwellError
 from stepwell.model.records import Failure
+from stepwell.model.secrecy import secret_values
 from stepwell.reuse.tasks import Task
 from stepwell.worker import failures
 from stepwell.worker import messages as m
@@ -56,6 +57,7 @@ class Listener(Protocol):
 class Services:
     specs: SpecWriter
     filer: Filer
+    secrets: list[bytes] = field(default_factory=lambda: list(map(os.fsencode, secret_values())))
 
 
 class Host:
@@ -197,7 +199,12 @@ class Host:
 
     def _on_lines(self, position: int, text: bytes) -> None:
         last = self._reported - 1 if self._ending else len(self._tasks) - 1
-        self._listener.output(self._tasks[min(position, last)], text)
+        self._listener.output(self._tasks[min(position, last)], self._blanked(text))
+
+    def _blanked(self, text: bytes) -> bytes:
+        for secret in self._services.secrets if text else ():
+            text = text.replace(secret, b"***")
+        return text
 
     def _file(self, ended: bool) -> None:
         """The last task is filed once nothing that it started can write any more."""
@@ -206,7 +213,7 @@ class Host:
             report = self._reports.popleft()
             log = self._output.finished.popleft() if self._output.finished else b""
             log += self._output.rest() if report.last else b""
-            done.append((self._tasks[self._filed + len(done)], report, log))
+            done.append((self._tasks[self._filed + len(done)], report, self._blanked(log)))
         if done:
             filed = self._services.filer.file(done, self._folder, self._supply)
             self._filed += len(done)
@@ -225,7 +232,7 @@ class Host:
             report = m.TaskReport(task.index, "failed", time.monotonic() - self._task_began)
             report.failure = failure
             log = b"".join(self._output.finished) + self._output.rest()
-            self._listener.filed([Filed(task, report, log)])
+            self._listener.filed([Filed(task, report, self._blanked(log))])
 
 
 def _drain(descriptor: int, take: Callable[[bytes], None], fully: bool) -> bool:

@@ -39,7 +39,8 @@ def resume(start: BinaryIO) -> NoReturn:
         program, launch, sys.argv, script = pickle.load(start)
     main = sys.modules["__main__"]
     del main.start, main.resume
-    name_script(script)
+    # A worker pool's children would run whatever `__main__` is named after.
+    name_script("__main__" if program.entry else script)
     batch = pickle.loads((launch.folder / SPEC_FILE).read_bytes())
     os.environ.update(batch.setting.variables)
     pin_sources(Project(program.root))

@@ -1,6 +1,8 @@
 """The task process: runs a batch's tasks in turn, for as long as none leaves a trace."""
 
+import gc
 import inspect
+import io
 import os
 import pickle
 import time
@@ -163,6 +165,8 @@ class _TaskProcess:
             report.outcome, report.failure = "failed", failures.from_error(error)
         report.seconds = time.perf_counter() - began
         self._scope.add_notes(report)
+        if report.output_dir or not (report.observation and report.observation.shareable):
+            _flush_open_files()
         report.sources = dict(loaded_sources().items() - self._inherited_sources.items())
         report.debugged = self._debugged
         return report
@@ -234,6 +238,14 @@ class _TaskProcess:
     def _send(self, message: object) -> None:
         with suppress(BrokenPipeError):
             m.write_all(self._launch.reports, m.frame(message))
+
+
+def _flush_open_files() -> None:
+    """As Python would at exit. Only the task's own objects are looked at: the rest are frozen."""
+    for found in gc.get_objects():
+        if type(found) in (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom):
+            with suppress(ValueError, OSError, RuntimeError):
+                found.flush()
 
 
 def _texts_in(plain: Any) -> Iterator[str]:
