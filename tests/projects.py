@@ -7,9 +7,21 @@ import sys
 import textwrap
 import time
 from collections import Counter
+from itertools import accumulate
 from pathlib import Path
 
 STEPWELL = [str(Path(sys.executable).with_name("stepwell"))]
+EXAMPLES = Path(__file__).parents[1] / "examples"
+
+AWKWARD_NAMES = [
+    "two words.txt",
+    'it\'s "quoted".txt',
+    "[brackets] {braces}.txt",
+    "$(touch ran) `id` ;&.txt",
+    "100% %20 + #1?.txt",
+    "-rf",
+    "данные 数据 é.txt",
+]
 
 # Appending isn't a read, so this counts real executions without changing what is reused.
 PREAMBLE = """\
@@ -93,7 +105,9 @@ class Project:
 
     def start(self, *words):
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "stdin": subprocess.DEVNULL}
-        return subprocess.Popen([*STEPWELL, *words], cwd=self.root, env=self.env, text=True, **pipes)
+        return subprocess.Popen(
+            [*STEPWELL, *words], cwd=self.root, env=self.env, text=True, process_group=0, **pipes
+        )
 
     def executions(self):
         """How often each step really ran since the last call."""
@@ -101,6 +115,13 @@ class Project:
         lines = log.read_text().splitlines() if log.exists() else []
         log.unlink(missing_ok=True)
         return dict(Counter(lines))
+
+    def most_at_once(self):
+        """For steps that call `executed("+")` as they begin and `executed("-")` as they end."""
+        log = self.root / "executions.log"
+        changes = [int(f"{sign}1") for sign in log.read_text().split()]
+        log.unlink()
+        return max(accumulate(changes))
 
 
 def wait_until(condition, seconds=60):

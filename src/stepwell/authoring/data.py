@@ -1,8 +1,8 @@
 """Files and folders that steps take and return."""
 
 import os
-from collections.abc import Callable
-from pathlib import Path
+from collections.abc import Callable, Iterator
+from pathlib import Path, PurePath
 from typing import IO, Any, ClassVar, Protocol, Self
 
 from stepwell.authoring.callsite import mistake
@@ -102,6 +102,14 @@ class File(Data):
 
     is_folder = False
 
+    @property
+    def stem(self) -> str:
+        return PurePath(self.name).stem
+
+    @property
+    def suffix(self) -> str:
+        return PurePath(self.name).suffix
+
     def open(self, mode: str = "r", **options: Any) -> IO[Any]:
         return open(self, mode, **options)
 
@@ -119,3 +127,12 @@ class Dir(Data):
 
     def __truediv__(self, part: "str | os.PathLike[str]") -> Path:
         return self.path / part
+
+    def iterdir(self) -> Iterator[Path]:
+        return self.path.iterdir()
+
+    def glob(self, pattern: str) -> Iterator[Path]:
+        return self.path.glob(pattern)
+
+    def rglob(self, pattern: str) -> Iterator[Path]:
+        return self.path.rglob(pattern)

@@ -38,6 +38,11 @@ class Definition:
         self._options = options._replace(name=name)
         self._signature = inspect.signature(function)
         self._where = call_site()
+        if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
+            raise mistake(
+                f"'{name}' is a generator, whose result can't be stored",
+                "Return a list in place of `yield`.",
+            )
         _defined.add(self)
 
     @property

@@ -3,11 +3,11 @@
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeVar
 
-from stepwell.authoring.callsite import mistake
 from stepwell.authoring.control import Skip
 from stepwell.authoring.data import Data
 from stepwell.authoring.listing import Listing
 from stepwell.authoring.references import Reference
+from stepwell.model.errors import UsageError
 from stepwell.model.options import Options
 
 R = TypeVar("R")
@@ -28,9 +28,11 @@ class Mapped(list[R]):
 def map_items(items: object) -> Iterable[Any]:
     if isinstance(items, Reference | Listing):
         return items
-    if isinstance(items, str | bytes | Data | Mapping) or not isinstance(items, Iterable):
-        raise mistake(
-            f"map needs a list of items, not a {type(items).__name__}",
+    # A loop over a table gives its columns, which nobody means.
+    is_one_thing = isinstance(items, str | bytes | Data | Mapping) or hasattr(items, "columns")
+    if is_one_thing or not isinstance(items, Iterable):
+        raise UsageError(
+            f"map needs a list of items, not this {type(items).__name__}",
             "Give a list, a step's result that is one, or sw.files(folder or glob).",
         )
     if isinstance(items, set | frozenset):
@@ -40,10 +42,10 @@ def map_items(items: object) -> Iterable[Any]:
 
 
 def map_now(
-    function: Callable[..., R], items: object, fixed: Mapping[str, object], options: Options
+    function: Callable[..., R], items: Iterable[Any], fixed: Mapping[str, object], options: Options
 ) -> Mapped[R]:
     """A map outside a pipeline, as in a unit test."""
-    listed = list(map_items(items))
+    listed = list(items)
     results: Mapped[R] = Mapped()
     for item in listed:
         try:

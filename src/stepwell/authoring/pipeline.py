@@ -5,6 +5,7 @@ from contextlib import ExitStack
 from contextvars import ContextVar
 from typing import Any, Generic, ParamSpec, TypeVar, cast, overload
 
+from stepwell.authoring.arguments import exposed
 from stepwell.authoring.binding import bind
 from stepwell.authoring.callsite import located, mistake
 from stepwell.authoring.definitions import Definition
@@ -34,7 +35,7 @@ class Pipeline(Definition, Generic[P, R]):
         if trace := active_trace():
             arguments = bind(self.name, self._signature, args, kwargs)
             if self.dynamic:
-                node = trace.add("dynamic", self, self._options, arguments)
+                node = trace.add("dynamic", self, self._options, exposed(arguments))
                 return cast(R, Reference(trace, node, self.name, self._return_type))
         elif _exits.get() is None:
             with ExitStack() as exits:
@@ -69,7 +70,8 @@ def on_exit(step: Step[P, Any], /, *args: P.args, **kwargs: P.kwargs) -> None:
         )
     arguments = bind(step.name, step._signature, args, kwargs)
     if trace := active_trace():
-        trace.add("step", step, step._options._replace(cache=False), arguments, on_exit=True)
+        options = step._options._replace(cache=False)
+        trace.add("step", step, options, exposed(arguments), on_exit=True)
     elif exits := _exits.get():
         exits.callback(step, *args, **kwargs)
     else:

@@ -91,6 +91,12 @@ class Reference:
             "`for`", f"Use step.map(items) to run a step for each item, or loop in {_DYNAMIC}."
         )
 
+    def __len__(self) -> int:
+        members = tuple_types(self._annotation())
+        if members is None:
+            raise self._not_a_value("len()")
+        return len(members)
+
     def __bool__(self) -> NoReturn:
         raise self._not_a_value(
             "`if`", f"Branch in {_DYNAMIC}, or decide inside a step and `raise sw.Skip(reason)`."
@@ -135,7 +141,6 @@ _refuse(
 )
 _refuse("a conversion to a number", "int", "float", "index")
 _refuse("text", "format")
-_refuse("len()", "len")
 _refuse("a call", "call")
 _refuse("an assignment", "setitem")
 

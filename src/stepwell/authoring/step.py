@@ -1,9 +1,9 @@
 """Steps: ordinary functions that a pipeline runs in isolation and reuses."""
 
-import inspect
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Generic, ParamSpec, TypedDict, TypeVar, Unpack, cast, overload
 
+from stepwell.authoring.arguments import exposed
 from stepwell.authoring.binding import bind, named_parameters, takes_any_keyword
 from stepwell.authoring.callsite import located, mistake
 from stepwell.authoring.context import TaskScope, enter_task, in_task
@@ -41,11 +41,6 @@ class Step(Definition, Generic[P, R]):
     ) -> None:
         super().__init__(function, options)
         self._after = tuple(after)
-        if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
-            raise mistake(
-                f"'{self.name}' is a generator, whose result can't be stored",
-                "Return a list in place of `yield`.",
-            )
         known = named_parameters(self._signature)
         for name in options.ignore:
             if name not in known and not takes_any_keyword(self._signature):
@@ -57,7 +52,7 @@ class Step(Definition, Generic[P, R]):
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
         if trace := active_trace():
             arguments = bind(self.name, self._signature, args, kwargs)
-            node = trace.add("step", self, self._options, arguments, self._after)
+            node = trace.add("step", self, self._options, exposed(arguments), self._after)
             return cast(R, Reference(trace, node, self.name, self._return_type))
         if in_task():
             return cast(R, self.__wrapped__(*args, **kwargs))
@@ -79,6 +74,8 @@ class Step(Definition, Generic[P, R]):
 
     def map(self, items: Iterable[Any], /, **fixed: Any) -> Mapped[R]:
         """One task for each item, which is passed as the first argument."""
+        with located():
+            items = map_items(items)
         trace = active_trace()
         if not trace:
             return map_now(self, items, fixed, self._options)
@@ -87,12 +84,11 @@ class Step(Definition, Generic[P, R]):
             raise mistake(
                 f"'{self.name}' has no parameter to take the item", "Give it a first parameter."
             )
-        items = map_items(items)
         if first.kind is first.KEYWORD_ONLY:
             arguments = bind(self.name, self._signature, (), {first.name: items, **fixed})
         else:
             arguments = bind(self.name, self._signature, (items,), fixed)
-        node = trace.add("map", self, self._options, arguments, self._after)
+        node = trace.add("map", self, self._options, exposed(arguments), self._after)
         return cast("Mapped[R]", MapReference(trace, node, self.name))
 
 

@@ -36,11 +36,14 @@ def _as_files(value: Value, stem: str) -> Iterator[tuple[str, Value]]:
         yield stem + (".json" if value.codec == JSON else codecs.extension(value.codec)), value
 
 
-def _files(value: Value | None, record: StepRecord | None) -> dict[str, Value]:
+def _files(store: Store, value: Value | None, record: StepRecord | None) -> dict[str, Value]:
     outputs = {
         file.path: Value(FILE, object=file.digest, size=file.size, executable=file.executable)
         for file in (record.files if record else ())
     }
+    if record and record.items is not None:
+        written = store.folders.item_files(record.folder)
+        outputs = {path: Value(FILE, object=digest) for path, digest in written.items()}
     return (dict(_as_files(value, "value")) if value else {}) | outputs
 
 
@@ -121,7 +124,7 @@ def get(
         record = chosen._record if chosen else None
         stored = record.value if record else found._record.result
         value = stored and opened.values.expanded(stored)
-        files = _files(value, record)
+        files = _files(opened, value, record)
         if not files:
             subject = f"'{chosen.id}' is {chosen.status}" if chosen else f"the run {found.status}"
             raise UsageError(f"there is no value: {subject}", f"See `stepwell show {found.id}`.")

@@ -5,7 +5,7 @@ import os
 import sys
 import unicodedata
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 from stepwell.display.text import printable, short_path
 from stepwell.model import serial
@@ -40,17 +40,20 @@ def show_error(error: StepwellError) -> None:
     place = f"{short_path(error.where)}: " if error.where else ""
     lines = [f"error: {place}{error.message}"]
     file, _, number = error.where.rpartition(":")
-    if number.isdigit() and file.endswith(".py") and (source := _line(file, int(number))):
-        lines.append(f"    {source}")
+    if number.isdigit() and file.endswith(".py"):
+        lines += (f"    {source}" for source in _source(file, int(number)))
     lines += filter(None, [error.hint])
     print(printable(without_credentials("\n".join(lines))), file=sys.stderr)
 
 
-def _line(file: str, number: int) -> str:
-    try:
-        return linecache.getline(file, number).strip()
-    except (SyntaxError, UnicodeError):
-        return ""
+def _source(file: str, number: int) -> Iterator[str]:
+    """The line, and if it is a decorator, what that decorates."""
+    with suppress(SyntaxError, UnicodeError):
+        while line := linecache.getline(file, number).strip():
+            yield line
+            if not line.startswith("@"):
+                return
+            number += 1
 
 
 @contextmanager

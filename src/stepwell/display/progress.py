@@ -33,9 +33,12 @@ class Progress:
             self.notice(f"{step.status:<9} {step.id}" + (f"  ({details})" if details else ""))
 
     def output(self, label: str, data: bytes) -> None:
-        if not self._quiet:
-            lines = data.decode(errors="replace").splitlines()
-            self._write("\n".join(f"{text.printable(label)} | {line}" for line in lines))
+        lines, redrawn = text.settled_lines(data)
+        if redrawn and self._is_due(f"{label} |", f"{label} |" not in self._last_said):
+            lines.append(redrawn)
+        if lines and not self._quiet:
+            prefix = f"{text.printable(label)} | "
+            self._write("\n".join(prefix + line for line in lines))
 
     def transfer(self, label: str, done: int, total: int) -> None:
         """From any thread."""

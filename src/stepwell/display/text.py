@@ -22,6 +22,16 @@ def printable(text: str) -> str:
     return _CONTROL.sub(lambda code: repr(code.group())[1:-1], text)
 
 
+def settled_lines(data: bytes) -> tuple[list[str], str]:
+    """Output as a terminal would leave it, and a last line that is about to be drawn over."""
+    *lines, last = data.decode(errors="replace").split("\n")
+    redrawn = last if last.endswith("\r") else ""
+    if last and not redrawn:
+        lines.append(last)
+    *lines, redrawn = (line.rstrip("\r").rpartition("\r")[2] for line in (*lines, redrawn))
+    return lines, redrawn
+
+
 def short_path(where: str) -> str:
     try:
         return (
@@ -50,12 +60,16 @@ def metrics_line(step: StepRecord) -> str:
     return " ".join(words[:_METRICS_IN_A_LINE]) + (" ..." if words[_METRICS_IN_A_LINE:] else "")
 
 
+def _headline(failure: Failure) -> str:
+    return short_path(failure.message).partition("\n")[0]
+
+
 def step_details(step: StepRecord, *, with_reasons: bool = True) -> str:
     details = [counts_line(step.items or {}), metrics_line(step)]
     if step.status == "reused" and step.origin:
         details.append(f"from run {step.origin}")
     elif step.status == "failed" and step.failure:
-        details.append(short_path(step.failure.message).splitlines()[0])
+        details.append(_headline(step.failure))
     elif step.status == "skipped":
         details.append(step.skip_reason if step.started else "an upstream step was skipped")
     elif step.status == "blocked":
@@ -85,7 +99,7 @@ def _failure_report(step: StepRecord) -> Iterator[str]:
         went_on = "" if step.status == "failed" else ", which allow_failures permits"
         yield f"{step.id}: {count_of(count, 'item')} failed{attempts}{went_on}:"
         for each in step.failed_items[:_ITEMS_IN_A_REPORT]:
-            yield f"  [{each.index}] {each.item}: {each.failure.message.splitlines()[0]}"
+            yield f"  [{each.index}] {each.item}: {_headline(each.failure)}"
         if step.status == "failed":
             yield f"The first, [{first.index}]:"
             yield from _failure_lines(first.failure)
@@ -109,8 +123,9 @@ def closing_report(run: RunRecord, steps: Sequence[StepRecord]) -> list[str]:
         lines += [
             "",
             "To go on, fix the cause and run the same command again; finished steps are reused.",
-            f"To see all its output: stepwell logs {run.id} {shlex.quote(failed.id)}",
         ]
+        if failed.attempts:
+            lines.append(f"To see all its output: stepwell logs {run.id} {shlex.quote(failed.id)}")
     return [printable(line) for line in lines]
 
 

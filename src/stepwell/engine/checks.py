@@ -10,6 +10,7 @@ from stepwell.authoring.definitions import Definition
 from stepwell.authoring.step import Step
 from stepwell.config.routing import target_of
 from stepwell.config.settings import Settings
+from stepwell.model import serial
 from stepwell.model.errors import UsageError
 from stepwell.model.graph import Graph, Node
 from stepwell.model.names import suggest
@@ -31,12 +32,23 @@ def check_sources(graph: Graph, given: Iterable[str], root: Path) -> None:
     """Data that an earlier step might yet make is left for the run to find, unless it was named."""
     named = set(given)
     for node in graph.nodes:
-        for source in (part for value in node.arguments.values() for part in value.walk()):
-            if source.codec in (SOURCE_FILE, SOURCE_DIR):
-                try:
+        try:
+            for source in (part for value in node.arguments.values() for part in value.walk()):
+                if source.codec in (SOURCE_FILE, SOURCE_DIR):
                     _check_source(source, root, source.location in named or not node.needs())
-                except UsageError as error:
-                    raise UsageError(error.message, error.hint, node.where) from None
+            if node.kind == "files" and not node.needs():
+                _check_listing(node.arguments["where"], root)
+        except UsageError as error:
+            raise UsageError(error.message, error.hint, node.where) from None
+
+
+def _check_listing(where: Value, root: Path) -> None:
+    from stepwell.storage.listing import local_folder
+    from stepwell.storage.patterns import Pattern
+
+    text = serial.loads(where.text.encode(), str) if where.text else None
+    if text is not None and scheme_of(text) in ("", "file"):
+        local_folder(Pattern(text), root)
 
 
 def _check_source(source: Value, root: Path, must_exist: bool) -> None:

@@ -67,7 +67,7 @@ def _execution(session: Session, task: Task, result: Result | None) -> dict[str,
         "metrics": last_values(result.metrics),
         "series": curves,
         "reads": [{"kind": r.kind, "subject": r.subject, "state": r.state} for r in result.reads],
-        "files": [place_of(file.path) for file in result.outputs],
+        "files": {place_of(file.path): file.digest for file in result.outputs},
         "result": result.value and _value(result.value, session.store),
     }
 

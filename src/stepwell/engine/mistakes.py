@@ -5,9 +5,23 @@ import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from stepwell.authoring.control import Skip
 from stepwell.fingerprint.project import Project
 from stepwell.model.errors import StepwellError, UsageError
-from stepwell.model.names import suggest
+from stepwell.model.names import did_you_mean
+
+# By the error's class, and words in its message.
+_HINTS: list[tuple[type[BaseException], str, str]] = [
+    (SystemExit, "", 'Put code that is meant for a script under `if __name__ == "__main__":`.'),
+    (ModuleNotFoundError, "", "Install it in Stepwell's environment, or correct the name."),
+    (RecursionError, "", "A pipeline that calls itself needs an end, and usually dynamic=True."),
+    (Skip, "", "Raise it inside a step. In a pipeline's body, just leave the calls out."),
+    (ValueError, "values to unpack", "Unpack as many values as the step's return annotation has."),
+    (TypeError, "Reference", "A step's result doesn't exist until the run. Do this inside a step."),
+    (TypeError, "Step.map()", "Give the items first, and the other arguments by name."),
+    (AttributeError, "'Pipeline' object", "`map` and `options` are for steps. Call it in a loop."),
+    (AttributeError, "'function' object", "For `map` and `options`, mark it with @sw.step."),
+]
 
 
 def _users_line(error: BaseException, project: Project) -> str:
@@ -23,18 +37,14 @@ def _users_line(error: BaseException, project: Project) -> str:
 
 
 def _hint(error: BaseException) -> str:
-    if isinstance(error, SystemExit):
-        return 'Put code that is meant for a script under `if __name__ == "__main__":`.'
-    if isinstance(error, ModuleNotFoundError):
-        return "Install it in the environment that Stepwell runs in, or correct the name."
-    if isinstance(error, RecursionError):
-        return "A pipeline that calls itself needs an end, and usually @sw.pipeline(dynamic=True)."
+    for kind, words, hint in _HINTS:
+        if isinstance(error, kind) and words in str(error):
+            return hint
     if isinstance(error, NameError) and error.name:
         *_, (frame, _) = traceback.walk_tb(error.__traceback__)
-        guess = suggest(error.name, [*frame.f_locals, *frame.f_globals], "names")
-        return guess.partition("The names")[0].strip()
-    if isinstance(error, ValueError) and "values to unpack" in str(error):
-        return "Unpack as many values as the step's return annotation has."
+        return did_you_mean(error.name, [*frame.f_locals, *frame.f_globals])
+    if isinstance(error, AttributeError) and error.name:
+        return did_you_mean(error.name, dir(error.obj))
     return ""
 
 

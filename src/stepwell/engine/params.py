@@ -1,5 +1,6 @@
 """Converting a pipeline's parameters by their annotations."""
 
+import dataclasses
 import enum
 import inspect
 import json
@@ -8,7 +9,7 @@ import types
 import typing
 from collections import abc
 from collections.abc import Mapping
-from datetime import timedelta
+from datetime import date, time, timedelta
 from pathlib import PurePath
 from typing import Any
 
@@ -30,6 +31,7 @@ _COLLECTIONS = (list, tuple, set, frozenset, abc.Sequence, abc.Iterable, abc.Col
 _EXAMPLES: dict[object, str] = {
     "int": "a whole number, such as 3",
     "float": "a number, such as 0.5",
+    "int | float": "a number, such as 0.5",
     "bool": "true or false",
     "date": "a date, such as 2025-01-31",
     "datetime": "a time, such as 2025-01-31T09:00:00",
@@ -64,6 +66,8 @@ def convert_params(pipeline: Definition, given: Mapping[str, object]) -> dict[st
 def _guessed(kind: object, default: object) -> object:
     if kind is not inspect.Parameter.empty and kind is not UNKNOWN:
         return kind
+    if type(default) is int:
+        return int | float  # `alpha=1` doesn't say that 0.5 is wrong
     return Any if default is inspect.Parameter.empty or default is None else type(default)
 
 
@@ -95,13 +99,16 @@ def _members(kind: Any) -> tuple[Any, ...]:
 
 
 def _coerced(value: object, kind: Any) -> object:
-    """An object as it is, but for the two conversions that any reader would assume."""
+    """An object as it is, but for the conversions that any reader would assume."""
     members = [each for each in _members(kind) if each is not type(None)]
-    if members == [float] and type(value) is int:
+    wanted = members[0] if len(members) == 1 else None
+    if wanted is float and type(value) is int:
         return float(value)
-    wants_data = len(members) == 1 and isinstance(members[0], type) and issubclass(members[0], Data)
-    if wants_data and isinstance(value, str | PurePath) and value != "":
-        return members[0](value)
+    if type(value) is list and typing.get_origin(wanted) in _COLLECTIONS:
+        return [_coerced(entry, (*typing.get_args(wanted), Any)[0]) for entry in value]
+    is_place = isinstance(wanted, type) and issubclass(wanted, Data | PurePath)
+    if wanted and is_place and isinstance(value, str | PurePath) and value != "":
+        return wanted(value)
     return value
 
 
@@ -133,6 +140,8 @@ def _scalar(text: str, kind: Any) -> object:
         return _SWITCHES[text.strip().lower()]
     if kind is timedelta:
         return timedelta(seconds=to_seconds(text, "it"))
+    if isinstance(kind, type) and issubclass(kind, date | time):
+        return kind.fromisoformat(text.strip())
     if isinstance(kind, type) and issubclass(kind, int | float | complex | str | Data | PurePath):
         return kind(text)
     return os.fsencode(text) if kind is bytes else UNKNOWN
@@ -171,6 +180,10 @@ def _collection(text: str, kind: Any) -> object:
 
 
 def _from_plain(plain: object, kind: Any) -> object:
+    if dataclasses.is_dataclass(kind) and isinstance(plain, dict):
+        known = [field.name for field in dataclasses.fields(kind)]
+        for name in sorted(plain.keys() - known):
+            raise ValueError(f"It has no field '{name}'. {suggest(name, known, 'fields')[:-1]}")
     return msgspec.convert(plain, kind, strict=False, dec_hook=_custom)
 
 

@@ -71,12 +71,7 @@ class Resolver:
         """What a map runs over."""
         if value.codec in (LIST, TUPLE):
             return value.parts
-        loaded = self.load(value)
-        if hasattr(loaded, "columns"):
-            raise UsageError(
-                "map needs a list of items, not a table", "Return a list of its parts."
-            )
-        return [self.packer.pack(item) for item in map_items(loaded)]
+        return [self.packer.pack(item) for item in map_items(self.load(value))]
 
     def listing(self, arguments: dict[str, Value]) -> tuple[list[Value], str]:
         """The files, and the literal prefix under which they were looked for."""
@@ -101,7 +96,7 @@ class Resolver:
         if _is_local(pattern.where):
             paths = list_local(pattern, self._root, self._store.own)
             normal = (Path(os.path.normpath(path)) for path in paths)
-            return list(map(self._store.local_files.file, normal)), pattern.prefix
+            return list(map(self._store.local_files.file, normal)), pattern.prefix or "./"
         remote = self._store.remote_files
         return list(map(remote.value_of, remote.remote.list(pattern))), pattern.prefix
 

@@ -38,17 +38,21 @@ class StepIds:
                 return candidate
 
 
-def suggest(name: str, known: Iterable[str], noun: str) -> str:
-    """A hint that offers the nearest known name and lists the choices."""
+def did_you_mean(name: str, known: Iterable[str]) -> str:
+    """A question that offers the nearest known name, or nothing if none is near."""
     from difflib import get_close_matches
 
+    nearest = get_close_matches(name, list(known), n=1)
+    return f"Did you mean '{nearest[0]}'?" if nearest else ""
+
+
+def suggest(name: str, known: Iterable[str], noun: str) -> str:
+    """A hint that offers the nearest known name and lists the choices."""
     choices = list(dict.fromkeys(known))
     if not choices:
         return f"There are no {noun}."
     listed = ", ".join(choices[:20]) + (", ..." if len(choices) > 20 else "")
-    nearest = get_close_matches(name, choices, n=1)
-    guess = f"Did you mean '{nearest[0]}'? " if nearest else ""
-    return f"{guess}The {noun} are: {listed}."
+    return f"{did_you_mean(name, choices)} The {noun} are: {listed}.".lstrip()
 
 
 def count_of(count: int, noun: str) -> str:

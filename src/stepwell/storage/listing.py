@@ -4,6 +4,7 @@ import errno
 import os
 import stat
 from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from stepwell.model.errors import StorageError, UsageError
@@ -15,25 +16,37 @@ _FolderId = tuple[int, int]
 
 def list_local(pattern: Pattern, base: Path, skip: Collection[Path] = ()) -> list[Path]:
     """Absolute paths of the matching files, in a bucket's order, without the `skip` folders."""
+    pattern, folder = local_folder(pattern, base)
+    with _listing_errors():
+        if folder.is_file():
+            return [folder] if pattern.matches(folder.name) else []
+        closed = set(filter(None, map(_folder_id, [folder, *skip])))
+        found = sorted(_walk(str(folder), pattern.start, closed), key=os.fsencode)
+    return [Path(path) for path in found]
+
+
+def local_folder(pattern: Pattern, base: Path) -> tuple[Pattern, Path]:
+    """The pattern as this disk reads it, and the folder it starts from, or the file it names."""
     pattern = pattern.settled(lambda where: os.path.exists(local_path(where, base)))
     folder = local_path(pattern.folder, base)
+    with _listing_errors():
+        if _folder_id(folder) or (pattern.may_name_a_file and folder.is_file()):
+            return pattern, folder
+    raise UsageError(
+        f"{folder} isn't a folder." if os.path.exists(folder) else f"There is no folder {folder}.",
+        f"Check the path {pattern.where!r}. A relative one starts at {base}.",
+    )
+
+
+@contextmanager
+def _listing_errors() -> Iterator[None]:
     try:
-        if pattern.may_name_a_file and folder.is_file():
-            return [folder] if pattern.matches(folder.name) else []
-        top = _folder_id(folder)
-        if top is None:
-            raise UsageError(
-                f"{folder} isn't a folder." if folder.exists() else f"There is no folder {folder}.",
-                f"Check the path {pattern.where!r}. A relative one starts at {base}.",
-            )
-        closed = {top, *filter(None, map(_folder_id, skip))}
-        found = sorted(_walk(str(folder), pattern.start, closed), key=os.fsencode)
+        yield
     except OSError as error:
         raise StorageError(
             f"Can't list {error.filename}: {error.strerror}.",
             "Make it readable, or leave it out with exclude=.",
         ) from error
-    return [Path(path) for path in found]
 
 
 def _walk(top: str, start: Position, closed: set[_FolderId]) -> Iterator[str]:

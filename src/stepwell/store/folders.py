@@ -1,8 +1,12 @@
 """Step folders: what a person can read years later without Stepwell."""
 
+import os
+import re
 import threading
 import time
 from collections.abc import Mapping, Sequence
+
+from msgspec import Struct
 
 from stepwell.model import serial
 from stepwell.model.records import StoredFile
@@ -13,6 +17,7 @@ from stepwell.store.objects import Objects
 LOG = "log.txt"
 DESCRIPTION = "step.json"
 _UPLOAD_SECONDS = 2
+_NOT_IN_KEYS = re.compile(r"[\0-\x1f\x7f\udc80-\udcff]")
 
 
 def item_folder(folder: str, index: int) -> str:
@@ -20,9 +25,16 @@ def item_folder(folder: str, index: int) -> str:
 
 
 def place_of(path: str) -> str:
-    """Where an output file goes in its step's folder, so that it can't replace one of ours."""
+    """Where an output file goes in its step's folder, on a disk as in a bucket.
+
+    It can't replace one of ours, and what no key may hold is written as in a URL.
+    """
     taken = path.partition("/")[0].casefold().lstrip("_") in (LOG, DESCRIPTION)
-    return f"_{path}" if taken else path
+    return _NOT_IN_KEYS.sub(lambda c: f"%{os.fsencode(c[0])[0]:02X}", f"_{path}" if taken else path)
+
+
+class _Described(Struct):
+    files: dict[str, str] = {}
 
 
 class LiveLog:
@@ -70,6 +82,18 @@ class StepFolders:
 
     def read_log(self, folder: str, start: int = 0) -> bytes:
         return self._volume.get(f"{folder}/{LOG}", start) or b""
+
+    def item_files(self, folder: str) -> dict[str, str]:
+        """The digests of what a map's items wrote, by their paths in the map's folder."""
+        items = sorted(filter(str.isdigit, self._volume.children(f"{folder}/items")), key=int)
+        keys = [f"{item_folder(folder, int(item))}/{DESCRIPTION}" for item in items]
+        return {
+            f"items/{item}/{path}": digest
+            for item, data in zip(items, self._volume.get_many(keys), strict=True)
+            for path, digest in (
+                serial.loads_or_none(data, _Described) or _Described()
+            ).files.items()
+        }
 
     def write(
         self,

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from stepwell.fingerprint.files import FileDigests, signature
 from stepwell.model.errors import StorageError, UsageError
+from stepwell.model.names import did_you_mean
 from stepwell.model.values import DIR, Value
 from stepwell.store import trees
 
@@ -101,9 +102,5 @@ def _unreadable(error: OSError) -> StorageError:
 
 
 def _where_to_look(path: Path) -> str:
-    from difflib import get_close_matches
-
     siblings = os.listdir(path.parent) if os.access(f"{path.parent}/", os.R_OK) else []
-    nearest = get_close_matches(path.name, siblings, n=1)
-    guess = f"Did you mean '{nearest[0]}'? " if nearest else ""
-    return f"{guess}Relative paths start at the project root."
+    return f"{did_you_mean(path.name, siblings)} Relative paths start at the project root.".lstrip()

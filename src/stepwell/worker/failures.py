@@ -26,8 +26,11 @@ def from_error(error: BaseException) -> Failure:
     if isinstance(error, StepwellError):
         where = f"{error.where}: " if error.where else ""
         kind = "storage" if isinstance(error, StorageError) else "error"
-        return Failure(kind, where + error.message, hint=error.hint)  # type: ignore[arg-type]
-    message = "".join(traceback.format_exception_only(error)).strip()
+        message = error.message or type(error).__name__
+        return Failure(kind, where + message, hint=error.hint)  # type: ignore[arg-type]
+    # Only the lines that quote a syntax error's source are indented.
+    lines = traceback.format_exception_only(error)
+    message = next((line for line in lines if not line.startswith(" ")), "").strip()
     if isinstance(error, MemoryError):
         return Failure("memory", message, users_traceback(error), _MEMORY_HINT)
     if isinstance(error, SystemExit):

@@ -1,9 +1,15 @@
 """Telling the tasks of a batch apart in the one stream of their output."""
 
+import os
+import re
 from collections import deque
 from collections.abc import Callable
 
+from stepwell.authoring.callsite import is_ours
+
 _LONGEST_LINE = 1 << 16
+# As `faulthandler` writes a frame. A traceback has a comma after the line's number.
+_CRASH_FRAME = re.compile(rb'  File "(.*)", line \d+ in (\S+)\n')
 
 
 class Output:
@@ -15,6 +21,7 @@ class Output:
         self._position = 0
         self._partial = b""
         self._current = bytearray()
+        self._beneath_the_step = False
         self.finished: deque[bytes] = deque()
 
     def feed(self, data: bytes) -> None:
@@ -39,6 +46,18 @@ class Output:
         return rest
 
     def _emit(self, text: bytes) -> None:
+        if self._beneath_the_step or _CRASH_FRAME.search(text):
+            lines = text.splitlines(keepends=True)
+            text = b"".join([line for line in lines if self._is_the_users(line)])
         if text:
             self._current += text
             self._on_lines(self._position, text)
+
+    def _is_the_users(self, line: bytes) -> bool:
+        """A crash's stack ends with Stepwell's frames, and those of whatever started it."""
+        frame = _CRASH_FRAME.fullmatch(line)
+        ours = frame is not None and is_ours(os.fsdecode(frame[1]))
+        self._beneath_the_step = frame is not None and (
+            self._beneath_the_step or (ours and frame[2] == b"run_batch")
+        )
+        return not ours and not self._beneath_the_step

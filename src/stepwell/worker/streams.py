@@ -5,12 +5,15 @@ import faulthandler
 import io
 import os
 import sys
+import time
 from collections.abc import Callable
 from contextlib import AbstractContextManager, suppress
 from typing import Any
 
 _libc = ctypes.CDLL(None)
 _LINE_BUFFERED = 1
+# For the driver to show the last output and clear its view, before the debugger's prompt.
+_HANDOVER_SECONDS = 0.25
 # Closing a replaced stream would close the descriptor that the new one uses.
 _replaced: list[object] = []
 
@@ -68,6 +71,7 @@ def route_breakpoints(
 
         flush_all()
         entered()
+        time.sleep(_HANDOVER_SECONDS)
         keys, screen = terminal
         # A byte at a time, so that commands meant for a later breakpoint stay unread.
         commands = io.TextIOWrapper(io.BufferedReader(io.FileIO(keys, closefd=False), 1))
