@@ -194,3 +194,26 @@ def test_a_step_cannot_damage_the_store_or_another_steps_input(project):
         assert copy.read_text() == "good"
         copy.chmod(0o644)
         copy.write_text("BAD!")
+
+
+def test_a_plain_path_into_the_output_folder_works_and_damage_to_it_does_not_last(project):
+    project.pipeline("""
+        @sw.step
+        def make():
+            path = sw.context().output_dir / "model.txt"
+            path.write_text("good")
+            return path
+
+        @sw.step(cache=False)
+        def vandal(path):
+            before = path.read_text()
+            path.write_text("BAD!")
+            return before
+
+        @sw.pipeline
+        def main(): return vandal(make())
+    """)
+    for _ in range(2):
+        run = project.run()
+        assert run["result"] == "good"
+        assert "Return sw.File(path)" in run.stderr

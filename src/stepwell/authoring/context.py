@@ -226,7 +226,7 @@ def log_metric(name: str, value: Any, step: float | None = None) -> None:
     if isinstance(position, str):
         raise mistake(f"step={step!r} must be a number", "Give the epoch or the iteration.")
     scope = _task_for("sw.log_metric()")
-    if isinstance(value, list | tuple) and step is None:
+    if step is None and (isinstance(value, list | tuple) or getattr(value, "ndim", 0) == 1):
         for point in value:
             scope.log(name, _plain(name, point), None)
     else:
