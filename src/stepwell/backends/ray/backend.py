@@ -4,14 +4,16 @@ import math
 import os
 import sys
 from collections.abc import Sequence
+from contextlib import suppress
 from importlib.util import find_spec
 from typing import Any
+from urllib.parse import quote
 
 from stepwell.backends.protocol import INDEX_VARIABLE, Backend, JobRequest, JobState, Place
 from stepwell.backends.ray.address import CLIENT_SCHEME, LOCAL, host_and_port, is_this_machine
 from stepwell.backends.ray.link import Link
 from stepwell.backends.ray.target import RayTarget
-from stepwell.model.errors import UsageError
+from stepwell.model.errors import StepwellError, UsageError
 from stepwell.model.urls import is_url
 
 _UPLOAD_SECONDS = 10
@@ -46,7 +48,22 @@ class RayBackend(Backend[RayTarget]):
             )
 
     def installation(self) -> str:
-        return sys.executable if self._address == LOCAL else self._address
+        """A cluster that is started again at the same address may have another Python."""
+        if self._address == LOCAL:
+            return sys.executable
+        if self.target.python and "/" in self.target.python:
+            return self._address
+        note = self.place.local / "ray" / quote(self._address, safe="")
+        # While the cluster is down, what ran on it last can still be reused.
+        with suppress(StepwellError):
+            identity: str = self._line().call("identify", self._address)
+            with suppress(OSError):
+                note.parent.mkdir(parents=True, exist_ok=True)
+                note.write_text(identity)
+            return identity
+        with suppress(OSError):
+            return note.read_text()
+        return self._address
 
     def submit(self, request: JobRequest) -> list[str]:
         order = {
@@ -102,7 +119,7 @@ class RayBackend(Backend[RayTarget]):
 def needs_of(target: RayTarget) -> dict[str, float]:
     """By Ray's names for them."""
     own = {"CPU": target.cpus, "GPU": target.gpus, "memory": target.memory and int(target.memory)}
-    needs = {"CPU": 1, **target.resources, **{name: n for name, n in own.items() if n}}
+    needs = {"CPU": 1, **target.custom, **{name: n for name, n in own.items() if n}}
     return {name: amount for name, amount in needs.items() if amount}
 
 

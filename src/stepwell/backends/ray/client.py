@@ -16,28 +16,51 @@ from typing import Any
 import ray
 
 from stepwell.backends.ray import overseer, placement, process
+from stepwell.backends.ray.address import CLIENT_SCHEME, LOCAL
 
 _NAMESPACE = "stepwell"
+_HEAD = "node:__internal_head__"
+# Data goes through the store, so Ray needs little memory for its objects.
+_LOCAL_OPTIONS = {"include_dashboard": False, "object_store_memory": 100 << 20}
 _PATIENCE = 120
 _LOST = {"phase": "ended", "cause": "lost", "message": "the Ray cluster no longer knows the job"}
 
 
 class Client:
     def __init__(self, address: str) -> None:
-        for module in (overseer, placement, process):
-            ray.cloudpickle.register_pickle_by_value(module)
-        options = {"include_dashboard": False} if address == "local" else {}
-        ray.init(address, namespace=_NAMESPACE, log_to_driver=False, **options)
+        self._address = address
         self._actors: dict[str, Any] = {}
         self._own = ""
+        for module in (overseer, placement, process):
+            ray.cloudpickle.register_pickle_by_value(module)
+
+    def answer(self, method: str, argument: object) -> dict[str, Any]:
+        # Every connection is one more job in Ray's lists, which a reused run shouldn't leave.
+        must_connect = method != "identify" or self._address.startswith(CLIENT_SCHEME)
+        try:
+            if must_connect and not ray.is_initialized():
+                options = _LOCAL_OPTIONS if self._address == LOCAL else {}
+                ray.init(self._address, namespace=_NAMESPACE, log_to_driver=False, **options)
+            return {"value": getattr(self, method)(argument)}
+        except Exception as error:
+            cause = getattr(error, "cause", None) or error
+            return {"error": str(cause) or type(cause).__name__, "connected": ray.is_initialized()}
+
+    def identify(self, address: str) -> str:
+        """Text that differs each time a cluster is started."""
+        if address.startswith(CLIENT_SCHEME):
+            return next(str(n["NodeID"]) for n in ray.nodes() if _HEAD in n["Resources"])
+        found = ray._private.services.canonicalize_bootstrap_address(address)
+        return str(ray._raylet.GcsClient(found).cluster_id.hex())
 
     def submit(self, order: dict[str, Any]) -> list[str]:
         answers = self._ask("submit", {self._own: order}) if self._own else {}
         if not answers:
             self._own = f"overseer-{uuid.uuid4().hex[:12]}"
             options = {"name": self._own, "lifetime": "detached", "num_cpus": 0}
-            on_head = {"node:__internal_head__": 0.001}
-            actor = ray.remote(overseer.StepwellOverseer).options(resources=on_head, **options)
+            actor = ray.remote(overseer.StepwellOverseer).options(
+                resources={_HEAD: 0.001}, **options
+            )
             self._actors[self._own] = actor.remote()
             keys = ray.get(self._actors[self._own].submit.remote(order), timeout=_PATIENCE)
             answers = {self._own: keys}
@@ -91,19 +114,12 @@ def _by_actor(handles: Sequence[str]) -> dict[str, list[str]]:
 def serve(descriptor: int, address: str) -> None:
     """Answer each line of JSON with another, until the driver closes the socket or dies."""
     os.set_inheritable(descriptor, False)
-    client = None
+    client = Client(address)
     with socket.socket(fileno=descriptor) as channel, suppress(ConnectionError):
         for line in channel.makefile("rb"):
-            method, argument = json.loads(line)
-            try:
-                client = client or Client(address)
-                answer = {"value": getattr(client, method)(argument)}
-            except Exception as error:
-                cause = getattr(error, "cause", None) or error
-                answer = {"error": str(cause) or type(cause).__name__, "connected": bool(client)}
+            answer = client.answer(*json.loads(line))
             channel.sendall(json.dumps(answer).encode() + b"\n")
-    if client:
-        client.close()
+    client.close()
 
 
 if __name__ == "__main__":

@@ -77,12 +77,14 @@ class StepwellOverseer:
         # Workers can be reused even with GPUs, since only their children touch those.
         self._task = ray.remote(max_retries=0, max_calls=0)(stepwell_job)
         self._has_autoscaler = _has_autoscaler()
+        self._nodes: dict[str, dict[str, Any]] = {}
         self._draining: tuple[float, set[str]] = (0, set())
         self._last_call = time.monotonic()
         threading.Thread(target=self._end_when_abandoned, daemon=True).start()
 
     def submit(self, order: dict[str, Any]) -> list[str]:
         self._last_call = time.monotonic()
+        self._survey()
         needs = dict(order["needs"])
         task = self._task.options(
             name=order["title"] or order["name"],
@@ -108,7 +110,7 @@ class StepwellOverseer:
         for task in ray.wait(list(unended), num_returns=len(unended), timeout=0)[0]:
             unended[task].ending = _ending(unended[task])
         are_waiting = any(not job.node and not job.ending for job in jobs.values())
-        nodes = ray.nodes() if are_waiting else []
+        nodes = self._survey() if are_waiting else []
         refused = _refused_by_autoscaler() if are_waiting and self._has_autoscaler else []
         return {key: self._state(job, nodes, refused) for key, job in jobs.items()}
 
@@ -143,6 +145,13 @@ class StepwellOverseer:
         if job and not job.stop_cause and job.node in self._draining[1]:
             job.stop_cause = "preempted"
         return job is None or bool(job.stop_cause)
+
+    def _survey(self) -> list[dict[str, Any]]:
+        """Ray forgets what a dead node had, which tells what may come back."""
+        for node in ray.nodes():
+            known = node if node["Alive"] else self._nodes.get(node["NodeID"], node)
+            self._nodes[node["NodeID"]] = {**known, "Alive": node["Alive"]}
+        return list(self._nodes.values())
 
     def _state(self, job: _Job, nodes: list[Any], refused: list[dict[str, float]]) -> State:
         if job.ending or job.node:

@@ -47,7 +47,7 @@ def _matches(rule: str, value: str | None) -> bool:
     """Ray's selectors: `a`, `in(a,b)`, and either after `!`."""
     body = rule.removeprefix("!")
     choices = body[3:-1].split(",") if body.startswith("in(") else [body]
-    return (value in map(str.strip, choices)) != rule.startswith("!")
+    return (value in [choice.strip() for choice in choices]) != rule.startswith("!")
 
 
 def _amount(name: str, amount: float) -> str:

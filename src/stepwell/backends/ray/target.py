@@ -16,9 +16,9 @@ class RayTarget(Target, kw_only=True, forbid_unknown_fields=True):
             description="host:6379, ray://host:10001, auto or local. Default: RAY_ADDRESS, local."
         ),
     ] = None
-    resources: Annotated[
+    custom: Annotated[
         dict[str, Annotated[float, Meta(ge=0)]], Meta(description="Custom resources for each step.")
-    ] = field(default_factory=dict)
+    ] = field(default_factory=dict, name="resources")
     labels: Annotated[
         dict[str, _Label | list[_Label]],
         Meta(description="Labels that the node must have: a value, !value or a list of choices."),
@@ -35,3 +35,6 @@ class RayTarget(Target, kw_only=True, forbid_unknown_fields=True):
     shared_store: Annotated[
         bool, Meta(description="The store is a folder that every node mounts at the same path.")
     ] = False
+
+    def resources(self) -> dict[str, float]:
+        return {**self.custom, **super().resources()}

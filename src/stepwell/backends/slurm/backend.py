@@ -7,6 +7,7 @@ record can't tell why that was.
 
 import os
 import re
+import shutil
 import sys
 import time
 from collections.abc import Iterable, Sequence
@@ -16,7 +17,7 @@ from pathlib import Path
 
 import msgspec
 
-from stepwell.backends.protocol import Backend, JobRequest, JobState
+from stepwell.backends.protocol import Backend, JobRequest, JobState, Place
 from stepwell.backends.slurm import commands, states
 from stepwell.backends.slurm.submission import batch_script, sbatch_options
 from stepwell.backends.slurm.target import SlurmTarget
@@ -35,8 +36,12 @@ class _Ending(msgspec.Struct):
 
 class SlurmBackend(Backend[SlurmTarget]):
     target_type = SlurmTarget
-    inherits_env = True
     poll_seconds = 2.0
+
+    def __init__(self, target: SlurmTarget, place: Place) -> None:
+        super().__init__(target, place)
+        # They always do, but the driver can't know what `setup` then makes of them.
+        self.inherits_env = not target.setup
 
     def check(self) -> None:
         sbatch_options(self.target)
@@ -44,7 +49,7 @@ class SlurmBackend(Backend[SlurmTarget]):
             commands.locate(command)
 
     def installation(self) -> str:
-        return self._python
+        return shutil.which(self._python) or self._python
 
     def submit(self, request: JobRequest) -> list[str]:
         try:

@@ -25,7 +25,7 @@ _RESERVED = {
 def sbatch_options(target: SlurmTarget) -> list[str]:
     """The user's own come last, so they win."""
     extra = _extra_options(target.options)
-    names_gpus = any(re.match(r"--gpus|-G|(--gres=|.*,)?gpu(:|$)", word) for word in extra)
+    extra = _with_gpus(extra, target.gpus) if target.gpus else extra
     partition = target.partition
     values = {
         "partition": ",".join(partition) if isinstance(partition, list) else partition,
@@ -35,7 +35,6 @@ def sbatch_options(target: SlurmTarget) -> list[str]:
         "time": None if target.time is None else _time_limit(str(target.time)),
         "cpus-per-task": target.cpus and math.ceil(target.cpus),
         "mem": target.memory and f"{math.ceil(target.memory / 2**20)}M",
-        "gres": f"gpu:{target.gpus}" if target.gpus and not names_gpus else None,
     }
     return [f"--{name}={value}" for name, value in values.items() if value] + extra
 
@@ -52,6 +51,17 @@ def batch_script(target: SlurmTarget, command: Sequence[str], first: int, is_arr
         f"exec {' '.join(map(_quoted, command))}",
     ]
     return "\n".join(lines) + "\n"
+
+
+def _with_gpus(options: list[str], gpus: int) -> list[str]:
+    """Slurm heeds only the last --gres, and the user's may name a kind of GPU."""
+    for index, word in enumerate(options):
+        if re.match(r"--gpus|-G", word):
+            return options
+        if word.startswith("--gres=") or options[index - 1 : index] == ["--gres"]:
+            more = "" if re.search(r"\bgpu\b", word) else f",gpu:{gpus}"
+            return [*options[:index], word + more, *options[index + 1 :]]
+    return [f"--gres=gpu:{gpus}", *options]
 
 
 def _quoted(word: str) -> str:

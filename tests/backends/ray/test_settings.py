@@ -1,0 +1,113 @@
+"""What needs no cluster, nor Ray itself."""
+
+import os
+import signal
+import subprocess
+import sys
+
+import pytest
+from engines.jobs import make_backend
+
+from stepwell.backends.ray import backend as ray_backend
+from stepwell.backends.ray.backend import needs_of, selector_of
+from stepwell.backends.ray.placement import shortage
+from stepwell.backends.ray.process import run_process
+from stepwell.model.errors import UsageError
+
+ELSEWHERE = "192.0.2.1:6379"  # kept for documentation, and only ever bound
+
+
+@pytest.fixture
+def backend(tmp_path, monkeypatch):
+    monkeypatch.delenv("RAY_ADDRESS", raising=False)
+    monkeypatch.setattr(ray_backend, "find_spec", lambda name: True)
+    return lambda store=str(tmp_path), **keys: make_backend(
+        {"backend": "ray", **keys}, tmp_path, store
+    )
+
+
+def node(alive=True, labels=None, **resources):
+    return {"Alive": alive, "Resources": resources, "Labels": labels or {}}
+
+
+@pytest.mark.parametrize("address", [None, "auto", "127.0.0.1:6379", "ray://localhost:10001"])
+def test_a_folder_store_suits_a_cluster_on_this_machine(backend, address):
+    backend(address=address).check()
+
+
+def test_a_folder_store_is_refused_for_a_cluster_elsewhere(backend, monkeypatch):
+    with pytest.raises(UsageError, match="can't reach the store"):
+        backend(address=f"ray://{ELSEWHERE}").check()
+    monkeypatch.setenv("RAY_ADDRESS", ELSEWHERE)
+    with pytest.raises(UsageError, match="can't reach the store"):
+        backend().check()
+    backend(shared_store=True).check()
+    backend(store="s3://bucket/store").check()
+    backend(address="local").check()
+
+
+@pytest.mark.parametrize("address", ["http://localhost:8265", "localhost", "localhost:ray", "[::1"])
+def test_an_address_of_another_kind_is_refused(backend, address):
+    with pytest.raises(UsageError, match="6379"):
+        backend(address=address).check()
+
+
+def test_a_missing_extra_is_named(backend, monkeypatch):
+    monkeypatch.setattr(ray_backend, "find_spec", lambda name: None)
+    with pytest.raises(UsageError, match=r"pip install 'stepwell\[ray\]'"):
+        backend().check()
+
+
+def test_the_driver_never_imports_ray():
+    code = "import sys, stepwell.backends.ray.backend; sys.exit('ray' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+
+
+def test_jobs_of_an_earlier_local_cluster_are_lost(backend):
+    local = backend()
+    assert [state.cause for state in local.poll(["overseer-1/job/0"])] == ["lost"]
+    assert local.find("job") == []
+    local.close()
+
+
+def test_keys_become_rays_terms(backend):
+    labels = {"zone": ["a", "b"], "spot": False, "rack": 7, "kind": "!old"}
+    target = backend(gpus=2, memory="1Gi", resources={"TPU": 4}, labels=labels).target
+    assert needs_of(target) == {"CPU": 1, "GPU": 2, "memory": 2**30, "TPU": 4}
+    assert selector_of(target) == {"zone": "in(a,b)", "spot": "false", "rack": "7", "kind": "!old"}
+    assert target.resources() == {"gpus": 2, "memory": 2**30, "TPU": 4}
+    assert needs_of(backend(resources={"CPU": 0, "GPU": 0.5}).target) == {"GPU": 0.5}
+
+
+@pytest.mark.parametrize(
+    ("rule", "fits"),
+    [("a", True), ("b", False), ("!a", False), ("in(b,a)", True), ("!in(b,c)", True)],
+)
+def test_labels_select_nodes(rule, fits):
+    nodes = [node(labels={"zone": "a"})]
+    assert (shortage({}, {"zone": rule}, nodes, may_grow=False) is None) == fits
+
+
+def test_a_job_needs_all_of_it_on_one_node():
+    nodes = [node(CPU=8), node(CPU=2, GPU=1)]
+    assert shortage({"CPU": 2, "GPU": 1}, {}, nodes, may_grow=False) is None
+    assert shortage({"CPU": 4, "GPU": 1}, {}, nodes, may_grow=False)
+    assert shortage({"CPU": 1, "GPU": 2}, {}, nodes, may_grow=False).message == (
+        "no Ray node has CPU=1, GPU=2 (the most on one node is GPU=1)"
+    )
+
+
+def test_a_job_waits_long_only_if_a_node_may_come():
+    def patience(nodes, may_grow):
+        return shortage({"GPU": 1}, {}, nodes, may_grow).patience
+
+    assert patience([node(CPU=1)], False) < 60 < patience([node(CPU=1)], True)
+    assert patience([node(alive=False, GPU=1)], False) > 60
+
+
+def test_a_process_gives_its_code_and_output():
+    command = ["sh", "-c", 'echo "$WORD"; kill -USR1 $$']
+    assert run_process(command, {"WORD": "é"}, 1, lambda: False) == (128 + signal.SIGUSR1, "é\n")
+    code, log = run_process([os.devnull], {}, 1, lambda: False)
+    assert code == 127
+    assert "can't be started" in log
