@@ -32,14 +32,20 @@ exec {python} "$@"
 
 
 class Cluster:
-    def __init__(self, daemons: Daemons, folder: Path, port: int) -> None:
-        self.address = f"{NODE_ADDRESS}:{port}"
+    def __init__(self, daemons: Daemons, folder: Path, env: dict[str, str]) -> None:
+        self._port = free_port()
+        self.address = f"{NODE_ADDRESS}:{self._port}"
+        self.env = env
         self._daemons = daemons
         self._folder = folder
 
+    def add_head(self, *options: str, env: dict[str, str] | None = None) -> None:
+        head = ["--head", f"--port={self._port}", "--include-dashboard=false", "--num-cpus=0"]
+        self.add("head", *head, *options, env=env)
+
     def add(self, name: str, *options: str, env: dict[str, str] | None = None) -> None:
-        """Returns before the node has joined."""
-        (self._folder / f"{name}.log").unlink(missing_ok=True)
+        log = self._folder / f"{name}.log"
+        log.unlink(missing_ok=True)
         where = [] if "--head" in options else [f"--address={self.address}"]
         common = [f"--node-ip-address={NODE_ADDRESS}", "--object-store-memory=80000000"]
         # Any free ports, as the nodes share an address.
@@ -56,9 +62,6 @@ class Cluster:
             *options,
         ]
         self._daemons.start(name, *command, env=env)
-
-    def await_node(self, name: str) -> None:
-        log = self._folder / f"{name}.log"
         self._daemons.await_ready(lambda: "Ray runtime started" in log.read_text())
 
     def remove(self, name: str, how: int = signal.SIGTERM) -> None:
@@ -73,15 +76,10 @@ class RayEngine(Engine):
 
 
 @contextmanager
-def start(folder: Path) -> Iterator[RayEngine]:
+def empty_cluster(folder: Path) -> Iterator[Cluster]:
     if not importlib.util.find_spec("ray"):
         raise RuntimeError("Ray is missing. Install stepwell[ray].")
     add_node_address()
-    record, python = folder / "started", folder / "python"
-    record.touch()
-    python.write_text(_COUNTING_PYTHON.format(record=record, python=sys.executable))
-    python.chmod(0o755)
-    port, client_port = free_port(), free_port()
     # Apart from `folder`, whose name may be too long for Ray's sockets.
     with tempfile.TemporaryDirectory(prefix="", dir="/tmp", ignore_cleanup_errors=True) as scratch:
         env = {
@@ -93,29 +91,36 @@ def start(folder: Path) -> Iterator[RayEngine]:
             "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
         }
         with Daemons(folder, env | {"PYTHONUNBUFFERED": "1"}) as daemons:
-            cluster = Cluster(daemons, folder, port)
-            ports = [f"--port={port}", f"--ray-client-server-port={client_port}"]
-            cluster.add("head", "--head", "--include-dashboard=false", "--num-cpus=0", *ports)
-            cluster.await_node("head")
+            yield Cluster(daemons, folder, env)
 
-            def add_spot_node() -> None:
-                offers = ["--num-cpus=4", "--num-gpus=2", '--resources={"licence": 1}']
-                cluster.add("spot", *offers, "--labels=pool=spot")
-                cluster.await_node("spot")
 
-            def preempt() -> None:
-                cluster.remove("spot")
-                add_spot_node()
+@contextmanager
+def start(folder: Path) -> Iterator[RayEngine]:
+    record, python = folder / "started", folder / "python"
+    record.touch()
+    python.write_text(_COUNTING_PYTHON.format(record=record, python=sys.executable))
+    python.chmod(0o755)
+    with empty_cluster(folder) as cluster:
 
+        def add_spot_node() -> None:
+            offers = ["--num-cpus=4", "--num-gpus=2", '--resources={"licence": 1}']
+            cluster.add("spot", *offers, "--labels=pool=spot")
+
+        def preempt() -> None:
+            cluster.remove("spot")
             add_spot_node()
-            yield RayEngine(
-                name="ray",
-                target={"backend": "ray", "address": cluster.address, "python": str(python)},
-                env=env,
-                submitted=lambda: len(record.read_text().split()),
-                active=lambda: sum(Path("/proc", p).exists() for p in record.read_text().split()),
-                preempt=preempt,
-                can={"unschedulable": {"resources": {"unicorn": 1}, "node_timeout": "1s"}},
-                cluster=cluster,
-                client_address=f"ray://{NODE_ADDRESS}:{client_port}",
-            )
+
+        client_port = free_port()
+        cluster.add_head(f"--ray-client-server-port={client_port}")
+        add_spot_node()
+        yield RayEngine(
+            name="ray",
+            target={"backend": "ray", "address": cluster.address, "python": str(python)},
+            env=cluster.env,
+            submitted=lambda: len(record.read_text().split()),
+            active=lambda: sum(Path("/proc", pid).exists() for pid in record.read_text().split()),
+            preempt=preempt,
+            can={"unschedulable": {"resources": {"unicorn": 1}, "node_timeout": "1s"}},
+            cluster=cluster,
+            client_address=f"ray://{NODE_ADDRESS}:{client_port}",
+        )
