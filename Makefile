@@ -7,6 +7,9 @@ PYTHON ?= $(shell for name in python3 python3.13 python3.12 python3.11 python; d
 
 .PHONY: demo test test-all lint format schema
 
+# Without bytecode, each of the thousands of processes that the tests start compiles Stepwell anew.
+unexport PYTHONDONTWRITEBYTECODE
+
 demo: $(VENV)/.has-examples
 	examples/demo.sh $(BIN)/stepwell
 

@@ -1,6 +1,7 @@
 """A map's items and its results."""
 
 from collections.abc import Callable, Iterable, Mapping
+from itertools import islice
 from typing import Any, TypeVar
 
 from stepwell.authoring.control import Skip
@@ -11,6 +12,8 @@ from stepwell.model.errors import UsageError
 from stepwell.model.options import Options
 
 R = TypeVar("R")
+
+MAX_ITEMS = 1_000_000
 
 
 class Mapped(list[R]):
@@ -38,7 +41,16 @@ def map_items(items: object) -> Iterable[Any]:
     if isinstance(items, set | frozenset):
         # A set's order differs between processes, and the order of the results would follow.
         return sorted(items, key=repr)
-    return list(items)
+    listed = list(islice(items, MAX_ITEMS + 1))
+    check_size(len(listed))
+    return listed
+
+
+def check_size(items: int) -> None:
+    if items > MAX_ITEMS:
+        raise UsageError(
+            f"a map has at most {MAX_ITEMS:,} items", "Map over chunks, and loop inside the step."
+        )
 
 
 def map_now(

@@ -27,6 +27,8 @@ _MODULES = {
     "why": "why",
     "logs": "logs",
     "get": "get",
+    "verify": "upkeep",
+    "gc": "upkeep",
     "doctor": "doctor",
     "schema": "schema",
     "completion": "completion",

@@ -26,11 +26,17 @@ _MARKS = {
 }
 _VARIABLE = re.compile(r"\$(\$)?\{([A-Za-z_]\w*)(?::-([^}]*))?\}")
 _UNSET = object()
+MAX_BYTES = 256 << 10
+MAX_DEPTH = 50
+MAX_ENTRIES = 100_000
 
 
 def _text_of(path: Path) -> str:
     try:
-        data = path.read_bytes()
+        with open(path, "rb") as file:
+            data = file.read(MAX_BYTES + 1)
+        if len(data) > MAX_BYTES:
+            raise UsageError("it is over 256 KiB", "Keep data out of the config.", str(path))
         encoding = next((e for mark, e in _MARKS.items() if data.startswith(mark)), "utf-8-sig")
         if encoding == "utf-8-sig" and b"\0" in data[:2]:
             encoding = "utf-16-le" if data[0] else "utf-16-be"
@@ -42,9 +48,30 @@ def _text_of(path: Path) -> str:
         raise UsageError("this isn't UTF-8", "Save the file as UTF-8.", f"{path}:{line}") from None
 
 
+def _check_extent(document: object) -> None:
+    pending, entries = [(document, 0)], 0
+    while pending:
+        node, depth = pending.pop()
+        if isinstance(node, dict | list):
+            entries += len(node)
+            if depth > MAX_DEPTH or entries > MAX_ENTRIES:
+                raise RecursionError
+            pending += (
+                (each, depth + 1) for each in (node.values() if isinstance(node, dict) else node)
+            )
+
+
 def _parse(path: Path) -> object:
     try:
-        return YAML(typ="rt").load(_text_of(path))
+        document = YAML(typ="rt").load(_text_of(path))
+        _check_extent(document)
+        return document
+    except RecursionError:
+        raise UsageError(
+            f"it is nested over {MAX_DEPTH} deep, or its aliases give over {MAX_ENTRIES:,} entries",
+            "Simplify it.",
+            str(path),
+        ) from None
     except YAMLError as error:
         mark = getattr(error, "problem_mark", None)
         problem = getattr(error, "problem", None) or str(error).splitlines()[0]

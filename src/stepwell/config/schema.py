@@ -15,8 +15,17 @@ def _quantity(kind: type) -> dict[str, Any]:
     return {"type": ["string", "number"]}
 
 
+def _without_defaults(kind: type[Target]) -> type:
+    """A default may be a quantity, which JSON can't hold."""
+    fields = [
+        (each.encode_name, each.type) if each.required else (each.encode_name, each.type, None)
+        for each in msgspec.structs.fields(kind)
+    ]
+    return msgspec.defstruct(kind.__name__, fields, kw_only=True, forbid_unknown_fields=True)
+
+
 def json_schema(targets: Mapping[str, type[Target]]) -> dict[str, Any]:
-    kinds = [ConfigFile, *targets.values()]
+    kinds = [ConfigFile, *map(_without_defaults, targets.values())]
     (top, *references), parts = msgspec.json.schema_components(kinds, schema_hook=_quantity)
     for part in parts.values():
         for key in part.get("properties", {}).values():

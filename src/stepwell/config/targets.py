@@ -1,6 +1,6 @@
 """The keys that every compute target takes. Each backend adds its own in a subclass."""
 
-from typing import Annotated, Any
+from typing import Annotated, Any, cast
 
 from msgspec import Meta, Struct
 
@@ -55,7 +55,7 @@ class Target(Struct, kw_only=True, forbid_unknown_fields=True):
     gpus: Annotated[int, Meta(ge=0, description="GPUs for each step.")] = 0
     grace: Annotated[
         Seconds, Meta(description="Time for a job's step to save a checkpoint after SIGTERM.")
-    ] = Seconds(20)
+    ] = cast(Seconds, 20.0)
 
     def resources(self) -> dict[str, float]:
         """What `sw.context().resources` shows."""

@@ -3,6 +3,7 @@
 import time
 from collections import deque
 from collections.abc import Callable, Iterable
+from functools import partial
 from queue import Empty, SimpleQueue
 from typing import Any
 
@@ -13,9 +14,9 @@ from stepwell.engine.interrupts import Interrupted, Interrupts
 from stepwell.engine.ledger import Ledger
 from stepwell.engine.session import Session
 from stepwell.model.durations import format_seconds
-from stepwell.model.errors import StepwellError
+from stepwell.model.errors import DamagedError, StepwellError
 from stepwell.model.graph import Graph, Node, references
-from stepwell.model.records import Failure, RunStatus, StepRecord, StoredFile
+from stepwell.model.records import Failure, FailureKind, RunStatus, StepRecord, StoredFile
 from stepwell.reuse import written
 from stepwell.reuse.decision import Decision
 from stepwell.scheduler import messages as m
@@ -25,6 +26,7 @@ from stepwell.store.journals import Journal
 from stepwell.worker.host import Services, Starter
 
 _IDLE_SECONDS = 0.5
+_MOST_MENDINGS = 3
 
 
 class Driver:
@@ -41,7 +43,9 @@ class Driver:
         self._journal = journal
         self._progress = progress
         limits = {name: each.max_parallel for name, each in session.traced.settings.compute.items()}
-        self._scheduler = Scheduler(capacity, limits)
+        self._new_scheduler = partial(Scheduler, capacity, limits)
+        self._scheduler = self._new_scheduler()
+        self._mendings = 0
         self._news: SimpleQueue[n.News | m.Cancel] = SimpleQueue()
         self._commands: deque[m.Command] = deque()
         self._batches = Batches(session, services, start, self._news.put)
@@ -98,6 +102,8 @@ class Driver:
     def _enter(self, nodes: Iterable[Node]) -> list[m.Work]:
         ledgers = [Ledger(self._session, node, node.needs()) for node in nodes]
         for ledger in ledgers:
+            if earlier := self._ledgers.get(ledger.node.id):
+                ledger.earlier = earlier.record
             self._ledgers[ledger.node.id] = ledger
             self._publish(ledger)
         return [self._work(each.node, each.record) for each in ledgers]
@@ -151,7 +157,8 @@ class Driver:
 
     def _break_off(self, ledger: Ledger, error: StepwellError) -> None:
         message = f"{error.where or ledger.node.where}: {error.message}"
-        ledger.break_off(Failure("input", message, hint=error.hint))
+        kind: FailureKind = "damaged" if isinstance(error, DamagedError) else "input"
+        ledger.break_off(Failure(kind, message, hint=error.hint))
         self._tell(m.Broke(ledger.node.id))
 
     def _submit(self, command: m.Submit) -> None:
@@ -194,8 +201,21 @@ class Driver:
         self._publish(ledger)
 
     def _settle(self, command: m.Settle) -> None:
+        met_damage = any(ledger.met_damage for ledger in self._ledgers.values())
+        if met_damage and command.status != "cancelled" and self._mendings < _MOST_MENDINGS:
+            self._mend()
+            return
         self._session.status = command.status
         self._journal.flush()  # exit steps may look at the run
+
+    def _mend(self) -> None:
+        """Go through the graph again. Only what was damaged, and what depends on that, will run."""
+        self._mendings += 1
+        self._progress.notice("A stored object is damaged, so the step that made it runs again.")
+        self._session.start_over()
+        self._commands.clear()
+        self._scheduler = self._new_scheduler()
+        self._tell(m.Added(self._enter(self._session.traced.graph.nodes)))
 
     def _stop(self, command: m.Stop) -> None:
         self._status = command.status
@@ -214,7 +234,11 @@ class Driver:
         ledger = self._ledgers[news.submit.node]
         if ledger.record.status != "running":
             return
-        ledger.add_filed(news.filed, news.submit.attempts)
+        try:
+            ledger.add_filed(news.filed, news.submit.attempts)
+        except DamagedError as error:
+            self._break_off(ledger, error)
+            return
         site = self._session.site(ledger.node)
         for filed in news.filed:
             report = filed.report

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from stepwell.engine.descriptions import describe_item, describe_step
 from stepwell.engine.outcomes import Outcomes
 from stepwell.engine.session import Session
+from stepwell.model.errors import DamagedError
 from stepwell.model.graph import Node
 from stepwell.model.records import FailedItem, Failure, Reason, Result, StepRecord, StepStatus
 from stepwell.reuse.tasks import Task
@@ -30,6 +31,9 @@ class Ledger:
         self._outcomes: Outcomes | None = None
         self._result: Result | None = None
         self._origins: set[str] = set()
+        self.earlier: StepRecord | None = None  # before the run met damage and started over
+        self.met_damage = False
+        self._used: set[str] = set()
         self._heard_reasons = False
         self._key = ""  # of a stored result, for later runs to compare theirs with
 
@@ -44,7 +48,8 @@ class Ledger:
         volume, folder = self._store.volume, self.record.folder
         if earlier := self._store.folders.read_log(folder):
             kept = f"{folder}/{_EARLIER_LOG}"
-            volume.put(kept, (volume.get(kept) or b"") + earlier)
+            if self.earlier is None:
+                volume.put(kept, (volume.get(kept) or b"") + earlier)
             volume.delete(f"{folder}/{LOG}")
 
     def label(self, task: Task) -> str:
@@ -66,6 +71,7 @@ class Ledger:
         for task, result in hits:
             self._add(task, result, reused=True)
             self._origins.add(result.run_id)
+            self._used.add(f"{result.key} {result.run_id}\n")
             self.record.saved_seconds += result.seconds
             log = self._store.values.read_bytes(result.log) if result.log else b""
             if log:
@@ -85,6 +91,7 @@ class Ledger:
             self.record.attempts = max(self.record.attempts, attempts[task.index])
             if each.result:
                 self._add(task, each.result, reused=False)
+                self._used.update(f"{key} {each.result.run_id}\n" for key in each.keys)
             elif report.failure:
                 self._outcomes.failures[task.index] = fit_to_store(report.failure, each.log)
                 self._outcomes.set_metrics(task, report.metrics)
@@ -123,6 +130,8 @@ class Ledger:
         if outcomes:
             record.seconds = time.time() - record.started
             record.metrics = outcomes.metrics
+            if self._used:
+                record.results = self._store.values.of_bytes("".join(sorted(self._used)).encode())
             self._note_failures(outcomes)
             if status in ("ran", "reused") and (value := outcomes.view()):
                 record.value = self._store.values.embeddable(value)
@@ -130,13 +139,20 @@ class Ledger:
                 record.reasons = [Reason("empty", record.id)]
             if not outcomes.reasons and len(self._origins) == 1:
                 record.origin = min(self._origins)
+        failures = [record.failure, *(outcomes.failures.values() if outcomes else ())]
+        self.met_damage = any(failure and failure.kind == "damaged" for failure in failures)
+        if status == "reused" and self.earlier and self.earlier.status == "ran":
+            self.record = self.earlier
 
     def write_folder(self) -> None:
         record, outcomes = self.record, self._outcomes
         task = outcomes.tasks[0] if outcomes and outcomes.tasks else None
         described = describe_step(self._session, record, task, self._result)
         self.log.flush()
-        self._store.folders.write(record.folder, described, record.files)
+        try:
+            self._store.folders.write(record.folder, described, record.files)
+        except DamagedError:
+            self.met_damage = True
         if self._key:
             self._store.results.note_key(self.node.id, self._key)
 

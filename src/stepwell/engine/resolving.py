@@ -6,7 +6,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from stepwell.authoring.mapping import map_items
+from stepwell.authoring.mapping import check_size, map_items
 from stepwell.engine import stored_data
 from stepwell.fingerprint.values.plain import plain_json
 from stepwell.model.errors import StepwellError, UsageError
@@ -70,6 +70,7 @@ class Resolver:
     def items(self, value: Value) -> list[Value]:
         """What a map runs over."""
         if value.codec in (LIST, TUPLE):
+            check_size(len(value.parts))
             return value.parts
         return [self.packer.pack(item) for item in map_items(self.load(value))]
 

@@ -49,6 +49,14 @@ class Session:
             if node.is_step:
                 self.kit.book.of_function(traced.program.function(node.callee))
 
+    def start_over(self) -> None:
+        """Like `resume`, it keeps what this run has finished."""
+        self.resumed = True
+        self.wiring = Wiring(self.traced.graph)
+        self.outcomes.clear()
+        self.usable.clear()
+        self.store.objects.forget()
+
     def target(self, node: Node) -> str:
         return target_of(node.options, self.traced.settings, node.where)
 

@@ -13,7 +13,16 @@ StepStatus = Literal[
 ]
 
 FailureKind = Literal[
-    "error", "timeout", "crash", "memory", "input", "storage", "image", "unschedulable", "preempted"
+    "error",
+    "timeout",
+    "crash",
+    "memory",
+    "input",
+    "storage",
+    "damaged",
+    "image",
+    "unschedulable",
+    "preempted",
 ]
 
 # Name, value and position in its series. NaN and the infinities are kept as text.
@@ -104,6 +113,7 @@ class StepRecord(Struct, omit_defaults=True):
     failed_items: list[FailedItem] = []
     value: Value | None = None
     files: list[StoredFile] = []
+    results: Value | None = None  # a line for each stored result: its key, and the run that made it
     origin: str = ""  # the run that a reused result came from
     started: float = 0
     seconds: float = 0

@@ -91,5 +91,21 @@ class BucketVolume:
             names.update(subfolder[len(folder) : -1] for subfolder in page.folders)
         return sorted(names - {""})
 
+    def walk(self, prefix: str) -> dict[str, int]:
+        pages = bucket_listing.pages(self._objects, f"{self._prefix}{prefix}/", deep=True)
+        return {file.key[len(self._prefix) :]: file.size for page in pages for file in page.files}
+
+    def move(self, source_key: str, target_key: str) -> None:
+        try:
+            self.copy(source_key, target_key)
+        except StorageError:
+            if self.sizes([source_key]) != [None]:
+                raise
+        else:
+            self.delete(source_key)
+
+    def remove_tree(self, prefix: str) -> None:
+        concurrently(self.delete, list(self.walk(prefix)))
+
     def delete(self, key: str) -> None:
         self._objects.delete(self._prefix + key)

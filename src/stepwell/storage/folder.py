@@ -125,6 +125,29 @@ class FolderVolume:
             raise _fault("list", self.url(prefix), error) from error
         return sorted(name for name in names if not name.endswith(PARTIAL_SUFFIX))
 
+    def walk(self, prefix: str) -> dict[str, int]:
+        def refuse(error: OSError) -> None:
+            if not isinstance(error, _NOT_THERE):
+                raise _fault("list", str(error.filename), error) from error
+
+        found = os.walk(self.url(prefix), onerror=refuse)
+        keys = [f"{top}/{name}"[len(self._root) + 1 :] for top, _, names in found for name in names]
+        return {key: size for key in keys if (size := self._size(key)) is not None}
+
+    def move(self, source_key: str, target_key: str) -> None:
+        target = self.local_path(target_key)
+        try:
+            target.parent.mkdir(parents=True, exist_ok=True)
+            with suppress(FileNotFoundError):
+                os.replace(self.url(source_key), target)
+        except OSError as error:
+            raise _fault("move", self.url(source_key), error) from error
+
+    def remove_tree(self, prefix: str) -> None:
+        for key in self.walk(prefix):
+            self.delete(key)
+        shutil.rmtree(self.url(prefix), ignore_errors=True)
+
     def delete(self, key: str) -> None:
         try:
             self.local_path(key).unlink(missing_ok=True)

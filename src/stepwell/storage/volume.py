@@ -43,4 +43,13 @@ class Volume(Protocol):
     def children(self, prefix: str) -> list[str]:
         """Sorted names of the files and folders directly under a folder key."""
 
+    def walk(self, prefix: str) -> dict[str, int]:
+        """The size of every key under a folder key, at any depth."""
+
+    def move(self, source_key: str, target_key: str) -> None:
+        """Nothing happens if there is no such key."""
+
     def delete(self, key: str) -> None: ...
+
+    def remove_tree(self, prefix: str) -> None:
+        """Delete every key under a folder key."""

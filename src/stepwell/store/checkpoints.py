@@ -15,17 +15,6 @@ _INDEX = "index.json"
 _Index = dict[str, str]  # digests by relative path
 
 
-def remove_tree(volume: Volume, key: str) -> None:
-    if path := volume.local_path(key):
-        shutil.rmtree(path, ignore_errors=True)
-        return
-    for child in volume.children(key):
-        if volume.children(f"{key}/{child}"):
-            remove_tree(volume, f"{key}/{child}")
-        else:
-            volume.delete(f"{key}/{child}")
-
-
 class Checkpoints:
     """A checkpoint's name is `run/step/task`."""
 
@@ -89,11 +78,11 @@ class Checkpoints:
     def discard(self, name: str) -> None:
         shutil.rmtree(self.folder(name), ignore_errors=True)
         if self._indexes.pop(name, None) is not None:
-            remove_tree(self._volume, f"{self._prefix}/{name}")
+            self._volume.remove_tree(f"{self._prefix}/{name}")
 
     def discard_run(self, run_id: str) -> None:
         shutil.rmtree(self.folder(run_id), ignore_errors=True)
-        remove_tree(self._volume, f"{self._prefix}/{run_id}")
+        self._volume.remove_tree(f"{self._prefix}/{run_id}")
 
     def _stage(
         self, path: Path, stamp: tuple[int, ...], stored: _Index, staged: dict[str, Path], top: Path

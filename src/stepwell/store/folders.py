@@ -103,7 +103,7 @@ class StepFolders:
         log: bytes | None = None,
     ) -> None:
         def copy(file: StoredFile) -> None:
-            self._volume.copy(self._objects.key(file.digest), f"{folder}/{place_of(file.path)}")
+            self._objects.publish(file.digest, f"{folder}/{place_of(file.path)}")
 
         self._objects.each(copy, [file for file in outputs if file.digest])
         if log is not None:

@@ -5,12 +5,12 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 
-from stepwell.model import serial
 from stepwell.model.errors import DamagedError, StorageError, UsageError
 from stepwell.model.records import RunRecord, StepRecord
 from stepwell.storage.folder import append_to
 from stepwell.storage.volume import Volume
 from stepwell.store.liveness import HEARTBEAT_SECONDS, is_alive
+from stepwell.store.sealing import seal, unseal
 
 _FLUSH_SECONDS = 1
 _PAGE = 50
@@ -19,6 +19,12 @@ _CANCEL = "cancel"
 
 def _run_id(name: str) -> str:
     return name.partition("-")[2]
+
+
+def read_segment(data: bytes) -> tuple[list[StepRecord], bool]:
+    """Its good lines, and whether any is damaged. A torn end is what a killed driver leaves."""
+    lines = [unseal(line + b"\n", StepRecord) for line in data.split(b"\n")[:-1]]
+    return [step for step in lines if step], None in lines
 
 
 class Journal:
@@ -43,7 +49,7 @@ class Journal:
         self._keeper.start()
 
     def append(self, step: StepRecord) -> None:
-        line = serial.dumps(step) + b"\n"
+        line = seal(step)
         if path := self._volume.local_path(self._segment_key()):
             append_to(path, line)
         else:
@@ -68,7 +74,7 @@ class Journal:
 
     def _write_run(self) -> None:
         self.run.heartbeat = time.time()
-        self._volume.put(f"{self._folder}/run.json", serial.dumps(self.run))
+        self._volume.put(f"{self._folder}/run.json", seal(self.run))
 
     def _keep_alive(self) -> None:
         while not self._closed.wait(_FLUSH_SECONDS):
@@ -99,8 +105,9 @@ class Journals:
         for start in range(0, len(names), _PAGE):
             keys = [f"{self._prefix}/{name}/run.json" for name in names[start : start + _PAGE]]
             for data in self._volume.get_many(keys):
-                if run := serial.loads_or_none(data, RunRecord):
-                    yield self._with_true_status(run)
+                if run := unseal(data, RunRecord):
+                    with suppress(DamagedError):  # `gc` has just dropped it
+                        yield self.with_true_status(run)
 
     def find(self, wanted: str) -> RunRecord:
         """A run by its id, a unique prefix of that, or `latest`."""
@@ -121,10 +128,10 @@ class Journals:
                 f"'{wanted}' starts {len(names)} runs: {', '.join(map(_run_id, names[-8:]))}",
                 "Give more of the id.",
             )
-        return self._with_true_status(self._read(f"{self._prefix}/{names[0]}"))
+        return self.with_true_status(self._read(f"{self._prefix}/{names[0]}"))
 
     def reread(self, run: RunRecord) -> RunRecord:
-        return self._with_true_status(self._read(self._folder(run)))
+        return self.with_true_status(self._read(self._folder(run)))
 
     def steps(self, run: RunRecord) -> list[StepRecord]:
         """Each step as it last was, in the graph's order. A torn line is passed over."""
@@ -132,9 +139,7 @@ class Journals:
         keys = [f"{folder}/{n}" for n in self._volume.children(folder) if n.endswith(".jsonl")]
         steps: dict[str, StepRecord] = {}
         for segment in self._volume.get_many(keys):
-            for line in (segment or b"").split(b"\n"):
-                if line and (step := serial.loads_or_none(line, StepRecord)):
-                    steps[step.id] = step
+            steps.update((step.id, step) for step in read_segment(segment or b"")[0])
         if run.status != "running":
             for step in steps.values():
                 if step.status in ("waiting", "running"):
@@ -142,14 +147,14 @@ class Journals:
         return list(steps.values())
 
     def _read(self, folder: str) -> RunRecord:
-        if run := serial.loads_or_none(self._volume.get(f"{folder}/run.json"), RunRecord):
+        if run := unseal(self._volume.get(f"{folder}/run.json"), RunRecord):
             return run
         raise DamagedError(
             f"{self._volume.url(folder)}/run.json is missing or damaged",
             "Other runs and all stored results are unaffected.",
         )
 
-    def _with_true_status(self, run: RunRecord) -> RunRecord:
+    def with_true_status(self, run: RunRecord) -> RunRecord:
         if run.status == "running" and not is_alive(run):
             # It may have ended in the moment since it was read.
             run = self._read(self._folder(run))

@@ -7,9 +7,10 @@ from pathlib import Path
 from typing import TypeVar
 
 from stepwell.fingerprint.files import FileDigests, digest_bytes, digest_file
-from stepwell.model.errors import DamagedError
+from stepwell.model.errors import DamagedError, StorageError
 from stepwell.storage.concurrency import concurrently
 from stepwell.storage.volume import Volume
+from stepwell.store.trash import Trash
 
 _T = TypeVar("_T")
 
@@ -22,7 +23,11 @@ def object_path(digest: str) -> str:
 
 
 class Objects:
-    def __init__(self, volume: Volume, prefix: str, digests: FileDigests, cache: Path) -> None:
+    def __init__(
+        self, volume: Volume, prefix: str, digests: FileDigests, cache: Path, trash: Trash | None
+    ) -> None:
+        """Only a store that a run writes to has a `trash`, and mends what it finds wrong."""
+        self._trash = trash
         self._volume = volume
         self._prefix = prefix
         self._digests = digests
@@ -64,6 +69,8 @@ class Objects:
 
     def get(self, digest: str) -> bytes:
         data = self._volume.get(self.key(digest))
+        if data is None and self.take_back(digest):
+            data = self._volume.get(self.key(digest))
         if data is None or digest_bytes(data) != digest:
             raise self._damage(digest, "missing" if data is None else "altered")
         return data
@@ -74,7 +81,9 @@ class Objects:
         with self._locks.setdefault(digest, threading.Lock()):
             if digest not in self._checked:
                 if not self._is_local:
-                    self._volume.download(self.key(digest), self._cache_path(digest))
+                    self._download(digest, self._cache_path(digest))
+                elif not path.exists():
+                    self.take_back(digest)
                 self._check(digest, path)
                 self._checked.add(digest)
         return path
@@ -85,12 +94,21 @@ class Objects:
 
     def copy_to(self, digest: str, target: Path) -> None:
         """A checked copy that the caller may change."""
-        self._volume.download(self.key(digest), target)
+        self._download(digest, target)
         try:
             self._check(digest, self.folder / object_path(digest) if self._is_local else target)
         except DamagedError:
             target.unlink(missing_ok=True)
             raise
+
+    def publish(self, digest: str, key: str) -> None:
+        """Copy an object to another key of the store."""
+        try:
+            self._volume.copy(self.key(digest), key)
+        except StorageError:
+            if self._volume.sizes([self.key(digest)]) == [None] and not self.take_back(digest):
+                raise self._damage(digest, "missing") from None
+            self._volume.copy(self.key(digest), key)
 
     def each(self, action: Callable[[_T], object], things: Sequence[_T]) -> None:
         """Do something for each, at once where that means waiting for a server."""
@@ -112,6 +130,19 @@ class Objects:
         self._stored -= faults.keys()
         return faults
 
+    def take_back(self, digest: str) -> bool:
+        """From the trash, where a `gc` may have put it since this run found it."""
+        return self._trash is not None and self._trash.take_back(self.key(digest))
+
+    def forget(self) -> None:
+        """Trust nothing that was seen so far."""
+        self._stored.clear()
+        self._checked.clear()
+
+    def _download(self, digest: str, target: Path) -> None:
+        if not self._volume.download(self.key(digest), target) and self.take_back(digest):
+            self._volume.download(self.key(digest), target)
+
     def _is_visibly_altered(self, digest: str, size: int) -> bool:
         if not self._is_local or size > _SMALL_BYTES:
             return False
@@ -131,12 +162,13 @@ class Objects:
         except OSError:
             raise self._damage(digest, "missing") from None
         if actual != digest:
-            # Its size may be right, and then a quick look would go on trusting it.
-            self._volume.delete(self.key(digest))
-            self._stored.discard(digest)
             raise self._damage(digest, "altered")
 
     def _damage(self, digest: str, fault: str) -> DamagedError:
+        self._stored.discard(digest)
+        if fault == "altered" and self._trash:
+            # Its size may be right, and then a quick look would go on trusting it.
+            self._volume.delete(self.key(digest))
         return DamagedError(
             f"the stored object {self.url(digest)} is {fault}",
             "Run the pipeline again: the step that made it will run.",

@@ -7,10 +7,10 @@ earlier data costs one lookup for each shape, however many variants there are.
 
 from collections.abc import Callable, Iterator, Sequence
 
-from stepwell.fingerprint.files import digest_bytes
 from stepwell.model import serial
 from stepwell.model.records import Result
 from stepwell.storage.volume import Volume
+from stepwell.store.sealing import seal, unseal
 from stepwell.store.trees import digest_of
 
 _HISTORY_LENGTH = 16
@@ -21,18 +21,10 @@ class Damaged:
     """Stands for a record that is there but can't be trusted."""
 
 
-def _seal(result: Result) -> bytes:
-    data = serial.dumps(result)
-    return b"%s\n%s\n" % (data, digest_bytes(data).encode())
-
-
 def _unseal(data: bytes | None, key: str) -> Result | Damaged | None:
     if data is None:
         return None
-    record, _, checksum = data.partition(b"\n")
-    if checksum.strip() != digest_bytes(record).encode():
-        return Damaged()
-    result = serial.loads_or_none(record, Result)
+    result = unseal(data, Result)
     return result if result and result.key == key else Damaged()
 
 
@@ -44,6 +36,9 @@ class Results:
     def newest(self, keys: Sequence[str]) -> list[Result | Damaged | None]:
         found = self._volume.get_many([self._name("results", key) for key in keys])
         return [_unseal(data, key) for data, key in zip(found, keys, strict=True)]
+
+    def name_of(self, key: str) -> str:
+        return self._name("results", key)
 
     def variants(self, key: str, state: Callable[[str, str], str]) -> Iterator[Result]:
         """Earlier results of a key whose reads give the same states today."""
@@ -66,7 +61,7 @@ class Results:
             for entry in self._as_variant(old)
         ]
         self._volume.put_many(kept)
-        self._volume.put_many([(self._name("results", r.key), _seal(r)) for r in results])
+        self._volume.put_many([(self._name("results", r.key), seal(r)) for r in results])
 
     def history(self, step_id: str) -> list[str]:
         """The keys that a step had lately, newest first. It serves explanations only."""
@@ -85,7 +80,7 @@ class Results:
         states = [read.state for read in result.reads]
         return [
             (f"{folder}/shapes/{digest_of(shape)}", serial.dumps(shape)),
-            (f"{folder}/{digest_of(shape, states)}", _seal(result)),
+            (f"{folder}/{digest_of(shape, states)}", seal(result)),
         ]
 
     def _name(self, area: str, digest: str) -> str:

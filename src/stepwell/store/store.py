@@ -22,6 +22,7 @@ from stepwell.store.local_files import LocalFiles
 from stepwell.store.objects import Objects
 from stepwell.store.remote_files import RemoteFiles, is_remote
 from stepwell.store.results import Results
+from stepwell.store.trash import Trash
 from stepwell.store.values import Values
 
 FORMAT = 1
@@ -78,8 +79,13 @@ class Store:
             self.local = _machine_folder()
         self._scratch = self.local / "scratch" / os.urandom(6).hex()
         self.digests = FileDigests(self.local / f"digests-{os.uname().nodename}.sqlite")
+        self.trash = Trash(self.volume, INTERNAL)
         self.objects = Objects(
-            self.volume, f"{INTERNAL}/objects", self.digests, self._scratch / "objects"
+            self.volume,
+            f"{INTERNAL}/objects",
+            self.digests,
+            self._scratch / "objects",
+            self.trash if create else None,
         )
         self.values = Values(self.objects)
         self.results = Results(self.volume, INTERNAL)

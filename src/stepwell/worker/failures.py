@@ -5,7 +5,7 @@ import traceback
 
 from stepwell.authoring.callsite import is_ours
 from stepwell.model.durations import format_seconds
-from stepwell.model.errors import StepwellError, StorageError
+from stepwell.model.errors import DamagedError, StepwellError, StorageError
 from stepwell.model.records import Failure
 
 _MEMORY_HINT = "Give it more memory, work on less at once, or run fewer steps together with -j."
@@ -26,6 +26,7 @@ def from_error(error: BaseException) -> Failure:
     if isinstance(error, StepwellError):
         where = f"{error.where}: " if error.where else ""
         kind = "storage" if isinstance(error, StorageError) else "error"
+        kind = "damaged" if isinstance(error, DamagedError) else kind
         message = error.message or type(error).__name__
         return Failure(kind, where + message, hint=error.hint)  # type: ignore[arg-type]
     # Only the lines that quote a syntax error's source are indented.

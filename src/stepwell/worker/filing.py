@@ -36,6 +36,11 @@ from stepwell.worker.supply import Supply
 
 _MOST_NOTES = 3
 _LOG_TAIL_LINES = 15
+_NOTICEABLE = 0.1
+_WATCHING_NOTE = (
+    "Watching its reads took over 10% of its time. Pass a folder of many files as one sw.Dir, "
+    'or set observe="python", which costs less and sees less.'
+)
 _OUTPUT_PATH_NOTE = (
     "Its result holds a path in output_dir, which exists on this machine only. "
     "Return sw.File(path) or sw.Dir(path) to pass on the data itself."
@@ -49,6 +54,7 @@ class Filed:
     log: bytes
     result: Result | None = None
     notes: list[str] = field(default_factory=list)
+    keys: list[str] = field(default_factory=list)  # under which the result is stored
     names_output_dir: bool = False
     # From a job, which makes the decision again where it runs.
     reasons: list[Reason] | None = None
@@ -75,7 +81,9 @@ class Filer:
                 if each.report.graph:
                     self._adopt_graph(each.report.graph, each.task, folder)
                 elif each.report.outcome != "failed" and each.task.call.node.is_step:
-                    reusable.extend(self._make_result(each, folder, supply, unchanged))
+                    results = self._make_result(each, folder, supply, unchanged)
+                    each.keys = [result.key for result in results]
+                    reusable.extend(results)
             except (StepwellError, OSError) as error:
                 _fail(each, error)
 
@@ -137,11 +145,15 @@ class Filer:
             # The path is of use only for as long as the folder stays.
             filed.names_output_dir = True
             reads.add(self._present.read("path", report.output_dir, task))
+            kept = (f"{report.output_dir}/{file.path}" for file in result.outputs)
+            reads.update(self._present.read("file", path, task) for path in kept)
         result.reads = sorted(reads)
         result.uncheckable = sorted(self._uncheckable(task, report, footprint, observation))
         changed = [*footprint.changed, *self._changed_inputs(task, report, unchanged)]
         unhashable = {n: v.unhashable for n, v in task.keyed().items() if v.unhashable}
         filed.notes = _notes(task, result, changed, unhashable)
+        if report.seconds >= 1 and observation.watched_seconds > _NOTICEABLE * report.seconds:
+            filed.notes.append(_WATCHING_NOTE)
         if filed.names_output_dir:
             filed.notes.append(_OUTPUT_PATH_NOTE)
         if changed or unhashable or report.debugged:
@@ -188,7 +200,9 @@ class Filer:
     def _mentions(self, filed: Filed, text: str) -> bool:
         value = filed.result.value if filed.result else None
         return value is not None and any(
-            trees.spells_root(part.blob or part.text.encode(), text) for part in value.walk()
+            trees.spells_root(part.blob or part.text.encode(), text)
+            or any(text in each for each in part.texts)
+            for part in value.walk()
         )
 
     def _uncheckable(

@@ -7,6 +7,8 @@ from collections.abc import Callable
 
 from stepwell.authoring.callsite import is_ours
 
+MAX_LOG_BYTES = 32 << 20
+_KEPT_END = 1 << 20
 _LONGEST_LINE = 1 << 16
 # As `faulthandler` writes a frame. A traceback has a comma after the line's number.
 _CRASH_FRAME = re.compile(rb'  File "(.*)", line \d+ in (\S+)\n')
@@ -21,6 +23,8 @@ class Output:
         self._position = 0
         self._partial = b""
         self._current = bytearray()
+        self._cut = 0
+        self._end = bytearray()
         self._beneath_the_step = False
         self.finished: deque[bytes] = deque()
 
@@ -28,6 +32,7 @@ class Output:
         *ended, rest = (self._partial + data).split(self._marker)
         for text in ended:
             self._emit(text)
+            self._close_cut()
             self.finished.append(bytes(self._current))
             self._current.clear()
             self._position += 1
@@ -41,15 +46,31 @@ class Output:
     def rest(self) -> bytes:
         """What came after the last marker."""
         self._emit(self._partial)
+        self._close_cut()
         rest = bytes(self._current)
         self._partial, self._current = b"", bytearray()
         return rest
+
+    def _close_cut(self) -> None:
+        """Of too long a log, the start and the end are kept."""
+        if self._cut:
+            dropped = self._cut - len(self._end)
+            mark = (
+                f"\n[Stepwell cut {dropped:,} bytes of output here]\n".encode() if dropped else b""
+            )
+            self._current += mark + self._end
+            self._on_lines(self._position, mark + bytes(self._end))
+            self._cut, self._end = 0, bytearray()
 
     def _emit(self, text: bytes) -> None:
         if self._beneath_the_step or _CRASH_FRAME.search(text):
             lines = text.splitlines(keepends=True)
             text = b"".join([line for line in lines if self._is_the_users(line)])
-        if text:
+        if len(self._current) + len(text) > MAX_LOG_BYTES - _KEPT_END or self._cut:
+            self._cut += len(text)
+            self._end += text
+            del self._end[:-_KEPT_END]
+        elif text:
             self._current += text
             self._on_lines(self._position, text)
 

@@ -21,7 +21,7 @@ from stepwell.fingerprint.code.reader import CodePrint, CodeReader
 from stepwell.fingerprint.code.sources import loaded_sources
 from stepwell.fingerprint.files import FileDigests
 from stepwell.fingerprint.project import Project
-from stepwell.model.errors import StepwellError
+from stepwell.model.errors import DamagedError, StepwellError
 from stepwell.model.urls import is_url
 from stepwell.model.values import HELD, JSON, Value
 from stepwell.observe.footprint import Surroundings
@@ -211,7 +211,10 @@ class _TaskProcess:
         return self._scope.handed_on(part) if isinstance(part, Data) else None
 
     def _locate(self, digest: str) -> Path:
-        return Path(self._batch.objects, object_path(digest))
+        path = Path(self._batch.objects, object_path(digest))
+        if not os.access(path, os.F_OK):
+            raise DamagedError(f"the stored object {path} has just been removed")
+        return path
 
     def _mentioned(self, arguments: dict[str, Value]) -> list[str]:
         """Texts that the fallback observer takes for paths that native code may read."""

@@ -218,7 +218,14 @@ class Follower:
         stored = done.result.log if done.result else done.log
         log = self._session.store.values.read_bytes(stored) if stored else b""
         return Filed(
-            task, report, log, done.result, done.notes, reasons=done.reasons, reused=done.reused
+            task,
+            report,
+            log,
+            done.result,
+            done.notes,
+            done.keys,
+            reasons=done.reasons,
+            reused=done.reused,
         )
 
     def _report(self, job: _Job, filed: list[Filed]) -> None:

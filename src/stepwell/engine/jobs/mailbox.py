@@ -12,7 +12,6 @@ from stepwell.model.records import Failure, MetricPoint, Reason, Result, StoredF
 from stepwell.model.values import Value
 from stepwell.reuse.vantage import Whereabouts
 from stepwell.storage.volume import Volume
-from stepwell.store.checkpoints import remove_tree
 from stepwell.store.store import INTERNAL
 
 _JOBS = f"{INTERNAL}/jobs"
@@ -70,6 +69,7 @@ class Done(Struct, omit_defaults=True):
     metrics: list[MetricPoint] = []
     reasons: list[Reason] = []
     notes: list[str] = []
+    keys: list[str] = []
     log: Value | None = None  # of a task that failed
 
 
@@ -118,7 +118,7 @@ class Mailbox:
         return f"{self._folder}/news-{job}-{number}"
 
     def remove(self) -> None:
-        remove_tree(self._volume, self._folder)
+        self._volume.remove_tree(self._folder)
 
 
 def tickets(volume: Volume, run_id: str) -> list[Ticket]:

@@ -1,0 +1,94 @@
+"""Checking a store, and making room in it."""
+
+import time
+from dataclasses import asdict
+
+import click
+
+from stepwell.cli import options
+from stepwell.cli.main import EXIT_FAILED
+from stepwell.cli.output import say, say_json, say_table
+from stepwell.model.durations import to_seconds
+from stepwell.model.errors import UsageError
+from stepwell.model.names import count_of
+from stepwell.model.sizes import format_bytes, to_bytes
+from stepwell.store.collection import Collector
+from stepwell.store.retention import Policy
+from stepwell.store.verification import verify as find_damage
+
+
+@click.command()
+@options.store_options
+@options.json_option
+def verify(profile: str | None, store: str | None, as_json: bool) -> int:
+    """Read the whole store, and list what is missing or altered. Nothing is changed.
+
+    \b
+    Example:
+      stepwell verify --store s3://team/stepwell
+    """
+    with options.opened_store(profile, store) as opened:
+        verdict = find_damage(opened)
+    if as_json:
+        damage = [each._asdict() for each in verdict.damage]
+        say_json(verdict._asdict() | {"ok": not damage, "damage": damage})
+    else:
+        say_table(verdict.damage)
+        counts = zip(verdict[:3], ("object", "result", "run"), strict=True)
+        outcome = f"{len(verdict.damage):,} damaged" if verdict.damage else "no damage"
+        say(f"Checked {', '.join(count_of(*each) for each in counts)}: {outcome}.")
+        if verdict.damage:
+            say("A run that needs one of these makes it again. `gc --older-than` drops old runs.")
+    return EXIT_FAILED if verdict.damage else 0
+
+
+def _policy(older_than: str | None, max_size: str | None, keep_label: tuple[str, ...]) -> Policy:
+    try:
+        size = None if max_size is None else to_bytes(max_size)
+    except ValueError:
+        raise UsageError(f"--max-size {max_size} isn't a size", "Write it like 50GB.") from None
+    cutoff = None if older_than is None else time.time() - to_seconds(older_than, "--older-than")
+    labels = (each.partition("=") for each in keep_label)
+    return Policy(cutoff, size, [(key, value if equals else None) for key, equals, value in labels])
+
+
+@click.command()
+@click.option("--older-than", metavar="AGE", help="Drop runs that ended longer ago, as 30d.")
+@click.option(
+    "--max-size", metavar="SIZE", help="Drop the oldest runs until the rest fit, as 50GB."
+)
+@click.option("--keep-label", multiple=True, metavar="KEY[=VALUE]", help="Never drop such runs.")
+@click.option("--dry-run", is_flag=True, help="Show what would go, and remove nothing.")
+@options.store_options
+@options.json_option
+def gc(
+    older_than: str | None,
+    max_size: str | None,
+    keep_label: tuple[str, ...],
+    dry_run: bool,
+    profile: str | None,
+    store: str | None,
+    as_json: bool,
+) -> None:
+    """Remove what nothing refers to, and on request old runs with the results that only they used.
+
+    It is safe while runs are going on.
+
+    \b
+    Example:
+      stepwell gc --older-than 30d --keep-label release --dry-run
+    """
+    policy = _policy(older_than, max_size, keep_label)
+    with options.opened_store(profile, store) as opened:
+        report = Collector(opened).collect(policy, dry=dry_run)
+    if as_json:
+        say_json(asdict(report) | {"dry_run": dry_run})
+        return
+    verb = "Would remove" if dry_run else "Removed"
+    say(*(f"{verb} run {run}" for run in report.runs))
+    counts = (len(report.runs), "run"), (report.results, "result"), (report.objects, "object")
+    listed = ", ".join(count_of(*each) for each in (*counts, (report.leftovers, "leftover")))
+    say(f"{verb} {listed}: {format_bytes(report.bytes)}.")
+    if report.waits_for:
+        going = ", ".join(report.waits_for)
+        say(f"Some space is freed only by a `gc` after these runs have ended: {going}")

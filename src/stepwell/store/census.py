@@ -1,0 +1,119 @@
+"""Everything in a store, and what refers to what. For `gc` and `verify`."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field
+
+from stepwell.model.errors import DamagedError
+from stepwell.model.records import Result, RunRecord, StepRecord
+from stepwell.model.values import MANIFEST, Value
+from stepwell.storage.folder import PARTIAL_SUFFIX
+from stepwell.store.journals import read_segment
+from stepwell.store.sealing import unseal
+from stepwell.store.store import INTERNAL, Store
+from stepwell.store.values import objects_of
+
+_PAGE = 500
+
+
+@dataclass
+class RunEntry:
+    folder: str
+    record: RunRecord | None = None
+    step_folders: set[str] = field(default_factory=set)
+    objects: set[str] = field(default_factory=set)
+    descriptions: set[str] = field(default_factory=set)  # of code, for `why`'s diffs
+    results: set[tuple[str, str]] = field(default_factory=set)  # by key, and the run that made each
+    damaged: list[str] = field(default_factory=list)
+
+
+@dataclass
+class ResultEntry:
+    name: str
+    size: int
+    key: str = ""  # empty if the record is damaged
+    run_id: str = ""
+    finished: float = 0
+    objects: frozenset[str] = frozenset()
+
+    @property
+    def is_variant(self) -> bool:
+        return "/variants/" in self.name
+
+
+def _objects_of_result(result: Result) -> frozenset[str]:
+    kept = [file for file in result.written if not file.path.startswith(("/", "../"))]
+    files = {file.digest for file in (*result.outputs, *kept) if file.digest}
+    values = (objects_of(value) for value in (result.value, result.log) if value)
+    return frozenset({result.code, *files, *(digest for each in values for digest in each)})
+
+
+class Census:
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self._volume = store.volume
+        self.leftovers: dict[str, int] = {}
+
+    def area(self, name: str) -> dict[str, int]:
+        """The sizes of the keys in one of the store's folders, but for half-written ones."""
+        found = self._volume.walk(f"{INTERNAL}/{name}")
+        partial = {key: size for key, size in found.items() if key.endswith(PARTIAL_SUFFIX)}
+        self.leftovers |= partial
+        return {key: size for key, size in found.items() if key not in partial}
+
+    def results(self, keys: dict[str, int] | None = None) -> list[ResultEntry]:
+        if keys is None:
+            keys = self.area("results") | self.area("variants")
+        entries = []
+        for name, data in self._contents([key for key in keys if "/shapes/" not in key]):
+            entry = ResultEntry(name, len(data))
+            if (result := unseal(data, Result)) and f"/{result.key}" in name:
+                entry.key, entry.run_id, entry.finished = result.key, result.run_id, result.finished
+                entry.objects = _objects_of_result(result)
+            entries.append(entry)
+        return entries
+
+    def runs(self) -> list[RunEntry]:
+        """Oldest first."""
+        runs: dict[str, RunEntry] = {}
+        for name, data in self._contents(sorted(self.area("journals"))):
+            folder, _, leaf = name.rpartition("/")
+            run = runs.setdefault(folder, RunEntry(folder))
+            if leaf == "run.json":
+                run.record = unseal(data, RunRecord)
+                self._add_value(run, run.record.result if run.record else None)
+            elif leaf.endswith(".jsonl"):
+                steps, is_damaged = read_segment(data)
+                run.damaged += [name] if is_damaged else []
+                for step in steps:
+                    self._add_step(run, step)
+        for run in runs.values():
+            if run.record is None:
+                run.damaged.append(f"{run.folder}/run.json")
+            else:
+                with suppress(DamagedError):  # another `gc` has just dropped it
+                    run.record = self._store.journals.with_true_status(run.record)
+        return list(runs.values())
+
+    def _add_step(self, run: RunEntry, step: StepRecord) -> None:
+        run.step_folders.add(step.folder)
+        run.objects.update(file.digest for file in step.files if file.digest)
+        run.descriptions.update(d for each in step.reasons for d in (each.before, each.after) if d)
+        self._add_value(run, step.value)
+        self._add_value(run, step.results)
+        with suppress(DamagedError):
+            listed = self._store.values.read_bytes(step.results) if step.results else b""
+            run.results.update((line[:64], line[65:]) for line in listed.decode().splitlines())
+
+    def _add_value(self, run: RunEntry, value: Value | None) -> None:
+        if value:
+            run.objects.update(objects_of(value))
+            if value.codec == MANIFEST:
+                with suppress(DamagedError):
+                    run.objects.update(objects_of(self._store.values.expanded(value)))
+
+    def _contents(self, keys: list[str]) -> Iterator[tuple[str, bytes]]:
+        for start in range(0, len(keys), _PAGE):
+            page = keys[start : start + _PAGE]
+            found = zip(page, self._volume.get_many(page), strict=True)
+            yield from ((key, data) for key, data in found if data is not None)

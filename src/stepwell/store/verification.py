@@ -1,0 +1,69 @@
+"""Finding all damage in a store. Nothing is changed."""
+
+import os
+from typing import NamedTuple
+
+from stepwell.fingerprint.files import digest_file
+from stepwell.store.census import Census
+from stepwell.store.store import Store
+
+
+class Damage(NamedTuple):
+    kind: str  # object, result or journal
+    fault: str  # missing or altered
+    url: str
+
+
+class Verdict(NamedTuple):
+    objects: int
+    results: int
+    runs: int
+    damage: list[Damage]
+
+
+def _is_intact(store: Store, key: str) -> bool:
+    """An object that has gone since it was listed is left to the search for missing ones."""
+    path = store.volume.local_path(key)
+    copy = store.scratch / os.urandom(8).hex()
+    try:
+        if path is None and not store.volume.download(key, copy):
+            return True
+        return digest_file(path or copy) == key.rpartition("/")[2]
+    except OSError as error:
+        return isinstance(error, FileNotFoundError)
+    finally:
+        copy.unlink(missing_ok=True)
+
+
+def _missing(store: Store, census: Census, keys: set[str]) -> list[str]:
+    """Looked for again, also in the trash, since runs and `gc` may be at work."""
+    if not keys:
+        return []
+    thrown = census.area("trash")
+    heaps = store.trash.heaps()
+    wanted = sorted(k for k in keys if not any(store.trash.key_in(h, k) in thrown for h in heaps))
+    return [
+        key for key, size in zip(wanted, store.volume.sizes(wanted), strict=True) if size is None
+    ]
+
+
+def verify(store: Store) -> Verdict:
+    # What refers is read before what it refers to, the reverse of the order of writing.
+    census = Census(store)
+    runs, results, objects = census.runs(), census.results(), census.area("objects")
+    altered: list[str] = []
+    store.objects.each(lambda key: _is_intact(store, key) or altered.append(key), list(objects))  # type: ignore[func-returns-value]
+    needed = {d for run in runs for d in run.objects} | {
+        d for each in results for d in each.objects
+    }
+    absent = {store.objects.key(digest) for digest in needed} - objects.keys()
+    used = {store.results.name_of(key) for run in runs for key, _ in run.results}
+    found = [
+        ("object", "altered", sorted(altered)),
+        ("object", "missing", _missing(store, census, absent)),
+        ("result", "altered", [each.name for each in results if not each.key]),
+        ("result", "missing", _missing(store, census, used - {each.name for each in results})),
+        ("journal", "altered", [name for run in runs for name in run.damaged]),
+    ]
+    damage = [Damage(kind, fault, store.volume.url(k)) for kind, fault, keys in found for k in keys]
+    return Verdict(len(objects), len(results), len(runs), damage)
