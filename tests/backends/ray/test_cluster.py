@@ -77,6 +77,15 @@ class TestOnTheSharedCluster:
         backend.close()
         until(lambda: living_overseers() <= before)
 
+    def test_a_runtime_environment_is_applied_or_its_failure_named(self, jobs):
+        good = jobs.backend(runtime_env={"env_vars": {"MODE": "fast"}})
+        bad = jobs.backend(runtime_env={"conda": "absent"})
+        jobs.submit(good, "tell(os.environ['MODE'])")
+        [state] = jobs.ended(bad, jobs.submit(bad, "pass"))
+        assert state.cause == "image"
+        assert "runtime_env" in state.message
+        assert jobs.hear() == ["fast"]
+
     def test_a_wrong_token_is_explained(self, jobs, monkeypatch):
         monkeypatch.setenv("RAY_AUTH_TOKEN", "mistyped")
         with pytest.raises(StepwellError, match=r"(?s)can't be reached.*token"):

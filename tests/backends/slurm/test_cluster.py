@@ -1,5 +1,6 @@
 """What only Slurm does, on the real thing."""
 
+import shutil
 import subprocess
 import time
 from contextlib import contextmanager
@@ -99,6 +100,18 @@ class TestOnTheSharedCluster:
         code = "tell([os.environ['STEPWELL_JOB_INDEX'], os.environ.get('SLURM_ARRAY_TASK_ID')])"
         assert jobs.ended(backend, jobs.submit(backend, code))[0][1:3] == ("exit", 0)
         assert jobs.told == [["0", None]]
+
+    def test_a_lost_answer_makes_no_twin(self, jobs, engine, tmp_path, monkeypatch):
+        sbatch = tmp_path / "sbatch"
+        sbatch.write_text(
+            f'#!/bin/sh\n{shutil.which("sbatch")} "$@"\necho Socket timed out >&2\nexit 1\n'
+        )
+        sbatch.chmod(0o755)
+        monkeypatch.setenv("PATH", str(tmp_path), prepend=":")
+        backend, before = jobs.backend(), engine.submitted()
+        states = jobs.ended(backend, jobs.submit(backend, jobs.request("pass", count=2)))
+        assert [state[1:3] for state in states] == [("exit", 0)] * 2
+        assert engine.submitted() - before == 2
 
     def test_a_reused_id_is_not_taken_for_ours(self, jobs):
         backend = jobs.backend()

@@ -197,7 +197,11 @@ def _ending(job: _Job) -> State:
             errors.WorkerCrashedError: "preempted",
         }
         cause = next((cause for kind, cause in causes.items() if isinstance(error, kind)), "lost")
-        return _ended(job.stop_cause or cause, str(error).strip()[:1000])
+        lines = str(error).strip().splitlines() or [type(error).__name__]
+        if cause == "image":
+            message = f"Ray can't set up its `runtime_env`: {lines[-1]}"
+            return _ended(cause, message, log="\n".join(lines[-20:]))
+        return _ended(job.stop_cause or cause, " ".join(lines[:2])[:500])
     if outcome is None:
         return _ended("preempted", "its Ray node went away")
     code, log = outcome

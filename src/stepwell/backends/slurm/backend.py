@@ -26,7 +26,6 @@ from stepwell.model.errors import StepwellError, StorageError, UsageError
 _UPLOAD_SECONDS = 10
 _LOG_BYTES = 8192
 _PAUSES = (1, 5, 15)
-_PASSING_FAULT = re.compile(r"timed out|Unable to contact|temporarily|Zero Bytes|try again", re.I)
 
 
 class _Ending(msgspec.Struct):
@@ -133,9 +132,11 @@ class SlurmBackend(Backend[SlurmTarget]):
             try:
                 answer = commands.run("sbatch", *options, script=script, env=env, cwd=self._folder)
                 break
+            except commands.NoAnswerError:
+                if pause is None:
+                    raise
             except StepwellError as error:
-                if pause is None or not _PASSING_FAULT.search(error.message):
-                    raise _refusal(error.message) from None
+                raise _refusal(error.message) from None
             time.sleep(pause)
             # The controller may have taken the job, and only its answer been lost.
             if taken := self.find(request.name)[first:]:
@@ -228,8 +229,6 @@ def _scancel(handles: Iterable[str], *options: str) -> None:
 
 
 def _refusal(message: str) -> StepwellError:
-    if _PASSING_FAULT.search(message):
-        return StepwellError(message, "Slurm's controller doesn't answer. Try `scontrol ping`.")
     if "MaxSubmit" in message:
         return UsageError(message, "Set the target's `max_parallel` below the cluster's limit.")
     return UsageError(

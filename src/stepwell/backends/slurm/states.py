@@ -65,7 +65,8 @@ def state_of(row: Row | None) -> JobState:
     if not _WAITING.fullmatch(row.state):
         return JobState("running", message="" if row.state == "RUNNING" else row.state)
     if _HOPELESS.fullmatch(row.reason):
-        return JobState("ended", "unschedulable", message=f"Slurm will not start it: {row.reason}")
+        message = f"it asks for what its partition, account or QOS never allows ({row.reason})"
+        return JobState("ended", "unschedulable", message=message)
     return JobState("pending", message=row.reason or row.state)
 
 
