@@ -19,6 +19,8 @@ _CLASSES = {
     "generator": "builtins.generator builtins.coroutine builtins.async_generator",
     "file handle": "_io._IOBase mmap.mmap tempfile._TemporaryFileWrapper zipfile.ZipFile"
     " tarfile.TarFile shelve.Shelf pyarrow.NativeFile h5py.HLObject",
+    "native library": "ctypes.CDLL",
+    "cache on disk": "joblib.Memory joblib.MemorizedFunc",
     "temporary folder": "tempfile.TemporaryDirectory",
     "connection": "_socket.socket _ssl._SSLContext http.HTTPConnection"
     " multiprocessing._ConnectionBase multiprocessing.BaseProxy sqlite3.Connection sqlite3.Cursor"

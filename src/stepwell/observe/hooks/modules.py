@@ -148,7 +148,9 @@ def _first_frame(test: Callable[[FrameType], bool]) -> bool:
     """Test the frame that called the import system."""
     frame = caller()
     while frame is not None and (
-        "importlib" in frame.f_code.co_filename or module_of(frame) == "pickle"
+        "importlib" in frame.f_code.co_filename
+        or module_of(frame) == "pickle"
+        or "cloudpickle" in module_of(frame).split(".")
     ):
         frame = frame.f_back
     return frame is not None and test(frame)
@@ -158,7 +160,7 @@ def _asked_by_courier() -> bool:
     def is_courier(frame: FrameType) -> bool:
         spec = frame.f_globals.get("__spec__")  # a worker's main module may be the pool's
         module = getattr(spec, "name", "")
-        return f"{module}.".startswith(_COURIERS) or "cloudpickle" in module
+        return f"{module}.".startswith(_COURIERS)
 
     return _first_frame(is_courier)
 

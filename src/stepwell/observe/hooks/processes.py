@@ -67,8 +67,14 @@ def _start(program: Any, env: Any = None) -> None:
 
 
 def _popen(program: Any, args: Any, cwd: object, env: Any) -> None:
-    words = os.fsdecode(args[2]).split() if len(args) > 2 and args[1] == "-c" else []
-    _start(words[0] if words and program == "/bin/sh" else program, env)
+    is_script = program == "/bin/sh" and len(args) > 2 and args[1] == "-c"
+    _start(_first_program(args[2]) if is_script else program, env)
+
+
+def _first_program(script: Any) -> str:
+    """The shell's own name if the script opens by setting variables, as a command's does."""
+    word = next(iter(os.fsdecode(script).split()), "sh")
+    return "sh" if "=" in word else word
 
 
 def _spawn(program: Any, args: Any, env: Any) -> None:
@@ -78,7 +84,7 @@ def _spawn(program: Any, args: Any, env: Any) -> None:
 
 AUDITS: Handlers = {
     "subprocess.Popen": _popen,
-    "os.system": lambda line: _start(next(iter(line.split()), "sh")),
+    "os.system": lambda line: _start(_first_program(line)),
     "os.exec": lambda program, _, env: _start(program, env),
     "os.posix_spawn": _spawn,
     "os.fork": lambda: recorder.emit(Op.FORK, ""),
