@@ -25,6 +25,7 @@ class BatchSizer:
         self._as_jobs = as_jobs
         self._mean_seconds: float | None = None
         self._ceiling = _MAX_BATCH if as_jobs else 1
+        self._singles = self._patience = 0
         self.probing = as_jobs
 
     def task_took(self, seconds: float) -> None:
@@ -33,16 +34,23 @@ class BatchSizer:
         self.probing = False
 
     def batch_ended(self, done: int, given: int) -> None:
-        if not self._as_jobs:
-            # A batch is cut short when a task leaves its process unfit to share.
-            grown = max(self._ceiling, 16 * done) if done == given else 2 * done
-            self._ceiling = min(max(grown, 1), _MAX_BATCH)
+        if self._as_jobs:
+            return
+        if done == given:
+            self._singles = max(0, self._singles - 1)
+            self._ceiling = min(max(self._ceiling, 16 * done), _MAX_BATCH)
+            return
+        # It was cut short by a task that left its process unfit to share. Sharing has a cost
+        # of its own, so after repeated first-task cuts it is tried ever more rarely.
+        self._ceiling = max(2 * done, 1)
+        self._patience = min(2 * self._patience + 1, _MAX_BATCH) if done <= 1 else 0
+        self._singles = self._patience
 
     def lanes(self, allowed: int) -> int:
         return min(allowed, _PROBE_JOBS) if self.probing else allowed
 
     def size(self, waiting: int, lanes: int) -> int:
-        if self._mean_seconds is None:
+        if self._mean_seconds is None or self._singles:
             return 1
         mean, share = max(self._mean_seconds, 1e-6), math.ceil(waiting / lanes)
         if self._as_jobs:

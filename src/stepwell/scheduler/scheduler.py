@@ -38,6 +38,7 @@ class _Node:
         self.failed_attempts: Counter[int] = Counter()
         self.outcomes: Counter[m.Outcome] = Counter()
         self.batches = 0
+        self.has_run = False
         self.sizer = BatchSizer(as_jobs=False)
 
     def enter(self, phase: Phase) -> None:
@@ -237,7 +238,8 @@ class Scheduler:
 
     def _dispatch(self) -> None:
         machine_is_full = False
-        for node in list(self._hungry.values()):
+        # A step that hasn't begun goes before the rest of a map, so that a long one starts soon.
+        for node in sorted(self._hungry.values(), key=lambda node: node.has_run):
             demand = node.work.demand
             if demand and machine_is_full:
                 continue
@@ -266,6 +268,7 @@ class Scheduler:
         self._batch_count += 1
         self._batches[self._batch_count] = _Batch(node, tasks, grant)
         node.batches += 1
+        node.has_run = True
         self._on_target[node.work.target] += 1
         attempts = {task: node.failed_attempts[task] + 1 for task in tasks}
         self._commands.append(m.Submit(self._batch_count, node.work.id, attempts, grant or Grant()))

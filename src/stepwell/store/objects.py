@@ -3,6 +3,7 @@
 import os
 import threading
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import TypeVar
 
@@ -58,7 +59,7 @@ class Objects:
         if digest in self._stored:
             return
         size = path.stat().st_size
-        if size <= _SMALL_BYTES or self._volume.sizes([self.key(digest)]) != [size]:
+        if size <= _SMALL_BYTES or not self._holds(digest, size):
             self._volume.upload(self.key(digest), path, consume=consume)
             if self._is_local and size > _SMALL_BYTES:
                 self._digests.remember(self.folder / object_path(digest), digest)
@@ -142,6 +143,14 @@ class Objects:
     def _download(self, digest: str, target: Path) -> None:
         if not self._volume.download(self.key(digest), target) and self.take_back(digest):
             self._volume.download(self.key(digest), target)
+
+    def _holds(self, digest: str, size: int) -> bool:
+        if self._volume.sizes([self.key(digest)]) != [size]:
+            return False
+        with suppress(OSError):
+            path = self.folder / object_path(digest)
+            return not self._is_local or self._digests.digest(path) == digest
+        return False
 
     def _is_visibly_altered(self, digest: str, size: int) -> bool:
         if not self._is_local or size > _SMALL_BYTES:

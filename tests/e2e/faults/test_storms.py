@@ -142,9 +142,8 @@ def test_a_full_or_read_only_store_is_a_clear_error_and_loses_nothing(project):
         project.run()
         used = sum(-(-path.stat().st_size // 4096) for path in store.rglob("*") if path.is_file())
         for spare in (0, 1, 2, 4, 8, 100, 372, 376, 380, 390):
-            remount(
-                f"nr_blocks={max(used + spare, os.statvfs(store).f_blocks - os.statvfs(store).f_bfree)}"
-            )
+            disk = os.statvfs(store)
+            remount(f"nr_blocks={max(used + spare, disk.f_blocks - disk.f_bfree)}")
             with project.start("run", "pipeline.py", *flags(seed=2)) as driver:
                 _, errors = driver.communicate()
             assert driver.returncode in (1, 2) and "No space left" in errors, errors
