@@ -6,6 +6,7 @@ nothing. But parts come back as separate copies, so those that share an object s
 
 from collections.abc import Callable, Iterable, Iterator
 from enum import Enum
+from pathlib import PurePath
 from types import FunctionType, ModuleType
 from typing import Any
 
@@ -66,7 +67,9 @@ def _changeable_in(value: Any, depth: int, is_external: IsExternal) -> Iterator[
 
 
 def _is_closed(value: object) -> bool:
-    return isinstance(value, Enum) or module_name(type(value)).startswith((*_TABLES, "stepwell"))
+    if isinstance(value, Enum | PurePath):
+        return True
+    return module_name(type(value)).startswith((*_TABLES, "stepwell"))
 
 
 def _is_changeable(value: object) -> bool:
