@@ -28,12 +28,17 @@ CASES = {
     "wanted/*": [f"wanted/part-{number}" for number in range(10)],
     "bulk/part-00050*": [f"bulk/part-00050{number}" for number in range(10)],
 }
-CLIENT = """
-import sys
-from stepwell.storage.patterns import Pattern
-from stepwell.storage.remote import Remote
+PIPELINE = """
+import stepwell as sw
 
-assert len(Remote().list(Pattern(sys.argv[1]))) == 10
+@sw.step
+def size(file): return len(file.read_bytes())
+
+@sw.step
+def total(sizes): return sum(sizes)
+
+@sw.pipeline
+def main(where: str): return total(size.map(sw.files(where)))
 """
 
 
@@ -77,10 +82,15 @@ def list_once(server: Server, port: int, glob: str) -> None:
     assert [file.url for file in files] == [f"{root}/{key}" for key in CASES[glob]]
 
 
-def list_in_new_process(server: Server, glob: str) -> None:
-    command = [sys.executable, "-c", CLIENT, f"{server.scheme}://data/{glob}"]
+def run_pipeline(server: Server, glob: str) -> None:
+    """A whole `stepwell run` on an empty store, which also downloads each blob."""
+    where = f"where={server.scheme}://data/{glob}"
+    command = [sys.executable, "-m", "stepwell", "run", "pipeline.py", "--store=store", "-p", where]
     env = os.environ | server.client_env(f"http://127.0.0.1:{server.port}")
-    subprocess.run(command, env=env, check=True)
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "pipeline.py").write_text(PIPELINE)
+        done = subprocess.run(command, cwd=folder, env=env, capture_output=True, text=True)
+    assert done.stdout == "10\n", done.stderr
 
 
 def compare(small: Callable[[], None], large: Callable[[], None], rounds: int) -> str:
@@ -107,8 +117,8 @@ def main(blobs: int = 100_000) -> None:
                 with server_with(kind, matches) as small:
                     listings = [partial(list_once, s, s.port, glob) for s in (small, large)]
                     print("  listing alone:", compare(*listings, rounds=31), flush=True)
-                    runs = [partial(list_in_new_process, s, glob) for s in (small, large)]
-                    print("  whole process:", compare(*runs, rounds=15), flush=True)
+                    runs = [partial(run_pipeline, s, glob) for s in (small, large)]
+                    print("  whole run:", compare(*runs, rounds=15), flush=True)
 
 
 if __name__ == "__main__":

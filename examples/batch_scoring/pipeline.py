@@ -11,9 +11,10 @@ import stepwell as sw
 def score(batch: sw.File, model: sw.File) -> pd.DataFrame:
     entry = json.loads(model.read_text())
     coefficients = pd.Series(entry["coefficients"])
-    patients = pd.read_csv(batch, usecols=list(coefficients.index), dtype=float)
-    scores = patients.dot(coefficients) + entry["intercept"]
-    return pd.DataFrame({"file": batch.name, "row": patients.index + 1, "score": scores})
+    table = pd.read_csv(batch, sep=None, engine="python", encoding="utf-8-sig").dropna(how="all")
+    patients = table.rename(columns=str.strip).rename(columns=str.lower)[coefficients.index]
+    scores = patients.astype(float).dot(coefficients) + entry["intercept"]
+    return pd.DataFrame({"file": batch.name, "row": table.index + 1, "score": scores})
 
 
 @sw.step

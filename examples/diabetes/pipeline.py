@@ -16,7 +16,9 @@ TARGET = "target"
 
 @sw.step
 def load(data: sw.File) -> pd.DataFrame:
-    return pd.read_csv(data, usecols=[*FEATURES, TARGET], dtype=float)
+    table = pd.read_csv(data, sep=None, engine="python", encoding="utf-8-sig").dropna(how="all")
+    patients = table.rename(columns=str.strip).rename(columns=str.lower)[[*FEATURES, TARGET]]
+    return patients.astype(float)
 
 
 @sw.step

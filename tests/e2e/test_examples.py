@@ -53,7 +53,8 @@ def test_batch_scoring_merges_the_scores_of_a_folder(project, examples):
     assert files_that_git_sees(examples) == before
 
     tuesday = folder / "batches/tuesday.csv"
-    project.write(folder / "batches/wednesday.csv", tuesday.read_text().encode("utf-8-sig"))
+    from_a_spreadsheet = f"{tuesday.read_text().upper()},,,\n".replace(",", ";")
+    project.write(folder / "batches/wednesday.csv", from_a_spreadsheet.encode("utf-8-sig"))
     run = project.run(target=folder / "pipeline.py")
     assert run.step("score")["items"] == {"ran": 1, "reused": 2, "failed": 0}
     table = pd.read_csv(Path(run.folder("merge"), "scores.csv"))

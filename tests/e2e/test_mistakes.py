@@ -81,6 +81,11 @@ def test_a_wrong_target_gets_a_suggestion(project, target, suggestion):
     assert suggestion in refusal(project, target=target)
 
 
+def test_a_file_in_utf16_is_recognised(project):
+    project.write("flow.py", "import stepwell".encode("utf-16"))
+    assert "Save the file as UTF-8" in refusal(project, target="flow.py")
+
+
 def test_a_mistake_that_only_the_run_can_find_fails_its_step_at_the_users_line(project):
     project.pipeline("""
         @sw.step

@@ -48,7 +48,7 @@ def test_a_terminal_shows_running_steps_and_the_progress_of_maps(project):
     """)
     with terminal(project, "-j", "2") as screen:
         screen.expect_exact("[bold]loaded")
-        screen.expect(r"train .*running.*20%\s+.*score .*running.*━.* 3/4 .*\s+.*1 waiting")
+        screen.expect(r"train .*running.*20%\s+.*score .*running.* 3/4 .*━.*\s+.*1 waiting")
         (project.root / "seen").touch()
         text, status = rest_of(screen)
     assert status == 0

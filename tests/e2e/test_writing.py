@@ -212,8 +212,7 @@ def test_a_script_runs_its_own_pipeline_and_reads_runs(project):
         "read": [{"build": "7"}, {"train": {"loss": 0}}, "trained\n"],
         "series": {"loss": [[0, 2], [10, 1], [20, 0]]},
     }
-    run = project.run("-p", "alpha=0.5")
-    assert run["result"] == {"alpha": 0.5} or "Model" in run["result"]
+    assert project.run("-p", "alpha=0.5")["result"] == {"alpha": 0.5}
 
 
 NOTEBOOK = """
@@ -241,6 +240,7 @@ for cells in json.load(sys.stdin):
 """
 
 
+@pytest.mark.slow
 def test_steps_live_in_a_notebook(project, tmp_path_factory):
     steps = (
         "import stepwell as sw\n"

@@ -154,8 +154,10 @@ class LiveProgress(Progress):
         row = self._heading(step, mark, "blue", elapsed)
         if step.items is not None:
             done = sum(step.items.values())
-            counts = f" {done:,}/{step.total:,}  {text.counts_line(step.items)}"
-            return row + self._bar(done, step.total) + Text(counts, "dim")
+            counts = (f" {text.counts_line(step.items)}", "dim")
+            return Text.assemble(
+                row, f"{done:,}/{step.total:,} ", self._bar(done, step.total), counts
+            )
         redrawn = self._bars.get(step.id)
         return row + (Text.from_ansi(redrawn) if redrawn else Text(text.step_details(step), "dim"))
 

@@ -15,6 +15,7 @@ _HINTS: list[tuple[type[BaseException], str, str]] = [
     (SystemExit, "", 'Put code that is meant for a script under `if __name__ == "__main__":`.'),
     (ModuleNotFoundError, "", "Install it in Stepwell's environment, or correct the name."),
     (RecursionError, "", "A pipeline that calls itself needs an end, and usually dynamic=True."),
+    (Exception, "null bytes", "Save the file as UTF-8; it may be UTF-16."),
     (Skip, "", "Raise it inside a step. In a pipeline's body, just leave the calls out."),
     (ValueError, "values to unpack", "Unpack as many values as the step's return annotation has."),
     (TypeError, "Reference", "A step's result doesn't exist until the run. Do this inside a step."),
