@@ -1,5 +1,6 @@
 """The `stepwell` command. Each subcommand is imported only when it is used."""
 
+import gc
 import importlib
 import os
 import sys
@@ -14,6 +15,7 @@ EXIT_FAILED = 1
 EXIT_MISTAKE = 2
 EXIT_CANCELLED = 130
 
+_RARELY = 200_000
 _MODULES = {
     "init": "init",
     "run": "pipelines",
@@ -89,4 +91,8 @@ def main() -> NoReturn:
     for stream in (sys.stdout, sys.stderr):
         if hasattr(stream, "reconfigure"):
             stream.reconfigure(errors="backslashreplace")
-    sys.exit(_status())
+    # A run makes many objects and few cycles, so collecting is mostly wasted, above all at exit.
+    gc.set_threshold(_RARELY)
+    status = _status()
+    gc.freeze()
+    sys.exit(status)

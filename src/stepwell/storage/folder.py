@@ -42,8 +42,10 @@ def _fault(verb: str, path: str, error: OSError) -> StorageError:
 
 
 def _write(path: str, data: bytes) -> None:
-    with open(path, "wb") as file:
-        file.write(data)
+    with open(path, "wb", buffering=0) as file:
+        view = memoryview(data)
+        while view:
+            view = view[file.write(view) :]
 
 
 class FolderVolume:

@@ -30,7 +30,7 @@ from stepwell.store.remote_files import is_remote
 from stepwell.store.store import Store
 from stepwell.worker import failures
 from stepwell.worker.messages import TaskReport
-from stepwell.worker.resources import granted_variables
+from stepwell.worker.resources import is_granted
 from stepwell.worker.snapshots import Snapshots
 from stepwell.worker.supply import Supply
 
@@ -162,11 +162,14 @@ class Filer:
         return [result, replace(result, key=other_key)] if other_key else [result]
 
     def _reads(self, task: Task, report: TaskReport, footprint: Footprint) -> Iterator[Read]:
-        granted = granted_variables(task.call.resources) - {*task.call.node.options.env}
+        call = task.call
         for read in footprint.reads:
             if read.kind == "env" and is_identity_variable(read.subject):
                 yield self._present.read("context", read.subject, task)
-            elif read.kind != "env" or read.subject not in granted:
+            elif read.kind != "env" or not (
+                is_granted(read.subject, call.resources)
+                and read.subject not in call.node.options.env
+            ):
                 yield read
         for kind, subject in report.noted:
             if kind != "runs":

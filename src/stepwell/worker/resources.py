@@ -29,10 +29,11 @@ def resource_variables(
     return variables
 
 
-def granted_variables(resources: Mapping[str, object]) -> set[str]:
-    """Those that only tell a step its resources, which are no part of what it reads."""
-    sized = {name for name in _POOLS if name not in os.environ or "cpus" in resources}
-    return sized | ({_GPUS} if "gpus" in resources else set())
+def is_granted(variable: str, resources: Mapping[str, object]) -> bool:
+    """Whether it only tells a step its resources, which are no part of what the step reads."""
+    if variable in _POOLS:
+        return variable not in os.environ or "cpus" in resources
+    return variable == _GPUS and "gpus" in resources
 
 
 @cache

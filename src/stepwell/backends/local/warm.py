@@ -19,6 +19,7 @@ from stepwell.worker.program import Program
 from stepwell.worker.randomness import Generators
 
 NUMBER_BYTES = 4
+_USUAL_THRESHOLD = 2000  # of the garbage collector, which the driver runs more rarely
 _MESSAGE_BYTES = 1 << 14
 
 
@@ -76,6 +77,7 @@ def _warm_up(program: Program) -> None:
         resources.loaded_pools()
         watch.prepare(program.root)
         gc.freeze()
+        gc.set_threshold(min(gc.get_threshold()[0], _USUAL_THRESHOLD))
 
 
 def _end(keepers: list[int]) -> None:
@@ -83,7 +85,7 @@ def _end(keepers: list[int]) -> None:
     while keepers := [pid for pid in keepers if not os.waitpid(pid, os.WNOHANG)[0]]:
         for pid in keepers:
             os.kill(pid, signal.SIGTERM)
-        time.sleep(0.005)
+        time.sleep(0.001)
 
 
 def _keep(
