@@ -10,6 +10,7 @@ from engines.jobs import make_backend
 
 from stepwell.backends.ray import backend as ray_backend
 from stepwell.backends.ray.backend import needs_of, selector_of
+from stepwell.backends.ray.link import Link
 from stepwell.backends.ray.placement import shortage
 from stepwell.backends.ray.process import run_process
 from stepwell.model.errors import UsageError
@@ -68,6 +69,13 @@ def test_jobs_of_an_earlier_local_cluster_are_lost(backend):
     assert [state.cause for state in local.poll(["overseer-1/job/0"])] == ["lost"]
     assert local.find("job") == []
     local.close()
+
+
+def test_a_connection_that_the_head_fumbles_is_made_again(monkeypatch):
+    fumbled = {"error": "Initialization failure from server:\nTraceback", "connected": False}
+    answers = iter([fumbled, fumbled, {"value": ["handle"]}])
+    monkeypatch.setattr(Link, "_exchange", lambda *_: next(answers))
+    assert Link("ray://localhost:10001").call("find", "job") == ["handle"]
 
 
 def test_keys_become_rays_terms(backend):

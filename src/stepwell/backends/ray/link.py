@@ -19,6 +19,9 @@ from stepwell.backends.ray.address import LOCAL, host_and_port
 from stepwell.model.errors import StepwellError
 
 _PATIENCE = 180
+# The head forks a server for each ray:// connection, which now and then hangs or dies.
+_CHANCE_FAULT = "Initialization failure from server"
+_ATTEMPTS = 3
 _HOW_TO_CONNECT = (
     "Check that the cluster is up, with the same versions of Ray and Python as here, and that"
     " RAY_AUTH_MODE and the token match. From outside the cluster, use ray://<head>:10001."
@@ -51,27 +54,18 @@ class Link:
     def call(self, method: str, argument: object) -> Any:
         """A method of `client.Client`."""
         with self._lock:
-            if self._process is None:
-                self._start()
-            line = b""
-            try:
-                with suppress(OSError):
-                    self._channel.sendall(json.dumps([method, argument]).encode() + b"\n")
-                    line = self._answers.readline()
-            finally:
-                # Also after an interrupt, or the next call would get this one's answer.
-                last_words = "" if line.endswith(b"\n") else self._stop(0)
-            if not line.endswith(b"\n"):
-                raise self._unreachable(last_words or "it doesn't answer")
-            answer = json.loads(line)
-            if "error" not in answer:
-                return answer["value"]
-            if answer["connected"]:
-                raise StepwellError(
-                    f"Ray failed to {method} jobs: {answer['error']}",
-                    "Check the target's keys, and `ray status`.",
-                )
-            self._stop(0)
+            for _ in range(_ATTEMPTS):
+                answer = self._exchange(method, argument)
+                if "error" not in answer:
+                    return answer["value"]
+                if answer["connected"]:
+                    raise StepwellError(
+                        f"Ray failed to {method} jobs: {answer['error']}",
+                        "Check the target's keys, and `ray status`.",
+                    )
+                self._stop(0)
+                if _CHANCE_FAULT not in answer["error"]:
+                    break
             raise self._unreachable(answer["error"])
 
     def close(self) -> None:
@@ -80,6 +74,21 @@ class Link:
             if not self._users:
                 del self._shared[self._address]
                 self._stop(30)
+
+    def _exchange(self, method: str, argument: object) -> Any:
+        if self._process is None:
+            self._start()
+        line = b""
+        try:
+            with suppress(OSError):
+                self._channel.sendall(json.dumps([method, argument]).encode() + b"\n")
+                line = self._answers.readline()
+        finally:
+            # Also after an interrupt, or the next call would get this one's answer.
+            last_words = "" if line.endswith(b"\n") else self._stop(0)
+        if not line.endswith(b"\n"):
+            raise self._unreachable(last_words or "it doesn't answer")
+        return json.loads(line)
 
     def _start(self) -> None:
         if endpoint := host_and_port(self._address):
