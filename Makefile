@@ -14,7 +14,7 @@ demo: $(VENV)/.has-examples
 	examples/demo.sh $(BIN)/stepwell
 
 test: $(VENV)/.has-test
-	$(BIN)/pytest -q -n auto --maxprocesses 8 --dist worksteal
+	$(BIN)/pytest -q -n auto --maxprocesses 8 --dist loadgroup
 
 # Needs root on Debian, Node.js and micromamba: it installs and starts real servers and engines.
 test-all: $(VENV)/.has-test-all
