@@ -240,7 +240,6 @@ for cells in json.load(sys.stdin):
 """
 
 
-@pytest.mark.slow
 def test_steps_live_in_a_notebook(project, tmp_path_factory):
     steps = (
         "import stepwell as sw\n"
