@@ -67,12 +67,14 @@ class Node:
         return sum(event["requestObject"]["spec"]["completions"] for event in jobs)
 
     def live_pods(self) -> list[dict]:
-        unended = "--field-selector=status.phase!=Succeeded,status.phase!=Failed"
-        pods = self.get("pods", "--all-namespaces", unended)
-        # One that was deleted before it got a node can never start, though it stays a while.
-        return [
-            p for p in pods if "nodeName" in p["spec"] or "deletionTimestamp" not in p["metadata"]
-        ]
+        """Those whose container runs or may yet start. A pod's phase follows a second later."""
+
+        def is_live(pod: dict) -> bool:
+            state = pod["status"].get("containerStatuses", [{}])[0].get("state", {})
+            is_over = "terminated" in state or "deletionTimestamp" in pod["metadata"]
+            return "running" in state or not (is_over or pod["status"]["phase"] == "Failed")
+
+        return list(filter(is_live, self.get("pods", "--all-namespaces")))
 
     def evict(self) -> None:
         """As `kubectl drain` does."""

@@ -1,0 +1,31 @@
+"""The token exchange of public registries, which the tests' real registry has no server for."""
+
+import pytest
+from servers.proxy import LoopbackServer, QuietHandler
+
+from stepwell.backends.images import parse_reference
+from stepwell.backends.kubernetes.digests import registry_digest
+from stepwell.backends.kubernetes.logins import Login
+
+DIGEST = "sha256:" + "a" * 64
+
+
+class TokenRegistry(QuietHandler):
+    def do_HEAD(self):
+        if self.headers["Authorization"] == "Bearer granted":
+            self.answer(200, {"Docker-Content-Digest": DIGEST})
+        else:
+            challenge = f'Bearer realm="http://{self.headers["Host"]}/token",service="tests"'
+            self.answer(401, {"WWW-Authenticate": challenge})
+
+    def do_GET(self):
+        is_known = self.headers["Authorization"] == "Basic bWU6cmlnaHQ="
+        is_known &= self.path.endswith("scope=repository%3Ateam%2Ftrain%3Apull")
+        self.answer(200 if is_known else 401, {}, b'{"token": "granted"}')
+
+
+@pytest.mark.parametrize(("passwords", "found"), [(["wrong", "right"], DIGEST), (["wrong"], None)])
+def test_each_login_is_tried_for_a_token(no_cloud, passwords, found):
+    with LoopbackServer(TokenRegistry) as server:
+        image = parse_reference(f"{server.url.removeprefix('http://')}/team/train:7")
+        assert registry_digest(image, [Login("me", each) for each in passwords]) == found

@@ -1,0 +1,80 @@
+import msgspec
+import pytest
+
+from stepwell.backends.kubernetes import manifests, reach
+from stepwell.backends.kubernetes.target import KubernetesTarget
+from stepwell.backends.protocol import JobRequest
+from stepwell.config.targets import read_quantity
+from stepwell.model.errors import UsageError
+
+
+def spec(**keys):
+    target = msgspec.convert({"image": "train", **keys}, KubernetesTarget, dec_hook=read_quantity)
+    request = JobRequest("job", [], env=target.env, image="train")
+    return manifests.pod_spec(manifests.job(target, request))
+
+
+@pytest.mark.parametrize(
+    "written",
+    [
+        ["shared:/data"],
+        {"/data": "shared"},
+        [{"claim": "shared", "mount_path": "/data"}],
+        [{"name": "v", "persistentVolumeClaim": {"claimName": "shared"}, "mountPath": "/data"}],
+    ],
+)
+def test_ways_to_write_a_volume(written):
+    made = spec(volumes=written)
+    volume, mount = made["volumes"][0], made["containers"][0]["volumeMounts"][0]
+    assert volume["persistentVolumeClaim"] == {"claimName": "shared"}
+    assert mount == {"name": volume["name"], "mountPath": "/data"}
+
+
+@pytest.mark.parametrize(
+    "written",
+    [{"A": "db/k"}, {"A": {"name": "db", "key": "k"}}, [{"name": "db", "key": "k", "env": "A"}]],
+)
+def test_ways_to_write_a_secret(written):
+    reference = {"name": "A", "valueFrom": {"secretKeyRef": {"name": "db", "key": "k"}}}
+    assert reference in spec(secrets=written)["containers"][0]["env"]
+
+
+def test_a_pods_keys_may_stand_at_any_level_of_a_patch():
+    pod = {"hostIPC": True, "containers": [{"name": "main", "workingDir": "/w"}]}
+    made = spec(patch=pod)
+    assert (made["hostIPC"], [each["workingDir"] for each in made["containers"]]) == (True, ["/w"])
+    assert made == spec(patch={"spec": pod}) == spec(patch={"spec": {"template": {"spec": pod}}})
+
+
+@pytest.mark.parametrize(
+    ("keys", "said"),
+    [
+        ({"patch": {"spec": {"backoffLimit": 3}}}, "what Stepwell must decide"),
+        ({"patch": {"containers": "none"}}, "what Stepwell must decide"),
+        ({"volumes": [{"claim": "a", "mount_pth": "/a"}]}, "Did you mean 'mountPath'"),
+        ({"volumes": ["a"]}, "an absolute path"),
+        ({"secrets": {"A": "Not A Name"}}, "must name a Secret"),
+        ({"resources": {"limit": {"cpu": 1}}}, "`requests` and `limits`"),
+    ],
+)
+def test_mistakes(keys, said):
+    with pytest.raises(UsageError, match=said):
+        spec(**keys)
+
+
+def test_a_folder_store_needs_a_shared_writable_volume():
+    reach.check_reach("/data/store", spec(volumes=["shared:/data"]), {})
+    for volumes in ([], ["shared:/dat"], ["shared:/data:ro"], {"/data": {"empty_dir": {}}}):
+        with pytest.raises(UsageError, match="can't reach the store"):
+            reach.check_reach("/data/store", spec(volumes=volumes), {})
+
+
+def test_pods_get_the_drivers_endpoint_unless_it_is_loopback(no_cloud, monkeypatch):
+    monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "stays here")
+    monkeypatch.setenv("AWS_ENDPOINT_URL", "http://127.0.0.1:9000")
+    with pytest.raises(UsageError, match="the pod itself"):
+        reach.check_reach("s3://bucket", spec(), {})
+    env = {"AWS_ENDPOINT_URL": "http://store.test:9000"}
+    reach.check_reach("s3://bucket", spec(env=env), env)
+    monkeypatch.setenv("AWS_ENDPOINT_URL", env["AWS_ENDPOINT_URL"])
+    assert reach.store_variables("s3://bucket", spec()) == env
