@@ -103,3 +103,16 @@ def test_ctrl_c_removes_a_commands_container(engine, project):
     _, errors = driver.communicate(timeout=90)
     assert driver.returncode == 130, errors
     assert engine.active() == 0
+
+
+def test_a_command_over_its_memory_is_named_and_leaves_nothing(engine, project):
+    project.env |= engine.env
+    target = engine.target | {"image": SHELL_IMAGE, "memory": "32Mi"}
+    project.write("stepwell.yaml", json.dumps({"compute": {"__default__": target}}))
+    project.pipeline("""
+        @sw.pipeline
+        def main():
+            return sw.command("dd if=/dev/zero of=/dev/null bs=200M count=1", name="greedy")()
+    """)
+    assert "out of memory" in project.run(code=1).step("greedy")["error"]["message"]
+    assert not (project.root / "oom").exists()

@@ -9,6 +9,7 @@ from engines.images import digest, python_image, shell_image
 from engines.jobs import only_on, until
 from engines.kubernetes_engine import Node
 
+from stepwell.backends.kubernetes import cluster
 from stepwell.model.errors import StepwellError
 
 pytestmark = only_on("kubernetes")
@@ -122,3 +123,28 @@ def test_a_private_tag_is_pinned_by_its_registry(jobs, node, namespace, tmp_path
         backend = jobs.backend(**keys)
         assert backend.image() == moved
         assert jobs.ended(backend, jobs.submit(backend, "pass"))[0].cause == "image"
+
+
+def test_a_driver_in_a_pod_needs_few_rights(jobs, node, namespace, tmp_path, monkeypatch):
+    inside, image = f"--namespace={namespace}", jobs.backend().image()
+    rights = {"jobs": "create,get,list,patch,delete", "pods": "list,delete", "secrets": "create"}
+    for kind, verbs in rights.items():
+        node.kubectl("create", "role", kind, f"--resource={kind}", f"--verb={verbs}", inside)
+        account = f"--serviceaccount={namespace}:default"
+        node.kubectl("create", "rolebinding", kind, f"--role={kind}", account, inside)
+    (tmp_path / "token").write_text(node.kubectl("create", "token", "default", inside).strip())
+    (tmp_path / "namespace").write_text(namespace)
+    [endpoint] = node.get("endpointslices/kubernetes")
+    monkeypatch.setenv("KUBECONFIG", str(tmp_path / "absent"))
+    monkeypatch.setenv("KUBERNETES_SERVICE_HOST", endpoint["endpoints"][0]["addresses"][0])
+    monkeypatch.setenv("KUBERNETES_SERVICE_PORT", str(endpoint["ports"][0]["port"]))
+    client = "kubernetes.config.incluster_config"
+    monkeypatch.setattr(f"{client}.SERVICE_TOKEN_FILENAME", str(tmp_path / "token"))
+    monkeypatch.setattr(f"{client}.SERVICE_CERT_FILENAME", str(node.folder / "tls.crt"))
+    monkeypatch.setattr(cluster, "_OWN_NAMESPACE", tmp_path / "namespace")
+
+    for cpus, cause in [(0.1, "exit"), (999, "unschedulable")]:
+        backend = jobs.backend(image=image, cpus=cpus, schedule_timeout=0)
+        [state] = jobs.ended(backend, jobs.submit(backend, "pass"))
+        assert (state.cause, state.code) == (cause, 0)
+    assert len(node.get("jobs", inside)) == 2

@@ -62,6 +62,8 @@ class ContainerBackend(Backend[LocalTarget]):
         own = [f"--name={name}", f"--label={_LABEL}={name}", "--entrypoint=", "--stop-timeout=0"]
         shared = self._options(image, gpus, {*env_names})
         before, places = restoring(self.target.env)
+        if self._client_folder != self.place.root:
+            before += ["/bin/sh", "-c", 'cd "$0" && exec "$@"', str(self._client_folder)]
         return [*before, self._docker.program, "run", *own, *names, *places, *shared]
 
     def submit(self, request: JobRequest) -> list[str]:
@@ -82,8 +84,7 @@ class ContainerBackend(Backend[LocalTarget]):
         # By its id, an image is found even after its tag has moved on.
         command = [self._describe(image)["Id"], *under_init(request.arguments)]
         handles = _handles(request.name, request.count)
-        # podman's monitor drops a file where it was started when memory runs out.
-        attempt = partial(self._docker.attempt, env=env, feed=feed, cwd=self._notes)
+        attempt = partial(self._docker.attempt, env=env, feed=feed, cwd=self._client_folder)
 
         def start(index: int) -> None:
             own = [f"--name={handles[index]}", f"--env={INDEX_VARIABLE}={index}"]
@@ -130,6 +131,11 @@ class ContainerBackend(Backend[LocalTarget]):
     @cached_property
     def _docker(self) -> Docker:
         return Docker(self.target.engine)
+
+    @property
+    def _client_folder(self) -> Path:
+        """When memory runs out, podman's monitor drops a file where the client was started."""
+        return self._notes if self._docker.is_podman and self.target.memory else self.place.root
 
     def _describe(self, image: str) -> dict[str, Any]:
         """As with `docker run`, an image is pulled only if the engine lacks it."""
