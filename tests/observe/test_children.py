@@ -88,7 +88,8 @@ def test_a_worker_pool(bench, method):
     """
     outcome = bench.run(body, "import multiprocessing, work")
     assert outcome.value == [("one", None)]
-    assert outcome.reads == {("file", "x.txt"), ("env", "SIZE")}
+    # In an activated environment, starting this interpreter looks like a search along PATH.
+    assert outcome.reads - {("program", "python")} == {("file", "x.txt"), ("env", "SIZE")}
     assert not (bench.broken(outcome) or outcome.observation.imported or outcome.footprint.written)
 
 

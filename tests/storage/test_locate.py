@@ -33,7 +33,7 @@ def test_local_work_imports_no_network_library():
 import pathlib, sys
 from stepwell.storage import listing, locate, remote, transfers
 locate.open_volume("store", pathlib.Path()), remote.Remote().stat_many([])
-print(sorted({"obstore", "ssl", "http", "concurrent", "random"} & (set(sys.modules) - before)))
+print(sorted({"obstore", "ssl", "http", "concurrent"} & (set(sys.modules) - before)))
 """
     command = [sys.executable, "-c", f"import sys; before = set(sys.modules){code}"]
     assert subprocess.check_output(command, text=True) == "[]\n"

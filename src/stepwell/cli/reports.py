@@ -41,7 +41,8 @@ def _row(run: RunRecord) -> list[str]:
     "--limit",
     type=click.IntRange(0),
     metavar="N",
-    help=f"At most N; 0 for all. Default: {_DEFAULT_LIMIT}, or all with --json.",
+    default=_DEFAULT_LIMIT,
+    help=f"At most N; 0 for all. Default: {_DEFAULT_LIMIT}.",
 )
 @store_options
 @json_option
@@ -49,7 +50,7 @@ def runs(
     experiment: str | None,
     label: tuple[str, ...],
     status: str | None,
-    limit: int | None,
+    limit: int,
     profile: str | None,
     store: str | None,
     as_json: bool,
@@ -61,7 +62,6 @@ def runs(
       stepwell runs --experiment main --label build=41 --status failed
     """
     labels = pairs(label, "--label")
-    most = (limit if limit is not None else 0 if as_json else _DEFAULT_LIMIT) or None
     with opened_store(profile, store) as opened:
         matching = (
             run
@@ -70,17 +70,17 @@ def runs(
             and status in (None, run.status)
             and labels.items() <= run.labels.items()
         )
-        found = list(islice(matching, most))
+        found = list(islice(matching, limit or None))
         if as_json:
             say_json([run_json(run) for run in found])
         elif found:
             heading = ["RUN", "STATUS", "EXPERIMENT", "STARTED", "TOOK", "STEPS", "LABELS"]
             say_table([heading, *map(_row, found)])
-            if next(matching, None):
-                click.echo("There are older runs; --limit 0 lists them all.", err=True)
         else:
             kind = "such runs" if experiment or labels or status else "runs"
             click.echo(f"There are no {kind} in {opened.volume.url()}.", err=True)
+        if next(matching, None):
+            click.echo("There are older runs; --limit 0 lists them all.", err=True)
 
 
 @click.command()

@@ -132,6 +132,7 @@ def run_json(record: RunRecord) -> dict[str, Any]:
         "started": iso_time(record.started),
         "seconds": record.finished and round(record.finished - record.started, 6),
         "counts": record.counts,
+        **({"survivors": record.survivors} if record.survivors else {}),
     }
 
 

@@ -26,10 +26,11 @@ def clone_file(source: str | Path, target: str | Path) -> None:
 
 def append_to(path: Path, data: bytes) -> None:
     try:
-        if not path.parent.is_dir():
-            path.parent.mkdir(parents=True, exist_ok=True)
-        with open(path, "ab") as file:
-            file.write(data)
+        try:
+            _write(path, data, "ab")
+        except FileNotFoundError:
+            os.makedirs(os.path.dirname(path), exist_ok=True)
+            _write(path, data, "ab")
     except OSError as error:
         raise _fault("write", str(path), error) from error
 
@@ -41,8 +42,8 @@ def _fault(verb: str, path: str, error: OSError) -> StorageError:
     )
 
 
-def _write(path: str, data: bytes) -> None:
-    with open(path, "wb", buffering=0) as file:
+def _write(path: str | Path, data: bytes, mode: str = "wb") -> None:
+    with open(path, mode, buffering=0) as file:
         view = memoryview(data)
         while view:
             view = view[file.write(view) :]
