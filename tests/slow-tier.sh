@@ -9,14 +9,26 @@ for installer in tests/servers/install.sh tests/engines/install_*.sh; do
   "$installer"
 done
 
-# The engines mostly wait and the other tests mostly compute, so the two halves run side by side.
-log=$(mktemp)
-trap 'rm -f "$log"' EXIT
-slow() { tests/servers/isolated.sh "$1" -q -m slow -p no:cacheprovider --durations 5 "${@:2}"; }
-slow "$1" --ignore tests/backends >"$log" 2>&1 &
-others=$!
+# Engines mostly wait, so several lanes run side by side, each in namespaces of its own.
+pytest=$1
+scratch=$(mktemp -d)
+trap 'rm -rf "$scratch"' EXIT
+lanes=()
+lane() {
+  local name=lane${#lanes[@]}
+  TEST_ENGINES=$1 tests/servers/isolated.sh "$pytest" -q -m slow -p no:cacheprovider \
+    --basetemp "$scratch/$name" --timeout 600 --durations 12 "${@:2}" >"$scratch/$name.log" 2>&1 &
+  lanes+=($!)
+}
+chmod 755 "$scratch" # some tests run as another user
+lane "ray" tests/backends
+lane "none slurm kubernetes" tests/backends
+lane "container docker" tests/backends tests/e2e/faults
+lane "" --ignore tests/backends --ignore tests/e2e/faults
+
 status=0
-slow "$1" tests/backends || status=$?
-wait "$others" || status=$?
-cat "$log"
+for index in "${!lanes[@]}"; do
+  wait "${lanes[index]}" || status=$?
+  cat "$scratch/lane$index.log"
+done
 exit "$status"

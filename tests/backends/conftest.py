@@ -1,15 +1,27 @@
 import importlib
+import os
+from pathlib import Path
 
 import pytest
+from engines.cluster import NodeMinio
 from engines.jobs import Jobs, Mailbox
+from engines.network import add_node_address
 
 ENGINES = ["slurm", "ray", "container", "docker", "kubernetes"]
+
+
+@pytest.fixture(scope="session")
+def node_minio(tmp_path_factory):
+    """It starts before any engine, whose bridges would pass for routes out."""
+    add_node_address()
+    with NodeMinio(tmp_path_factory.mktemp("node-minio")) as server:
+        yield server
 
 
 @pytest.fixture(
     scope="session", params=[pytest.param(name, marks=pytest.mark.slow) for name in ENGINES]
 )
-def engine(request, tmp_path_factory):
+def engine(request, node_minio, tmp_path_factory):
     """Each real engine in turn. `engines.jobs.only_on` picks one."""
     module = importlib.import_module(f"engines.{request.param}_engine")
     with module.start(tmp_path_factory.mktemp(request.param)) as running:
@@ -33,3 +45,12 @@ def pytest_collection_modifyitems(items):
         return getattr(item, "callspec", None) and item.callspec.params.get("engine")
 
     items.sort(key=lambda item: engine_of(item) or "")
+    # So that engines can be tested side by side. "none" stands for the tests that take none.
+    if chosen := os.environ.get("TEST_ENGINES", "").split():
+        assert {*chosen} <= {*ENGINES, "none"}
+        items[:] = [
+            item
+            for item in items
+            if (engine_of(item) or "none") in chosen
+            or Path(__file__).parent not in item.path.parents
+        ]

@@ -8,8 +8,7 @@ from dataclasses import dataclass
 
 import pytest
 from engines.base import NODE_ADDRESS, Engine
-from engines.cluster import GATE, SECRET, Gate, NodeMinio, configure
-from engines.network import add_node_address
+from engines.cluster import GATE, SECRET, Gate, configure
 from projects import Project, is_running, wait_until
 
 WHOLE = """
@@ -80,13 +79,6 @@ class Cluster:
         wait_until(lambda: self.gate.arrivals["slow"] or driver.poll() is not None, 120)
         assert driver.poll() is None, driver.communicate()
         return driver
-
-
-@pytest.fixture(scope="session")
-def node_minio(tmp_path_factory):
-    add_node_address()
-    with NodeMinio(tmp_path_factory.mktemp("node-minio")) as server:
-        yield server
 
 
 def finished(driver, code=0):

@@ -49,6 +49,12 @@ def _word(value: object) -> str:
     return os.path.abspath(value) if isinstance(value, os.PathLike) else str(value)
 
 
+def _read_only(path: str) -> str:
+    """As fields of CSV, since a path may hold the colons and commas that separate the options."""
+    quoted = path.replace('"', '""')
+    return f'type=bind,"source={quoted}","target={quoted}",readonly'
+
+
 def _container(
     start: list[str], image: str, values: Iterable[Any], variables: Iterable[str]
 ) -> list[str]:
@@ -56,7 +62,7 @@ def _container(
     entries = [e for v in values for e in (v if isinstance(v, list | tuple) else [v])]
     paths = {_word(entry) for entry in entries if isinstance(entry, Data)}
     outside = sorted(path for path in paths if not Path(path).is_relative_to(os.getcwd()))
-    mounts = [word for path in outside for word in ("--volume", f"{path}:{path}:ro")]
+    mounts = [word for path in outside for word in ("--mount", _read_only(path))]
     passed = [name for name in variables if name not in ("PATH", "HOME")]
     return [*start, *mounts, *(word for name in passed for word in ("--env", name)), image]
 

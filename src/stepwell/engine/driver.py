@@ -153,7 +153,8 @@ class Driver:
 
     def _reuse(self, ledger: Ledger, outcomes: Outcomes) -> list[Task]:
         """Take the results that hold, a page at a time to bound memory. Gives the other tasks."""
-        session, to_run = self._session, []
+        session = self._session
+        to_run: list[Task] = []
         for start in range(0, len(outcomes.tasks), _LOOKUP_PAGE):
             tasks = outcomes.tasks[start : start + _LOOKUP_PAGE]
             with self._interrupts.breakable():
