@@ -48,9 +48,5 @@ def pytest_collection_modifyitems(items):
     # So that engines can be tested side by side. "none" stands for the tests that take none.
     if chosen := os.environ.get("TEST_ENGINES", "").split():
         assert {*chosen} <= {*ENGINES, "none"}
-        items[:] = [
-            item
-            for item in items
-            if (engine_of(item) or "none") in chosen
-            or Path(__file__).parent not in item.path.parents
-        ]
+        ours = {item for item in items if item.path.is_relative_to(Path(__file__).parent)}
+        items[:] = [i for i in items if i not in ours or (engine_of(i) or "none") in chosen]
