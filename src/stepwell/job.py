@@ -3,10 +3,11 @@
 The first two arguments keep their meaning in every release, so any two can tell that they differ.
 """
 
+import os
 import sys
 from pathlib import Path
 
-from stepwell.model.errors import StepwellError, UsageError
+from stepwell.model.errors import DamagedError, StepwellError, UsageError
 from stepwell.model.version import __version__
 
 
@@ -33,7 +34,7 @@ def main(stepwell: str, python: str, *work: str) -> int:
         return run(store, run_id, name, int(second_stage[0]), Path(second_stage[1]))
     except StepwellError as error:
         print(f"error: {error}", file=sys.stderr)
-        return 2
+        return os.EX_DATAERR if isinstance(error, DamagedError) else 2
 
 
 if __name__ == "__main__":

@@ -81,7 +81,7 @@ class Batches:
         for submit, share in batches:
             self._jobs[submit.batch] = follower
             if claim := self._claims.pop((node, share[0].index), None):
-                follower.attach(submit, share, *claim)
+                follower.attach((submit, share), *claim)
             else:
                 arrays.setdefault(submit.grant, []).append((submit, share))
         for array in arrays.values():
@@ -94,18 +94,19 @@ class Batches:
             self._jobs[batch].abort(batch)
 
     def ended(self, batch: int) -> None:
-        if self._jobs.pop(batch, None) is None:
+        if follower := self._jobs.pop(batch, None):
+            follower.forget(batch)
+        else:
             self._forks.pop(batch)[1].join()
 
     def close(self) -> list[str]:
-        """End all that still runs. Gives the jobs of an earlier driver that may have survived."""
+        """End all that still runs. Gives the jobs that may have survived."""
         for batch in [*self._forks, *self._jobs]:
             self.abort(batch)
         for _, thread in self._forks.values():
             thread.join()
-        for follower in self._followers.values():
-            follower.close()
-        return self._orphans.end_unclaimed() if self._orphans else []
+        survivors = [job for follower in self._followers.values() for job in follower.close()]
+        return survivors + (self._orphans.end_unclaimed() if self._orphans else [])
 
     def _follower(self, site: Site) -> "Follower":
         if site.name not in self._followers:
@@ -117,12 +118,11 @@ class Batches:
     def _fork(self, submit: Submit, tasks: list[Task], site: Site | None) -> None:
         setting = Setting(resource_variables(submit.grant.threads, submit.grant.gpus, os.environ))
         container = f"sw-{self._session.run_id}-{os.urandom(4).hex()}"
-        backend = site.backend if site else None
+        backend = site.containers if site else None
         if site and backend:
             setting.variables |= site.target.env
-            names = [name for name in setting.variables if name != "CUDA_VISIBLE_DEVICES"]
             gpus = ",".join(submit.grant.gpus)
-            prefix = backend.command_prefix(container, site.image, names, gpus)  # type: ignore[attr-defined]
+            prefix = backend.command_prefix(container, site.image, [*setting.variables], gpus)
             setting.container = prefix, site.image
         listener = _Listener(submit, self._post)
         host = Host(self._services, tasks, submit.attempts, listener, setting)

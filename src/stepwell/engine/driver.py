@@ -69,7 +69,9 @@ class Driver:
                 while self._status == "running":
                     self._turn()
             finally:
-                self._journal.run.survivors += self._batches.close()
+                self._journal.run.survivors = self._batches.close()
+                for job in self._journal.run.survivors:
+                    self._progress.warn(f"the job {job} may still be running")
         return self._status
 
     def _turn(self) -> None:
@@ -255,8 +257,8 @@ class Driver:
             report = filed.report
             if report.graph and report.outcome == "done":
                 self._expand(ledger, report.graph)
-            if filed.result and site and site.ships_code:
-                self._bring_back(filed.result.written, replace=not filed.reused)
+            if filed.result and site and (site.ships_code or filed.reused):
+                self._bring_back(filed.result.written)
             is_reused = filed.reused and (report.outcome == "done" or ledger.node.kind == "map")
             outcome: m.Outcome = "reused" if is_reused else report.outcome
             batch, now = news.submit.batch, time.monotonic()
@@ -264,11 +266,11 @@ class Driver:
         if ledger.node.kind == "map":
             self._progress.step(ledger.refresh())
 
-    def _bring_back(self, files: list[StoredFile], replace: bool) -> None:
-        """A job wrote these into its own copy of the project."""
+    def _bring_back(self, files: list[StoredFile]) -> None:
+        """A job wrote these into its own copy of the project, or reused the result that did."""
         root, store = self._session.root, self._session.store
         files = [file for file in files if written.is_in_project(file.path)]
-        for file in files if replace else ():
+        for file in files:
             if (root / file.path).is_file() and written.condition(file, root, store) == "changed":
                 (root / file.path).unlink()
         written.restore(files, root, store)
@@ -281,10 +283,6 @@ class Driver:
 
     def _notice(self, news: n.Notice) -> None:
         self._progress.notice(news.text)
-
-    def _survivor(self, news: n.Survivor) -> None:
-        self._journal.run.survivors.append(news.job)
-        self._progress.warn(f"the job {news.job} may still be running")
 
     def _expand(self, ledger: Ledger, graph: Graph) -> None:
         try:
@@ -325,7 +323,6 @@ _NEWS: dict[type, Callable[[Driver, Any], None]] = {
     n.Crashed: Driver._crashed,
     n.Refused: Driver._refused,
     n.Notice: Driver._notice,
-    n.Survivor: Driver._survivor,
     m.BatchStarted: Driver._tell,
     m.BatchEnded: Driver._batch_ended,
     m.Cancel: Driver._cancel,

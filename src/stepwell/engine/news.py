@@ -34,26 +34,10 @@ class Notice(NamedTuple):
     text: str
 
 
-class Survivor(NamedTuple):
-    """A job whose end couldn't be confirmed."""
-
-    job: str
-
-
 class Crashed(NamedTuple):
     """A fault of our own, which the driver raises in its thread."""
 
     error: BaseException
 
 
-News = (
-    Printed
-    | Debugging
-    | TasksFiled
-    | Refused
-    | Notice
-    | Survivor
-    | Crashed
-    | BatchStarted
-    | BatchEnded
-)
+News = Printed | Debugging | TasksFiled | Refused | Notice | Crashed | BatchStarted | BatchEnded

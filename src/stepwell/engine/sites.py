@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import msgspec
 
@@ -29,7 +29,10 @@ from stepwell.store.trees import digest_of
 from stepwell.worker.program import Program
 
 if TYPE_CHECKING:
+    from stepwell.backends.local.container import ContainerBackend
     from stepwell.engine.jobs.shipping import Shipment
+
+_SEARCH_PATHS = ("PATH", "PYTHONPATH")
 
 
 def place_of(settings: Settings) -> Place:
@@ -46,6 +49,7 @@ class Site:
         self.backend = open_backend(self.target, place)
         self.has_image = bool(getattr(self.target, "image", None))
         self.ships_code = self.backend is not None and not self.backend.in_place
+        self.jobs_outlive_driver = self.target.backend != LOCAL or self.has_image
         self._place = place
         self._where = settings.lines.get(name, "")
         self._store: Store | None = None
@@ -65,10 +69,14 @@ class Site:
     def image(self) -> str:
         return self.backend.image() if self.backend else ""
 
+    @property
+    def containers(self) -> "ContainerBackend | None":
+        contained = self.has_image and self.target.backend == LOCAL
+        return cast("ContainerBackend", self.backend) if contained else None
+
     def runs_jobs(self, function: Callable[..., Any]) -> bool:
         """A command in a local container needs no job, and so no Python in its image."""
-        contained = self.has_image and self.target.backend == LOCAL
-        return self.backend is not None and not (contained and isinstance(function, Command))
+        return self.backend is not None and not (self.containers and isinstance(function, Command))
 
     def check(self) -> None:
         try:
@@ -87,7 +95,7 @@ class Site:
     def vantage(self, store: Store, program: Program, function: Callable[..., Any]) -> Vantage:
         if self.backend is None:
             return Vantage()
-        digest = self.image.rpartition("@")[2]
+        digest = self._environment(function)
         if not self.runs_jobs(function):
             return Vantage(self.target.env, image=digest)
         if self._store is None:
@@ -109,10 +117,21 @@ class Site:
 
     def learn(self, found: Whereabouts) -> None:
         """Remember where the target's jobs run, as the driver can check more if that is here."""
-        is_news = found.libraries not in {each.libraries for each in self._seen}
-        if self._store and found not in self._seen and (is_news or len(self._seen) < 2):
-            self._seen = [*self._seen[:8], found]
+        libraries, files = {each.libraries for each in self._seen}, {e.files for e in self._seen}
+        # Two of a kind are enough to tell that it varies.
+        pairs = (found.libraries, libraries), (found.files, files)
+        if self._store and any(new not in known and len(known) < 2 for new, known in pairs):
+            self._seen = [*self._seen, found]
             self._store.volume.put(self._key, serial.dumps(self._seen))
+
+    def _environment(self, function: Callable[..., Any]) -> str:
+        """The image's digest, and what picks among the installations that one image may hold."""
+        digest = self.image.rpartition("@")[2]
+        picks = {name: self.target.env[name] for name in _SEARCH_PATHS if name in self.target.env}
+        python = getattr(self.target, "python", None)
+        if python not in (None, "python", "python3") and not isinstance(function, Command):
+            picks["python"] = python
+        return f"{digest}+{digest_of(picks)[:12]}" if digest and picks else digest
 
     @cached_property
     def _here(self) -> Whereabouts:

@@ -8,6 +8,7 @@ from stepwell.authoring.command import identity_variables
 from stepwell.fingerprint.libraries import Libraries
 from stepwell.model.errors import StepwellError
 from stepwell.model.reads import ABSENT, Read
+from stepwell.model.secrecy import redact, secret_values
 from stepwell.model.urls import without_credentials
 from stepwell.model.values import Value
 from stepwell.observe.footprint import KINDS, Surroundings
@@ -20,18 +21,12 @@ _READABLE_LENGTH = 80
 _UNKNOWN = "unknown"
 
 
-def _readable(found: object) -> str:
-    text = repr(found)
-    quotable = len(text) <= _READABLE_LENGTH and without_credentials(text) == text
-    return text if quotable else digest_of(text)
-
-
 def _entry(entries: object, path: list[str]) -> str:
     for key in path:
         if not isinstance(entries, Mapping) or key not in entries:
             return ABSENT
         entries = entries[key]
-    return _readable(entries)
+    return repr(entries)
 
 
 class Present:
@@ -45,6 +40,7 @@ class Present:
         self.libraries = Libraries()
         self.book = book
         self._store = store
+        self._secrets = secret_values()
 
     def holds(self, read: Read, task: Task, outputs: Collection[str] = ()) -> bool:
         if read.kind in KINDS and read.kind != "env":
@@ -66,7 +62,7 @@ class Present:
                 return self._store.conceal(task.call.vantage.env[subject])
             case _ if kind in KINDS:
                 return self.surroundings.state(kind, subject)
-        return self._of_run(kind, subject, task)
+        return self._fit_to_store(self._of_run(kind, subject, task))
 
     def read(self, kind: str, subject: str, task: Task) -> Read:
         return Read(kind, subject, self.state(kind, subject, task))
@@ -89,8 +85,13 @@ class Present:
                 return _entry({**facts, **identity_variables(facts, call.labels)}, [subject])
             case "url":
                 data = task.data().get(subject)
-                return _readable(self.place_of(data)) if data else ABSENT
+                return repr(self.place_of(data)) if data else ABSENT
         return _UNKNOWN
+
+    def _fit_to_store(self, state: str) -> str:
+        if redact(state, self._secrets) != state:
+            return self._store.conceal(state)
+        return state if len(state) <= _READABLE_LENGTH else digest_of(state)
 
     def place_of(self, data: Value) -> str:
         """Where the user has a file, relative to the root if it lies in that."""

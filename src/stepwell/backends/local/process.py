@@ -12,7 +12,7 @@ from contextlib import suppress
 from typing import IO
 
 from stepwell.backends.local.target import LocalTarget
-from stepwell.backends.protocol import INDEX_VARIABLE, Backend, JobRequest, JobState, Place
+from stepwell.backends.protocol import INDEX_VARIABLE, Backend, Cause, JobRequest, JobState, Place
 from stepwell.model.errors import StepwellError, UsageError
 
 # Tells a job to end when its standard input does, which is when the driver has gone.
@@ -101,6 +101,6 @@ class ProcessBackend(Backend[LocalTarget]):
                     process.send_signal(signal.SIGKILL)
             return JobState("running")
         log.seek(max(0, log.seek(0, os.SEEK_END) - _LOG_BYTES))
-        cause = "cancelled" if handle in self._deadlines else "exit"
+        cause: Cause = "cancelled" if handle in self._deadlines else "exit"
         text = log.read().decode(errors="replace") if code else ""
-        return JobState("ended", cause, code if code >= 0 else 128 - code, log=text)  # type: ignore[arg-type]
+        return JobState("ended", cause, code if code >= 0 else 128 - code, log=text)

@@ -15,6 +15,8 @@ from stepwell.storage.volume import Volume
 from stepwell.store.store import INTERNAL
 
 _JOBS = f"{INTERNAL}/jobs"
+# The labels that hold secrets, as JSON.
+LABELS_VARIABLE = "STEPWELL_JOB_LABELS"
 
 
 class ShippedCode(Struct):
@@ -25,7 +27,6 @@ class ShippedCode(Struct):
     modules: list[str]
     covered: list[str]
     uncheckable: list[Uncheckable]
-    mentioned: list[str]
 
 
 class JobTask(Struct):
@@ -57,6 +58,7 @@ class JobSpec(Struct):
     path: list[str]  # where the project's modules are, relative to the root if they lie in it
     entry: tuple[str, str] | None
     script: str  # the name of the driver's `__main__`
+    one_by_one: bool = False  # each task's end is in the store before the next begins
 
 
 class Done(Struct, omit_defaults=True):
@@ -116,6 +118,11 @@ class Mailbox:
 
     def news_key(self, job: int, number: int) -> str:
         return f"{self._folder}/news-{job}-{number}"
+
+    def refresh(self) -> None:
+        """NFS remembers that a file was missing, until its folder is listed."""
+        if self._volume.local_path(self._folder):
+            self._volume.children(self._folder)
 
     def remove(self) -> None:
         self._volume.remove_tree(self._folder)

@@ -20,6 +20,10 @@ class Orphans:
         self._sites = sites
         self._tickets = tickets(volume, run_id)
         self._claimed: set[tuple[str, int]] = set()
+        # Now, as a backend belongs to its follower's thread once the run is under way.
+        for ticket in self._tickets:
+            with suppress(StepwellError):
+                self._handles(ticket)
 
     def claim(self, tasks: Sequence[Task], target: str) -> list[tuple[Ticket, int, list[Task]]]:
         """The jobs that are at work on these very tasks, each with its share of them."""
@@ -29,6 +33,8 @@ class Orphans:
             if not tasks or (ticket.node, ticket.target) != (tasks[0].call.node.id, target):
                 continue
             for number in range(len(self._handles(ticket))):
+                if (ticket.name, number) in self._claimed:
+                    continue
                 keys = [(index, key) for index, (key, _) in ticket.batches[number].items()]
                 if share := [wanted.pop(key) for key in keys if key in wanted]:
                     self._claimed.add((ticket.name, number))
@@ -65,7 +71,8 @@ class Orphans:
             backend.cancel(handles)
             deadline = time.monotonic() + backend.target.grace + _CONFIRM_SECONDS
             while handles and time.monotonic() < deadline:
-                states = zip(handles, backend.poll(handles), strict=True)
-                handles = [handle for handle, state in states if state.phase != "ended"]
+                with suppress(StepwellError):
+                    states = zip(handles, backend.poll(handles), strict=True)
+                    handles = [handle for handle, state in states if state.phase != "ended"]
                 time.sleep(backend.poll_seconds if handles else 0)
         return handles

@@ -20,6 +20,7 @@ class Outbox:
         self._queued = [first]
         self._open = News()
         self._lock = threading.Lock()
+        self._sending = threading.Lock()
         self._closed = threading.Event()
         self._send()
         self._thread = threading.Thread(
@@ -35,6 +36,10 @@ class Outbox:
         with self._lock:
             self._open.done.append(done)
 
+    def flush(self) -> None:
+        with suppress(StorageError):  # it stays queued, and `close` reports a fault that lasts
+            self._send()
+
     def close(self, terminated: bool) -> None:
         self._closed.set()
         self._thread.join()
@@ -43,16 +48,16 @@ class Outbox:
 
     def _keep_sending(self) -> None:
         while not self._closed.wait(_SEND_SECONDS):
-            with suppress(StorageError):  # it stays queued, and `close` reports a fault that lasts
-                self._send()
+            self.flush()
 
     def _send(self) -> None:
-        with self._lock:
-            if self._open != News():
-                self._queued.append(self._open)
-                self._open = News()
-        while self._queued:
-            key = self._mailbox.news_key(self._job, self._sent)
-            self._volume.put(key, serial.dumps(self._queued[0]))
-            self._sent += 1
-            del self._queued[0]
+        with self._sending:
+            with self._lock:
+                if self._open != News():
+                    self._queued.append(self._open)
+                    self._open = News()
+            while self._queued:
+                key = self._mailbox.news_key(self._job, self._sent)
+                self._volume.put(key, serial.dumps(self._queued[0]))
+                self._sent += 1
+                del self._queued[0]

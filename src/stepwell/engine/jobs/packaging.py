@@ -1,6 +1,7 @@
 """Putting a batch's work where a job can get it."""
 
 import os
+import re
 import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -13,6 +14,7 @@ from stepwell.engine.sites import Site
 from stepwell.fingerprint.values.names import main_name
 from stepwell.model import serial
 from stepwell.model.errors import StorageError, UsageError
+from stepwell.model.graph import Node
 from stepwell.model.records import CodeDescription
 from stepwell.model.secrecy import secret_values
 from stepwell.model.urls import is_url, without_credentials
@@ -20,11 +22,13 @@ from stepwell.model.values import DIR, FILE, HELD, Value
 from stepwell.reuse.code import Code
 from stepwell.reuse.tasks import Task
 
+_URL_WITH_PASSWORD = re.compile(rb"://[^\s/:@\"]*:[^\s/@\"]+@")
+
 
 def _shipped(code: Code) -> ShippedCode:
     sources = serial.loads(code.description, CodeDescription).sources
     modules, covered = sorted(code.modules), sorted(code.covered)
-    return ShippedCode(code.parts, sources, modules, covered, sorted(code.uncheckable), [])
+    return ShippedCode(code.parts, sources, modules, covered, sorted(code.uncheckable))
 
 
 class Packager:
@@ -33,7 +37,9 @@ class Packager:
         self._store = session.store
         self._site = site
         self._in_place = site.backend is not None and site.backend.in_place
-        self._secrets = secret_values()
+        # As they stand in a pickle, and in JSON.
+        secrets = [each.encode(errors="surrogateescape") for each in secret_values()]
+        self._secrets = {*secrets, *(serial.dumps(each)[1:-1] for each in secret_values())}
 
     def package(
         self, batches: Sequence[Sequence[Task]], attempts: Mapping[int, int]
@@ -44,6 +50,7 @@ class Packager:
         tasks = [task for batch in batches for task in batch]
         codes = {code: n for n, code in enumerate(dict.fromkeys(task.code for task in tasks))}
         item_name = next(iter(node.arguments), "")
+        self._refuse_passwords(node)
         self._upload([*call.fixed.values(), *(task.item for task in tasks if task.item)])
         callee = program.portable(node.callee)
         self._refuse_secrets(callee.pickled, f"a global or a closure of '{node.name}'")
@@ -137,8 +144,18 @@ class Packager:
         return replace(value, parts=parts, object=stored or "", location="", origin=origin)
 
     def _refuse_secrets(self, data: bytes, what: str) -> None:
-        if any(secret.encode(errors="surrogateescape") in data for secret in self._secrets):
+        if any(secret in data for secret in self._secrets):
             raise UsageError(
                 f"{what} holds the value of a secret variable, and would pass through the store",
                 "Read the variable inside the step, and give it to the target under `env`.",
             )
+
+    def _refuse_passwords(self, node: Node) -> None:
+        """In what the pipeline itself passes. What other steps have returned is stored already."""
+        for name, value in node.arguments.items():
+            if any(_URL_WITH_PASSWORD.search(p.text.encode() or p.blob) for p in value.walk()):
+                raise UsageError(
+                    f"the argument '{name}' holds a URL with a password, "
+                    "and would pass through the store",
+                    "Give it to the target under `env`, and read the variable inside the step.",
+                )

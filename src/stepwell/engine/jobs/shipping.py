@@ -3,8 +3,10 @@
 import os
 import stat
 from collections.abc import Collection, Iterable
+from contextlib import suppress
 from pathlib import Path
 
+from msgspec.structs import replace
 from pathspec import GitIgnoreSpec
 
 from stepwell.fingerprint.code.sources import loaded_sources, read_source
@@ -73,12 +75,15 @@ class Shipment:
 
     def is_faithful(self, relative: str, listed: bool) -> bool:
         """Whether a job finds the path, and with `listed` its entries, as they are here."""
-        path = Path(relative)
-        if any(str(each) in self._left_out for each in (path, *path.parents)):
+        path, real = Path(relative), Path(os.path.realpath(self._root / relative))
+        if not real.is_relative_to(self._root):
             return False
-        if not Path(os.path.realpath(self._root / path)).is_relative_to(self._root):
+        target = real.relative_to(self._root)
+        # A link to a file is shipped as a copy, and one to a folder as a link.
+        crossed = () if relative in self._files else (path, *path.parents, target, *target.parents)
+        if any(str(each) in self._left_out for each in crossed):
             return False
-        return not listed or ("" if path == Path() else str(path)) not in self._thinned
+        return not listed or ("" if target == Path() else str(target)) not in self._thinned
 
     def check(self, modules: Iterable[str], *, only_the_root: bool) -> None:
         for module in sorted(modules):
@@ -106,47 +111,51 @@ class Shipment:
     def upload(self, store: Store) -> list[StoredFile]:
         """Store what the store lacks. A source file goes as it was when it was fingerprinted."""
         pinned = loaded_sources()
-        files = []
+        files: dict[str, StoredFile] = {}
         for relative, status in self._files.items():
-            path = str(self._root / relative)
-            size = len(read_source(path)) if path in pinned else status.st_size
-            digest = pinned.get(path) or store.digests.digest(path)
-            files.append(StoredFile(relative, digest, size, bool(status.st_mode & stat.S_IXUSR)))
-        lacking = store.objects.faults({file.digest: file.size for file in files})
+            path, executable = str(self._root / relative), bool(status.st_mode & stat.S_IXUSR)
+            with suppress(FileNotFoundError):
+                size = len(read_source(path)) if path in pinned else status.st_size
+                digest = pinned.get(path) or store.digests.digest(path)
+                files[relative] = StoredFile(relative, digest, size, executable)
+        lacking = store.objects.faults({file.digest: file.size for file in files.values()})
 
-        def put(file: StoredFile) -> StoredFile:
-            # Stored under the digest of what was read, in case the file has just changed.
+        def put(file: StoredFile) -> None:
+            # A step that runs here meanwhile may have changed or removed the file.
             path = self._root / file.path
-            data = read_source(str(path)) if str(path) in pinned else path.read_bytes()
-            sent[file.path] = StoredFile(
-                file.path, store.objects.put(data), len(data), file.executable
-            )
-            return file
+            try:
+                data = read_source(str(path)) if str(path) in pinned else path.read_bytes()
+            except FileNotFoundError:
+                del files[file.path]
+            else:
+                files[file.path] = replace(file, digest=store.objects.put(data), size=len(data))
 
-        sent: dict[str, StoredFile] = {}
-        store.objects.each(put, [file for file in files if file.digest in lacking])
-        return [*self._others, *(sent.get(file.path, file) for file in files)]
+        store.objects.each(put, [file for file in files.values() if file.digest in lacking])
+        return [*self._others, *files.values()]
 
     def _walk(self, folder: Path, git: _Rules, ours: _Rules) -> None:
         git, ours = git + _rules_in(folder, ".gitignore"), ours + _rules_in(folder, IGNORE_FILE)
         for path in sorted(folder.iterdir()):
-            relative, is_folder = str(path.relative_to(self._root)), path.is_dir()
-            if path.name in _UNLISTED or path in self._own:
-                continue
-            is_environment = is_folder and any(
-                os.path.exists(path / marker) for marker in ("pyvenv.cfg", "conda-meta")
-            )
-            readable = os.access(path, os.R_OK)
-            if is_environment or not readable or _is_ignored(path, is_folder, git + ours):
-                self._left_out.add(relative)
-            elif is_folder and path.is_symlink():
-                real = Path(os.path.realpath(path))
-                link = os.path.relpath(real, folder) if real.is_relative_to(self._root) else real
-                self._others.append(StoredFile(relative, link=str(link)))
-            elif is_folder:
-                self._others.append(StoredFile(relative, folder=True))
-                self._walk(path, git, ours)
-            elif path.is_file():
-                self._files[relative] = path.stat()
-            else:
-                self._left_out.add(relative)
+            if path.name not in _UNLISTED and path not in self._own:
+                with suppress(FileNotFoundError):  # a step that runs here has just removed it
+                    self._sort_in(path, git, ours)
+
+    def _sort_in(self, path: Path, git: _Rules, ours: _Rules) -> None:
+        relative, is_folder = str(path.relative_to(self._root)), os.path.isdir(path)
+        is_environment = is_folder and any(
+            os.path.exists(path / marker) for marker in ("pyvenv.cfg", "conda-meta")
+        )
+        readable = os.access(path, os.R_OK | os.X_OK if is_folder else os.R_OK)
+        if is_environment or not readable or _is_ignored(path, is_folder, git + ours):
+            self._left_out.add(relative)
+        elif is_folder and path.is_symlink():
+            real = Path(os.path.realpath(path))
+            link = os.path.relpath(real, path.parent) if real.is_relative_to(self._root) else real
+            self._others.append(StoredFile(relative, link=str(link)))
+        elif is_folder:
+            self._others.append(StoredFile(relative, folder=True))
+            self._walk(path, git, ours)
+        elif path.is_file():
+            self._files[relative] = path.stat()
+        else:
+            self._left_out.add(relative)

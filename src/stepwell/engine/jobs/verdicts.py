@@ -1,14 +1,15 @@
 """What it means when a job ends with tasks left over."""
 
+import os
 import signal
 
 from stepwell.backends.protocol import JobState
-from stepwell.model.records import Failure
+from stepwell.model.records import Failure, FailureKind
 
 _TERMINATED = 128 + signal.SIGTERM
 _KILLED = 128 + signal.SIGKILL
 _LOG_LINES = 15
-_CAUSES: dict[str, tuple[str, str, str]] = {
+_CAUSES: dict[str, tuple[FailureKind, str, str]] = {
     "memory": ("memory", "ran out of memory, and was killed", "Raise the target's `memory`."),
     "timeout": ("timeout", "timed out: it reached the engine's time limit", "Raise that limit."),
     "image": ("image", "can't pull or start its image", "Check `image`, and the registry login."),
@@ -38,7 +39,8 @@ def job_failure(state: JobState, target: str, handle: str, terminated: bool) -> 
         kind, what, hint = _CAUSES[cause]
     else:
         killed = " (SIGKILL, which is often for memory)" if state.code == _KILLED else ""
-        kind, what, hint = "crash", f"ended with status {state.code}{killed}", ""
+        kind = "damaged" if state.code == os.EX_DATAERR else "crash"
+        what, hint = f"ended with status {state.code}{killed}", ""
         if "No module named" in state.log and "stepwell" in state.log:
             hint = "Install Stepwell where the target runs, in the same version as here."
     said = f": {state.message}" if state.message else ""
@@ -46,4 +48,4 @@ def job_failure(state: JobState, target: str, handle: str, terminated: bool) -> 
     if state.cause == "exit" and not said:
         said = next((f": {line[7:]}" for line in tail.splitlines() if line[:7] == "error: "), "")
     message = f"its job {handle} on '{target}' {what}{said}"
-    return Failure(kind, message, hint=hint, log_tail=tail)  # type: ignore[arg-type]
+    return Failure(kind, message, hint=hint, log_tail=tail)

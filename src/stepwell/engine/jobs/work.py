@@ -1,5 +1,6 @@
 """A job's second stage: the same decision and the same worker as on the driver's machine."""
 
+import json
 import os
 import shutil
 import signal
@@ -8,13 +9,24 @@ import threading
 import time
 from collections.abc import Sequence
 from contextlib import ExitStack, closing
+from itertools import islice
 from pathlib import Path
+
+from msgspec.structs import replace
 
 from stepwell.backends.local.backend import LocalBackend
 from stepwell.backends.local.process import LEASH_VARIABLE
 from stepwell.backends.protocol import INDEX_VARIABLE
 from stepwell.engine.jobs.arrival import WORK_FILE
-from stepwell.engine.jobs.mailbox import Done, JobSpec, JobTask, Mailbox, News, ShippedCode
+from stepwell.engine.jobs.mailbox import (
+    LABELS_VARIABLE,
+    Done,
+    JobSpec,
+    JobTask,
+    Mailbox,
+    News,
+    ShippedCode,
+)
 from stepwell.engine.jobs.outbox import Outbox
 from stepwell.engine.mistakes import users_mistakes
 from stepwell.fingerprint.code.reader import CodePrint
@@ -45,6 +57,7 @@ def work(store_url: str, run_id: str, name: str, number: int, folder: Path) -> i
     with ExitStack() as stack:
         stack.callback(shutil.rmtree, folder, ignore_errors=True)
         spec, tasks = serial.loads((folder / WORK_FILE).read_bytes(), tuple[JobSpec, list[JobTask]])
+        spec.labels |= json.loads(os.environ.pop(LABELS_VARIABLE, "{}"))
         project, program = _load(spec)
         backend = stack.enter_context(closing(LocalBackend(program, spec.grace)))
         store = stack.enter_context(closing(Store(store_url, project.root, create=True)))
@@ -125,15 +138,17 @@ class _Job:
         tasks = [task for task, _ in prepared]
         for (task, notes), decision in zip(prepared, self._kit.judge.decide(tasks), strict=True):
             if result := decision.result:
-                outcome = "skipped" if result.value is None else "done"
-                outbox.done(Done(task.index, outcome, reused=True, result=result))  # type: ignore[arg-type]
+                outcome = Done(task.index, "skipped" if result.value is None else "done")
+                outbox.done(replace(outcome, reused=True, result=result))
             else:
                 self._open[task.index] = task, decision, notes
         attempts = {each.index: each.attempt for each in work}
+        size = 1 if self._spec.one_by_one else None
         while self._open:
-            self._host = Host(
-                self._services, [each[0] for each in self._open.values()], attempts, self
-            )
+            batch = [each[0] for each in islice(self._open.values(), size)]
+            if self._spec.one_by_one:
+                outbox.flush()
+            self._host = Host(self._services, batch, attempts, self)
             if self.terminated:
                 return
             self._host.run(self._backend.start)
