@@ -222,7 +222,10 @@ def test_an_object_that_fails_when_looked_at_counts_by_its_statement(tmp_path):
     assert one.mutation_probe()()
 
 
-def test_code_that_was_edited_after_its_import_counts_as_it_was_loaded(tmp_path):
+def test_code_that_was_edited_after_its_import_counts_as_it_was_loaded(tmp_path, monkeypatch):
+    # With a .pyc and no source that parses, all of the module's top level would count too.
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)
+
     def loaded_then_edited(folder, loaded, edited):
         with sandbox(tmp_path / folder, {"main.py": loaded}, pinned=False) as project:
             run = importlib.import_module("main").run
