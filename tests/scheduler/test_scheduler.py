@@ -6,7 +6,7 @@ import pytest
 from stepwell.model.options import Options
 from stepwell.scheduler import messages as m
 from stepwell.scheduler.capacity import Capacity, Demand
-from stepwell.scheduler.pacing import PROBE_SECONDS
+from stepwell.scheduler.pacing import PROBE_SECONDS, BatchSizer
 from stepwell.scheduler.scheduler import Scheduler
 
 
@@ -174,6 +174,18 @@ def test_a_large_step_is_not_starved(large):
     for expected in ("a", "large", "b"):
         assert [batch.node for batch in run.batches.values()] == [expected]
         run.end(expected)
+
+
+def test_an_event_costs_the_same_however_many_steps_wait(monkeypatch):
+    looks = []
+    monkeypatch.setattr(BatchSizer, "lanes", lambda self, allowed: looks.append(1) or allowed)
+    names = [str(number) for number in range(200)]
+    run = Run(*map(m.Work, names))
+    for name in names:
+        run.prepare(name)
+    for name in names:
+        run.end(name)
+    assert run.status == "succeeded" and len(looks) < 5 * len(names)
 
 
 def test_threads_are_shared_out_only_among_steps_that_run_together():

@@ -12,14 +12,13 @@ from stepwell.engine import news as n
 from stepwell.engine.batches import Batches
 from stepwell.engine.interrupts import Interrupted, Interrupts
 from stepwell.engine.ledger import Ledger
-from stepwell.engine.outcomes import Outcomes
+from stepwell.engine.preparing import prepare
 from stepwell.engine.session import Session
 from stepwell.model.durations import format_seconds
 from stepwell.model.errors import DamagedError, StepwellError
 from stepwell.model.graph import Graph, Node, references
 from stepwell.model.records import Failure, FailureKind, RunStatus, StepRecord, StoredFile
 from stepwell.reuse import written
-from stepwell.reuse.tasks import Task
 from stepwell.scheduler import messages as m
 from stepwell.scheduler.capacity import Capacity, Demand
 from stepwell.scheduler.scheduler import Scheduler
@@ -28,7 +27,6 @@ from stepwell.worker.host import Services, Starter
 
 _IDLE_SECONDS = 0.5
 _MOST_MENDINGS = 3
-_LOOKUP_PAGE = 2000
 
 
 class Driver:
@@ -85,7 +83,7 @@ class Driver:
         if (wake := self._scheduler.next_wake) is not None and wake <= time.monotonic():
             self._tell(m.Tick(time.monotonic()))
 
-    def _next_news(self) -> object:
+    def _next_news(self) -> n.News | m.Cancel | None:
         if self._commands:
             return None if self._news.empty() else self._news.get()
         wake = self._scheduler.next_wake
@@ -128,45 +126,11 @@ class Driver:
         if ledger.record.status == "cancelled":
             return
         try:
-            self._tell(self._look_up(ledger))
+            self._tell(prepare(self._session, ledger, self._batches, self._interrupts))
         except Interrupted:
             self._cancel(m.Cancel())
         except StepwellError as error:
             self._break_off(ledger, error)
-
-    def _look_up(self, ledger: Ledger) -> m.Prepared:
-        session, node = self._session, ledger.node
-        with self._interrupts.breakable():
-            if session.settle_wiring(node):
-                return m.Prepared(node.id, [])
-            outcomes = session.tasks(node)
-        tasks = outcomes.tasks
-        ledger.begin(outcomes)
-        to_run = self._reuse(ledger, outcomes) if node.is_step else tasks
-        shared = to_run[0].call.fixed.values() if to_run else ()
-        for value in (*shared, *(task.item for task in to_run if task.item)):
-            session.store.values.adopt(value, session.traced.literals)
-        skipped = node.kind == "step" and not to_run and outcomes.view() is None
-        site = session.site(node)
-        as_jobs = bool(site and to_run and site.runs_jobs(to_run[0].call.function))
-        indexes = [task.index for task in to_run]
-        under_way = self._batches.under_way(to_run) if as_jobs else []
-        return m.Prepared(node.id, indexes, len(tasks), skipped, as_jobs, under_way)
-
-    def _reuse(self, ledger: Ledger, outcomes: Outcomes) -> list[Task]:
-        """Take the results that hold, a page at a time to bound memory. Gives the other tasks."""
-        session = self._session
-        to_run: list[Task] = []
-        for start in range(0, len(outcomes.tasks), _LOOKUP_PAGE):
-            tasks = outcomes.tasks[start : start + _LOOKUP_PAGE]
-            with self._interrupts.breakable():
-                decided = list(zip(tasks, session.judge.decide(tasks), strict=True))
-            for _, decision in decided:
-                outcomes.add_reasons(decision.reasons)
-                written.restore(decision.restore, session.root, session.store)
-            ledger.add_reused([(task, each.result) for task, each in decided if each.result])
-            to_run += (task for task, decision in decided if not decision.result)
-        return to_run
 
     def _break_off(self, ledger: Ledger, error: StepwellError) -> None:
         message = f"{error.where or ledger.node.where}: {error.message}"
