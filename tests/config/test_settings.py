@@ -74,6 +74,27 @@ def test_variables_are_needed_only_where_they_are_used(load, monkeypatch):
     assert settings.compute["tpu"].env == {"DEBUG": "true", "WORKERS": "4", "KEPT": "${BUCKET}"}
 
 
+@pytest.mark.parametrize("written", ["3.10", "010", "0x1F", "1e3", "1_000", "True", "2024-01-31"])
+def test_text_is_taken_as_it_was_written(load, written):
+    target = f"{{env: {{V: {written}}}, options: [{written}], cpus: 0.50}}"
+    settings = load(f"compute:\n  {written}: {target}")
+    target = settings.compute[written]
+    assert (target.env, target.options, target.cpus) == ({"V": written}, [written], 0.5)
+
+
+def test_a_backend_may_be_a_variable_of_another_profile(load):
+    text = "profiles: {ci: {compute: {gpu: {backend: '${BUCKET}', partition: a}}}}"
+    assert list(load(text).compute) == ["__default__"]
+    with pytest.raises(UsageError, match="BUCKET isn't set"):
+        load(text, "ci")
+
+
+def test_a_config_with_the_other_suffix_is_not_passed_over(tmp_path):
+    (tmp_path / "stepwell.yml").touch()
+    with pytest.raises(UsageError, match=r"Rename it to stepwell\.yaml"):
+        load_settings(tmp_path)
+
+
 def test_the_flag_beats_the_variable_which_beats_the_file(load, monkeypatch):
     monkeypatch.setenv("STEPWELL_STORE", "/from/variable")
     assert load(CONFIG).store == "/from/variable"
@@ -94,6 +115,7 @@ def test_the_flag_beats_the_variable_which_beats_the_file(load, monkeypatch):
         ("compute:\n  gpu: {backend: ray,\n    partition: a}", 3, "'partition' isn't a key"),
         ("compute:\n  gpu: local", 2, "must hold `key: value` lines"),
         ("profiles:\n  unused:\n    stor: a", 3, "Did you mean 'store'"),
+        ("compute:\n  gpu: {env: {A=b: c}}", 2, "NAME: value"),
         ("observe: pyton", 1, "Did you mean 'python'"),
         ("compute:\n\tgpu: {}", 2, "Indent with spaces"),
         ("\nlayout: 'a/{run_id}'", 2, "needs {run_id} and {step_id}"),

@@ -5,11 +5,13 @@ import os
 import re
 import typing
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
 import msgspec
 from ruamel.yaml import YAML
+from ruamel.yaml.constructor import RoundTripConstructor, SafeConstructor
 from ruamel.yaml.error import YAMLError
 
 from stepwell.config.targets import Target, read_quantity
@@ -29,6 +31,26 @@ _UNSET = object()
 MAX_BYTES = 256 << 10
 MAX_DEPTH = 50
 MAX_ENTRIES = 100_000
+
+
+class _Scalar(str):
+    """A number or a truth value as it was written, since `3.10` as text isn't `3.1`."""
+
+    value: object
+
+
+class _Constructor(RoundTripConstructor):
+    def construct_written(self, node: Any) -> _Scalar:
+        scalar = _Scalar(node.value)
+        is_date = node.tag.endswith("timestamp")
+        scalar.value = (
+            node.value if is_date else SafeConstructor.yaml_constructors[node.tag](self, node)
+        )
+        return scalar
+
+
+for _kind in ("int", "float", "bool", "timestamp"):
+    _Constructor.add_constructor(f"tag:yaml.org,2002:{_kind}", _Constructor.construct_written)
 
 
 def _text_of(path: Path) -> str:
@@ -63,7 +85,9 @@ def _check_extent(document: object) -> None:
 
 def _parse(path: Path) -> object:
     try:
-        document = YAML(typ="rt").load(_text_of(path))
+        reader = YAML(typ="rt")
+        reader.Constructor = _Constructor
+        document = reader.load(_text_of(path))
         _check_extent(document)
         return document
     except RecursionError:
@@ -72,7 +96,7 @@ def _parse(path: Path) -> object:
             "Simplify it.",
             str(path),
         ) from None
-    except YAMLError as error:
+    except (YAMLError, ValueError, KeyError, TypeError) as error:  # those from a wrong tag or key
         mark = getattr(error, "problem_mark", None)
         problem = getattr(error, "problem", None) or str(error).splitlines()[0]
         hint = "Indent with spaces, and quote text that has { } or ': ' in it."
@@ -115,6 +139,8 @@ class Document:
             if self._target_type is None:
                 return Target()
             bare = self._kind_of_target(node, keys, self._target_type)
+            if bare is None:
+                return Target()
         is_struct = isinstance(bare, type) and issubclass(bare, msgspec.Struct)
         if not is_struct and typing.get_origin(bare) is not dict:
             return self._leaf(node, kind, keys)
@@ -164,24 +190,25 @@ class Document:
 
     def _kind_of_target(
         self, node: Any, keys: KeyPath, target_type: Callable[[str], type[Target]]
-    ) -> type[Target]:
+    ) -> type[Target] | None:
+        """None if a variable that isn't set names the backend."""
         if not hasattr(node, "items") or node.get("backend") is None:
             return target_type("local")
         inner = self._enter(node, "backend", keys)
+        if (name := self._leaf(node["backend"], str, inner)) is _UNSET:
+            return None
         try:
-            return target_type(str(_expanded(node["backend"])))
+            return target_type(str(name))
         except UsageError as error:
             raise UsageError(error.message, error.hint, self.where(inner)) from None
 
     def _leaf(self, node: Any, kind: Any, keys: KeyPath) -> object:
+        bare = _bare(kind)
         try:
-            plain = _expanded(node)
+            plain = _expanded(node, as_text=bare in (str, list[str]))
         except UsageError as error:
             self.unset[keys] = UsageError(error.message, error.hint, self.where(keys))
             return _UNSET
-        bare = _bare(kind)
-        if bare is str and isinstance(plain, int | float):
-            plain = str(plain).lower()
         try:
             return msgspec.convert(plain, kind, strict=False, dec_hook=read_quantity)
         except msgspec.ValidationError as error:
@@ -189,7 +216,7 @@ class Document:
                 hint = suggest(str(node), typing.get_args(bare), "choices")
             else:
                 hint = f"{str(error).replace(' | null', '').replace('`$', '`')}."
-            message = f"'{keys[-1]}' can't be {_expanded(node, str)!r}"
+            message = f"'{keys[-1]}' can't be {_expanded(node, fill=False)!r}"
             raise UsageError(message, hint, self.where(keys)) from None
 
 
@@ -204,14 +231,15 @@ def _variable(match: re.Match[str]) -> str:
     return os.environ.get(name) or default or ""
 
 
-def _expanded(
-    node: Any, fill: Callable[[str], str] = lambda text: _VARIABLE.sub(_variable, text)
-) -> object:
+def _expanded(node: Any, *, fill: bool = True, as_text: bool = False) -> object:
     """With its variables filled in, and without the subclasses in which ruamel keeps styles."""
+    inner = partial(_expanded, fill=fill, as_text=as_text)
     if isinstance(node, dict):
-        return {str(key): _expanded(value, fill) for key, value in node.items()}
+        return {str(key): inner(value) for key, value in node.items()}
     if isinstance(node, list):
-        return [_expanded(value, fill) for value in node]
+        return list(map(inner, node))
+    if isinstance(node, _Scalar) and not as_text:
+        return node.value
     if isinstance(node, str):
-        return fill(str(node))
-    return next((kind(node) for kind in (bool, int, float) if isinstance(node, kind)), node)
+        return _VARIABLE.sub(_variable, str(node)) if fill else str(node)
+    return node

@@ -84,6 +84,8 @@ def load_settings(
     named = named or os.environ.get("STEPWELL_STORE", "")
     if (root / CONFIG_FILE).exists():
         return _from_file(root, profile, named, target_type)
+    if (misnamed := root / "stepwell.yml").exists():
+        raise UsageError(f"{misnamed} would be ignored", f"Rename it to {CONFIG_FILE}.")
     if profile is not None:
         raise UsageError(f"there is no profile '{profile}'", f"{root} has no {CONFIG_FILE}.")
     return Settings(root, named or DEFAULT_STORE)

@@ -37,9 +37,9 @@ def read_quantity(kind: type, written: Any) -> object:
     raise NotImplementedError(kind)
 
 
-def write_quantity(quantity: object) -> object:
+def write_quantity(quantity: Bytes | Seconds) -> object:
     """The `enc_hook` for targets."""
-    return int(quantity) if isinstance(quantity, Bytes) else float(quantity)  # type: ignore[arg-type]
+    return int(quantity) if isinstance(quantity, Bytes) else float(quantity)
 
 
 class Target(Struct, kw_only=True, forbid_unknown_fields=True):
@@ -56,6 +56,11 @@ class Target(Struct, kw_only=True, forbid_unknown_fields=True):
     grace: Annotated[
         Seconds, Meta(description="Time for a job's step to save a checkpoint after SIGTERM.")
     ] = cast(Seconds, 20.0)
+
+    def __post_init__(self) -> None:
+        for name, text in self.env.items():
+            if not name or "=" in name or "\0" in name + text:
+                raise ValueError(f"`env` can't hold {name!r}; write each variable as NAME: value")
 
     def resources(self) -> dict[str, float]:
         """What `sw.context().resources` shows."""
