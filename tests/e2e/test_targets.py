@@ -171,11 +171,18 @@ def test_a_worker_of_another_version_is_a_clear_error(project):
     assert project.json("show", "latest")["id"] == report["id"]
 
 
-def test_a_secret_argument_never_reaches_a_jobs_spec(project):
+@pytest.mark.parametrize(
+    ("argument", "words"),
+    [
+        ('os.environ["API_TOKEN"]', "holds the value of a secret variable"),
+        ('"postgres://me:unnamed@db/sales"', "holds a URL with a password"),
+    ],
+)
+def test_a_secret_argument_never_reaches_a_jobs_spec(project, argument, words):
     project.write("stepwell.yaml", "compute: {gpu: {env: {A: b}}}")
-    project.pipeline(TAGGED.replace("[1, 2]", '[os.environ["API_TOKEN"]]'))
-    report = project.run(code=1, env={"API_TOKEN": "hunter2-hunter2"})
-    assert "holds the value of a secret variable" in report.step("train")["error"]["message"]
+    project.pipeline(TAGGED.replace("[1, 2]", f"[{argument}]"))
+    report = project.run(code=1, env={"API_TOKEN": 'hunter2-"hunter2"'})
+    assert words in report.step("train")["error"]["message"]
 
 
 def test_a_scripts_steps_run_as_jobs_and_are_reused(project):
@@ -226,11 +233,16 @@ def test_a_detached_run_goes_on_and_can_be_cancelled_and_resumed(project):
 def test_a_killed_driver_takes_its_steps_along_and_secrets_are_asked_for_again(project):
     project.pipeline(WAITING.replace("return note", "return len(note)"))
     project.env["DB_PASSWORD"] = "hunter2"
-    with project.start("run", "pipeline.py", "-p", "note=hunter2") as driver:
+    project.write("stepwell.yaml", "profiles: {team: {store: elsewhere}}")
+    given = "-p", "note=hunter2", "--label", "by=hunter2"
+    place = "--profile", "team", "--store", ".stepwell"
+    with project.start("run", "pipeline.py", *given, *place) as driver:
         pid = step_process(project)
         driver.kill()
     wait_until(lambda: not is_running(pid))
     assert project.json("show", "latest")["status"] == "interrupted"
     assert "-p note=..." in project.cli("resume", code=2).stderr
     project.write("go", "")
-    assert project.json("resume", "-p", "note=hunter2")["result"] == 7
+    assert "--label by=..." in project.cli("resume", *given[:2], code=2).stderr
+    assert project.json("resume", *given)["result"] == 7
+    assert not (project.root / "elsewhere").exists()

@@ -14,6 +14,8 @@ from stepwell.cli.output import say, say_json
 from stepwell.config.settings import find_runs_root, load_settings
 from stepwell.model.errors import UsageError
 from stepwell.model.records import RunRecord
+from stepwell.model.urls import is_url
+from stepwell.storage.locate import local_path
 
 
 def _root_of(run: RunRecord) -> Path:
@@ -22,9 +24,28 @@ def _root_of(run: RunRecord) -> Path:
     return Path(run.launch.root) if run.launch and not (here / run.launch.file).exists() else here
 
 
+def _store_in_use(profile: str | None, store: str | None) -> str:
+    """The run goes on where it was found, whatever its own profile or checkout would choose."""
+    settings = load_settings(find_runs_root(Path.cwd()), profile, store)
+    where = settings.store
+    return where if is_url(where) else str(local_path(where, settings.root))
+
+
+def _given_again(words: tuple[str, ...], flag: str, withheld: list[str]) -> dict[str, str]:
+    given = shared.pairs(words, flag)
+    if given.keys() != set(withheld):
+        wanted = " ".join(f"{flag} {name}=..." for name in withheld)
+        raise UsageError(
+            "a resumed run keeps its parameters and labels, but for secrets, which aren't stored",
+            f"Give just these: {wanted}" if wanted else "Use `stepwell run` to change one.",
+        )
+    return given
+
+
 @click.command()
 @shared.run_argument
 @click.option("-p", "--param", multiple=True, metavar="NAME=VALUE", help="Give a secret again.")
+@click.option("--label", multiple=True, metavar="KEY=VALUE", help="Give a secret label again.")
 @click.option("-j", "--jobs", type=int, metavar="N", help="Default: as before.")
 @shared.store_options
 @detach_option
@@ -49,18 +70,15 @@ def resume(run: str | None, **options: Any) -> int:
     if (before := record.launch) is None:
         hint = "Call sw.run again; finished steps are reused."
         raise UsageError(f"run {record.id} was started from Python", hint)
-    again = shared.pairs(options["param"], "-p")
-    if again.keys() != set(before.withheld):
-        wanted = " ".join(f"-p {name}=..." for name in before.withheld)
-        raise UsageError(
-            "a resumed run keeps its parameters, but for secrets, which aren't stored",
-            f"Give just these: {wanted}" if wanted else "Use `stepwell run` to change one.",
-        )
+    blanked = [key for key, text in record.labels.items() if "***" in text]
+    params = before.params | _given_again(options["param"], "-p", before.withheld)
+    labels = record.labels | _given_again(options["label"], "--label", blanked)
     target = str(_root_of(record) / before.file)
     options |= {
         "target": f"{target}:{before.pipeline}" if before.pipeline else target,
-        "param": [f"{name}={text}" for name, text in (before.params | again).items()],
-        "label": [f"{key}={text}" for key, text in record.labels.items()],
+        "param": [f"{name}={text}" for name, text in params.items()],
+        "label": [f"{key}={text}" for key, text in labels.items()],
+        "store": _store_in_use(options["profile"], options["store"]),
         "experiment": record.experiment,
         "profile": options["profile"] or record.profile,
         "jobs": options["jobs"] or before.jobs,
@@ -85,7 +103,6 @@ def cancel(run: str | None, profile: str | None, store: str | None, as_json: boo
     with shared.opened_store(profile, store) as opened:
         record = opened.journals.find(run or "latest")
         was = record.status
-
         chosen = profile or record.profile
         record = cancel_run(
             opened, record, partial(load_settings, _root_of(record), chosen, store, target_type)

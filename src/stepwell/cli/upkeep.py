@@ -92,3 +92,5 @@ def gc(
     if report.waits_for:
         going = ", ".join(report.waits_for)
         say(f"Some space is freed only by a `gc` after these runs have ended: {going}")
+    for run in report.driverless:
+        say(f"Run {run} has no driver, and may have jobs. To end it: stepwell cancel {run}")

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from contextlib import closing
 
 from stepwell.config.settings import Settings
+from stepwell.engine.jobs.mailbox import tickets
 from stepwell.engine.jobs.orphans import Orphans
 from stepwell.engine.sites import Sites
 from stepwell.model.errors import StepwellError
@@ -28,8 +29,10 @@ def cancel_run(store: Store, run: RunRecord, settings: Callable[[], Settings]) -
                 )
             time.sleep(_POLL_SECONDS)
     if run.status == "interrupted" or run.survivors:
-        with closing(Sites(settings())) as sites:
-            run.survivors = Orphans(store.volume, run.id, sites).end_unclaimed()
+        run.survivors = []
+        if tickets(store.volume, run.id):
+            with closing(Sites(settings())) as sites:
+                run.survivors = Orphans(store.volume, run.id, sites).end_unclaimed()
         run.status = "cancelled" if run.status == "interrupted" else run.status
         run.finished = run.finished or time.time()
         store.journals.begin(run).close()

@@ -15,6 +15,8 @@ from stepwell.store.store import INTERNAL, Store
 
 _WITNESSES = "runs.json"
 _ABANDONED_SECONDS = 24 * 3600
+# A machine's scratch folders for buckets also serve runs on other stores, which `gc` can't see.
+_ABANDONED_IN_CACHE_SECONDS = 60 * _ABANDONED_SECONDS
 
 
 @dataclass
@@ -25,6 +27,7 @@ class Collected:
     leftovers: int = 0
     bytes: int = 0
     waits_for: list[str] = field(default_factory=list)  # runs after whose end more can go
+    driverless: list[str] = field(default_factory=list)  # those of them that only have jobs left
 
 
 def _step_folders(run: RunEntry) -> list[str]:
@@ -46,8 +49,8 @@ class Collector:
         results, runs = census.results(), census.runs()
         by_folder = {run.folder: run for run in runs}
         weigh = cache(lambda folder: sum(self._own_keys(by_folder[folder]).values()))
-        records = (run.record for run in runs if run.record)
-        active = self._active() | {run.id for run in records if run.status == "running"}
+        driven = {run.record.id for run in runs if run.record and run.record.status == "running"}
+        active = self._active() | driven
         chosen = Selection(runs, results, objects, lambda run: weigh(run.folder))
         chosen.apply(policy, active)
         # A running run's newest objects have no record yet, and look like anybody's leftovers.
@@ -63,6 +66,7 @@ class Collector:
             + sum(weigh(run.folder) for run in chosen.runs)
             + sum(leftovers.values()),
             waits_for=sorted(active),
+            driverless=sorted(active - driven),
         )
         if not dry:
             for run in chosen.runs:
@@ -88,6 +92,7 @@ class Collector:
             self._volume.remove_tree(folder)
         if run.record:
             self._store.checkpoints.discard_run(run.record.id)
+            self._volume.remove_tree(f"{INTERNAL}/jobs/{run.record.id}")
             for folder in {each.rpartition("/")[0] for each in _step_folders(run)}:
                 path = self._volume.local_path(folder)
                 if path and run.record.id in folder:
@@ -150,13 +155,16 @@ class Collector:
             return
         for key in partial:
             self._volume.delete(key)
+        folder = self._store.folder
+        is_own = folder is not None and self._store.local.is_relative_to(folder)
+        patience = _ABANDONED_SECONDS if is_own else _ABANDONED_IN_CACHE_SECONDS
         for scratch in self._store.local.glob("scratch/*"):
-            if _is_abandoned(scratch):
+            if _age(scratch) > patience:
                 shutil.rmtree(scratch, ignore_errors=True)
 
 
-def _is_abandoned(folder: Path) -> bool:
+def _age(folder: Path) -> float:
     try:
-        return time.time() - folder.stat().st_mtime > _ABANDONED_SECONDS
+        return time.time() - folder.stat().st_mtime
     except OSError:
-        return False
+        return 0

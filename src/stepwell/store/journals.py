@@ -1,7 +1,9 @@
 """Runs: for each, `run.json` and an append-only journal of its steps."""
 
+import re
 import threading
 import time
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 
@@ -27,6 +29,10 @@ def read_segment(data: bytes) -> tuple[list[StepRecord], bool]:
     return [step for step in lines if step], None in lines
 
 
+def _last_of_each(segments: list[bytes]) -> dict[str, StepRecord]:
+    return {step.id: step for segment in segments for step in read_segment(segment)[0]}
+
+
 class Journal:
     """Writes one run. A bucket can't append, so there the journal is a series of segments."""
 
@@ -37,7 +43,8 @@ class Journal:
         self._lines: list[bytes] = []
         # A resumed run starts a new segment, as the last one may end in a torn line.
         names = volume.children(folder)
-        self._segment = sum(name.endswith(".jsonl") for name in names)
+        numbers = (re.fullmatch(r"steps-(\d+)\.jsonl", name) for name in names)
+        self._segment = max((int(each[1]) + 1 for each in numbers if each), default=0)
         if _CANCEL in names:
             volume.delete(f"{folder}/{_CANCEL}")
         self.on_cancel: Callable[[], None] | None = None
@@ -135,16 +142,27 @@ class Journals:
 
     def steps(self, run: RunRecord) -> list[StepRecord]:
         """Each step as it last was, in the graph's order. A torn line is passed over."""
-        folder = self._folder(run)
-        keys = [f"{folder}/{n}" for n in self._volume.children(folder) if n.endswith(".jsonl")]
-        steps: dict[str, StepRecord] = {}
-        for segment in self._volume.get_many(keys):
-            steps.update((step.id, step) for step in read_segment(segment or b"")[0])
+        steps = _last_of_each(self._segments(run))
         if run.status != "running":
             for step in steps.values():
                 if step.status in ("waiting", "running"):
                     step.status = "cancelled"
         return list(steps.values())
+
+    def is_cut_short(self, run: RunRecord) -> bool:
+        """Whether an ended run counted more steps than its journal has, beyond a torn last line."""
+        if run.status in ("running", "interrupted") or run.failure:
+            return False
+        segments = self._segments(run)
+        found: Counter[str] = Counter(step.status for step in _last_of_each(segments).values())
+        ended = {name: n for name, n in run.counts.items() if name not in ("waiting", "running")}
+        is_torn = bool(segments and segments[-1]) and not segments[-1].endswith(b"\n")
+        return sum(max(0, n - found[name]) for name, n in ended.items()) > is_torn
+
+    def _segments(self, run: RunRecord) -> list[bytes]:
+        folder = self._folder(run)
+        keys = [f"{folder}/{n}" for n in self._volume.children(folder) if n.endswith(".jsonl")]
+        return [segment or b"" for segment in self._volume.get_many(keys)]
 
     def _read(self, folder: str) -> RunRecord:
         if run := unseal(self._volume.get(f"{folder}/run.json"), RunRecord):

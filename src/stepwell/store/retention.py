@@ -13,7 +13,9 @@ class Policy(NamedTuple):
     keep_labels: Sequence[tuple[str, str | None]] = ()  # without a value, any will do
 
     def protects(self, run: RunEntry) -> bool:
-        labels = run.record.labels if run.record else {}
+        if run.record is None:  # it is damaged, and may have had any label
+            return bool(self.keep_labels)
+        labels = run.record.labels
         return any(
             key in labels and value in (None, labels[key]) for key, value in self.keep_labels
         )

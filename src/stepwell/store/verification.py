@@ -1,16 +1,18 @@
 """Finding all damage in a store. Nothing is changed."""
 
 import os
+from contextlib import suppress
 from typing import NamedTuple
 
 from stepwell.fingerprint.files import digest_file
-from stepwell.store.census import Census
+from stepwell.model.errors import DamagedError
+from stepwell.store.census import Census, RunEntry
 from stepwell.store.store import Store
 
 
 class Damage(NamedTuple):
     kind: str  # object, result or journal
-    fault: str  # missing or altered
+    fault: str  # missing, altered or incomplete
     url: str
 
 
@@ -52,7 +54,20 @@ def verify(store: Store) -> Verdict:
     census = Census(store)
     runs, results, objects = census.runs(), census.results(), census.area("objects")
     altered: list[str] = []
-    store.objects.each(lambda key: _is_intact(store, key) or altered.append(key), list(objects))  # type: ignore[func-returns-value]
+    cut: list[str] = []
+
+    def check_object(key: str) -> None:
+        if not _is_intact(store, key):
+            altered.append(key)
+
+    def check_journal(run: RunEntry) -> None:
+        if run.record and not run.damaged and store.journals.is_cut_short(run.record):
+            with suppress(DamagedError):  # `gc` has just dropped it
+                if store.journals.reread(run.record) == run.record:
+                    cut.append(run.folder)
+
+    store.objects.each(check_object, list(objects))
+    store.objects.each(check_journal, runs)
     needed = {d for run in runs for d in run.objects} | {
         d for each in results for d in each.objects
     }
@@ -64,6 +79,7 @@ def verify(store: Store) -> Verdict:
         ("result", "altered", [each.name for each in results if not each.key]),
         ("result", "missing", _missing(store, census, used - {each.name for each in results})),
         ("journal", "altered", [name for run in runs for name in run.damaged]),
+        ("journal", "incomplete", sorted(cut)),
     ]
     damage = [Damage(kind, fault, store.volume.url(k)) for kind, fault, keys in found for k in keys]
     return Verdict(len(objects), len(results), len(runs), damage)

@@ -84,6 +84,21 @@ def test_a_damaged_journal_affects_no_other_run(project, name):
     assert project.json("runs")[0]["id"] == project.json("show")["id"] == report["id"]
 
 
+@pytest.mark.parametrize("harm", [truncate, delete])
+def test_a_finished_runs_journal_that_lost_more_than_its_last_line_is_found(project, harm):
+    journal = stored(project, "journals")[-1]
+    journal.write_bytes(journal.read_bytes()[:-20])
+    assert project.json("verify")["ok"]
+    harm(journal)
+    assert found_by_verify(project) == {str(journal.parent)}
+
+
+def test_gc_keeps_a_run_whose_labels_cannot_be_read(project):
+    alter(stored(project, "journals")[0])
+    assert project.json("gc", "--older-than", "1d", "--keep-label", "release")["runs"] == []
+    assert len(project.json("gc", "--older-than", "1d")["runs"]) == 1
+
+
 def test_a_newer_store_is_refused_untouched(project):
     project.write(".stepwell/_store/format.json", json.dumps({"format": 2}))
 
