@@ -116,6 +116,7 @@ def test_the_flag_beats_the_variable_which_beats_the_file(load, monkeypatch):
         ("compute:\n  gpu: local", 2, "must hold `key: value` lines"),
         ("profiles:\n  unused:\n    stor: a", 3, "Did you mean 'store'"),
         ("compute:\n  gpu: {env: {A=b: c}}", 2, "NAME: value"),
+        ("store:\xa0a\nlayout: b", 2, "no-break spaces"),
         ("observe: pyton", 1, "Did you mean 'python'"),
         ("compute:\n\tgpu: {}", 2, "Indent with spaces"),
         ("\nlayout: 'a/{run_id}'", 2, "needs {run_id} and {step_id}"),

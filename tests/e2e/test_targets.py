@@ -174,15 +174,18 @@ def test_a_worker_of_another_version_is_a_clear_error(project):
 @pytest.mark.parametrize(
     ("argument", "words"),
     [
-        ('os.environ["API_TOKEN"]', "holds the value of a secret variable"),
+        ('os.environ["QUOTED_TOKEN"]', "holds the value of a secret variable"),
+        ('"x" * 99999 + os.environ["API_TOKEN"]', "holds the value of a secret variable"),
         ('"postgres://me:unnamed@db/sales"', "holds a URL with a password"),
     ],
 )
 def test_a_secret_argument_never_reaches_a_jobs_spec(project, argument, words):
     project.write("stepwell.yaml", "compute: {gpu: {env: {A: b}}}")
     project.pipeline(TAGGED.replace("[1, 2]", f"[{argument}]"))
-    report = project.run(code=1, env={"API_TOKEN": 'hunter2-"hunter2"'})
+    report = project.run(code=1, env={"API_TOKEN": "hunter2", "QUOTED_TOKEN": 'say "hello"'})
     assert words in report.step("train")["error"]["message"]
+    kept = (path for path in project.root.glob(".stepwell/**/*") if path.is_file())
+    assert not any(b"hunter2" in path.read_bytes() for path in kept)
 
 
 def test_a_scripts_steps_run_as_jobs_and_are_reused(project):

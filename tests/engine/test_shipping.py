@@ -1,9 +1,14 @@
 import pytest
 
+from stepwell.backends.local.container import ContainerBackend
+from stepwell.backends.local.target import LocalTarget
+from stepwell.config.settings import Settings
 from stepwell.engine.jobs import shipping
 from stepwell.engine.jobs.shipping import Shipment
+from stepwell.engine.sites import Sites
 from stepwell.model.errors import UsageError
 from stepwell.store.store import Store
+from stepwell.worker.program import Program
 
 
 @pytest.fixture
@@ -31,6 +36,38 @@ def test_ignore_files_are_honoured_and_secrets_stay_behind(project, store):
     faithful = Shipment(project.root, store.own).is_faithful
     assert faithful("small.csv", False) and faithful("absent", False)
     assert not (faithful("build/a.py", False) or faithful("pkg", True) or faithful(".", True))
+
+
+def test_a_pattern_that_git_would_pass_over_is_passed_over(project, store):
+    project.write(".gitignore", "!\nbuild\\\n[z-a]\n*.csv\n")
+    project.write("big.csv", "")
+    assert shipped(project, store) == {".gitignore", "pyproject.toml"}
+
+
+def test_a_file_that_vanishes_meanwhile_is_left_out(project, store):
+    passing = project.write("passing.tmp", "")
+    shipment = Shipment(project.root, store.own)
+    passing.unlink()
+    assert [file.path for file in shipment.upload(store)] == ["pyproject.toml"]
+
+
+def test_a_link_to_an_ignored_folder_leads_nowhere(project, store):
+    project.write(".gitignore", "data/")
+    project.write("data/a.csv", "")
+    (project.root / "link").symlink_to("data")
+    assert not Shipment(project.root, store.own).is_faithful("link/a.csv", False)
+
+
+def test_another_python_of_an_image_is_another_environment(project, store, monkeypatch):
+    monkeypatch.setattr(ContainerBackend, "image", lambda self: "train@sha256:0")
+
+    def environment(**keys):
+        settings = Settings(project.root, "kept", compute={"a": LocalTarget(image="train", **keys)})
+        return Sites(settings)["a"].vantage(store, Program(project.root), print).image
+
+    assert environment() == environment(python="python3", cpus=2, env={"A": "b"}) == "sha256:0"
+    others = environment(python="/opt/old/bin/python"), environment(env={"PYTHONPATH": "/old"})
+    assert len({environment(), *others}) == 3
 
 
 def test_one_edit_uploads_one_file(project, store):

@@ -84,10 +84,11 @@ def _check_extent(document: object) -> None:
 
 
 def _parse(path: Path) -> object:
+    text = _text_of(path)
     try:
         reader = YAML(typ="rt")
         reader.Constructor = _Constructor
-        document = reader.load(_text_of(path))
+        document = reader.load(text)
         _check_extent(document)
         return document
     except RecursionError:
@@ -100,6 +101,8 @@ def _parse(path: Path) -> object:
         mark = getattr(error, "problem_mark", None)
         problem = getattr(error, "problem", None) or str(error).splitlines()[0]
         hint = "Indent with spaces, and quote text that has { } or ': ' in it."
+        if "\N{NO-BREAK SPACE}" in text:
+            hint = "The file has no-break spaces, as from a web page. Replace them with plain ones."
         raise UsageError(
             f"this isn't valid YAML: {problem.partition(' with value')[0]}",
             "Give each key once." if "duplicate" in problem else hint,

@@ -61,7 +61,10 @@ class Batches:
         if not tasks or not self._orphans:
             return []
         node = tasks[0].call.node
-        claims = self._orphans.claim(tasks, self._session.target(node))
+        site = self._session.sites[self._session.target(node)]
+        claims = self._orphans.claim(tasks, site.name)
+        if superseded := self._orphans.superseded(node.id, site.name):
+            self._follower(site).dismiss(superseded)
         for ticket, number, share in claims:
             self._claims[node.id, share[0].index] = ticket, number
         return [[task.index for task in share] for _, _, share in claims]
@@ -106,7 +109,13 @@ class Batches:
         for _, thread in self._forks.values():
             thread.join()
         survivors = [job for follower in self._followers.values() for job in follower.close()]
-        return survivors + (self._orphans.end_unclaimed() if self._orphans else [])
+        survivors += self._orphans.end_unclaimed() if self._orphans else []
+        if (self._followers or self._orphans) and not survivors:
+            from stepwell.engine.jobs.mailbox import remove_all
+
+            with suppress(StepwellError):
+                remove_all(self._session.store.volume, self._session.run_id)
+        return survivors
 
     def _follower(self, site: Site) -> "Follower":
         if site.name not in self._followers:

@@ -21,12 +21,16 @@ def prepare(session: Session, ledger: Ledger, batches: Batches, interrupts: Inte
     tasks = outcomes.tasks
     ledger.begin(outcomes)
     to_run = _reuse(session, ledger, outcomes, interrupts) if node.is_step else tasks
+    site = session.site(node)
+    as_jobs = bool(site and to_run and site.runs_jobs(to_run[0].call.function))
+    if as_jobs:
+        from stepwell.engine.jobs.screening import Screen
+
+        Screen().check_literals(node, session.traced.literals)
     shared = to_run[0].call.fixed.values() if to_run else ()
     for value in (*shared, *(task.item for task in to_run if task.item)):
         session.store.values.adopt(value, session.traced.literals)
     skipped = node.kind == "step" and not to_run and outcomes.view() is None
-    site = session.site(node)
-    as_jobs = bool(site and to_run and site.runs_jobs(to_run[0].call.function))
     indexes = [task.index for task in to_run]
     under_way = batches.under_way(to_run) if as_jobs else []
     return Prepared(node.id, indexes, len(tasks), skipped, as_jobs, under_way)

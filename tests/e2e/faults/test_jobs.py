@@ -19,6 +19,10 @@ BACKEND = """
         def submit(self, request):
             unset = {name: "" for name in os.environ if name.endswith("_TOKEN")}
             return super().submit(request._replace(env=unset | request.env))
+
+        def cancel(self, handles):
+            (self.place.root.parent / "cancelled").touch()
+            super().cancel(handles)
 """
 
 
@@ -72,7 +76,7 @@ def test_the_end_of_every_cancelled_job_is_confirmed(project):
         driver.terminate()
         errors = driver.communicate()[1]
     assert driver.returncode == 130 and "may still be running" not in errors
-    assert stored(project, "jobs") == []
+    assert not any((project.root / ".stepwell/_store/jobs").iterdir())
 
 
 def test_resume_checks_the_reads_of_what_a_job_finished_unheard(project):
@@ -160,6 +164,45 @@ def test_a_damaged_file_of_the_shipped_project_is_sent_again(project):
     largest = max(stored(project, "objects"), key=lambda path: path.stat().st_size)
     largest.write_bytes(b"y" * (2 << 20))
     assert project.run()["result"] == 2 << 20
+
+
+@pytest.mark.slow
+def test_resume_ends_a_job_that_it_has_no_use_for_before_it_waits_for_its_own(project):
+    outside = on_target(project, backend="away")
+    project.pipeline(f"""
+        @sw.step(timeout="30s")
+        def train():
+            Path("{outside}/began").touch()
+            while not os.path.exists("{outside}/cancelled"):
+                time.sleep(0.02)
+            return "first"
+
+        @sw.pipeline
+        def main():
+            return train()
+    """)
+    with project.start("run", "pipeline.py") as driver:
+        wait_until((outside / "began").exists)
+        driver.kill()
+    project.edit("pipeline.py", "first", "second")
+    assert project.json("resume")["result"] == "second"
+
+
+@pytest.mark.slow
+def test_the_threads_that_a_job_is_given_are_no_read(project):
+    on_target(project, env={"A": "b"})
+    project.env.pop("OMP_NUM_THREADS", None)
+    project.pipeline("""
+        @sw.step
+        def fit(number):
+            return os.environ["OMP_NUM_THREADS"].isdigit()
+
+        @sw.pipeline
+        def main():
+            return fit.map([1, 2])
+    """)
+    assert project.run("-j", "2")["result"] == [True, True]
+    assert project.run("-j", "1").statuses == {"fit": "reused"}
 
 
 @pytest.mark.slow

@@ -62,6 +62,15 @@ class Follower:
         self._aborted.add(batch)
         self._requests.put((lambda: self._stop_waiting(batch)) if again else self._cancel)
 
+    def dismiss(self, handles: Sequence[str]) -> None:
+        """Jobs that nobody follows, and that may hold what new ones wait for."""
+
+        def cancel() -> None:
+            with suppress(StepwellError):  # it is tried again, and confirmed, as the run ends
+                self._backend.cancel(handles)
+
+        self._requests.put(cancel)
+
     def forget(self, batch: int) -> None:
         """Its number may be used again."""
         self._aborted.discard(batch)

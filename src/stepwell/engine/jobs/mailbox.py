@@ -58,6 +58,7 @@ class JobSpec(Struct):
     path: list[str]  # where the project's modules are, relative to the root if they lie in it
     entry: tuple[str, str] | None
     script: str  # the name of the driver's `__main__`
+    granted: list[str] = []  # the variables that only tell a step its resources
     one_by_one: bool = False  # each task's end is in the store before the next begins
 
 
@@ -126,6 +127,10 @@ class Mailbox:
 
     def remove(self) -> None:
         self._volume.remove_tree(self._folder)
+
+
+def remove_all(volume: Volume, run_id: str) -> None:
+    volume.remove_tree(f"{_JOBS}/{run_id}")
 
 
 def tickets(volume: Volume, run_id: str) -> list[Ticket]:

@@ -41,6 +41,16 @@ class Orphans:
                     claims.append((ticket, number, share))
         return claims
 
+    def superseded(self, node: str, target: str) -> list[str]:
+        """The step's jobs on the target that `claim` had no use for."""
+        return [
+            handle
+            for ticket in self._tickets
+            if (ticket.node, ticket.target) == (node, target)
+            for number, handle in enumerate(ticket.handles)
+            if (ticket.name, number) not in self._claimed
+        ]
+
     def end_unclaimed(self) -> list[str]:
         """Cancel them and wait for the engine to confirm it. Gives those that may still run."""
         waiting: dict[str, list[str]] = {}

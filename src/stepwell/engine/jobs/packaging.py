@@ -1,7 +1,6 @@
 """Putting a batch's work where a job can get it."""
 
 import os
-import re
 import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -9,20 +8,17 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from stepwell.engine.jobs.mailbox import JobSpec, JobTask, ShippedCode
+from stepwell.engine.jobs.screening import Screen
 from stepwell.engine.session import Session
 from stepwell.engine.sites import Site
 from stepwell.fingerprint.values.names import main_name
 from stepwell.model import serial
 from stepwell.model.errors import StorageError, UsageError
-from stepwell.model.graph import Node
 from stepwell.model.records import CodeDescription
-from stepwell.model.secrecy import secret_values
 from stepwell.model.urls import is_url, without_credentials
 from stepwell.model.values import DIR, FILE, HELD, Value
 from stepwell.reuse.code import Code
 from stepwell.reuse.tasks import Task
-
-_URL_WITH_PASSWORD = re.compile(rb"://[^\s/:@\"]*:[^\s/@\"]+@")
 
 
 def _shipped(code: Code) -> ShippedCode:
@@ -37,9 +33,7 @@ class Packager:
         self._store = session.store
         self._site = site
         self._in_place = site.backend is not None and site.backend.in_place
-        # As they stand in a pickle, and in JSON.
-        secrets = [each.encode(errors="surrogateescape") for each in secret_values()]
-        self._secrets = {*secrets, *(serial.dumps(each)[1:-1] for each in secret_values())}
+        self._screen = Screen()
 
     def package(
         self, batches: Sequence[Sequence[Task]], attempts: Mapping[int, int]
@@ -50,10 +44,9 @@ class Packager:
         tasks = [task for batch in batches for task in batch]
         codes = {code: n for n, code in enumerate(dict.fromkeys(task.code for task in tasks))}
         item_name = next(iter(node.arguments), "")
-        self._refuse_passwords(node)
         self._upload([*call.fixed.values(), *(task.item for task in tasks if task.item)])
         callee = program.portable(node.callee)
-        self._refuse_secrets(callee.pickled, f"a global or a closure of '{node.name}'")
+        self._screen.check(callee.pickled, f"a global or a closure of '{node.name}'")
         entry = program.entry and (program.entry[0], os.path.relpath(program.entry[1], root))
         spec = JobSpec(
             node=replace(node, callee=callee, arguments=dict.fromkeys(node.arguments, Value(""))),
@@ -135,27 +128,10 @@ class Packager:
                 f"the argument '{name}' can't be sent to '{self._site.name}': {value.unhashable}",
                 "Make it inside the step, and pass only its settings.",
             )
-        self._refuse_secrets(value.text.encode() or value.blob, f"the argument '{name}'")
+        self._screen.check(value.text.encode() or value.blob, f"the argument '{name}'")
         parts = [self._portable(name, part) for part in value.parts]
         if value.codec not in (FILE, DIR) or not self._needs_upload(value):
             return replace(value, parts=parts) if parts else value
         stored = value.codec == FILE and (self._store.remote_files.fetched(value) or value.own)
         origin = self._session.kit.present.place_of(value)
         return replace(value, parts=parts, object=stored or "", location="", origin=origin)
-
-    def _refuse_secrets(self, data: bytes, what: str) -> None:
-        if any(secret in data for secret in self._secrets):
-            raise UsageError(
-                f"{what} holds the value of a secret variable, and would pass through the store",
-                "Read the variable inside the step, and give it to the target under `env`.",
-            )
-
-    def _refuse_passwords(self, node: Node) -> None:
-        """In what the pipeline itself passes. What other steps have returned is stored already."""
-        for name, value in node.arguments.items():
-            if any(_URL_WITH_PASSWORD.search(p.text.encode() or p.blob) for p in value.walk()):
-                raise UsageError(
-                    f"the argument '{name}' holds a URL with a password, "
-                    "and would pass through the store",
-                    "Give it to the target under `env`, and read the variable inside the step.",
-                )

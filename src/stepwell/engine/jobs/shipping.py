@@ -1,7 +1,9 @@
 """The project's files, as a job that doesn't run in the project's folder gets them."""
 
 import os
+import re
 import stat
+from codecs import BOM_UTF8
 from collections.abc import Collection, Iterable
 from contextlib import suppress
 from pathlib import Path
@@ -32,14 +34,27 @@ _UNLISTED = ("__pycache__", ".stepwell")  # no step's listing shows them either
 _Rules = list[tuple[Path, GitIgnoreSpec]]
 
 
+def _is_valid(pattern: str) -> bool:
+    """For git, one that isn't matches nothing."""
+    try:
+        GitIgnoreSpec.from_lines([pattern])
+    except (ValueError, re.error):
+        return False
+    return True
+
+
 def _rules_in(folder: Path, *names: str) -> _Rules:
     rules = []
     for name in names:
         if (folder / name).is_file():
             data = (folder / name).read_bytes()
             wide = data[:2] in (b"\xff\xfe", b"\xfe\xff")
-            text = data.decode("utf-16" if wide else "utf-8-sig", "surrogateescape")
-            rules.append((folder, GitIgnoreSpec.from_lines(text.splitlines())))
+            text = (
+                data.decode("utf-16", "replace")
+                if wide
+                else os.fsdecode(data.removeprefix(BOM_UTF8))
+            )
+            rules.append((folder, GitIgnoreSpec.from_lines(filter(_is_valid, text.splitlines()))))
     return rules
 
 

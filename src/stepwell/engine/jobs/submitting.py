@@ -56,24 +56,26 @@ class Submitter:
             raise StorageError(
                 f"can't read {error.filename}: {error.strerror}", "Run the pipeline again."
             ) from error
-        spec.one_by_one = one_by_one
+        spec.one_by_one, spec.granted = one_by_one, [*self._granted(batches[0][0])]
         mailbox.put_work(spec, tasks)
 
     def _put_ticket(self, mailbox: Mailbox, ticket: Ticket) -> None:
         if self._site.jobs_outlive_driver:
             mailbox.put_ticket(ticket)
 
-    def _request(self, ticket: Ticket, first: Submit) -> JobRequest:
+    def _granted(self, submit: Submit) -> dict[str, str]:
         target = self._site.target
         chosen = {**(os.environ if self._backend.inherits_env else {}), **target.env}
-        threads = first.grant.threads or math.ceil(target.cpus or 0)
+        threads = submit.grant.threads or math.ceil(target.cpus or 0)
+        return resource_variables(threads, submit.grant.gpus, chosen)
+
+    def _request(self, ticket: Ticket, first: Submit) -> JobRequest:
         work = [self._session.store.volume.url(), self._session.run_id, ticket.name]
-        resources = resource_variables(threads, first.grant.gpus, chosen)
         return JobRequest(
             ticket.name,
             ["-P", "-m", "stepwell.job", __version__, PYTHON, *work],
             len(ticket.batches),
-            {**target.env, **resources, **self._private_variables()},
+            {**self._site.target.env, **self._granted(first), **self._private_variables()},
             self._site.image,
             first.node,
         )

@@ -60,6 +60,9 @@ def work(store_url: str, run_id: str, name: str, number: int, folder: Path) -> i
         spec.labels |= json.loads(os.environ.pop(LABELS_VARIABLE, "{}"))
         project, program = _load(spec)
         backend = stack.enter_context(closing(LocalBackend(program, spec.grace)))
+        # Steps have them from the fork. Here they would count as the user's, and so as reads.
+        for variable in spec.granted:
+            os.environ.pop(variable, None)
         store = stack.enter_context(closing(Store(store_url, project.root, create=True)))
         job = _Job(spec, store, project, program, backend)
         signal.signal(signal.SIGTERM, job.terminate)
