@@ -1,6 +1,7 @@
 """Routing, local budgets, and control of a run from outside."""
 
 import json
+import signal
 import sys
 
 import pytest
@@ -231,6 +232,15 @@ def test_a_detached_run_goes_on_and_can_be_cancelled_and_resumed(project):
     assert (report["id"], report["status"], report["result"]) == (run_id, "succeeded", "kept")
     assert project.executions() == {"first": 1, "waits False": 1, "waits True": 1}
     assert len(project.json("runs")) == 1
+
+
+def test_ctrl_c_before_a_detached_run_has_begun_ends_its_driver(project):
+    project.pipeline('Path("pid").write_text(str(os.getpid())), time.sleep(100)')
+    with project.start("run", "pipeline.py", "--detach") as command:
+        pid = step_process(project)
+        command.send_signal(signal.SIGINT)
+        command.communicate()
+    assert command.returncode == 130 and not is_running(pid)
 
 
 def test_a_killed_driver_takes_its_steps_along_and_secrets_are_asked_for_again(project):

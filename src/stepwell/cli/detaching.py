@@ -1,6 +1,7 @@
 """Leaving a run's driver in the background, once the run has begun."""
 
 import os
+import signal
 import sys
 import tempfile
 from collections.abc import Callable, Iterator
@@ -41,7 +42,13 @@ def detached(run: Callable[[Progress], int], as_json: bool) -> int:
             return run(_Announcing(writer))
         os.close(writer)
         with open(reader) as announcement:
-            run_id = announcement.readline().strip()
+            try:
+                run_id = announcement.readline().strip()
+            except KeyboardInterrupt:
+                # The driver has left the terminal, and would go on with nobody knowing its id.
+                os.kill(driver, signal.SIGINT)
+                os.waitpid(driver, 0)
+                raise
         status = 0 if run_id else os.waitstatus_to_exitcode(os.waitpid(driver, 0)[1])
         sys.stderr.buffer.write(os.pread(output.fileno(), 1 << 20, 0))
     if run_id and as_json:
@@ -49,4 +56,4 @@ def detached(run: Callable[[Progress], int], as_json: bool) -> int:
     elif run_id:
         say(run_id)
         print(f"It goes on in the background: stepwell logs {run_id} --follow", file=sys.stderr)
-    return status
+    return status if status >= 0 else 128 - status

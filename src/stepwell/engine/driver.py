@@ -211,13 +211,18 @@ class Driver:
         ledger = self._ledgers[news.submit.node]
         if ledger.record.status != "running":
             return
+        taken = news.filed
+        if news.inherited:
+            # Its job has the project as it was. A task that isn't heard of is started again.
+            is_outdated = self._session.judge.is_outdated
+            taken = [f for f in taken if not (f.result and is_outdated(f.result, f.task))]
         try:
-            ledger.add_filed(news.filed, news.submit.attempts)
+            ledger.add_filed(taken, news.submit.attempts)
         except DamagedError as error:
             self._break_off(ledger, error)
             return
         site = self._session.site(ledger.node)
-        for filed in news.filed:
+        for filed in taken:
             report = filed.report
             if report.graph and report.outcome == "done":
                 self._expand(ledger, report.graph)

@@ -21,6 +21,7 @@ class Debugging(NamedTuple):
 class TasksFiled(NamedTuple):
     submit: Submit
     filed: Sequence[Filed]
+    inherited: bool = False  # their job was started by an earlier driver
 
 
 class Refused(NamedTuple):

@@ -96,6 +96,18 @@ class Judge:
                 self._promised.update((file.path, file.digest) for file in decision.restore)
         return decisions
 
+    def is_outdated(self, result: Result, task: Task) -> bool:
+        """Whether something that can be seen from here has changed since the task read it."""
+        self._holding.clear()
+        vantage, own = task.call.vantage, [file.path for file in result.written]
+        return any(
+            not self._holds(read, task, own)
+            for read in result.reads
+            if read.subject not in own
+            and not vantage.settles(read)
+            and vantage.sees(read.kind, read.subject)
+        )
+
     def _judge(self, task: Task, newest: Result | Damaged | None) -> Decision:
         if unhashable := [(n, v.unhashable) for n, v in task.keyed().items() if v.unhashable]:
             return Decision(reasons=[Reason("unhashable", *each) for each in unhashable])

@@ -1,16 +1,19 @@
 """Faults around jobs, on a backend that needs no engine."""
 
 import json
-import signal
+import sys
 
 import pytest
 from faulty import stored
 from projects import wait_until
 
+from stepwell.backends.local.process import LEASH_VARIABLE
+
 # Local processes that get a copy of the project and few variables, like the jobs of an engine.
 BACKEND = """
     import os
     from stepwell.backends.local.process import ProcessBackend
+    from stepwell.backends.protocol import JobState
 
     class Away(ProcessBackend):
         in_place = False
@@ -23,15 +26,29 @@ BACKEND = """
         def cancel(self, handles):
             (self.place.root.parent / "cancelled").touch()
             super().cancel(handles)
+
+    class Lasting(Away):
+        "Its jobs outlive the driver."
+
+        def _python(self):
+            return str(self.place.root.parent / "plugin/python")
+
+        def _state(self, handle):
+            if handle in self._jobs:
+                return super()._state(handle)
+            outside = self.place.root.parent
+            (outside / "attached").touch()
+            return JobState("ended" if (outside / "ended").exists() else "running")
 """
 
 
 def on_target(project, **target):
     project.write("../plugin/away.py", BACKEND)
     project.write("../plugin/away-1.dist-info/METADATA", "Name: away\nVersion: 1")
-    project.write(
-        "../plugin/away-1.dist-info/entry_points.txt", "[stepwell.backends]\naway = away:Away"
-    )
+    entries = "[stepwell.backends]\naway = away:Away\nlasting = away:Lasting"
+    project.write("../plugin/away-1.dist-info/entry_points.txt", entries)
+    unleashed = f'#!/bin/sh\nunset {LEASH_VARIABLE}\n"{sys.executable}" "$@"\ntouch ../ended\n'
+    project.write("../plugin/python", unleashed).chmod(0o755)
     project.env["PYTHONPATH"] = str(project.root.parent / "plugin")
     project.write("stepwell.yaml", json.dumps({"compute": {"__default__": target}}))
     return project.root.parent
@@ -79,16 +96,21 @@ def test_the_end_of_every_cancelled_job_is_confirmed(project):
     assert not any((project.root / ".stepwell/_store/jobs").iterdir())
 
 
-def test_resume_checks_the_reads_of_what_a_job_finished_unheard(project):
-    outside = on_target(project, backend="away")
+@pytest.mark.parametrize(
+    ("moment", "data", "runs"),
+    [
+        ("now", "new", 2),
+        pytest.param("attached", "new", 2, marks=pytest.mark.slow),
+        pytest.param("attached", "old", 1, marks=pytest.mark.slow),
+    ],
+)
+def test_resume_takes_an_earlier_jobs_result_only_if_its_reads_hold(project, moment, data, runs):
+    outside = on_target(project, backend="lasting")
     project.write("data.txt", "old")
     project.pipeline(f"""
-        @sw.step
+        @sw.step(cache=True, observe="python")
         def read():
-            os.mkdir("{outside}/began") if not os.path.exists("{outside}/go") else None
-            while not os.listdir("{outside}/began"):
-                time.sleep(0.02)
-            os.rename("{outside}/began", "{outside}/go")
+            os.system("echo >>{outside}/began; until [ -e {outside}/{moment} ]; do sleep .02; done")
             return Path("data.txt").read_text()
 
         @sw.pipeline
@@ -97,15 +119,13 @@ def test_resume_checks_the_reads_of_what_a_job_finished_unheard(project):
     """)
     with project.start("run", "pipeline.py") as driver:
         wait_until((outside / "began").exists)
-        driver.send_signal(signal.SIGSTOP)
-        project.write("../began/now", "")
-        news = project.root / ".stepwell/_store/jobs"
-        wait_until(lambda: any(b'"done"' in each.read_bytes() for each in news.glob("*/*/news-*")))
         driver.kill()
-    (outside / "go").rename(outside / "began")
-    (outside / "go").mkdir()
-    project.write("data.txt", "new")
-    assert project.json("resume")["result"] == "new"
+    if moment == "now":
+        project.write("../now", "")
+        wait_until((outside / "ended").exists)
+    project.write("data.txt", data)
+    assert project.json("resume")["result"] == data
+    assert (outside / "began").read_text() == "\n" * runs
 
 
 def test_secrets_reach_a_job_whole_and_the_store_not_at_all(project):
@@ -223,3 +243,27 @@ def test_local_jobs_of_a_killed_driver_do_not_hold_gc_up(project):
         driver.kill()
     report = project.json("gc", "--older-than", "0s")
     assert (len(report["runs"]), report["waits_for"]) == (1, [])
+
+
+@pytest.mark.slow
+def test_a_shipped_job_on_a_bucket_goes_on_from_its_checkpoint(s3_bucket, project):
+    on_target(project, backend="away")
+    project.env |= s3_bucket.env | {"STEPWELL_STORE": s3_bucket.url}
+    project.pipeline("""
+        JOB = os.getpid()
+
+        @sw.step
+        def train():
+            saved = sw.context().checkpoint_dir / "epoch"
+            if not saved.exists():
+                saved.write_text("7")
+                os.kill(JOB, 15)
+                time.sleep(600)
+            return saved.read_text(), sw.context().attempt
+
+        @sw.pipeline
+        def main():
+            return train()
+    """)
+    assert project.run()["result"] == ["7", 1]
+    assert project.json("verify")["ok"]

@@ -161,17 +161,17 @@ class Follower:
         for mailbox in {job.ticket.name: job.mailbox for job in ended if job.tasks}.values():
             mailbox.refresh()
         # After the states, so that all the news of a job that has ended is read.
-        self._inbox.read([job for job, state in states if state.phase == "ended" or job.inherited])
+        self._inbox.read(ended)
         for job, state in states:
             if state.phase == "ended":
                 # If it ended while no driver was there, its tasks just start again.
-                if job.tasks and job.deadline is None and not job.inherited:
+                if job.tasks and job.deadline is None and (job.polled or not job.inherited):
                     self._explain_end(job, state)
                 self._tidy(job)
                 self._drop(job)
             elif state.phase == "pending" and state.message != job.waits_for:
                 self._explain_wait(job, state.message)
-            job.inherited = False
+            job.polled = True
         idle = min((now - self._last_change) / 10, _SLOWEST_POLL_SECONDS)
         self._last_answer, self._next_poll = now, now + max(self._backend.poll_seconds, idle)
 

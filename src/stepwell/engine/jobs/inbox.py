@@ -27,7 +27,8 @@ class Job:
     number: int
     mailbox: Mailbox
     one_by_one: bool = False
-    inherited: bool = False  # from an earlier driver, and not yet caught up with
+    inherited: bool = False  # from an earlier driver
+    polled: bool = False
     born: float = field(default_factory=time.monotonic)
     last_heard: float = field(default_factory=time.monotonic)
     next_read: float = 0
@@ -74,10 +75,6 @@ class Inbox:
 
     def _take(self, job: Job, news: News) -> None:
         """What may raise comes first, as the same news is then taken again."""
-        if job.inherited:
-            # The driver has looked these up and wants them run, so the old outcomes don't hold.
-            for done in news.done:
-                job.tasks.pop(done.index, None)
         filed = [self._filed(job.tasks[d.index], d) for d in news.done if d.index in job.tasks]
         if news.started:
             self._site.learn(news.started)
@@ -105,4 +102,4 @@ class Inbox:
         for each in filed:
             del job.tasks[each.task.index]
         if filed:
-            self._post(n.TasksFiled(job.submit, filed))
+            self._post(n.TasksFiled(job.submit, filed, job.inherited))

@@ -120,6 +120,12 @@ class Mailbox:
     def news_key(self, job: int, number: int) -> str:
         return f"{self._folder}/news-{job}-{number}"
 
+    def ended_tasks(self) -> set[int]:
+        names = (name for name in self._volume.children(self._folder) if name.startswith("news-"))
+        found = self._volume.get_many([f"{self._folder}/{name}" for name in names])
+        news = (serial.loads_or_none(data, News) or News() for data in found)
+        return {done.index for each in news for done in each.done}
+
     def refresh(self) -> None:
         """NFS remembers that a file was missing, until its folder is listed."""
         if self._volume.local_path(self._folder):

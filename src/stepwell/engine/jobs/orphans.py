@@ -20,6 +20,8 @@ class Orphans:
         self._sites = sites
         self._tickets = tickets(volume, run_id)
         self._claimed: set[tuple[str, int]] = set()
+        # Their results are in the store, and are judged like any other.
+        self._ended = {t.name: Mailbox(volume, run_id, t.name).ended_tasks() for t in self._tickets}
         # Now, as a backend belongs to its follower's thread once the run is under way.
         for ticket in self._tickets:
             with suppress(StepwellError):
@@ -35,7 +37,8 @@ class Orphans:
             for number in range(len(self._handles(ticket))):
                 if (ticket.name, number) in self._claimed:
                     continue
-                keys = [(index, key) for index, (key, _) in ticket.batches[number].items()]
+                batch, ended = ticket.batches[number], self._ended[ticket.name]
+                keys = [(index, key) for index, (key, _) in batch.items() if index not in ended]
                 if share := [wanted.pop(key) for key in keys if key in wanted]:
                     self._claimed.add((ticket.name, number))
                     claims.append((ticket, number, share))
