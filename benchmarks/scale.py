@@ -190,7 +190,7 @@ def compare(project: Project, work: str, size: int, repeats: int) -> Comparison:
         expect(f"{work}: the result", watched["value"], plain["value"])
         expect(f"{work}: traced", [plain["traced"], watched["traced"]], [False, True])
         turns.append((plain["seconds"], watched["seconds"], script.seconds, done.seconds))
-        told.append(any("Watching" in note for note in report["steps"][0].get("notes", ())))
+        told.append("watching_share" in report["steps"][0])
     return Comparison(*map(median, zip(*turns, strict=True)), told=2 * sum(told) > repeats)
 
 

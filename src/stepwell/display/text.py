@@ -109,6 +109,15 @@ def _failure_report(step: StepRecord) -> Iterator[str]:
         yield from _failure_lines(step.failure)
 
 
+def _watching_line(step: StepRecord) -> str:
+    if not step.watching_share:
+        return ""
+    return (
+        f"{step.id}: watching its reads took about {step.watching_share:.0%} of its time. "
+        'observe="python" costs less, and sees less.'
+    )
+
+
 def closing_report(run: RunRecord, steps: Sequence[StepRecord]) -> list[str]:
     """Failures, steps that won't be reused, and how to go on."""
     lines: list[str] = []
@@ -119,6 +128,7 @@ def closing_report(run: RunRecord, steps: Sequence[StepRecord]) -> list[str]:
         lines += ["", *_failure_lines(run.failure)]
     if notes := [f"note: {step.id}: {note}" for step in steps for note in step.notes]:
         lines += ["", *notes]
+    lines += filter(None, map(_watching_line, steps))
     if failed := next((step for step in steps if step.status == "failed"), None):
         lines += [
             "",

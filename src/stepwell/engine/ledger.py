@@ -88,6 +88,8 @@ class Ledger:
         filed = [each for each in filed if not each.reused]
         for each in filed:
             task, report = each.task, each.report
+            self.record.task_seconds += report.seconds
+            self.record.watched_seconds += report.watched_seconds
             self.record.attempts = max(self.record.attempts, attempts[task.index])
             if each.result:
                 self._add(task, each.result, reused=False)

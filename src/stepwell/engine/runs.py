@@ -64,6 +64,7 @@ class StepRun:
             "attempts": record.attempts,
             "skip_reason": record.skip_reason,
             "notes": record.notes,
+            "watching_share": record.watching_share,
             "error": record.failure and _failure_json(record.failure),
             "failed_items": [
                 {"index": each.index, "item": each.item, "error": _failure_json(each.failure)}

@@ -118,10 +118,18 @@ class StepRecord(Struct, omit_defaults=True):
     started: float = 0
     seconds: float = 0
     saved_seconds: float = 0
+    task_seconds: float = 0  # of all its tasks together
+    watched_seconds: float = 0  # an estimate of how much of that went to watching
     attempts: int = 0
     failure: Failure | None = None
     skip_reason: str = ""
     notes: list[str] = []
+
+    @property
+    def watching_share(self) -> float:
+        """The part of its time that went to watching, if that is worth telling, else 0."""
+        share = self.watched_seconds / self.task_seconds if self.task_seconds >= 1 else 0
+        return round(min(share, 1), 2) if share > 0.1 else 0
 
 
 class Driver(Struct, frozen=True):

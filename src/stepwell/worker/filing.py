@@ -36,11 +36,6 @@ from stepwell.worker.supply import Supply
 
 _MOST_NOTES = 3
 _LOG_TAIL_LINES = 15
-_NOTICEABLE = 0.1
-_WATCHING_NOTE = (
-    "Watching its reads took over 10% of its time. Pass a folder of many files as one sw.Dir, "
-    'or set observe="python", which costs less and sees less.'
-)
 _OUTPUT_PATH_NOTE = (
     "Its result holds a path in output_dir, which exists on this machine only. "
     "Return sw.File(path) or sw.Dir(path) to pass on the data itself."
@@ -152,8 +147,6 @@ class Filer:
         changed = [*footprint.changed, *self._changed_inputs(task, report, unchanged)]
         unhashable = {n: v.unhashable for n, v in task.keyed().items() if v.unhashable}
         filed.notes = _notes(task, result, changed, unhashable)
-        if report.seconds >= 1 and observation.watched_seconds > _NOTICEABLE * report.seconds:
-            filed.notes.append(_WATCHING_NOTE)
         if filed.names_output_dir:
             filed.notes.append(_OUTPUT_PATH_NOTE)
         if changed or unhashable or report.debugged:

@@ -68,6 +68,7 @@ class TaskReport(Struct):
     index: int
     outcome: Literal["done", "skipped", "failed"]
     seconds: float = 0
+    watched_seconds: float = 0
     value: Value | None = None
     graph: Graph | None = None
     skip_reason: str = ""

@@ -164,6 +164,7 @@ class _TaskProcess:
         except BaseException as error:
             report.outcome, report.failure = "failed", failures.from_error(error)
         report.seconds = time.perf_counter() - began
+        report.watched_seconds = report.observation.watched_seconds if report.observation else 0
         self._scope.add_notes(report)
         if report.output_dir or not (report.observation and report.observation.shareable):
             _flush_open_files()

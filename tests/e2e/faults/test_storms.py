@@ -125,7 +125,7 @@ def test_a_bucket_that_fails_one_request_in_ten(s3_bucket, project, fault):
     s3_bucket.proxy.fail_every(10, fault)
     assert project.run(*flags(items=2))["result"] == expected(items=2)
     assert set(project.executions().values()) == {1}
-    s3_bucket.proxy.fault = None
+    s3_bucket.proxy.fault = lambda request: None
     assert project.json("verify")["ok"]
 
 

@@ -87,7 +87,9 @@ class Inbox:
         self._report(job, filed)
 
     def _filed(self, task: Task, done: Done) -> Filed:
-        report = TaskReport(done.index, done.outcome, done.seconds, failure=done.failure)
+        report = TaskReport(
+            done.index, done.outcome, done.seconds, done.watched_seconds, failure=done.failure
+        )
         report.metrics = done.metrics
         stored = done.result.log if done.result else done.log
         try:

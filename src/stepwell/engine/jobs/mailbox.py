@@ -66,6 +66,7 @@ class Done(Struct, omit_defaults=True):
     index: int
     outcome: Literal["done", "skipped", "failed"]
     seconds: float = 0
+    watched_seconds: float = 0
     reused: bool = False
     result: Result | None = None
     failure: Failure | None = None

@@ -172,7 +172,7 @@ class _Job:
             _, decision, notes = self._open.pop(report.index)
             done = Done(report.index, report.outcome, report.seconds, result=result)
             done.reasons, done.notes = decision.reasons, [*each.notes, *notes]
-            done.keys = each.keys
+            done.keys, done.watched_seconds = each.keys, report.watched_seconds
             if report.failure:
                 done.failure, done.metrics = fit_to_store(report.failure, each.log), report.metrics
                 done.log = self._store.values.of_bytes(each.log)
