@@ -9,26 +9,24 @@ for installer in tests/servers/install.sh tests/engines/install_*.sh; do
   "$installer"
 done
 
-# Engines mostly wait, so several lanes run side by side, each in namespaces of its own.
+# Engines mostly wait, so four lanes of similar length run side by side.
 pytest=$1
 scratch=$(mktemp -d)
 trap 'rm -rf "$scratch"' EXIT
-lanes=()
-lane() {
-  local name=lane${#lanes[@]}
-  TEST_ENGINES=$1 tests/servers/isolated.sh "$pytest" -q -m slow -p no:cacheprovider \
-    --basetemp "$scratch/$name" --timeout 600 --durations 12 "${@:2}" >"$scratch/$name.log" 2>&1 &
-  lanes+=($!)
-}
 chmod 755 "$scratch" # some tests run as another user
-lane "ray" tests/backends
-lane "none slurm kubernetes" tests/backends
-lane "container docker" tests/backends tests/e2e/faults
-lane "" --ignore tests/backends --ignore tests/e2e/faults
 
-status=0
-for index in "${!lanes[@]}"; do
-  wait "${lanes[index]}" || status=$?
-  cat "$scratch/lane$index.log"
-done
-exit "$status"
+# usage: part NAME ENGINES ARGUMENT... Each part has namespaces of its own.
+part() {
+  TEST_ENGINES=$2 tests/servers/isolated.sh "$pytest" -q -m slow -p no:cacheprovider --timeout 600 \
+    --basetemp "$scratch/$1" --durations 5 "${@:3}" >"$scratch/$1.log" 2>&1 ||
+    echo "$1" >>"$scratch/failed"
+}
+apart=(--ignore=tests/{backends,storage,observe,e2e/faults})
+{ part ray "ray" tests/backends; part storage "" tests/storage; } &
+{ part clusters "none slurm kubernetes" tests/backends; part observe "" tests/observe; } &
+{ part faults "" tests/e2e/faults; part containers "container docker" tests/backends; } &
+part rest "" "${apart[@]}"
+wait
+
+cat "$scratch"/*.log
+[ ! -e "$scratch/failed" ] || { echo "Failed parts: $(xargs <"$scratch/failed")" >&2; exit 1; }

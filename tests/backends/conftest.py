@@ -1,6 +1,5 @@
 import importlib
 import os
-from pathlib import Path
 
 import pytest
 from engines.cluster import NodeMinio
@@ -48,5 +47,4 @@ def pytest_collection_modifyitems(items):
     # So that engines can be tested side by side. "none" stands for the tests that take none.
     if chosen := os.environ.get("TEST_ENGINES", "").split():
         assert {*chosen} <= {*ENGINES, "none"}
-        ours = {item for item in items if item.path.is_relative_to(Path(__file__).parent)}
-        items[:] = [i for i in items if i not in ours or (engine_of(i) or "none") in chosen]
+        items[:] = [item for item in items if (engine_of(item) or "none") in chosen]
