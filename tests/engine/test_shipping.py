@@ -1,3 +1,5 @@
+from contextlib import closing
+
 import pytest
 
 from stepwell.backends.local.container import ContainerBackend
@@ -80,7 +82,8 @@ def test_one_edit_uploads_one_file(project, store):
 
     before = objects()
     project.write("module3.py", "X = 'edited'")
-    shipped(project, Store("kept", project.root, create=True))
+    with closing(Store("kept", project.root, create=True)) as later:
+        shipped(project, later)
     assert [path.read_text() for path, _ in objects() - before] == ["X = 'edited'"]
 
 

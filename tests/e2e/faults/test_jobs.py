@@ -250,14 +250,15 @@ def test_a_shipped_job_on_a_bucket_goes_on_from_its_checkpoint(s3_bucket, projec
     on_target(project, backend="away")
     project.env |= s3_bucket.env | {"STEPWELL_STORE": s3_bucket.url}
     project.pipeline("""
-        JOB = os.getpid()
+        def parent(pid):
+            return int(os.popen(f"ps -o ppid= -p {pid}").read())
 
         @sw.step
         def train():
             saved = sw.context().checkpoint_dir / "epoch"
             if not saved.exists():
                 saved.write_text("7")
-                os.kill(JOB, 15)
+                os.kill(parent(parent(os.getppid())), 15)  # past its keeper and the warm process
                 time.sleep(600)
             return saved.read_text(), sw.context().attempt
 
