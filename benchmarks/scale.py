@@ -103,7 +103,7 @@ def past_runs(bench: Bench) -> Iterator[Row]:
         run_map(project, 3, "ran")
         shown = project.run("stepwell", "show", copy_run(project, count - 1), "--json")
         expect("the oldest copy's steps", statuses(json.loads(shown.output)), ["ran", "ran"])
-        listed = project.run("stepwell", "runs", "--json")
+        listed = project.run("stepwell", "runs", "--json", "--limit", "0")
         expect("runs in the store", len(json.loads(listed.output)), count)
     commands: dict[str, Callable[[Project], Finished]] = {
         "`runs`": lambda project: project.run("stepwell", "runs"),
