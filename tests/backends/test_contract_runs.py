@@ -78,7 +78,16 @@ class Cluster:
         driver = self.use(HELD).start("run", "pipeline.py", "--json")
         wait_until(lambda: self.gate.arrivals["slow"] or driver.poll() is not None, 120)
         assert driver.poll() is None, driver.communicate()
+        self.wait_for_the_journal()
         return driver
+
+    def wait_for_the_journal(self):
+        """On a bucket it is up to a second behind the run."""
+
+        def statuses():
+            return [step["status"] for step in self.project.json("show", "latest")["steps"]]
+
+        wait_until(lambda: statuses() == ["running"])
 
 
 def finished(driver, code=0):
@@ -173,7 +182,7 @@ class TestEngines(Contract):
         assert killed["status"] == "interrupted"
         before = cluster.engine.submitted()
         resumed = project.start("resume", "latest", "--json")
-        wait_until(lambda: project.json("show", "latest")["steps"][0]["status"] == "running")
+        cluster.wait_for_the_journal()
         cluster.gate.opened.add("slow")
         report = finished(resumed)
         assert (report["id"], report["result"]) == (killed["id"], ["nothing", 1])
