@@ -113,7 +113,9 @@ class Project:
         """How often each step really ran since the last call."""
         log = self.root / "executions.log"
         lines = log.read_text().splitlines() if log.exists() else []
-        log.unlink(missing_ok=True)
+        # An empty log is one that a running step has opened, and is about to write.
+        if lines:
+            log.unlink()
         return dict(Counter(lines))
 
     def most_at_once(self):
