@@ -14,6 +14,10 @@ from stepwell.config.targets import Target
 
 # Tells each job of an array which one it is, from 0.
 INDEX_VARIABLE = "STEPWELL_JOB_INDEX"
+# After the target's grace, a job has this long to upload its checkpoint before SIGKILL.
+UPLOAD_SECONDS = 10
+# After that grace, the driver waits this long for the engine to confirm a cancelled job's end.
+CONFIRM_SECONDS = 40
 
 T = TypeVar("T", bound=Target)
 

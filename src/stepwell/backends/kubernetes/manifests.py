@@ -10,14 +10,13 @@ from stepwell.backends.images import parse_reference, under_init
 from stepwell.backends.kubernetes import shapes
 from stepwell.backends.kubernetes.shapes import Json
 from stepwell.backends.kubernetes.target import KubernetesTarget
-from stepwell.backends.protocol import INDEX_VARIABLE, JobRequest
+from stepwell.backends.protocol import INDEX_VARIABLE, UPLOAD_SECONDS, JobRequest
 from stepwell.model.errors import UsageError
 
 JOB_LABEL = "stepwell/job"
 INDEX_KEY = "batch.kubernetes.io/job-completion-index"
 CONTAINER = "step"
 
-_UPLOAD_SECONDS = 10
 _KEPT_SECONDS = 24 * 3600  # for Jobs whose driver never comes back
 # An autoscaler would otherwise end a long step to empty a node.
 _STAY = {
@@ -131,7 +130,7 @@ def _pod_spec(target: KubernetesTarget, request: JobRequest) -> Json:
         "containers": [container],
         "restartPolicy": "Never",
         "enableServiceLinks": False,
-        "terminationGracePeriodSeconds": math.ceil(target.grace) + _UPLOAD_SECONDS,
+        "terminationGracePeriodSeconds": math.ceil(target.grace) + UPLOAD_SECONDS,
         "activeDeadlineSeconds": math.ceil(target.time) if target.time else None,
         "serviceAccountName": target.service_account,
         "imagePullSecrets": [{"name": name} for name in shapes.listed(target.image_pull_secrets)],

@@ -14,11 +14,17 @@ from stepwell.backends import cloud_access
 from stepwell.backends.images import SILENT_MEMORY_KILL, parse_reference, under_init
 from stepwell.backends.local.docker import Docker, by_name, complaint, installed, restoring
 from stepwell.backends.local.target import LocalTarget
-from stepwell.backends.protocol import INDEX_VARIABLE, Backend, JobRequest, JobState, Place
+from stepwell.backends.protocol import (
+    INDEX_VARIABLE,
+    UPLOAD_SECONDS,
+    Backend,
+    JobRequest,
+    JobState,
+    Place,
+)
 from stepwell.model.errors import StepwellError, UsageError
 
 _LABEL = "stepwell.job"
-_UPLOAD_SECONDS = 10
 _STARTING_SECONDS = 120
 _OWN_OPTIONS = ("--rm", "--name", "--restart", "--detach", "-d", "--entrypoint")
 
@@ -75,7 +81,7 @@ class ContainerBackend(Backend[LocalTarget]):
         options = [
             *("run", "--detach", "--pull=never", f"--label={_LABEL}={request.name}"),
             f"--entrypoint={self.target.python or 'python3'}",
-            f"--stop-timeout={round(self.target.grace) + _UPLOAD_SECONDS}",
+            f"--stop-timeout={round(self.target.grace) + UPLOAD_SECONDS}",
             *passing,
             *(_mount(path, "readonly") for path in {*cloud_access.login_files(clouds).values()}),
             *self._network(variables),

@@ -12,13 +12,20 @@ from contextlib import suppress
 from typing import IO
 
 from stepwell.backends.local.target import LocalTarget
-from stepwell.backends.protocol import INDEX_VARIABLE, Backend, Cause, JobRequest, JobState, Place
+from stepwell.backends.protocol import (
+    INDEX_VARIABLE,
+    UPLOAD_SECONDS,
+    Backend,
+    Cause,
+    JobRequest,
+    JobState,
+    Place,
+)
 from stepwell.model.errors import StepwellError, UsageError
 
 # Tells a job to end when its standard input does, which is when the driver has gone.
 LEASH_VARIABLE = "STEPWELL_JOB_LEASH"
 _LOG_BYTES = 4000
-_UPLOAD_SECONDS = 10
 
 
 class ProcessBackend(Backend[LocalTarget]):
@@ -74,7 +81,7 @@ class ProcessBackend(Backend[LocalTarget]):
         for handle in handles:
             if handle in self._jobs:
                 self._jobs[handle][0].terminate()
-                self._deadlines[handle] = time.monotonic() + self.target.grace + _UPLOAD_SECONDS
+                self._deadlines[handle] = time.monotonic() + self.target.grace + UPLOAD_SECONDS
 
     def release(self, handles: Sequence[str]) -> None:
         for handle in handles:

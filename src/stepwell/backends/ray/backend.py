@@ -9,14 +9,20 @@ from importlib.util import find_spec
 from typing import Any
 from urllib.parse import quote
 
-from stepwell.backends.protocol import INDEX_VARIABLE, Backend, JobRequest, JobState, Place
+from stepwell.backends.protocol import (
+    INDEX_VARIABLE,
+    UPLOAD_SECONDS,
+    Backend,
+    JobRequest,
+    JobState,
+    Place,
+)
 from stepwell.backends.ray.address import CLIENT_SCHEME, LOCAL, host_and_port, is_this_machine
 from stepwell.backends.ray.link import Link
 from stepwell.backends.ray.target import RayTarget
 from stepwell.model.errors import StepwellError, UsageError
 from stepwell.model.urls import is_url
 
-_UPLOAD_SECONDS = 10
 _LOST = JobState("ended", "lost", message="the local Ray cluster ended with its driver")
 
 
@@ -74,7 +80,7 @@ class RayBackend(Backend[RayTarget]):
             "arguments": list(request.arguments),
             "env": {**self.target.env, **request.env},
             "index_variable": INDEX_VARIABLE,
-            "grace": math.ceil(self.target.grace) + _UPLOAD_SECONDS,
+            "grace": math.ceil(self.target.grace) + UPLOAD_SECONDS,
             "needs": needs_of(self.target),
             "labels": selector_of(self.target),
             "runtime_env": self.target.runtime_env,

@@ -17,13 +17,12 @@ from pathlib import Path
 
 import msgspec
 
-from stepwell.backends.protocol import Backend, JobRequest, JobState, Place
+from stepwell.backends.protocol import UPLOAD_SECONDS, Backend, JobRequest, JobState, Place
 from stepwell.backends.slurm import commands, states
 from stepwell.backends.slurm.submission import batch_script, sbatch_options
 from stepwell.backends.slurm.target import SlurmTarget
 from stepwell.model.errors import StepwellError, StorageError, UsageError
 
-_UPLOAD_SECONDS = 10
 _LOG_BYTES = 8192
 _PAUSES = (1, 5, 15)
 
@@ -185,7 +184,7 @@ class SlurmBackend(Backend[SlurmTarget]):
         return None
 
     def _note(self, handle: str, state: JobState) -> None:
-        ending = _Ending(state, time.time() + self.target.grace + _UPLOAD_SECONDS)
+        ending = _Ending(state, time.time() + self.target.grace + UPLOAD_SECONDS)
         with suppress(OSError):  # a full disk must not keep a job alive
             self._file(handle, "end").write_bytes(msgspec.json.encode(ending))
 

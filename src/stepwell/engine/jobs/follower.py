@@ -8,7 +8,7 @@ from contextlib import suppress
 from queue import Empty, SimpleQueue
 from typing import Any
 
-from stepwell.backends.protocol import Backend, JobState
+from stepwell.backends.protocol import CONFIRM_SECONDS, Backend, JobState
 from stepwell.engine import news as n
 from stepwell.engine.jobs.inbox import Inbox, Job
 from stepwell.engine.jobs.mailbox import Mailbox, Ticket
@@ -22,7 +22,6 @@ from stepwell.scheduler.messages import BatchEnded
 
 # Without a single task ending in between.
 MOST_PREEMPTIONS = 25
-_CONFIRM_SECONDS = 40
 _UNREACHABLE_SECONDS = 300
 _SLOWEST_POLL_SECONDS = 15
 _NEWS_SECONDS = 0.25
@@ -128,7 +127,7 @@ class Follower:
             return
         self._next_poll = self._last_change = time.monotonic()
         for job in doomed:
-            job.deadline = self._last_change + self._site.target.grace + _CONFIRM_SECONDS
+            job.deadline = self._last_change + self._site.target.grace + CONFIRM_SECONDS
         with suppress(StepwellError):  # jobs that go on are then listed as survivors
             self._backend.cancel([job.handle for job in doomed])
 

@@ -4,13 +4,12 @@ import time
 from collections.abc import Sequence
 from contextlib import suppress
 
+from stepwell.backends.protocol import CONFIRM_SECONDS
 from stepwell.engine.jobs.mailbox import Mailbox, Ticket, tickets
 from stepwell.engine.sites import Sites
 from stepwell.model.errors import StepwellError
 from stepwell.reuse.tasks import Task
 from stepwell.storage.volume import Volume
-
-_CONFIRM_SECONDS = 40
 
 
 class Orphans:
@@ -82,7 +81,7 @@ class Orphans:
         with suppress(StepwellError):
             backend = self._sites.backend(target)
             backend.cancel(handles)
-            deadline = time.monotonic() + backend.target.grace + _CONFIRM_SECONDS
+            deadline = time.monotonic() + backend.target.grace + CONFIRM_SECONDS
             while handles and time.monotonic() < deadline:
                 with suppress(StepwellError):
                     states = zip(handles, backend.poll(handles), strict=True)
