@@ -89,6 +89,28 @@ def test_a_backend_may_be_a_variable_of_another_profile(load):
         load(text, "ci")
 
 
+def test_an_empty_profile_is_the_top_level(load):
+    settings = load("store: here\ncompute:\n  gpu:\nprofiles:\n  laptop:\n", "laptop")
+    assert (settings.store, list(settings.compute)) == ("here", ["gpu", "__default__"])
+
+
+def test_a_null_stays_in_a_patch_where_it_removes_a_key(load):
+    text = "compute: {a: {backend: kubernetes, image: a, patch: {restartPolicy: null}}}"
+    assert load(text).compute["a"].patch == {"restartPolicy": None}
+
+
+def test_default_is_a_tag_like_any_other_beside_the_default_target(load):
+    assert load("compute: {default: {gpus: 1}, __default__: {}}").compute["default"].gpus == 1
+
+
+def test_a_mistyped_url_is_no_folder_in_a_flag_or_a_variable_either(load, monkeypatch):
+    with pytest.raises(UsageError, match="two slashes"):
+        load("", store="az:container")
+    monkeypatch.setenv("STEPWELL_STORE", "gs:/bucket")
+    with pytest.raises(UsageError, match="two slashes"):
+        load("")
+
+
 def test_a_config_with_the_other_suffix_is_not_passed_over(tmp_path):
     (tmp_path / "stepwell.yml").touch()
     with pytest.raises(UsageError, match=r"Rename it to stepwell\.yaml"):
@@ -117,6 +139,10 @@ def test_the_flag_beats_the_variable_which_beats_the_file(load, monkeypatch):
         ("profiles:\n  unused:\n    stor: a", 3, "Did you mean 'store'"),
         ("compute:\n  gpu: {env: {A=b: c}}", 2, "NAME: value"),
         ("store:\xa0a\nlayout: b", 2, "no-break spaces"),
+        ("\nstore: s3:/bucket/a", 2, "like s3://bucket/prefix"),
+        ("store: $HOME/a", 1, "write ${HOME}"),
+        ("compute:\n  default: {backend: ray}", 2, "Write __default__"),
+        ("plain_tags: a", 1, "as in [a]"),
         ("observe: pyton", 1, "Did you mean 'python'"),
         ("compute:\n\tgpu: {}", 2, "Indent with spaces"),
         ("\nlayout: 'a/{run_id}'", 2, "needs {run_id} and {step_id}"),

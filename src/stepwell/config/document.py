@@ -182,7 +182,10 @@ class Document:
             raise UsageError(f"{_name(keys)} must hold `key: value` lines", "", self.where(keys))
         if is_struct:
             return self._struct(node or {}, bare, keys)
-        return self._entries(node or {}, keys, lambda _: typing.get_args(bare)[1])
+        member = typing.get_args(bare)[1]
+        # A profile with nothing under its name is still a profile, and in a patch null removes.
+        keep_empty = member is Any or _is_struct(member)
+        return self._entries(node or {}, keys, lambda _: member, keep_empty=keep_empty)
 
     def _structs(self, node: Any, kind: type, keys: KeyPath) -> list[object]:
         if not isinstance(node, list):
@@ -192,12 +195,14 @@ class Document:
             self._convert(each, kind, self._enter(node, n, keys)) for n, each in enumerate(node)
         ]
 
-    def _entries(self, node: Any, keys: KeyPath, kind_of: Callable[[str], Any]) -> dict[str, Any]:
+    def _entries(
+        self, node: Any, keys: KeyPath, kind_of: Callable[[str], Any], *, keep_empty: bool = False
+    ) -> dict[str, Any]:
         entries = {}
         for key, value in node.items():
             inner = self._enter(node, key, keys)
             kind = kind_of(str(key))
-            if value is None and _bare(kind) is not Target:
+            if value is None and not keep_empty:
                 continue
             if (converted := self._convert(value, kind, inner)) is not _UNSET:
                 entries[str(key)] = converted
@@ -261,6 +266,8 @@ class Document:
                 hint = suggest(str(node), typing.get_args(bare), "choices")
             elif examples := _examples(kind):
                 hint = f"Write it like {' or '.join(examples)}."
+            elif typing.get_origin(bare) is list and isinstance(node, str):
+                hint = f"Give a list, as in [{node}]."
             else:
                 hint = f"{str(error).replace(' | null', '').replace('`$', '`')}."
             message = f"'{keys[-1]}' can't be {_expanded(node, fill=False)!r}"

@@ -11,7 +11,7 @@ from stepwell.config.layout import DEFAULT_LAYOUT, check_layout
 from stepwell.config.targets import Target
 from stepwell.model.errors import UsageError
 from stepwell.model.names import suggest
-from stepwell.model.urls import is_url
+from stepwell.model.urls import CLOUD_OF_SCHEME, is_url
 
 CONFIG_FILE = "stepwell.yaml"
 DEFAULT_STORE = ".stepwell"
@@ -80,10 +80,10 @@ def load_settings(
 
     Commands that run nothing give no `target_type`, so that no target can stand in their way.
     """
-    named = os.fspath(store or "")
+    named = _checked_store(os.fspath(store or ""))
     if named and not is_url(named):
         named = os.path.abspath(os.path.expanduser(named))
-    named = named or os.environ.get("STEPWELL_STORE", "")
+    named = named or _checked_store(os.environ.get("STEPWELL_STORE", ""))
     if (root / CONFIG_FILE).exists():
         return _from_file(root, profile, named, target_type)
     if (misnamed := root / "stepwell.yml").exists():
@@ -91,6 +91,26 @@ def load_settings(
     if profile is not None:
         raise UsageError(f"there is no profile '{profile}'", f"{root} has no {CONFIG_FILE}.")
     return Settings(root, named or DEFAULT_STORE)
+
+
+def _checked_store(store: str, where: str = "") -> str:
+    """Refuses slips that would pass for a folder's name, and so keep the results on this disk."""
+    scheme, colon, _ = store.partition(":")
+    if colon and scheme.lower() in CLOUD_OF_SCHEME and not is_url(store):
+        hint = f"Write it like {scheme}://bucket/prefix."
+        raise UsageError(f"the store's URL lacks the two slashes after {scheme}:", hint, where)
+    if store[:1] == "$" and (name := store[1:].partition("/")[0]).isidentifier():
+        hint = f"In {CONFIG_FILE} write ${{{name}}}; in a shell, leave out the single quotes."
+        raise UsageError(f"${name} in the store's path isn't filled in", hint, where)
+    return store
+
+
+def _check_default(compute: Collection[str], lines: Mapping[str, str]) -> None:
+    """Taken for a tag, a misspelt default would leave every step on this machine."""
+    for name in () if DEFAULT_TARGET in compute else compute:
+        if name.strip("_").lower() == "default":
+            hint = f"Write {DEFAULT_TARGET}. If steps do have this tag, add that key beside it."
+            raise UsageError(f"'{name}' isn't the default target's name", hint, lines[name])
 
 
 def config_type(added: Collection[str] | None = None) -> type:
@@ -134,6 +154,8 @@ def _from_file(
     source, path = in_force("compute")
     compute = dict(source.compute or {})
     lines = {name: document.where((*path, name)) for name in compute}
+    if target_type:
+        _check_default(compute, lines)
     source, path = in_force("compute", DEFAULT_TARGET)
     compute[DEFAULT_TARGET] = (source.compute or {}).get(DEFAULT_TARGET, Target())
     lines[DEFAULT_TARGET] = document.where(path)
@@ -147,9 +169,12 @@ def _from_file(
     }
     # Like targets, these can't stand in the way of a command that runs nothing.
     sections = [(name, getattr(in_force(name)[0], name)) for name in added if target_type]
+    if not store:
+        source, path = in_force("store")
+        store = _checked_store(source.store or DEFAULT_STORE, document.where(path))
     return Settings(
         root=root,
-        store=store or in_force("store")[0].store or DEFAULT_STORE,
+        store=store,
         layout=layout,
         observe=in_force("observe")[0].observe or "auto",
         profile=profile,
