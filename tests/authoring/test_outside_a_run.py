@@ -89,6 +89,11 @@ def test_metrics_take_single_values_and_series(task):
         sw.log_metric("m", np.eye(2))
 
 
+def test_whole_resources_are_ints(task):
+    task.resources = {"cpus": 4.0, "GPU": 0.5}
+    assert repr(sw.context().resources) == "{'cpus': 4, 'GPU': 0.5}"
+
+
 def test_a_missing_label_or_metric_says_what_there_is(task):
     task.labels, task.metrics = {"build": "1"}, {"train": {"mse": 1}}
     context = sw.context()

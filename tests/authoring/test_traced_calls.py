@@ -65,6 +65,7 @@ def test_only_lazy_iterables_of_references_become_lists(calls):
         (lambda r: same.map("text"), "not this str"),
         (lambda r: same.map(pd.DataFrame({"a": [1]})), "not this DataFrame"),
         (lambda r: same.options(retry=1), "Did you mean 'retries'"),
+        (lambda r: same.options(gpus=1), "under `compute`"),
         (lambda r: sw.on_exit(r), "needs a step"),
         (lambda r: sw.context(), "is for steps"),
         (lambda r: sw.step(ignore=["path"])(lambda paths: 1), "Did you mean 'paths'"),

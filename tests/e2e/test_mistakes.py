@@ -40,6 +40,7 @@ def refusal(project, *flags, line="train(data, alpha)", target="pipeline.py"):
         ("train.map([1], 2)", "TypeError", "by name"),
         ("raise sw.Skip('no')", "Skip", "inside a step"),
         ("train(sw.File('pipeline.pi'), 1)", "there is no file", "Did you mean 'pipeline.py'?"),
+        ("train(sw.File('*.py'), 1)", "is a pattern", "sw.files('*.py')"),
         ("train.map(sw.files('gone/*.csv'), alpha=1)", "no folder", "Check the path"),
         ("train(data, 1", "SyntaxError", "never closed"),
     ],
@@ -57,6 +58,7 @@ def test_a_mistake_in_the_body_shows_its_line(project, line, cause, suggestion):
     [
         ("-p alpha=high", "alpha='high' doesn't convert to float", "such as 0.5"),
         ("-p alhpa=1", "no parameter 'alhpa'", "Did you mean 'alpha'?"),
+        ("-p alpha.low=1", "no parameter 'alpha.low'", """-p 'alpha={"low": ...}'"""),
         ("--refresh trian", "'trian', which isn't a step", "Did you mean 'train'?"),
         ("--until laod", "'laod', which isn't a step", "Did you mean 'load'?"),
     ],
@@ -79,6 +81,10 @@ def test_a_mistake_in_the_call_shows_the_pipelines_line(project, flags, cause, s
 )
 def test_a_wrong_target_gets_a_suggestion(project, target, suggestion):
     assert suggestion in refusal(project, target=target)
+
+
+def test_a_step_that_is_returned_uncalled_is_refused(project):
+    assert "returns 'train' without calling it" in refusal(project, line="return train")
 
 
 def test_a_file_in_utf16_is_recognised(project):

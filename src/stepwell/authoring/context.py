@@ -36,7 +36,7 @@ class TaskScope:
         }
         self.attempt = 1
         self.labels: Mapping[str, str] = {}
-        self.resources: Mapping[str, object] = {}
+        self.resources: Mapping[str, float] = {}
         self.store = ""
         self.index = 0  # among a map's items
         self.container: Container | None = None
@@ -200,7 +200,8 @@ class Context:
 
     @property
     def resources(self) -> Mapping[str, Any]:
-        return self._scope.resources
+        """Whole amounts are ints, as `n_jobs=` and the like need them."""
+        return {name: int(n) if n == int(n) else n for name, n in self._scope.resources.items()}
 
     @property
     def output_dir(self) -> Path:

@@ -8,6 +8,7 @@ from stepwell.model.errors import UsageError
 from stepwell.model.names import suggest
 
 OBSERVERS = ("auto", "python")
+_OF_TARGETS = ("backend", "image", "cpu", "cpus", "gpu", "gpus", "memory", "resources")
 
 
 class Options(NamedTuple):
@@ -27,8 +28,12 @@ class Options(NamedTuple):
         checked: dict[str, Any] = {}
         for option, value in given.items():
             if option not in _CHECKS:
-                known = [*_CHECKS, "after"]
-                raise UsageError(f"'{option}' isn't an option", suggest(option, known, "options"))
+                hint = suggest(option, [*_CHECKS, "after"], "options")
+                if option in _OF_TARGETS:
+                    hint = (
+                        "Tag the step, and set this for the tag under `compute` in stepwell.yaml."
+                    )
+                raise UsageError(f"'{option}' isn't an option", hint)
             default = self._field_defaults[option]
             checked[option] = default if value is None else _CHECKS[option](value, option)
         return self._replace(**checked)

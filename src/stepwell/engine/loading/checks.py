@@ -20,6 +20,17 @@ from stepwell.storage.locate import local_path
 from stepwell.store.local_files import require
 
 
+def called(returned: object, pipeline: Definition) -> object:
+    """What the body returned, unless that is a step whose brackets were forgotten."""
+    if isinstance(returned, Definition):
+        raise UsageError(
+            f"'{pipeline.name}' returns '{returned.name}' without calling it",
+            f"Write {returned.name}(...).",
+            pipeline._where,
+        )
+    return returned
+
+
 def check_tags(graph: Graph, definitions: Iterable[Definition], settings: Settings) -> None:
     """Of every step that is defined, since a dynamic pipeline may call any."""
     for each in definitions:
@@ -59,9 +70,11 @@ def _check_source(source: Value, root: Path, must_exist: bool) -> None:
             "Use a path, or an s3://, az://, gs:// or https:// URL.",
         )
     if must_exist and scheme in ("", "file"):
-        require(
-            Path(os.path.normpath(local_path(source.location, root))), source.codec == SOURCE_DIR
-        )
+        path = Path(os.path.normpath(local_path(source.location, root)))
+        if "*" in source.location and not os.path.exists(path):
+            hint = f"For the files that match, use sw.files({source.location!r})."
+            raise UsageError(f"{source.location} is a pattern, not a path", hint)
+        require(path, source.codec == SOURCE_DIR)
 
 
 def _texts(code: CodeType) -> Iterator[str]:

@@ -28,6 +28,7 @@ _SWITCHES = {
     **dict.fromkeys(("false", "no", "off", "0"), False),
 }
 _COLLECTIONS = (list, tuple, set, frozenset, abc.Sequence, abc.Iterable, abc.Collection)
+_JSON_EXAMPLE = """'{"rate": 0.5}'"""
 _EXAMPLES: dict[object, str] = {
     "int": "a whole number, such as 3",
     "float": "a number, such as 0.5",
@@ -46,6 +47,9 @@ def convert_params(pipeline: Definition, given: Mapping[str, object]) -> dict[st
     for name in given:
         if name not in known and not takes_any_keyword(signature):
             hint = suggest(name, known, "parameters")
+            whole, _, entry = name.partition(".")
+            if whole in known:
+                hint = f"""Give all of it as JSON: -p '{whole}={{"{entry}": ...}}'."""
             raise UsageError(f"'{pipeline.name}' has no parameter '{name}'", hint, where)
     values = {}
     for name in dict.fromkeys([*known, *given]):
@@ -129,8 +133,11 @@ def _from_text(text: str, kind: Any) -> object:
             return text
     if typing.get_origin(kind) is None and (scalar := _scalar(text, kind)) is not UNKNOWN:
         return scalar
-    structured = text.lstrip().startswith(("{", "["))
-    return _from_plain(json.loads(text) if structured else text, kind)
+    try:
+        plain = json.loads(text) if text.lstrip().startswith(("{", "[")) else text
+    except ValueError as error:
+        raise ValueError(f"Give JSON, as in {_JSON_EXAMPLE}. {error}") from None
+    return _from_plain(plain, kind)
 
 
 def _scalar(text: str, kind: Any) -> object:
@@ -180,6 +187,9 @@ def _collection(text: str, kind: Any) -> object:
 
 
 def _from_plain(plain: object, kind: Any) -> object:
+    has_fields = dataclasses.is_dataclass(kind) or (typing.get_origin(kind) or kind) is dict
+    if has_fields and not isinstance(plain, dict):
+        raise ValueError(f"Give a JSON object, as in {_JSON_EXAMPLE}")
     if dataclasses.is_dataclass(kind) and isinstance(plain, dict):
         known = [field.name for field in dataclasses.fields(kind)]
         for name in sorted(plain.keys() - known):

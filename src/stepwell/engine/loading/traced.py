@@ -86,7 +86,7 @@ def trace(
     ):
         tracer = Tracer(program, Path(folder))
         with users_mistakes(project, f"tracing '{pipeline.name}'"), settings_made() as inherited:
-            graph = tracer.trace(lambda: caller(pipeline)(params))
+            graph = tracer.trace(lambda: checks.called(caller(pipeline)(params), pipeline))
         # In a script or a notebook, steps of other pipelines and older cells are still around.
         program.register(defined() if program.entry or _has_dynamic(graph) else ())
         if request.until is not None:
