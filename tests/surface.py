@@ -3,6 +3,7 @@
 import inspect
 import json
 import re
+import sys
 import typing
 from collections import defaultdict
 from contextlib import chdir
@@ -11,6 +12,7 @@ from pathlib import Path
 
 import click
 from click.testing import CliRunner
+from msgspec.structs import replace
 
 import stepwell as sw
 from stepwell.authoring.command import identity_variables
@@ -18,7 +20,12 @@ from stepwell.authoring.step import StepOptions
 from stepwell.backends import protocol
 from stepwell.cli.main import cli
 from stepwell.config.targets import Target
-from stepwell.model.records import FailureKind, RunStatus, StepStatus
+from stepwell.engine.driving import descriptions
+from stepwell.engine.planning import Verdict
+from stepwell.engine.reading.runs import run_json
+from stepwell.model.records import Failure, FailureKind, RunStatus, StepStatus
+from stepwell.model.values import FILE, Value
+from stepwell.reuse import wording
 
 SOURCE = Path(sw.__file__).parent
 
@@ -36,6 +43,8 @@ PIPELINE = """
     @sw.step(allow_failures=1)
     def invert(number):
         print(number)
+        if number < 0:
+            raise sw.Skip
         return 1 / number
 
     @sw.step
@@ -47,6 +56,10 @@ PIPELINE = """
         return 1
 
     @sw.step
+    def same(value):
+        return value
+
+    @sw.step
     def skip():
         raise sw.Skip("not today")
 
@@ -54,12 +67,34 @@ PIPELINE = """
     def fail():
         raise ValueError
 
+    @sw.pipeline(dynamic=True)
+    def misuse():
+        constant(1)
+
     @sw.pipeline
     def main(rate: int = 1, fails: bool = False):
-        invert.map([0, 1]), today(), skip(), constant()
+        invert.map([-1, 0, 1]), today(), skip(), constant()
+        same(bytes(100_000)), same(sw.File("pyproject.toml"))
         if fails:
-            fail()
+            fail(), misuse()
         return invert(train(rate))
+
+    @sw.pipeline
+    def exported(rate: int = 1):
+        return train(rate)
+"""
+# The command, with a platform that needs neither an SDK nor a server.
+EXPORT = """
+from stepwell.cli import export, main
+from stepwell.integrations.exports.plan import Platform, Submitted
+
+class Nowhere(Platform):
+    title, extra, modules = "", "", ()
+    pin = documents = validate = lambda *_: []
+    submit = lambda *_: Submitted("1", "")
+
+export._platform = lambda name: Nowhere
+main.main()
 """
 # Only Stepwell's own processes pass these to each other.
 _OWN_VARIABLES = ("JOB_LABELS", "JOB_LEASH", "NAME_", "SECRET_", "WATCH")
@@ -163,8 +198,20 @@ def _keys(*documents):
 
     for document in documents:
         visit(document, "")
-    found.get(".steps[]", set()).discard("watching_share")  # it depends on the machine's load
     return [f"{path}: {' '.join(sorted(keys))}" for path, keys in sorted(found.items())]
+
+
+def _with_rare_keys(run):
+    """The run as if it had met what takes a platform, a lost job, a fault or a slow machine."""
+    failure = Failure("storage", "lost")
+    record = replace(run._record, platform="kfp", survivors=["1"], failure=failure)
+    steps = [replace(step._record, task_seconds=1, watched_seconds=1) for step in run.steps]
+    return sw.Run(run._store, record, steps)
+
+
+def _exported(project):
+    words = "export kfp pipeline.py:exported -o out.yaml --image a --code image --submit --json"
+    return json.loads(project.call(sys.executable, "-c", EXPORT, *words.split()).stdout)
 
 
 def json_keys(project):
@@ -172,30 +219,47 @@ def json_keys(project):
 
     def asked(*words):
         with chdir(project.root):
-            done = CliRunner().invoke(cli, [*words, "--json"], catch_exceptions=False)
+            done = CliRunner().invoke(cli, [*words, "--json"])
+        assert done.stdout, done.exception
         return json.loads(done.stdout)
 
     project.pipeline(PIPELINE)
     failed = project.run("-p", "fails=true", "--label", "build=1", code=1)
     project.edit("pipeline.py", "rate + 1", "rate + 2")
-    printed = {name: [project.json(name, "pipeline.py")] for name in ("check", "plan", "graph")}
-    good = project.run("-p", "rate=2")
+    printed = {
+        name: [project.json(name, "pipeline.py", "-p", "fails=true")]
+        for name in ("check", "plan", "graph")
+    }
+    printed["check"].append(asked("check", "missing.py"))
+    started = project.json("run", "pipeline.py", "-p", "rate=2", "--detach")
+    logs = asked("logs", "--follow")
+    shown = [asked("show", run["id"]) for run in (failed, started)]
     store = project.root / ".stepwell"
+    rare = _with_rare_keys(sw.get_run(store=store))
+    assert rare.error == rare.to_json()["error"]["message"] == "lost"
+    steps = [step.to_json() for step in rare.steps]
     printed |= {
-        "run": [failed, good],
-        "show": [asked("show", run["id"]) for run in (failed, good)],
-        "why": [asked("why", run["id"]) for run in (failed, good)],
-        **{name: [asked(name)] for name in ("runs", "logs", "get", "diff", "cancel", "gc", "init")},
+        "run": [failed, *shown, rare.to_json()],
+        "run --detach": [started],
+        "why": [*(asked("why", run["id"]) for run in shown), {"steps": steps}],
+        "runs": [asked("runs"), [run_json(rare._record)]],
+        "logs": [logs],
+        **{name: [asked(name)] for name in ("get", "diff", "cancel", "gc", "init")},
+        "export": [_exported(project)],
         "doctor": [project.json("doctor")],
         "step.json": [json.loads(path.read_text()) for path in store.glob("runs/**/step.json")],
     }
+    remote = descriptions._value(Value(FILE, location="s3://bucket/a"), rare._store)
+    printed["step.json"].append({"result": remote})
     max(store.glob("_store/objects/*/*"), key=lambda path: path.stat().st_size).unlink()
     printed["verify"] = [asked("verify")]
     for name, documents in printed.items():
         yield from (name + line for line in _keys(*documents))
-    for title, kind in ("run", RunStatus), ("step", StepStatus):
+    for title, kind in ("run", RunStatus), ("step", StepStatus), ("planned step", Verdict):
         yield f"a {title}'s status: {' '.join(typing.get_args(kind))}"
     yield f"an error's kind: {' '.join(typing.get_args(FailureKind))}"
+    reasons = {*wording._NOUNS, *wording._SENTENCES, "output", "uncheckable"}
+    yield f"a reason's kind: {' '.join(sorted(reasons))}"
 
 
 def config_keys():

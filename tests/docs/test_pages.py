@@ -78,7 +78,23 @@ def test_the_references_leave_nothing_out():
     assert missing([*surface.commands(), *flags], "cli", "migrating/kedro") == []
     keys = " ".join(line.partition(": ")[2] for line in pinned("Keys of JSON").splitlines())
     example = re.findall(r"\w+", *blocks("docs/cli.md", "json"))
-    assert missing({*keys.split()} - {*example}, "cli", "ui", "store", "compute") == []
+    assert missing({*keys.split()} - {*example}, "cli", "ui", "store", "compute", "reuse") == []
     [top] = re.findall(r"ConfigFile: (.*)", pinned("Keys of stepwell.yaml"))
     variables = {*pinned("Variables").split()} - {"STEPWELL_LABEL_"}
     assert missing([*top.split(), *variables], "config") == []
+
+
+@pytest.mark.parametrize(
+    ("page", "start", "end"),
+    [
+        ("cli", "## JSON", "\0"),
+        ("ui", "With `--json` it prints", "## Safety"),
+        ("store", "| In `step.json`", "## Format"),
+    ],
+)
+def test_every_json_key_in_the_manual_is_pinned(page, start, end):
+    section = prose(f"docs/{page}.md").split(start)[1].partition(end)[0]
+    values = {"map", "dynamic", "exit", "object", "journal", "missing", "altered", "incomplete"}
+    values |= {"kernel", "null", "false", "Skip", *surface.commands()}
+    known = values | set(re.findall(r"\w+", pinned("Keys of JSON")))
+    assert set(re.findall(r"`(\w+)`", section)) - known == set()

@@ -1,9 +1,13 @@
 """The commands around `run`."""
 
+import re
+
+import click
 import pytest
 from projects import STEPWELL, Project, wait_until
 
 import stepwell
+from stepwell.cli.main import cli
 
 
 @pytest.fixture(scope="module")
@@ -48,6 +52,21 @@ def test_a_file_in_place_of_a_command_gets_the_command(project):
     assert "stepwell run 'my pipeline.py:b'" in project.cli("my pipeline.py:b", code=2).stderr
 
 
+@pytest.mark.parametrize(
+    ("words", "remedy"),
+    [
+        ("version", "Did you mean '--version'?"),
+        ("gc --older-than 30", "Write it like 30d."),
+        ("gc --max-size 1.5", "Write it like 1.5GB."),
+        ("gc --older-than 1month", '"7d" or "P30D".'),
+    ],
+)
+def test_a_slip_on_the_command_line_gets_its_remedy(words, remedy, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises((stepwell.UsageError, click.UsageError), match=re.escape(remedy)):
+        cli.main(words.split(), standalone_mode=False)
+
+
 def test_init_writes_a_project_that_runs_and_keeps_what_exists(project):
     project.cli("init", "new one")
     assert project.cli("run", "new one/pipeline.py").stdout == "55\n"
@@ -61,7 +80,9 @@ def test_check_runs_nothing(history):
     project, *_ = history
     checked = project.json("check", "pipeline.py", "-p", "alpha=3")
     assert [step["id"] for step in checked["steps"]] == ["export", "train"]
-    assert "-p alpha=VALUE" in project.cli("check", "pipeline.py", code=2).stderr
+    refused = project.json("check", "pipeline.py", code=2)
+    assert refused["ok"] is False
+    assert "-p alpha=VALUE" in refused["error"]["hint"]
     assert len(project.json("runs")) == 2
 
 
@@ -100,6 +121,7 @@ def test_get_prints_and_saves_without_unpickling(history, tmp_path):
     project, failed, _ = history
     assert project.json("get", "latest", "train")["result"] == {"alpha": 2}
     assert project.cli("get", "latest", "train", "plots/loss.svg").stdout == "<svg/>"
+    assert project.cli("get", "train", "plots/loss.svg").stdout == "<svg/>"
     project.cli("get", "latest", "train", "-o", tmp_path)
     (tmp_path / "plots/loss.svg").write_text("mine")
     assert "--force" in project.cli("get", "train", "-o", tmp_path, code=2).stderr

@@ -106,10 +106,12 @@ def get(
     \b
     Examples:
       stepwell get latest evaluate
-      stepwell get latest train report.txt
-      stepwell get latest train -o model/
+      stepwell get train report.txt
+      stepwell get 7828 train -o model/
     """
     with options.opened_store(profile, store) as opened:
+        if run and step and file is None and options.is_step_only(opened, run):
+            run, step, file = "latest", run, step
         found, chosen = options.run_and_step(opened, run, step)
         record = chosen._record if chosen else None
         stored = record.value if record else found._record.result

@@ -65,6 +65,8 @@ def _meant(word: str) -> str:
 
     from stepwell.model.names import suggest
 
+    if word in ("help", "version"):
+        return f"Did you mean '--{word}'?"
     if os.path.isfile(word.partition(":")[0]):
         return f"To run it: stepwell run {shlex.quote(word)}"
     return suggest(word, _MODULES, "commands")

@@ -64,6 +64,15 @@ def run_and_step(
     return latest, _step_of(latest, first)
 
 
+def is_step_only(store: "Store", word: str) -> bool:
+    """Whether it names no run, but a step of the latest one."""
+    from stepwell.engine.reading.runs import read_run
+
+    if _starts_a_run(store, word):
+        return False
+    return any(step.id == word for step in read_run(store, "latest").steps)
+
+
 def _step_of(run: "Run", name: str) -> "StepRun":
     try:
         return run.steps[name]
@@ -73,11 +82,13 @@ def _step_of(run: "Run", name: str) -> "StepRun":
 
 
 def _may_name_a_run(store: "Store", word: str) -> bool:
+    return set(word) <= set("0123456789abcdef") or _starts_a_run(store, word)
+
+
+def _starts_a_run(store: "Store", word: str) -> bool:
     from stepwell.store.journals import run_id_of
 
-    if word == "latest" or set(word) <= set("0123456789abcdef"):
-        return True
-    return any(run_id_of(name).startswith(word) for name in store.journals.names())
+    return word == "latest" or any(run_id_of(n).startswith(word) for n in store.journals.names())
 
 
 def _completions(ctx: click.Context, param: click.Parameter, start: str) -> list[str]:

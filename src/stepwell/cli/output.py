@@ -46,6 +46,10 @@ def show_error(error: StepwellError) -> None:
     print(printable(without_credentials("\n".join(lines))), file=sys.stderr)
 
 
+def error_json(error: StepwellError) -> dict[str, str]:
+    return {key: without_credentials(getattr(error, key)) for key in ("message", "hint", "where")}
+
+
 def _source(file: str, number: int) -> Iterator[str]:
     """The line, and if it is a decorator, what that decorates."""
     with suppress(SyntaxError, UnicodeError):

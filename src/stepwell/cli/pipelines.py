@@ -11,10 +11,11 @@ from stepwell.cli.launching import (
     pipeline_options,
     traced_from,
 )
-from stepwell.cli.output import say, say_json, say_table
+from stepwell.cli.output import error_json, say, say_json, say_table
 from stepwell.display import text
 from stepwell.display.choose import choose_progress
 from stepwell.display.diagrams import placed
+from stepwell.model.errors import StepwellError
 from stepwell.model.names import count_of
 from stepwell.reuse.wording import reason_json
 
@@ -50,13 +51,19 @@ def check(as_json: bool, **options: Any) -> None:
     """
     from stepwell.config.routing import target_of
 
-    with traced_from(options) as traced:
-        steps = [
-            {"id": n.id, "name": n.name, "target": target_of(n.options, traced.settings, n.where)}
-            for n in traced.graph.nodes
-            if n.is_step
-        ]
-        dynamic = sum(node.kind == "dynamic" for node in traced.graph.nodes)
+    try:
+        with traced_from(options) as traced:
+            nodes, settings = traced.graph.nodes, traced.settings
+            steps = [
+                {"id": n.id, "name": n.name, "target": target_of(n.options, settings, n.where)}
+                for n in nodes
+                if n.is_step
+            ]
+    except StepwellError as error:
+        if as_json:
+            say_json({"ok": False, "error": error_json(error)})
+        raise
+    dynamic = sum(node.kind == "dynamic" for node in nodes)
     if as_json:
         say_json({"ok": True, "pipeline": traced.name, "steps": steps})
     else:

@@ -124,7 +124,7 @@ def show(run: str | None, profile: str | None, store: str | None, as_json: bool)
         say_json(report)
         return
     record, steps = found._record, [step._record for step in found.steps]
-    result = "" if record.result is None else serial.dumps(report["result"]).decode()
+    result = "" if report["result"] is None else serial.dumps(report["result"]).decode()
     facts = {
         "Experiment": record.experiment,
         "Started": _local_time(record.started),

@@ -43,6 +43,10 @@ def verify(profile: str | None, store: str | None, as_json: bool) -> int:
 
 
 def _policy(older_than: str | None, max_size: str | None, keep_label: tuple[str, ...]) -> Policy:
+    for flag, text, unit in ("--older-than", older_than, "d"), ("--max-size", max_size, "GB"):
+        # Read as seconds or bytes, a bare number would drop every run.
+        if text and (number := text.strip()).replace(".", "").isdecimal() and number != "0":
+            raise UsageError(f"{flag} {number} has no unit", f"Write it like {number}{unit}.")
     try:
         size = None if max_size is None else to_bytes(max_size)
     except ValueError:
@@ -53,7 +57,9 @@ def _policy(older_than: str | None, max_size: str | None, keep_label: tuple[str,
 
 
 @click.command()
-@click.option("--older-than", metavar="AGE", help="Drop runs that ended longer ago, as 30d.")
+@click.option(
+    "--older-than", metavar="AGE", help="Drop runs that ended longer ago, as 12h, 30d or 8w."
+)
 @click.option(
     "--max-size", metavar="SIZE", help="Drop the oldest runs until the rest fit, as 50GB."
 )

@@ -196,6 +196,7 @@ class Run:
         self.experiment = record.experiment
         self.labels = record.labels
         self.params = _params(record)
+        self.error = record.failure.message if record.failure else None
         self.steps = Steps([StepRun(store, step) for step in steps])
         self.metrics = {step.id: step.metrics for step in self.steps if step.metrics}
 
