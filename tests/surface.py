@@ -26,6 +26,7 @@ from stepwell.engine.reading.runs import run_json
 from stepwell.model.records import Failure, FailureKind, RunStatus, StepStatus
 from stepwell.model.values import FILE, Value
 from stepwell.reuse import wording
+from stepwell.web.app import PAGES
 
 SOURCE = Path(sw.__file__).parent
 
@@ -152,6 +153,8 @@ def backend_protocol():
     yield from _members("Backend", protocol.Backend)
     for record in (protocol.Place, protocol.JobRequest, protocol.JobState):
         yield f"{record.__name__}{_signature(record)}"
+    phases = typing.get_args(protocol.JobState.__annotations__["phase"])
+    yield f"JobState.phase: {' '.join(phases)}"
     yield f"JobState.cause: {' '.join(typing.get_args(protocol.Cause))}"
     yield f"Target: {' '.join(sorted(Target.__struct_fields__))}"
 
@@ -289,6 +292,7 @@ def describe(project):
         "Keys of JSON": printed,
         "Keys of stepwell.yaml": config_keys(),
         "Variables": variables(),
+        "Pages": PAGES,
         "Entry points": entry_points(),
     }
     return "\n".join(

@@ -27,6 +27,7 @@ from stepwell.web.logs import log_window
 from stepwell.web.open_runs import OpenRuns
 from stepwell.web.previews import preview
 
+PAGES = ("/", "/runs/{run}", "/compare")  # people keep links to these
 _STATIC = Path(__file__).with_name("static")
 
 
@@ -103,7 +104,7 @@ def make_app(store: Store) -> ASGIApp:
     api = _Api(store)
     answers = [api.store, api.runs, api.run, api.step, api.log, api.files, api.preview]
     routes = [
-        *(Route(path, _page) for path in ("/", "/runs/{run}", "/compare")),
+        *(Route(path, _page) for path in PAGES),
         *map(_json_route, [*answers, api.compare, api.curves]),
         Route("/raw", api.raw),
         Mount("/static", StaticFiles(directory=_STATIC)),
