@@ -14,6 +14,7 @@ from stepwell.config.settings import load_settings
 
 # A block that is indented shows some keys of a target, and these are the rest.
 AROUND = "compute:\n  a:\n    backend: azure-batch\n    account_url: https://a\n    image: a\n"
+BACKEND_PAGES = "backends/writing", "config"
 
 
 def anchors(page):
@@ -74,6 +75,7 @@ def missing(names, *pages):
 
 def test_the_references_leave_nothing_out():
     assert missing(re.findall(r"(?<=\.)\w+|\w+(?==(?!None, /))", pinned("Python")), "api") == []
+    assert missing(re.findall(r"\b[a-z_]+", pinned("The backend protocol")), *BACKEND_PAGES) == []
     flags = re.findall(r"[ |](--?[\w-]+)", pinned("Commands"))
     assert missing([*surface.commands(), *flags], "cli", "migrating/kedro") == []
     keys = " ".join(line.partition(": ")[2] for line in pinned("Keys of JSON").splitlines())
