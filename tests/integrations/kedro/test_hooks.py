@@ -87,6 +87,8 @@ def test_hooks_run_and_count_as_far_as_a_node_meets_them(project):
     assert set(scaled.reasons("add")) == {
         ("global", "app.settings.Hooks.factor"),
         ("global", "kedro.seeds_and_options"),
+        ("global", "kedro.start_up.params:factor"),
+        ("global", "kedro.start_up.params:seed"),
     }
 
     project.executions()
@@ -153,3 +155,88 @@ def test_configuration_that_the_project_adds_counts_for_every_node(project):
     project.run()
     project.write("conf/base/spark.yml", "ansi: false")
     assert project.run().reasons("size") == [("global", "kedro.conf.spark")]
+
+
+def test_what_start_up_hooks_and_plugins_read_counts_for_every_node(project):
+    project.small(
+        """
+        import gadget
+
+        def nodes():
+            return [Node(lambda: dict(gadget.STATE), None, "state", name="look")]
+        """,
+        parameters="{a: 1, b: {c: 1, unused: 1}, d: 1, e: 1, shown: 1}",
+        settings="""
+        import logging
+        import gadget
+        from kedro.framework.hooks import hook_impl
+
+        class Hooks:
+            @hook_impl
+            def after_context_created(self, context):
+                self.context = context
+                params = context.params
+                logging.info("With %s", params)
+                gadget.keep(a=params["a"], has_catalog="params:a" in context.catalog)
+
+            @hook_impl
+            def after_catalog_created(self, parameters):
+                gadget.keep(c=parameters["params:b"].get("c"))
+
+            @hook_impl
+            def before_pipeline_run(self, catalog, run_params):
+                gadget.keep(d=catalog.load("params:d"), e=run_params["runtime_params"].get("e"))
+
+            @hook_impl
+            def after_pipeline_run(self):
+                if self.context.params["shown"] == "fail":
+                    raise ValueError("no report")
+
+        HOOKS = (Hooks(), gadget.Plugin(level=1))
+        """,
+    )
+    project.write("../outside/gadget-1.dist-info/METADATA", "Name: gadget\nVersion: 1")
+    project.write("../outside/gadget-1.dist-info/RECORD", "gadget.py,,")
+    project.write(
+        "../outside/gadget.py",
+        """
+        from kedro.framework.hooks import hook_impl
+
+        STATE = {}
+        keep = STATE.update
+
+        class Plugin:
+            def __init__(self, level):
+                self.level = level
+
+            @hook_impl
+            def after_context_created(self, context):
+                context.config_loader.config_patterns["gadget"] = ["gadget*"]
+                keep(context.config_loader.get("gadget"), level=self.level)
+                keep(text=(context.project_path / "gadget.ini").read_text())
+        """,
+    )
+    project.write("conf/base/gadget.yml", "mode: 1")
+    project.write("gadget.ini", "1")
+    project.run()
+
+    # A hook that fails at the end fails the command, and the nodes' results stay.
+    unread = project.run("-p", "b.unused=2", "-p", "shown=fail", code=1)
+    assert (unread["status"], ran(unread)) == ("succeeded", set())
+    assert "ValueError: no report" in unread.stderr
+
+    project.write("conf/base/gadget.yml", "mode: 2")
+    project.write("gadget.ini", "2")
+    project.edit(SETTINGS, "level=1", "level=2")
+    changed = project.run("--params", "a=2,b.c=2,d=2,e=2")
+    state = dict.fromkeys(["a", "c", "d", "e", "mode", "level"], 2)
+    assert changed["result"] == {"state": state | {"text": "2", "has_catalog": True}}
+    assert {subject for _, subject in changed.reasons("look")} == {
+        f"kedro.start_up.{name}"
+        for name in (
+            *("parameters.a", "parameters.params:b.c", "params:d", "run_params.runtime_params.e"),
+            *("conf.gadget", "file.gadget.ini", "Plugin.level"),
+        )
+    }
+    assert "no node of this run takes" not in changed.stderr
+    assert project.json("show")["params"] == {"a": 2, "b.c": 2, "d": 2, "e": 2}

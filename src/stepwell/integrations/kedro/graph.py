@@ -84,7 +84,8 @@ def _check_inputs(project: KedroProject) -> None:
 
 def _note_unused_params(project: KedroProject) -> None:
     taken = {name for name in project.pipeline.inputs() if is_parameter(name)}
-    if "parameters" in taken or project.hooks.reach.catalog:
+    taken.update(project.start_up.parameters)
+    if {"parameters", ""} & taken or project.hooks.reach.catalog:
         return
     interpolated = getattr(project.context.config_loader, "_runtime_params_hits", ())
     used = [f"{name.removeprefix('params:')}." for name in (*taken, *interpolated)]

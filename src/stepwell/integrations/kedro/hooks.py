@@ -18,7 +18,7 @@ _AROUND_A_NODE = (
     *("before_dataset_loaded", "after_dataset_loaded", "before_node_run"),
     *("after_node_run", "before_dataset_saved", "after_dataset_saved"),
 )
-_BEFORE_THE_NODES = ("after_context_created", "after_catalog_created", "before_pipeline_run")
+BEFORE_THE_NODES = ("after_context_created", "after_catalog_created", "before_pipeline_run")
 
 
 @dataclass
@@ -43,8 +43,12 @@ class Hooks:
             if plugin is not None and not inspect.ismodule(plugin)
         }
 
+    def as_made(self, plugin: object) -> dict[str, object]:
+        state = self._as_made.get(id(plugin))
+        return state if isinstance(state, dict) else {}
+
     def before_the_nodes(self) -> list[Callable[..., Any]]:
-        return [each.function for each in self._implementations(_BEFORE_THE_NODES)]
+        return [each.function for each in self._implementations(BEFORE_THE_NODES)]
 
     @cached_property
     def reach(self) -> Reach:

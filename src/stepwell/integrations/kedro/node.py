@@ -69,6 +69,8 @@ class NodeStep(Composite):
             yield Ingredient("kedro", "seeds_and_options", project.library_settings)
         for name, value in project.other_configuration.items():
             yield Ingredient("kedro", f"conf.{name}", value, secret=True)
+        for name, value in project.start_up.read.items():
+            yield Ingredient("kedro", f"start_up.{name}", value, secret=True)
         if reach.catalog:
             yield Ingredient("kedro", "catalog", project.whole_catalog, secret=True)
         for name in datasets_of(node):

@@ -11,6 +11,7 @@ from stepwell.integrations.kedro import credentials
 from stepwell.integrations.kedro.choice import FILTERS, Choice, chosen_nodes, nested_params
 from stepwell.integrations.kedro.entries import Entry, config_of, read_entry, state_of
 from stepwell.integrations.kedro.hooks import Hooks
+from stepwell.integrations.kedro.start_up import StartUp
 from stepwell.model.errors import UsageError
 from stepwell.model.names import suggest
 from stepwell.model.urls import is_url
@@ -51,6 +52,7 @@ class KedroProject:
             self.hook_manager = self.session._hook_manager
             self.hook_manager.set_blocked(_TELEMETRY_PLUGIN)
             self.hooks = Hooks(self.hook_manager)
+            self.start_up = StartUp(self.hook_manager, self.hooks, self.path)
             self.hook_manager.register(_first_hooks(self), "stepwell")
             self.context = self.session.load_context()
             self.registered = dict(pipelines)
