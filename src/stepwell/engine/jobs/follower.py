@@ -10,6 +10,7 @@ from typing import Any
 
 from stepwell.backends.protocol import CONFIRM_SECONDS, Backend, JobState
 from stepwell.engine.driving import news as n
+from stepwell.engine.jobs.cancelling import Canceller
 from stepwell.engine.jobs.inbox import Inbox, Job
 from stepwell.engine.jobs.mailbox import Mailbox, Ticket
 from stepwell.engine.jobs.submitting import Batch, Submitter
@@ -36,8 +37,9 @@ class Follower:
         self._backend: Backend[Any] = site.backend
         self._session, self._site, self._post = session, site, post
         self._submitter = Submitter(session, site, site.backend)
+        self._canceller = Canceller(site.backend)
         self._inbox = Inbox(session.store, site, post)
-        self._requests: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
+        self._requests: SimpleQueue[Callable[[], object] | None] = SimpleQueue()
         self._jobs: dict[int, Job] = {}
         self._aborted: set[int] = set()
         self._ended: set[str] = set()  # handles whose arrays have jobs left
@@ -63,12 +65,7 @@ class Follower:
 
     def dismiss(self, handles: Sequence[str]) -> None:
         """Jobs that nobody follows, and that may hold what new ones wait for."""
-
-        def cancel() -> None:
-            with suppress(StepwellError):  # it is tried again, and confirmed, as the run ends
-                self._backend.cancel(handles)
-
-        self._requests.put(cancel)
+        self._requests.put(lambda: self._canceller.cancel(handles))  # confirmed as the run ends
 
     def forget(self, batch: int) -> None:
         """Its number may be used again."""
@@ -85,7 +82,8 @@ class Follower:
         closing = False
         try:
             while self._jobs or not closing:
-                pause = min(_NEWS_SECONDS, self._backend.poll_seconds) if self._jobs else None
+                is_busy = self._jobs or self._canceller.has_work
+                pause = min(_NEWS_SECONDS, self._backend.poll_seconds) if is_busy else None
                 with suppress(Empty):
                     request = self._requests.get(timeout=pause)
                     closing = closing or request is None
@@ -93,6 +91,7 @@ class Follower:
                         request()
                     if not self._requests.empty():
                         continue
+                self._cancel_again()
                 self._look()
         except BaseException as error:
             self._post(n.Crashed(error))
@@ -123,13 +122,18 @@ class Follower:
     def _cancel(self) -> None:
         """All that were aborted so far, with one call."""
         doomed = [j for b, j in self._jobs.items() if b in self._aborted and j.deadline is None]
-        if not doomed:
-            return
+        if doomed:
+            self._await_end(doomed)
+            self._canceller.cancel([job.handle for job in doomed])
+
+    def _cancel_again(self) -> None:
+        if taken := set(self._canceller.repeat()):  # so their grace begins only now
+            self._await_end([j for j in self._jobs.values() if j.handle in taken and j.deadline])
+
+    def _await_end(self, jobs: list[Job]) -> None:
         self._next_poll = self._last_change = time.monotonic()
-        for job in doomed:
+        for job in jobs:
             job.deadline = self._last_change + self._site.target.grace + CONFIRM_SECONDS
-        with suppress(StepwellError):  # jobs that go on are then listed as survivors
-            self._backend.cancel([job.handle for job in doomed])
 
     def _stop_waiting(self, batch: int) -> None:
         if batch in self._jobs:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 
 from stepwell.backends.protocol import CONFIRM_SECONDS
+from stepwell.engine.jobs.cancelling import Canceller
 from stepwell.engine.jobs.mailbox import Mailbox, Ticket, tickets
 from stepwell.engine.sites import Sites
 from stepwell.model.errors import StepwellError
@@ -80,9 +81,12 @@ class Orphans:
     def _end(self, target: str, handles: list[str]) -> list[str]:
         with suppress(StepwellError):
             backend = self._sites.backend(target)
-            backend.cancel(handles)
-            deadline = time.monotonic() + backend.target.grace + CONFIRM_SECONDS
-            while handles and time.monotonic() < deadline:
+            canceller, patience = Canceller(backend), backend.target.grace + CONFIRM_SECONDS
+            is_taken = canceller.cancel(handles)
+            deadline = time.monotonic() + patience
+            while handles and time.monotonic() < deadline and (is_taken or canceller.has_work):
+                if canceller.repeat():
+                    is_taken, deadline = True, time.monotonic() + patience
                 with suppress(StepwellError):
                     states = zip(handles, backend.poll(handles), strict=True)
                     handles = [handle for handle, state in states if state.phase != "ended"]
