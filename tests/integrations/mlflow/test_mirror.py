@@ -89,6 +89,7 @@ def test_a_run_and_its_reuse_are_mirrored_whatever_their_names_and_values(projec
     )
     for command in ("check", "plan", "graph"):
         project.cli(command, "pipeline.py")
+    project.cli("doctor")
     assert not tracked.proxy.requests
 
     labels = {"build": "41", "who?": "x" * 9000, **{f"l{n}": "" for n in range(120)}}
@@ -171,6 +172,7 @@ def test_a_failed_run_is_resumed_in_place_by_mlflows_own_client(project, tracked
 )
 def test_a_run_is_seen_as_it_goes_and_as_it_is_ended(project, tracked, number, status):
     process = start_held(project, tracked)
+    tracked.server.post("runs/delete", run_id=tracked.runs()["held"]["run_id"])  # it is made anew
     os.killpg(process.pid, number)
     process.communicate()
     assert process.returncode == (130 if number == signal.SIGINT else -number)
@@ -218,6 +220,33 @@ def test_lost_answers_and_a_race_for_the_experiment_leave_no_duplicates(project,
     run = project.run("--experiment", tracked.experiment)
     assert tracked.statuses() == dict.fromkeys([run["id"], "train"], "FINISHED")
     assert len(tracked.history(tracked.runs()["train"], "loss")) == 1100
+
+
+@pytest.mark.parametrize(
+    "env", [{}, pytest.param({"MLFLOW_TRACKING_INSECURE_TLS": "false"}, marks=pytest.mark.long)]
+)
+def test_steps_that_a_gateway_refuses_hold_up_no_other(project, tracked, env):
+    class Gateway(tracked.proxy.RequestHandlerClass):
+        def ask_server(self, body):
+            return (403, {}, b"Blocked") if b'"banned"' in body else super().ask_server(body)
+
+    tracked.proxy.RequestHandlerClass = Gateway
+    project.pipeline(
+        """
+        @sw.step
+        def log(name, before):
+            sw.log_metric(name, 1)
+            return before + 1
+
+        @sw.pipeline
+        def main():
+            log("allowed", log("banned", log("banned", log("banned", 0))))
+        """
+    )
+    run = project.run("--experiment", tracked.experiment, env=env)
+    assert ["Blocked" in line for line in warnings_in(run.stderr)] == [True]
+    assert list(tracked.statuses().values()) == ["FINISHED"] * 5
+    assert tracked.runs()["log-4"]["metrics"] == {"allowed": 1}
 
 
 def test_a_server_that_dies_midway_warns_once_and_is_caught_up_with_later(project, tracked):
@@ -271,7 +300,7 @@ def test_faults_warn_once_and_keep_passwords_to_themselves(project, tracked):
     with LoopbackServer(Refusing) as server:
         said = warning(SERVER=server.url.replace("//", "//me:hunter%40/#2@"))
         assert "401 You are not authenticated. Set MLFLOW_TRACKING_USERNAME" in said
-        warning(SERVER=server.url, MLFLOW_TRACKING_TOKEN="hunter3")
+        warning(SERVER=server.url, MLFLOW_TRACKING_TOKEN="hunter3\n")
     assert logins == {f"Basic {base64.b64encode(b'me:hunter@/#2').decode()}", "Bearer hunter3"}
     stored = [path for path in (project.root / ".stepwell").rglob("*") if path.is_file()]
     assert stored and not any(b"hunter" in path.read_bytes() for path in stored)

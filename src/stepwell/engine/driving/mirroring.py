@@ -8,7 +8,7 @@ from typing import Any, Protocol, cast
 from stepwell.config.settings import Settings
 from stepwell.display.progress import Progress
 from stepwell.model.records import RunRecord, StepRecord
-from stepwell.store.store import Store
+from stepwell.store.store import INTERNAL, Store
 
 
 class Mirror(Protocol):
@@ -31,6 +31,8 @@ class Tracker(Protocol):
 
 
 def _trackers(settings: Settings) -> list[Tracker]:
+    if settings.store.endswith(f"/{INTERNAL}/doctor"):  # its tiny runs are nobody's experiment
+        return []
     return [each for each in settings.sections.values() if hasattr(each, "mirror") and each]
 
 

@@ -1,6 +1,7 @@
 """Making MLflow hold a run, whatever it already has of it."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from zlib import crc32
 
 from msgspec.structs import replace
@@ -8,7 +9,7 @@ from msgspec.structs import replace
 from stepwell.integrations.mlflow import entries
 from stepwell.integrations.mlflow.entries import OURS, RUN_TAG, STEP_TAG, Entry
 from stepwell.integrations.mlflow.fitting import fit_text
-from stepwell.integrations.mlflow.tracking import Held, Point, Tracking
+from stepwell.integrations.mlflow.tracking import Held, Point, RefusedError, Tracking
 from stepwell.model.errors import StepwellError
 from stepwell.model.records import RunRecord, StepRecord
 
@@ -49,7 +50,8 @@ class Copier:
     def copy_step(self, run: RunRecord, step: StepRecord, output_url: str) -> None:
         self._look(run)
         if _PARENT not in self._held:
-            self.copy_run(replace(run, status="running"), [])
+            with suppress(RefusedError):  # it is there all the same, and has its own turn
+                self.copy_run(replace(run, status="running"), [])
         entry = entries.step_entry(run, step, output_url, self._held[_PARENT].id)
         if entry.points:
             values = [(point.key, point.value, point.step) for point in entry.points]
@@ -100,7 +102,11 @@ class Copier:
             held = self._held[key] = Held(created, "RUNNING", {}, first, {})
         params = {k: text for k, text in entry.params.items() if k not in held.params}
         tags = {k: text for k, text in entry.tags.items() if held.tags.get(k) != text}
-        self._log(held.id, entry.points, list(params.items()), list(tags.items()))
+        try:
+            self._log(held.id, entry.points, list(params.items()), list(tags.items()))
+        except RefusedError:  # it mustn't stand as running for ever
+            self._tracking.set_status(held.id, entry.status, entry.ended)
+            raise
         for name in held.tags.keys() - entry.tags.keys():
             if name.startswith(OURS):
                 self._tracking.delete_tag(held.id, name)

@@ -14,7 +14,7 @@ from urllib.parse import quote, unquote
 from stepwell.integrations.mlflow.backlog import THE_RUN, Backlog
 from stepwell.integrations.mlflow.copying import Copier
 from stepwell.integrations.mlflow.messages import Report, RunEnded, Start, StepChanged
-from stepwell.integrations.mlflow.tracking import Tracking, is_server, open_tracking
+from stepwell.integrations.mlflow.tracking import RefusedError, Tracking, is_server, open_tracking
 from stepwell.model import serial
 from stepwell.model.errors import StepwellError
 from stepwell.model.secrecy import redact, secret_values
@@ -50,7 +50,7 @@ class _Timed:
 class Mirroring:
     def __init__(self, start: Start, say: Callable[[Report], None]) -> None:
         self.backlog = Backlog(start.run)
-        self._uri = _with_quoted_password(start.tracking_uri)
+        self._uri = usable_uri(start.tracking_uri)
         self._say = say
         self._timed = _Timed()
         self._copier = Copier(cast(Tracking, self._timed))
@@ -82,7 +82,14 @@ class Mirroring:
         self._warn(self._silence())
 
     def _catch_up(self) -> str:
-        """Gives the fault that stopped it, if any."""
+        """Gives the fault that stopped it, or else the first refusal."""
+        refused: dict[str, str] = {}
+        fault = self._copy_all(refused)
+        for key in refused:
+            self.backlog.put_back(key)
+        return fault or next(iter(refused.values()), "")
+
+    def _copy_all(self, refused: dict[str, str]) -> str:
         faults = 0
         self._timed.silent_since = None
         while (key := self.backlog.take()) is not None:
@@ -91,6 +98,9 @@ class Mirroring:
                     self._timed.tracking = open_tracking(self._uri, self._patience)
                 self._copy(key)
                 faults = 0
+            except RefusedError as error:  # it may well take the others
+                refused[key], self._timed.silent_since = self._cause(error), None
+                self._copier.forget()
             except Exception as error:  # MLflow's stores and plugins raise whatever they like
                 self.backlog.put_back(key)
                 self._copier.forget()
@@ -129,10 +139,12 @@ def _public(text: str) -> str:
     return redact(text, secret_values())
 
 
-def _with_quoted_password(uri: str) -> str:
-    """A pasted one may hold / or #. It would be taken apart, and errors would quote the parts."""
-    found = re.match(r"([^/]*://[^/:@\[]*:)(?!\d*/)(.*)(@.*)", uri)
-    return f"{found[1]}{quote(unquote(found[2]), safe='')}{found[3]}" if found else uri
+def usable_uri(uri: str) -> str:
+    """A pasted password may hold / or #, and errors would quote its parts as a host or a path."""
+    if found := re.match(r"([^/]*://)([^/:\[]*):(?!\d*/)(.*)@(.*)", uri):
+        user, password = (quote(unquote(each), safe="") for each in found.group(2, 3))
+        uri = f"{found[1]}{user}:{password}@{found[4]}"
+    return uri.partition("#")[0] if is_server(uri) else uri  # as a browser shows it
 
 
 def _listen(lines: BinaryIO, mirroring: Mirroring) -> NoReturn:

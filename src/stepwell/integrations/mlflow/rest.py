@@ -6,7 +6,7 @@ from typing import Any
 
 import requests
 
-from stepwell.integrations.mlflow.tracking import Experiment, Held, Point
+from stepwell.integrations.mlflow.tracking import Experiment, Held, Point, RefusedError
 from stepwell.model.errors import StepwellError
 
 _NOT_MLFLOW = "See that tracking_uri is the address of a tracking server."
@@ -56,7 +56,7 @@ class RestTracking:
         if user and password:
             self._session.auth = user.encode(), password.encode()
         elif token:
-            self._session.headers["Authorization"] = f"Bearer {token}"
+            self._session.headers["Authorization"] = f"Bearer {token.strip()}"
 
     def find_experiment(self, name: str) -> Experiment | None:
         try:
@@ -121,5 +121,7 @@ class RestTracking:
         message = f"it answered {response.status_code} {detail}".strip()
         if (answer or {}).get("error_code") == "RESOURCE_DOES_NOT_EXIST":
             raise _Absent(message)
+        if path == "runs/log-batch" and response.status_code in (400, 403, 413):
+            raise RefusedError(message)
         hints = {200: _NOT_MLFLOW, 404: _NOT_MLFLOW, 401: _LOG_IN}
         raise StepwellError(message, hints.get(response.status_code, ""))

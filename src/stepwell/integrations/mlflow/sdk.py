@@ -4,7 +4,7 @@ import os
 from functools import cached_property
 from typing import Any
 
-from stepwell.integrations.mlflow.tracking import Experiment, Held, Point
+from stepwell.integrations.mlflow.tracking import Experiment, Held, Point, RefusedError
 
 
 class SdkTracking:
@@ -50,13 +50,18 @@ class SdkTracking:
         self, run: str, points: list[Point], params: dict[str, str], tags: dict[str, str]
     ) -> None:
         entities = self._mlflow.entities
-        self._client.log_batch(
-            run,
-            [entities.Metric(*point) for point in points],
-            [entities.Param(*param) for param in params.items()],
-            [entities.RunTag(*tag) for tag in tags.items()],
-            synchronous=True,
-        )
+        try:
+            self._client.log_batch(
+                run,
+                [entities.Metric(*point) for point in points],
+                [entities.Param(*param) for param in params.items()],
+                [entities.RunTag(*tag) for tag in tags.items()],
+                synchronous=True,
+            )
+        except self._mlflow.MlflowException as error:
+            if error.get_http_status_code() in (400, 403):
+                raise RefusedError(error.message[:300].rstrip(".")) from None
+            raise
 
     def set_status(self, run: str, status: str, ended: int | None) -> None:
         if ended is None:

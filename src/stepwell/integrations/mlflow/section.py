@@ -17,6 +17,8 @@ if TYPE_CHECKING:
     from stepwell.store.store import Store
 
 _DATABASE = r"(sqlite|postgresql|mysql|mssql)[:+]"
+# MLflow would take these for the name of a folder, or quote a password in them.
+_NO_URL = r"(?i)([^/@]*@)?[\w.-]+:\d+(/|$)|(?!file:)[^/:]*:(?!//).*@|https?:(?!//[^/?#])"
 
 
 class Mlflow(Struct, forbid_unknown_fields=True, frozen=True):
@@ -28,9 +30,8 @@ class Mlflow(Struct, forbid_unknown_fields=True, frozen=True):
     ]
 
     def __post_init__(self) -> None:
-        # MLflow would take this for the name of a folder.
-        if re.match(r"([^/@]*@)?[\w.-]+:\d+(/|$)", self.tracking_uri):
-            raise ValueError("its tracking_uri must start with http:// or https://")
+        if re.match(_NO_URL, self.tracking_uri.strip()):
+            raise ValueError("its tracking_uri must start with http:// or https://, and a host")
 
     def __bool__(self) -> bool:
         return bool(self.tracking_uri.strip())

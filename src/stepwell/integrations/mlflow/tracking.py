@@ -3,10 +3,15 @@
 import os
 from typing import NamedTuple, Protocol
 
+from stepwell.model.errors import StepwellError
 from stepwell.model.plugins import require_extra
 from stepwell.model.urls import scheme_of
 
 _LOGIN_VARIABLES = {f"MLFLOW_TRACKING_{end}" for end in ("URI", "USERNAME", "PASSWORD", "TOKEN")}
+
+
+class RefusedError(StepwellError):
+    """MLflow, or a gateway before it, works and won't take this batch."""
 
 
 class Point(NamedTuple):
