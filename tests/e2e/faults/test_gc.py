@@ -106,3 +106,12 @@ def test_gc_spares_what_a_running_run_needs(project):
     assert (result["result"], project.executions()) == (5001, {"make": 1})
     project.cli("gc")
     assert project.json("verify")["ok"] and stored(project, "trash") == []
+
+
+def test_gc_removes_the_runs_of_doctor(project):
+    project.cli("doctor")
+    probes = project.root / ".stepwell/_store/doctor"
+    assert list(probes.rglob("step.json"))
+    assert project.json("gc")["leftovers"] == 1
+    left = {path.name for path in probes.rglob("*") if path.is_file() and "local" not in path.parts}
+    assert left == {".gitignore", "format.json"}

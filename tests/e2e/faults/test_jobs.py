@@ -14,6 +14,7 @@ BACKEND = """
     import os
     from stepwell.backends.local.process import ProcessBackend
     from stepwell.backends.protocol import JobState
+    from stepwell.model.errors import StepwellError
 
     class Away(ProcessBackend):
         in_place = False
@@ -24,7 +25,9 @@ BACKEND = """
             return super().submit(request._replace(env=unset | request.env))
 
         def cancel(self, handles):
-            (self.place.root.parent / "cancelled").touch()
+            if not (mark := self.place.root.parent / "cancelled").exists():
+                mark.touch()
+                raise StepwellError("the engine is busy")
             super().cancel(handles)
 
     class Lasting(Away):
@@ -77,12 +80,12 @@ def test_files_of_a_result_that_a_job_reuses_are_put_back(project, backend):
     assert model.read_text() == "a"
 
 
-def test_the_end_of_every_cancelled_job_is_confirmed(project):
-    on_target(project, env={"A": "b"})
+def test_every_cancelled_job_is_seen_to_end_though_the_first_request_fails(project):
+    on_target(project, backend="away", env={"MARKS": str(project.root)})
     project.pipeline("""
         @sw.step
         def wait(number):
-            Path(f"began-{number}").touch()
+            Path(os.environ["MARKS"], f"began-{number}").touch()
             time.sleep(600)
 
         @sw.pipeline
@@ -150,7 +153,9 @@ def test_secrets_reach_a_job_whole_and_the_store_not_at_all(project):
 
 @pytest.mark.slow
 def test_a_job_that_dies_is_blamed_on_the_item_that_it_ran(project):
-    on_target(project, env={"A": "b"})
+    temporary = on_target(project, env={"A": "b"}) / "temporary"
+    temporary.mkdir()
+    project.env["TMPDIR"] = str(temporary)
     project.pipeline("""
         JOB = os.getpid()
 
@@ -166,6 +171,8 @@ def test_a_job_that_dies_is_blamed_on_the_item_that_it_ran(project):
             return item.options(allow_failures=True).map(range(30)).failed
     """)
     assert project.run()["result"] == [20]
+    project.cli("gc")
+    assert not list(temporary.glob("stepwell-job-*"))
 
 
 @pytest.mark.slow

@@ -7,7 +7,6 @@ import os
 import re
 import shutil
 import sys
-import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
 from pathlib import Path
@@ -17,6 +16,7 @@ from stepwell.engine.exported.order import Given, Order, read_given, read_order
 from stepwell.model import serial
 from stepwell.model.errors import UsageError
 from stepwell.model.version import __version__
+from stepwell.store.upkeep.job_folders import new_job_folder
 
 _ARRIVED = "--arrived"
 _WORDS_FILE = "words.json"
@@ -43,7 +43,7 @@ def _first_stage(words: list[str]) -> NoReturn:
         words = [word.removeprefix("\n") for word in words]
     os.environ.update(_mounted_secrets(order.secrets) | order.env)
     order, _ = _read(words)
-    folder = Path(os.path.realpath(tempfile.mkdtemp(prefix="stepwell-task-")))
+    folder = new_job_folder()
     try:
         if order.code:
             from stepwell.engine.exported.code import fetch_code

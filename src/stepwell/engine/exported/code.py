@@ -7,11 +7,12 @@ from stepwell.model import serial
 from stepwell.model.errors import DamagedError, StorageError
 from stepwell.model.records import StoredFile
 from stepwell.store.objects import Objects
-from stepwell.store.store import INTERNAL, Store
+from stepwell.store.store import Store
+from stepwell.store.upkeep.exports import EXPORTS
 
 
 def code_objects(store: Store) -> Objects:
-    return Objects(store.volume, f"{INTERNAL}/exports", store.digests, store.scratch, None)
+    return Objects(store.volume, EXPORTS, store.digests, store.scratch, None)
 
 
 def fetch_code(store: Store, listing: str, root: Path) -> None:

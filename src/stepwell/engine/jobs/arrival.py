@@ -7,7 +7,6 @@ import os
 import shutil
 import signal
 import sys
-import tempfile
 from collections.abc import Sequence
 from contextlib import closing
 from functools import partial
@@ -22,6 +21,7 @@ from stepwell.storage.locate import open_volume
 from stepwell.storage.mirror import inside
 from stepwell.store.objects import Objects
 from stepwell.store.store import Store
+from stepwell.store.upkeep.job_folders import new_job_folder
 
 WORK_FILE = "work.json"
 
@@ -51,7 +51,7 @@ def arrive(store_url: str, run_id: str, name: str) -> NoReturn:
     if volume.get(mailbox.news_key(number, 0)) is not None:
         # Its engine has started it again after pre-emption. Only the driver may do that.
         sys.exit(128 + signal.SIGTERM)
-    folder = Path(os.path.realpath(tempfile.mkdtemp(prefix="stepwell-job-")))
+    folder = new_job_folder()
     if spec.files is not None:
         root = folder / "project" / (os.path.basename(spec.root) or "root")
         try:

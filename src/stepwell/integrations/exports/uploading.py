@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable, Iterator
 from contextlib import closing
+from datetime import UTC, datetime
 from pathlib import Path
 
 from stepwell.display.text import short_path
@@ -12,7 +13,7 @@ from stepwell.engine.loading.target_checks import needed_modules
 from stepwell.engine.loading.traced import Traced
 from stepwell.integrations.exports.unknown import TEXT
 from stepwell.model import serial
-from stepwell.model.errors import UsageError
+from stepwell.model.errors import StorageError, UsageError
 from stepwell.model.graph import Node
 from stepwell.model.urls import scheme_of
 from stepwell.model.values import JSON, SOURCE_DIR, SOURCE_FILE
@@ -21,6 +22,9 @@ from stepwell.storage.locate import local_path
 from stepwell.storage.patterns import Pattern
 from stepwell.store.local_files import require
 from stepwell.store.store import Store
+from stepwell.store.upkeep.exports import ExportRecord, keep_export
+
+_TRIES = 3
 
 
 def upload(traced: Traced, out: Path, notify: Callable[[str], None]) -> str:
@@ -34,8 +38,7 @@ def upload(traced: Traced, out: Path, notify: Callable[[str], None]) -> str:
         )
         data = _local_data(traced, store)
         shipment.add(file for files in data.values() for file in files or ())
-        objects = code_objects(store)
-        listing = objects.put(serial.dumps(shipment.upload(store, objects)))
+        listing = _send(shipment, store, traced.name, out)
     if inside := [short_path(where) for where, files in data.items() if files]:
         notify(
             f"Uploaded with the code, and so the same in every run: {', '.join(inside)}. "
@@ -44,6 +47,23 @@ def upload(traced: Traced, out: Path, notify: Callable[[str], None]) -> str:
     if outside := [where for where, files in data.items() if files is None]:
         notify(f"Outside the project, so the tasks must have them mounted: {', '.join(outside)}.")
     return listing
+
+
+def _send(shipment: Shipment, store: Store, pipeline: str, out: Path) -> str:
+    """Until the record is there, a `gc` may take the files for leftovers."""
+    for _ in range(_TRIES):
+        objects = code_objects(store)
+        files = shipment.upload(store, objects)
+        listing = objects.put(text := serial.dumps(files))
+        sizes = {file.digest: file.size for file in files if file.digest} | {listing: len(text)}
+        now = datetime.now(UTC).isoformat(timespec="seconds")
+        keep_export(store.volume, listing, ExportRecord(pipeline, out.name, now, sorted(sizes)))
+        if not objects.faults(sizes):
+            return listing
+    raise StorageError(
+        f"the uploaded code doesn't stay in {objects.base_url}",
+        "Export again once `stepwell gc` has ended.",
+    )
 
 
 def _local_data(traced: Traced, store: Store) -> dict[str, list[Path] | None]:

@@ -2,18 +2,22 @@
 
 import os
 import time
-from contextlib import suppress
+from contextlib import closing, suppress
 from dataclasses import dataclass, field
 from functools import cache
+from pathlib import Path
 
 from stepwell.model import serial
 from stepwell.store.journals import run_id_of
 from stepwell.store.store import INTERNAL, Store
 from stepwell.store.upkeep.census import Census, RunEntry
+from stepwell.store.upkeep.exports import unneeded_code
+from stepwell.store.upkeep.job_folders import abandoned_job_folders, remove_job_folders
 from stepwell.store.upkeep.leftovers import ABANDONED_SECONDS, remove_leftovers
 from stepwell.store.upkeep.retention import Policy, Selection, usage, usages
 
 _WITNESSES = "runs.json"
+_DOCTORS_STORE = f"{INTERNAL}/doctor"
 
 
 @dataclass
@@ -40,6 +44,21 @@ class Collector:
         self._trash = store.trash
 
     def collect(self, policy: Policy, *, dry: bool) -> Collected:
+        report, probes = self._collect(policy, dry), self._collect_probes(dry)
+        folders = abandoned_job_folders()
+        report.leftovers += len(probes.runs) + len(folders)
+        report.bytes += probes.bytes
+        remove_job_folders([] if dry else folders)
+        return report
+
+    def _collect_probes(self, dry: bool) -> Collected:
+        """Nothing refers to a run of `stepwell doctor` once it has ended."""
+        if self._volume.get(f"{_DOCTORS_STORE}/{INTERNAL}/format.json") is None:
+            return Collected()
+        with closing(Store(self._volume.url(_DOCTORS_STORE), Path("/"), create=False)) as store:
+            return Collector(store)._collect(Policy(cutoff=time.time()), dry)
+
+    def _collect(self, policy: Policy, dry: bool) -> Collected:
         census = Census(self._store)
         # What is referred to is listed first, so nothing that is written meanwhile looks unused.
         objects = {key.rpartition("/")[2]: size for key, size in census.area("objects").items()}
@@ -52,15 +71,17 @@ class Collector:
         chosen.apply(policy, active)
         # A running run's newest objects have no record yet, and look like anybody's leftovers.
         doomed = chosen.freed if active else chosen.freed | chosen.orphans
+        code = {} if active else unneeded_code(self._volume, census.area("exports"))
         leftovers = {} if active else census.leftovers
         report = Collected(
             runs=[run_id_of(run.folder) for run in chosen.runs],
             results=len(chosen.results),
-            objects=len(doomed),
+            objects=len(doomed) + len(code),
             leftovers=len(leftovers),
             bytes=sum(objects[digest] for digest in doomed)
             + sum(result.size for result in chosen.results)
             + sum(weigh(run.folder) for run in chosen.runs)
+            + sum(code.values())
             + sum(leftovers.values()),
             waits_for=sorted(active),
             driverless=sorted(active - driven),
@@ -69,7 +90,7 @@ class Collector:
             for run in chosen.runs:
                 self._drop(run)
             keys = [result.name for result in chosen.results]
-            self._throw([*keys, *map(self._store.objects.key, doomed)])
+            self._throw([*keys, *map(self._store.objects.key, doomed), *code])
             self._empty_trash()
             if not self._active():
                 remove_leftovers(self._store, leftovers)
@@ -128,8 +149,11 @@ class Collector:
                     self._restore(heap, result.name)
         needed.update(digest for result in census.results() for digest in result.objects)
         for heap, keys in contents.items():
+            code = {key: size for key, size in keys.items() if "/exports/" in key}
+            exported_meanwhile = code.keys() - unneeded_code(self._volume, code)
             for key in keys:
-                if "/objects/" in key and key.rpartition("/")[2] in needed:
+                is_needed = "/objects/" in key and key.rpartition("/")[2] in needed
+                if is_needed or key in exported_meanwhile:
                     self._restore(heap, key)
             if (named := witnesses[heap]) is not None and active.isdisjoint(named):
                 self._volume.remove_tree(f"{self._trash.folder}/{heap}")
