@@ -197,6 +197,14 @@ def test_threads_are_shared_out_only_among_steps_that_run_together():
     assert run.end("last").grant.threads is None
 
 
+def test_a_step_has_all_threads_though_the_batch_before_it_is_still_ending():
+    run = Run(m.Work("a"), m.Work("b", ["a"]), slots=8, cores=8)
+    run.prepare("a")
+    run.tell(m.TaskEnded(1, 0, "done", 0.001, 0))
+    run.prepare("b")
+    assert run.end("b").grant.threads is None
+
+
 def test_cancelling_spares_exit_steps_once():
     run = Run(m.Work("a"), m.Work("b", ["a"]), m.Work("exit", on_exit=True))
     run.prepare("a")

@@ -43,7 +43,7 @@ class Capacity:
         gpus, self._free_gpus = self._free_gpus[: demand.gpus], self._free_gpus[demand.gpus :]
         if demand.cpus:
             return Grant(tuple(gpus), math.ceil(demand.cpus))
-        sharing = min(max(rivals, self.in_use), self.slots)
+        sharing = min(rivals, self.slots)
         return Grant(tuple(gpus), max(1, self._cores // sharing) if sharing > 1 else None)
 
     def give_back(self, demand: Demand, grant: Grant) -> None:

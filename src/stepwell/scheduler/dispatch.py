@@ -36,6 +36,7 @@ class Dispatcher:
     ) -> None:
         self.batches: dict[int, Batch] = {}
         self.preparing: set[str] = set()  # nodes that may soon want this machine
+        self.ending: set[int] = set()  # batches that still hold a slot, but have no task left
         self._capacity = capacity
         self._target_limits = target_limits
         self._emit = emit
@@ -74,6 +75,7 @@ class Dispatcher:
     def release(self, number: int) -> None:
         """The batch has ended. Tasks that it never started go first in their queue again."""
         node, left, size, grant = self.batches.pop(number)
+        self.ending.discard(number)
         node.batches -= 1
         self._on_target[node.work.target] -= 1
         if grant is not None and node.work.demand:
@@ -125,7 +127,7 @@ class Dispatcher:
 
     def _rivals(self) -> int:
         """How many batches may soon share this machine, with the one that is about to start."""
-        rivals = self._capacity.in_use + 1 + len(self.preparing)
+        rivals = self._capacity.in_use - len(self.ending) + 1 + len(self.preparing)
         waiting = chain.from_iterable(nodes for line, nodes in self._lines.items() if line.demand)
         for node in islice(waiting, self._capacity.slots):
             limits = node.work.options.max_parallel, self._target_limits.get(node.work.target)

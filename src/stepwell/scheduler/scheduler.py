@@ -89,6 +89,8 @@ class Scheduler:
         batch = self._batches[event.batch]
         node = batch.node
         del batch.open[event.task]
+        if not batch.open and batch.grant is not None:
+            self._dispatcher.ending.add(event.batch)
         if event.outcome != "reused":
             node.sizer.task_took(event.seconds)
         if node.phase != "working":
