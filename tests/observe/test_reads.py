@@ -208,6 +208,35 @@ def test_a_glob_that_excludes_a_capital_still_sees_the_small_letter(bench):
     assert bench.broken(outcome) == {"data/[!A]*"}
 
 
+STATS = """
+    def answer(call, path, **options):
+        try:
+            found = call(path, **options)
+        except (OSError, ValueError, TypeError) as error:
+            return repr(error), str(error), getattr(error, "filename", ""), error.__context__
+        return found.st_ino, found.st_mode, found.st_size, found.st_mtime_ns
+
+    def answers():
+        names = ["a.txt", "./a.txt", "a.txt/", "a.txt/x", "no", "no/../a.txt", "", ".", "in/.."]
+        names += ["link", "link/", "link/../a.txt", "dangling", "loop", "x" * 300, "a\\0", b"no"]
+        names += [Path("no"), Path("link"), os.path.abspath("a.txt"), os.path.abspath("no"), None]
+        calls = (os.stat, {}), (os.lstat, {}), (os.stat, {"follow_symlinks": False})
+        calls += ((os.lstat, {"follow_symlinks": True}),)
+        return [answer(call, name, **options) for name in names for call, options in calls]
+"""
+
+
+def test_a_watched_stat_answers_as_an_unwatched_one(bench, monkeypatch):
+    bench.write("a.txt", "text")
+    bench.write("in/deep/b.txt")
+    for name, target in {"link": "in/deep", "dangling": "no", "loop": "loop"}.items():
+        (bench.root / name).symlink_to(target)
+    watched = bench.run("return answers()", top=STATS).value
+    monkeypatch.chdir(bench.root)
+    exec((bench.root / "steps.py").read_text(), unwatched := {})
+    assert watched == unwatched["answers"]()
+
+
 def test_a_pipe_is_uncheckable(bench):
     os.mkfifo(bench.root / "pipe")
     outcome = bench.run("os.open('pipe', os.O_RDONLY | os.O_NONBLOCK)")

@@ -1,4 +1,4 @@
-"""Notices calls on paths, and what only Python can tell about their purpose."""
+"""Notices calls that open, make and remove files."""
 
 from __future__ import annotations
 
@@ -9,21 +9,7 @@ from typing import Any
 from .journal import Op
 from .patches import Patches
 from .paths import FILE, look
-from .places import is_noise
-from .recorder import Handlers, absolute, caller, module_of, outside, recorder
-
-_PATH_MODULES = frozenset({"genericpath", "posixpath", "pathlib", "os", "glob"})
-_TESTS = frozenset(
-    {"exists", "lexists", "isfile", "isdir", "islink", "is_file", "is_dir", "is_symlink"}
-)
-_WALKS = frozenset({"realpath", "_joinrealpath", "resolve", "samefile", "ismount", "makedirs"})
-_QUESTIONS = _TESTS | {"stat", "lstat", "getsize", "getmtime"}
-
-
-def install(patches: Patches) -> None:
-    patches.precede(os, "stat", _stat)
-    patches.precede(os, "lstat", _lstat)
-    patches.precede(os, "access", _access)
+from .recorder import Handlers, absolute, recorder
 
 
 def install_untraced(patches: Patches) -> None:
@@ -37,36 +23,8 @@ def install_untraced(patches: Patches) -> None:
     patches.once_imported("glob", rebind)
 
 
-def _stat(path: Any, *, dir_fd: int | None = None, follow_symlinks: bool = True) -> None:
-    if not isinstance(path, int):
-        _looked(absolute(path, dir_fd), Op.STAT if follow_symlinks else Op.LSTAT)
-
-
-def _lstat(path: Any, *, dir_fd: int | None = None) -> None:
-    _looked(absolute(path, dir_fd), Op.LSTAT)
-
-
-def _access(path: Any, mode: int, *, dir_fd: int | None = None, **_: bool) -> None:
-    _looked(absolute(path, dir_fd), Op.LOOK)
-
-
 def _readlink(path: Any, *, dir_fd: int | None = None) -> None:
     recorder.paths.note(Op.LSTAT, absolute(path, dir_fd), follow=False)
-
-
-def _looked(path: str, op: str) -> None:
-    if is_noise(path):
-        return
-    frame, through = caller(), []
-    while frame is not None and module_of(frame).partition(".")[0] in _PATH_MODULES:
-        through.append(frame.f_code.co_name)
-        frame = outside(frame.f_back)
-    if op != Op.LOOK and not (_TESTS.isdisjoint(through) and _WALKS.isdisjoint(through)):
-        recorder.emit(Op.PROBE, path)
-    if frame and _QUESTIONS.issuperset(through) and recorder.runs_project(frame):
-        recorder.emit(Op.ASK, path, (frame.f_code.co_filename, frame.f_lineno))
-    if not recorder.traced:
-        recorder.paths.note(op, path, follow=op != Op.LSTAT)
 
 
 def _os_open(path: Any, flags: int, mode: int = 0, *, dir_fd: int | None = None) -> None:

@@ -5,7 +5,17 @@ from __future__ import annotations
 import sys
 from typing import Any
 
-from . import clock, environment, files, introspection, listings, modules, processes, settings
+from . import (
+    clock,
+    environment,
+    files,
+    introspection,
+    listings,
+    modules,
+    processes,
+    settings,
+    stats,
+)
 from .patches import Patches
 from .recorder import Handlers, recorder
 
@@ -23,7 +33,7 @@ def install() -> Patches:
         _audited = True
         sys.addaudithook(_audit)
     patches = Patches()
-    for part in (modules, files, introspection, environment, settings, clock):
+    for part in (modules, stats, introspection, environment, settings, clock):
         part.install(patches)
     return patches
 

@@ -58,6 +58,8 @@ WHOLE = "os.environ"  # in place of a variable's name: all of them
 # Calls on these paths fail harmlessly, and tell the tracer to ignore the calling thread.
 MUTE = "/proc/stepwell/mute"
 UNMUTE = "/proc/stepwell/unmute"
+# As the folder of a stat on an absolute path it has no effect, and the filter lets that call pass.
+UNSTOPPED = -0x53570000
 
 _FORMAT = 4  # of marshal; a child may be another version of Python
 _CHUNK = 1 << 20

@@ -54,9 +54,15 @@ class Patches:
         self._undo.append((owner, name, vars(owner).get(name, _MISSING)))
         _assign(owner, name, value)
 
-    def precede(self, module: ModuleType, name: str, before: Callable[..., object]) -> None:
+    def precede(
+        self,
+        module: ModuleType,
+        name: str,
+        before: Callable[..., object],
+        kind: type[Hooked] = Hooked,
+    ) -> None:
         """Have a built-in function call `before` first, with the same arguments."""
-        hooked = Hooked(getattr(module, name), before)
+        hooked = kind(getattr(module, name), before)
         self.replace(module, name, hooked)
         self.swap(hooked.__wrapped__, hooked)
 
@@ -140,7 +146,7 @@ class _Exchange:
 
     def _new(self, value: Any) -> Any:
         kind = type(value)
-        if kind in (BuiltinFunctionType, Hooked) or (
+        if issubclass(kind, (BuiltinFunctionType, Hooked)) or (
             kind is MethodType and type(value.__self__) is type
         ):
             return self._swaps.get(value, value)

@@ -35,6 +35,10 @@ def look(path: str, follow: bool = True) -> State:
         return UNREADABLE, 0, 0, 0, 0
     except (OSError, ValueError):
         return None
+    return state_of(found)
+
+
+def state_of(found: os.stat_result) -> State:
     kind = _TYPES.get(stat.S_IFMT(found.st_mode), SPECIAL)
     return kind, found.st_size, found.st_mtime_ns, found.st_ctime_ns, found.st_ino
 

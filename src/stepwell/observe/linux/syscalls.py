@@ -4,6 +4,8 @@ import errno
 import os
 import struct
 
+from stepwell.observe.hooks.journal import UNSTOPPED
+
 # Their numbers on x86-64 and on AArch64, which lacks the older calls.
 _NUMBERS: dict[str, tuple[int, int | None]] = {
     "openat": (257, 56),
@@ -81,7 +83,8 @@ def build_filter() -> bytes:
 def _verdict(name: str) -> list[_Instruction]:
     if name in _FLAGS_ARGUMENT:  # with this flag it is an fstat
         flags = _argument(_FLAGS_ARGUMENT[name])
-        return [flags, (_IF_ANY_BIT, 0, 1, _AT_EMPTY_PATH), _ALLOW, _TRACE]
+        noted = [_argument(0), (_IF_EQUAL, 0, 1, UNSTOPPED & 0xFFFFFFFF), _ALLOW]
+        return [*noted, flags, (_IF_ANY_BIT, 0, 1, _AT_EMPTY_PATH), _ALLOW, _TRACE]
     if name == "sendto":  # without the length of an address it is a send
         return [_argument(5), (_IF_EQUAL, 0, 1, 0), _ALLOW, _TRACE]
     return [_TRACE]

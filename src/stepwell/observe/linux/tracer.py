@@ -21,7 +21,7 @@ _JOB_CONTROL = (signal.SIGSTOP, signal.SIGTSTP, signal.SIGTTIN, signal.SIGTTOU)
 _HARMLESS = frozenset(
     {errno.ESRCH, errno.ENOENT, errno.EIO, errno.EFAULT, errno.EBADF, errno.ENOTDIR, errno.EINVAL}
 )
-_SECONDS_PER_STOP = 30e-6  # as measured, roughly
+_SECONDS_PER_STOP = 40e-6  # as measured, roughly
 _STOPS_PER_REPORT = 128
 
 Arguments = Sequence[int]
