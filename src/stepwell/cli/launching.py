@@ -1,5 +1,6 @@
 """From a command line to a traced pipeline, and from a finished run to its output."""
 
+import gc
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -110,6 +111,7 @@ def traced_from(
     target = locate(options["target"])
     settings = load_settings(target.root, options["profile"], options["store"], target_type)
     flags = {name: options[name] for name in ("no_cache", "refresh", "until", "jobs")}
+    gc.freeze()  # so that a search of the heap for the project's functions passes over ours
     with project_output_to_stderr():
         given = options.get("format_options")
         pipeline, program = load(target, settings, params, given, will_run=will_run)

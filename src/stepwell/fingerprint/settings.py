@@ -69,10 +69,24 @@ def settings_made() -> Iterator[dict[str, str]]:
             parts[f"global:{name}.<options>"] = digest
 
 
+def options_probe() -> Callable[[], bool]:
+    """Gives a function that says whether an option has changed since it first saw that library."""
+    first = _texts(_OPTIONS)
+    return lambda: any(first.setdefault(n, text) != text for n, text in _texts(_OPTIONS).items())
+
+
 def _digests(readers: _Readers) -> dict[str, str]:
+    return {
+        name: digest_bytes(re.sub(" at 0x[0-9a-f]+", "", text).encode())
+        for name, text in _texts(readers).items()
+    }
+
+
+def _texts(readers: _Readers) -> dict[str, str]:
     found = {}
-    for name in readers.keys() & sys.modules.keys():
-        with suppress(AttributeError, LookupError):  # another version, or a namesake
-            if (state := readers[name](sys.modules[name])) is not None:
-                found[name] = digest_bytes(re.sub(" at 0x[0-9a-f]+", "", ascii(state)).encode())
+    for name, reader in readers.items():
+        if name in sys.modules:
+            with suppress(AttributeError, LookupError):  # another version, or a namesake
+                if (state := reader(sys.modules[name])) is not None:
+                    found[name] = ascii(state)
     return found

@@ -25,15 +25,21 @@ from stepwell.observe.sieve import Sieve
 from stepwell.observe.supervise import Observer
 from stepwell.observe.variables import value_of
 
-__all__ = ["Watch", "prepare", "reopen_inherited"]
+__all__ = ["Watch", "prepare", "project_at", "reopen_inherited"]
 
-_SECONDS_PER_EVENT = 25e-6  # as measured, roughly
+_SECONDS_PER_EVENT = 12e-6  # as measured, roughly
+
+
+@functools.cache
+def project_at(root: Path) -> Project:
+    """One for the process, so that tasks inherit what it has found out."""
+    return Project(root)
 
 
 @functools.cache
 def prepare(root: Path) -> Patches:
     """Put the hooks in place, idle. Doing so before forking spares each task milliseconds."""
-    recorder.is_project = Project(root).is_project_file
+    recorder.is_project = project_at(root).is_project_file
     Scope(root, ()).ignores("/")  # fills the caches
     patches = install()
     patches.rebind(thorough=True)

@@ -103,8 +103,16 @@ class Explainer:
 
     def _find_nearest(self, task: Task) -> tuple[Result, list[Reason]] | None:
         node, results = task.call.node, self._store.results
+        if self._store.is_new:
+            return None
         keys = results.history(node.id) or results.history(node.name)
-        earlier = [each for each in results.newest(keys) if isinstance(each, Result)]
+        # Another call of the function in this very run is no earlier state of this one.
+        earlier = [
+            each
+            for each in results.newest(keys)
+            if isinstance(each, Result)
+            and (each.step_id == node.id or each.run_id != task.call.facts["run_id"])
+        ]
         # The items of a map are compared by what they share.
         item = () if task.item is None else (next(iter(task.arguments)),)
         inputs = self._keys.inputs({n: v for n, v in task.keyed().items() if n not in item})

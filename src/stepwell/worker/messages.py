@@ -3,7 +3,8 @@
 import os
 import pickle
 from collections.abc import Iterator
-from typing import Literal
+from contextlib import suppress
+from typing import Any, Literal
 
 import msgspec
 from msgspec import Struct
@@ -19,7 +20,7 @@ SPEC_FILE = "batch"
 JOURNAL_FILE = "reads"
 NOTES_FILE = "notes"
 _LENGTH_BYTES = 8
-_BRIEF_SECONDS = 0.05
+BRIEF_SECONDS = 0.05
 
 
 class Setting(Struct):
@@ -83,16 +84,16 @@ class TaskReport(Struct):
     output_dir: str = ""
     used_checkpoint: bool = False
     contains_root: bool = False
-    sources: dict[str, str] = {}  # digests of the project files that it imported
+    sources: dict[str, str] = {}  # digests of the project files that its process read for itself
     drifted: list[str] = []  # parts of its code that aren't what the key says
     debugged: bool = False
-    last: bool = True  # the process ends after this task
+    last: bool = True  # the process ends; else it goes on to the next task, or awaits a batch
 
     @property
     def was_brief(self) -> bool:
         """And read nothing undeclared, so that a process of its own was mostly overhead."""
         shareable = self.observation is not None and self.observation.shareable
-        return shareable and self.graph is None and self.seconds < _BRIEF_SECONDS
+        return shareable and self.graph is None and self.seconds < BRIEF_SECONDS
 
 
 class Started(Struct):
@@ -117,10 +118,6 @@ class Metrics(Struct):
     """A request for the metrics of the steps upstream. Few want them, and a long chain has many."""
 
 
-class Next(Struct):
-    """A request for another batch. No answer means that there is none."""
-
-
 def frame(message: object) -> bytes:
     data = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
     return len(data).to_bytes(_LENGTH_BYTES, "little") + data
@@ -130,6 +127,17 @@ def write_all(descriptor: int, data: bytes) -> None:
     view = memoryview(data)
     while view:
         view = view[os.write(descriptor, view) :]
+
+
+def read_frame(descriptor: int) -> Any:
+    """The one message that the other side sends, or None if it hangs up instead."""
+    buffer = bytearray()
+    with suppress(ConnectionError):
+        while block := os.read(descriptor, 1 << 16):
+            buffer += block
+            for message in take_frames(buffer):
+                return message
+    return None
 
 
 def take_frames(buffer: bytearray) -> Iterator[object]:

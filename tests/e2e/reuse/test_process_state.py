@@ -1,5 +1,8 @@
 """What one task leaves in a process, or inherits from the import, never hides in a result."""
 
+import json
+import sys
+
 import pytest
 from projects import is_running
 
@@ -21,12 +24,23 @@ MAPS = """
     def region():
         return sw.context().labels["region"]
 
+    @functools.cache
+    def folder():
+        return sw.context().output_dir
+
     class Model:
         loaded = None
+
+        @staticmethod
+        @functools.cache
+        def folder():
+            return sw.context().output_dir
 
     def cached_file(n): return table()
     def cached_variable(n): return mode()
     def cached_label(n): return region()
+    def cached_folder(n): return folder() == sw.context().output_dir
+    def folder_on_class(n): return Model.folder() == sw.context().output_dir
     def appends(n): return SEEN.append(n) or len(SEEN)
     def counts(n): return next(COUNTER)
     def draws(n): return random.random()
@@ -57,6 +71,8 @@ MAPS = """
         decimal.getcontext().prec -= 1
         return decimal.getcontext().prec
 
+    def innocent(n): return os.getpid()
+
     def in_turn(step, **fixed):
         results = []
         for n in range(6):
@@ -69,25 +85,103 @@ MAPS = """
     def main(form: str):
         repeat = globals()[form]
         steps = [cached_file, cached_variable, cached_label, appends, counts, draws, inherited]
-        steps += [default, assigns, on_class, lazy_state, sets_variable, in_library]
+        steps += [default, assigns, on_class, lazy_state, sets_variable, in_library, innocent]
+        steps += [cached_folder, folder_on_class]
         results = {each.__name__: repeat(sw.step(each)) for each in steps}
         return results | {"argument": repeat(sw.step(argument), seen=[])}
 """
 
 
-@pytest.mark.parametrize("form", ["mapped", "in_turn"])
-def test_calls_that_share_a_process_are_as_if_alone(project, form):
+SCRIPT = """
+    if __name__ == "__main__":
+        import json
+        run = sw.run(main, {"form": sys.argv[1]}, {"region": sys.argv[2]}, jobs=1)
+        print(json.dumps(run.to_json()))
+"""
+# With a thread that a fork would miss, each task process is a fresh interpreter.
+THREAD = """
+    import threading
+    threading.Thread(target=time.sleep, args=[600], daemon=True).start()
+"""
+
+
+def run_as(way, project, form, region):
+    if way == "script":
+        done = project.call(sys.executable, "pipeline.py", form, region, env={"MODE": region})
+        return json.loads(done.stdout)
+    flags = "-j", "1", "-p", f"form={form}", "--label", f"region={region}"
+    return project.run(*flags, env={"MODE": region})
+
+
+@pytest.mark.parametrize(
+    ("form", "way"),
+    [
+        ("mapped", "command"),
+        ("in_turn", "command"),
+        pytest.param("mapped", "script", marks=pytest.mark.slow),
+        pytest.param("mapped", "spawned", marks=[pytest.mark.slow, pytest.mark.long]),
+    ],
+)
+def test_calls_that_share_a_process_are_as_if_alone(project, form, way):
     project.write("registry.py", "NAMES = []")
-    project.pipeline(MAPS)
+    project.pipeline((THREAD if way == "spawned" else "") + MAPS + SCRIPT)
     for version in ("old", "new"):
         project.write("table.txt", version)
-        flags = "-j", "1", "-p", f"form={form}", "--label", f"region={version}"
-        report = project.run(*flags, env={"MODE": version})
+        report = run_as(way, project, form, version)
         distinct = {name: set(values) for name, values in report["result"].items()}
+        assert len(distinct.pop("innocent")) < 6  # or no process was shared, and this shows nothing
         assert {name: values for name, values in distinct.items() if len(values) > 1} == {}
         readers = {"cached_file", "cached_variable", "cached_label", "inherited"}
         assert all(distinct[name] == {version} for name in readers)
     assert {step["name"] for step in report["steps"] if step["status"] == "ran"} == readers
+
+
+@pytest.mark.parametrize("way", ["script", "spawned"])
+def test_items_share_a_process_however_it_was_started(project, way):
+    steps = """
+    @sw.step
+    def pid(n): return os.getpid()
+    @sw.pipeline
+    def main(form: str): return pid.map(list(range(8)))
+    """
+    project.pipeline((THREAD if way == "spawned" else "") + steps + SCRIPT)
+    assert len(set(run_as(way, project, "", "")["result"])) < 8
+
+
+def test_a_few_calls_of_one_step_each_have_a_process_and_no_reason_but_being_new(project):
+    project.pipeline("""
+        @sw.step
+        def advance(pids): return [*pids, os.getpid()]
+        @sw.step
+        def other(): ...
+        @sw.pipeline
+        def main(): return other(), advance(advance(advance([])))
+    """)
+    project.run("--until", "other")
+    report = project.run()
+    assert len(set(report["result"][1])) == 3
+    assert report.reasons("advance-2") == [("new", "advance-2")]
+
+
+def test_a_cached_read_of_a_file_argument_does_not_outlive_the_files_content(project):
+    project.write("number.txt", "0")
+    project.pipeline("""
+        import functools
+        @functools.cache
+        def text(path): return Path(path).read_text()
+        @sw.step
+        def read(file): return text(os.fspath(file))
+        @sw.step
+        def write(n): Path("number.txt").write_text(str(n))
+        @sw.pipeline
+        def main():
+            file, seen = sw.File("number.txt"), []
+            for n in range(10):
+                written = write.options(after=seen[-1:])(n // 8)
+                seen.append(read.options(after=[written])(file))
+            return seen
+    """)
+    assert "".join(project.run()["result"]) == "0000000011"
 
 
 def test_brief_calls_of_one_step_share_a_process_and_keep_their_own_records(project):
@@ -113,7 +207,6 @@ def test_brief_calls_of_one_step_share_a_process_and_keep_their_own_records(proj
     """)
     report = project.run()
     pids = report["result"]
-    assert len(set(pids[:3])) == 3
     assert len(set(pids)) < 40
     assert not any(map(is_running, set(pids)))
     assert (report.folder("advance-13") / "before").read_text() == "11"

@@ -52,7 +52,7 @@ class Batches:
         self._forks: dict[int, Host] = {}
         self._threads: list[threading.Thread] = []
         self._errands: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
-        self._standby = Standby()
+        self._standby = Standby(node.callee for node in session.nodes if node.is_step)
         self._followers: dict[Site, Follower] = {}
         self._jobs: dict[int, Follower] = {}
         self._claims: dict[tuple[str, int], tuple[Ticket, int]] = {}  # by step and first task

@@ -54,6 +54,7 @@ class Driver:
         self._ledgers: dict[str, Ledger] = {}
         self._working: dict[str, Ledger] = {}
         self._uncounted: dict[Ledger, float] = {}  # when running maps' new counts are journaled
+        self._unwritten: Ledger | None = None  # a loop's last call, until the next is under way
         self._status: RunStatus = "running"
 
     @property
@@ -67,6 +68,7 @@ class Driver:
                 self._tell(m.Added(self._enter(self._session.nodes)))
                 while self._status == "running":
                     self._turn()
+                self._catch_up()
             finally:
                 self._journal.run.survivors = self._batches.close()
                 for job in self._journal.run.survivors:
@@ -90,6 +92,7 @@ class Driver:
     def _next_news(self) -> n.News | m.Cancel | None:
         if self._commands:
             return None if self._news.empty() else self._news.get()
+        self._catch_up()
         wake = self._scheduler.next_wake
         patience = _IDLE_SECONDS if wake is None else max(0, wake - time.monotonic())
         try:
@@ -131,6 +134,7 @@ class Driver:
             self._progress.step(ledger.record)
 
     def _record(self, ledger: Ledger) -> None:
+        self._catch_up()
         self._journal.append(ledger.refresh())
 
     def _prepare(self, command: m.Prepare) -> None:
@@ -152,9 +156,8 @@ class Driver:
 
     def _submit(self, command: m.Submit) -> None:
         ledger = self._working[command.node] = self._ledgers[command.node]
-        if ledger.record.status == "waiting":
+        if is_first := ledger.record.status == "waiting":
             ledger.record.status, ledger.record.started = "running", time.time()
-            self._publish(ledger)
         together = [command]
         while self._commands and isinstance(following := self._commands[0], m.Submit):
             if following.node != command.node:
@@ -162,6 +165,8 @@ class Driver:
             together.append(following)
             self._commands.popleft()
         self._batches.submit(together)
+        if is_first:
+            self._publish(ledger)
 
     def _abort(self, command: m.Abort) -> None:
         self._batches.abort(command.batch)
@@ -184,13 +189,31 @@ class Driver:
         self._working.pop(command.node, None)
         self._uncounted.pop(ledger, None)
         ledger.finish(command.status)
-        if ledger.node.is_step:
-            if command.status in ("ran", "reused"):
-                self._session.usable[command.node] = self._session.outcomes[command.node]
-            ledger.write_folder()
-        self._publish(ledger)
+        if ledger.node.is_step and command.status in ("ran", "reused"):
+            self._session.usable[command.node] = self._session.outcomes[command.node]
+        self._catch_up()
+        self._unwritten = ledger
+        if not self._is_turn_of_a_loop(ledger):
+            self._catch_up()
+
+    def _is_turn_of_a_loop(self, ledger: Ledger) -> bool:
+        """Writing such a step's record takes longer than running it, and can be done meanwhile."""
+        following = self._commands[0] if self._commands else None
+        return (
+            isinstance(following, m.Prepare)
+            and self._ledgers[following.node].node.callee == ledger.node.callee
+            and ledger.is_slight()
+        )
+
+    def _catch_up(self) -> None:
+        if ledger := self._unwritten:
+            self._unwritten = None
+            if ledger.node.is_step:
+                ledger.write_folder()
+            self._publish(ledger)
 
     def _settle(self, command: m.Settle) -> None:
+        self._catch_up()
         met_damage = any(ledger.met_damage for ledger in self._ledgers.values())
         if met_damage and command.status != "cancelled" and self._mendings < _MOST_MENDINGS:
             self._mend()

@@ -12,6 +12,7 @@ from stepwell.model.records import FailedItem, Failure, Reason, Result, StepReco
 from stepwell.reuse.tasks import Task
 from stepwell.store.folders import LOG
 from stepwell.worker.hosting.filing import Filed, fit_to_store
+from stepwell.worker.messages import BRIEF_SECONDS
 
 _MOST_FAILED_ITEMS = 100
 _MOST_NOTES = 5
@@ -152,6 +153,12 @@ class Ledger:
         self.met_damage = any(failure and failure.kind == "damaged" for failure in failures)
         if status == "reused" and self.earlier and self.earlier.status == "ran":
             self.record = self.earlier
+
+    def is_slight(self) -> bool:
+        """Whether it ran in a moment, and left no file that another step could look for."""
+        record = self.record
+        is_brief = record.status == "ran" and record.task_seconds < BRIEF_SECONDS
+        return is_brief and self.node.kind == "step" and not record.files
 
     def write_folder(self) -> None:
         record, outcomes = self.record, self._outcomes

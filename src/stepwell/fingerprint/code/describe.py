@@ -184,6 +184,8 @@ class Describer:
         if issubclass(type(value), type):
             return self._once(value, self._class)
         if essence := essence_of(value):
+            if hasattr(type(value), "cache_info"):
+                self._facts.watched.append(lambda: value)
             return self._once(value, lambda _: digest_of(class_name(_), self._value(essence(_))))
         if callable(value) and "__wrapped__" in getattr(value, "__dict__", ()):
             return self._once(value, self._wrapper)

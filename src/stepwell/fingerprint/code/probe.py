@@ -23,16 +23,31 @@ _CODE = (ModuleType, type, FunctionType, Enum)
 # Their objects are constants, though they may fill caches of their own.
 _CONSTANT_PACKAGES = ("pathlib", "re", "datetime", "decimal", "typing", "stepwell", "os")
 _HEAP_TYPE = 1 << 9
+_CACHE = type(cache(len))
 
 
 class _TooLarge(Exception):
     pass
 
 
-def watch(getters: Sequence[Getter]) -> Callable[[], bool]:
-    """Gives a function that says whether anything that the getters lead to has changed since."""
-    before = _try_snapshot(getters)
-    return lambda: before is None or _try_snapshot(getters) != before
+class Probe:
+    """A call says whether anything that the getters lead to has changed. None stands for all."""
+
+    def __init__(self, getters: Sequence[Getter] | None) -> None:
+        self._getters = getters or ()
+        self._before = None if getters is None else _try_snapshot(getters)
+        constants = (each.value for each in self._before or () if type(each) is _Same)
+        self._caches: list[Any] = [each for each in constants if type(each) is _CACHE]
+        self._misses = 0
+        self.caches_grew()
+
+    def __call__(self) -> bool:
+        return self._before is None or _try_snapshot(self._getters) != self._before
+
+    def caches_grew(self) -> bool:
+        """Since this was last asked. Filling a `functools.cache` counts as no change."""
+        before, self._misses = self._misses, sum(each.cache_info().misses for each in self._caches)
+        return self._misses != before
 
 
 def shared_generators() -> object:
@@ -94,10 +109,10 @@ class _Same:
     """Equal only for one and the same object, whatever that object's own `==` would do."""
 
     def __init__(self, value: object) -> None:
-        self._value = value
+        self.value = value
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Same) and other._value is self._value
+        return isinstance(other, _Same) and other.value is self.value
 
 
 def _code_by_identity(value: object) -> str | None:

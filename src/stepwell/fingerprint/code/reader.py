@@ -12,7 +12,7 @@ from stepwell.fingerprint.code.facts import Facts, Kind, Link, digest_of
 from stepwell.fingerprint.code.kinds import path_like
 from stepwell.fingerprint.code.modules import Module, Modules
 from stepwell.fingerprint.code.outside import ImportReads, Outside
-from stepwell.fingerprint.code.probe import Getter, watch
+from stepwell.fingerprint.code.probe import Getter, Probe
 from stepwell.fingerprint.project import Project
 from stepwell.model.reads import ABSENT, Uncheckable
 
@@ -62,9 +62,9 @@ class CodePrint(Struct, frozen=True):
     # Getters of the state that a task could change; None if there is state that has none.
     _watched: tuple[Getter, ...] | None = ()
 
-    def mutation_probe(self) -> Callable[[], bool]:
-        """Gives a function that says whether reachable state may have changed since this call."""
-        return (lambda: True) if self._watched is None else watch(self._watched)
+    def mutation_probe(self) -> Probe:
+        """It says whether reachable state may have changed since this call."""
+        return Probe(self._watched)
 
 
 class CodeReader:

@@ -11,6 +11,7 @@ from stepwell.fingerprint.project import Project
 _project: Project | None = None
 _hooked = False
 _texts: dict[str, bytes] = {}
+_digests: dict[str, str] = {}
 _compiled: dict[str, CodeType] = {}
 
 
@@ -28,12 +29,23 @@ def forget_sources() -> None:
     global _project
     _project = None
     _texts.clear()
+    _digests.clear()
     _compiled.clear()
 
 
 def loaded_sources() -> dict[str, str]:
     """The digest of every source that is pinned in this process, by path."""
-    return {path: blake3(text).hexdigest() for path, text in list(_texts.items())}
+    return _digests.copy()
+
+
+def source_digest(path: str) -> str:
+    """Of the text that an import of this file gets. Raises OSError."""
+    return _digests.get(path) or blake3(read_source(path)).hexdigest()
+
+
+def imported_count() -> int:
+    """How many project files have been imported since they were pinned."""
+    return len(_compiled)
 
 
 def read_source(path: str) -> bytes:
@@ -43,7 +55,10 @@ def read_source(path: str) -> bytes:
         return _texts[path]
     with open(path, "rb") as file:
         text = file.read()
-    return text if _project is None else _texts.setdefault(path, text)
+    if _project is not None:
+        text = _texts.setdefault(path, text)
+        _digests[path] = blake3(text).hexdigest()
+    return text
 
 
 def imported_code(path: str) -> CodeType | None:

@@ -24,6 +24,7 @@ from stepwell.worker.messages import (
     TaskReport,
     TaskSpec,
     frame,
+    read_frame,
     take_frames,
 )
 from stepwell.worker.tracer import source_value
@@ -65,13 +66,10 @@ class Links:
             socket.send_fds(self._requests, [frame(request)], [writer])
         finally:
             os.close(writer)
-        buffer = bytearray()
-        with open(reader, "rb", buffering=0) as replies:
-            while block := replies.read(1 << 16):
-                buffer += block
-                for reply in take_frames(buffer):
-                    return reply
-        return None
+        try:
+            return read_frame(reader)
+        finally:
+            os.close(reader)
 
 
 class _Argument:
@@ -124,6 +122,7 @@ class RunningTask(TaskScope):
         self._outputs, self._marker = batch.outputs, batch.marker
         self._links = links
         self._noted: set[tuple[str, str]] = set()
+        self.is_used = False
 
     @cached_property
     def metrics(self) -> Mapping[str, Mapping[str, object]]:
@@ -188,6 +187,7 @@ class RunningTask(TaskScope):
         found: dict[str, list[Any]] = {"read": [], "metric": [], "folder": []}
         for kind, note, *_ in self._links.take_notes():
             found[kind].append(note)
+            self.is_used = True
         report.noted, report.metrics = found["read"], found["metric"]
         report.output_dir = str(self._place("out")) if "out" in found["folder"] else ""
         report.used_checkpoint = "checkpoint" in found["folder"]

@@ -20,13 +20,12 @@ from stepwell.authoring.listing import Listing
 from stepwell.fingerprint.code.reader import CodePrint, CodeReader
 from stepwell.fingerprint.code.sources import loaded_sources
 from stepwell.fingerprint.files import FileDigests
-from stepwell.fingerprint.project import Project
 from stepwell.model.errors import DamagedError, StepwellError
 from stepwell.model.urls import is_url
 from stepwell.model.values import HELD, JSON, Value
 from stepwell.observe.footprint import Surroundings
 from stepwell.observe.supervise import Observer
-from stepwell.observe.watch import Watch, reopen_inherited
+from stepwell.observe.watch import Watch, project_at, reopen_inherited
 from stepwell.reuse.tasks import places
 from stepwell.store.encoding.packing import Packer, unpack
 from stepwell.store.objects import object_path
@@ -36,6 +35,7 @@ from stepwell.worker import messages as m
 from stepwell.worker.calling import streams
 from stepwell.worker.calling.randomness import Generators
 from stepwell.worker.calling.scope import Links, RunningTask
+from stepwell.worker.calling.traces import Traces
 from stepwell.worker.program import Program
 from stepwell.worker.resources import apply_variables
 from stepwell.worker.tracer import Tracer
@@ -78,7 +78,7 @@ class _TaskProcess:
         self._function = program.function(batch.callee)
         self._call = caller(self._function)
         self._drifted: list[str] = []
-        self._mutated: Callable[[], bool] = lambda: False
+        self._traces: Traces | None = None
         self._descriptors = batch.descriptors
         self._study_code()
         self._watch = Watch(
@@ -94,13 +94,13 @@ class _TaskProcess:
         streams.route_breakpoints(terminal, self._enter_debugger, self._watch.muted)
 
     def run(self) -> None:
-        while self._run_batch() and (batch := self._links.ask(m.Next())):
+        self._send(m.Started())
+        while self._run_batch() and (batch := m.read_frame(self._launch.reports)):
             self._batch = batch
 
     def _run_batch(self) -> bool:
         """True if the process is fit for another."""
         batch = self._batch
-        self._send(m.Started())
         for task in batch.tasks:
             report = self._run_task(task)
             is_wanted = task is not batch.tasks[-1] or (batch.stays and report.was_brief)
@@ -117,32 +117,30 @@ class _TaskProcess:
         batch = self._batch
         if isinstance(self._function, Command) or batch.expands:
             return
+        if not (batch.stays or batch.callee.pickled):
+            return
+        found = self._fingerprint(concealer(batch.salt) if batch.callee.pickled else str)
         if batch.callee.pickled:
-            found = self._fingerprint(concealer(batch.salt))
             self._descriptors = list(found.descriptors)
             if self._function.__module__ != "__main__":
                 changed = (n for n, part in found.parts.items() if batch.code.get(n, part) != part)
                 self._drifted = [name.partition(":")[2] for name in changed]
-            self._mutated = found.mutation_probe() if batch.stays else self._mutated
-        elif batch.stays:
-            self._mutated = self._fingerprint(str).mutation_probe()
+        if batch.stays:
+            self._generators.before_task()  # a fork has reseeded `random`
+            self._traces = Traces(found)
 
     def _fingerprint(self, conceal: Callable[[str], str]) -> CodePrint:
         root, own = self._program.root, list(map(Path, self._batch.own))
         state = Surroundings(root, FileDigests(None), conceal, own).state
         reads = self._program.import_reads
-        reader = CodeReader(Project(root), conceal=conceal, import_reads=reads, state=state)
+        reader = CodeReader(project_at(root), conceal=conceal, import_reads=reads, state=state)
         return reader.fingerprint(self._function)
 
     def _can_go_on(self, report: m.TaskReport) -> bool:
-        return (
-            report.outcome != "failed"
-            and report.observation is not None
-            and report.observation.shareable
-            and not report.sources
-            and not report.debugged
-            and not any(value.codec == HELD for value in self._batch.fixed.values())
-            and not self._mutated()
+        if any(value.codec == HELD for value in self._batch.fixed.values()):
+            return False
+        return self._traces is not None and not self._traces.are_left_by(
+            report, self._scope.is_used
         )
 
     def _run_task(self, task: m.TaskSpec) -> m.TaskReport:
@@ -250,7 +248,7 @@ class _TaskProcess:
         self._send(m.Debugging())
 
     def _send(self, message: object) -> None:
-        with suppress(BrokenPipeError):
+        with suppress(ConnectionError):
             m.write_all(self._launch.reports, m.frame(message))
 
 

@@ -9,8 +9,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from stepwell.authoring.foreign import ForeignCommand
-from stepwell.fingerprint.code.sources import loaded_sources, read_source
-from stepwell.fingerprint.files import digest_bytes
+from stepwell.fingerprint.code.sources import loaded_sources, source_digest
 from stepwell.model.errors import StepwellError, StorageError
 from stepwell.model.graph import Graph
 from stepwell.model.reads import Read, Uncheckable
@@ -253,7 +252,7 @@ _ON_PATHS = KINDS - {"env", "program"}
 
 def _pinned_digest(path: str) -> str:
     try:
-        return digest_bytes(read_source(path))
+        return source_digest(path)
     except OSError:
         return ""
 

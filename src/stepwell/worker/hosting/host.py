@@ -1,14 +1,14 @@
 """Runs one batch: starts its task process, follows it, and files what each task did."""
 
+import math
 import os
 import select
-import selectors
 import shutil
 import socket
 import time
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import closing, contextmanager, nullcontext
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
 from typing import Protocol
 
 from msgspec import Struct, field
@@ -21,17 +21,18 @@ from stepwell.worker import failures
 from stepwell.worker import messages as m
 from stepwell.worker.hosting.checkpointing import checkpoint_name, checkpoints_kept
 from stepwell.worker.hosting.filing import Filed, Filer
-from stepwell.worker.hosting.lines import Lines, Starter
+from stepwell.worker.hosting.lines import BLOCK, Lines, Starter
 from stepwell.worker.hosting.live_metrics import INTERVAL_SECONDS, LiveMetrics
 from stepwell.worker.hosting.output import Output
 from stepwell.worker.hosting.specs import SpecWriter
-from stepwell.worker.hosting.standby import Standby
+from stepwell.worker.hosting.standby import Standby, kind_of
 from stepwell.worker.hosting.supply import Supply
 
 _POLL_SECONDS = 0.2
 _GATHER_MILLISECONDS = 4
 _FEW_TASKS = 8
-_BLOCK = 1 << 16
+
+_Reader = tuple[Callable[[], bytes], Callable[[bytes], None]]
 
 
 class Listener(Protocol):
@@ -94,12 +95,8 @@ class Host:
                 self._tasks, self._attempts, self._outputs, self._marker
             )
             spec.setting = self._setting
-            with (
-                checkpoints_kept(self._store.checkpoints, self._tasks, self._unfinished),
-                nullcontext(standby) if standby else closing(Standby()) as waiting,
-                self._process_for(spec, start, waiting) as lines,
-            ):
-                self._supervise(lines)
+            with checkpoints_kept(self._store.checkpoints, self._tasks, self._unfinished):
+                self._run(spec, start, standby)
         except (StepwellError, OSError) as error:
             self._fail_current(failures.from_error(error))
         finally:
@@ -108,28 +105,36 @@ class Host:
             if not self._keep_outputs and os.path.lexists(self._outputs):
                 shutil.rmtree(self._outputs, ignore_errors=True)
 
-    @contextmanager
-    def _process_for(self, spec: m.BatchSpec, start: Starter, standby: Standby) -> Iterator[Lines]:
-        kind = spec.callee, spec.observe, tuple(spec.env), frozenset(spec.setting.variables.items())
-        is_map = spec.tasks[0].item is not None
-        spec.stays = len(spec.tasks) > 1 or standby.is_worthwhile(kind, is_map)
-        while (lines := standby.take(kind)) and not lines.hand_over(spec):
+    def _run(self, spec: m.BatchSpec, start: Starter, standby: Standby | None) -> None:
+        kind = kind_of(spec)
+        spec.stays = len(spec.tasks) > 1 or bool(standby and standby.is_worthwhile(kind, spec))
+        while (lines := standby.take(kind) if standby else None) and not lines.hand_over(spec):
             lines.close()
-        lines = lines or Lines(start, self._store.scratch / os.urandom(6).hex(), spec)
-        try:
-            yield lines
-        finally:
-            standby.give_back(kind, lines, self._brief, spec.stays)
+        if lines:
+            self._begin()
+        else:
+            lines = Lines(start, self._store.scratch / os.urandom(6).hex(), spec)
+        with ExitStack() as holding:
+            if standby:
+                holding.callback(lambda: standby.give_back(kind, lines, self._brief, spec.stays))
+            else:
+                holding.callback(lines.close)
+            self._supervise(lines, holding.close)
 
     def _unfinished(self) -> Sequence[Task]:
         return self._tasks[self._succeeded : self._reported + 1]
 
-    def _supervise(self, lines: Lines) -> None:
+    def _supervise(self, lines: Lines, release: Callable[[], None]) -> None:
         self._folder = lines.folder
         self._supply = Supply(self._store, lines.folder, {t.index: t for t in self._tasks})
         self._follow(lines)
-        code = lines.exit_code() if lines.awaiting is None else 0
-        self._file(ended=True)
+        code = 0 if lines.is_waiting else lines.exit_code()
+        filed = self._file(ended=True)
+        if lines.is_waiting:
+            release()  # before the news starts the next call, which may want this process
+        self._tell(filed)
+        if self._aborted:
+            self._output.rest()
         if self._timed_out == self._filed and self._limit:
             self._fail_current(failures.timed_out(self._limit))
         elif self._filed < len(self._tasks) and not (
@@ -139,31 +144,36 @@ class Host:
 
     def _follow(self, lines: Lines) -> None:
         """Until the process has ended, or waits for another batch."""
-        readers: dict[int, Callable[[bytes], None]] = {
-            lines.reports: self._on_reports,
-            lines.output: self._output.feed,
+        process, requests = lines.process.fileno(), lines.requests.fileno()
+        readers: dict[int, _Reader] = {
+            lines.reports.fileno(): (lines.read_reports, self._on_reports),
+            lines.output: (lines.read_output, self._output.feed),
         }
-        ending = False
-        with selectors.PollSelector() as selector:
-            for source in (lines.process, lines.requests, lines.reports, lines.output):
-                selector.register(source, selectors.EVENT_READ)
-            while True:
-                ready = [key.fileobj for key, _ in selector.select(self._patience())]
-                if lines.requests in ready and lines.process not in ready:
-                    self._on_request(lines, may_wait=not ending)
-                over = lines.process in ready or lines.awaiting is not None
-                for descriptor in [each for each in readers if over or each in ready]:
-                    if not _drain(descriptor, readers[descriptor], over):
-                        selector.unregister(descriptor)
-                        del readers[descriptor]
-                if over:
-                    return
-                if ending := self._must_end():
-                    lines.process.terminate()
-                self._file(ended=False)
-                self._let_reports_gather(lines)
-                if self._tasks[0].item is None:
-                    self._publish_metrics_if_long()
+        poll = select.poll()
+        for descriptor in (process, requests, *readers):
+            poll.register(descriptor, select.POLLIN)
+        while True:
+            ready = dict(poll.poll(math.ceil(self._patience() * 1000)))
+            if requests in ready and process not in ready:
+                self._on_request(lines)
+            for descriptor, reader in list(readers.items()):
+                over = process in ready or self._is_through()
+                if (over or descriptor in ready) and not _drain(*reader, fully=over):
+                    poll.unregister(descriptor)
+                    del readers[descriptor]
+            if process in ready or self._is_through():
+                lines.is_waiting = process not in ready
+                return
+            if self._must_end():
+                lines.process.terminate()
+            self._tell(self._file(ended=False))
+            self._let_reports_gather(lines)
+            if self._tasks[0].item is None:
+                self._publish_metrics_if_long()
+
+    def _is_through(self) -> bool:
+        """Whether the process has done all tasks, and is fit for more."""
+        return self._reported == len(self._tasks) and not self._ending
 
     def _publish_metrics_if_long(self) -> None:
         is_long = self._is_started and time.monotonic() - self._task_began > INTERVAL_SECONDS
@@ -192,13 +202,16 @@ class Host:
             self._timed_out = self._reported
         return self._aborted or self._timed_out is not None
 
+    def _begin(self) -> None:
+        self._is_started, self._task_began = True, time.monotonic()
+        self._limit = self._tasks[0].call.node.options.timeout
+
     def _on_reports(self, data: bytes) -> None:
         self._buffer += data
         for message in m.take_frames(self._buffer):
             self._task_began = time.monotonic()
             if isinstance(message, m.Started):
-                self._is_started = True
-                self._limit = self._tasks[0].call.node.options.timeout
+                self._begin()
             elif isinstance(message, m.Debugging):
                 self._limit = None
                 self._listener.debugging()
@@ -211,15 +224,11 @@ class Host:
                 self._ending = message.last
                 self._brief = self._brief + 1 if message.was_brief else 0
 
-    def _on_request(self, lines: Lines, may_wait: bool) -> None:
-        data, (reply,), _, _ = socket.recv_fds(lines.requests, _BLOCK, 1)
-        for request in m.take_frames(bytearray(data)):
-            if isinstance(request, m.Fetch | m.Metrics):
-                self._supply.answer(request, reply)
-            elif may_wait:
-                lines.awaiting = reply
-            else:
-                os.close(reply)
+    def _on_request(self, lines: Lines) -> None:
+        data, (reply,), _, _ = socket.recv_fds(lines.requests, BLOCK, 1)
+        (request,) = m.take_frames(bytearray(data))
+        assert isinstance(request, m.Fetch | m.Metrics)
+        self._supply.answer(request, reply)
 
     def _on_lines(self, position: int, text: bytes) -> None:
         last = self._reported - 1 if self._ending else len(self._tasks) - 1
@@ -230,7 +239,7 @@ class Host:
             text = text.replace(secret, b"***")
         return text
 
-    def _file(self, ended: bool) -> None:
+    def _file(self, ended: bool) -> list[Filed]:
         """The last task is filed once nothing that it started can write any more."""
         done: list[tuple[Task, m.TaskReport, bytes]] = []
         while self._reports and (ended or self._can_be_filed(self._reports[0])):
@@ -238,17 +247,18 @@ class Host:
             log = self._output.finished.popleft() if self._output.finished else b""
             log += self._output.rest() if report.last else b""
             done.append((self._tasks[self._filed + len(done)], report, self._blanked(log)))
-        if done:
-            filed = self._services.filer.file(done, self._folder, self._supply)
-            self._filed += len(done)
-            self._succeeded += sum(each.report.outcome != "failed" for each in filed)
-            for each in filed:
-                if each.result and each.report.used_checkpoint:
-                    self._store.checkpoints.discard(checkpoint_name(each.task))
-            self._keep_outputs = self._keep_outputs or any(each.names_output_dir for each in filed)
+        filed = self._services.filer.file(done, self._folder, self._supply) if done else []
+        self._filed += len(done)
+        for each in filed:
+            self._succeeded += each.report.outcome != "failed"
+            self._keep_outputs |= each.names_output_dir
+            if each.result and each.report.used_checkpoint:
+                self._store.checkpoints.discard(checkpoint_name(each.task))
+        return filed
+
+    def _tell(self, filed: Sequence[Filed]) -> None:
+        if filed:
             self._listener.filed(filed)
-        if ended and self._aborted:
-            self._output.rest()
 
     def _can_be_filed(self, report: m.TaskReport) -> bool:
         is_last = report.last or report.index == self._tasks[-1].index
@@ -263,10 +273,10 @@ class Host:
             self._listener.filed([Filed(task, report, self._blanked(log))])
 
 
-def _drain(descriptor: int, take: Callable[[bytes], None], fully: bool) -> bool:
-    """Pass on what is in a pipe. False once it is closed."""
+def _drain(read: Callable[[], bytes], take: Callable[[bytes], None], fully: bool) -> bool:
+    """Pass on what has come down a line. False once it is closed."""
     try:
-        while data := os.read(descriptor, _BLOCK):
+        while data := read():
             take(data)
             if not fully:
                 return True

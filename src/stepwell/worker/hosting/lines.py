@@ -12,6 +12,8 @@ from typing import Protocol
 from stepwell.worker import messages as m
 from stepwell.worker.failures import memory_kills
 
+BLOCK = 1 << 16
+
 
 class Process(Protocol):
     """A task process, with all that it starts. It is readable when the whole tree has ended."""
@@ -31,37 +33,47 @@ class Lines:
     def __init__(self, start: Starter, folder: Path, spec: m.BatchSpec) -> None:
         """Starts the process on its first batch."""
         self.folder = folder
-        self.awaiting: int | None = None  # the pipe on which it waits for another batch
+        self.is_waiting = False  # for another batch, which goes to it the way its reports come
         self.kills = memory_kills()
         self._ended = False
         with ExitStack() as ours, ExitStack() as theirs:
             folder.mkdir()
             ours.callback(shutil.rmtree, folder, ignore_errors=True)
             (folder / m.SPEC_FILE).write_bytes(pickle.dumps(spec, pickle.HIGHEST_PROTOCOL))
-            reports, output = os.pipe(), os.pipe()
+            reports, output = socket.socketpair(), os.pipe()
             requests = socket.socketpair(socket.AF_UNIX, socket.SOCK_DGRAM)
+            for line in (*reports, *requests):
+                line.settimeout(None)  # whatever default the project has set
             for stack, end in ((ours, 0), (theirs, 1)):
-                stack.callback(os.close, reports[end])
+                stack.enter_context(reports[end])
                 stack.callback(os.close, output[end])
                 stack.enter_context(requests[end])
             self.reports, self.output, self.requests = reports[0], output[0], requests[0]
-            os.set_blocking(self.reports, False)
             os.set_blocking(self.output, False)
             # A rootless container engine starts setuid programs, which tracing would break.
             observe = "python" if spec.setting.container else spec.observe
-            self.process = start(folder, observe, [reports[1], output[1], requests[1].fileno()])
+            ends = reports[1].fileno(), output[1], requests[1].fileno()
+            self.process = start(folder, observe, ends)
             self._ours = ours.pop_all()
 
     def hand_over(self, spec: m.BatchSpec) -> bool:
         """Give a waiting process its next batch. False if it has died meanwhile."""
-        assert self.awaiting is not None
         try:
-            m.write_all(self.awaiting, m.frame(spec))
-        except BrokenPipeError:
+            self.reports.sendall(m.frame(spec))
+        except ConnectionError:
             return False
-        os.close(self.awaiting)
-        self.awaiting = None
+        self.is_waiting = False
         return True
+
+    def read_reports(self) -> bytes:
+        """Nothing once the line is closed. Raises BlockingIOError rather than wait."""
+        try:
+            return self.reports.recv(BLOCK, socket.MSG_DONTWAIT)
+        except ConnectionError:  # it died with a batch unread
+            return b""
+
+    def read_output(self) -> bytes:
+        return os.read(self.output, BLOCK)
 
     def exit_code(self) -> int | None:
         self._ended = True
@@ -70,8 +82,8 @@ class Lines:
     def close(self) -> None:
         """Returns once the process has ended."""
         with self._ours:
-            if self.awaiting is not None:
-                os.close(self.awaiting)
+            if self.is_waiting:
+                self.reports.close()
             elif not self._ended:
                 self.process.terminate()
             if not self._ended:
