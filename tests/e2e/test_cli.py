@@ -56,6 +56,8 @@ def test_a_file_in_place_of_a_command_gets_the_command(project):
     ("words", "remedy"),
     [
         ("version", "Did you mean '--version'?"),
+        ("run pipeline.py -p a=1 b=2", "as in -p b=2."),
+        ("plan pipeline.py nightly", "FILE:PIPELINE"),
         ("gc --older-than 30", "Write it like 30d."),
         ("gc --max-size 1.5", "Write it like 1.5GB."),
         ("gc --older-than 1month", '"7d" or "P30D".'),

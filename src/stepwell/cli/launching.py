@@ -11,7 +11,7 @@ import click
 from stepwell.cli.main import EXIT_CANCELLED, EXIT_FAILED
 from stepwell.cli.options import F, json_option, pairs, store_options
 from stepwell.cli.output import project_output_to_stderr, say_json, show_error
-from stepwell.model.errors import StepwellError
+from stepwell.model.errors import StepwellError, UsageError
 from stepwell.model.records import Launch, RunRecord
 from stepwell.model.secrecy import redact, secret_values
 
@@ -57,14 +57,23 @@ class PipelineCommand(click.Command):
     The command gets those that were given as `format_options`.
     """
 
+    allow_extra_args = True  # so that they can be refused with a remedy
     _added: Mapping[str, list[click.Option]] = {}
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         try:
-            return super().parse_args(ctx, list(args))
+            extra = super().parse_args(ctx, list(args))
         except click.NoSuchOption:
             self._add_options()
-            return super().parse_args(ctx, args)
+            extra = super().parse_args(ctx, args)
+        if extra and not ctx.resilient_parsing:
+            raise UsageError(
+                f"the argument {extra[0]} is one too many",
+                f"Each parameter has its own flag, as in -p {extra[0]}."
+                if "=" in extra[0]
+                else "Name a pipeline as FILE:PIPELINE, and quote a value with spaces or a *.",
+            )
+        return extra
 
     def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         """Each format's stand under a heading of their own."""
