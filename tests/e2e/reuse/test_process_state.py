@@ -36,6 +36,9 @@ MAPS = """
         def folder():
             return sw.context().output_dir
 
+        @staticmethod
+        def remember(n, seen=[]): return seen.append(n) or len(seen)
+
     def cached_file(n): return table()
     def cached_variable(n): return mode()
     def cached_label(n): return region()
@@ -46,6 +49,7 @@ MAPS = """
     def draws(n): return random.random()
     def inherited(n): return HANDLE.read()
     def default(n, seen=[]): return seen.append(n) or len(seen)
+    def static_default(n): return Model.remember(n)
     def argument(n, seen): return seen.append(n) or len(seen)
 
     def assigns(n):
@@ -86,7 +90,7 @@ MAPS = """
         repeat = globals()[form]
         steps = [cached_file, cached_variable, cached_label, appends, counts, draws, inherited]
         steps += [default, assigns, on_class, lazy_state, sets_variable, in_library, innocent]
-        steps += [cached_folder, folder_on_class]
+        steps += [cached_folder, folder_on_class, static_default]
         results = {each.__name__: repeat(sw.step(each)) for each in steps}
         return results | {"argument": repeat(sw.step(argument), seen=[])}
 """
