@@ -140,6 +140,7 @@ def test_the_flag_beats_the_variable_which_beats_the_file(load, monkeypatch):
         ("compute:\n  gpu: {env: {A=b: c}}", 2, "NAME: value"),
         ("store:\xa0a\nlayout: b", 2, "no-break spaces"),
         ("\nstore: s3:/bucket/a", 2, "like s3://bucket/prefix"),
+        ("store: ftp://files.example/a", 1, "Name a folder, or an s3://"),
         ("store: $HOME/a", 1, "write ${HOME}"),
         ("compute:\n  default: {backend: ray}", 2, "Write __default__"),
         ("plain_tags: a", 1, "as in [a]"),

@@ -142,12 +142,13 @@ def test_each_way_to_end_is_reported_as_what_it_is(project):
         def syntax(): compile("a b", "text", "exec")
         def wordless(): raise sw.StepwellError("")
         def unstorable(): return (n for n in range(3))
+        def returned(): return sw.Skip("no data")
         def metric(): sw.context().metrics["train"]
 
         @sw.pipeline
         def main():
             for end in (segfault, abort, killed, vanish, exit, memory, syntax, wordless,
-                        unstorable, metric):
+                        unstorable, returned, metric):
                 sw.step(end)()
     """)
     run = project.run(code=1)
@@ -161,6 +162,7 @@ def test_each_way_to_end_is_reported_as_what_it_is(project):
         "syntax": ("error", "SyntaxError: invalid syntax"),
         "wordless": ("error", "StepwellError"),
         "unstorable": ("error", "can't be stored"),
+        "returned": ("error", "returned sw.Skip"),
         "metric": ("error", "KeyError: 'train'"),
     }
     for step, (kind, words) in expected.items():

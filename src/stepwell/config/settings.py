@@ -11,7 +11,7 @@ from stepwell.config.layout import DEFAULT_LAYOUT, check_layout
 from stepwell.config.targets import Target
 from stepwell.model.errors import UsageError
 from stepwell.model.names import suggest
-from stepwell.model.urls import CLOUD_OF_SCHEME, is_url
+from stepwell.model.urls import CLOUD_OF_SCHEME, is_url, scheme_of
 
 CONFIG_FILE = "stepwell.yaml"
 DEFAULT_STORE = ".stepwell"
@@ -99,6 +99,9 @@ def _checked_store(store: str, where: str = "") -> str:
     if colon and scheme.lower() in CLOUD_OF_SCHEME and not is_url(store):
         hint = f"Write it like {scheme}://bucket/prefix."
         raise UsageError(f"the store's URL lacks the two slashes after {scheme}:", hint, where)
+    if scheme_of(store) not in ("", "file", *CLOUD_OF_SCHEME):
+        hint = "Name a folder, or an s3://, az:// or gs:// URL."
+        raise UsageError(f"a store can't be kept at a URL with {scheme}://", hint, where)
     if store[:1] == "$" and (name := store[1:].partition("/")[0]).isidentifier():
         hint = f"In {CONFIG_FILE} write ${{{name}}}; in a shell, leave out the single quotes."
         raise UsageError(f"${name} in the store's path isn't filled in", hint, where)

@@ -99,7 +99,7 @@ def _whole_map(session: Session, record: StepRecord, first: Task) -> dict[str, A
 def describe_item(
     session: Session, record: StepRecord, task: Task, result: Result | None, status: str
 ) -> dict[str, object]:
-    identity = _identity(session, record) | {"item": task.index, "status": status}
+    identity = _identity(session, record) | {"index": task.index, "status": status}
     return identity | _execution(session, task, result)
 
 

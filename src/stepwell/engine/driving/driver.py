@@ -52,6 +52,7 @@ class Driver:
         self._interrupts = Interrupts(lambda: self._news.put(m.Cancel()))
         journal.on_cancel = lambda: self._news.put(m.Cancel())
         self._ledgers: dict[str, Ledger] = {}
+        self._journaled: dict[str, None] = {}
         self._working: dict[str, Ledger] = {}
         self._uncounted: dict[Ledger, float] = {}  # when running maps' new counts are journaled
         self._unwritten: Ledger | None = None  # a loop's last call, until the next is under way
@@ -59,7 +60,8 @@ class Driver:
 
     @property
     def records(self) -> list[StepRecord]:
-        ledgers = self._ledgers.values()
+        """In the journal's order, which is the one that later reports have."""
+        ledgers = (self._ledgers[name] for name in self._journaled)
         return [each.record for each in ledgers if each.node.is_step or each.record.failure]
 
     def run(self) -> RunStatus:
@@ -135,6 +137,7 @@ class Driver:
 
     def _record(self, ledger: Ledger) -> None:
         self._catch_up()
+        self._journaled[ledger.node.id] = None
         self._journal.append(ledger.refresh())
 
     def _prepare(self, command: m.Prepare) -> None:

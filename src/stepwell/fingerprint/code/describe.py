@@ -72,7 +72,7 @@ class Describer:
 
     def home(self, value: object) -> tuple[Module, str] | None:
         """The module and the name that lead to this function, class or wrapper."""
-        if not callable(value) or type(value) is staticmethod:  # what it holds has to be seen
+        if type(value) is staticmethod or not callable(value):
             return None
         try:
             qualname, name = getattr(value, "__qualname__", None), module_name(value)

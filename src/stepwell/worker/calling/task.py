@@ -199,6 +199,8 @@ class _TaskProcess:
 
             result = asyncio.run(result)
         self._leave_if_forked()
+        if isinstance(result, Skip):
+            raise StepwellError("the step returned sw.Skip", "Write `raise sw.Skip(...)`.")
         if isinstance(result, Listing):
             result = list(result)
         report.observation = self._watch.end()
