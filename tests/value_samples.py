@@ -172,6 +172,7 @@ def standard():
         *(functools.partial(adder, 1), functools.partial(adder, 2), functools.partial(adder, a=1)),
         *(Box(1).get, Box(2).get, Box.get, "a".upper, "b".upper, str.upper, len, dict.fromkeys),
         *(adder, cached, adder(1), adder(2), lambda x: x + 1, lambda x: x - 1, lambda x=1: x - 1),
+        *(having(adder(1), __name__=name) for name in ("p50", "p90")),
         *(local_model(1), local_model(2)),
         *(local_instance(1), local_instance(2), list[int], int | None, typing.Literal["a"], re),
     ]
@@ -289,6 +290,8 @@ def arrow_objects():
         *([None, 0, 2], [0, 0, 2], [True, None], [False, None], [None], ["a", "", "b"]),
         *([[1], [2]], [[1, 2], []], [[1, 2], None], [{"x": 1}, None], [{"x": 1}, {"x": None}]),
         *(pa.array([[("k", item)]], pa.map_(pa.string(), pa.int8())) for item in (1, 2)),
+        *(pa.array([[("k", tick)]], pa.map_(pa.string(), pa.time64("ns"))) for tick in (1, 2)),
+        *(pa.array([[tick], None], pa.list_view(pa.time64("ns"))) for tick in (1, 2)),
         *(pa.DictionaryArray.from_arrays([0, 0], list(words)) for words in ("a", "ab", "b")),
         *(
             pa.UnionArray.from_sparse(pa.array([code], "int8"), [pa.array([1]), pa.array([1])])

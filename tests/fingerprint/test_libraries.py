@@ -50,6 +50,12 @@ def test_namespace_packages_and_single_files(site):
     assert versions("cloudy") == {"cloudy": "3"}
 
 
+def test_metadata_that_an_upgrade_left_behind(site):
+    install(site, "lib", "1")
+    write(site / "lib-2.dist-info", {"METADATA": "Version: 2", "RECORD": "lib/a.py,,"})
+    assert versions("lib") == {"lib": "1 or 2"}
+
+
 def test_egg_info(site):
     install(site, "needed", "2")
     requires = "[:python_version > '3']\nneeded\n\n[test]\npytest\n"

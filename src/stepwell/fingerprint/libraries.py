@@ -45,24 +45,29 @@ class Libraries:
             if subject.endswith(_MODULE):
                 state = _module_state(subject.removesuffix(_MODULE))
             else:
-                found = self._installed.get(subject)
-                state = found.state() if found else ABSENT
+                copies = self._installed.get(subject, ())
+                state = " or ".join(dict.fromkeys(each.state() for each in copies)) or ABSENT
             self._states[subject] = state
         return self._states[subject]
 
     @cached_property
-    def _installed(self) -> dict[str, "_Distribution"]:
-        found: dict[str, _Distribution] = {}
+    def _installed(self) -> dict[str, list["_Distribution"]]:
+        found: dict[str, list[_Distribution]] = {}
         for folder in map(os.path.abspath, sys.path):
             for entry in _listing(folder):
                 if entry.endswith((".dist-info", ".egg-info")) or entry == "EGG-INFO":
                     stem = os.path.basename(folder) if entry == "EGG-INFO" else entry
                     name = _normal(stem.rpartition(".")[0].partition("-")[0])
-                    found.setdefault(name, _Distribution(name, os.path.join(folder, entry)))
-        return found
+                    found.setdefault(name, []).append(_Distribution(name, folder, entry))
+        # `pip install --target` leaves the metadata of earlier versions, and any may be current.
+        return {
+            name: [each for each in copies if each.folder == copies[0].folder]
+            for name, copies in found.items()
+        }
 
     def _subjects_of(self, module: str) -> frozenset[str]:
-        providers = [each for each in self._installed.values() if each.provides(module)]
+        installed = (each for copies in self._installed.values() for each in copies)
+        providers = [each for each in installed if each.provides(module)]
         if not providers:
             return frozenset([module + _MODULE])
         pending = [(each.name, "") for each in providers]
@@ -71,15 +76,16 @@ class Libraries:
             name, extra = wanted = pending.pop()
             if wanted not in seen and name != "stepwell":
                 seen.add(wanted)
-                if name in self._installed:
-                    pending += self._installed[name].requires(extra)
+                for each in self._installed.get(name, ()):
+                    pending += each.requires(extra)
         return frozenset(name for name, _ in seen)
 
 
 class _Distribution:
-    def __init__(self, name: str, path: str) -> None:
+    def __init__(self, name: str, folder: str, entry: str) -> None:
         self.name = name
-        self._path = path
+        self.folder = folder
+        self._path = os.path.join(folder, entry)
         self._requires: dict[str, list[tuple[str, str]]] = {}
 
     def state(self) -> str:

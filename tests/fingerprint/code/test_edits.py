@@ -12,6 +12,7 @@ import re
 import string
 from pathlib import Path
 
+import numpy as np
 import pytest
 from code_sandbox import changed, observe
 
@@ -43,7 +44,7 @@ def _restore_libraries(monkeypatch):
     monkeypatch.setattr(string, "capwords", string.capwords)
     monkeypatch.setitem(os.environ, "K", "")
     state = random.getstate()
-    with decimal.localcontext():
+    with decimal.localcontext(), np.printoptions(), np.errstate(**np.geterr()):
         yield
     random.setstate(state)
 

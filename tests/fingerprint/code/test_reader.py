@@ -67,6 +67,15 @@ def test_libraries_are_those_that_reachable_code_uses(tmp_path):
     assert print_of(tmp_path, text).modules == {"packaging", "blake3", "not_installed"}
 
 
+def test_docstrings_and_annotations_count_where_a_library_makes_prompts_of_them(tmp_path):
+    text = "def tool(x: {}): {!r}\ndef run():\n  import dspy\n  return dspy.Tool(tool)"
+    first, *others = (
+        print_of(tmp_path / "".join(each), text.format(*each))
+        for each in [("int", "a"), ("int", "b"), ("str", "a")]
+    )
+    assert [changed(first, each) for each in others] == [{"code:main.tool"}] * 2
+
+
 def test_a_package_whose_metadata_lists_no_files_counts_as_code_and_as_a_library(tmp_path):
     files = {"lib.py": "K = 1", "lib-1.0.dist-info/METADATA": "Version: 1.0"}
     found = print_of(tmp_path, "import lib\ndef run(): return lib.K", **files)

@@ -1,6 +1,5 @@
 import collections
 import functools
-import io
 import logging
 import os
 import pickle
@@ -26,7 +25,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from value_samples import FAMILIES, Box, Colour, Frozen, Word, adder
 
-from stepwell.fingerprint.values.digest import digest_value, is_opaque
+from stepwell.fingerprint.values.digest import digest_value
 from stepwell.model.errors import UnhashableError
 
 
@@ -271,7 +270,6 @@ def test_secrets_are_noticed(hold):
 def test_loggers_and_locks_count_by_kind_and_name():
     logger, lock = logging.getLogger("one"), threading.Lock()
     found = digest_value(Box([logger, lock, 1]), root="")
-    assert found.opaque == (logger, lock)
     with (held := threading.Lock()):
         assert found.digest == digest(Box([logger, held, 1]))
     assert found.digest != digest(Box([logging.getLogger("two"), lock, 1]))
@@ -284,12 +282,10 @@ def test_what_is_no_data_is_refused_with_its_place():
         resources.append(closing(sqlite3.connect(":memory:")))
         values = [*map(stack.enter_context, resources), queue.Queue(), threading.Thread()]
         for value in (*values, (x for x in "a"), os.environ):
-            assert is_opaque(value)
             with pytest.raises(UnhashableError) as caught:
                 digest({"a": [0, Box(value)]})
             assert caught.value.message.startswith("value['a'][1].content (")
             assert type(value).__name__ in caught.value.message
-    assert not any(map(is_opaque, [io.BytesIO(), io.StringIO(), Box(1), threading.Thread, None]))
 
 
 class Unwilling:

@@ -7,12 +7,14 @@ from types import CodeType
 from typing import Any, NamedTuple
 
 from stepwell.fingerprint.code.facts import digest_of
+from stepwell.fingerprint.values.functions import nested_code
 
 Chain = tuple[str, ...]
 """A name and the attributes taken from it: `helpers.scale` is `("helpers", "scale")`."""
 
 _GLOBAL_LOADS = ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS")
 _LOCAL_LOADS = ("LOAD_FAST", "LOAD_DEREF", "LOAD_CLASSDEREF", "LOAD_FROM_DICT_OR_DEREF")
+_FAST_LOADS = ("LOAD_FAST", "LOAD_FAST_BORROW")
 _STORES = ("STORE_FAST", "STORE_DEREF", "STORE_NAME", "STORE_GLOBAL")
 _CALLING_FLAGS = (
     inspect.CO_VARARGS | inspect.CO_VARKEYWORDS | inspect.CO_GENERATOR | inspect.CO_COROUTINE
@@ -44,21 +46,14 @@ def references(code: CodeType) -> References:
     found = References()
     for each in nested_code(code):
         # From Python 3.13 on, handing a variable to a closure looks like a use of it.
-        cells = {("LOAD_FAST", name) for name in each.co_cellvars + each.co_freevars}
+        cells = each.co_cellvars + each.co_freevars
         steps = [
-            ("LOAD_CLOSURE", None) if step[0] == "LOAD_FAST" and step in cells else step
+            ("LOAD_CLOSURE", None) if step[0] in _FAST_LOADS and step[1] in cells else step
             for step in _steps(each)
         ]
         _find_chains(steps, found)
         _find_imports(steps, found)
     return found
-
-
-def nested_code(code: CodeType) -> Iterator[CodeType]:
-    yield code
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from nested_code(constant)
 
 
 def bytecode_digest(code: CodeType, *, bodies: bool = True) -> str:

@@ -14,17 +14,27 @@ from stepwell.fingerprint.code.statements import Block, Statement, flatten
 from stepwell.fingerprint.code.syntax import spine
 
 _CONSTRUCTORS = ("__new__", "__init__", "__post_init__")
+_OWN_OBJECT = ("self", "cls", "super")
 
 
 class Scope:
     """A module's top level, or the body of a function in it."""
 
     def __init__(
-        self, module: Module, definition: Statement | None = None, parent: Scope | None = None
+        self,
+        module: Module,
+        definition: Statement | None = None,
+        parent: Scope | None = None,
+        in_class: Statement | None = None,
     ) -> None:
         self.module = module
         self.definition = definition
         self.parent = parent
+        self.in_class = in_class
+
+    @property
+    def is_constructor(self) -> bool:
+        return self.definition is not None and not self.definition.bound.isdisjoint(_CONSTRUCTORS)
 
     @cached_property
     def block(self) -> Block:
@@ -59,7 +69,7 @@ class Callee(NamedTuple):
 
     library: Chain = ()
     function: Scope | None = None
-    is_method: bool = False
+    is_bound: bool = False  # to an object or to arguments, which the call doesn't show
 
 
 DATA = Callee()
@@ -76,6 +86,9 @@ class _Resolver:
 
     def name(self, scope: Scope, chain: Chain) -> Iterator[Callee]:
         name, rest = chain[0], chain[1:]
+        if name in _OWN_OBJECT and len(rest) == 1 and scope.in_class and scope.parent:
+            yield from self._methods(scope.parent, scope.in_class, rest)
+            return
         scope = scope.owner(name)
         if (id(scope.block), name) in self._visited:
             return
@@ -95,9 +108,12 @@ class _Resolver:
         if binder.imports:
             yield from self._imported(scope, dict(binder.imports)[name], rest)
         elif isinstance(binder.node, ast.ClassDef):
-            yield from self._methods(scope, binder, binder.node, rest)
+            yield from self._methods(scope, binder, rest)
         elif isinstance(binder.node, ast.FunctionDef | ast.AsyncFunctionDef):
             yield DATA if rest else Callee(function=Scope(scope.module, binder, scope))
+        elif inner := _deferred(binder.assigned):
+            yield from (each._replace(is_bound=True) for each in self.name(scope, inner))
+            yield DATA
         elif binder.assigned and (source := spine(binder.assigned)):
             found = list(self.name(scope, (*source, *rest)))
             # `decimal.getcontext()` gives the library's own state; most calls give new data.
@@ -107,15 +123,17 @@ class _Resolver:
             if not (shared and any(each.library for each in found)):
                 yield DATA
         else:
+            for item in filter(None, map(spine, binder.looped)):
+                yield from self.name(scope, (*item, *rest))
             yield DATA
 
-    def _methods(
-        self, scope: Scope, binder: Statement, node: ast.ClassDef, rest: Chain
-    ) -> Iterator[Callee]:
+    def _methods(self, scope: Scope, binder: Statement, rest: Chain) -> Iterator[Callee]:
+        node = binder.node
+        assert isinstance(node, ast.ClassDef)
         for each in node.body:
             if isinstance(each, ast.FunctionDef) and each.name in (rest or _CONSTRUCTORS):
                 method = Statement(each, (), each.lineno, binder.source)
-                yield Callee(function=Scope(scope.module, method, scope), is_method=True)
+                yield Callee(function=Scope(scope.module, method, scope, binder), is_bound=True)
         for base in filter(None, map(spine, node.bases)):
             yield from (each for each in self.name(scope, (*base, *rest)) if each.function)
         if rest == ("__init_subclass__",):  # a metaclass is inherited, and runs for each subclass
@@ -142,6 +160,13 @@ class _Resolver:
                 break
             module, path, depth = inner, path[1:], depth - 1
         yield from self.name(Scope(module), path) if path else [DATA]
+
+
+def _deferred(value: ast.expr | None) -> Chain:
+    """What a partial or a lambda goes on to call."""
+    if isinstance(value, ast.Call) and value.args and spine(value)[-1:] == ("partial",):
+        return spine(value.args[0])
+    return spine(value.body) if isinstance(value, ast.Lambda) else ()
 
 
 def _rebinds(package: Module, name: str) -> bool:

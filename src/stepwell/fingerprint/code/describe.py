@@ -9,10 +9,11 @@ from types import FunctionType, ModuleType
 from typing import Any
 
 from stepwell.fingerprint.code.bytecode import references
-from stepwell.fingerprint.code.classes import anatomy, annotation_texts
+from stepwell.fingerprint.code.classes import anatomy, annotation_texts, option_nodes, written_names
 from stepwell.fingerprint.code.dates import dates_in_fields
 from stepwell.fingerprint.code.facts import Facts, Kind, Link, digest_of
 from stepwell.fingerprint.code.functions import Body
+from stepwell.fingerprint.code.imports import note_library
 from stepwell.fingerprint.code.kinds import (
     class_name,
     descriptors_in,
@@ -23,17 +24,20 @@ from stepwell.fingerprint.code.kinds import (
     without_step,
 )
 from stepwell.fingerprint.code.modules import Module
-from stepwell.fingerprint.code.names import follow_text, is_binary, note_library
+from stepwell.fingerprint.code.names import follow, is_binary
+from stepwell.fingerprint.code.reflection import follow_text
 from stepwell.fingerprint.code.syntax import NOT_LITERAL, Function, literal
-from stepwell.fingerprint.code.wrappers import COPIED, cells_of, essence_of, wrapper_settings
+from stepwell.fingerprint.code.wrappers import COPIED, essence_of, wrapper_settings
+from stepwell.fingerprint.values.annotations import annotations_of
 from stepwell.fingerprint.values.digest import digest_value
+from stepwell.fingerprint.values.functions import cells_of, given_name
+from stepwell.fingerprint.values.names import is_compiled
 from stepwell.fingerprint.values.objects import own_attributes
 from stepwell.fingerprint.values.opaque import nature
 from stepwell.model.errors import UnhashableError
 
 # Classes that these modules build for the caller claim to be theirs.
 _CLASS_FACTORIES = ("abc", "types", "pydantic.main")
-_IMMUTABLE_TYPE = 1 << 8
 
 
 class _Care(Enum):
@@ -238,34 +242,49 @@ class Describer:
         module = self._modules.named(module_name(cls))
         if not self._is_project_class(cls, module):
             note_library(self._facts, module)
+            if "<locals>" in cls.__qualname__:  # a library's function made it to order
+                self._link_making()
             return f"{module.name}.{cls.__qualname__}"
         part = module.part("code", cls.__qualname__)
-        syntax = []
+        syntax, written = [], set()
         if module.is_project and (source := module.source):
             for node in source.definitions(cls.__qualname__):
                 if isinstance(node, ast.ClassDef):
                     syntax.append(source.reader.class_digest(node))
+                    written.update(written_names(node))
                     self._facts.sources.append((part, source.excerpt(node)))
-        for text in annotation_texts(vars(cls).get("__annotations__")):
+                    self._facts.latent.append(Link(Kind.ORDER, module, node))
+                    if options := option_nodes(node):
+                        follow(self._facts, module, source.reader.references(options))
+        annotations = annotations_of(cls)
+        for text in annotation_texts(annotations):
             follow_text(self._facts, module, text)
         self._facts.uncheckable.update(dates_in_fields(cls))
         self._facts.docstrings.append((part, str(cls.__doc__)))
         self._facts.latent.append(Link(Kind.SUBCLASSES, module, cls))
-        self._facts.watched.append(partial(anatomy, cls))
-        return digest_of(part, syntax, self._value(anatomy(cls)))
+        self._facts.watched.append(partial(anatomy, cls, written))
+        content = self._value((anatomy(cls, written), annotations))
+        return digest_of(part, cls.__name__, syntax, content)
 
     def _wrapper(self, wrapper: Any) -> str:
         kind = type(wrapper)
         if self._is_project_class(kind, self._modules.named(module_name(kind))):
             state = {name: item for name, item in vars(wrapper).items() if name not in COPIED}
             self._facts.watched.append(partial(vars, wrapper))
-            return self._value((kind, state))
-        self._facts.link(Kind.BINDING, self._module, self._name)
+            return self._value((kind, state, wrapper_settings(wrapper)))
+        self._link_making()
         inner = wrapper.__wrapped__
         if isinstance(inner, FunctionType) and self._owns(inner):
             self._facts.link(Kind.ANNOTATIONS, self._modules.of_namespace(inner.__globals__), inner)
         maker = wrapper.__code__.co_qualname if isinstance(wrapper, FunctionType) else kind
         return self._value((maker, inner, wrapper_settings(wrapper)))
+
+    def _link_making(self) -> None:
+        """Count the statements that had a library make something, whose options can't be read."""
+        holder = (self._module.namespace or {}).get(self._name, type)
+        # Any statement that touches a table or an instance may have put the thing there.
+        kind = Kind.BINDING if callable(holder) else Kind.HISTORY
+        self._facts.link(kind, self._module, self._name)
 
     def _owns(self, function: FunctionType) -> bool:
         filename = function.__code__.co_filename
@@ -275,15 +294,15 @@ class Describer:
         return module.is_project or not filename.startswith("<")
 
     def _is_project_class(self, cls: type, module: Module) -> bool:
-        if cls.__flags__ & _IMMUTABLE_TYPE:
+        if is_compiled(cls):
             return False
         if module.is_project or module.name in _CLASS_FACTORIES:
             return True
         if module.import_name not in sys.modules and "__dict__" in dir(cls):
             return True  # from a file that was loaded without being registered
         functions = (each for each in vars(cls).values() if isinstance(each, FunctionType))
-        executed = module.name == "builtins" and any(map(self._owns, functions))
-        return executed or any(self._modules.named(module_name(b)).is_project for b in cls.__mro__)
+        bases = (self._modules.named(module_name(base)) for base in cls.__mro__)
+        return any(map(self._owns, functions)) or any(base.is_project for base in bases)
 
     def _note_module(self, module: Module) -> None:
         if not module.is_project:
@@ -295,7 +314,12 @@ class Describer:
 def _state(function: FunctionType) -> dict[str, Any]:
     """What a function carries besides its code, leaving out what is empty."""
     defaults = [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).items()]
-    state = {"defaults": defaults, "cells": cells_of(function), "attributes": vars(function)}
+    state = {
+        "defaults": defaults,
+        "cells": cells_of(function),
+        "attributes": vars(function),
+        "name": given_name(function),
+    }
     return {name: value for name, value in state.items() if value}
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable
-from enum import Enum, auto
+from enum import IntEnum, auto
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from blake3 import blake3
@@ -19,8 +19,8 @@ def digest_of(*items: object) -> str:
     return blake3(ascii(items).encode()).hexdigest()
 
 
-class Kind(Enum):
-    """What a link points at, within its module."""
+class Kind(IntEnum):
+    """What a link points at, within its module. As integers, they are quick to hash."""
 
     CODE = auto()  # the body of one function
     DEFINITION = auto()  # a live function or class that its name leads to
@@ -33,6 +33,8 @@ class Kind(Enum):
     HISTORY = auto()  # all statements that shaped a name's value, which can't be digested
     ANNOTATIONS = auto()
     SUBCLASSES = auto()
+    ORDER = auto()  # the order of a class's members
+    DRAWS = auto()  # what importing it took from a shared random generator
     SEARCH = auto()  # an import that can only succeed once sys.path has changed
 
 

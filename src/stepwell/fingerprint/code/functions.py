@@ -7,8 +7,10 @@ from stepwell.fingerprint.code.bytecode import bytecode_digest, references
 from stepwell.fingerprint.code.facts import Facts, Kind
 from stepwell.fingerprint.code.modules import Module
 from stepwell.fingerprint.code.names import follow
+from stepwell.fingerprint.code.parsed import ParsedSource
 from stepwell.fingerprint.code.statements import Statement
-from stepwell.fingerprint.code.syntax import Definition, Function
+from stepwell.fingerprint.code.syntax import Function
+from stepwell.fingerprint.values.functions import nested_code
 
 
 class Body:
@@ -40,7 +42,7 @@ def read_code(facts: Facts, module: Module, code: CodeType) -> None:
     facts.parts.append((body.part, body.digest))
     if body.source and body.node:
         facts.sources.append((body.part, body.source.excerpt(body.node)))
-        facts.docstrings += [(body.part, text) for text in _docstrings(body.node)]
+        facts.docstrings += [(body.part, text) for text in _docstrings(body.source, code)]
     found = references(code)
     follow(facts, module, found)
     namespace = module.namespace
@@ -57,8 +59,6 @@ def link_written_functions(facts: Facts, module: Module, statement: Statement) -
             facts.link(Kind.CODE, module, code)
 
 
-def _docstrings(function: Function) -> list[str]:
-    if isinstance(function, ast.Lambda):
-        return []
-    nodes = [function, *(node for node in function.body if isinstance(node, Definition))]
+def _docstrings(source: ParsedSource, code: CodeType) -> list[str]:
+    nodes = (node for each in nested_code(code) for node in source.definitions(each.co_qualname))
     return [text for node in nodes if (text := ast.get_docstring(node, clean=False))]

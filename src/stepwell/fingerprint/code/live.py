@@ -9,7 +9,8 @@ from stepwell.fingerprint.code.describe import Describer
 from stepwell.fingerprint.code.facts import Facts, Kind, digest_of
 from stepwell.fingerprint.code.kinds import MISSING, module_name, without_step
 from stepwell.fingerprint.code.modules import Module, Modules
-from stepwell.fingerprint.code.names import follow_text
+from stepwell.fingerprint.code.reflection import follow_text
+from stepwell.fingerprint.values.annotations import annotations_of
 from stepwell.model.secrecy import secret_values
 
 
@@ -44,7 +45,7 @@ def read_definition(facts: Facts, module: Module, value: Any) -> None:
 
 
 def read_annotations(facts: Facts, module: Module, function: FunctionType) -> None:
-    if annotations := function.__annotations__:
+    if annotations := annotations_of(function):
         qualname = function.__code__.co_qualname
         digest = Describer(facts, module, qualname.partition(".")[0]).digest(annotations)
         facts.parts.append((module.part("code", qualname), digest))

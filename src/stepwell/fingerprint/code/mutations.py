@@ -21,8 +21,14 @@ class Mutations:
         for chain in statement.changed:
             if DATA in callees(scope, chain) and self._is_shared(scope, chain):
                 return True
-        called = [each for call in statement.calls for each in callees(scope, spine(call))]
-        return any(map(self._by_callee, [*called, *_class_hooks(scope, statement.node)]))
+        called = list(_class_hooks(scope, statement.node))
+        # There is no telling what a function does that was made, looked up or passed in.
+        wary = scope.parent is None or isinstance(statement.node, ast.Expr)
+        for chain in map(spine, statement.calls):
+            called += (found := callees(scope, chain))
+            if wary and len(chain) == 1 and DATA in found:
+                return True
+        return any(map(self._by_callee, called))
 
     def _by_callee(self, callee: Callee) -> bool:
         return callee.function is not None and self._by_function(callee.function)
@@ -45,7 +51,7 @@ class Mutations:
         name = chain[0]
         owner = scope.owner(name)
         if name in owner.parameters:
-            return name != "self"
+            return name != "self" or not _is_made_in(owner, chain)
         if any(each.library for each in callees(scope, chain)):
             return False
         if scope.parent is None:
@@ -55,6 +61,17 @@ class Mutations:
         sources = [spine(each.assigned or each.node) for each in owner.block.binders(name)]
         loops = any(isinstance(each.node, ast.expr) for each in owner.block.binders(name))
         return loops or any(DATA in callees(owner, each) for each in sources if each[:1] != (name,))
+
+
+def _is_made_in(method: Scope, chain: Chain) -> bool:
+    """Whether a constructor has set this attribute itself, unlike one of the class."""
+    stores = (stored for each in method.block.statements for stored in _attributes_set(each))
+    return method.is_constructor and chain[:2] in stores
+
+
+def _attributes_set(statement: Statement) -> Iterator[Chain]:
+    nodes = (node for node in statement.running if isinstance(node, ast.Attribute))
+    return (spine(node) for node in nodes if isinstance(node.ctx, ast.Store))
 
 
 def _class_hooks(scope: Scope, node: ast.AST) -> Iterator[Callee]:

@@ -1,40 +1,27 @@
 """From the names that code uses to the things that they stand for."""
 
+import ast
 import builtins
 import os
 import re
 import sys
-from collections.abc import Iterable
 from types import ModuleType
 
 from stepwell.fingerprint.code.bytecode import Chain, Import, References
-from stepwell.fingerprint.code.dates import dates_in_code
+from stepwell.fingerprint.code.classes import written_names
 from stepwell.fingerprint.code.facts import Facts, Kind, Link, digest_of
+from stepwell.fingerprint.code.imports import follow_import, note_library
 from stepwell.fingerprint.code.modules import Module
+from stepwell.fingerprint.code.reflection import PLACEMENT, follow_reflection
 from stepwell.fingerprint.code.sources import read_source
+from stepwell.fingerprint.code.syntax import Definition
 from stepwell.model.reads import Uncheckable
 
-# These say where a module is and how it was loaded. Its name is in the name of every part.
-PLACEMENT = frozenset(
-    {"__builtins__", "__cached__", "__loader__", "__name__", "__package__", "__path__", "__spec__"}
-)
-_OPENS_NAMESPACE = {"globals", "eval", "exec"}
-_OPENS_NAMESPACE_ATTRIBUTES = {"__globals__", "f_globals", "currentframe", "_getframe"}
-_IMPORTS_BY_NAME = {"import_module", "__import__", "find_spec"}
-# Some libraries look up names from a text in their caller's globals. By the words that show
-# such a call, the piece of the text that may hold names.
-_EVALUATES_TEXT = {
-    ("query", "eval"): r"@[\w.]+",
-    ("query", "sql", "execute", "SQLContext"): r"(?i)(?<=\bfrom|\bjoin)\s+\w+",
-    ("ols", "glm", "logit", "from_formula", "dmatrix", "dmatrices", "model_matrix"): r".*[~(].*",
-    ("ne", "numexpr", "pd.eval", "pandas.eval"): r".+",
+_OPENS_LOCALS = {("locals",), ("eval",), ("exec",)}
+_HOUSEKEEPING = {
+    *("__doc__", "__file__", "__warningregistry__"),
+    *("__annotations__", "__annotate__", "__conditional_annotations__"),
 }
-_READS_DOCSTRINGS = {"__doc__", "getdoc", "getsource", "model_json_schema", "json_schema"}
-_READS_ANNOTATIONS = {"__annotations__", "get_annotations", "get_type_hints", "signature"}
-_READS_ENVIRONMENT = {"environ", "environb", "getenv"}
-_NAMES_FOLDERS = {"parent", "parents", "parts", "dirname", "relative_to", "relpath", "sep"}
-_NO_LIBRARY = ("stepwell", "__main__", "")
-_DOTTED = re.compile(r"[^\W\d]\w*(?:\.[^\W\d]\w*)*")
 
 
 def follow(facts: Facts, module: Module, found: References) -> None:
@@ -44,57 +31,10 @@ def follow(facts: Facts, module: Module, found: References) -> None:
             facts.link(Kind.NAME, module, chain)
     for name, statement in found.imports:
         uses = [chain[1:] for chain in found.locals + found.globals if chain[0] == name]
-        escapes = name in found.assigned_globals
+        escapes = name in found.assigned_globals or not _OPENS_LOCALS.isdisjoint(found.globals)
         follow_import(facts, module, statement, [()] if escapes else uses)
     facts.strings += found.strings
-    _follow_reflection(facts, module, found)
-
-
-def follow_import(facts: Facts, module: Module, statement: Import, uses: Iterable[Chain]) -> None:
-    """Link what an import statement does, and the given attributes of the name that it binds."""
-    name = module.absolute(statement)
-    top, *below = name.split(".")
-    target = follow_module_name(facts, module, name)
-    if target is None:
-        facts.latent += [Link(Kind.SEARCH, module, (statement, rest)) for rest in [None, *uses]]
-        return
-    if statement.name and target.is_project and (inner := target.submodule(statement.name)):
-        facts.link(Kind.IMPORT, inner)
-    for rest in uses:
-        if statement.top_only:
-            facts.link(Kind.NAME, module.modules.named(top), rest)
-            if rest == tuple(below[: len(rest)]):
-                facts.link(Kind.NAME, target, ())
-        else:
-            facts.link(Kind.NAME, target, (statement.name, *rest) if statement.name else rest)
-
-
-def follow_module_name(facts: Facts, module: Module, name: str) -> Module | None:
-    """Link the import of a module and its parents. Gives None if its top package isn't there."""
-    names = name.split(".")
-    for count in range(1, len(names) + 1):
-        target = module.modules.named(".".join(names[:count]))
-        if not target.is_project:
-            note_library(facts, target)
-            return None if count == 1 and target.is_missing else target
-        facts.link(Kind.IMPORT, target)
-    return target
-
-
-def follow_text(facts: Facts, module: Module, text: str) -> None:
-    """Link the globals that a piece of text names, such as an annotation or a query."""
-    for dotted in _DOTTED.findall(text):
-        chain = tuple(dotted.split("."))
-        is_step = any(binder.declares for binder in module.block.binders(chain[0]))
-        if module.defines(chain[0]) and not is_step:  # a table often has the name of its step
-            facts.link(Kind.NAME, module, chain)
-
-
-def note_library(facts: Facts, module: Module) -> None:
-    package = module.name.partition(".")[0]
-    below_project = module.name != package and module.modules.named(package).is_project
-    if package not in _NO_LIBRARY and package not in sys.stdlib_module_names and not below_project:
-        facts.libraries.add(package)
+    follow_reflection(facts, module, found)
 
 
 def read_name(facts: Facts, module: Module, chain: Chain) -> None:
@@ -111,7 +51,9 @@ def read_name(facts: Facts, module: Module, chain: Chain) -> None:
 def read_module(facts: Facts, module: Module, _: object) -> None:
     """Everything in a module but its pipelines, which only wire steps together."""
     facts.covered.add(module.name)
-    facts.parts.append((f"code:{module.name}", digest_of(_content(module))))
+    defined = (each for each in module.block.statements if isinstance(each.node, Definition))
+    order = [name for each in defined if each.declares != "pipeline" for name in each.bound]
+    facts.parts.append((f"code:{module.name}", digest_of(_content(module), order)))
     if module.namespace is None:
         facts.link(Kind.IMPORT, module)
         names = [name for name in module.block.names if not _declares_pipeline(module, name)]
@@ -123,6 +65,10 @@ def read_module(facts: Facts, module: Module, _: object) -> None:
         ]
     facts.links += [Link(Kind.NAME, module, (name,)) for name in names]
     facts.docstrings.append((f"code:{module.name}", str((module.namespace or {}).get("__doc__"))))
+
+
+def read_order(facts: Facts, module: Module, node: ast.ClassDef) -> None:
+    facts.parts.append((module.part("code", node.name), digest_of(written_names(node))))
 
 
 def read_search(facts: Facts, module: Module, subject: tuple[Import, Chain | None]) -> None:
@@ -155,10 +101,6 @@ def is_pipeline(value: object) -> bool:
     return kind.__name__ == "Pipeline" and kind.__module__.startswith("stepwell.")
 
 
-def changes_import_path(chains: Iterable[Chain]) -> bool:
-    return any(chain[:2] in (("sys", "path"), ("site", "addsitedir")) for chain in chains)
-
-
 def _read_member(facts: Facts, module: Module, chain: Chain) -> None:
     name, rest = chain[0], chain[1:]
     facts.link(Kind.GLOBAL, module, name)
@@ -180,57 +122,17 @@ def _follow_imported_name(facts: Facts, module: Module, name: str, rest: Chain) 
     for binder in module.block.binders(name):
         for statement in (each for bound, each in binder.imports if bound == name):
             follow_import(facts, module, statement, [rest])
-    for binder in module.block.binders("*"):
-        origin = binder.imports[0][1]._replace(name="")
-        follow_import(facts, module, origin, [()] if name == "*" else [(name, *rest)])
+    stars = module.block.binders("*")
+    rivals = [*stars, *module.block.binders(name)] if stars and name != "*" else []
+    uses: list[Chain] = [()] if name == "*" else [(name, *rest)]
+    if len(rivals) > 1:  # the last one that has the name wins
+        rivals.sort(key=module.block.statements.index)
+        order = [each.digest if each in stars else "" for each in rivals]
+        facts.parts.append((module.part("global", name), digest_of(order)))
+        uses.append(("__all__",))
+    for binder in stars:
+        follow_import(facts, module, binder.imports[0][1]._replace(name=""), uses)
     return bool(module.block.binders(name))
-
-
-def _follow_reflection(facts: Facts, module: Module, found: References) -> None:
-    """Widen for code that finds things by other means than their names."""
-    roots = {chain[0] for chain in found.globals}
-    chains = found.globals + found.locals
-    words = roots | found.attributes | {statement.name for _, statement in found.imports}
-    quoted = words.union(found.strings)
-    opens = any(not module.defines(name) for name in roots & _OPENS_NAMESPACE)
-    if opens or words & _OPENS_NAMESPACE_ATTRIBUTES:
-        facts.link(Kind.MODULE, module)
-    _follow_evaluated(facts, module, found, words | {".".join(chain) for chain in chains})
-    in_registry = any(chain[:2] == ("sys", "modules") for chain in chains)
-    if in_registry or words & _IMPORTS_BY_NAME:
-        _follow_named_modules(facts, module, found.strings, "__name__" in roots, in_registry)
-    facts.wants_docstrings |= bool(quoted & _READS_DOCSTRINGS)
-    facts.reads_environment |= bool(words & _READS_ENVIRONMENT)
-    facts.uncheckable.update(dates_in_code(words, found.strings))
-    splits = "/" in found.strings and not words.isdisjoint(("split", "rsplit"))
-    facts.names_folders |= splits or bool(words & _NAMES_FOLDERS)
-    wanted = {
-        Kind.ANNOTATIONS: quoted & _READS_ANNOTATIONS,
-        Kind.SUBCLASSES: "__subclasses__" in quoted,
-        Kind.SEARCH: changes_import_path(chains),
-    }
-    facts.wants.update(kind for kind, is_wanted in wanted.items() if is_wanted)
-
-
-def _follow_evaluated(facts: Facts, module: Module, found: References, words: set[str]) -> None:
-    for signs, pattern in _EVALUATES_TEXT.items():
-        if not words.isdisjoint(signs):
-            names = [chain[0] for chain in found.globals if chain[0] not in PLACEMENT]
-            values = map(module.namespace.get if module.namespace else module.block.literal, names)
-            for text in [*found.strings, *(value for value in values if type(value) is str)]:
-                follow_text(facts, module, " ".join(re.findall(pattern, text)))
-
-
-def _follow_named_modules(
-    facts: Facts, module: Module, strings: list[str], own: bool, in_registry: bool
-) -> None:
-    """A computed import is seen when the task runs, but a look into `sys.modules` isn't."""
-    candidates = [module.modules.named(text) for text in strings if _DOTTED.fullmatch(text)]
-    facts.libraries.update(e.name for e in candidates if e.is_missing and e.name.isidentifier())
-    named = [each for each in candidates if not each.is_missing] + [module] * (own and in_registry)
-    for each in named or (module.modules.loaded if in_registry else ()):
-        follow_module_name(facts, module, each.import_name)
-        facts.link(Kind.NAME, each, ())
 
 
 def _content(module: Module) -> str:
@@ -245,7 +147,7 @@ def _declares_pipeline(module: Module, name: str) -> bool:
 
 
 def _is_housekeeping(module: Module, name: str) -> bool:
-    if name in ("__doc__", "__file__", "__annotations__", "__warningregistry__"):
+    if name in _HOUSEKEEPING:
         return True
     return module.is_notebook and bool(
         re.fullmatch(r"_+|_i+|_i?\d+|_[iod]h|In|Out|exit|quit|open|get_ipython|__\w+__", name)

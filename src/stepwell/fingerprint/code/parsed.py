@@ -11,13 +11,14 @@ from collections.abc import Iterator
 from functools import cached_property
 from types import CodeType
 
-from stepwell.fingerprint.code.bytecode import bytecode_digest, nested_code
+from stepwell.fingerprint.code.bytecode import bytecode_digest
 from stepwell.fingerprint.code.syntax import (
     Definition,
     Function,
     Normaliser,
     imports_of,
 )
+from stepwell.fingerprint.values.functions import nested_code
 
 
 class ParsedSource:

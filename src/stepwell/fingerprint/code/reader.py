@@ -9,6 +9,7 @@ from msgspec import Struct
 
 from stepwell.fingerprint.code import functions, live, names, toplevel, unloaded
 from stepwell.fingerprint.code.facts import Facts, Kind, Link, digest_of
+from stepwell.fingerprint.code.imports import follow_module_name
 from stepwell.fingerprint.code.kinds import path_like
 from stepwell.fingerprint.code.modules import Module, Modules
 from stepwell.fingerprint.code.outside import ImportReads, Outside
@@ -18,7 +19,7 @@ from stepwell.model.reads import ABSENT, Uncheckable
 
 _MOST_MENTIONS = 1000
 # What these lead to ran at import time, and doesn't run in the task.
-_SET_UP = (Kind.EFFECTS, Kind.HISTORY)
+_SET_UP = (Kind.EFFECTS, Kind.DRAWS, Kind.HISTORY)
 
 _Reader = Callable[[Facts, Module, Any], None]
 _READERS: dict[Kind, _Reader] = {
@@ -33,6 +34,8 @@ _READERS: dict[Kind, _Reader] = {
     Kind.HISTORY: toplevel.read_history,
     Kind.ANNOTATIONS: live.read_annotations,
     Kind.SUBCLASSES: live.read_subclasses,
+    Kind.ORDER: names.read_order,
+    Kind.DRAWS: toplevel.read_draws,
     Kind.SEARCH: names.read_search,
 }
 _READERS_OF_UNLOADED: dict[Kind, _Reader] = {
@@ -114,7 +117,7 @@ class CodeReader:
         if name == script.name and script.is_project:
             return script
         module = self._modules.named(name)
-        names.follow_module_name(facts, module, name)
+        follow_module_name(facts, module, name)
         if module.is_missing:
             facts.parts.append((f"code:{name}", ABSENT))
         return module
@@ -132,15 +135,16 @@ class CodeReader:
         visits = [_Visit(start, None, None)]
         seen: set[Hashable] = set()
         wanted: set[Kind] = set()
-        waiting: list[tuple[Link, Link | None]] = []
+        waiting: dict[Kind, list[tuple[Link, Link | None]]] = defaultdict(list)
         for facts, _, cause in visits:
             wanted |= facts.wants
-            waiting += [(link, cause) for link in facts.latent]
+            for link in facts.latent:
+                waiting[link.kind].append((link, cause))
             links = facts.links if cause else facts.links + facts.step_links
             ready = [(link, cause) for link in links]
             if wanted:
-                ready += [each for each in waiting if each[0].kind in wanted]
-                waiting = [each for each in waiting if each[0].kind not in wanted]
+                for kind in [kind for kind in waiting if kind in wanted]:
+                    ready += waiting.pop(kind)
             for link, reason in ready:
                 reason = reason or (link if link.kind in _SET_UP else None)
                 if (key := (link.key, reason and reason.key)) not in seen:

@@ -25,6 +25,7 @@ _CHANGING_VERB = re.compile(
     r"|rand|sample|shuffle|choice|normal$|standard_|gauss|uniform|integers|permut"
 )
 _KEEPS_ARGUMENTS = re.compile(r"add|append|extend|insert|update|print|debug|info|warning|makedirs")
+_APPLIES_FUNCTION = ("map", "starmap", "apply")
 _CHANGED_KEYWORDS = ("generator", "out", "random_state", "rng", "seed")
 _COMPOUND = (ast.If, ast.While, ast.For, ast.AsyncFor, ast.With, ast.AsyncWith, ast.Match)
 
@@ -100,11 +101,13 @@ class Statement:
 
     @cached_property
     def calls(self) -> list[ast.expr]:
-        """Calls, and decorators, which are called too."""
+        """Calls, and what is called too: decorators, and functions that are mapped."""
         calls: list[ast.expr] = []
         for node in self.running:
             if isinstance(node, ast.Call):
                 calls.append(node)
+                if getattr(node.func, "id", getattr(node.func, "attr", "")) in _APPLIES_FUNCTION:
+                    calls += [e for e in node.args[:1] if isinstance(e, ast.Name | ast.Attribute)]
             elif isinstance(node, Definition):
                 calls += [e for e in self.reader.decorators(node) if not isinstance(e, ast.Call)]
         return calls
@@ -157,7 +160,8 @@ class Statement:
     def _is_for_effect(self, call: ast.expr) -> bool:
         """Whether a call changes its receiver or arguments, by its name or its unused result."""
         unused = isinstance(self.node, ast.Expr) or call in getattr(self.node, "decorator_list", ())
-        return unused or any(map(_CHANGING_VERB.match, spine(call)[-1:]))
+        in_place = any(each.arg == "inplace" for each in getattr(call, "keywords", ()))
+        return unused or in_place or any(map(_CHANGING_VERB.match, spine(call)[-1:]))
 
     @property
     def functions(self) -> list[tuple[str, ast.FunctionDef | ast.AsyncFunctionDef]]:
@@ -187,6 +191,14 @@ class Statement:
             plain = all(isinstance(each, ast.Name) for each in self.node.targets)
             return self.node.value if plain else None
         return self.node.value if isinstance(self.node, ast.AnnAssign) else None
+
+    @property
+    def looped(self) -> list[ast.expr]:
+        """The items, if this is the variable of a loop over a tuple or a list that is spelt out."""
+        match self.guards:
+            case [*_, ("header", [ast.Name() as target, ast.Tuple(items) | ast.List(items)])]:
+                return items if target is self.node else []
+        return []
 
     def runs_line(self, line: int) -> bool:
         nodes = [self.node, *(node for _, nodes in self.guards for node in nodes)]

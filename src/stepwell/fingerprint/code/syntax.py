@@ -82,7 +82,8 @@ class Normaliser:
     def _children(self, node: ast.AST, bodies: bool) -> list[object]:
         if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef):
             decorators = self.decorators(node)
-            typed = bool(decorators)  # only a decorator can act on annotations
+            # A decorator may act on annotations, and so may the function around this one.
+            typed = bodies or bool(decorators)
             signature = [_parameters(node.args, typed), node.returns if typed else None]
             return [node.name, decorators, signature, node.body if bodies else None]
         if isinstance(node, ast.Call) and self.declares_step(node):
@@ -161,4 +162,6 @@ def _note(node: ast.AST, found: References) -> None:
     elif isinstance(node, ast.AugAssign) and isinstance(node.target, ast.Name):
         found.globals.append((node.target.id,))
     elif isinstance(node, ast.ClassDef):
-        found.imports += [pair for each in node.body for pair in imports_of(each)]
+        imports = [pair for each in node.body for pair in imports_of(each)]
+        found.imports += imports
+        found.globals += [(name,) for name, _ in imports]  # they become attributes, used anywhere

@@ -1,20 +1,21 @@
 """Nodes that count the top-level statements of loaded modules, where live objects don't tell."""
 
 import ast
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 
 from stepwell.fingerprint.code.bytecode import Chain, References, bytecode_digest
 from stepwell.fingerprint.code.callees import Scope
-from stepwell.fingerprint.code.effects import Effect, library_effects, seeds_generator
-from stepwell.fingerprint.code.facts import Facts, Kind, digest_of
+from stepwell.fingerprint.code.effects import Effect, LibraryEffects, seeds_generator
+from stepwell.fingerprint.code.facts import Facts, Kind, Link, digest_of
 from stepwell.fingerprint.code.functions import link_written_functions
+from stepwell.fingerprint.code.history import binders_of, history_of
+from stepwell.fingerprint.code.imports import note_library
 from stepwell.fingerprint.code.loaded import executed_code
 from stepwell.fingerprint.code.modules import Module
-from stepwell.fingerprint.code.names import count_arguments, follow, note_library
+from stepwell.fingerprint.code.names import count_arguments, follow
 from stepwell.fingerprint.code.probe import shared_generators
 from stepwell.fingerprint.code.sources import imported_code
 from stepwell.fingerprint.code.statements import Statement
-from stepwell.fingerprint.code.syntax import Definition
 from stepwell.model.reads import Uncheckable
 
 TOP_LEVEL = "<module>"
@@ -23,20 +24,28 @@ TOP_LEVEL = "<module>"
 def read_effects(facts: Facts, module: Module, function: str) -> None:
     """What importing a module, or calling its function, does to libraries: options, patches."""
     part = module.part("code", function or TOP_LEVEL)
-    if effects := library_effects(Scope(module), function):
-        facts.parts.append((part, digest_of([each.statement.digest for each in effects])))
-        for effect in effects:
-            _count_effect(facts, part, effect)
-        facts.uncheckable = {each for each in facts.uncheckable if each.kind != "connection"}
+    finder = LibraryEffects()
+    if effects := finder.of_module(Scope(module), function):
+        _count_effects(facts, part, effects)
         if seeds_generator(effects):
             facts.watched.append(shared_generators)
+            facts.wants.add(Kind.DRAWS)
+    if finder.saw_draws:
+        facts.latent.append(Link(Kind.DRAWS, module))
     if not function and (outdated := _outdated_code(module)):
         facts.parts.append((part, outdated))
 
 
+def read_draws(facts: Facts, module: Module, _: object) -> None:
+    """Once any module has seeded a shared generator, each draw from it shows in the steps."""
+    effects = LibraryEffects(seeded=True).of_module(Scope(module))
+    _count_effects(facts, module.part("code", TOP_LEVEL), effects)
+
+
 def read_binding(facts: Facts, module: Module, name: str) -> None:
     """The statements that applied a library's wrapper, whose options can't be read from it."""
-    for statement in _binders(module, name):
+    later = [e for e in module.block.statements if any(chain[0] == name for chain in e.stores)]
+    for statement in [*binders_of(module, name), *later]:
         kind = "code" if hasattr(statement.node, "decorator_list") else "global"
         _count(facts, module.part(kind, name), module, name, statement)
 
@@ -44,7 +53,7 @@ def read_binding(facts: Facts, module: Module, name: str) -> None:
 def read_history(facts: Facts, module: Module, name: str) -> None:
     """All that went into a value which can't be digested: statements, their code, their reads."""
     part = module.part("global", name)
-    history = list(_history(module, name))
+    history = list(history_of(module, name))
     if not history:
         facts.uncheckable.add(Uncheckable("value", f"{module.name}.{name}"))
     facts.parts.append((part, digest_of([each.digest for _, each in history if not each.imports])))
@@ -73,6 +82,13 @@ def follow_statement(
     follow(facts, scope.module, found)
 
 
+def _count_effects(facts: Facts, part: str, effects: list[Effect]) -> None:
+    facts.parts.append((part, digest_of([each.statement.digest for each in effects])))
+    for effect in effects:
+        _count_effect(facts, part, effect)
+    facts.uncheckable = {each for each in facts.uncheckable if each.kind != "connection"}
+
+
 def _count_effect(facts: Facts, part: str, effect: Effect) -> None:
     scope, statement, listed = effect
     follow_statement(facts, scope, statement, listed)
@@ -86,6 +102,7 @@ def _count_effect(facts: Facts, part: str, effect: Effect) -> None:
         facts.sources.append((part, ast.unparse(statement.node) + "\n"))
     if isinstance(statement.node, ast.FunctionDef | ast.ClassDef) and scope.parent is None:
         facts.link(Kind.NAME, scope.module, (statement.node.name,))
+        link_written_functions(facts, scope.module, statement)  # a decorator may have hidden them
 
 
 def _count(facts: Facts, part: str, module: Module, name: str, statement: Statement) -> None:
@@ -108,38 +125,6 @@ def _follow_earlier_values(facts: Facts, module: Module, name: str) -> None:
     binders = [each for each in module.block.binders(name) if not each.imports]
     if len(binders) > 1 and module.namespace is not None:
         facts.link(Kind.BINDING, module, name)
-
-
-def _binders(module: Module, name: str) -> list[Statement]:
-    binders = module.block.binders(name) or module.block.binders("*")
-    return binders[-1:] if module.is_notebook else binders
-
-
-def _history(module: Module, name: str) -> Iterator[tuple[Module, Statement]]:
-    """Statements of any module that bind the name, touch it, or call functions that use it."""
-    everywhere = dict.fromkeys([module, *module.modules.loaded])
-    words = _users(everywhere, name)
-    binders = _binders(module, name)
-    for home in everywhere:
-        statements = home.block.statements
-        if home is module and binders:
-            statements = statements[statements.index(binders[0]) :]
-        for statement in statements:
-            if statement in binders or statement.touched & words:
-                yield home, statement
-
-
-def _users(modules: Collection[Module], name: str) -> set[str]:
-    """The name, and the names of functions and classes that use it, directly or not."""
-    words = [name]
-    for word in words:
-        for module in modules:
-            if module.source and word.isascii() and word not in module.source.text:
-                continue
-            for each in module.block.statements:
-                if isinstance(each.node, Definition) and not each.declares and word in each.words:
-                    words += each.bound.difference(words)
-    return set(words)
 
 
 def _outdated_code(module: Module) -> str:

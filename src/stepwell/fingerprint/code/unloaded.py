@@ -9,9 +9,10 @@ from stepwell.fingerprint.code.callees import Scope
 from stepwell.fingerprint.code.describe import Describer
 from stepwell.fingerprint.code.facts import Facts, Kind, Link, digest_of
 from stepwell.fingerprint.code.functions import link_written_functions
+from stepwell.fingerprint.code.imports import follow_import
 from stepwell.fingerprint.code.modules import Module
 from stepwell.fingerprint.code.mutations import Mutations
-from stepwell.fingerprint.code.names import changes_import_path, follow_import, follow_text
+from stepwell.fingerprint.code.reflection import changes_import_path, follow_text
 from stepwell.fingerprint.code.statements import Statement
 from stepwell.fingerprint.code.syntax import NOT_LITERAL, Definition, literal, spine
 from stepwell.fingerprint.code.toplevel import TOP_LEVEL, follow_statement
@@ -91,6 +92,7 @@ def _count(
         facts.unwatchable |= _holds_state(statement)
         if isinstance(node, ast.ClassDef) and module.source:
             facts.sources.append((part, module.source.excerpt(node)))
+            facts.latent.append(Link(Kind.ORDER, module, node))
             facts.docstrings.append((part, ast.get_docstring(node, clean=False) or ""))
             for field in (each for each in node.body if isinstance(each, ast.AnnAssign)):
                 follow_text(facts, module, ast.unparse(field.annotation))

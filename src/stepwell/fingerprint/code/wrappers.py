@@ -2,26 +2,21 @@
 
 import gc
 from collections.abc import Callable, Mapping
-from contextlib import suppress
+from functools import WRAPPER_ASSIGNMENTS, partial
 from types import FunctionType
 from typing import Any
 
 from stepwell.fingerprint.code.kinds import class_name
+from stepwell.fingerprint.values.functions import cells_of
 
 # What `functools.wraps` copies from the wrapped function.
-COPIED = ("__module__", "__name__", "__qualname__", "__doc__", "__annotations__", "__type_params__")
-
-
-def cells_of(function: FunctionType) -> dict[str, Any]:
-    cells = {}
-    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
-        with suppress(ValueError):  # not assigned yet
-            cells[name] = cell.cell_contents
-    return cells
+COPIED = frozenset(WRAPPER_ASSIGNMENTS)
 
 
 def wrapper_settings(wrapper: Any) -> object:
     """What can safely be read from a library's wrapper. Its statement has to tell the rest."""
+    if isinstance(wrapper, partial):
+        return wrapper.func, wrapper.args, wrapper.keywords
     if not isinstance(wrapper, FunctionType):
         return None
     attributes = vars(wrapper)
@@ -44,7 +39,8 @@ def _lru_cache(wrapper: Any) -> object:
             links = bounded and type(each) is dict and _holds_links(each)
             if not links and not isinstance(each, type):
                 entries.append(each)
-    return wrapper.__wrapped__, wrapper.cache_parameters(), entries
+    attributes = {name: item for name, item in vars(wrapper).items() if name not in COPIED}
+    return attributes | {"cache_parameters": wrapper.cache_parameters()}, entries
 
 
 def _holds_links(table: dict[object, object]) -> bool:
@@ -61,6 +57,7 @@ ESSENCES: dict[str, Callable[[Any], object]] = {
     "dataclasses.Field": _slots,
     "dataclasses._DataclassParams": _slots,
     "typing.ForwardRef": lambda reference: reference.__forward_arg__,
+    "annotationlib.ForwardRef": lambda reference: reference.__forward_arg__,
     "typing.NewType": lambda alias: (alias.__name__, alias.__supertype__),
     "typing.TypeAliasType": lambda alias: (alias.__name__, alias.__value__),
     "typing.TypeVar": lambda each: (each.__name__, each.__bound__, each.__constraints__),

@@ -22,6 +22,9 @@ def _content(column: Any, survey: Survey) -> Parts:
     if isinstance(kind, pa.BaseExtensionType):
         storage = pa.chunked_array([chunk.storage for chunk in column.chunks], kind.storage_type)
         return _content(storage, survey)
+    if pa.types.is_map(kind):
+        pairs = pa.list_(pa.struct([kind.key_field, kind.item_field]))
+        return _content(pa.chunked_array([e.view(pairs) for e in column.chunks], pairs), survey)
     if pa.types.is_dictionary(kind):
         whole = column.combine_chunks()
         return Parts((split_column(whole.dictionary, survey), split_column(whole.indices, survey)))
@@ -47,7 +50,7 @@ def _present(column: Any, survey: Survey) -> tuple[object, ...]:
 
 
 def _is_list(kind: Any) -> bool:
-    return type(kind) in (pa.ListType, pa.LargeListType, pa.FixedSizeListType)
+    return type(kind).__name__.endswith(("ListType", "ListViewType"))
 
 
 def _is_fixed_width(kind: Any) -> bool:

@@ -1,10 +1,13 @@
 """Classes, functions and modules inside values."""
 
 from collections.abc import Collection, Iterator
-from types import CellType, CodeType, FunctionType, ModuleType
+from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
+from stepwell.fingerprint.values.annotations import ANNOTATION_ENTRIES, annotations_of
+from stepwell.fingerprint.values.functions import cells_of, given_name, nested_code
 from stepwell.fingerprint.values.names import (
+    is_compiled,
     is_importable,
     module_of,
     origin,
@@ -12,7 +15,6 @@ from stepwell.fingerprint.values.names import (
 )
 from stepwell.fingerprint.values.parts import Attributes, Parts, Refusal, Splitter, Survey
 
-_IMMUTABLE_TYPE = 1 << 8  # the flag of classes that are written in C
 # Entries of a class that are caches, positions or addresses, or follow from the other entries.
 _INCIDENTAL = frozenset(
     {
@@ -31,6 +33,7 @@ _INCIDENTAL = frozenset(
         "__static_attributes__",
         "__weakref__",
         "_abc_impl",
+        *ANNOTATION_ENTRIES,
     }
 )
 
@@ -43,9 +46,10 @@ def _name(definition: Any, survey: Survey) -> str:
 
 def _class(value: type, survey: Survey) -> tuple[object, ...]:
     name = _name(value, survey)
-    if is_importable(value) or value.__flags__ & _IMMUTABLE_TYPE:
+    if is_importable(value) or is_compiled(value):
         return "class", name
     body = Attributes(item for item in vars(value).items() if item[0] not in _INCIDENTAL)
+    body["__annotations__"] = Attributes(annotations_of(value))
     return "class", name, type(value), Parts(value.__bases__), Attributes(sorted(body.items()))
 
 
@@ -55,8 +59,7 @@ def _function(value: FunctionType, survey: Survey) -> tuple[object, ...]:
         return "function", name
     code = value.__code__
     names = sorted(set(_names_in(code)))
-    cells = zip(code.co_freevars, value.__closure__ or (), strict=True)
-    captured = {variable: content for variable, cell in cells for content in _content(cell)}
+    captured = cells_of(value)
     home = str(value.__globals__.get("__name__", ""))
     survey.note(home, value)  # `functools.wraps` may have given it another module's name
     if origin(home) == "project":  # a library's globals are covered by its version
@@ -65,6 +68,7 @@ def _function(value: FunctionType, survey: Survey) -> tuple[object, ...]:
     return (
         "function",
         name,
+        given_name(value),
         code,
         value.__defaults__,
         Attributes(value.__kwdefaults__ or {}),
@@ -73,28 +77,14 @@ def _function(value: FunctionType, survey: Survey) -> tuple[object, ...]:
     )
 
 
-def _content(cell: CellType) -> tuple[object, ...]:
-    try:
-        return (cell.cell_contents,)
-    except ValueError:  # the variable hasn't been assigned yet
-        return ()
-
-
-def _nested(code: CodeType) -> Iterator[CodeType]:
-    yield code
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from _nested(constant)
-
-
 def _names_in(code: CodeType) -> Iterator[str]:
-    return (name for inner in _nested(code) for name in inner.co_names)
+    return (name for inner in nested_code(code) for name in inner.co_names)
 
 
 def _globals_in(code: CodeType) -> Iterator[str]:
     import dis
 
-    for inner in _nested(code):
+    for inner in nested_code(code):
         for instruction in dis.get_instructions(inner):
             if instruction.opname in ("LOAD_GLOBAL", "LOAD_NAME"):
                 yield instruction.argval
@@ -145,6 +135,12 @@ def _method(value: Any, survey: Survey) -> tuple[object, ...]:
     return "method", value.__name__, value.__self__
 
 
+def _property(value: property, survey: Survey) -> tuple[object, ...]:
+    extra = Attributes(getattr(value, "__dict__", {}))  # a subclass's
+    extra.pop("__doc__", None)
+    return type(value), value.fget, value.fset, value.fdel, extra
+
+
 SPLITTERS: dict[str, Splitter] = {
     "builtins.type": _class,
     "builtins.function": _function,
@@ -154,7 +150,7 @@ SPLITTERS: dict[str, Splitter] = {
     "builtins.builtin_function_or_method": _method,
     "builtins.staticmethod": lambda value, _: (type(value), value.__func__),
     "builtins.classmethod": lambda value, _: (type(value), value.__func__),
-    "builtins.property": lambda value, _: (type(value), value.fget, value.fset, value.fdel),
+    "builtins.property": _property,
     "typing.TypeVar": lambda value, _: (
         type(value),
         repr(value),

@@ -4,11 +4,8 @@ from collections.abc import Callable, Collection
 
 from msgspec import Struct
 
-from stepwell.fingerprint.values.opaque import is_opaque
 from stepwell.fingerprint.values.parts import Survey
 from stepwell.fingerprint.values.walk import Walk
-
-__all__ = ["ValueDigest", "digest_value", "is_opaque"]
 
 
 class ValueDigest(Struct, frozen=True):
@@ -19,8 +16,6 @@ class ValueDigest(Struct, frozen=True):
     modules: frozenset[str]
     contains_root: bool
     contains_secret: bool
-    # Loggers and locks, which count by kind and name only.
-    opaque: tuple[object, ...]
 
 
 def digest_value(
@@ -45,5 +40,4 @@ def digest_value(
         modules=frozenset(survey.modules),
         contains_root=survey.text.contains_root,
         contains_secret=survey.text.contains_secret,
-        opaque=tuple(survey.opaque.values()),
     )

@@ -47,6 +47,5 @@ def _opaque(value: Any, survey: Survey) -> tuple[object, ...]:
     what = nature(type(value))
     if what not in ("logger", "lock"):
         raise Refusal(f"this {what} is not data")
-    survey.opaque[id(value)] = value
     name = getattr(value, "__dict__", {}).get("name") if what == "logger" else None
     return type(value), portable_name(name) if isinstance(name, str) else None

@@ -13,6 +13,7 @@ _MAIN = ("__main__", "__mp_main__")
 # The modules that compiled extensions name for their plumbing. They exist nowhere on disk.
 _BINDING_RUNTIMES = ("_cython_", "pybind11_builtins", "nanobind")
 _GLOBAL_GENERATORS = (("random", "_inst"), ("numpy.random.mtrand", "_rand"))
+_IMMUTABLE_TYPE = 1 << 8
 _STDLIB = os.path.dirname(os.__file__) + os.sep
 
 
@@ -51,6 +52,11 @@ def is_importable(definition: object) -> bool:
     """Whether a class or function can be found again by its name."""
     qualname = getattr(definition, "__qualname__", None)
     return isinstance(qualname, str) and look_up(module_of(definition), qualname) is definition
+
+
+def is_compiled(kind: type) -> bool:
+    """Whether a class is written in C, so that nothing can be set on it."""
+    return bool(kind.__flags__ & _IMMUTABLE_TYPE)
 
 
 def global_generator(value: object) -> str | None:

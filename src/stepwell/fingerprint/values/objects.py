@@ -49,8 +49,11 @@ def split_object(value: Any, survey: Survey) -> tuple[object, ...]:
         parts.append(tuple(items))
     if pairs is not None:
         parts += "pairs", Parts(part for pair in pairs for part in pair)
-    if not survey.stored and (hidden := _hidden(value, state)):
-        parts.append(hidden)
+    if not survey.stored and _is_project_class(kind):
+        if hidden := _hidden(value, state):
+            parts.append(hidden)
+        if items is None and pairs is None and isinstance(value, dict | list):
+            parts.append(dict.copy(value) if isinstance(value, dict) else list.copy(value))
     return tuple(parts)
 
 
@@ -109,10 +112,8 @@ def _project_slots(kind: type) -> tuple[MemberDescriptorType, ...]:
     )
 
 
-def _hidden(value: object, state: object) -> Attributes | None:
+def _hidden(value: object, state: object) -> Attributes:
     """What a project class keeps from pickle. A step that uses the live object still sees it."""
-    if not _is_project_class(type(value)):
-        return None
     shown = state if isinstance(state, dict) else {}
     return Attributes(
         (name, item)
@@ -154,7 +155,8 @@ def split_generator(value: object, survey: Survey) -> tuple[object, ...]:
 
 
 def _enum(value: Any, survey: Survey) -> tuple[object, ...]:
-    extra = Attributes(item for item in vars(value).items() if not item[0].startswith("_"))
+    # The enum module's own attributes have an underscore at both ends.
+    extra = Attributes(item for item in vars(value).items() if not item[0][0] == item[0][-1] == "_")
     return type(value), value._name_, value._value_, extra
 
 

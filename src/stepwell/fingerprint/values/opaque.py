@@ -37,10 +37,6 @@ _NATURES: dict[str, str | None] = {
 }
 
 
-def is_opaque(value: object) -> bool:
-    return nature(type(value)) is not None
-
-
 @per_class
 def nature(kind: type) -> str | None:
     """What sort of opaque thing a class's instances are, or None if they are data."""

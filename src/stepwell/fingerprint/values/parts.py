@@ -46,7 +46,6 @@ class Survey:
         self.text = Text(root, secrets)
         self.definitions: dict[int, object] = {}
         self.modules: set[str] = set()
-        self.opaque: dict[int, object] = {}
 
     def note(self, module: str, definition: object = None) -> None:
         if module and origin(module) != "python":

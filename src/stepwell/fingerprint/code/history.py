@@ -1,0 +1,62 @@
+"""Finds the top-level statements that went into a value."""
+
+from collections.abc import Collection, Iterator
+
+from stepwell.fingerprint.code.kinds import MISSING, held_objects
+from stepwell.fingerprint.code.modules import Module
+from stepwell.fingerprint.code.statements import Statement
+from stepwell.fingerprint.code.syntax import Definition
+from stepwell.fingerprint.values.opaque import nature
+
+_MOST_HELD = 200
+
+
+def binders_of(module: Module, name: str) -> list[Statement]:
+    binders = module.block.binders(name) or module.block.binders("*")
+    return binders[-1:] if module.is_notebook else binders
+
+
+def history_of(module: Module, name: str) -> Iterator[tuple[Module, Statement]]:
+    """Statements of any module that bind the name, touch it, or call functions that use it."""
+    everywhere = dict.fromkeys([module, *module.modules.loaded])
+    words = _users(everywhere, name)
+    binders = binders_of(module, name)
+    for home in everywhere:
+        statements = home.block.statements
+        if home is module and binders:
+            statements = statements[statements.index(binders[0]) :]
+        for statement in statements:
+            if statement in binders or statement.touched & words:
+                yield home, statement
+
+
+def _users(modules: Collection[Module], name: str) -> set[str]:
+    """The name, other handles on its value, and what uses those, directly or not."""
+    words = [name]
+    for word in words:
+        for module in modules:
+            if module.source and word.isascii() and word not in module.source.text:
+                continue
+            for each in module.block.statements:
+                if isinstance(each.node, Definition) and not each.declares and word in each.words:
+                    words += each.bound.difference(words)
+                else:
+                    words += set(_handles(module, each, word)).difference(words)
+    return set(words)
+
+
+def _handles(module: Module, statement: Statement, name: str) -> Iterator[str]:
+    """The names that a statement binds to what holds the same thing, or a cursor of it."""
+    namespace = module.namespace or {}
+    if statement.imports:
+        yield from (bound for bound, imported in statement.imports if imported.name == name)
+    elif (
+        not isinstance(statement.node, Definition)
+        and statement.bound
+        and any(name in chain for chain in statement.references.globals)
+    ):
+        target = namespace.get(name, MISSING)
+        for bound in statement.bound:
+            held = held_objects(namespace.get(bound), _MOST_HELD)
+            if any(each is target or nature(type(each)) == "connection" for each in held):
+                yield bound
