@@ -32,29 +32,25 @@ def history_of(module: Module, name: str) -> Iterator[tuple[Module, Statement]]:
 
 def _users(modules: Collection[Module], name: str) -> set[str]:
     """The name, other handles on its value, and what uses those, directly or not."""
-    words = [name]
-    for word in words:
+    words, pending = {name}, [name]
+    for word in pending:
         for module in modules:
             if module.source and word.isascii() and word not in module.source.text:
                 continue
-            for each in module.block.statements:
-                if isinstance(each.node, Definition) and not each.declares and word in each.words:
-                    words += each.bound.difference(words)
-                else:
-                    words += set(_handles(module, each, word)).difference(words)
-    return set(words)
+            for statement in module.block.mentioning(word):
+                found = set(_handles(module, statement, word)) - words
+                words |= found
+                pending += found
+    return words
 
 
 def _handles(module: Module, statement: Statement, name: str) -> Iterator[str]:
-    """The names that a statement binds to what holds the same thing, or a cursor of it."""
-    namespace = module.namespace or {}
+    """The names that a statement binds to code that uses a thing, its holder, or its cursor."""
     if statement.imports:
         yield from (bound for bound, imported in statement.imports if imported.name == name)
-    elif (
-        not isinstance(statement.node, Definition)
-        and statement.bound
-        and any(name in chain for chain in statement.references.globals)
-    ):
+    elif isinstance(statement.node, Definition):
+        yield from () if statement.declares else statement.bound
+    elif namespace := module.namespace:
         target = namespace.get(name, MISSING)
         for bound in statement.bound:
             held = held_objects(namespace.get(bound), _MOST_HELD)

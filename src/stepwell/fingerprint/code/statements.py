@@ -168,10 +168,14 @@ class Statement:
         """The functions and methods that it defines, by qualified name."""
         return list(_functions(self.node, ""))
 
-    @cached_property
+    @property
     def words(self) -> set[str]:
         """Every name and attribute in it, the bodies of functions included."""
-        nodes = ast.walk(self.node)
+        if self.imports:
+            return {imported.name for _, imported in self.imports}
+        # The variable of a `with` or a `for` is a statement apart from what it is bound to.
+        header = [node for label, nodes in self.guards if label == "header" for node in nodes]
+        nodes = (node for each in (self.node, *header) for node in ast.walk(each))
         return {getattr(node, "id", "") or getattr(node, "attr", "") for node in nodes} - {""}
 
     @property
@@ -224,6 +228,18 @@ class Block:
 
     def binders(self, name: str) -> list[Statement]:
         return self._binders.get(name, [])
+
+    def mentioning(self, word: str) -> list[Statement]:
+        """The statements that have a name or an attribute anywhere in them."""
+        return self._mentions.get(word, [])
+
+    @cached_property
+    def _mentions(self) -> dict[str, list[Statement]]:
+        found = defaultdict(list)
+        for statement in self.statements:
+            for word in statement.words:
+                found[word].append(statement)
+        return found
 
     def literal(self, name: str) -> object:
         """The value of a name that is bound once, always, to a literal; else NOT_LITERAL."""
