@@ -81,7 +81,7 @@ def supervise(
     with `grace` seconds from SIGTERM to SIGKILL.
     """
     with contextlib.ExitStack() as stack:
-        tracer = None
+        tree = _Tree(grace)
         if _LINUX:
             from stepwell.observe.linux import kernel
 
@@ -89,11 +89,10 @@ def supervise(
         if observer == "kernel":
             from stepwell.observe.linux.tracer import Tracer
 
-            tracer = Tracer(
-                stack.enter_context(contextlib.closing(Journal(str(journal), private=True)))
-            )
+            notes = stack.enter_context(contextlib.closing(Journal(str(journal), private=True)))
+            tree.tracer = Tracer(notes, tree.tick_after)
+            stack.callback(tree.tracer.pairing.part)  # the next task inherits this process's cores
 
-        tree = _Tree(tracer, grace)
         # Until the child has handlers of its own, and the tree a root, signals have to wait.
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, _SIGNALS)
         wanted = dict.fromkeys(_SIGNALS, tree.signalled) | {signal.SIGCHLD: signal.SIG_DFL}
@@ -113,7 +112,7 @@ def supervise(
             signal.pthread_sigmask(signal.SIG_UNBLOCK, _SIGNALS)
             start()
 
-        tree.pid = _fork(child, traced=tracer is not None)
+        tree.pid = _fork(child, traced=tree.tracer is not None)
         try:
             started(tree.pid)
             # This wakes a wait that began just after a signal came, before its handler ran.
@@ -167,10 +166,10 @@ def _fork(start: Callable[[], NoReturn], traced: bool) -> int:
 class _Tree:
     """A task process and everything that it starts."""
 
-    def __init__(self, tracer: "Tracer | None", grace: float | None) -> None:
+    def __init__(self, grace: float | None) -> None:
         self._grace = _GRACE_SECONDS if grace is None else grace
         self.pid = 0
-        self._tracer = tracer
+        self.tracer: Tracer | None = None
         self._sweeping = False
         self._deadline: float | None = None
 
@@ -191,7 +190,7 @@ class _Tree:
 
     def _serve(self, until: int | None) -> int:
         """Answer stops and collect exits, until this process's or the last."""
-        tracer = self._tracer
+        tracer = self.tracer
         while True:
             pid, status = os.waitpid(-1, _WAIT_ALL)
             if tracer and os.WIFSTOPPED(status):
@@ -202,10 +201,20 @@ class _Tree:
             if pid == until:
                 return os.waitstatus_to_exitcode(status)
 
+    def tick_after(self, seconds: float) -> bool:
+        """False while the tree is being ended, as that goes by ticks of its own."""
+        if self._deadline is None:
+            signal.setitimer(signal.ITIMER_REAL, seconds, _TICK_SECONDS)
+        return self._deadline is None
+
     def signalled(self, number: int, _: object) -> None:
+        if self.tracer:
+            self.tracer.pairing.part()
         if number == signal.SIGTERM:
             self._end()
-        elif self._deadline is not None and time.monotonic() > self._deadline:
+        elif self._deadline is None:
+            signal.setitimer(signal.ITIMER_REAL, _IDLE_TICK_SECONDS, _IDLE_TICK_SECONDS)
+        elif time.monotonic() > self._deadline:
             self._send(signal.SIGKILL)  # on each tick, for those that were born meanwhile
             if self._sweeping and time.monotonic() > self._deadline + _PATIENCE_SECONDS:
                 self._sweeping = False

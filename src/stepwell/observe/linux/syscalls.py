@@ -47,6 +47,12 @@ _NUMBERS: dict[str, tuple[int, int | None]] = {
     "pivot_root": (155, 41),
     "setns": (308, 268),
     "open_by_handle_at": (304, 265),
+    "clone": (56, 220),
+    "clone3": (435, 435),
+    "fork": (57, None),
+    "vfork": (58, None),
+    "sched_setaffinity": (203, 122),
+    "sched_getaffinity": (204, 123),
 }
 _MACHINES = {"x86_64": (0, 0xC000003E, 317), "aarch64": (1, 0xC00000B7, 277)}
 

@@ -10,6 +10,7 @@ from stepwell.observe.hooks.journal import MUTE, UNMUTE, Event, Journal, Op
 from stepwell.observe.hooks.paths import FILE, FOLDER, PathEvents, tidy
 from stepwell.observe.hooks.places import is_noise
 from stepwell.observe.linux import kernel, sockets, syscalls
+from stepwell.observe.linux.pairing import REVEALING, Pairing
 from stepwell.observe.linux.programs import SHELLS, Program, name_of
 
 _ENCODING = sys.getfilesystemencoding()
@@ -30,7 +31,8 @@ Arguments = Sequence[int]
 class Tracer:
     """Calls are stopped on entry only. What a call finds is learnt by looking just before it."""
 
-    def __init__(self, journal: Journal) -> None:
+    def __init__(self, journal: Journal, part_after: Callable[[float], bool]) -> None:
+        self.pairing = Pairing(part_after)
         self._journal = journal
         self._paths = PathEvents(journal.add)
         self._memory = kernel.Memory()
@@ -59,6 +61,7 @@ class Tracer:
         kernel.resume(tid, 0 if event else received)
 
     def exited(self, tid: int) -> None:
+        self.pairing.part()
         self._memory.forget(tid)
         self._muted.discard(tid)
         self._programs.pop(tid, None)
@@ -76,6 +79,12 @@ class Tracer:
             self._journal.add(Op.COST, "", _STOPS_PER_REPORT * _SECONDS_PER_STOP)
         arch, number, *arguments = kernel.pending_call(self._tid)
         name = syscalls.NAMES.get(number, "") if arch == syscalls.ARCH else ""
+        if name in REVEALING:
+            self.pairing.part()
+            return
+        if name.startswith("execve"):  # a thread may come out of it with another id
+            self.pairing.part()
+        self.pairing.stopped(self._tid)
         if self._tid in self._muted and name not in ("access", "faccessat", "faccessat2"):
             return
         handler = self._handlers.get(name)
@@ -168,6 +177,8 @@ class Tracer:
         return self._names.get(real, real)
 
     def _open(self, path: str, flags: int) -> None:
+        if path.startswith("/proc/") and path.endswith("/status"):  # it lists a thread's cores
+            self.pairing.part()
         state = self._paths.opened(path, flags)
         if state and state[0] == FOLDER:
             self._names[os.path.realpath(path)] = path
