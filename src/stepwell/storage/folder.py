@@ -13,6 +13,7 @@ from stepwell.model.errors import StorageError
 _FICLONE = 0x40049409
 _NOT_THERE = (FileNotFoundError, NotADirectoryError, IsADirectoryError)
 PARTIAL_SUFFIX = ".partial"
+_SMALL_BYTES = 1 << 16
 
 
 def clone_file(source: str | Path, target: str | Path) -> None:
@@ -53,6 +54,20 @@ def _write(path: str | Path, data: bytes, flag: int = os.O_TRUNC) -> None:
         os.close(descriptor)
 
 
+def _read(path: str, start: int, length: int | None) -> bytes:
+    """Most records are small, and a file object would cost more than reading them does."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        data = os.pread(descriptor, _SMALL_BYTES if length is None else length, start)
+        if len(data) == length or not os.pread(descriptor, 1, start + len(data)):
+            return data
+        with open(descriptor, "rb", closefd=False) as file:
+            file.seek(start)
+            return file.read(length)
+    finally:
+        os.close(descriptor)
+
+
 class FolderVolume:
     def __init__(self, path: Path) -> None:
         self._root = str(path)
@@ -65,10 +80,7 @@ class FolderVolume:
 
     def get(self, key: str, start: int = 0, length: int | None = None) -> bytes | None:
         try:
-            with open(self.url(key), "rb", buffering=0) as file:
-                if start:
-                    file.seek(start)
-                return file.readall() if length is None else file.read(length)
+            return _read(self.url(key), start, length)
         except _NOT_THERE:
             return None
         except OSError as error:
