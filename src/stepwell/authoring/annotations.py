@@ -1,7 +1,6 @@
 """Reading annotations, also those written as text with names that aren't imported."""
 
 import builtins
-import dataclasses
 import inspect
 import typing
 from collections.abc import Callable
@@ -54,7 +53,9 @@ def field_types(annotation: object) -> dict[str, object]:
     """The fields of a named tuple, dataclass or pydantic model."""
     if not isinstance(annotation, type):
         return {}
-    if dataclasses.is_dataclass(annotation):
+    if hasattr(annotation, "__dataclass_fields__"):
+        import dataclasses
+
         return {field.name: field.type for field in dataclasses.fields(annotation)}
     names = getattr(annotation, "_fields", None) or getattr(annotation, "model_fields", ())
     return {name: inspect.get_annotations(annotation).get(name) for name in names}

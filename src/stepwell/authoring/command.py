@@ -11,7 +11,6 @@ from stepwell.authoring.callsite import mistake
 from stepwell.authoring.context import Container, TaskScope, current_task
 from stepwell.authoring.data import Data, Dir
 from stepwell.authoring.step import Step, StepOptions, step
-from stepwell.authoring.template import compile_template
 from stepwell.model.errors import StepwellError
 
 _KILLED = 137
@@ -91,6 +90,8 @@ class Command:
     """The function of a shell step."""
 
     def __init__(self, template: str, name: str) -> None:
+        from stepwell.authoring.template import compile_template
+
         self.template = template
         self.script = compile_template(template)
         self.__name__ = name

@@ -4,7 +4,6 @@ import os
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property
-from numbers import Integral, Real
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -238,6 +237,8 @@ def _plain(name: str, value: Any) -> bool | float | str:
         value = value.item()
     if isinstance(value, bool | str):
         return value
+    from numbers import Integral, Real
+
     if isinstance(value, Integral):
         return int(value)
     if isinstance(value, Real) or (hasattr(value, "__float__") and not hasattr(value, "shape")):
