@@ -3,7 +3,6 @@
 from collections.abc import Collection, Mapping
 
 from stepwell.authoring.command import Command
-from stepwell.authoring.template import Script
 
 
 class ForeignCommand(Command):
@@ -24,6 +23,8 @@ class ForeignCommand(Command):
     def __init__(
         self, name: str, description: str, variables: Mapping[str, str], inherited: Collection[str]
     ) -> None:
+        from stepwell.authoring.template import Script
+
         self.__name__ = name
         self.template = description
         self.script = Script(description, (), tuple(sorted(inherited)))

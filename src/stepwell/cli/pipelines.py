@@ -14,7 +14,6 @@ from stepwell.cli.launching import (
 from stepwell.cli.output import error_json, say, say_json, say_table
 from stepwell.display import text
 from stepwell.display.choose import choose_progress
-from stepwell.display.diagrams import placed
 from stepwell.model.errors import StepwellError
 from stepwell.model.names import count_of
 from stepwell.reuse.wording import reason_json
@@ -80,6 +79,7 @@ def plan(as_json: bool, **options: Any) -> None:
     Example:
       stepwell plan pipeline.py -p alpha=0.1
     """
+    from stepwell.display.diagrams import placed
     from stepwell.engine import planning
 
     with traced_from(options) as traced:

@@ -6,7 +6,6 @@ from pathlib import Path
 
 from stepwell.authoring.definitions import defined
 
-_LIBRARY_FOLDERS = ("/site-packages/", "/dist-packages/")
 _OWN_FOLDER = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
 
 
@@ -48,7 +47,8 @@ class Project:
     def _decide(self, path: str) -> bool:
         if path.startswith("<"):
             return not path.startswith(("<frozen ", "<built-in"))
-        path = os.path.abspath(path) + "/"
+        is_normal = path.startswith("/") and "/." not in path and "//" not in path
+        path = (path if is_normal else os.path.abspath(path)) + "/"
         if path.startswith(self._linked):
             return True
         return not (path.startswith(self._foreign) or _in_library_folder(path))
@@ -72,7 +72,7 @@ def _prefixes(paths: list[str]) -> tuple[str, ...]:
 
 
 def _in_library_folder(path: str) -> bool:
-    return any(folder in path + "/" for folder in _LIBRARY_FOLDERS)
+    return "/site-packages/" in f"{path}/" or "/dist-packages/" in f"{path}/"
 
 
 def _entries(folder: str) -> list[os.DirEntry[str]]:

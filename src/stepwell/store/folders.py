@@ -18,7 +18,7 @@ LOG = "log.txt"
 DESCRIPTION = "step.json"
 LIVE_METRICS = "metrics-so-far.jsonl"  # only while the step runs
 _UPLOAD_SECONDS = 2
-_NOT_IN_KEYS = re.compile(r"[\0-\x1f\x7f\udc80-\udcff]")
+_NOT_IN_KEYS = r"[\0-\x1f\x7f\udc80-\udcff]"  # slow to compile, and most runs don't need it
 
 
 def item_folder(folder: str, index: int) -> str:
@@ -31,12 +31,13 @@ def place_of(path: str) -> str:
     It can't replace one of ours, and what no key may hold is written as in a URL.
     """
     taken = path.partition("/")[0].casefold().lstrip("_") in (LOG, DESCRIPTION, LIVE_METRICS)
-    return _NOT_IN_KEYS.sub(lambda c: f"%{os.fsencode(c[0])[0]:02X}", f"_{path}" if taken else path)
+    path = f"_{path}" if taken else path
+    return re.sub(_NOT_IN_KEYS, lambda c: f"%{os.fsencode(c[0])[0]:02X}", path)
 
 
 def is_inside(volume: Volume, key: str) -> bool:
     """False if the key leaves the store, by its spelling or through a link."""
-    if _NOT_IN_KEYS.search(key) or {"", ".", ".."} & set(key.split("/")):
+    if re.search(_NOT_IN_KEYS, key) or {"", ".", ".."} & set(key.split("/")):
         return False
     root, path = volume.local_path(""), volume.local_path(key)
     if root is None or path is None:

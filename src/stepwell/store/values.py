@@ -11,7 +11,6 @@ from stepwell.model import serial
 from stepwell.model.names import folder_name
 from stepwell.model.values import DICT, DIR, FILE, HELD, JSON, LIST, MANIFEST, TUPLE, Value
 from stepwell.store import trees
-from stepwell.store.encoding import codecs
 from stepwell.store.encoding.packing import INLINE_BYTES, unpack
 from stepwell.store.objects import Objects
 
@@ -43,6 +42,8 @@ def as_files(value: Value, stem: str = "value") -> Iterator[tuple[str, Value]]:
         for name, part in zip(names, value.parts, strict=True):
             yield from as_files(part, f"{stem}/{folder_name(name)}")
     elif value.codec != HELD:
+        from stepwell.store.encoding import codecs
+
         yield stem + (".json" if value.codec == JSON else codecs.extension(value.codec)), value
 
 

@@ -7,7 +7,9 @@ from stepwell.authoring.callsite import is_ours
 from stepwell.model.durations import format_seconds
 from stepwell.model.errors import DamagedError, StepwellError, StorageError
 from stepwell.model.records import Failure
+from stepwell.model.secrecy import redact, secret_values
 
+_LOG_TAIL_LINES = 15
 _MEMORY_HINT = "Give it more memory, work on less at once, or run fewer steps together with -j."
 
 
@@ -20,6 +22,19 @@ def users_traceback(error: BaseException) -> str:
         each.stack[:] = [frame for frame in each.stack if not is_ours(frame.filename)]
         pending += filter(None, [each.__cause__, each.__context__, *(each.exceptions or ())])
     return "".join(top.format())
+
+
+def fit_to_store(failure: Failure, log: bytes) -> Failure:
+    """Without secrets, and where there is no traceback, with the end of the log in its place."""
+    secrets = secret_values()
+    tail = b"\n".join(log[-20_000:].splitlines()[-_LOG_TAIL_LINES:]).decode(errors="replace")
+    return Failure(
+        failure.kind,
+        redact(failure.message, secrets),
+        redact(failure.traceback, secrets),
+        failure.hint,
+        "" if failure.traceback else redact(failure.log_tail or tail, secrets),
+    )
 
 
 def from_error(error: BaseException) -> Failure:

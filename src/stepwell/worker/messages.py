@@ -20,7 +20,7 @@ SPEC_FILE = "batch"
 JOURNAL_FILE = "reads"
 NOTES_FILE = "notes"
 _LENGTH_BYTES = 8
-BRIEF_SECONDS = 0.05
+_BRIEF_SECONDS = 0.05
 
 
 class Setting(Struct):
@@ -93,7 +93,7 @@ class TaskReport(Struct):
     def was_brief(self) -> bool:
         """And read nothing undeclared, so that a process of its own was mostly overhead."""
         shareable = self.observation is not None and self.observation.shareable
-        return shareable and self.graph is None and self.seconds < BRIEF_SECONDS
+        return shareable and self.graph is None and self.seconds < _BRIEF_SECONDS
 
 
 class Started(Struct):

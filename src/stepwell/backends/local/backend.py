@@ -63,8 +63,11 @@ class _Keeper:
 class LocalBackend:
     """Make it before the driver starts any thread or client, as it forks."""
 
-    def __init__(self, program: Program, grace: float | None = None) -> None:
+    def __init__(
+        self, program: Program, grace: float | None = None, *, interactive: bool = False
+    ) -> None:
         """`grace` is the time from SIGTERM to SIGKILL, if not the usual."""
+        self.is_interactive = interactive  # a task may take the terminal for a debugger
         self._grace = grace
         generators = Generators()
         self._channel, theirs = socket.socketpair()

@@ -7,6 +7,7 @@ from functools import partial
 from queue import Empty, SimpleQueue
 from typing import Any
 
+from stepwell.backends.local.backend import LocalBackend
 from stepwell.display.progress import Progress
 from stepwell.engine.driving import news as n
 from stepwell.engine.driving.batches import Batches
@@ -22,8 +23,6 @@ from stepwell.scheduler import messages as m
 from stepwell.scheduler.capacity import Capacity, Demand
 from stepwell.scheduler.scheduler import Scheduler
 from stepwell.store.journals import Journal
-from stepwell.worker.hosting.host import Services
-from stepwell.worker.hosting.lines import Starter
 
 _IDLE_SECONDS = 0.5
 _MOST_MENDINGS = 3
@@ -35,8 +34,7 @@ class Driver:
         session: Session,
         journal: Journal,
         progress: Progress,
-        services: Services,
-        start: Starter,
+        backend: LocalBackend,
         capacity: Capacity,
     ) -> None:
         self._session = session
@@ -48,7 +46,7 @@ class Driver:
         self._mendings = 0
         self._news: SimpleQueue[n.News | m.Cancel] = SimpleQueue()
         self._commands: deque[m.Command] = deque()
-        self._batches = Batches(session, services, start, self._news.put)
+        self._batches = Batches(session, backend, self._news.put)
         self._interrupts = Interrupts(lambda: self._news.put(m.Cancel()))
         journal.on_cancel = lambda: self._news.put(m.Cancel())
         self._ledgers: dict[str, Ledger] = {}

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 from stepwell.engine.driving.descriptions import describe_item, describe_step
 from stepwell.engine.session.outcomes import Outcomes
@@ -11,11 +12,14 @@ from stepwell.model.graph import Node
 from stepwell.model.records import FailedItem, Failure, Reason, Result, StepRecord, StepStatus
 from stepwell.reuse.tasks import Task
 from stepwell.store.folders import LOG
-from stepwell.worker.hosting.filing import Filed, fit_to_store
-from stepwell.worker.messages import BRIEF_SECONDS
+from stepwell.worker.failures import fit_to_store
+
+if TYPE_CHECKING:
+    from stepwell.worker.hosting.filing import Filed
 
 _MOST_FAILED_ITEMS = 100
 _MOST_NOTES = 5
+_SLIGHT_SECONDS = 0.05
 _EARLIER_LOG = "log-before-resume.txt"
 # A task, its result if it has one, its log, and its status.
 Item = tuple[Task, Result | None, bytes, str]
@@ -83,7 +87,7 @@ class Ledger:
             items.append((task, result, log, "reused"))
         self._write_items(items)
 
-    def add_filed(self, filed: Sequence[Filed], attempts: dict[int, int]) -> None:
+    def add_filed(self, filed: Sequence["Filed"], attempts: dict[int, int]) -> None:
         assert self._outcomes
         for each in filed:
             if each.reasons is not None:
@@ -157,7 +161,7 @@ class Ledger:
     def is_slight(self) -> bool:
         """Whether it ran in a moment, and left no file that another step could look for."""
         record = self.record
-        is_brief = record.status == "ran" and record.task_seconds < BRIEF_SECONDS
+        is_brief = record.status == "ran" and record.seconds < _SLIGHT_SECONDS
         return is_brief and self.node.kind == "step" and not record.files
 
     def write_folder(self) -> None:

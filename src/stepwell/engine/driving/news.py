@@ -1,13 +1,16 @@
 """What the threads that follow batches tell the driver."""
 
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 from msgspec import Struct
 
 from stepwell.model.records import Failure
 from stepwell.reuse.tasks import Task
 from stepwell.scheduler.messages import BatchEnded, BatchStarted, Submit
-from stepwell.worker.hosting.filing import Filed
+
+if TYPE_CHECKING:
+    from stepwell.worker.hosting.filing import Filed
 
 
 class Printed(Struct, frozen=True):
@@ -21,7 +24,7 @@ class Debugging(Struct, frozen=True):
 
 class TasksFiled(Struct, frozen=True):
     submit: Submit
-    filed: Sequence[Filed]
+    filed: Sequence["Filed"]
     inherited: bool = False  # their job was started by an earlier driver
 
 

@@ -22,10 +22,6 @@ from stepwell.scheduler.capacity import Capacity
 from stepwell.storage.transfers import report_transfers
 from stepwell.store.liveness import this_driver
 from stepwell.store.store import Store
-from stepwell.worker.hosting.filing import Filer
-from stepwell.worker.hosting.host import Services
-from stepwell.worker.hosting.lines import Starter
-from stepwell.worker.hosting.specs import SpecWriter
 
 S = TypeVar("S", bound=Session)
 
@@ -38,28 +34,20 @@ def prepared(
     *,
     interactive: bool,
     grace: float | None = None,
-) -> Iterator[tuple[S, Services, Starter]]:
+) -> Iterator[tuple[S, LocalBackend]]:
     """All that a driver needs but its journal. The fork comes before the store's threads."""
     settings = traced.settings
+    backend = LocalBackend(traced.program, grace, interactive=interactive)
     with ExitStack() as stack:
-        backend = stack.enter_context(closing(LocalBackend(traced.program, grace)))
+        stack.callback(backend.close)
         store = stack.enter_context(closing(Store(settings.store, settings.root, create=True)))
         if store.is_new or traced.request.no_cache:
             backend.warm_up()
         session = new_session(traced, store, progress.warn)
         stack.callback(session.resolver.packer.close)
-        kit = session.kit
-        specs = SpecWriter(
-            store,
-            traced.program,
-            kit.book,
-            observe=settings.observe,
-            forks=backend.forks,
-            interactive=interactive,
-        )
         report_transfers(progress.transfer)
         stack.callback(report_transfers, None)
-        yield session, Services(specs, Filer(store, kit.present, kit.keys)), backend.start
+        yield session, backend
 
 
 def run_traced(traced: Traced, progress: Progress) -> Run:
@@ -68,11 +56,11 @@ def run_traced(traced: Traced, progress: Progress) -> Run:
     capacity = Capacity(slots, cores, machine.usable_memory(), machine.usable_gpus())
     with ExitStack() as stack:
         preparing = prepared(traced, progress, Session, interactive=slots == 1)
-        session, services, start = stack.enter_context(preparing)
+        session, backend = stack.enter_context(preparing)
         store, record = session.store, new_record(session)
         journal = store.journals.begin(record)
         progress = stack.enter_context(mirrored(settings, store, record, progress))
-        driver = Driver(session, journal, progress, services, start, capacity)
+        driver = Driver(session, journal, progress, backend, capacity)
         with progress.showing(record), closing(journal):
             _drive(driver, session, record)
         for warning in shared_file_warnings(session.outcomes, session.wiring, session.root):

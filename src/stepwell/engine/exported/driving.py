@@ -4,6 +4,7 @@ import math
 from typing import TypeVar
 
 from stepwell.backends.local import machine
+from stepwell.backends.local.backend import LocalBackend
 from stepwell.display.progress import Progress
 from stepwell.engine.driving.driver import Driver
 from stepwell.engine.driving.interrupts import Interrupts
@@ -18,8 +19,6 @@ from stepwell.model.errors import DamagedError, StepwellError, StorageError
 from stepwell.model.records import Failure, FailureKind, StepStatus
 from stepwell.scheduler.capacity import Capacity
 from stepwell.store.platform_runs import TaskJournal
-from stepwell.worker.hosting.host import Services
-from stepwell.worker.hosting.lines import Starter
 
 D = TypeVar("D", bound=Driver)
 
@@ -30,11 +29,10 @@ class PartRunner:
         session: TaskSession,
         journal: TaskJournal,
         progress: Progress,
-        services: Services,
-        start: Starter,
+        backend: LocalBackend,
     ) -> None:
         self._session, self._journal, self._progress = session, journal, progress
-        self._services, self._start = services, start
+        self._backend = backend
         self._node = session.part.node
         self.books = Bookkeeper(session, journal)
         self._exchange = self.books.exchange
@@ -118,9 +116,7 @@ class PartRunner:
         slots = 1 if order.resources or order.role == "batch" else cores
         cores = max(cores, math.ceil(order.resources.get("cpus", 0)))
         capacity = Capacity(slots, cores, gpus=machine.usable_gpus())
-        return kind(
-            self._session, self._journal, self._progress, self._services, self._start, capacity
-        )
+        return kind(self._session, self._journal, self._progress, self._backend, capacity)
 
     def _run_whole(self) -> StepStatus:
         driver = self._driver(Driver)

@@ -29,7 +29,7 @@ from stepwell.model.errors import StepwellError, StorageError, UsageError
 from stepwell.model.records import Failure
 from stepwell.store.store import Store
 from stepwell.store.trees import digest_of
-from stepwell.worker.hosting.filing import fit_to_store
+from stepwell.worker.failures import fit_to_store
 
 _EXITS = {"failed": 1, "blocked": 1, "cancelled": 130}
 
@@ -96,14 +96,14 @@ def _identity(order: Order, given: Given, store: Store) -> str:
 def _take_part(order: Order, given: Given, traced: Traced) -> int:
     progress, new_session = Progress(), partial(TaskSession, order, given.run)
     with prepared(traced, progress, new_session, interactive=False, grace=order.grace) as made:
-        session, services, start = made
+        session, backend = made
         record = new_record(session)
         record.platform, record.export = order.platform, _identity(order, given, session.store)
         waiting = [Ledger(session, node).refresh() for node in traced.graph.nodes if node.is_step]
         journal = session.store.journals.join(record, waiting, _task_name(order, given))
         run = journal.run
         with closing(journal), progress.showing(run):
-            runner = PartRunner(session, journal, progress, services, start)
+            runner = PartRunner(session, journal, progress, backend)
             status = runner.run(given.batch)
             _write_output(given, runner.batches)
             has_ended = status != "running" and runner.books.end_run_if_last()

@@ -81,7 +81,7 @@ class Done(Struct, omit_defaults=True):
 
     @classmethod
     def of(cls, filed: "Filed", store: Store) -> "Done":
-        from stepwell.worker.hosting.filing import fit_to_store
+        from stepwell.worker.failures import fit_to_store
 
         report = filed.report
         done = cls(report.index, report.outcome, report.seconds, report.watched_seconds)

@@ -13,8 +13,7 @@ from stepwell.fingerprint.code.sources import loaded_sources, source_digest
 from stepwell.model.errors import StepwellError, StorageError
 from stepwell.model.graph import Graph
 from stepwell.model.reads import Read, Uncheckable
-from stepwell.model.records import Failure, Reason, Result
-from stepwell.model.secrecy import redact, secret_values
+from stepwell.model.records import Reason, Result
 from stepwell.model.urls import is_url
 from stepwell.model.values import ARGUMENT, Value
 from stepwell.observe.footprint import KINDS, Footprint
@@ -35,7 +34,6 @@ from stepwell.worker.messages import TaskReport
 from stepwell.worker.resources import is_granted
 
 _MOST_NOTES = 3
-_LOG_TAIL_LINES = 15
 _OUTPUT_PATH_NOTE = (
     "Its result holds a path in output_dir, which exists on this machine only. "
     "Return sw.File(path) or sw.Dir(path) to pass on the data itself."
@@ -255,19 +253,6 @@ def _pinned_digest(path: str) -> str:
         return source_digest(path)
     except OSError:
         return ""
-
-
-def fit_to_store(failure: Failure, log: bytes) -> Failure:
-    """Without secrets, and where there is no traceback, with the end of the log in its place."""
-    secrets = secret_values()
-    tail = b"\n".join(log[-20_000:].splitlines()[-_LOG_TAIL_LINES:]).decode(errors="replace")
-    return Failure(
-        failure.kind,
-        redact(failure.message, secrets),
-        redact(failure.traceback, secrets),
-        failure.hint,
-        "" if failure.traceback else redact(failure.log_tail or tail, secrets),
-    )
 
 
 def _fail(filed: Filed, error: Exception) -> None:

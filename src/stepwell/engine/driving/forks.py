@@ -1,0 +1,111 @@
+"""The batches that run in forks on this machine. Each has a thread that hosts it."""
+
+import os
+import threading
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from queue import SimpleQueue
+
+from stepwell.backends.local.backend import LocalBackend
+from stepwell.engine.driving import news as n
+from stepwell.engine.session.session import Session
+from stepwell.engine.sites import Site
+from stepwell.model.errors import StepwellError
+from stepwell.reuse.tasks import Task
+from stepwell.scheduler.messages import BatchEnded, Submit
+from stepwell.worker.hosting.filing import Filed, Filer
+from stepwell.worker.hosting.host import Host, Services
+from stepwell.worker.hosting.specs import SpecWriter
+from stepwell.worker.hosting.standby import Standby
+from stepwell.worker.messages import Setting
+from stepwell.worker.resources import resource_variables
+
+
+class _Listener:
+    def __init__(self, submit: Submit, post: Callable[[n.News], None]) -> None:
+        self._submit = submit
+        self._post = post
+
+    def output(self, task: Task, text: bytes) -> None:
+        self._post(n.Printed(task, text))
+
+    def debugging(self) -> None:
+        self._post(n.Debugging())
+
+    def filed(self, filed: Sequence[Filed]) -> None:
+        self._post(n.TasksFiled(self._submit, filed))
+
+
+class Forks:
+    def __init__(
+        self, session: Session, backend: LocalBackend, post: Callable[[n.News], None]
+    ) -> None:
+        store, traced, kit = session.store, session.traced, session.kit
+        specs = SpecWriter(
+            store,
+            traced.program,
+            kit.book,
+            observe=traced.settings.observe,
+            forks=backend.forks,
+            interactive=backend.is_interactive,
+        )
+        self._services = Services(specs, Filer(store, kit.present, kit.keys))
+        self._run_id = session.run_id
+        self._start = backend.start
+        self._post = post
+        self._hosts: dict[int, Host] = {}
+        self._threads: list[threading.Thread] = []
+        self._errands: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
+        self._standby = Standby(node.callee for node in session.nodes if node.is_step)
+
+    def start(self, submit: Submit, tasks: list[Task], site: Site | None) -> None:
+        setting = Setting(resource_variables(submit.grant.threads, submit.grant.gpus, os.environ))
+        container = f"sw-{self._run_id}-{os.urandom(4).hex()}"
+        backend = site.containers if site else None
+        if site and backend:
+            setting.variables |= site.target.env
+            gpus = ",".join(submit.grant.gpus)
+            setting.container = backend.for_command(
+                container, site.image, [*setting.variables], gpus
+            )
+        listener = _Listener(submit, self._post)
+        host = Host(self._services, tasks, submit.attempts, listener, setting)
+
+        def follow() -> None:
+            try:
+                host.run(self._start, None if setting.container else self._standby)
+                if backend:
+                    with suppress(StepwellError):
+                        backend.release([container])
+            except BaseException as error:
+                self._post(n.Crashed(error))
+            self._post(BatchEnded(submit.batch))
+
+        self._hosts[submit.batch] = host
+        self._errands.put(follow)
+        if len(self._threads) < len(self._hosts):
+            thread = threading.Thread(target=self._serve, name="stepwell-batch", daemon=True)
+            thread.start()
+            self._threads.append(thread)
+
+    def abort(self, batch: int) -> None:
+        if host := self._hosts.get(batch):
+            host.abort()
+
+    def forget(self, batch: int) -> None:
+        del self._hosts[batch]
+
+    def close(self) -> None:
+        """Returns once every batch has ended."""
+        for host in self._hosts.values():
+            host.abort()
+        for _ in self._threads:
+            self._errands.put(None)
+        for thread in self._threads:
+            thread.join()
+        self._standby.close()
+
+    def _serve(self) -> None:
+        while errand := self._errands.get():
+            errand()
+            del errand  # or its tasks would stay in memory while the thread is idle
