@@ -30,10 +30,17 @@ def append_to(path: Path, data: bytes) -> None:
         try:
             _write(path, data, os.O_APPEND)
         except FileNotFoundError:
-            os.makedirs(os.path.dirname(path), exist_ok=True)
+            _make_folder(os.path.dirname(path))
             _write(path, data, os.O_APPEND)
     except OSError as error:
         raise _fault("write", str(path), error) from error
+
+
+def _make_folder(path: str) -> None:
+    try:
+        os.mkdir(path)  # nearly always enough
+    except OSError:
+        os.makedirs(path, exist_ok=True)
 
 
 def _fault(verb: str, path: str, error: OSError) -> StorageError:
@@ -191,7 +198,7 @@ class FolderVolume:
             try:
                 fill(partial)
             except FileNotFoundError:
-                os.makedirs(folder, exist_ok=True)
+                _make_folder(folder)
                 fill(partial)
             finish(partial, path)
         except OSError as error:

@@ -24,12 +24,13 @@ class _Keeper:
     def __init__(self, channel: socket.socket, backend: "LocalBackend") -> None:
         self._channel = channel
         self._backend = backend
-        self._pid = self._hear()
+        self._pid: int | None = None
         self._task: int | None = None
 
     def start(self, message: bytes, descriptors: Sequence[int]) -> bool:
         with suppress(ConnectionError):
             socket.send_fds(self._channel, [message], descriptors)
+        self._pid = self._pid or self._hear()
         self._task = self._hear()
         return self._task is not None
 
@@ -87,8 +88,9 @@ class LocalBackend:
 
     def warm_up(self) -> None:
         """When tasks are sure to run, the warm process can get ready while their keys are made."""
-        with suppress(ConnectionError):
-            self._channel.send(b"+")
+        with self._lock:
+            if not self._keepers:
+                self.idle.append(self._new_keeper())
 
     def start(self, folder: Path, observe: str, descriptors: Sequence[int]) -> _Keeper:
         message = pickle.dumps((str(folder), observe, self.forks, self._grace))

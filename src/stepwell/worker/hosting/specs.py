@@ -43,6 +43,7 @@ class SpecWriter:
         interactive: bool,
     ) -> None:
         self._store = store
+        self._checkpoints = str(store.checkpoints.folder(""))
         self._program = program
         self._book = book
         self._observe = observe
@@ -92,5 +93,5 @@ class SpecWriter:
             attempt,
             task.item and _for_task(task.item),
             self._store.volume.url(task.folder),
-            str(self._store.checkpoints.folder(checkpoint_name(task))),
+            f"{self._checkpoints}/{checkpoint_name(task)}",
         )

@@ -79,5 +79,7 @@ class Standby:
         lines.close()
 
     def close(self) -> None:
+        for _, lines in self._waiting:  # so that they end side by side
+            lines.reports.close()
         while self._waiting:
             self._waiting.pop()[1].close()
