@@ -302,6 +302,28 @@ def test_sqlite_commits_count_and_checkpoints_do_not(bench, tmp_path):
     assert bench.broken(outcome) == {"x.db"}
 
 
+def test_what_a_signal_handler_raises_during_a_stat_reaches_the_step(bench):
+    top = """
+        import signal, time
+        def interrupt(*_): raise TimeoutError
+        def look_until_interrupted():
+            signal.setitimer(signal.ITIMER_REAL, 0.001)
+            while signal.getitimer(signal.ITIMER_REAL)[0]:
+                os.stat("x.txt")
+            time.sleep(0.01)
+            open("lost")
+    """
+    body = """
+        signal.signal(signal.SIGALRM, interrupt)
+        for _ in range(30):
+            try: look_until_interrupted()
+            except TimeoutError: pass
+    """
+    bench.write("x.txt")
+    bench.write("lost")
+    assert {subject for _, subject in bench.run(body, top).reads} == {"x.txt"}
+
+
 def test_native_reads_are_traced(traced):
     traced.write("x.txt", "one")
     outcome = traced.run("import ctypes; ctypes.CDLL(None).open(b'x.txt', 0)")

@@ -11,6 +11,7 @@ from stepwell.model.entropy import random_was_seeded
 
 # PyTorch's own seeds are far larger than those that people choose.
 _LARGEST_CHOSEN_SEED = 2**32
+_SCREEN = ("backend", "backend_fallback")  # Matplotlib's choice of one changes no result
 
 
 def numpy_was_seeded(random: Any) -> bool:
@@ -47,7 +48,7 @@ _GENERATORS: _Readers = {
 }
 _OPTIONS: _Readers = {
     "decimal": _decimal_options,
-    "matplotlib": lambda mpl: [each for each in dict.items(mpl.rcParams) if each[0] != "backend"],
+    "matplotlib": lambda mpl: [each for each in dict.items(mpl.rcParams) if each[0] not in _SCREEN],
     "numpy": lambda numpy: (numpy.geterr(), numpy.get_printoptions()),
     "pandas": lambda pandas: pandas._config.config._global_config,
     "sklearn": lambda sklearn: sklearn.get_config(),
@@ -69,10 +70,9 @@ def settings_made() -> Iterator[dict[str, str]]:
             parts[f"global:{name}.<options>"] = digest
 
 
-def options_probe() -> Callable[[], bool]:
-    """Gives a function that says whether an option has changed since it first saw that library."""
-    first = _texts(_OPTIONS)
-    return lambda: any(first.setdefault(n, text) != text for n, text in _texts(_OPTIONS).items())
+def library_options() -> dict[str, str]:
+    """As they now are, by library."""
+    return _texts(_OPTIONS)
 
 
 def _digests(readers: _Readers) -> dict[str, str]:

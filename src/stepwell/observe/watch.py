@@ -131,6 +131,9 @@ class Watch:
         """What this thread does meanwhile is Stepwell's own doing."""
         return recorder
 
+    def surround_imports(self, manager: AbstractContextManager[None]) -> None:
+        recorder.around_imports = manager
+
     @functools.cached_property
     def _original(self) -> tuple[dict[str, str], list[str]]:
         """The variables as the call found them, and the folders of their PATH."""

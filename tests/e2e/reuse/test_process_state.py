@@ -7,7 +7,7 @@ import pytest
 from projects import is_running
 
 MAPS = """
-    import functools, itertools, random
+    import functools, io, itertools, logging, random, signal, warnings
     SEEN, COUNTER, TOTAL = [], itertools.count(), 0
     HANDLE = open("table.txt")
     random.seed(0)
@@ -27,6 +27,14 @@ MAPS = """
     @functools.cache
     def folder():
         return sw.context().output_dir
+
+    @functools.cache
+    def config():
+        return {"seen": []}
+
+    @functools.lru_cache
+    def context():
+        return sw.context()
 
     class Model:
         loaded = None
@@ -75,7 +83,27 @@ MAPS = """
         decimal.getcontext().prec -= 1
         return decimal.getcontext().prec
 
-    def innocent(n): return os.getpid()
+    def cached_value(n): return config()["seen"].append(n) or len(config()["seen"])
+    def cached_context(n): return context()._scope is sw.context()._scope
+    def sets_alarm(n): return signal.alarm(600)
+
+    def logs_to_file(n):
+        logging.basicConfig(filename=sw.context().output_dir / "own.log")
+        return (sw.context().output_dir / "own.log").exists()
+
+    def filters_warnings(n):
+        strictness = warnings.filters[0][0]
+        warnings.simplefilter("error")
+        return strictness
+
+    def replaces_stream(n):
+        before, sys.stdout = sys.stdout, io.StringIO()
+        return type(before).__name__
+
+    def innocent(n):
+        import decimal  # a library with options, which its import sets up
+        warnings.warn("careful")
+        return os.getpid()
 
     def in_turn(step, **fixed):
         results = []
@@ -90,7 +118,8 @@ MAPS = """
         repeat = globals()[form]
         steps = [cached_file, cached_variable, cached_label, appends, counts, draws, inherited]
         steps += [default, assigns, on_class, lazy_state, sets_variable, in_library, innocent]
-        steps += [cached_folder, folder_on_class, static_default]
+        steps += [cached_folder, folder_on_class, static_default, cached_value, cached_context]
+        steps += [sets_alarm, logs_to_file, filters_warnings, replaces_stream]
         results = {each.__name__: repeat(sw.step(each)) for each in steps}
         return results | {"argument": repeat(sw.step(argument), seen=[])}
 """
@@ -137,6 +166,8 @@ def test_calls_that_share_a_process_are_as_if_alone(project, form, way):
         assert {name: values for name, values in distinct.items() if len(values) > 1} == {}
         readers = {"cached_file", "cached_variable", "cached_label", "inherited"}
         assert all(distinct[name] == {version} for name in readers)
+        if (form, way, version) == ("mapped", "command", "old"):
+            assert (report.folder("innocent") / "log.txt").read_text().count("Warning: care") == 6
     assert {step["name"] for step in report["steps"] if step["status"] == "ran"} == readers
 
 
@@ -186,6 +217,48 @@ def test_a_cached_read_of_a_file_argument_does_not_outlive_the_files_content(pro
             return seen
     """)
     assert "".join(project.run()["result"]) == "0000000011"
+
+
+def test_a_cache_does_not_hide_that_one_item_reads_the_file_of_another(project):
+    for name in "abcdef":
+        project.write(f"texts/{name}.txt", "old")
+    project.pipeline("""
+        import functools
+        @functools.cache
+        def text(path): return Path(path).read_text()
+        @sw.step
+        def compare(file):
+            return text(os.path.abspath("texts/d.txt")) if file.name >= "d" else ""
+        @sw.pipeline
+        def main(): return compare.map(sw.files("texts/*.txt"))
+    """)
+    project.run("-j", "1")
+    project.write("texts/d.txt", "new")
+    assert project.run("-j", "1")["result"][3:] == ["new"] * 3
+
+
+@pytest.mark.slow
+def test_an_item_never_draws_on_the_figure_of_another(project):
+    project.pipeline("""
+        import matplotlib.pyplot as plt
+        plt.switch_backend("agg")
+        plt.close(plt.plot([])[0].figure)  # the first figure is too slow for sharing
+        @sw.step
+        def lines(n): return len(plt.plot([n])[0].axes.lines)
+        @sw.pipeline
+        def main(): return lines.map(list(range(8)))
+    """)
+    assert project.run("-j", "1")["result"] == [1] * 8
+
+
+def test_a_step_that_closes_every_descriptor_is_told_so(project):
+    project.pipeline("""
+        @sw.step
+        def tidy(): os.closerange(3, 1000)
+        @sw.pipeline
+        def main(): return tidy()
+    """)
+    assert "closed a descriptor" in project.run(code=1).stderr
 
 
 def test_brief_calls_of_one_step_share_a_process_and_keep_their_own_records(project):

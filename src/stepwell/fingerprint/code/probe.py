@@ -45,7 +45,7 @@ class Probe:
         return self._before is None or _try_snapshot(self._getters) != self._before
 
     def caches_grew(self) -> bool:
-        """Since this was last asked. Filling a `functools.cache` counts as no change."""
+        """Since this was last asked. Filling a `functools.cache` with constants is no change."""
         before, self._misses = self._misses, sum(each.cache_info().misses for each in self._caches)
         return self._misses != before
 
@@ -95,6 +95,8 @@ def _look(value: Any) -> tuple[object, Sequence[object]]:
         if len(value) > _MOST_OBJECTS:
             raise _TooLarge
         return None, [*value, *value.values()] if kind is dict else list(value)
+    if kind is _CACHE:
+        return _Same(value), _changeable_results(value)
     if _is_constant(kind) or without_step(value) is not value:
         return _Same(value), ()
     if _is_transparent(kind):
@@ -103,6 +105,32 @@ def _look(value: Any) -> tuple[object, Sequence[object]]:
     if getattr(value, "nbytes", 0) > _MOST_BYTES or sys.getsizeof(value) > _MOST_BYTES:
         raise _TooLarge
     return digest_value(value, root="/", substitute=_code_by_identity).digest, ()
+
+
+def _changeable_results(cached: Any) -> list[object]:
+    """A `functools.cache` hands the same object to each caller, who may change it."""
+    _, _, limit, size = cached.cache_info()
+    if size > _MOST_OBJECTS:
+        raise _TooLarge
+    # It refers to the keys and results if it has a limit, then to its table, then to its function.
+    held = gc.get_referents(cached)
+    *results, table = held[: list(map(id, held)).index(id(cached.__wrapped__))]
+    if type(table) is not dict or len(table) != size:
+        raise LookupError("this Python keeps a cache's results elsewhere")
+    if limit is None:
+        results = list(table.values())
+    if _SCALARS.issuperset(map(type, results)):
+        return []
+    return [each for each in results if not _is_frozen(each)]
+
+
+def _is_frozen(value: Any) -> bool:
+    kind: type = type(value)
+    if issubclass(kind, tuple | frozenset):
+        return all(map(_is_frozen, value))
+    # A context or a file argument belongs to the task that got it.
+    is_ours = module_name(kind).startswith("stepwell.")
+    return (_is_constant(kind) and not is_ours) or kind in _SCALARS or kind is object
 
 
 class _Same:

@@ -65,6 +65,12 @@ _FORMAT = 4  # of marshal; a child may be another version of Python
 _CHUNK = 1 << 20
 
 
+def raise_if_signalled(error: OSError) -> None:
+    """An error with no number came from a step's signal handler, as a TimeoutError may."""
+    if error.errno is None:
+        raise error
+
+
 class Journal:
     """One record is one `write`, so those of different processes never mix."""
 
@@ -90,8 +96,8 @@ class Journal:
         try:
             if self._private or os.path.samestat(os.fstat(self.fd), self._identity):
                 return self.fd
-        except OSError:
-            pass
+        except OSError as error:
+            raise_if_signalled(error)
         self._open()
         return self.fd
 

@@ -64,7 +64,11 @@ def install(patches: Patches) -> None:
             recorder.thread.loading = True
             recorder.mute()
         try:
-            module = load(spec)
+            if recorder.around_imports is None:
+                module = load(spec)
+            else:
+                with recorder.around_imports:
+                    module = load(spec)
         finally:
             done_loading()
         patches.imported(spec.name)

@@ -14,7 +14,7 @@ from os import readlink as _readlink
 from os import stat as _stat
 from typing import Any
 
-from .journal import Op
+from .journal import Op, raise_if_signalled
 from .places import is_noise
 
 State = tuple[str, int, int, int, int] | None  # type, size, mtime, ctime, inode
@@ -33,7 +33,10 @@ def look(path: str, follow: bool = True) -> State:
         return look(path, follow)
     except PermissionError:
         return UNREADABLE, 0, 0, 0, 0
-    except (OSError, ValueError):
+    except OSError as error:
+        raise_if_signalled(error)
+        return None
+    except ValueError:
         return None
     return state_of(found)
 
@@ -48,14 +51,16 @@ def names_in(folder: str) -> list[str] | None:
     try:
         with os.scandir(folder) as entries:
             return [entry.name + "/" * _is_folder(entry) for entry in entries]
-    except OSError:
+    except OSError as error:
+        raise_if_signalled(error)
         return None
 
 
 def _is_folder(entry: os.DirEntry[str]) -> bool:
     try:
         return entry.is_dir()
-    except OSError:
+    except OSError as error:
+        raise_if_signalled(error)
         return False
 
 
@@ -81,7 +86,8 @@ def path_of(fd: int) -> str | None:
         if sys.platform == "darwin":
             return os.fsdecode(fcntl.fcntl(fd, fcntl.F_GETPATH, bytes(1024)).rstrip(b"\0"))
         path = _readlink(f"/proc/self/fd/{fd}")
-    except OSError:
+    except OSError as error:
+        raise_if_signalled(error)
         return None
     return path if path.startswith("/") and not path.endswith(" (deleted)") else None
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from typing import Any
 
-from .journal import UNSTOPPED, Op
+from .journal import UNSTOPPED, Op, raise_if_signalled
 from .patches import Hooked, Patches
 from .paths import state_of, tidy
 from .places import is_noise
@@ -50,7 +50,8 @@ class _Stat(Hooked):
         op = Op.STAT if follows else Op.LSTAT
         try:
             path = tidy(name if start is _ROOT else f"{os.getcwd()}/{name}")
-        except OSError:
+        except OSError as error:
+            raise_if_signalled(error)
             return None
         try:
             found: os.stat_result = self.__wrapped__(start + name, dir_fd=UNSTOPPED, **options)
@@ -60,7 +61,10 @@ class _Stat(Hooked):
             recorder.run(_answered, path, op, None)
             error.filename = name
             raise
-        except (OSError, ValueError, TypeError):
+        except OSError as error:
+            raise_if_signalled(error)
+            return None
+        except (ValueError, TypeError):
             return None
         recorder.run(_answered, path, op, found)
         return found
@@ -68,7 +72,8 @@ class _Stat(Hooked):
     def _reaches(self, start: str) -> bool:
         try:
             return bool(self.__wrapped__(start, dir_fd=UNSTOPPED))
-        except OSError:
+        except OSError as error:
+            raise_if_signalled(error)
             return False
 
 

@@ -1,11 +1,13 @@
 """The task process: runs a batch's tasks in turn, for as long as none leaves a trace."""
 
+import errno
 import gc
 import inspect
 import io
 import os
 import pickle
 import time
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -40,6 +42,9 @@ from stepwell.worker.program import Program
 from stepwell.worker.resources import apply_variables
 from stepwell.worker.tracer import Tracer
 
+# A warning is shown once for each place, until Python believes that the filters have changed.
+_forget_warnings: Callable[[], None] = getattr(warnings, "_filters_mutated", lambda: None)
+
 
 class Launch(NamedTuple):
     """Where a task process finds its batch, and its descriptors."""
@@ -63,7 +68,13 @@ def run_batch(program: Program, launch: Launch, generators: Generators) -> NoRet
     generators.after_fork()
     batch = pickle.loads((launch.folder / m.SPEC_FILE).read_bytes())
     apply_variables(batch.setting.variables)
-    _TaskProcess(program, batch, launch, generators).run()
+    try:
+        _TaskProcess(program, batch, launch, generators).run()
+    except OSError as error:
+        if error.errno != errno.EBADF:
+            raise
+        os.write(2, b"The step closed a descriptor of Stepwell's. Close only your own.\n")
+        os._exit(1)
     os._exit(0)
 
 
@@ -87,6 +98,8 @@ class _TaskProcess:
             observer=launch.observer,
             own=list(map(Path, batch.own)),
         )
+        if self._traces:
+            self._watch.surround_imports(self._traces.ambience)
         self._links = Links(launch.folder, launch.requests, self._watch.muted)
         self._packer = Packer(str(program.root), launch.folder, self._external)
         self._debugged = False
@@ -104,7 +117,7 @@ class _TaskProcess:
         for task in batch.tasks:
             report = self._run_task(task)
             is_wanted = task is not batch.tasks[-1] or (batch.stays and report.was_brief)
-            report.last = not (is_wanted and self._can_go_on(report))
+            report.last = not (is_wanted and self._can_go_on(task, report))
             streams.flush_all()
             m.write_all(self._launch.output, batch.marker)
             self._send(report)
@@ -136,11 +149,11 @@ class _TaskProcess:
         reader = CodeReader(project_at(root), conceal=conceal, import_reads=reads, state=state)
         return reader.fingerprint(self._function)
 
-    def _can_go_on(self, report: m.TaskReport) -> bool:
+    def _can_go_on(self, task: m.TaskSpec, report: m.TaskReport) -> bool:
         if any(value.codec == HELD for value in self._batch.fixed.values()):
             return False
         return self._traces is not None and not self._traces.are_left_by(
-            report, self._scope.is_used
+            report, task.item, self._scope.is_used
         )
 
     def _run_task(self, task: m.TaskSpec) -> m.TaskReport:
@@ -153,6 +166,7 @@ class _TaskProcess:
         report = m.TaskReport(task.index, "done", began=time.time(), drifted=self._drifted)
         enter_task(self._scope)
         self._generators.before_task()
+        _forget_warnings()
         began = time.perf_counter()
         self._watch.begin(
             declared=[d.location for d in data.values() if d.location and not is_url(d.location)],

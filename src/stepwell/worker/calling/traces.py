@@ -2,7 +2,8 @@
 
 from stepwell.fingerprint.code.reader import CodePrint
 from stepwell.fingerprint.code.sources import imported_count
-from stepwell.fingerprint.settings import options_probe
+from stepwell.model.values import Value
+from stepwell.worker.calling.ambience import Ambience
 from stepwell.worker.messages import TaskReport
 
 
@@ -11,19 +12,24 @@ class Traces:
 
     def __init__(self, code: CodePrint) -> None:
         self._state = code.mutation_probe()
-        self._options_changed = options_probe()
+        self.ambience = Ambience()
         self._imports = imported_count()
 
-    def are_left_by(self, report: TaskReport, used_scope: bool) -> bool:
+    def are_left_by(self, report: TaskReport, item: Value | None, used_scope: bool) -> bool:
         """`used_scope` says that it logged a metric, or asked for a folder or a URL of its own."""
-        # A cache that is filled hides from the next task whatever went into it.
+        # A cache that is filled hides from the next task whatever went into it, and an item's
+        # file is declared for that item alone.
         return (
-            self._state.caches_grew() & used_scope
+            (self._state.caches_grew() and (used_scope or _has_data(item)))
             or report.outcome == "failed"
             or not (report.observation and report.observation.shareable)
             or any(kind != "url" for kind, _ in report.noted)
             or report.debugged
             or imported_count() != self._imports  # the print doesn't know a new module's state
             or self._state()
-            or self._options_changed()
+            or self.ambience.has_changed()
         )
+
+
+def _has_data(item: Value | None) -> bool:
+    return item is not None and any(True for _ in item.data())
