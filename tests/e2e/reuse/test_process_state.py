@@ -8,6 +8,7 @@ from projects import is_running
 
 MAPS = """
     import functools, io, itertools, logging, random, signal, warnings
+    import helpers
     SEEN, COUNTER, TOTAL = [], itertools.count(), 0
     HANDLE = open("table.txt")
     random.seed(0)
@@ -85,6 +86,11 @@ MAPS = """
 
     def cached_value(n): return config()["seen"].append(n) or len(config()["seen"])
     def cached_context(n): return context()._scope is sw.context()._scope
+
+    def new_global(n):
+        fresh, helpers.FIRST = not hasattr(helpers, "FIRST"), n
+        return fresh
+
     def sets_alarm(n): return signal.alarm(600)
 
     def logs_to_file(n):
@@ -119,7 +125,7 @@ MAPS = """
         steps = [cached_file, cached_variable, cached_label, appends, counts, draws, inherited]
         steps += [default, assigns, on_class, lazy_state, sets_variable, in_library, innocent]
         steps += [cached_folder, folder_on_class, static_default, cached_value, cached_context]
-        steps += [sets_alarm, logs_to_file, filters_warnings, replaces_stream]
+        steps += [sets_alarm, logs_to_file, filters_warnings, replaces_stream, new_global]
         results = {each.__name__: repeat(sw.step(each)) for each in steps}
         return results | {"argument": repeat(sw.step(argument), seen=[])}
 """
@@ -157,6 +163,7 @@ def run_as(way, project, form, region):
 )
 def test_calls_that_share_a_process_are_as_if_alone(project, form, way):
     project.write("registry.py", "NAMES = []")
+    project.write("helpers.py", "")
     project.pipeline((THREAD if way == "spawned" else "") + MAPS + SCRIPT)
     for version in ("old", "new"):
         project.write("table.txt", version)

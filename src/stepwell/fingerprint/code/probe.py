@@ -126,7 +126,7 @@ def _changeable_results(cached: Any) -> list[object]:
 
 def _is_frozen(value: Any) -> bool:
     kind: type = type(value)
-    if issubclass(kind, tuple | frozenset):
+    if isinstance(value, tuple | frozenset):
         return all(map(_is_frozen, value))
     # A context or a file argument belongs to the task that got it.
     is_ours = module_name(kind).startswith("stepwell.")

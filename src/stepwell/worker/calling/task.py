@@ -140,7 +140,7 @@ class _TaskProcess:
                 self._drifted = [name.partition(":")[2] for name in changed]
         if batch.stays:
             self._generators.before_task()  # a fork has reseeded `random`
-            self._traces = Traces(found)
+            self._traces = Traces(self._function, found)
 
     def _fingerprint(self, conceal: Callable[[str], str]) -> CodePrint:
         root, own = self._program.root, list(map(Path, self._batch.own))

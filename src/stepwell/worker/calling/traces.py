@@ -1,7 +1,11 @@
 """Whether a task has left anything in its process that the next one could see."""
 
+import sys
+from types import ModuleType
+from typing import Any
+
 from stepwell.fingerprint.code.reader import CodePrint
-from stepwell.fingerprint.code.sources import imported_count
+from stepwell.fingerprint.code.sources import imported_count, loaded_sources
 from stepwell.model.values import Value
 from stepwell.worker.calling.ambience import Ambience
 from stepwell.worker.messages import TaskReport
@@ -10,10 +14,12 @@ from stepwell.worker.messages import TaskReport
 class Traces:
     """Make it before the first task, from the print of the function that the tasks call."""
 
-    def __init__(self, code: CodePrint) -> None:
+    def __init__(self, function: object, code: CodePrint) -> None:
         self._state = code.mutation_probe()
         self.ambience = Ambience()
         self._imports = imported_count()
+        self._namespaces = [getattr(function, "__globals__", {}), *_project_namespaces()]
+        self._names = self._count_names()
 
     def are_left_by(self, report: TaskReport, item: Value | None, used_scope: bool) -> bool:
         """`used_scope` says that it logged a metric, or asked for a folder or a URL of its own."""
@@ -28,7 +34,17 @@ class Traces:
             or imported_count() != self._imports  # the print doesn't know a new module's state
             or self._state()
             or self.ambience.has_changed()
+            or self._count_names() != self._names  # nor a global that didn't exist
         )
+
+    def _count_names(self) -> int:
+        return sum([len(each) - ("__warningregistry__" in each) for each in self._namespaces])
+
+
+def _project_namespaces() -> list[dict[str, Any]]:
+    files = loaded_sources()
+    found = [vars(each) for each in list(sys.modules.values()) if type(each) is ModuleType]
+    return [each for each in found if each.get("__file__") in files]
 
 
 def _has_data(item: Value | None) -> bool:
