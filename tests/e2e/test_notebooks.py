@@ -75,3 +75,24 @@ def test_steps_live_in_a_notebook(project, tmp_path_factory):
     for ran_or_reused in (cells[2], cells[-1]):
         pictures = [base64.b64decode(each) for each in ran_or_reused["pictures"]]
         assert pictures == [b"PNG%d" % n for n in range(11)]
+
+
+def test_a_step_has_its_own_event_loop_though_the_caller_is_in_one(project):
+    project.pipeline("""
+        import asyncio
+
+        @sw.step
+        def fetch():
+            loop = asyncio.get_event_loop()
+            try:
+                return loop.run_until_complete(asyncio.sleep(0, "fetched"))
+            finally:
+                loop.close()
+
+        @sw.pipeline
+        def main(): return fetch()
+
+        async def cell(): print(sw.run(main).result)
+        asyncio.run(cell())
+    """)
+    assert project.call(sys.executable, "pipeline.py").stdout == "fetched\n"

@@ -59,6 +59,10 @@ def _detach() -> tuple[int, int]:
     sys.stdin = open(0, closefd=False)  # noqa: SIM115
     if asyncio := sys.modules.get("asyncio"):  # a notebook's loop is running
         asyncio._set_running_loop(None)
+        if sys.version_info < (3, 12):  # later ones forget the thread's loop at a fork
+            with suppress(AttributeError):
+                policy = asyncio.get_event_loop_policy()
+                policy._local = type(policy._local)()
     return terminal
 
 
