@@ -19,7 +19,6 @@ from stepwell.fingerprint.code.kinds import (
     descriptors_in,
     is_unrepeatable_generator,
     look_up,
-    module_name,
     texts_in,
     without_step,
 )
@@ -31,7 +30,7 @@ from stepwell.fingerprint.code.wrappers import COPIED, essence_of, wrapper_setti
 from stepwell.fingerprint.values.annotations import annotations_of
 from stepwell.fingerprint.values.digest import digest_value
 from stepwell.fingerprint.values.functions import cells_of, given_name
-from stepwell.fingerprint.values.names import is_compiled
+from stepwell.fingerprint.values.names import is_compiled, module_of
 from stepwell.fingerprint.values.objects import own_attributes
 from stepwell.fingerprint.values.opaque import nature
 from stepwell.model.errors import UnhashableError
@@ -79,7 +78,7 @@ class Describer:
         if type(value) is staticmethod or not callable(value):
             return None
         try:
-            qualname, name = getattr(value, "__qualname__", None), module_name(value)
+            qualname, name = getattr(value, "__qualname__", None), module_of(value)
         except Exception:  # a proxy that can't answer yet
             return None
         if isinstance(value, FunctionType) and value.__globals__.get("__name__") == name:
@@ -126,7 +125,7 @@ class Describer:
             self._note_module(self._modules.named(name))
         for definition in found.definitions:  # compiled ones, which have no stand-in
             if not isinstance(definition, FunctionType | type):
-                self._note_module(self._modules.named(module_name(definition)))
+                self._note_module(self._modules.named(module_of(definition)))
         return found.digest
 
     def _stand_in(self, care: _Care, entered: object, value: object) -> str | None:
@@ -145,7 +144,7 @@ class Describer:
 
     def _isolated(self, value: object) -> str:
         """Keep the data beside an opaque thing, but not the insides of a library's client."""
-        home = self._modules.named(module_name(type(value)))
+        home = self._modules.named(module_of(type(value)))
         foreign = not home.is_project and home.name.partition(".")[0] not in sys.stdlib_module_names
         try:
             return self._data(value, _Care.REFUSE if foreign else _Care.ISOLATE, value)
@@ -239,7 +238,7 @@ class Describer:
         return self._value(state) if state else ""
 
     def _class(self, cls: type) -> str:
-        module = self._modules.named(module_name(cls))
+        module = self._modules.named(module_of(cls))
         if not self._is_project_class(cls, module):
             note_library(self._facts, module)
             if "<locals>" in cls.__qualname__:  # a library's function made it to order
@@ -268,7 +267,7 @@ class Describer:
 
     def _wrapper(self, wrapper: Any) -> str:
         kind = type(wrapper)
-        if self._is_project_class(kind, self._modules.named(module_name(kind))):
+        if self._is_project_class(kind, self._modules.named(module_of(kind))):
             state = {name: item for name, item in vars(wrapper).items() if name not in COPIED}
             self._facts.watched.append(partial(vars, wrapper))
             return self._value((kind, state, wrapper_settings(wrapper)))
@@ -301,7 +300,7 @@ class Describer:
         if module.import_name not in sys.modules and "__dict__" in dir(cls):
             return True  # from a file that was loaded without being registered
         functions = (each for each in vars(cls).values() if isinstance(each, FunctionType))
-        bases = (self._modules.named(module_name(base)) for base in cls.__mro__)
+        bases = (self._modules.named(module_of(base)) for base in cls.__mro__)
         return any(map(self._owns, functions)) or any(base.is_project for base in bases)
 
     def _note_module(self, module: Module) -> None:

@@ -8,26 +8,23 @@ from contextlib import suppress
 from types import FunctionType, ModuleType
 from typing import Any
 
+from stepwell.fingerprint.values.names import module_of
 from stepwell.fingerprint.values.opaque import nature
 
 MISSING: Any = object()
 _CODE = (ModuleType, type, FunctionType)
 # NumPy takes 128 bits from the system for an unseeded generator; people choose smaller seeds.
 _LARGEST_CHOSEN_SEED = 1 << 96
-
-
-def module_name(value: object) -> str:
-    name = getattr(value, "__module__", None)
-    return name if isinstance(name, str) else ""
+module_name = module_of  # as the probe imports it
 
 
 def class_name(value: object) -> str:
-    return f"{module_name(type(value))}.{type(value).__qualname__}"
+    return f"{module_of(type(value))}.{type(value).__qualname__}"
 
 
 def without_step(value: Any) -> Any:
     """The function of a step or a pipeline. Their options never count."""
-    while module_name(type(value)).startswith("stepwell.") and hasattr(value, "__wrapped__"):
+    while module_of(type(value)).startswith("stepwell.") and hasattr(value, "__wrapped__"):
         value = value.__wrapped__
     return value
 
@@ -43,9 +40,7 @@ def look_up(namespace: dict[str, Any] | None, qualname: str) -> Any:
 
 def is_unrepeatable_generator(value: Any) -> bool:
     """Whether this is a random generator whose state may differ from process to process."""
-    bases = {
-        f"{module_name(base).partition('.')[0]}.{base.__name__}" for base in type(value).__mro__
-    }
+    bases = {f"{module_of(base).partition('.')[0]}.{base.__name__}" for base in type(value).__mro__}
     if "random.Random" in bases:
         return True  # it doesn't remember whether it was seeded
     if not bases & {"numpy.Generator", "numpy.RandomState", "numpy.BitGenerator"}:

@@ -7,10 +7,11 @@ from stepwell.fingerprint.code.classes import annotation_texts
 from stepwell.fingerprint.code.composite import Composite
 from stepwell.fingerprint.code.describe import Describer
 from stepwell.fingerprint.code.facts import Facts, Kind, digest_of
-from stepwell.fingerprint.code.kinds import MISSING, module_name, without_step
+from stepwell.fingerprint.code.kinds import MISSING, without_step
 from stepwell.fingerprint.code.modules import Module, Modules
 from stepwell.fingerprint.code.reflection import follow_text
 from stepwell.fingerprint.values.annotations import annotations_of
+from stepwell.fingerprint.values.names import module_of
 from stepwell.model.secrecy import secret_values
 
 
@@ -72,7 +73,7 @@ def read_target(facts: Facts, modules: Modules, target: object, *, first: bool) 
     if isinstance(named, FunctionType) and named.__globals__.get("__name__") == named.__module__:
         module = modules.of_namespace(named.__globals__)
     else:
-        module = modules.named(module_name(named) or "builtins")
+        module = modules.named(module_of(named) or "builtins")
     owner = _holder(module, target) or named.__qualname__.partition(".")[0]
     digest = Describer(facts, module, owner).digest(function)
     facts.watched.append(lambda: function)
@@ -90,7 +91,7 @@ def _read_composite(facts: Facts, modules: Modules, composite: Composite, first:
         shown = modules.outside.conceal(digest) if is_secret else digest
         facts.parts.append((module.part("global", name), shown))
     for function in composite.set_up():
-        if (module := modules.named(module_name(function))).is_project:
+        if (module := modules.named(module_of(function))).is_project:
             facts.link(Kind.EFFECTS, module, getattr(function, "__qualname__", ""))
 
 

@@ -10,7 +10,8 @@ from pathlib import PurePath
 from types import FunctionType, ModuleType
 from typing import Any
 
-from stepwell.fingerprint.code.kinds import held_objects, module_name
+from stepwell.fingerprint.code.kinds import held_objects
+from stepwell.fingerprint.values.names import module_of
 
 MAX_PARTS = 64
 _MAX_DEPTH = 3
@@ -69,12 +70,12 @@ def _changeable_in(value: Any, depth: int, is_external: IsExternal) -> Iterator[
 def _is_closed(value: object) -> bool:
     if isinstance(value, Enum | PurePath):
         return True
-    return module_name(type(value)).startswith((*_TABLES, "stepwell"))
+    return module_of(type(value)).startswith((*_TABLES, "stepwell"))
 
 
 def _is_changeable(value: object) -> bool:
     kind = type(value)
-    if issubclass(kind, _CONSTANTS) or module_name(kind).startswith(("stepwell", "logging")):
+    if issubclass(kind, _CONSTANTS) or module_of(kind).startswith(("stepwell", "logging")):
         return False
     compares_by_value = kind.__hash__ not in (None, object.__hash__)
     if compares_by_value:
