@@ -1,6 +1,6 @@
 """Finds the top-level statements that went into a value."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 
 from stepwell.fingerprint.code.kinds import MISSING, held_objects
 from stepwell.fingerprint.code.modules import Module
@@ -19,24 +19,22 @@ def binders_of(module: Module, name: str) -> list[Statement]:
 def history_of(module: Module, name: str) -> Iterator[tuple[Module, Statement]]:
     """Statements of any module that bind the name, touch it, or call functions that use it."""
     everywhere = dict.fromkeys([module, *module.modules.loaded])
-    words = _users(everywhere, name)
+    words = _users(module, name)
     binders = binders_of(module, name)
     for home in everywhere:
         statements = home.block.statements
         if home is module and binders:
             statements = statements[statements.index(binders[0]) :]
         for statement in statements:
-            if statement in binders or statement.touched & words:
+            if statement in binders or not words.isdisjoint(statement.touched):
                 yield home, statement
 
 
-def _users(modules: Collection[Module], name: str) -> set[str]:
+def _users(home: Module, name: str) -> set[str]:
     """The name, other handles on its value, and what uses those, directly or not."""
     words, pending = {name}, [name]
     for word in pending:
-        for module in modules:
-            if module.source and word.isascii() and word not in module.source.text:
-                continue
+        for module in dict.fromkeys([home, *home.modules.spelling(word)]):
             for statement in module.block.mentioning(word):
                 found = set(_handles(module, statement, word)) - words
                 words |= found

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import linecache
 import os
+import re
 import sys
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import cached_property
@@ -24,6 +26,7 @@ if TYPE_CHECKING:
     from stepwell.fingerprint.code.outside import Outside
 
 Namespace = dict[str, Any]
+_ASCII_NAME = re.compile(r"[A-Za-z_]\w*", re.ASCII)
 _SUFFIXES = (*EXTENSION_SUFFIXES, ".py", ".pyc")
 
 
@@ -168,6 +171,20 @@ class Modules:
                 if name == "__main__" or (type(path) is str and self.project.is_project_file(path)):
                     found.append(self.of_object(module))
         return [each for each in dict.fromkeys(found) if each.is_project and each.namespace]
+
+    def spelling(self, word: str) -> list[Module]:
+        """The loaded modules that may have a name or an attribute in their source."""
+        if not _ASCII_NAME.fullmatch(word):
+            return self.loaded
+        return [*self._by_word.get(word, ()), *self._by_word.get("", ())]
+
+    @cached_property
+    def _by_word(self) -> dict[str, list[Module]]:
+        found = defaultdict(list)
+        for module in self.loaded:
+            for word in set(_ASCII_NAME.findall(module.source.text)) if module.source else [""]:
+                found[word].append(module)
+        return found
 
     def parse(self, filename: str) -> ParsedSource | None:
         if filename not in self._sources:
