@@ -30,6 +30,8 @@ _SENTENCES = {
     "root": "its result holds the path of another checkout",
 }
 _OUTPUT_STATES = {"changed": "has changed", "missing": "is missing"}
+_TOP_LEVEL = ".<module>"
+_AT_IMPORT = {"is now used": "now counts", "is no longer used": "no longer counts"}
 _WHOLE = {"label": "the labels", "metric": "the upstream metrics"}
 _ACCEPT = "set cache=True or max_age=... to accept that"
 _UNCHECKABLE = {
@@ -41,6 +43,10 @@ _UNCHECKABLE = {
     ),
     "path": ("it reads {}, which can't be checked", f"Read a regular file, or {_ACCEPT}."),
     "runs": ("it reads the run {}", f"Pass what it needs as an argument, or {_ACCEPT}."),
+    "import": (
+        "it imports {}, which can't be found before sys.path is changed",
+        f"Change sys.path at the top of the file, or {_ACCEPT}.",
+    ),
     "value": ("it uses {}, which can't be hashed", f"Make that inside the step, or {_ACCEPT}."),
 }
 
@@ -58,6 +64,9 @@ def sentence(reason: Reason) -> str:
         return f"{reason.subject}, which it wrote, {state}"
     if reason.kind in _SENTENCES:
         return _SENTENCES[reason.kind].format(subject=reason.subject, detail=reason.detail)
+    if reason.kind == "code" and reason.subject.endswith(_TOP_LEVEL):
+        counted = _AT_IMPORT.get(reason.detail, reason.detail)
+        return f"what {reason.subject.removesuffix(_TOP_LEVEL)} does at import {counted}"
     if not reason.subject and reason.kind in _WHOLE:
         return f"{_WHOLE[reason.kind]} {reason.detail}"
     return f"{_NOUNS.get(reason.kind, '{}').format(reason.subject)} {reason.detail}"

@@ -5,6 +5,8 @@ import pytest
 from code_sandbox import changed, observe, reader_for, sandbox, write
 
 from stepwell.model.reads import Uncheckable
+from stepwell.model.records import Reason
+from stepwell.reuse.wording import sentence, uncheckable_note
 
 
 def print_of(root, text, import_reads=None, *, pinned=True, **files):
@@ -320,3 +322,18 @@ def test_the_probe_lets_ordinary_use_pass(tmp_path):
 @pytest.mark.parametrize("state", ["G = (x for x in 'ab')", "G = list(range(50_000))"])
 def test_the_probe_assumes_a_change_where_it_cannot_look(tmp_path, state):
     assert print_of(tmp_path, f"{state}\ndef run(): return G").mutation_probe()()
+
+
+def test_an_import_from_a_computed_folder_is_explained(tmp_path):
+    text = "import sys\ndef run(folder):\n  sys.path.append(folder)\n  import vendored"
+    (unsure,) = print_of(tmp_path, text).uncheckable
+    note = uncheckable_note(unsure)
+    assert "it imports vendored" in note
+    assert "Change sys.path at the top of the file" in note
+
+
+def test_a_seed_at_import_is_explained(tmp_path):
+    text = "import random\nrandom.Random.seed(random.Random(), {})\ndef run(): pass"
+    (part,) = changed(*(print_of(tmp_path / str(n), text.format(n)) for n in (1, 2)))
+    reason = Reason(*part.split(":"), "changed")
+    assert sentence(reason) == "what main does at import changed"

@@ -80,7 +80,7 @@ def read_search(facts: Facts, module: Module, subject: tuple[Import, Chain | Non
     here = os.path.dirname(module.path)
     folders = [*modules.outside.named_paths(strings, module.path), here, os.path.dirname(here)]
     if statement.level or modules.in_folders(top, folders).is_missing:
-        facts.uncheckable.add(Uncheckable("value", f"import of {top} after sys.path is changed"))
+        facts.uncheckable.add(Uncheckable("import", top))
     else:
         follow_import(facts, module, statement, [] if rest is None else [rest])
 
