@@ -79,6 +79,49 @@ def test_other_edits_leave_the_print_alone(tmp_path, case, main):
     assert not before.uncheckable
 
 
+ESTIMATOR = """
+from sklearn.preprocessing import StandardScaler
+S = StandardScaler(copy=«True→False»).set_output(transform="pandas")
+f = lambda: 0
+"""
+MAPPED_CLASSES = """
+from sqlalchemy import ForeignKey, String
+from sqlalchemy.orm import DeclarativeBase, Mapped, mapped_column, relationship
+from sqlalchemy.util import langhelpers
+langhelpers._creation_order = 1  # as in a new process
+SIZE, TWICE, OTHER = {size}, {twice}, {other}
+class Base(DeclarativeBase): pass
+class User(Base):
+  __tablename__ = "users"
+  id: Mapped[str] = mapped_column(String(SIZE), primary_key=True)
+  pets = relationship("Pet", lazy="{lazy}")
+class Pet(Base):
+  __tablename__ = "pets"
+  id: Mapped[str] = mapped_column(ForeignKey("users.id"), primary_key=True)
+  def legs(self): return 2 * TWICE
+def f():
+  pets = User.pets.property
+  return User.id.type.length, pets.lazy, pets.mapper.class_().legs()
+"""
+
+
+@pytest.mark.slow
+def test_setting_up_one_estimator_is_no_option_of_the_library(tmp_path):
+    (before, _), (after, _) = both_versions(tmp_path, {"lib.py": ESTIMATOR}, "loaded")
+    assert changed(before, after) == set()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "edit", [{"other": "«1→2»"}, {"size": "«1→2»"}, {"twice": "«1→2»"}, {"lazy": "«select→joined»"}]
+)
+def test_mapped_classes_count_by_what_they_are_made_of(tmp_path, edit):
+    text = MAPPED_CLASSES.format(**{"size": 1, "twice": 1, "other": 1, "lazy": "select"} | edit)
+    (before, old), (after, new) = both_versions(tmp_path, {"lib.py": text}, "loaded")
+    assert bool(changed(before, after)) == (old != new) == ("other" not in edit)
+    assert not before.uncheckable
+
+
 @pytest.mark.parametrize(
     "case", ["helper", "constant", "method", "base class", "property", "decorator", "lru_cache"]
 )

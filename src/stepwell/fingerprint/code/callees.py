@@ -14,6 +14,7 @@ from stepwell.fingerprint.code.statements import Block, Statement, flatten
 from stepwell.fingerprint.code.syntax import spine
 
 _CONSTRUCTORS = ("__new__", "__init__", "__post_init__")
+_GET_LOGGER = ("logging", "getLogger")
 _OWN_OBJECT = ("self", "cls", "super")
 
 
@@ -80,6 +81,12 @@ def callees(scope: Scope, chain: Chain) -> list[Callee]:
     return list(_Resolver().name(scope, chain)) if chain else []
 
 
+def is_logger(scope: Scope, name: str) -> bool:
+    """Whether a name can only be a standard logger, whose messages and level never count."""
+    found = callees(scope, (name, "info"))
+    return bool(found) and all(each.library == (*_GET_LOGGER, "info") for each in found)
+
+
 class _Resolver:
     def __init__(self) -> None:
         self._visited: set[tuple[int, str]] = set()
@@ -114,6 +121,8 @@ class _Resolver:
         elif inner := _deferred(binder.assigned):
             yield from (each._replace(is_bound=True) for each in self.name(scope, inner))
             yield DATA
+        elif rest and self._gives_logger(scope, binder.assigned):
+            yield Callee((*_GET_LOGGER, *rest))
         elif binder.assigned and (source := spine(binder.assigned)):
             found = list(self.name(scope, (*source, *rest)))
             # `decimal.getcontext()` gives the library's own state; most calls give new data.
@@ -126,6 +135,27 @@ class _Resolver:
             for item in filter(None, map(spine, binder.looped)):
                 yield from self.name(scope, (*item, *rest))
             yield DATA
+
+    def _gives_logger(self, scope: Scope, value: ast.expr | None) -> bool:
+        """Whether it calls a project function that only ever returns a standard logger."""
+        if not isinstance(value, ast.Call) or "log" not in "".join(spine(value)[-1:]).lower():
+            return False
+        returned: list[Callee] = []
+        for body in (each.function for each in self._branch().name(scope, spine(value))):
+            definition = body and body.definition and body.definition.node
+            if not body or not isinstance(definition, ast.FunctionDef) or definition.decorator_list:
+                return False
+            for node in (each.node for each in body.block.statements):
+                if isinstance(node, ast.Return):
+                    chain = spine(node.value or node)
+                    returned += list(self._branch().name(body, chain) if chain else ()) or [DATA]
+        return bool(returned) and all(each.library == _GET_LOGGER for each in returned)
+
+    def _branch(self) -> _Resolver:
+        """For a side question, which mustn't mark names as visited for the main one."""
+        other = _Resolver()
+        other._visited = self._visited.copy()
+        return other
 
     def _methods(self, scope: Scope, binder: Statement, rest: Chain) -> Iterator[Callee]:
         node = binder.node

@@ -18,6 +18,7 @@ _QUIET = re.compile(
     r"|sys\.(path|argv|std|excepthook|dont_write)|.*\blogging\."
 )
 _SETTER = re.compile(
+    r"(?!sklearn\..*\.set_(output|params)$)"  # these set up one estimator
     r".*\.(\w*seed\w*|set_(?!index|axis|column)\w+|register\w*|setdefault|setlocale|seterr"
     r"|environ\.pop|listens_for|custom_op)$"
     r"|duckdb\.execute|fastcore\..*patch|(spacy|thinc)\..*(component|factory|registry)"

@@ -25,7 +25,7 @@ _EVALUATES_TEXT = {
     ("query", "eval"): r"@[\w.]+",
     ("query", "sql", "execute", "SQLContext"): r"(?i)(?<=\bfrom|\bjoin)\s+\w+",
     ("ols", "glm", "logit", "from_formula", "dmatrix", "dmatrices", "model_matrix"): r".*[~(].*",
-    ("ne", "numexpr", "pd.eval", "pandas.eval"): r".+",
+    ("ne", "numexpr", "pd.eval", "pandas.eval", "TypeAdapter"): r".+",
 }
 _READS_DOCSTRINGS = {"__doc__", "getdoc", "getsource", "model_json_schema", "json_schema"}
 _READS_ANNOTATIONS = {

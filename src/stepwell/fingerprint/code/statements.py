@@ -25,6 +25,11 @@ _CHANGING_VERB = re.compile(
     r"|rand|sample|shuffle|choice|normal$|standard_|gauss|uniform|integers|permut"
 )
 _KEEPS_ARGUMENTS = re.compile(r"add|append|extend|insert|update|print|debug|info|warning|makedirs")
+_LOGS = re.compile(
+    r"(.*[._])?(get)?log(ger|ging)?"
+    r"\.(trace|debug|info|success|warn(ing)?|error|exception|critical|log)",
+    re.IGNORECASE,
+)
 _APPLIES_FUNCTION = ("map", "starmap", "apply")
 _CHANGED_KEYWORDS = ("generator", "out", "random_state", "rng", "seed")
 _COMPOUND = (ast.If, ast.While, ast.For, ast.AsyncFor, ast.With, ast.AsyncWith, ast.Match)
@@ -139,7 +144,7 @@ class Statement:
         for call in self.calls:
             if spine(call) != ("print",) and not self.reader.declares_step(call):
                 chains.append(spine(call))
-                if isinstance(call, ast.Call):
+                if isinstance(call, ast.Call) and not _only_shows(call):
                     chains += map(spine, [*call.args, *(each.value for each in call.keywords)])
         return {name for chain in chains for name in chain}
 
@@ -151,7 +156,7 @@ class Statement:
             chain = spine(call)
             if chain and self._is_for_effect(call):
                 chains += [chain] if len(chain) > 1 else []
-                if not _KEEPS_ARGUMENTS.fullmatch(chain[-1]):
+                if not _KEEPS_ARGUMENTS.fullmatch(chain[-1]) and not _only_shows(call):
                     chains += map(spine, getattr(call, "args", ()))
             keywords = getattr(call, "keywords", ())
             chains += [spine(each.value) for each in keywords if each.arg in _CHANGED_KEYWORDS]
@@ -255,6 +260,19 @@ class Block:
             for each in self.statements
             if name in each.bound or any(chain[0] == name for chain in each.changed)
         ]
+
+
+def _only_shows(call: ast.expr) -> bool:
+    """Whether it measures its arguments or makes text of them, as a log message does."""
+    if not isinstance(call, ast.Call):
+        return False
+    if isinstance(call.func, ast.Name):
+        return call.func.id in ("len", "repr", "str")
+    if not _LOGS.fullmatch(".".join(spine(call))):
+        return False
+    # A project's own `logger.log("train", metrics)` may well add to what it is given.
+    message = call.args[1:2] if spine(call)[-1] == "log" else call.args[:1]
+    return any(type(literal(each)) is str for each in message)
 
 
 def flatten(body: list[ast.stmt], source: ParsedSource, *, script: bool = False) -> list[Statement]:

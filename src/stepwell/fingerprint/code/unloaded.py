@@ -5,7 +5,7 @@ Plain functions, literals and imports get the same digests here as when their mo
 
 import ast
 
-from stepwell.fingerprint.code.callees import Scope
+from stepwell.fingerprint.code.callees import Scope, is_logger
 from stepwell.fingerprint.code.describe import Describer
 from stepwell.fingerprint.code.facts import Facts, Kind, Link, digest_of
 from stepwell.fingerprint.code.functions import link_written_functions
@@ -46,6 +46,8 @@ def read_statements(facts: Facts, module: Module, name: str) -> None:
     statements = binders = module.block.binders(name)
     if not all(each.imports for each in binders):
         statements = module.block.shapers(name)
+        if is_logger(Scope(module), name):
+            statements = [each for each in statements if each in binders or each.stores]
     elif binders and not binders[-1].guards:  # changes to an imported object count at its home
         statements = binders[-1:]
     part = module.part("global", name)

@@ -51,6 +51,32 @@ def _slots(value: object) -> object:
     return {name: getattr(value, name, None) for name in getattr(value, "__slots__", ())}
 
 
+def _type_adapter(adapter: Any) -> object:
+    """Its schema names each type by its address, for which this puts a number."""
+    numbers: dict[str, int] = {}
+
+    def numbered(node: Any) -> object:
+        if type(node) in (list, tuple):
+            return type(node)(map(numbered, node))
+        if type(node) is not dict:
+            return node
+        entries = {name: numbered(item) for name, item in node.items()}
+        if node.get("type") == "default" and "default" in node:  # the user's data
+            entries["default"] = node["default"]
+        for name in ("ref", "schema_ref"):
+            if type(node.get(name)) is str and type(node.get("type")) is str:
+                entries[name] = numbers.setdefault(node[name], len(numbers))
+        return entries
+
+    return adapter._type, adapter._config, numbered(adapter.core_schema)
+
+
+def _mapped_classes(registry: Any) -> object:
+    """All of them, since a relationship may name another class in a string."""
+    classes = frozenset(mapper.class_ for mapper in registry.mappers)
+    return classes, registry.metadata, registry.type_annotation_map, registry.constructor
+
+
 ESSENCES: dict[str, Callable[[Any], object]] = {
     "functools._lru_cache_wrapper": _lru_cache,
     "functools.singledispatchmethod": lambda method: method.dispatcher,
@@ -63,9 +89,12 @@ ESSENCES: dict[str, Callable[[Any], object]] = {
     "typing.TypeVar": lambda each: (each.__name__, each.__bound__, each.__constraints__),
     "typing.ParamSpec": lambda each: each.__name__,
     "typing.TypeVarTuple": lambda each: each.__name__,
+    "pydantic.type_adapter.TypeAdapter": _type_adapter,
+    "sqlalchemy.orm.decl_api.registry": _mapped_classes,
+    "sqlalchemy.orm.instrumentation.ClassManager": lambda each: (each.class_, each.registry),
     "os._Environ": lambda _: None,  # reads of it are watched
 }
-"""By class, what stands for objects that pickle only as a name, or not at all."""
+"""By class, what stands for objects that pickle only as a name, with addresses, or not at all."""
 
 
 def essence_of(value: object) -> Callable[[Any], object] | None:

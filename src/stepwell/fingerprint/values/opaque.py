@@ -27,6 +27,7 @@ _CLASSES = {
     " _duckdb.DuckDBPyConnection duckdb.DuckDBPyConnection psycopg.BaseConnection"
     " psycopg2.connection pymysql.Connection sqlalchemy.Engine sqlalchemy.Connection"
     " sqlalchemy.Session botocore.BaseClient pymongo.MongoClient redis.Redis",
+    "attribute of a mapped class": "sqlalchemy.QueryableAttribute",
     "view of data kept elsewhere": "_duckdb.DuckDBPyRelation duckdb.DuckDBPyRelation"
     " pyarrow.FileSystemDataset pyarrow.RecordBatchReader os._Environ random.SystemRandom",
 }
