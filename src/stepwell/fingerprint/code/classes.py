@@ -15,7 +15,7 @@ _FIELD_TABLES = frozenset(
     | {"__dataclass_fields__", "__dataclass_params__", "__pydantic_fields__"}
 )
 _INCIDENTAL = frozenset(
-    {"__doc__", "__module__", "__qualname__", "__firstlineno__", "__static_attributes__"}
+    {"__module__", "__qualname__", "__firstlineno__", "__static_attributes__"}
     | {"__slotnames__", "__abstractmethods__", "_abc_impl", *ANNOTATION_ENTRIES}
 )
 _METHODS = (FunctionType, staticmethod, classmethod, property)
@@ -75,6 +75,8 @@ def annotation_texts(annotations: dict[str, object]) -> list[str]:
 def _counts(cls: type, name: str, value: object, written: Collection[str]) -> bool:
     if name in _FIELD_TABLES:
         return bool(value)
+    if name == "__doc__":
+        return isinstance(value, property)
     if name in _INCIDENTAL or name.startswith("__pydantic_"):
         return False
     if isinstance(value, GetSetDescriptorType | MemberDescriptorType) or _is_generated(value):

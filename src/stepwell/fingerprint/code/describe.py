@@ -259,7 +259,8 @@ class Describer:
         for text in annotation_texts(annotations):
             follow_text(self._facts, module, text)
         self._facts.uncheckable.update(dates_in_fields(cls))
-        self._facts.docstrings.append((part, str(cls.__doc__)))
+        if not isinstance(cls.__doc__, property):  # which counts among the methods
+            self._facts.docstrings.append((part, str(cls.__doc__)))
         self._facts.latent.append(Link(Kind.SUBCLASSES, module, cls))
         self._facts.watched.append(partial(anatomy, cls, written))
         content = self._value((anatomy(cls, written), annotations))
