@@ -15,7 +15,6 @@ MISSING: Any = object()
 _CODE = (ModuleType, type, FunctionType)
 # NumPy takes 128 bits from the system for an unseeded generator; people choose smaller seeds.
 _LARGEST_CHOSEN_SEED = 1 << 96
-module_name = module_of  # as the probe imports it
 
 
 def class_name(value: object) -> str:

@@ -8,8 +8,9 @@ from functools import cache
 from types import BuiltinFunctionType, FunctionType, ModuleType
 from typing import Any
 
-from stepwell.fingerprint.code.kinds import module_name, without_step
+from stepwell.fingerprint.code.kinds import without_step
 from stepwell.fingerprint.values.digest import digest_value
+from stepwell.fingerprint.values.names import module_of
 from stepwell.fingerprint.values.opaque import nature
 
 Getter = Callable[[], object]
@@ -129,7 +130,7 @@ def _is_frozen(value: Any) -> bool:
     if isinstance(value, tuple | frozenset):
         return all(map(_is_frozen, value))
     # A context or a file argument belongs to the task that got it.
-    is_ours = module_name(kind).startswith("stepwell.")
+    is_ours = module_of(kind).startswith("stepwell.")
     return (_is_constant(kind) and not is_ours) or kind in _SCALARS or kind is object
 
 
@@ -151,7 +152,7 @@ def _code_by_identity(value: object) -> str | None:
 def _is_constant(kind: type) -> bool:
     if issubclass(kind, _CODE) or nature(kind) in ("logger", "lock"):
         return True
-    package = module_name(kind).partition(".")[0]
+    package = module_of(kind).partition(".")[0]
     descriptor = hasattr(kind, "__get__") and package in ("builtins", "functools", "collections")
     return descriptor or package in _CONSTANT_PACKAGES or kind.__name__ == "ufunc"
 
@@ -159,7 +160,7 @@ def _is_constant(kind: type) -> bool:
 @cache
 def _is_transparent(kind: type) -> bool:
     """Whether the garbage collector sees all of its state, as it does for Python's own classes."""
-    if module_name(kind).startswith(("pandas", "polars")):
+    if module_of(kind).startswith(("pandas", "polars")):
         return False  # they keep caches and weak references beside their data
     return all(
         base is object
