@@ -1,7 +1,7 @@
 """Fingerprints of all the project code and global values that something can reach."""
 
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from itertools import islice
 from typing import Any, NamedTuple
 
@@ -12,6 +12,7 @@ from stepwell.fingerprint.code.facts import Facts, Kind, Link, digest_of
 from stepwell.fingerprint.code.imports import follow_module_name
 from stepwell.fingerprint.code.kinds import path_like
 from stepwell.fingerprint.code.modules import Module, Modules
+from stepwell.fingerprint.code.named import import_time_reads
 from stepwell.fingerprint.code.outside import ImportReads, Outside
 from stepwell.fingerprint.code.probe import Getter, Probe
 from stepwell.fingerprint.project import Project
@@ -133,44 +134,57 @@ class CodeReader:
 
     def _walk(self, start: Facts) -> CodePrint:
         visits = [_Visit(start, None, None)]
+        causes: dict[Hashable, Link] = {}  # the set-up that running code leads to directly
         seen: set[Hashable] = set()
         wanted: set[Kind] = set()
-        waiting: dict[Kind, list[tuple[Link, Link | None]]] = defaultdict(list)
-        for facts, _, cause in visits:
+        waiting: dict[Kind, list[tuple[Link, Kind | None]]] = defaultdict(list)
+        for facts, _, set_up in visits:
             wanted |= facts.wants
             for link in facts.latent:
-                waiting[link.kind].append((link, cause))
-            links = facts.links if cause else facts.links + facts.step_links
-            ready = [(link, cause) for link in links]
+                waiting[link.kind].append((link, set_up))
+            links = facts.links if set_up else facts.links + facts.step_links
+            ready = [(link, set_up) for link in links]
             if wanted:
                 for kind in [kind for kind in waiting if kind in wanted]:
                     ready += waiting.pop(kind)
-            for link, reason in ready:
-                reason = reason or (link if link.kind in _SET_UP else None)
-                if (key := (link.key, reason and reason.key)) not in seen:
+            for link, role in ready:
+                if not role and link.kind in _SET_UP:
+                    role, causes[link.key] = link.kind, link
+                if (key := (link.key, role)) not in seen:
                     seen.add(key)
-                    visits.append(_Visit(self._facts(link), link, reason))
-        return _summarise(visits)
+                    visits.append(_Visit(self._facts(link), link, role))
+        named = [
+            part
+            for kind in _SET_UP
+            for part in import_time_reads(
+                {link.key: (link, facts) for facts, link, role in visits if link and role is kind},
+                {key: link for key, link in causes.items() if link.kind is kind},
+                wanted,
+            )
+        ]
+        return _summarise(visits, list(map(self._facts, causes.values())), named)
 
 
 class _Visit(NamedTuple):
     facts: Facts
     link: Link | None
-    # The set-up that this code took part in at import time; None if it runs in the task.
-    cause: Link | None
+    # The kind of set-up that this code took part in at import time; None if it runs in the task.
+    set_up: Kind | None
 
 
-def _summarise(visits: list[_Visit]) -> CodePrint:
+def _summarise(
+    visits: list[_Visit], causes: list[Facts], named: list[tuple[str, str]]
+) -> CodePrint:
     everything = [visit.facts for visit in visits]
+    running = [visit.facts for visit in visits if not visit.set_up]
     # A library that was only configured is none that the step uses.
-    used = [each.facts for each in visits if not each.cause or each.cause.kind is Kind.HISTORY]
-    parts = [part for facts in everything for part in facts.parts]
-    parts += [part for visit in visits for part in _import_time_reads(visit)]
+    used = [each.facts for each in visits if each.set_up in (None, Kind.HISTORY)]
+    parts = [part for facts in everything for part in facts.parts] + named
     if any(facts.wants_docstrings for facts in used):
         parts += [(name, digest_of(text)) for facts in used for name, text in facts.docstrings]
     mentioned = dict.fromkeys(path_like(text for facts in used for text in facts.strings))
     sources = _grouped(source for facts in everything for source in facts.sources)
-    watching = [each.facts for each in visits if not each.cause or each.link is each.cause]
+    watching = running + causes
     watched = tuple(getter for facts in watching for getter in facts.watched)
     digests = {name: digest_of(sorted(items)) for name, items in _grouped(parts).items()}
     return CodePrint(
@@ -181,25 +195,9 @@ def _summarise(visits: list[_Visit]) -> CodePrint:
         uncheckable=tuple(sorted({each for facts in everything for each in facts.uncheckable})),
         mentioned=tuple(islice(mentioned, _MOST_MENTIONS)),
         descriptors=frozenset(number for facts in used for number in facts.descriptors),
-        names_folders=any(each.facts.names_folders for each in visits if not each.cause),
+        names_folders=any(facts.names_folders for facts in running),
         _watched=None if any(facts.unwatchable for facts in watching) else watched,
     )
-
-
-def _import_time_reads(visit: _Visit) -> Iterator[tuple[str, str]]:
-    """The variables and files that set-up code names, in case its reads weren't seen."""
-    facts, link, cause = visit
-    if link is None or cause is None or cause.module.namespace is None:
-        return
-    outside = link.module.modules.outside
-    digests = outside.named_variables(facts.strings) if facts.reads_environment else []
-    if cause.kind is Kind.HISTORY or link.kind in (Kind.EFFECTS, Kind.CODE):
-        digests += outside.named_files(facts.strings, link.module.path)
-    if cause.kind is Kind.HISTORY:
-        part = cause.module.part("global", cause.subject)
-    else:
-        part = cause.module.part("code", toplevel.TOP_LEVEL)
-    yield from ((part, digest) for digest in digests)
 
 
 def _grouped(pairs: Iterable[tuple[str, str]]) -> dict[str, dict[str, None]]:
