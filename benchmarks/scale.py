@@ -261,10 +261,16 @@ def bucket_requests(bench: Bench) -> Iterator[Row]:
 
 def import_time(bench: Bench) -> Iterator[Row]:
     project = bench.project("squares.py")
-    timed = "from time import perf_counter as now; t = now(); import stepwell; print(now() - t)"
-    turns = [float(project.run("python", "-c", timed).output) for _ in range(3 * bench.repeats)]
-    taken = median(turns) * 1e3
+
+    def milliseconds(code: str) -> float:
+        timed = f"from time import perf_counter as now; t = now(); {code}; print(now() - t)"
+        turns = (project.run("python", "-c", timed).output for _ in range(3 * bench.repeats))
+        return median(map(float, turns)) * 1e3
+
+    taken = milliseconds("import stepwell")
     yield "`import stepwell`", f"{taken:.0f} ms", "under 50 ms", taken < 50
+    taken = milliseconds("from stepwell import File, pipeline, step")
+    yield "The same, with the names that a pipeline uses", f"{taken:.0f} ms", "", None
 
 
 FIGURES = {

@@ -3,8 +3,11 @@
 import sys
 from importlib.metadata import requires
 
+import pytest
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
+
+import stepwell
 
 # Every Python that a command starts, and every fork of one, has this hook.
 SPY = """
@@ -40,14 +43,35 @@ def test_the_core_install_is_at_most_15_distributions():
     assert len(names) <= 15, sorted(names)
 
 
-def test_importing_it_loads_no_library_and_not_the_engine(project):
-    script = "import sys; old = {*sys.modules}; import stepwell; print(*{*sys.modules} - old)"
+@pytest.mark.parametrize(
+    ("code", "needed"),
+    [
+        ("import stepwell", {"model"}),
+        ("from stepwell import File, command, pipeline, step", {"authoring", "model"}),
+    ],
+)
+def test_importing_it_loads_no_library_and_not_the_engine(project, code, needed):
+    script = f"import sys; old = {{*sys.modules}}; {code}; print(*{{*sys.modules}} - old)"
     loaded = project.call(sys.executable, "-c", script).stdout.split()
     packages = {name.partition(".")[0] for name in loaded}
     assert packages - sys.stdlib_module_names == {"stepwell"}
     assert not packages & {"asyncio", "http", "logging", "multiprocessing", "sqlite3", "ssl"}
     layers = {name.split(".")[1] for name in loaded if name.startswith("stepwell.")}
-    assert layers == {"authoring", "model"}
+    assert layers == needed
+
+
+def test_each_public_name_loads_by_itself(project):
+    """They load on first use, so a cycle would show only for the name that comes first."""
+    script = """if True:
+        import os, stepwell
+        for name in stepwell.__all__:
+            if os.fork() == 0:
+                getattr(stepwell, name)
+                print(name, flush=True)
+                os._exit(0)
+            os.wait()
+    """
+    assert project.call(sys.executable, "-c", script).stdout.split() == stepwell.__all__
 
 
 def test_nothing_phones_home(project, tmp_path):

@@ -1,30 +1,42 @@
 """Stepwell: a step is reused exactly when nothing it read has changed."""
 
+from importlib import import_module
 from typing import TYPE_CHECKING
 
-from stepwell.authoring.command import command
-from stepwell.authoring.context import Context, context, log_metric
-from stepwell.authoring.control import Skip
-from stepwell.authoring.data import Dir, File
-from stepwell.authoring.listing import files
-from stepwell.authoring.mapping import Mapped
-from stepwell.authoring.pipeline import Pipeline, on_exit, pipeline
-from stepwell.authoring.step import Step, step
 from stepwell.model import entropy as _entropy  # noqa: F401 (it must load before the project does)
 from stepwell.model.errors import StepwellError, StorageError, UsageError
 from stepwell.model.version import __version__
 
 if TYPE_CHECKING:
+    from stepwell.authoring.command import command
+    from stepwell.authoring.context import Context, context, log_metric
+    from stepwell.authoring.control import Skip
+    from stepwell.authoring.data import Dir, File
+    from stepwell.authoring.listing import files
+    from stepwell.authoring.mapping import Mapped
+    from stepwell.authoring.pipeline import Pipeline, on_exit, pipeline
+    from stepwell.authoring.step import Step, step
     from stepwell.engine.api import get_run, run
     from stepwell.engine.reading.runs import Run, StepRun
 else:
+    _HOMES = {
+        "authoring.command": ("command",),
+        "authoring.context": ("Context", "context", "log_metric"),
+        "authoring.control": ("Skip",),
+        "authoring.data": ("Dir", "File"),
+        "authoring.listing": ("files",),
+        "authoring.mapping": ("Mapped",),
+        "authoring.pipeline": ("Pipeline", "on_exit", "pipeline"),
+        "authoring.step": ("Step", "step"),
+        "engine.api": ("Run", "StepRun", "get_run", "run"),
+    }
 
     def __getattr__(name: str) -> object:
-        """The engine is loaded on first use, so that importing a pipeline stays quick."""
-        if name in ("run", "get_run", "Run", "StepRun"):
-            from stepwell.engine import api
-
-            return getattr(api, name)
+        """A name is loaded on first use, since every command imports this package."""
+        for home, names in _HOMES.items():
+            if name in names:
+                found = getattr(import_module(f"stepwell.{home}"), name)
+                return globals().setdefault(name, found)
         raise AttributeError(f"module 'stepwell' has no attribute {name!r}")
 
     def __dir__() -> list[str]:

@@ -4,7 +4,6 @@ from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property, partial
 from typing import Any, overload
 
-from stepwell.engine.reading import stored_data
 from stepwell.model import serial
 from stepwell.model.durations import iso_time
 from stepwell.model.metrics import series, step_metrics, storable
@@ -19,6 +18,8 @@ _MOST_ENTRIES = 100
 
 
 def _load(store: Store, value: Value | None) -> Any:
+    from stepwell.engine.reading import stored_data  # reports don't need the authoring layer
+
     return None if value is None else store.values.load(value, partial(stored_data.bind, store))
 
 
