@@ -74,6 +74,21 @@ def test_each_public_name_loads_by_itself(project):
     assert project.call(sys.executable, "-c", script).stdout.split() == stepwell.__all__
 
 
+def test_reports_load_nothing_that_only_a_run_needs(project):
+    project.cli("init")
+    project.run()
+    script = """if True:
+        import sys
+        from stepwell.cli.main import cli
+        for name in "runs show logs".split():
+            assert not cli.main([name], standalone_mode=False)
+        print(*sys.modules)
+    """
+    loaded = set(project.call(sys.executable, "-c", script).stdout.splitlines()[-1].split())
+    assert "stepwell.store" in loaded
+    assert not loaded & {"stepwell.authoring", "stepwell.scheduler", "stepwell.worker"}
+
+
 def test_nothing_phones_home(project, tmp_path):
     log = tmp_path / "network.log"
     project.write("../spy/sitecustomize.py", SPY.format(log=str(log)))

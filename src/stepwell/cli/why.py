@@ -8,7 +8,7 @@ from stepwell.cli import options
 from stepwell.cli.output import say, say_json
 from stepwell.display import text
 from stepwell.engine.reading.runs import StepRun, explained
-from stepwell.reuse.reasons import Describe, read_description, reason_diff
+from stepwell.reuse.diffs import Describe, read_description, reason_diff
 from stepwell.reuse.wording import sentence
 
 _COLOURS = {"+": "green", "-": "red", "@": "cyan"}

@@ -3,11 +3,10 @@
 import re
 from collections.abc import Callable, Iterator
 
-from stepwell.model import serial
-from stepwell.model.errors import DamagedError
 from stepwell.model.reads import ABSENT, Read, Uncheckable
-from stepwell.model.records import CodeDescription, Input, Reason, Result
+from stepwell.model.records import Input, Reason, Result
 from stepwell.reuse.contents import by_content, remote_files
+from stepwell.reuse.diffs import read_description
 from stepwell.reuse.tasks import PYTHON, Keys, Task
 from stepwell.store.store import Store
 
@@ -20,8 +19,6 @@ _KINDS = {
 }
 _NAMED_ITEMS = 3
 _QUOTED_KINDS = ("library", "label", "metric", "context", "url")
-
-Describe = Callable[[str], CodeDescription | None]
 
 
 def _change(before: str | None, after: str | None, quote: bool = False) -> str:
@@ -46,29 +43,6 @@ def read_reason(read: Read, now: str) -> Reason:
 
 def unsure_reason(unsure: Uncheckable) -> Reason:
     return Reason("uncheckable", unsure.subject, unsure.kind)
-
-
-def read_description(store: Store, digest: str) -> CodeDescription | None:
-    try:
-        return serial.loads_or_none(store.objects.get(digest), CodeDescription)
-    except DamagedError:
-        return None
-
-
-def source_diff(subject: str, before: str, after: str, describe: Describe) -> str:
-    """Of one function or class, between two descriptions. Empty if either is lost."""
-    import difflib
-
-    old, new = (describe(digest) if digest else None for digest in (before, after))
-    if old is None or new is None:
-        return ""
-    old_lines, new_lines = (d.sources.get(f"code:{subject}", "").splitlines() for d in (old, new))
-    return "\n".join(list(difflib.unified_diff(old_lines, new_lines, lineterm=""))[2:])
-
-
-def reason_diff(reason: Reason, describe: Describe) -> str:
-    is_code = reason.kind == "code"
-    return source_diff(reason.subject, reason.before, reason.after, describe) if is_code else ""
 
 
 class Explainer:

@@ -14,7 +14,8 @@ from stepwell.model.errors import DamagedError
 from stepwell.model.metrics import last_values, series
 from stepwell.model.records import StepRecord
 from stepwell.model.values import JSON, MANIFEST, Value
-from stepwell.reuse.reasons import kind_of_read, read_description
+from stepwell.reuse.diffs import read_description
+from stepwell.reuse.reasons import kind_of_read
 from stepwell.store import trees
 from stepwell.store.store import Store
 from stepwell.web.open_runs import OpenRun

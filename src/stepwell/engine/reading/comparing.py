@@ -12,7 +12,8 @@ from stepwell.engine.reading.runs import flat_params, headline_metrics, run_json
 from stepwell.model import serial
 from stepwell.model.errors import UsageError
 from stepwell.model.records import StepRecord
-from stepwell.reuse.reasons import Describe, kind_of_read, read_description, source_diff
+from stepwell.reuse.diffs import Describe, read_description, source_diff
+from stepwell.reuse.reasons import kind_of_read
 from stepwell.store.store import Store
 from stepwell.store.trees import digest_of
 

@@ -9,7 +9,7 @@ from stepwell.model.durations import iso_time
 from stepwell.model.metrics import series, step_metrics, storable
 from stepwell.model.records import Failure, RunRecord, StepRecord
 from stepwell.model.values import Value
-from stepwell.reuse.reasons import Describe, reason_diff
+from stepwell.reuse.diffs import Describe, reason_diff
 from stepwell.reuse.wording import reason_json
 from stepwell.store.store import Store
 

@@ -9,7 +9,6 @@ from pathlib import Path, PurePath
 from types import ModuleType
 from typing import Any, BinaryIO
 
-from stepwell.authoring.definitions import Definition
 from stepwell.fingerprint.files import digest_bytes, digest_file
 from stepwell.fingerprint.values.plain import from_json, plain_json
 from stepwell.model import serial
@@ -130,6 +129,7 @@ class Packer:
     def _digest(
         self, value: object, packed: Value, index_of: Callable[[object], int | None]
     ) -> None:
+        from stepwell.authoring.definitions import Definition
         from stepwell.fingerprint.values import names
         from stepwell.fingerprint.values.digest import digest_value
 
