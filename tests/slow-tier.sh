@@ -5,9 +5,10 @@
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
-for installer in tests/servers/install.sh tests/engines/install_*.sh; do
-  "$installer"
-done
+tests/install.sh
+
+# The lanes share the cores, so the libraries' idle threads shouldn't spin.
+export OMP_WAIT_POLICY=PASSIVE OPENBLAS_THREAD_TIMEOUT=4
 
 pytest=$1
 scratch=$(mktemp -d)

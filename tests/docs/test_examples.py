@@ -25,6 +25,7 @@ def test_the_tutorial(project):
 
 
 @pytest.mark.parametrize(("page", "commands"), [("pipelines", 3), ("data", 6), ("api", 1)])
+@pytest.mark.slow
 def test_a_page_whose_examples_are_all_run(project, page, commands):
     shutil.copy(DIABETES, project.root)
     assert follow(f"docs/{page}.md", project) == commands

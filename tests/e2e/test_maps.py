@@ -18,6 +18,7 @@ FILES = """
 """
 
 
+@pytest.mark.slow
 def test_adding_changing_and_deleting_one_of_a_thousand_files_runs_two_tasks(project):
     for number in range(1000):
         project.write(f"data/{number:04}.txt", str(number))

@@ -83,6 +83,7 @@ def test_a_target_that_cannot_work_is_refused_first(project, target, words):
     assert not (project.root / ".stepwell").exists()
 
 
+@pytest.mark.slow
 def test_moving_a_step_keeps_its_results_and_is_shown(project):
     project.pipeline(TAGGED)
     project.write("stepwell.yaml", "profiles: {other: {compute: {gpu: {env: {UNREAD: 1}}}}}")
@@ -219,6 +220,7 @@ def test_a_scripts_steps_run_as_jobs_and_are_reused(project):
     assert project.executions() == {"train": 2}
 
 
+@pytest.mark.slow
 def test_a_detached_run_goes_on_and_can_be_cancelled_and_resumed(project):
     project.pipeline(WAITING)
     assert (

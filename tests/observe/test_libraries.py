@@ -43,7 +43,10 @@ ORDINARY = {
 }
 
 
-@pytest.mark.parametrize("library", ORDINARY)
+@pytest.mark.parametrize(
+    "library",
+    [pytest.param(name, marks=[pytest.mark.long] if name == "torch" else []) for name in ORDINARY],
+)
 def test_an_ordinary_step_is_reusable(bench, library, monkeypatch, tmp_path):
     if importlib.util.find_spec(library) is None:
         pytest.skip(f"{library} is not installed")

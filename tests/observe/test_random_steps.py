@@ -55,7 +55,7 @@ def outputs(bench, outcome):
     "count",
     [
         8,
-        pytest.param(100, marks=pytest.mark.slow),
+        pytest.param(40, marks=pytest.mark.slow),
         pytest.param(300, marks=[pytest.mark.slow, pytest.mark.long]),
     ],
 )

@@ -59,6 +59,7 @@ def on_target(project, **target):
 
 
 @pytest.mark.parametrize("backend", ["local", pytest.param("away", marks=pytest.mark.slow)])
+@pytest.mark.slow
 def test_files_of_a_result_that_a_job_reuses_are_put_back(project, backend):
     on_target(project, backend=backend, env={"MODE": "a"})
     project.write(".gitignore", "model.txt")
@@ -108,6 +109,7 @@ def test_every_cancelled_job_is_seen_to_end_though_the_first_request_fails(proje
         pytest.param("attached", "old", 1, marks=pytest.mark.slow),
     ],
 )
+@pytest.mark.slow
 def test_resume_takes_an_earlier_jobs_result_only_if_its_reads_hold(project, moment, data, runs):
     outside = on_target(project, backend="lasting")
     project.write("data.txt", "old")

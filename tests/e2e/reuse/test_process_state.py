@@ -156,7 +156,7 @@ def run_as(way, project, form, region):
     ("form", "way"),
     [
         ("mapped", "command"),
-        ("in_turn", "command"),
+        pytest.param("in_turn", "command", marks=pytest.mark.slow),
         pytest.param("mapped", "script", marks=pytest.mark.slow),
         pytest.param("mapped", "spawned", marks=[pytest.mark.slow, pytest.mark.long]),
     ],

@@ -3,9 +3,9 @@
 import pytest
 from generated_projects import GeneratedProject
 
-CASES = [(0, 3), *(pytest.param(seed, 8, marks=pytest.mark.slow) for seed in range(1, 4))]
+CASES = [(0, 3), pytest.param(1, 8, marks=pytest.mark.slow)]
 CASES += (
-    pytest.param(seed, 8, marks=[pytest.mark.slow, pytest.mark.long]) for seed in range(4, 13)
+    pytest.param(seed, 8, marks=[pytest.mark.slow, pytest.mark.long]) for seed in range(2, 13)
 )
 
 

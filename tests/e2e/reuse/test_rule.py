@@ -9,7 +9,7 @@ import pytest
 from reuse_cases import OBSERVERS, Trial, read_cases
 
 TABLES = {path.stem: read_cases(path) for path in Path(__file__).with_name("cases").glob("*.txt")}
-QUICK = {("rule", "kernel"), ("rule", "python"), ("python", "kernel")}
+QUICK = {("rule", "kernel")}
 
 
 def _parameters():

@@ -142,6 +142,7 @@ report(run)
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_code_and_globals_of_real_libraries(tmp_path):
     pytest.importorskip("torch")
 

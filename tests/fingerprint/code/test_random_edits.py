@@ -14,8 +14,8 @@ def survey(root, project):
         return {name: each.parts for name, each in prints.items()}, pipeline.main()
 
 
-SEEDS = [*range(6), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(6, 40))]
-SEEDS += (pytest.param(n, marks=[pytest.mark.slow, pytest.mark.long]) for n in range(40, 150))
+SEEDS = [*range(6), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(6, 20))]
+SEEDS += (pytest.param(n, marks=[pytest.mark.slow, pytest.mark.long]) for n in range(20, 150))
 
 
 @pytest.mark.parametrize("seed", SEEDS)

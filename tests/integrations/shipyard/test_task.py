@@ -16,6 +16,7 @@ from projects import AWKWARD_NAMES
 WD = "$AZ_BATCH_TASK_WORKING_DIR"
 
 
+@pytest.mark.slow
 def test_a_factory_and_its_merge_are_reused_exactly(project):
     configure(project, config={"compute": {"other": {}}})
     project.write("blobs/in/b/b $(touch ran).tar.gz", "b\n")
