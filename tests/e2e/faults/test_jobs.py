@@ -58,7 +58,7 @@ def on_target(project, **target):
     return project.root.parent
 
 
-@pytest.mark.parametrize("backend", ["local", pytest.param("away", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("backend", ["local", "away"])
 @pytest.mark.slow
 def test_files_of_a_result_that_a_job_reuses_are_put_back(project, backend):
     on_target(project, backend=backend, env={"MODE": "a"})
@@ -105,8 +105,8 @@ def test_every_cancelled_job_is_seen_to_end_though_the_first_request_fails(proje
     ("moment", "data", "runs"),
     [
         ("now", "new", 2),
-        pytest.param("attached", "new", 2, marks=pytest.mark.slow),
-        pytest.param("attached", "old", 1, marks=pytest.mark.slow),
+        ("attached", "new", 2),
+        ("attached", "old", 1),
     ],
 )
 @pytest.mark.slow
