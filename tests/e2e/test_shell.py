@@ -86,3 +86,17 @@ def test_where_the_user_was_before_is_no_read_of_bash(project, tmp_path):
     project.run(env={"OLDPWD": str(before)})
     before.rmdir()
     assert project.run().statuses == {"greet": "reused"}
+
+
+def test_the_output_of_a_pipe_that_failed_is_not_kept(project):
+    project.pipeline("""
+        rows = sw.command("cat {first} rest.txt | sort > {out}/rows\\nyes | head -n 1", name="rows")
+
+        @sw.pipeline
+        def main(): rows(sw.File("first.txt"))
+    """)
+    project.write("first.txt", "b\n")
+    for _ in range(2):
+        assert "line 1 (cat | sort) failed with status 1" in project.run(code=1).stderr
+    project.write("rest.txt", "a\n")
+    assert (project.run().folder("rows") / "rows").read_text() == "a\nb\n"

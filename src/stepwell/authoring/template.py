@@ -8,6 +8,7 @@ import re
 from typing import NamedTuple
 
 from stepwell.authoring.callsite import mistake
+from stepwell.authoring.strict_shell import strict
 
 _TOKEN = re.compile(
     r"""(?P<brace>\{\{|\}\})
@@ -100,7 +101,7 @@ def compile_template(template: str) -> Script:
         quoting.read(token)
     assignments = "".join(f"{v}=${{{n}}}; " for n, v in enumerate(placeholders.values(), 1))
     return Script(
-        f"{assignments}set --; {''.join(pieces)}",
+        f"{assignments}set --; {strict(''.join(pieces))}",
         tuple(placeholders),
         tuple(sorted(variables_named("".join(literal)))),
     )

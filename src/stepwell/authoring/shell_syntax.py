@@ -1,0 +1,327 @@
+"""Finding the commands of a shell script: POSIX, and what bash adds where it is `/bin/sh`."""
+
+import re
+from dataclasses import dataclass, field
+
+_BLANK = re.compile(r"(?:[ \t]|\\\n)*(?:#[^\n]*)?")
+_OPERATOR = re.compile(r"&&|\|\||;;&?|;&|\|&|[;|()\n]|&(?!>)")
+_REDIRECTION = re.compile(r"\d*(<<<|<<-?|[<>]&|<>|>>|>\||[<>](?!\())|&>>?")
+_BARE_WORD = re.compile(r"[^\s;&|()<>]+")
+_PARENTHESES = re.compile(r"\([ \t]*\)")
+_END_OF_TEST = re.compile(r"\s\]\]")
+_BACKQUOTED = re.compile(r"`((?:\\.|[^`\\])*)`", re.DOTALL)
+_ASSIGNMENT = re.compile(r"[A-Za-z_]\w*(\[.*\])?\+?=")
+_CLOSERS = {")", "}", "then", "elif", "else", "fi", "do", "done", "esac", ";;", ";&", ";;&", ""}
+
+
+class ShellSyntaxError(Exception):
+    """The script can't be read from this position on."""
+
+    def __init__(self, position: int, expected: str) -> None:
+        self.position = position
+        self.expected = expected
+
+
+@dataclass
+class Block:
+    """A list of statements inside a command."""
+
+    role: str  # "condition", "body", "subshell" or "substitution"
+    start: int
+    end: int = 0
+    statements: list["Statement"] = field(default_factory=list)
+
+
+@dataclass
+class ShellCommand:
+    """A simple command, a compound one, or the definition of a function."""
+
+    start: int
+    end: int = 0
+    words: list[str] = field(default_factory=list)  # after the assignments, with their quotes
+    blocks: list[Block] = field(default_factory=list)
+    is_compound: bool = False
+    defines: str = ""
+
+    @property
+    def program(self) -> str:
+        return self.words[0].rpartition("/")[2] if self.words else ""
+
+
+@dataclass
+class Pipe:
+    """One command, or several with `|` between them."""
+
+    start: int  # before any `!`
+    is_negated: bool
+    commands: list[ShellCommand]
+    operator: str = ""  # the `&&`, `||` or `&` that follows it
+    operator_end: int = 0
+
+    @property
+    def end(self) -> int:
+        return self.commands[-1].end
+
+
+Statement = list[Pipe]
+
+
+class Parser:
+    """It reads the script when it is made."""
+
+    def __init__(self, text: str) -> None:
+        self._text = text
+        self._at = 0
+        self._limit = len(text)  # nearer inside backquotes and here-documents
+        # The here-documents that start after the next line break.
+        self._documents: list[tuple[str, str, ShellCommand]] = []
+        self.commands: list[ShellCommand] = []  # at any depth
+        self.script = self._block("body")
+        self._expect("")
+
+    def _match(self, pattern: re.Pattern[str]) -> re.Match[str] | None:
+        return pattern.match(self._text, self._at, self._limit)
+
+    def _sees(self, *texts: str) -> bool:
+        return self._text.startswith(texts, self._at, self._limit)
+
+    def _peek(self) -> str:
+        """The next operator or word, as far as is needed to tell a keyword. It is "" at the end."""
+        self._at = blank.end() if (blank := self._match(_BLANK)) else self._at
+        found = self._match(_OPERATOR) or self._match(_BARE_WORD)
+        return found.group() if found else self._text[self._at : self._limit][:1]
+
+    def _accept(self, *tokens: str) -> bool:
+        token = self._peek()
+        if token in tokens:
+            self._at += len(token)
+        return token in tokens
+
+    def _expect(self, token: str) -> None:
+        if not self._accept(token):
+            raise ShellSyntaxError(self._at, f"`{token}`" if token else "a command")
+
+    def _line_breaks(self) -> None:
+        while self._accept("\n"):
+            documents, self._documents = self._documents, []
+            for document in documents:
+                self._document(*document)
+
+    def _document(self, operator: str, word: str, command: ShellCommand) -> None:
+        delimiter = re.sub(r"""['"\\]""", "", word)
+        indent = r"\t*" if operator == "<<-" else ""
+        closing = re.compile(rf"^{indent}{re.escape(delimiter)}$\n?", re.MULTILINE)
+        found, limit = closing.search(self._text, self._at, self._limit), self._limit
+        if delimiter == word:
+            self._limit = found.start() if found else limit
+            while self._at < self._limit:
+                self._piece(command, quoted=True)
+        self._at, self._limit = found.end() if found else limit, limit
+
+    def _block(self, role: str) -> Block:
+        block = Block(role, self._at)
+        self._line_breaks()
+        while self._peek() not in _CLOSERS:
+            block.statements.append(self._statement())
+            self._accept(";")
+            self._line_breaks()
+        block.end = self._at
+        return block
+
+    def _statement(self) -> Statement:
+        pipes = []
+        while True:
+            pipes.append(pipe := self._pipe())
+            operator = self._peek()
+            if self._accept("&&", "||", "&"):
+                pipe.operator, pipe.operator_end = operator, self._at
+            if operator not in ("&&", "||"):
+                return pipes
+            self._line_breaks()
+
+    def _pipe(self) -> Pipe:
+        self._peek()
+        pipe = Pipe(self._at, self._accept("!"), [self._command()])
+        while self._accept("|", "|&"):
+            self._line_breaks()
+            pipe.commands.append(self._command())
+        return pipe
+
+    def _command(self) -> ShellCommand:
+        self._peek()
+        command = ShellCommand(self._at)
+        self.commands.append(command)
+        command.is_compound = self._compound(command)
+        command.end = self._at
+        while (token := self._peek()) and not self._match(_OPERATOR):
+            if redirection := self._match(_REDIRECTION):
+                self._at = redirection.end()
+                word = self._word(command)
+                if redirection[1] in ("<<", "<<-"):
+                    self._documents.append((redirection[1], word, command))
+            elif command.is_compound and token in _CLOSERS:
+                break
+            else:
+                word = self._word(command)
+                if command.words or not _ASSIGNMENT.match(word):
+                    command.words.append(word)
+            command.end = self._at
+            if command.words[:1] == ["function"] and len(command.words) == 2:
+                return self._function(command)
+        if len(command.words) == 1 and self._match(_PARENTHESES):
+            return self._function(command)
+        if command.end == command.start:
+            raise ShellSyntaxError(self._at, "a command")
+        return command
+
+    def _function(self, command: ShellCommand) -> ShellCommand:
+        if self._peek() and (parentheses := self._match(_PARENTHESES)):
+            self._at = parentheses.end()
+        self._line_breaks()
+        body = self._command()
+        command.defines, command.words = command.words[-1], []
+        command.blocks, command.end, command.is_compound = body.blocks, body.end, True
+        return command
+
+    def _compound(self, command: ShellCommand) -> bool:
+        def read(role: str, closer: str = "") -> None:
+            command.blocks.append(self._block(role))
+            if closer:
+                self._expect(closer)
+
+        if self._is_arithmetic():
+            self._enclosed(command, "(", ")")
+        elif self._accept("("):
+            read("subshell", ")")
+        elif self._accept("{"):
+            read("body", "}")
+        elif self._peek() == "[[" and (end := _END_OF_TEST.search(self._text, self._at)):
+            command.words, self._at = ["[["], end.end()
+        elif self._peek() == "if":
+            while self._accept("if", "elif"):
+                read("condition", "then")
+                read("body")
+            if self._accept("else"):
+                read("body")
+            self._expect("fi")
+        elif self._accept("while", "until"):
+            read("condition", "do")
+            read("body", "done")
+        elif self._accept("for", "select"):
+            self._loop_head(command)
+            read("body", "done")
+        elif self._accept("case"):
+            self._cases(command)
+        else:
+            return False
+        return True
+
+    def _is_arithmetic(self) -> bool:
+        """`((` opens two subshells unless they close together."""
+        if not self._sees("(("):
+            return False
+        depth = 0
+        for found in re.finditer("[()]", self._text[self._at + 1 : self._limit]):
+            depth += 1 if found.group() == "(" else -1
+            if not depth:
+                return found.string.startswith(")", found.end())
+        return False
+
+    def _loop_head(self, command: ShellCommand) -> None:
+        if self._peek() == "(":
+            self._enclosed(command, "(", ")")
+        else:
+            self._word(command)
+            self._line_breaks()
+        if self._accept("in"):
+            while self._peek() not in (";", "\n"):
+                self._word(command)
+        self._accept(";")
+        self._line_breaks()
+        self._expect("do")
+
+    def _cases(self, command: ShellCommand) -> None:
+        self._word(command)
+        self._line_breaks()
+        self._expect("in")
+        self._line_breaks()
+        while not self._accept("esac"):
+            self._accept("(")
+            self._word(command)
+            while self._accept("|"):
+                self._word(command)
+            self._expect(")")
+            command.blocks.append(self._block("body"))
+            self._accept(";;", ";&", ";;&")
+            self._line_breaks()
+
+    def _word(self, command: ShellCommand) -> str:
+        self._peek()
+        start = self._at
+        while self._at < self._limit:
+            if self._sees("<(", ">("):
+                self._at += 1
+                self._substitution(command)
+            elif self._sees("(") and self._at > start and self._text[self._at - 1] in "=?*+@!":
+                self._enclosed(command, "(", ")")  # an array, or an extended pattern
+            elif self._sees(*" \t\n;&|()<>"):
+                break
+            else:
+                self._piece(command, quoted=False)
+        if self._at == start:
+            raise ShellSyntaxError(self._at, "a word")
+        return self._text[start : self._at]
+
+    def _piece(self, command: ShellCommand, quoted: bool) -> None:
+        """Pass one character, or one quotation or expansion."""
+        if self._sees("$(", "${"):
+            self._at += 1
+            if self._sees("{"):
+                self._enclosed(command, "{", "}", quoted)
+            elif self._is_arithmetic():
+                self._enclosed(command, "(", ")")
+            else:
+                self._substitution(command)
+        elif self._sees("`"):
+            self._backquotes(command)
+        elif self._sees('"') and not quoted:
+            self._enclosed(command, '"', '"', quoted=True)
+        elif self._sees("'") and not quoted:
+            end = self._text.find("'", self._at + 1, self._limit)
+            if end < 0:
+                raise ShellSyntaxError(self._at, "a closing '")
+            self._at = end + 1
+        else:
+            self._at = min(self._at + (2 if self._sees("\\") else 1), self._limit)
+
+    def _enclosed(
+        self, command: ShellCommand, opener: str, closer: str, quoted: bool = False
+    ) -> None:
+        start = self._at
+        self._at += 1
+        while not self._sees(closer):
+            if self._at >= self._limit:
+                raise ShellSyntaxError(start, f"a closing {closer}")
+            if opener == "(" and self._sees("("):
+                self._enclosed(command, opener, closer)
+            else:
+                self._piece(command, quoted and not self._sees('"'))
+        self._at += 1
+
+    def _substitution(self, command: ShellCommand) -> None:
+        self._at += 1
+        outer, self._documents = self._documents, []
+        command.blocks.append(self._block("substitution"))
+        self._documents = outer
+        self._expect(")")
+
+    def _backquotes(self, command: ShellCommand) -> None:
+        found, limit = self._match(_BACKQUOTED), self._limit
+        if not found:
+            raise ShellSyntaxError(self._at, "a closing `")
+        # The shell takes these backslashes out before it reads the inside.
+        if not re.search(r'\\[\\`$"]', found[1]):
+            self._at, self._limit = found.span(1)
+            command.blocks.append(self._block("substitution"))
+            self._expect("")
+        self._at, self._limit = found.end(), limit
