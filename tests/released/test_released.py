@@ -1,6 +1,5 @@
-"""A store that a release wrote opens whole, and its results are still found."""
+"""A store that a release wrote opens whole."""
 
-import json
 import shutil
 import sys
 import tarfile
@@ -9,7 +8,6 @@ from pathlib import Path
 import pytest
 
 HERE = Path(__file__).parent
-PYTHON = "{}.{}".format(*sys.version_info)
 
 
 @pytest.fixture(params=["0.1.0"])
@@ -38,15 +36,18 @@ def test_it_opens_whole(released):
     assert released.json("gc")["results"] == 0
 
 
-def test_its_results_are_reused(released):
-    records = (released.root / "store/_store/results").glob("*/*")
-    if PYTHON not in {json.loads(path.read_text())["record"]["python"] for path in records}:
-        pytest.skip("this Python is newer than the release, and its version is part of each key")
-    for factor, result in ("10", 3100), ("100", 4000):
-        released.write("factor.txt", f"{factor}\n")
-        report = released.run()
-        assert (set(report.statuses.values()), report["result"]) == ({"reused"}, result)
-    assert (released.root / "latest.txt").read_text() == "0.5"
-    assert (report.folder("fit") / "notes.txt").read_text() == "north"
-    # This step has to load the stored pickle and bytes.
-    assert released.run("--refresh", "total")["result"] == 4000
+def test_its_values_load(released):
+    script = "import stepwell as sw; print([each.result for each in sw.get_run().steps])"
+    values = f"[[2, 3], [20, 30], (Model(weights=[40.0, 60.0]), {bytes(3000)}), 3100.0]\n"
+    assert released.call(sys.executable, "-c", script).stdout == values
+
+
+def test_results_from_under_other_rules_are_made_again_and_it_says_so(released):
+    released.write("factor.txt", "10\n")
+    report = released.run()
+    assert (set(report.statuses.values()), report["result"]) == ({"ran"}, 3100)
+    assert {tuple(report.reasons(step)) for step in report.statuses} == {
+        (("rules", "the reuse rules"),)
+    }
+    assert "from version 1 to version" in released.cli("why", "latest", "fit").stdout
+    assert set(released.run().statuses.values()) == {"reused"}

@@ -111,6 +111,8 @@ class _Planner:
             session.usable[node.id] = outcomes
 
     def _expand(self, node: Node) -> None:
+        from stepwell.worker.calling.randomness import Generators
+
         session, traced = self._session, self._session.traced
         (task,) = session.tasks(node).tasks
         arguments = {name: session.resolver.load(each) for name, each in task.arguments.items()}
@@ -118,8 +120,12 @@ class _Planner:
         def bound(data: Data) -> Value:
             return stored_data.bound_value(data) or source_value(data, data._where)
 
-        tracer = Tracer(traced.program, traced.literals, bound)
+        generators = Generators(node.sharing.seeds)
+        generators.begin(task.stream)
+        generators.share_arguments(arguments)
+        tracer = Tracer(traced.program, traced.literals, bound, generators.shared_objects())
         with users_mistakes(traced.project, f"tracing '{node.name}'"):
             graph = tracer.trace(lambda: caller(task.call.function)(arguments))
+        graph.used_generators = [name for kind, name in generators.end() if kind == "stream"]
         session.wiring.expand(node, graph)
         self._pending.extendleft(reversed([*graph.nodes, node]))

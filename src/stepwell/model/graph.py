@@ -2,9 +2,10 @@
 
 from typing import Literal
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from stepwell.model.options import Options
+from stepwell.model.randomness import Sharing
 from stepwell.model.values import REFERENCE, Value
 
 NodeKind = Literal["step", "map", "files", "dynamic"]
@@ -30,6 +31,7 @@ class Node(Struct):
     callee: Callee = Callee()
     after: list[str] = []
     on_exit: bool = False
+    sharing: Sharing = field(default_factory=Sharing)
 
     @property
     def name(self) -> str:
@@ -48,3 +50,4 @@ class Node(Struct):
 class Graph(Struct):
     nodes: list[Node]  # each after those that it needs
     result: Value
+    used_generators: list[str] = []  # by the body of a dynamic pipeline

@@ -81,6 +81,7 @@ class Result(Struct, omit_defaults=True):
     log: Value | None = None
     outputs: list[StoredFile] = []  # in output_dir
     written: list[StoredFile] = []  # elsewhere
+    rules: int = 1  # the version of the reuse rules that it was stored under
 
 
 class Failure(Struct, omit_defaults=True):

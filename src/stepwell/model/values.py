@@ -38,6 +38,7 @@ class Value(Struct, omit_defaults=True):
     definitions: list[tuple[str, str]] = []  # project classes and functions in it, parts included
     modules: list[str] = []  # libraries whose types are in it, parts included
     texts: list[str] = []  # the paths in it, for the observer that can't see native reads
+    generators: list[str] = []  # digests of the random generators in it, parts included
     unhashable: str = ""  # why it has no true digest
     name: str = ""
     location: str = ""  # a file outside the store; for a reference, the node

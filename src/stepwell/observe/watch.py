@@ -132,7 +132,7 @@ class Watch:
         return recorder
 
     def surround_imports(self, manager: AbstractContextManager[None]) -> None:
-        recorder.around_imports = manager
+        recorder.around_imports.append(manager)
 
     @functools.cached_property
     def _original(self) -> tuple[dict[str, str], list[str]]:

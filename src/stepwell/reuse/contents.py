@@ -29,4 +29,4 @@ def content_key(task: Task, keys: Keys, content: Callable[[Value], str | None]) 
     files = remote_files(task)
     if not files or not all(map(content, files)):
         return None
-    return keys.key(task.call, task.code, by_content(task, content))
+    return keys.key(task, by_content(task, content))

@@ -9,6 +9,7 @@ from stepwell.authoring.foreign import ForeignCommand
 from stepwell.fingerprint.libraries import Libraries
 from stepwell.model import serial
 from stepwell.model.errors import StepwellError
+from stepwell.model.randomness import COPIES, OBJECTS
 from stepwell.model.reads import ABSENT, Read
 from stepwell.model.secrecy import redact, secret_values
 from stepwell.model.urls import is_url, without_credentials
@@ -95,7 +96,7 @@ class Present:
 
     @staticmethod
     def is_of_the_run(read: Read) -> bool:
-        return read.kind in ("label", "metric", "metric-step", "context", "url")
+        return read.kind in ("label", "metric", "metric-step", "context", "url", "seed", "stream")
 
     @staticmethod
     def identifies(variable: str, task: Task) -> bool:
@@ -117,6 +118,12 @@ class Present:
                 facts = {**call.facts, "output_url": self._store.volume.url(task.folder)}
                 variables = identity_variables(facts, call.labels)
                 return _entry({**facts, **variables, **_own_identity(task)}, [subject])
+            case "seed":
+                seed = call.node.sharing.seeds.get(subject)
+                return seed.digest if seed else ABSENT
+            case "stream":
+                is_kept = (OBJECTS if subject == COPIES else subject) in task.stream.kept
+                return "the script's" if is_kept else task.stream.label
             case "url":
                 data = task.data().get(subject)
                 return repr(self.place_of(data)) if data else ABSENT

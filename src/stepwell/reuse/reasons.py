@@ -7,7 +7,7 @@ from stepwell.model.reads import ABSENT, Read, Uncheckable
 from stepwell.model.records import Input, Reason, Result
 from stepwell.reuse.contents import by_content, remote_files
 from stepwell.reuse.diffs import read_description
-from stepwell.reuse.tasks import PYTHON, Keys, Task
+from stepwell.reuse.tasks import PYTHON, RULES, Keys, Task
 from stepwell.store.store import Store
 
 # Users think of these reads as one kind each.
@@ -65,6 +65,8 @@ class Explainer:
         if nearest is None:
             return [Reason("new", node.id)]
         result, reasons = nearest
+        if result.rules != RULES:
+            return reasons
         if task.item is None:
             reasons = [*reasons, *self._changed_reads(result, task)]
         elif not reasons:
@@ -87,17 +89,21 @@ class Explainer:
             if isinstance(each, Result)
             and (each.step_id == node.id or each.run_id != task.call.facts["run_id"])
         ]
+        current = [each for each in earlier if each.rules == RULES]
+        if earlier and not current:
+            detail = _change(f"version {earlier[0].rules}", f"version {RULES}", quote=True)
+            return earlier[0], [Reason("rules", "the reuse rules", detail)]
         # The items of a map are compared by what they share.
         item = () if task.item is None else (next(iter(task.arguments)),)
         inputs = self._keys.inputs({n: v for n, v in task.keyed().items() if n not in item})
         # An earlier run may have known a remote file by its content, and not by its version.
         copies = by_content(task, self._store.remote_files.fetched) if remote_files(task) else {}
         same = {name: self._keys.digest(value) for name, value in copies.items()}
-        code = {each.code: self._code_changes(each.code, task) for each in earlier}
+        code = {each.code: self._code_changes(each.code, task) for each in current}
         image = task.call.vantage.image
         compared = [
             (each, [*code[each.code], *_other_changes(each, inputs, same, item, image)])
-            for each in earlier
+            for each in current
         ]
         return min(compared, key=lambda pair: len(pair[1]), default=None)
 

@@ -7,6 +7,7 @@ from typing import Any
 from msgspec import Struct, field
 
 from stepwell.model.graph import Node
+from stepwell.model.randomness import Stream
 from stepwell.model.records import Input
 from stepwell.model.secrecy import redact
 from stepwell.model.values import JSON, Value
@@ -16,6 +17,8 @@ from stepwell.store import trees
 from stepwell.store.folders import item_folder
 
 PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
+# The version of the reuse rules. Raise it whenever a fix makes earlier results doubtful.
+RULES = 2
 
 
 class Call(Struct):
@@ -41,6 +44,8 @@ class Task(Struct):
     arguments: dict[str, Value]
     code: Code
     key: str
+    repeat: str = ""  # tells it from the equal tasks of its run
+    stream: Stream = field(default_factory=Stream)
 
     @property
     def folder(self) -> str:
@@ -73,18 +78,28 @@ class Keys:
         self._secrets = secrets
         self._conceal = conceal
 
-    def task(self, call: Call, index: int = 0, item: Value | None = None) -> Task:
+    def task(self, call: Call, index: int = 0, item: Value | None = None, repeat: str = "") -> Task:
         arguments = call.fixed
         if item is not None:
             arguments = {next(iter(call.node.arguments)): item, **arguments}
-        keyed = _keyed(call, arguments)
-        names = {name for value in keyed.values() for name in value.definitions}
+        names = {name for value in _keyed(call, arguments).values() for name in value.definitions}
         code = self._book.of_task(call.function, tuple(sorted(names)))
-        return Task(call, index, item, arguments, code, self.key(call, code, keyed))
+        task = Task(call, index, item, arguments, code, "", repeat)
+        task.key = self.key(task)
+        return task
 
-    def key(self, call: Call, code: Code, arguments: Mapping[str, Value]) -> str:
-        digests = [(name, self.digest(value)) for name, value in arguments.items()]
-        return trees.digest_of(PYTHON, call.vantage.image, code.digest, digests)
+    def key(
+        self, task: Task, arguments: Mapping[str, Value] | None = None, repeat: str = ""
+    ) -> str:
+        """The task's key, or the one that it would have with other arguments or another repeat."""
+        digests = [(name, self.digest(v)) for name, v in (arguments or task.keyed()).items()]
+        image, code = task.call.vantage.image, task.code.digest
+        return trees.digest_of(RULES, PYTHON, image, code, digests, repeat or task.repeat)
+
+    def repeat(self, task: Task, repeat: str) -> None:
+        """Make the task a repeat of an equal one, with a result of its own."""
+        task.repeat = repeat
+        task.key = self.key(task)
 
     def digest(self, value: Value) -> str:
         """A quick digest of a weak secret could be reversed by trying candidates."""

@@ -18,6 +18,8 @@ _NOUNS = {
     "url": "the location of {}",
     "image": "{}",
     "python": "{}",
+    "rules": "{}",
+    "seed": "the seed of {}",
 }
 _SENTENCES = {
     "new": "it has no earlier result",
@@ -27,6 +29,7 @@ _SENTENCES = {
     "damaged": "{subject} is {detail} in the store",
     "unhashable": "the argument {subject} can't be hashed: {detail}",
     "unseen": "{subject} can be checked only on its target",
+    "stream": "it draws from {subject}, and its place among the run's calls changed",
     "root": "its result holds the path of another checkout",
 }
 _OUTPUT_STATES = {"changed": "has changed", "missing": "is missing"}

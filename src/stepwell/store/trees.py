@@ -69,6 +69,7 @@ def sealed(value: Value) -> Value:
     if parts:
         value.definitions = sorted({*value.definitions, *(d for p in parts for d in p.definitions)})
         value.modules = sorted({*value.modules, *(m for part in parts for m in part.modules)})
+        value.generators = sorted({*value.generators, *(g for p in parts for g in p.generators)})
         value.unhashable = value.unhashable or next(
             (part.unhashable for part in parts if part.unhashable), ""
         )

@@ -11,6 +11,7 @@ from msgspec import Struct
 
 from stepwell.authoring.context import Container
 from stepwell.model.graph import Callee, Graph
+from stepwell.model.randomness import Seed, Stream
 from stepwell.model.records import Failure, MetricPoint
 from stepwell.model.values import Value
 from stepwell.observe.observation import Observation
@@ -36,6 +37,7 @@ class TaskSpec(Struct):
     item: Value | None
     folder_url: str
     checkpoint: str
+    stream: Stream
 
 
 class BatchSpec(Struct):
@@ -64,6 +66,7 @@ class BatchSpec(Struct):
     marker: bytes  # ends each task's share of the output
     interactive: bool
     resources: dict[str, float]
+    seeds: dict[str, Seed]
     setting: Setting = msgspec.field(default_factory=Setting)
     stays: bool = False  # the process may serve further tasks, and so looks for traces
 

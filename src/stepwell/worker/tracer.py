@@ -19,6 +19,7 @@ from stepwell.model.options import Options
 from stepwell.model.values import HELD, REFERENCE, SOURCE_DIR, SOURCE_FILE, Value
 from stepwell.store.encoding.packing import Packer
 from stepwell.worker.program import Program
+from stepwell.worker.sharing import Calls
 
 LISTING_NAME = "sw.files"
 
@@ -31,7 +32,11 @@ class Tracer:
     """`bound` is for a dynamic pipeline: it gives the value of data that came as an argument."""
 
     def __init__(
-        self, program: Program, folder: Path, bound: Callable[[Data], Value] | None = None
+        self,
+        program: Program,
+        folder: Path,
+        bound: Callable[[Data], Value] | None = None,
+        shared_generators: Sequence[object] = (),
     ) -> None:
         self.dynamic = bound is not None
         self.packer = Packer(str(program.root), folder, self._external, open_formats=False)
@@ -41,6 +46,7 @@ class Tracer:
         self._ids = StepIds()
         self._listings: dict[int, tuple[Listing, str]] = {}
         self._folder = folder
+        self._calls = Calls(shared_generators)
 
     def trace(self, body: Callable[[], object]) -> Graph:
         try:
@@ -49,6 +55,7 @@ class Tracer:
                 if inspect.iscoroutine(returned):
                     returned.close()
                     raise UsageError("a pipeline can't be async", "Remove `async` from it.")
+                self._calls.close()
                 return Graph(self._nodes, self._freeze(returned, "the pipeline's result"))
         finally:
             self.packer.close()
@@ -63,10 +70,13 @@ class Tracer:
         on_exit: bool = False,
     ) -> str:
         frozen: dict[str, Value] = {}
+        generators: dict[str, list[object]] = {}
         known = len(self._nodes)
         for name, argument in arguments.items():
             are_items = kind == "map" and not frozen and type(argument) is list
+            self.packer.generators = generators[name] = []
             frozen[name] = self._freeze(argument, f"the argument '{name}'", are_items)
+        self.packer.generators = []
         waits = [node for each in after for node in self._awaited(each)]
         if not self.dynamic:
             self._program.register([definition])
@@ -78,6 +88,7 @@ class Tracer:
             listing.after = [name for name in node.needs() if name not in listings]
         self._listings.clear()
         self._nodes.append(node)
+        self._calls.add(node, definition.__wrapped__, generators)
         return node.id
 
     def _awaited(self, result: object) -> list[str]:

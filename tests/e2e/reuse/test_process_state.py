@@ -4,14 +4,12 @@ import json
 import sys
 
 import pytest
-from projects import is_running
 
 MAPS = """
-    import functools, io, itertools, logging, random, signal, warnings
+    import functools, io, itertools, logging, signal, warnings
     import helpers
     SEEN, COUNTER, TOTAL = [], itertools.count(), 0
     HANDLE = open("table.txt")
-    random.seed(0)
 
     @functools.cache
     def table():
@@ -55,7 +53,6 @@ MAPS = """
     def folder_on_class(n): return Model.folder() == sw.context().output_dir
     def appends(n): return SEEN.append(n) or len(SEEN)
     def counts(n): return next(COUNTER)
-    def draws(n): return random.random()
     def inherited(n): return HANDLE.read()
     def default(n, seen=[]): return seen.append(n) or len(seen)
     def static_default(n): return Model.remember(n)
@@ -111,18 +108,11 @@ MAPS = """
         warnings.warn("careful")
         return os.getpid()
 
-    def in_turn(step, **fixed):
-        results = []
-        for n in range(6):
-            results.append(step.options(after=results[-1:])(n, **fixed))
-        return results
-
-    def mapped(step, **fixed): return step.map(list(range(6)), **fixed)
+    def repeat(step, **fixed): return step.map(list(range(6)), **fixed)
 
     @sw.pipeline
-    def main(form: str):
-        repeat = globals()[form]
-        steps = [cached_file, cached_variable, cached_label, appends, counts, draws, inherited]
+    def main():
+        steps = [cached_file, cached_variable, cached_label, appends, counts, inherited]
         steps += [default, assigns, on_class, lazy_state, sets_variable, in_library, innocent]
         steps += [cached_folder, folder_on_class, static_default, cached_value, cached_context]
         steps += [sets_alarm, logs_to_file, filters_warnings, replaces_stream, new_global]
@@ -134,7 +124,7 @@ MAPS = """
 SCRIPT = """
     if __name__ == "__main__":
         import json
-        run = sw.run(main, {"form": sys.argv[1]}, {"region": sys.argv[2]}, jobs=1)
+        run = sw.run(main, {}, {"region": sys.argv[1]}, jobs=1)
         print(json.dumps(run.to_json()))
 """
 # With a thread that a fork would miss, each task process is a fresh interpreter.
@@ -144,36 +134,35 @@ THREAD = """
 """
 
 
-def run_as(way, project, form, region):
+def run_as(way, project, region):
     if way == "script":
-        done = project.call(sys.executable, "pipeline.py", form, region, env={"MODE": region})
+        done = project.call(sys.executable, "pipeline.py", region, env={"MODE": region})
         return json.loads(done.stdout)
-    flags = "-j", "1", "-p", f"form={form}", "--label", f"region={region}"
+    flags = "-j", "1", "--label", f"region={region}"
     return project.run(*flags, env={"MODE": region})
 
 
 @pytest.mark.parametrize(
-    ("form", "way"),
+    "way",
     [
-        ("mapped", "command"),
-        pytest.param("in_turn", "command", marks=pytest.mark.slow),
-        pytest.param("mapped", "script", marks=pytest.mark.slow),
-        pytest.param("mapped", "spawned", marks=[pytest.mark.slow, pytest.mark.long]),
+        "command",
+        pytest.param("script", marks=pytest.mark.slow),
+        pytest.param("spawned", marks=[pytest.mark.slow, pytest.mark.long]),
     ],
 )
-def test_calls_that_share_a_process_are_as_if_alone(project, form, way):
+def test_items_that_share_a_process_are_as_if_alone(project, way):
     project.write("registry.py", "NAMES = []")
     project.write("helpers.py", "")
     project.pipeline((THREAD if way == "spawned" else "") + MAPS + SCRIPT)
     for version in ("old", "new"):
         project.write("table.txt", version)
-        report = run_as(way, project, form, version)
+        report = run_as(way, project, version)
         distinct = {name: set(values) for name, values in report["result"].items()}
         assert len(distinct.pop("innocent")) < 6  # or no process was shared, and this shows nothing
         assert {name: values for name, values in distinct.items() if len(values) > 1} == {}
         readers = {"cached_file", "cached_variable", "cached_label", "inherited"}
         assert all(distinct[name] == {version} for name in readers)
-        if (form, way, version) == ("mapped", "command", "old"):
+        if (way, version) == ("command", "old"):
             assert (report.folder("innocent") / "log.txt").read_text().count("Warning: care") == 6
     assert {step["name"] for step in report["steps"] if step["status"] == "ran"} == readers
 
@@ -184,13 +173,13 @@ def test_items_share_a_process_however_it_was_started(project, way):
     @sw.step
     def pid(n): return os.getpid()
     @sw.pipeline
-    def main(form: str): return pid.map(list(range(8)))
+    def main(): return pid.map(list(range(8)))
     """
     project.pipeline((THREAD if way == "spawned" else "") + steps + SCRIPT)
-    assert len(set(run_as(way, project, "", "")["result"])) < 8
+    assert len(set(run_as(way, project, "")["result"])) < 8
 
 
-def test_a_few_calls_of_one_step_each_have_a_process_and_no_reason_but_being_new(project):
+def test_calls_of_one_step_each_have_a_process_and_no_reason_but_being_new(project):
     project.pipeline("""
         @sw.step
         def advance(pids): return [*pids, os.getpid()]
@@ -268,38 +257,6 @@ def test_a_step_that_closes_every_descriptor_is_told_so(project):
     assert "closed a descriptor" in project.run(code=1).stderr
 
 
-def test_brief_calls_of_one_step_share_a_process_and_keep_their_own_records(project):
-    project.pipeline("""
-        @sw.step(retries=1)
-        def advance(pids):
-            turn, context = len(pids), sw.context()
-            if turn == 15 and context.attempt == 1:
-                os._exit(3)
-            print("turn", turn)
-            sw.log_metric("turn", turn)
-            if turn == 12:
-                before = context.metrics["advance-12"]["turn"]
-                (context.output_dir / "before").write_text(str(before))
-            return [*pids, os.getpid()]
-
-        @sw.pipeline
-        def main():
-            pids = []
-            for _ in range(40):
-                pids = advance(pids)
-            return pids
-    """)
-    report = project.run()
-    pids = report["result"]
-    assert len(set(pids)) < 40
-    assert not any(map(is_running, set(pids)))
-    assert (report.folder("advance-13") / "before").read_text() == "11"
-    for turn, step in enumerate(report["steps"]):
-        assert step["metrics"] == {"turn": turn}
-        assert step["attempts"] == (2 if turn == 15 else 1)
-        assert (report.folder(step["id"]) / "log.txt").read_text().endswith(f"turn {turn}\n")
-
-
 SEEDS = """
     import decimal, random
     import numpy as np
@@ -326,10 +283,10 @@ def test_seeds_and_options_set_in_the_body_count(project):
     assert len({number for item in unseeded for number in item[:2]}) == 6
     assert project.run()["result"] == unseeded
     one = project.run("-p", "seed=1")["result"]
-    assert one[0] == one[1] == one[2]
+    assert len({number for item in one for number in item[:2]}) == 6
     two = project.run("-p", "seed=2")
     assert two["result"] != one
-    assert ("global", "numpy.random.<seed>") in two.reasons("draw")
+    assert ("seed", "numpy.random") in two.reasons("draw")
     assert project.run("-p", "seed=1").statuses == {"draw": "reused"}
     assert project.run("-p", "digits=3")["result"][0][2] == "0.333"
 

@@ -13,7 +13,6 @@ from pathlib import Path
 from stepwell.backends.local import warm
 from stepwell.backends.local.forking import fork_is_safe
 from stepwell.model.errors import StepwellError
-from stepwell.worker.calling.randomness import Generators
 from stepwell.worker.calling.streams import flush_all
 from stepwell.worker.program import Program
 
@@ -70,7 +69,6 @@ class LocalBackend:
         """`grace` is the time from SIGTERM to SIGKILL, if not the usual."""
         self.is_interactive = interactive  # a task may take the terminal for a debugger
         self._grace = grace
-        generators = Generators()
         self._channel, theirs = socket.socketpair()
         flush_all()
         with warnings.catch_warnings():
@@ -78,7 +76,7 @@ class LocalBackend:
             self._pid = os.fork()
         if self._pid == 0:
             self._channel.close()
-            warm.serve(theirs, program, generators)
+            warm.serve(theirs, program)
         theirs.close()
         # Otherwise each task process starts afresh, and imports the project again.
         self.forks = fork_is_safe()

@@ -15,7 +15,6 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NoReturn
 
-from stepwell.worker.calling.randomness import Generators
 from stepwell.worker.program import Program
 
 NUMBER_BYTES = 4
@@ -23,7 +22,7 @@ _USUAL_THRESHOLD = 2000  # of the garbage collector, which the driver runs more 
 _MESSAGE_BYTES = 1 << 14
 
 
-def serve(channel: socket.socket, program: Program, generators: Generators) -> NoReturn:
+def serve(channel: socket.socket, program: Program) -> NoReturn:
     try:
         terminal = _detach()
         keepers = []
@@ -32,7 +31,7 @@ def serve(channel: socket.socket, program: Program, generators: Generators) -> N
             for descriptor in request[1]:
                 if (pid := os.fork()) == 0:
                     channel.close()
-                    _keep(socket.socket(fileno=descriptor), program, generators, terminal)
+                    _keep(socket.socket(fileno=descriptor), program, terminal)
                 keepers.append(pid)
                 os.close(descriptor)
         _end(keepers)
@@ -74,6 +73,7 @@ def _warm_up(program: Program) -> None:
     global _warmed
     if not _warmed:
         _warmed = True
+        from stepwell.fingerprint.generators import process_generators
         from stepwell.observe import supervise, watch
         from stepwell.store.encoding import codecs, pickling, unpickling  # noqa: F401
         from stepwell.worker import resources
@@ -81,6 +81,7 @@ def _warm_up(program: Program) -> None:
 
         supervise.choose_observer("auto")
         resources.loaded_pools()
+        process_generators()
         watch.prepare(program.root)
         gc.freeze()
         gc.set_threshold(min(gc.get_threshold()[0], _USUAL_THRESHOLD))
@@ -94,14 +95,12 @@ def _end(keepers: list[int]) -> None:
         time.sleep(0.001)
 
 
-def _keep(
-    channel: socket.socket, program: Program, generators: Generators, terminal: tuple[int, int]
-) -> NoReturn:
+def _keep(channel: socket.socket, program: Program, terminal: tuple[int, int]) -> NoReturn:
     try:
         with suppress(ConnectionError):
             _say(channel, os.getpid())
             while (message := socket.recv_fds(channel, _MESSAGE_BYTES, 3))[0]:
-                _run_batch(channel, message[0], message[1], program, generators, terminal)
+                _run_batch(channel, message[0], message[1], program, terminal)
     except BaseException:
         sys.excepthook(*sys.exc_info())
     finally:
@@ -113,7 +112,6 @@ def _run_batch(
     message: bytes,
     descriptors: list[int],
     program: Program,
-    generators: Generators,
     terminal: tuple[int, int],
 ) -> None:
     from stepwell.observe.supervise import choose_observer, supervise
@@ -129,7 +127,7 @@ def _run_batch(
         channel.close()
         streams.redirect_output(output)
         if forks:
-            run_batch(program, launch, generators)
+            run_batch(program, launch)
         spawned.become(program, launch)
 
     def started(pid: int) -> None:

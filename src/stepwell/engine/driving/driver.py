@@ -53,7 +53,6 @@ class Driver:
         self._journaled: dict[str, None] = {}
         self._working: dict[str, Ledger] = {}
         self._uncounted: dict[Ledger, float] = {}  # when running maps' new counts are journaled
-        self._unwritten: Ledger | None = None  # a loop's last call, until the next is under way
         self._status: RunStatus = "running"
 
     @property
@@ -68,7 +67,6 @@ class Driver:
                 self._tell(m.Added(self._enter(self._session.nodes)))
                 while self._status == "running":
                     self._turn()
-                self._catch_up()
             finally:
                 self._journal.run.survivors = self._batches.close()
                 for job in self._journal.run.survivors:
@@ -92,7 +90,6 @@ class Driver:
     def _next_news(self) -> n.News | m.Cancel | None:
         if self._commands:
             return None if self._news.empty() else self._news.get()
-        self._catch_up()
         wake = self._scheduler.next_wake
         patience = _IDLE_SECONDS if wake is None else max(0, wake - time.monotonic())
         try:
@@ -134,7 +131,6 @@ class Driver:
             self._progress.step(ledger.record)
 
     def _record(self, ledger: Ledger) -> None:
-        self._catch_up()
         self._journaled[ledger.node.id] = None
         self._journal.append(ledger.refresh())
 
@@ -192,29 +188,11 @@ class Driver:
         ledger.finish(command.status)
         if ledger.node.is_step and command.status in ("ran", "reused"):
             self._session.usable[command.node] = self._session.outcomes[command.node]
-        self._catch_up()
-        self._unwritten = ledger
-        if not self._is_turn_of_a_loop(ledger):
-            self._catch_up()
-
-    def _is_turn_of_a_loop(self, ledger: Ledger) -> bool:
-        """Writing such a step's record takes longer than running it, and can be done meanwhile."""
-        following = self._commands[0] if self._commands else None
-        return (
-            isinstance(following, m.Prepare)
-            and self._ledgers[following.node].node.callee == ledger.node.callee
-            and ledger.is_slight()
-        )
-
-    def _catch_up(self) -> None:
-        if ledger := self._unwritten:
-            self._unwritten = None
-            if ledger.node.is_step:
-                ledger.write_folder()
-            self._publish(ledger)
+        if ledger.node.is_step:
+            ledger.write_folder()
+        self._publish(ledger)
 
     def _settle(self, command: m.Settle) -> None:
-        self._catch_up()
         met_damage = any(ledger.met_damage for ledger in self._ledgers.values())
         if met_damage and command.status != "cancelled" and self._mendings < _MOST_MENDINGS:
             self._mend()

@@ -56,7 +56,7 @@ class Forks:
         self._hosts: dict[int, Host] = {}
         self._threads: list[threading.Thread] = []
         self._errands: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
-        self._standby = Standby(node.callee for node in session.nodes if node.is_step)
+        self._standby = Standby()
 
     def start(self, submit: Submit, tasks: list[Task], site: Site | None) -> None:
         setting = Setting(resource_variables(submit.grant.threads, submit.grant.gpus, os.environ))

@@ -23,6 +23,8 @@ class Ending(Struct, omit_defaults=True):
     views: dict[str, Value] = {}  # its value as "", and a map's `pairs` and `failed`
     metrics: dict[str, dict[str, list[MetricPoint]]] = {}  # of each step in it
     written: list[StoredFile] = []  # into its copy of the project
+    used_generators: list[str] = []
+    drawn: list[tuple[str, int]] = []  # the generators that it or a part upstream drew from
 
 
 def file_name(*parts: object) -> str:

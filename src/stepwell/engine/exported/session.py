@@ -8,7 +8,9 @@ from stepwell.engine.exported.order import Order
 from stepwell.engine.exported.parts import ancestors, inherited, parts_of, statuses_of
 from stepwell.engine.jobs.porting import Porter
 from stepwell.engine.loading.traced import Traced
+from stepwell.engine.session.outcomes import Outcomes
 from stepwell.engine.session.session import Session
+from stepwell.engine.session.streams import Draw
 from stepwell.engine.sites import Site, image_identity
 from stepwell.model.graph import Node
 from stepwell.model.reads import Read
@@ -80,7 +82,13 @@ class TaskSession(Session):
             {view: self.portable(value) for view, value in views.items() if value},
             {n: each.metrics for n, each in steps.items() if not self.wiring.nodes[n].on_exit},
             [file for path, file in files.items() if written.is_in_project(path)],
+            sorted(self._used_generators(name)),
+            sorted(self._drawn_by_now(name)),
         )
+
+    def tasks(self, node: Node) -> Outcomes:
+        self._recall_draws()
+        return super().tasks(node)
 
     def settle(self, status: RunStatus) -> None:
         super().settle(self.run_status(with_exits=False) if status == "succeeded" else status)
@@ -91,6 +99,17 @@ class TaskSession(Session):
     def target(self, node: Node) -> str:
         """A dynamic pipeline's steps run where it does."""
         return super().target(node if node.id in self._exported else self.part.node)
+
+    def _recall_draws(self) -> None:
+        self.streams.drawn |= {n: frozenset(each.drawn) for n, each in self.endings.items()}
+
+    def _drawn_by_now(self, name: str) -> Collection[Draw]:
+        self._recall_draws()
+        return self.streams.drawn_by_now(name)
+
+    def _used_generators(self, node: str) -> Collection[str]:
+        ending = self.endings.get(node)
+        return ending.used_generators if ending else super()._used_generators(node)
 
     def _place(self, call: Call, site: Site) -> None:
         order = self.order

@@ -7,6 +7,7 @@ from msgspec import Struct
 from stepwell.model import serial
 from stepwell.model.errors import StorageError
 from stepwell.model.graph import Node
+from stepwell.model.randomness import Stream
 from stepwell.model.reads import Uncheckable
 from stepwell.model.records import Failure, MetricPoint, Reason, Result, StoredFile
 from stepwell.model.values import Value
@@ -37,6 +38,8 @@ class JobTask(Struct):
     attempt: int
     item: Value | None
     code: int  # in `JobSpec.codes`
+    repeat: str
+    stream: Stream
 
 
 class JobSpec(Struct):

@@ -73,7 +73,8 @@ class Packager:
 
         def job_task(task: Task) -> JobTask:
             item = task.item and self._portable(item_name, task.item)
-            return JobTask(task.index, attempts[task.index], item, codes[task.code])
+            attempt, code = attempts[task.index], codes[task.code]
+            return JobTask(task.index, attempt, item, code, task.repeat, task.stream)
 
         return spec, [list(map(job_task, batch)) for batch in batches]
 

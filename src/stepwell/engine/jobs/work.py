@@ -175,13 +175,14 @@ class _Job:
             self._outbox.done(done)
 
     def _task(self, work: JobTask) -> tuple[Task, list[str]]:
-        task = self._kit.keys.task(self._call, work.index, work.item)
+        task = self._kit.keys.task(self._call, work.index, work.item, work.repeat)
+        task.stream = work.stream
         if (work.code, task.code.digest) not in self._codes:
             self._codes[work.code, task.code.digest] = self._code(
                 self._spec.codes[work.code], task.code
             )
         task.code, notes = self._codes[work.code, task.code.digest]
-        task.key = self._kit.keys.key(self._call, task.code, task.keyed())
+        task.key = self._kit.keys.key(task)
         return task, notes
 
     def _code(self, shipped: ShippedCode, found: Code) -> tuple[Code, list[str]]:

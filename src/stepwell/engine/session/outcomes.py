@@ -23,6 +23,7 @@ class Outcomes:
         self.metrics: dict[str, list[MetricPoint]] = {}
         self.reasons: dict[Reason, None] = {}
         self.written: dict[str, StoredFile] = {}
+        self.used_generators: set[str] = set()
         self.files_read: set[str] = set()
         self.files_written: set[tuple[str, str]] = set()  # with their digests
 
@@ -41,6 +42,7 @@ class Outcomes:
             self.written[file.path] = file
             if file.digest:
                 self.files_written.add((file.path, file.digest))
+        self.used_generators.update(r.subject for r in result.reads if r.kind == "stream")
         self.files_read.update(r.subject for r in result.reads if r.kind in ("file", "path"))
 
     def set_metrics(self, task: Task, points: list[MetricPoint]) -> None:

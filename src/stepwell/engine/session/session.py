@@ -1,13 +1,16 @@
 """What running and planning share: from a node to its tasks, and the decision on each."""
 
-from collections.abc import Callable, Sequence
+from collections import Counter
+from collections.abc import Callable, Collection, Sequence
 from functools import cache
 
 from stepwell.config.layout import step_folder
 from stepwell.config.routing import target_of
 from stepwell.engine.loading.traced import Traced
 from stepwell.engine.session.outcomes import Outcomes
+from stepwell.engine.session.repeats import Repeats
 from stepwell.engine.session.resolving import Resolver
+from stepwell.engine.session.streams import Streams
 from stepwell.engine.session.wiring import Wiring
 from stepwell.engine.sites import Site
 from stepwell.model.graph import Node
@@ -47,15 +50,17 @@ class Session:
         self.keys, self.judge, self.sites = self.kit.keys, self.kit.judge, traced.sites
         self.resolver = Resolver(store, self.root, traced.literals, self._output)
         self._warn = warn
-        # Before any step can edit a source file or something that a global was read from.
-        for node in traced.graph.nodes:
-            if node.is_step:
-                self.kit.book.of_function(traced.program.function(node.callee))
+        self.streams = Streams(self.wiring, self._used_generators)
+        self._repeats = Repeats(store, self.keys)
+        self._is_dynamic = any(node.kind == "dynamic" for node in traced.graph.nodes)
+        # This reads the code before any step can edit a source file, or what a global came from.
+        self._calls = Counter(self._code_of(node) for node in traced.graph.nodes if node.is_step)
 
     def start_over(self) -> None:
         """Like `resume`, it keeps what this run has finished."""
         self.resumed = True
         self.wiring = Wiring(self.traced.graph)
+        self.streams = Streams(self.wiring, self._used_generators)
         self.outcomes.clear()
         self.usable.clear()
         self.store.objects.forget()
@@ -116,6 +121,15 @@ class Session:
             tasks = [self.keys.task(call)]
         else:
             tasks = [self.keys.task(call, *each) for each in enumerate(self.resolver.items(items))]
+        if items is None:
+            tasks[0].stream = self.streams.of_step(node, arguments)
+        else:
+            streams = self.streams.of_items(node, arguments, [t.item for t in tasks if t.item])
+            for task, stream in zip(tasks, streams, strict=True):
+                task.stream = stream
+        if node.is_step:
+            has_rivals = self._is_dynamic or self._calls[self._code_of(node)] > 1
+            self._repeats.tell_apart(tasks, has_rivals)
         self.outcomes[node.id] = Outcomes(tasks, items is not None, str(self.root))
         return self.outcomes[node.id]
 
@@ -146,6 +160,12 @@ class Session:
             resumed=self.resumed,
             forced="--no-cache" if request.no_cache else "--refresh" if refreshed else "",
         )
+
+    def _code_of(self, node: Node) -> str:
+        return self.kit.book.of_task(self.traced.program.function(node.callee), ()).digest
+
+    def _used_generators(self, node: str) -> Collection[str]:
+        return self.outcomes[node].used_generators if node in self.outcomes else ()
 
     def _listed(self, node: Node) -> Value:
         files, prefix = self.resolver.listing(node.arguments)

@@ -19,12 +19,13 @@ class _Scope(NamedTuple):
 class Wiring:
     def __init__(self, graph: Graph) -> None:
         self.nodes: dict[str, Node] = {}
-        self.results: dict[str, Value] = {}  # of the dynamic pipelines that were expanded
+        self.expansions: dict[str, Graph] = {}  # of the dynamic pipelines that were expanded
+        self.results: dict[str, Value] = {}  # of the same
         self._ids = StepIds()
         self._scopes: dict[str, _Scope] = {}
         self._upstream: dict[str, list[str]] = {}
         self._own_needs: dict[str, list[str]] = {}  # finding them walks all of a map's items
-        self._parents: dict[str, Node] = {}  # of the nodes that dynamic pipelines made
+        self.parents: dict[str, Node] = {}  # of the nodes that dynamic pipelines made
         self._ids.reserve(node.id for node in graph.nodes)
         self._add(graph, _Scope("", 0), [])
 
@@ -44,10 +45,14 @@ class Wiring:
                 part.location = ids[part.location]
         for node in graph.nodes:
             node.id, node.after = ids[node.id], [ids[name] for name in node.after]
-            self._parents[node.id] = parent
+            self.parents[node.id] = parent
         self._add(graph, scope, self._upstream[parent.id])
         self._upstream[parent.id] += [node.id for node in graph.nodes if not node.on_exit]
-        self.results[parent.id] = graph.result
+        self.expansions[parent.id], self.results[parent.id] = graph, graph.result
+
+    def needs_of(self, node: Node) -> list[str]:
+        """The nodes of its own pipeline's body that it waits for."""
+        return self._own_needs[node.id]
 
     def upstream(self, node: Node) -> Iterator[Node]:
         """Every step that has to end before this one starts."""
@@ -76,8 +81,8 @@ class Wiring:
         return [name for name in seen if self.nodes[name].is_step]
 
     def _needs(self, node: Node) -> list[str]:
-        while not (needs := self._own_needs[node.id]) and node.id in self._parents:
-            node = self._parents[node.id]
+        while not (needs := self._own_needs[node.id]) and node.id in self.parents:
+            node = self.parents[node.id]
         return needs
 
     def _add(self, graph: Graph, scope: _Scope, inherited: list[str]) -> None:

@@ -6,6 +6,7 @@ import builtins
 import os
 import sys
 from collections.abc import Callable
+from contextlib import ExitStack
 from opcode import opmap
 from types import CodeType, FrameType, ModuleType
 from typing import Any
@@ -64,11 +65,10 @@ def install(patches: Patches) -> None:
             recorder.thread.loading = True
             recorder.mute()
         try:
-            if recorder.around_imports is None:
+            with ExitStack() as around:
+                for manager in recorder.around_imports:
+                    around.enter_context(manager)
                 module = load(spec)
-            else:
-                with recorder.around_imports:
-                    module = load(spec)
         finally:
             done_loading()
         patches.imported(spec.name)

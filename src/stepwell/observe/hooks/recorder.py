@@ -32,7 +32,7 @@ class Recorder:
         self.code_is_tracked = True  # false in a child that runs a script of its own
         self.libraries_count = False  # true while a project module's statement is the reader
         self.is_project: Callable[[str], bool] = is_users_code
-        self.around_imports: Any = None  # a context manager, entered while each module loads
+        self.around_imports: list[Any] = []  # context managers, entered while each module loads
         self.thread = _Thread()
         self.paths = PathEvents(self.emit)
 

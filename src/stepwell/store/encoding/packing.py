@@ -53,6 +53,7 @@ class Packer:
         self.contains_root = False
         # Lambdas and local classes, whose names don't lead back to them.
         self.anonymous: dict[tuple[str, str], list[object]] = {}
+        self.generators: list[object] = []  # the random ones, once for each leaf that holds them
 
     def pack(self, value: Any, depth: int = 0) -> Value:
         if (data := plain_json(value)) is not None:
@@ -130,10 +131,12 @@ class Packer:
         self, value: object, packed: Value, index_of: Callable[[object], int | None]
     ) -> None:
         from stepwell.authoring.definitions import Definition
+        from stepwell.fingerprint.generators import generator_object
         from stepwell.fingerprint.values import names
         from stepwell.fingerprint.values.digest import digest_value
 
         steps: list[object] = []
+        generators: dict[int, object] = {}
 
         def substitute(part: object) -> str | None:
             packed.texts += _paths_in(part)[: _MAX_TEXTS - len(packed.texts)]
@@ -143,6 +146,9 @@ class Packer:
             if isinstance(part, ModuleType) and names.origin(part.__name__) == "project":
                 packed.definitions.append((names.portable_name(part.__name__), ""))
                 return f"module {names.portable_name(part.__name__)}"
+            if id(part) not in generators and (generator := generator_object(part)):
+                generators[id(part)] = part
+                packed.generators.append(digest_bytes(repr(generator.state()).encode())[:16])
             index = index_of(part)
             return None if index is None else f"part {index}"
 
@@ -152,6 +158,7 @@ class Packer:
             packed.own, packed.unhashable = os.urandom(32).hex(), error.message
             return
         packed.own = digested.digest
+        self.generators += generators.values()
         packed.modules = [m for m in sorted(digested.modules) if names.origin(m) == "library"]
         self.contains_root = self.contains_root or digested.contains_root
         for definition in (*digested.definitions, *steps):

@@ -1,43 +1,161 @@
-"""Global random generators, as a fresh process would have them after importing the project.
+"""Giving a task its own stream of each generator that it shares with other tasks.
 
-Forks copy NumPy's and PyTorch's state, so unseeded tasks would all draw the same numbers, and
-Python reseeds `random` in a fork, so a seed set at import would be lost.
+Every task starts from a copy of the same process, so without this all would draw the same numbers.
 """
 
-import random
+import copyreg
+import importlib
+import json
+import os
 import sys
-from collections.abc import Callable
-from functools import partial
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-from stepwell.fingerprint.settings import numpy_was_seeded, torch_was_seeded
-from stepwell.model.entropy import random_was_seeded
+from blake3 import blake3
+
+from stepwell.fingerprint import generators as g
+from stepwell.fingerprint.code.sources import imported_count
+from stepwell.model.randomness import COPIES, OBJECTS, Seed, Stream
+
+
+class _Use:
+    """One generator, while one task has it."""
+
+    def __init__(
+        self, name: str, generator: g.Generator, label: str | None, digest: str = ""
+    ) -> None:
+        """Without a label, the task goes on from the state that the generator has."""
+        self.name = name
+        self.generator = generator
+        self.found = self.given = generator.state()
+        if label is not None:
+            generator.reseed(blake3(f"{digest or self.found}\0{label}".encode()).digest())
+            self.given = generator.state()
+
+    def has_drawn(self) -> bool:
+        return bool(self.generator.state() != self.given)
 
 
 class Generators:
-    """Make it before forking."""
+    """The shared generators of a task process, which its tasks have in turn.
 
-    def __init__(self) -> None:
-        self._resets: list[Callable[[], Any]] = []
-        self._reseeds: list[Callable[[], Any]] = []
-        if random_was_seeded():
-            self._resets.append(partial(random.setstate, random.getstate()))
-        if numpy := sys.modules.get("numpy.random"):
-            if numpy_was_seeded(numpy):
-                self._resets.append(partial(numpy.set_state, numpy.get_state(legacy=False)))
-            else:
-                self._reseeds.append(numpy.seed)
-        if torch := sys.modules.get("torch"):
-            generator = torch.default_generator
-            if torch_was_seeded(torch):
-                self._resets.append(partial(generator.set_state, generator.get_state()))
-            else:
-                self._reseeds.append(generator.seed)
+    Enter it around each import, as a module that a step imports may seed or make a generator.
+    """
 
-    def after_fork(self) -> None:
-        for reseed in self._reseeds:
-            reseed()
+    def __init__(self, seeds: Mapping[str, Seed]) -> None:
+        self._seeds = seeds
+        for name in seeds:  # the pipeline's body may have imported it, in another process
+            importlib.import_module(name)
+        self._globals = g.global_generators()
+        self._objects = g.process_generators()
+        for name in self._globals:
+            self._reset(name)
+        self._stream = Stream()
+        self._uses: list[_Use] = []
+        self._has_forked = self._has_copied = False
+        self._import_depth = 0
+        self._before_import: tuple[int, set[str], dict[str, tuple[bool, Any]]] = 0, set(), {}
+        self._watched_types: set[type] = set()
+        os.register_at_fork(before=self._note_fork)
 
-    def before_task(self) -> None:
-        for reset in self._resets:
-            reset()
+    def begin(self, stream: Stream) -> None:
+        self._stream = stream
+        self._has_forked = self._has_copied = False
+        self._uses = []
+        for name, generator in self._globals.items():
+            seed = self._seeds.get(name)
+            label = self._label(name) if seed else None
+            self._uses.append(_Use(name, generator, label, seed.digest if seed else ""))
+        self._share(self._objects)
+
+    def share_arguments(self, arguments: Mapping[str, object]) -> None:
+        if self._stream.shared:
+            self._share(g.generators_in(arguments[name] for name in self._stream.shared))
+
+    def shared_objects(self) -> list[object]:
+        return [use.generator.source for use in self._uses if use.name == OBJECTS]
+
+    def after_call(self) -> None:
+        """A result that holds a generator shouldn't depend on a stream that wasn't used."""
+        for use in self._uses:
+            if use.name == OBJECTS and use.given is not use.found and not use.has_drawn():
+                use.generator.restore(use.found)
+                use.given = use.found
+
+    def end(self) -> list[tuple[str, str]]:
+        """Put the generators back as they were, and give the task's reads of them."""
+        reads = {("seed", name) for name, seed in self._seeds.items() if seed.is_from_body}
+        if self._has_copied:
+            reads.add(("stream", COPIES))
+        for use in reversed(self._uses):
+            generator, has_drawn = use.generator, use.has_drawn()
+            if has_drawn or self._has_forked or generator.may_have_drawn_elsewhere():
+                if use.name != OBJECTS:
+                    reads.add(("seed", use.name))
+                if use.name == OBJECTS or use.name in self._seeds:
+                    reads.add(("stream", use.name))
+            if use.name != OBJECTS and use.name not in self._seeds:
+                if has_drawn:  # the task may have seeded it
+                    self._reset(use.name)
+            elif has_drawn or use.given is not use.found:
+                generator.restore(use.found)
+        loaded = g.global_generators()
+        # What the task drew from a library that it imported itself can't be told.
+        reads.update(("seed", name) for name in loaded.keys() - self._globals.keys())
+        self._globals |= loaded
+        self._uses = []
+        return sorted(reads)
+
+    def __enter__(self) -> None:
+        self._import_depth += 1
+        if self._import_depth == 1:
+            states = {n: (e.is_seeded(), e.state()) for n, e in g.global_generators().items()}
+            self._before_import = imported_count(), set(sys.modules), states
+
+    def __exit__(self, *_: object) -> None:
+        self._import_depth -= 1
+        count, modules, states = self._before_import
+        if self._import_depth or imported_count() == count:
+            return
+        # A script would import the module once, and its steps would draw one after another.
+        for name, generator in g.global_generators().items():
+            was_seeded, state = states.get(name, (False, None))
+            is_new = generator.is_seeded() and generator.state() != state
+            if is_new and (generator.is_fresh() or not was_seeded):
+                self._uses.append(_Use(OBJECTS, generator, self._label(OBJECTS)))
+        fresh = {name: each for name, each in g.project_modules().items() if name not in modules}
+        self._share(g.generators_of(fresh))
+
+    def _label(self, name: str) -> str | None:
+        return None if name in self._stream.kept else self._stream.label
+
+    def _reset(self, name: str) -> None:
+        if seed := self._seeds.get(name):
+            self._globals[name].restore(json.loads(seed.state))
+        else:
+            self._globals[name].unseed()
+
+    def _share(self, generators: Iterable[g.Generator]) -> None:
+        known = {id(use.generator.source) for use in self._uses}
+        for generator in generators:
+            if id(generator.source) not in known:
+                self._uses.append(_Use(OBJECTS, generator, self._label(OBJECTS)))
+                self._watch_copies(type(generator.source))
+
+    def _watch_copies(self, kind: type) -> None:
+        """A copy can be drawn from unseen, as scikit-learn's `clone` does."""
+        if kind in self._watched_types:
+            return
+        self._watched_types.add(kind)
+        usual: Callable[[Any], Any] = copyreg.dispatch_table.get(kind) or (
+            lambda source: source.__reduce_ex__(4)
+        )
+
+        def reduce(source: object) -> Any:
+            self._has_copied |= any(source is each for each in self.shared_objects())
+            return usual(source)
+
+        copyreg.pickle(kind, reduce)
+
+    def _note_fork(self) -> None:
+        self._has_forked = True

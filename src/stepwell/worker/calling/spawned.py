@@ -9,7 +9,6 @@ from typing import BinaryIO, NoReturn
 from stepwell.fingerprint.code.sources import pin_sources
 from stepwell.fingerprint.project import Project
 from stepwell.worker.calling import streams
-from stepwell.worker.calling.randomness import Generators
 from stepwell.worker.calling.task import Launch, run_batch
 from stepwell.worker.importing import enter
 from stepwell.worker.messages import SPEC_FILE
@@ -52,4 +51,4 @@ def resume(start: BinaryIO) -> NoReturn:
         streams.flush_all()
     streams.redirect_output(launch.output)
     program.function(batch.callee)
-    run_batch(program, launch, Generators())
+    run_batch(program, launch)

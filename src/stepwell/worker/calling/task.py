@@ -57,7 +57,7 @@ class Launch(NamedTuple):
     terminal: tuple[int, int]
 
 
-def run_batch(program: Program, launch: Launch, generators: Generators) -> NoReturn:
+def run_batch(program: Program, launch: Launch) -> NoReturn:
     """Expects the output to be redirected already."""
     os.chdir(program.root)
     # bash looks for OLDPWD as it starts, which would make a read of where the user was before.
@@ -65,11 +65,10 @@ def run_batch(program: Program, launch: Launch, generators: Generators) -> NoRet
     for descriptor in (launch.reports, launch.output, launch.requests, *launch.terminal):
         os.set_inheritable(descriptor, False)
     reopen_inherited(launch.terminal)
-    generators.after_fork()
     batch = pickle.loads((launch.folder / m.SPEC_FILE).read_bytes())
     apply_variables(batch.setting.variables)
     try:
-        _TaskProcess(program, batch, launch, generators).run()
+        _TaskProcess(program, batch, launch).run()
     except OSError as error:
         if error.errno != errno.EBADF:
             raise
@@ -79,15 +78,13 @@ def run_batch(program: Program, launch: Launch, generators: Generators) -> NoRet
 
 
 class _TaskProcess:
-    def __init__(
-        self, program: Program, batch: m.BatchSpec, launch: Launch, generators: Generators
-    ) -> None:
+    def __init__(self, program: Program, batch: m.BatchSpec, launch: Launch) -> None:
         self._program, self._batch, self._launch = program, batch, launch
-        self._generators = generators
         self._pid = os.getpid()
         self._inherited_sources = {} if batch.callee.pickled else loaded_sources()
         self._function = program.function(batch.callee)
         self._call = caller(self._function)
+        self._generators = Generators(batch.seeds)
         self._drifted: list[str] = []
         self._traces: Traces | None = None
         self._descriptors = batch.descriptors
@@ -98,6 +95,7 @@ class _TaskProcess:
             observer=launch.observer,
             own=list(map(Path, batch.own)),
         )
+        self._watch.surround_imports(self._generators)
         if self._traces:
             self._watch.surround_imports(self._traces.ambience)
         self._links = Links(launch.folder, launch.requests, self._watch.muted)
@@ -139,7 +137,6 @@ class _TaskProcess:
                 changed = (n for n, part in found.parts.items() if batch.code.get(n, part) != part)
                 self._drifted = [name.partition(":")[2] for name in changed]
         if batch.stays:
-            self._generators.before_task()  # a fork has reseeded `random`
             self._traces = Traces(self._function, found)
 
     def _fingerprint(self, conceal: Callable[[str], str]) -> CodePrint:
@@ -165,7 +162,7 @@ class _TaskProcess:
         self._scope = RunningTask(batch, task, self._links)
         report = m.TaskReport(task.index, "done", began=time.time(), drifted=self._drifted)
         enter_task(self._scope)
-        self._generators.before_task()
+        self._generators.begin(task.stream)
         _forget_warnings()
         began = time.perf_counter()
         self._watch.begin(
@@ -188,6 +185,10 @@ class _TaskProcess:
         report.seconds = time.perf_counter() - began
         report.watched_seconds = report.observation.watched_seconds if report.observation else 0
         self._scope.add_notes(report)
+        drawn = self._generators.end()
+        report.noted += drawn
+        if report.graph:
+            report.graph.used_generators = [name for kind, name in drawn if kind == "stream"]
         if report.output_dir or not (report.observation and report.observation.shareable):
             _flush_open_files()
         report.sources = dict(loaded_sources().items() - self._inherited_sources.items())
@@ -203,8 +204,10 @@ class _TaskProcess:
             name: unpack(value, self._locate, lambda part: self._live(part, unbound))
             for name, value in arguments.items()
         }
+        self._generators.share_arguments(live)
         if self._batch.expands:
-            tracer = Tracer(self._program, self._launch.folder, self._scope.handed_on)
+            shared = self._generators.shared_objects()
+            tracer = Tracer(self._program, self._launch.folder, self._scope.handed_on, shared)
             report.graph = tracer.trace(lambda: self._call(live))
             return
         result = self._call(live)
@@ -218,7 +221,8 @@ class _TaskProcess:
         if isinstance(result, Listing):
             result = list(result)
         report.observation = self._watch.end()
-        self._packer.contains_root = False
+        self._generators.after_call()
+        self._packer.contains_root, self._packer.generators = False, []
         report.value = self._packer.pack(result)
         report.contains_root = self._packer.contains_root
 

@@ -1,11 +1,8 @@
 """Whether a task has left anything in its process that the next one could see."""
 
-import sys
-from types import ModuleType
-from typing import Any
-
 from stepwell.fingerprint.code.reader import CodePrint
-from stepwell.fingerprint.code.sources import imported_count, loaded_sources
+from stepwell.fingerprint.code.sources import imported_count
+from stepwell.fingerprint.generators import project_modules
 from stepwell.model.values import Value
 from stepwell.worker.calling.ambience import Ambience
 from stepwell.worker.messages import TaskReport
@@ -18,7 +15,8 @@ class Traces:
         self._state = code.mutation_probe()
         self.ambience = Ambience()
         self._imports = imported_count()
-        self._namespaces = [getattr(function, "__globals__", {}), *_project_namespaces()]
+        modules = project_modules()
+        self._namespaces = [getattr(function, "__globals__", {}), *map(vars, modules.values())]
         self._names = self._count_names()
 
     def are_left_by(self, report: TaskReport, item: Value | None, used_scope: bool) -> bool:
@@ -29,7 +27,7 @@ class Traces:
             (self._state.caches_grew() and (used_scope or _has_data(item)))
             or report.outcome == "failed"
             or not (report.observation and report.observation.shareable)
-            or any(kind != "url" for kind, _ in report.noted)
+            or any(kind not in ("url", "seed", "stream") for kind, _ in report.noted)
             or report.debugged
             or imported_count() != self._imports  # the print doesn't know a new module's state
             or self._state()
@@ -39,12 +37,6 @@ class Traces:
 
     def _count_names(self) -> int:
         return sum([len(each) - ("__warningregistry__" in each) for each in self._namespaces])
-
-
-def _project_namespaces() -> list[dict[str, Any]]:
-    files = loaded_sources()
-    found = [vars(each) for each in list(sys.modules.values()) if type(each) is ModuleType]
-    return [each for each in found if each.get("__file__") in files]
 
 
 def _has_data(item: Value | None) -> bool:

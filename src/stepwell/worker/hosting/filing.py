@@ -22,7 +22,7 @@ from stepwell.reuse import wording
 from stepwell.reuse.contents import content_key
 from stepwell.reuse.decision import accepts_uncheckable, never_reused
 from stepwell.reuse.present import Present
-from stepwell.reuse.tasks import PYTHON, Keys, Task
+from stepwell.reuse.tasks import PYTHON, RULES, Keys, Task
 from stepwell.store import trees
 from stepwell.store.remote_files import is_remote
 from stepwell.store.store import Store
@@ -123,6 +123,7 @@ class Filer:
         opened = [part for data in supply.opened.get(task.index, ()) for part in data.walk()]
         result = filed.result = Result(
             key=task.key,
+            rules=RULES,
             python=PYTHON,
             code=task.code.description_digest,
             inputs=self._keys.inputs(task.keyed()),

@@ -85,6 +85,7 @@ class SpecWriter:
             marker=marker,
             interactive=self._interactive,
             resources=dict(call.resources),
+            seeds=node.sharing.seeds,
         )
 
     def _task(self, task: Task, attempt: int) -> TaskSpec:
@@ -94,4 +95,5 @@ class SpecWriter:
             task.item and _for_task(task.item),
             self._store.volume.url(task.folder),
             f"{self._checkpoints}/{checkpoint_name(task)}",
+            task.stream,
         )
