@@ -12,10 +12,13 @@ NodeKind = Literal["step", "map", "files", "dynamic"]
 
 
 class Callee(Struct, frozen=True):
-    """How a worker finds a function: by its place among those defined, or from a pickle."""
+    """How a worker finds a function, and the state that the process had when it was called."""
 
-    serial: int = -1
-    pickled: bytes = b""
+    serial: int = -1  # its place among those that are defined
+    pickled: bytes = b""  # or else the function itself
+    state: int = -1  # its place among the states that the pipeline's body went through
+    changes: tuple[bytes, ...] = ()  # what the bodies of dynamic pipelines changed after that
+    carried: bytes = b""  # all of that state, for a process that inherited nothing
 
 
 def references(value: Value) -> list[str]:
