@@ -52,12 +52,19 @@ class CodeDescription(Struct):
 
 
 class StoredFile(Struct, frozen=True, omit_defaults=True):
+    """A file that a step left, or what else it did to a path."""
+
     path: str
     digest: str = ""
     size: int = 0
     executable: bool = False
     link: str = ""
     folder: bool = False
+    private: bool = False  # only its owner may read it, and not just because of the umask
+    appended: bool = False  # the content is what the step added to the file's end
+    removed: bool = False  # the step left nothing here
+    cleared: bool = False  # the step removed all that this folder held
+    wary: bool = False  # the step looked first, and may do otherwise if something else is there
 
 
 class Result(Struct, omit_defaults=True):
@@ -109,6 +116,7 @@ class StepRecord(Struct, omit_defaults=True):
     needs: list[str] = []
     reasons: list[Reason] = []
     metrics: dict[str, list[MetricPoint]] = {}  # by item index; "" for a plain step
+    series: Value | None = None  # holds `metrics` in place of the journal, if they are many
     items: dict[str, int] | None = None
     total: int = 0
     failed_items: list[FailedItem] = []
