@@ -1,0 +1,39 @@
+"""Which objects a call has in common with others, and what a task did to its copies of them."""
+
+from msgspec import Struct
+
+# A subject is an argument's name, or one of these prefixes and a name.
+GLOBAL = "global:"
+SETTING = "setting:"
+# Stands for a result's own parts, where they share objects with each other.
+RESULT = "<result>"
+
+# Each process has its own copy of an object, so across processes an object goes by a mark: a few
+# words on its class and shape. None stands for all the objects of a value.
+Marks = list[str] | None
+EMPTY = " (empty)"  # ends the mark of a container that can't be told from others of its class
+
+
+class Hold(Struct, frozen=True, array_like=True):
+    """A result, or a part of one, holds objects that belong to something else."""
+
+    part: str  # the `repr` of an index or a key, or "" for all of the result
+    subject: str
+    marks: list[str]
+    is_whole: bool  # it is that very object, handed on
+
+
+class Effects(Struct, omit_defaults=True):
+    """What a task's result alone doesn't tell of it."""
+
+    changed: dict[str, list[str]] = {}  # by subject, the marks of the objects that it changed
+    filled: list[str] = []  # the subjects in which it only set what was private or None
+    holds: list[Hold] = []
+
+
+class Origin(Struct, frozen=True, array_like=True):
+    """An earlier argument or a global that has objects of an argument that the body made."""
+
+    name: str
+    marks: Marks = None
+    is_whole: bool = True
