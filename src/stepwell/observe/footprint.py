@@ -9,7 +9,7 @@ from msgspec import Struct
 from stepwell.fingerprint.files import FileDigests
 from stepwell.model.reads import ABSENT, Read, Uncheckable
 from stepwell.observe import states
-from stepwell.observe.hooks.journal import Op
+from stepwell.observe.hooks.journal import APPENDING
 from stepwell.observe.hooks.paths import FOLDER, UNREADABLE, look, names_in
 from stepwell.observe.observation import Observation
 from stepwell.observe.scope import Scope
@@ -63,7 +63,7 @@ class Surroundings:
             [Read("env", name, self._hide(value)) for name, value in observation.env.items()],
             observation.uncheckable,
         )
-        if all(op == Op.APPEND for op, _, _ in observation.events):  # neither reads nor outputs
+        if all(op in APPENDING for op, _, _ in observation.events):  # neither reads nor outputs
             return footprint
         from stepwell.observe.settlement import Settlement
 

@@ -111,6 +111,8 @@ class Histories(dict[str, History]):
         for moment, (op, path, detail) in enumerate(events):
             if op == Op.TEMPORARY:
                 self.temporary.add(path)
+            elif op in (Op.TAPPED, Op.WROTE, Op.TELL):
+                continue
             elif op == Op.PROBE:
                 self._probes[path] += 1
             elif op == Op.ASK:

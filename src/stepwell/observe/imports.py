@@ -8,6 +8,7 @@ from types import FrameType
 from typing import Any
 
 from stepwell.fingerprint.project import Project
+from stepwell.observe import open_writers
 from stepwell.observe.hooks import environment, modules
 from stepwell.observe.hooks.install import install, install_untraced
 from stepwell.observe.hooks.journal import Event, Op
@@ -36,6 +37,7 @@ def record_import_reads(root: Path) -> Iterator[ImportReads]:
     recorder.is_project = Project(root).is_project_file
     patches = install()
     install_untraced(patches)
+    open_writers.note_flushes(patches)
     recorder.libraries_count, recorder.sink = True, sink
     try:
         yield reads
@@ -45,6 +47,7 @@ def record_import_reads(root: Path) -> Iterator[ImportReads]:
         environment.start_afresh()
         modules.start_afresh()
     for (module, line), events in statements.items():
+        open_writers.begun.update(path for op, path, _ in events if op in (Op.CREATE, Op.REMOVE))
         for kind, subject in sorted(_reads_in(events, scope)):
             reads.setdefault(module, []).append((line, kind, subject))
 

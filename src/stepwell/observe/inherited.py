@@ -6,6 +6,7 @@ import os
 import stat
 from collections.abc import Collection
 
+from stepwell.observe import open_writers
 from stepwell.observe.hooks.journal import Op
 from stepwell.observe.hooks.paths import path_of
 from stepwell.observe.hooks.processes import describe_address
@@ -15,17 +16,20 @@ from stepwell.observe.hooks.recorder import recorder
 def reopen_inherited(keep: Collection[int]) -> None:
     """Give each inherited file its own offset, so that one task's reading can't move another's.
 
-    Files that are only written keep the shared one, or tasks would overwrite each other's lines.
+    Files that are written at their end are appended to, so that tasks keep each other's lines.
+    Those that only native code writes keep the shared offset, for the same reason.
     """
     for fd in map(int, os.listdir("/dev/fd")):
         if fd > 2 and fd not in keep:
             with contextlib.suppress(OSError):  # such as the descriptor of that very listing
                 _reopen(fd)
+    open_writers.tap()
 
 
 def _reopen(fd: int) -> None:
     flags = fcntl.fcntl(fd, fcntl.F_GETFL)
-    if flags & os.O_ACCMODE == os.O_WRONLY or not stat.S_ISREG(os.fstat(fd).st_mode):
+    shares_offset = flags & os.O_ACCMODE == os.O_WRONLY and not flags & os.O_APPEND
+    if shares_offset or not stat.S_ISREG(os.fstat(fd).st_mode):
         return
     # The link in /proc leads to the same file even if that has been replaced or deleted.
     link = f"/proc/self/fd/{fd}"

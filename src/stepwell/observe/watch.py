@@ -13,9 +13,9 @@ from stepwell.fingerprint.project import Project
 from stepwell.fingerprint.values.names import portable_name
 from stepwell.model.reads import Uncheckable
 from stepwell.observe import guesses
-from stepwell.observe.hooks import environment, processes
+from stepwell.observe.hooks import appends, environment, processes
 from stepwell.observe.hooks.install import install, install_untraced
-from stepwell.observe.hooks.journal import BUSY, Journal, Op
+from stepwell.observe.hooks.journal import APPENDING, BUSY, Event, Journal, Op
 from stepwell.observe.hooks.patches import Patches
 from stepwell.observe.hooks.recorder import recorder
 from stepwell.observe.inherited import note_inherited, reopen_inherited
@@ -42,6 +42,7 @@ def prepare(root: Path) -> Patches:
     recorder.is_project = project_at(root).is_project_file
     Scope(root, ()).ignores("/")  # fills the caches
     patches = install()
+    appends.install(patches)
     patches.rebind(thorough=True)
     return patches
 
@@ -90,7 +91,9 @@ class Watch:
             vars(self).pop("_original", None)
         self._process = _process_state()
         environment.start_afresh()
+        appends.start_afresh()
         self._journal.skip()
+        self._news: list[Event] = []
         self._sieve = Sieve(self._scope, declared)
         recorder.sink = self._journal.add
         if inherited or not recorder.traced:
@@ -103,10 +106,17 @@ class Watch:
         # Guesses are made again for each call, so they don't stand in the way of sharing.
         self._guessed = 0 if inherited else len(self._sieve.events)
 
+    def has_opened_to_write(self) -> bool:
+        """Whether the call may have left a file open, other than to append to it."""
+        self._news += self._journal.news()
+        return any(op in (Op.CREATE, Op.UPDATE) for op, _, _ in self._news)
+
     def end(self) -> Observation:
+        appends.report()
         recorder.sink = None
         sieve = self._sieve
-        sieve.take(self._journal.news())
+        sieve.take([*self._news, *self._journal.news()])
+        self._news.clear()
         self._events += sieve.count
         self._libraries |= sieve.libraries
         self._imported |= {_portable(name) for name in sieve.imported}
@@ -147,7 +157,7 @@ class Watch:
         sieve = self._sieve
         return (
             not (sieve.uncheckable or sieve.forked)
-            and all(op == Op.APPEND for op, _, _ in sieve.events[self._guessed :])
+            and all(op in APPENDING for op, _, _ in sieve.events[self._guessed :])
             and sieve.env.issubset(self._declared_env)
             and self._events < BUSY
             and self._environ == self._before

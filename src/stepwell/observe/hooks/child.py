@@ -8,6 +8,7 @@ import warnings
 from importlib.machinery import SourceFileLoader
 from typing import Any
 
+from . import appends
 from .install import install, install_untraced
 from .journal import Journal, Op
 from .paths import names_in
@@ -37,6 +38,7 @@ def start() -> None:
                 sink(Op.LIST, entry, names)
     _distrust_bytecode()
     patches = install()
+    appends.install(patches)
     if not recorder.traced:
         install_untraced(patches)
     recorder.sink = sink

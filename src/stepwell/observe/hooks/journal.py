@@ -35,6 +35,10 @@ class Op:
     ASK = "ask"  # the user's code wants to know; detail: its file and line, if it is Python
     MATCH = "match"  # the next listing only serves these patterns
     TEMPORARY = "temporary"
+    CLEAR = "clear"  # the folder is about to be removed with all that it holds
+    TAPPED = "tapped"  # what goes through the last opening to append is reported as WROTE
+    WROTE = "wrote"  # detail: where each span of appended bytes starts and ends
+    TELL = "tell"  # the writer asked where it is; detail: the file's size
 
     ENV = "env"
     ENV_COPY = "env copy"  # subject: a token; detail: the names that the copying code spells out
@@ -48,6 +52,8 @@ class Op:
     UNCHECKABLE = "uncheckable"  # detail: its kind
     COST = "cost"  # detail: seconds
 
+
+APPENDING = frozenset({Op.APPEND, Op.TAPPED, Op.WROTE, Op.TELL})
 
 # A writer leaves out repeated reads only after this many events, and a process whose journal
 # is this long serves no further map item, so no item loses a read to an earlier one.

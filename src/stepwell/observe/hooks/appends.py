@@ -1,0 +1,134 @@
+"""Notices which bytes of a file a task appends, as other tasks may append to it meanwhile."""
+
+from __future__ import annotations
+
+import builtins
+import fcntl
+import io
+import os
+import weakref
+from typing import Any
+
+from .journal import Op
+from .patches import Hooked, Patches
+from .places import is_noise
+from .recorder import absolute, recorder
+
+_MARKED_ENCODINGS = ("utf8sig", "utf16", "utf32")  # they begin an empty file with a mark
+
+# The file objects that this process has opened to append.
+opened: weakref.WeakSet[Any] = weakref.WeakSet()
+# By path, the spans that the task has written so far. Its children report each write at once.
+_spans: dict[str, list[list[int]]] = {}
+_task_pid = 0
+
+
+def install(patches: Patches) -> None:
+    hooked = _Open(io.open, _opened)
+    patches.replace(builtins, "open", hooked)
+    patches.replace(io, "open", hooked)
+
+
+def start_afresh() -> None:
+    global _task_pid
+    _task_pid = os.getpid()
+    _spans.clear()
+
+
+def report() -> None:
+    for path, spans in _spans.items():
+        recorder.emit(Op.WROTE, path, spans)
+
+
+class _Open(Hooked):
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        file = self.__wrapped__(*args, **kwargs)
+        mode = args[1] if len(args) > 1 else kwargs.get("mode", "")
+        if "a" in mode and "+" not in mode and recorder.listening():
+            recorder.run(self._before, file)
+        return file
+
+
+def _opened(file: Any) -> None:
+    buffer = getattr(file, "buffer", file)
+    raw = getattr(buffer, "raw", buffer)
+    if isinstance(raw.name, int) or is_noise(path := absolute(raw.name)) or not raw.seekable():
+        return
+    recorder.emit(Op.TAPPED, path)
+    opened.add(file)
+    Tap(raw, path)
+    if "".join(filter(str.isalnum, getattr(file, "encoding", ""))).lower() in _MARKED_ENCODINGS:
+        raw.tell()
+
+
+class Tap:
+    """Stands in for the methods of a raw file, which its buffer looks up for each call.
+
+    The file must have `O_APPEND` set. With `lent`, that is Stepwell's doing, and not the user's.
+    """
+
+    def __init__(self, raw: io.FileIO, path: str, lent: bool = False) -> None:
+        self._raw = weakref.ref(raw)  # a cycle would keep an unbuffered file open
+        self._number = raw.fileno()
+        self._path = path
+        self._lent = lent
+        for name in ("write", "tell", "seek", "truncate", "fileno"):
+            setattr(raw, name, getattr(self, name))
+
+    @property
+    def _fd(self) -> int:
+        raw = self._raw()  # the garbage collector clears the reference before the last flush
+        if raw is not None and raw.closed:
+            raise ValueError("I/O operation on closed file")
+        return self._number
+
+    def write(self, data: Any) -> int:
+        if not recorder.listening():
+            return os.write(self._fd, data)
+        if self._path not in _spans:
+            _spans[self._path] = []
+            self._note(Op.APPEND)
+            recorder.emit(Op.TAPPED, self._path)
+        count = os.write(self._fd, data)
+        end = os.lseek(self._fd, 0, os.SEEK_CUR)
+        spans = _spans[self._path]
+        if os.getpid() != _task_pid:
+            recorder.emit(Op.WROTE, self._path, [[end - count, end]])
+        elif spans and spans[-1][1] == end - count:
+            spans[-1][1] = end
+        else:
+            spans.append([end - count, end])
+        return count
+
+    def tell(self) -> int:
+        recorder.emit(Op.TELL, self._path, os.fstat(self._fd).st_size)
+        return os.lseek(self._fd, 0, os.SEEK_CUR)
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        position = os.lseek(self._fd, offset, whence)
+        if self._lent and (offset or whence == os.SEEK_SET):
+            set_appending(self._fd, False)
+            self._note(Op.UPDATE)
+        return position
+
+    def truncate(self, size: int | None = None) -> int:
+        self._note(Op.CREATE if size == 0 else Op.UPDATE)
+        size = os.lseek(self._fd, 0, os.SEEK_CUR) if size is None else size
+        os.ftruncate(self._fd, size)
+        return size
+
+    def fileno(self) -> int:
+        """Whoever has the number can write unseen, so this counts as one more opening."""
+        number = self._fd
+        self._note(Op.APPEND)
+        return number
+
+    def _note(self, op: str) -> None:
+        if recorder.listening():
+            with recorder:
+                recorder.paths.note(op, self._path)
+
+
+def set_appending(fd: int, appending: bool) -> None:
+    flags = fcntl.fcntl(fd, fcntl.F_GETFL) & ~os.O_APPEND
+    fcntl.fcntl(fd, fcntl.F_SETFL, flags | (os.O_APPEND if appending else 0))

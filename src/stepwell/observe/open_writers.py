@@ -1,0 +1,137 @@
+"""Files and log handlers that were opened for writing before the tasks began, as at import.
+
+Each task process gets a copy of them. So that every line is written once, their buffers are empty
+when a process is forked, all processes append, and each task flushes what it has added.
+"""
+
+import atexit
+import fcntl
+import gc
+import io
+import os
+import stat
+import sys
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from typing import Any
+
+from stepwell.observe import compressors
+from stepwell.observe.hooks import appends
+from stepwell.observe.hooks.patches import Patches
+from stepwell.observe.hooks.paths import path_of
+from stepwell.observe.hooks.places import is_noise
+
+_LAYERS = (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom)
+
+begun: set[str] = set()  # the paths that the project has emptied or removed in this process
+_flushes: list[Callable[[], object]] = []  # that the project wants called at exit
+_buffers: list[Any] = []
+_compressors: list[Any] = []
+_files: list[tuple[io.FileIO, str, bool]] = []  # with its path, and whether we made it append
+
+
+def note_flushes(patches: Patches) -> None:
+    """Notice writers of the project's own, which it has asked `atexit` to flush."""
+
+    def registering(function: Any, /, *args: Any, **kwargs: Any) -> None:
+        if getattr(function, "__name__", "") == "flush" and not (args or kwargs):
+            _flushes.append(function)
+
+    patches.precede(atexit, "register", registering)
+
+
+def writable_files() -> dict[int, str]:
+    """The paths of the regular files that this process has open for writing, by descriptor."""
+    found = {}
+    for fd in map(int, os.listdir("/dev/fd")):
+        with suppress(OSError):  # such as the descriptor of that very listing
+            writes = fd > 2 and fcntl.fcntl(fd, fcntl.F_GETFL) & os.O_ACCMODE != os.O_RDONLY
+            path = writes and stat.S_ISREG(os.fstat(fd).st_mode) and path_of(fd)
+            if path and not is_noise(path):
+                found[fd] = path
+    return found
+
+
+def lend() -> None:
+    """Make what is open fit to be shared. Call it before a fork, and `take_back` after the run."""
+    lent = {raw for raw, _, is_lent in _files if is_lent}
+    _files.clear()
+    for handler in _log_handlers():
+        # With `delay=True`, each task would open the file, and empty it.
+        if vars(handler).get("delay") and handler.stream is None and "w" in handler.mode:
+            with suppress(OSError):
+                handler.stream = handler._open()
+    paths = writable_files()
+    objects = gc.get_objects() if paths else []
+    _compressors[:] = compressors.among(objects)
+    _buffers[:] = buffers_among(objects)
+    flush()
+    for raw in [each for each in objects if type(each) is io.FileIO]:
+        if not raw.closed and (path := paths.get(fd := raw.fileno())):
+            if fcntl.fcntl(fd, fcntl.F_GETFL) & os.O_APPEND:
+                _files.append((raw, path, raw in lent))
+            elif raw.tell() == os.fstat(fd).st_size:
+                appends.set_appending(fd, True)
+                _files.append((raw, path, True))
+                begun.add(path)
+
+
+def take_back() -> None:
+    """Let this process go on writing after what the tasks have added."""
+    for raw, _, is_lent in _files:
+        if is_lent and not raw.closed:
+            appends.set_appending(raw.fileno(), False)
+            raw.seek(0, os.SEEK_END)
+    for kept in (_files, _buffers, _compressors):
+        kept.clear()
+
+
+def tap() -> None:
+    """Have the observer see what a task process writes to them."""
+    for raw, path, is_lent in _files:
+        if not raw.closed:
+            appends.Tap(raw, path_of(raw.fileno()) or path, is_lent)
+
+
+def flush() -> None:
+    for function in _flushes:
+        with suppress(ValueError):  # its file is closed
+            function()
+    for handler in _log_handlers():
+        with suppress(OSError, ValueError):  # as in `logging.shutdown`
+            handler.flush()
+    flush_buffers(_buffers)
+    if _compressors:
+        for compressor in _compressors:
+            compressors.end_member(compressor)
+        flush_buffers(_buffers)
+
+
+def buffers_among(objects: Iterable[Any]) -> list[Any]:
+    """The layers between a writer and a regular file, text first."""
+    found = [each for each in objects if type(each) in _LAYERS and _is_on_a_file(each)]
+    return sorted(found, key=lambda each: type(each) is not io.TextIOWrapper)
+
+
+def flush_buffers(buffers: Iterable[Any]) -> None:
+    for buffer in buffers:
+        with suppress(ValueError, RuntimeError):  # it is closed, or a daemon thread is in it
+            buffer.flush()
+
+
+def _is_on_a_file(buffer: Any) -> bool:
+    """A flush into a pipe or a socket may block, and its errors aren't the step's."""
+    try:
+        under = getattr(buffer, "buffer", buffer)
+        raw = getattr(under, "raw", under)
+        if type(raw) is not io.FileIO:
+            return bool(compressors.among([raw]))
+        return raw.writable() and stat.S_ISREG(os.fstat(io.FileIO.fileno(raw)).st_mode)
+    except (ValueError, OSError):
+        return False
+
+
+def _log_handlers() -> list[Any]:
+    references = getattr(sys.modules.get("logging"), "_handlerList", ())
+    # A handler comes after the one that it passes its records to.
+    return [handler for each in reversed(references) if (handler := each()) is not None]

@@ -1,0 +1,156 @@
+"""Runs a project's top-level code again, or for a mere look, without harm to its files.
+
+That code may empty a log or clear a folder, which by now holds what steps have written. So what
+it writes to an existing file goes to a stand-in, and what it removes or renames stays.
+"""
+
+import fcntl
+import io
+import os
+import shutil
+import sys
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from stepwell.observe import open_writers
+from stepwell.observe.hooks.patches import Hooked, Patches
+from stepwell.observe.hooks.paths import FILE, look
+from stepwell.observe.hooks.recorder import absolute, recorder
+from stepwell.observe.scope import Scope, ancestors
+
+_OPENS = (("builtins", "open"), ("bz2", "_builtin_open"), ("tarfile", "bltn_open"))
+
+# By path, what the code would have left in each file that it emptied. None if it removed it.
+spared: dict[str, bytes | None] = {}
+
+
+@contextmanager
+def rehearsal(root: Path, *, goes_on: bool) -> Iterator[None]:
+    """With `goes_on`, the files that the code leaves open lead to the real ones afterwards."""
+    stage, patches = _Stage(Scope(root, ())), Patches()
+    hooks: dict[str, Callable[..., Any]] = {"open": stage.os_open, "mkdir": stage.mkdir}
+    hooks |= dict.fromkeys(("remove", "unlink", "rmdir"), stage.remove)
+    hooks |= dict.fromkeys(("rename", "replace"), stage.rename)
+    for name, hook in hooks.items():
+        patches.precede(os, name, hook, _Instead)
+    patches.precede(io, "open", stage.open, _Instead)
+    for module, name in _OPENS:
+        if module in sys.modules:
+            patches.replace(sys.modules[module], name, io.open)
+    open_writers.note_flushes(patches)
+    try:
+        yield
+        open_writers.lend()
+    finally:
+        patches.undo()
+        stage.close(goes_on)
+
+
+class _Instead(Hooked):
+    """Its hook gets the original, and makes the call itself."""
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self._before(self.__wrapped__, *args, **kwargs)
+
+
+class _Stage:
+    def __init__(self, scope: Scope) -> None:
+        self._scope = scope
+        self._own: set[str] = set()  # what the code has made, and so may change
+        self._stand_ins: dict[str, str] = {}
+        self._emptied: set[str] = set()
+        self._removed: set[str] = set()
+        self._folder = ""
+        self._is_over = False  # a log handler keeps the `open` that it was made with
+
+    def open(self, call: Callable[..., Any], file: Any, mode: str = "r", *a: Any, **k: Any) -> Any:
+        path = self._path(file)
+        if path is None or k.get("opener"):
+            return call(file, mode, *a, **k)
+        writes = "r" not in mode and ("x" not in mode or path in self._removed)
+        if writes and self._is_foreign(path) and (look(path) or "?")[0] == FILE:
+            if "a" not in mode or path in self._removed:
+                self._emptied.add(path)
+            with recorder:
+                self._stand_in(path, copied="+" in mode and path not in self._emptied)
+        elif path not in self._emptied:
+            return call(file, mode, *a, **k)
+
+        def opener(_: str, flags: int) -> int:
+            with recorder:
+                return os.open(self._stand_ins[path], flags & ~os.O_EXCL)
+
+        return call(file, mode, *a, **k | {"opener": opener})
+
+    def os_open(self, call: Callable[..., Any], path: Any, flags: int, *a: Any, **k: Any) -> Any:
+        if flags & os.O_CREAT and (name := self._path(path, k.get("dir_fd"))):
+            self._is_foreign(name)
+        return call(path, flags, *a, **k)
+
+    def mkdir(self, call: Callable[..., Any], path: Any, *a: Any, **k: Any) -> None:
+        name = self._path(path, k.get("dir_fd"))
+        if not (name and self._is_foreign(name) and name in self._removed):
+            call(path, *a, **k)
+
+    def remove(self, call: Callable[..., Any], path: Any, **k: Any) -> None:
+        name = self._path(path, k.get("dir_fd"))
+        if name and look(name, follow=False) and self._is_foreign(name):
+            self._removed.add(name)
+        else:
+            call(path, **k)
+
+    def rename(self, call: Callable[..., Any], src: Any, dst: Any, **k: Any) -> None:
+        name = self._path(src, k.get("src_dir_fd"))
+        if name and look(name, follow=False) and self._is_foreign(name):
+            self._removed.add(name)
+        else:
+            call(src, dst, **k)
+
+    def close(self, goes_on: bool) -> None:
+        self._is_over = True
+        if goes_on:
+            real = {stand_in: path for path, stand_in in self._stand_ins.items()}
+            for fd, stand_in in open_writers.writable_files().items():
+                if stand_in in real:
+                    _lead_to(fd, real[stand_in])
+        else:
+            open_writers.take_back()
+            spared.update(dict.fromkeys(self._removed))
+            spared.update((p, Path(self._stand_ins[p]).read_bytes()) for p in self._emptied)
+        if self._folder:
+            shutil.rmtree(self._folder, ignore_errors=True)
+
+    def _path(self, file: Any, dir_fd: int | None = None) -> str | None:
+        if not self._is_over and not isinstance(file, int):
+            with suppress(TypeError, ValueError, FileNotFoundError):  # the real call will say so
+                path = self._scope.canonical(absolute(file, dir_fd))
+                with recorder:
+                    return None if self._scope.ignores(path) else path
+        return None
+
+    def _is_foreign(self, path: str) -> bool:
+        """Whether it was there before. If nothing is there, the code is about to make it."""
+        if look(path, follow=False) is None:
+            self._own.add(path)
+        return self._own.isdisjoint([path, *ancestors(path)])
+
+    def _stand_in(self, path: str, copied: bool) -> None:
+        if path not in self._stand_ins:
+            self._folder = self._folder or os.path.realpath(tempfile.mkdtemp(prefix="stepwell-"))
+            stand_in = self._stand_ins[path] = f"{self._folder}/{len(self._stand_ins)}"
+            Path(stand_in).touch()
+            if copied:
+                shutil.copyfile(path, stand_in)
+
+
+def _lead_to(fd: int, path: str) -> None:
+    flags = fcntl.fcntl(fd, fcntl.F_GETFL) & (os.O_ACCMODE | os.O_APPEND)
+    fresh = os.open(path, flags | os.O_CREAT, 0o666)
+    try:
+        os.lseek(fresh, 0, os.SEEK_END if flags & os.O_APPEND else os.SEEK_SET)
+        os.dup2(fresh, fd, inheritable=os.get_inheritable(fd))
+    finally:
+        os.close(fresh)
