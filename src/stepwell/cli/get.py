@@ -8,14 +8,13 @@ import click
 
 from stepwell.cli import options
 from stepwell.cli.output import say, say_json
-from stepwell.fingerprint.files import digest_bytes
 from stepwell.model import serial
-from stepwell.model.errors import StorageError, UsageError
+from stepwell.model.errors import UsageError
 from stepwell.model.names import suggest
 from stepwell.model.records import StepRecord
 from stepwell.model.values import DICT, DIR, FILE, JSON, LIST, TUPLE, Value
-from stepwell.storage.mirror import inside
 from stepwell.store import trees
+from stepwell.store.saving import save_files, write_file
 from stepwell.store.store import Store
 from stepwell.store.values import as_files
 
@@ -31,32 +30,9 @@ def _files(store: Store, value: Value | None, record: StepRecord | None) -> dict
     return (dict(as_files(value)) if value else {}) | outputs
 
 
-def _write(store: Store, file: Value, target: Path) -> None:
-    if file.codec == FILE or file.object:
-        store.materialise(file, target)
-    else:
-        target.write_bytes(file.text.encode() or file.blob)
-
-
-def _save(store: Store, files: dict[str, Value], folder: Path, force: bool) -> list[str]:
-    try:
-        targets = {inside(folder, path): file for path, file in files.items()}
-        for target, file in targets.items():
-            digest = file.object or digest_bytes(file.text.encode() or file.blob)
-            if not force and target.exists() and store.digests.digest(target) != digest:
-                raise UsageError(
-                    f"{target} exists, with other content", "Add --force to replace it."
-                )
-        for target, file in targets.items():
-            _write(store, file, target)
-    except OSError as error:
-        raise StorageError(f"can't write {error.filename}: {error.strerror}") from error
-    return [str(target) for target in targets]
-
-
 def _print_file(store: Store, file: Value) -> None:
     copy = store.scratch / "printed"
-    _write(store, file, copy)
+    write_file(store, file, copy)
     with open(copy, "rb") as content:
         shutil.copyfileobj(content, sys.stdout.buffer)
     sys.stdout.flush()
@@ -126,7 +102,9 @@ def get(
             if file not in files:
                 raise UsageError(f"there is no file '{file}'", suggest(file, files, "files"))
             files = {file: files[file]}
-        saved = _save(opened, files, output, force) if output else None
+        saved = [str(output / path) for path in files] if output else None
+        if output:
+            save_files(opened, files, output, force)
         if as_json:
             say_json(
                 {"result": value and opened.values.shown(value), "files": saved or list(files)}

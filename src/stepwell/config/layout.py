@@ -31,4 +31,7 @@ def check_layout(layout: str, where: str) -> None:
 def step_folder(layout: str, reserved: str, **fields: str) -> str:
     """`reserved` is the top folder that the store keeps for itself."""
     folder = _FIELD.sub(lambda field: folder_name(fields[field[1]]), layout.removesuffix("/"))
-    return f"_{folder}" if folder.partition("/")[0].casefold() == reserved else folder
+    # A name that already has the added underscore gets another, so the two stay apart.
+    top = folder.partition("/")[0].casefold()
+    is_taken = top.endswith(reserved) and not top.removesuffix(reserved).strip("_")
+    return f"_{folder}" if is_taken else folder

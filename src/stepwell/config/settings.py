@@ -10,11 +10,11 @@ from msgspec import Meta, Struct
 from stepwell.config.layout import DEFAULT_LAYOUT, check_layout
 from stepwell.config.targets import Target
 from stepwell.model.errors import UsageError
-from stepwell.model.names import suggest
+from stepwell.model.names import DEFAULT_STORE, suggest
 from stepwell.model.urls import CLOUD_OF_SCHEME, is_url, scheme_of
+from stepwell.storage.locate import local_path
 
 CONFIG_FILE = "stepwell.yaml"
-DEFAULT_STORE = ".stepwell"
 DEFAULT_TARGET = "__default__"
 
 _MARKERS = ([CONFIG_FILE], ["pyproject.toml", ".git"])
@@ -85,12 +85,30 @@ def load_settings(
         named = os.path.abspath(os.path.expanduser(named))
     named = named or _checked_store(os.environ.get("STEPWELL_STORE", ""))
     if (root / CONFIG_FILE).exists():
-        return _from_file(root, profile, named, target_type)
-    if (misnamed := root / "stepwell.yml").exists():
+        settings = _from_file(root, profile, named, target_type)
+    elif (misnamed := root / "stepwell.yml").exists():
         raise UsageError(f"{misnamed} would be ignored", f"Rename it to {CONFIG_FILE}.")
-    if profile is not None:
+    elif profile is not None:
         raise UsageError(f"there is no profile '{profile}'", f"{root} has no {CONFIG_FILE}.")
-    return Settings(root, named or DEFAULT_STORE)
+    else:
+        settings = Settings(root, named or DEFAULT_STORE)
+    if target_type:
+        _check_apart(settings)
+    return settings
+
+
+def _check_apart(settings: Settings) -> None:
+    """Refuse a store whose own folders would take in the project's, as reads there don't count."""
+    if scheme_of(settings.store) not in ("", "file"):
+        return
+    folder = Path(os.path.realpath(local_path(settings.store, settings.root)))
+    root = Path(os.path.realpath(settings.root))
+    if folder == root or (folder.name == DEFAULT_STORE and root.is_relative_to(folder)):
+        raise UsageError(
+            f"the store {folder} {'is' if folder == root else 'holds'} the project's own folder",
+            f"Give the store a folder of its own, such as {DEFAULT_STORE} in the project. To keep "
+            "earlier runs, move `_store` and their step folders there.",
+        )
 
 
 def _checked_store(store: str, where: str = "") -> str:

@@ -4,14 +4,31 @@ import os
 import re
 from collections.abc import Iterable
 
+DEFAULT_STORE = ".stepwell"
+
 _UNSAFE = re.compile(r"[/\\\x00-\x1f\x7f\ud800-\udfff]")
 _MAX_NAME_BYTES = 150
 
 
 def folder_name(name: str) -> str:
     """The name, changed only as far as one path component requires."""
-    safe = _UNSAFE.sub("_", name).encode()[:_MAX_NAME_BYTES].decode(errors="ignore")
+    safe = _UNSAFE.sub("_", name)
+    if len(encoded := safe.encode()) > _MAX_NAME_BYTES:
+        from hashlib import blake2b
+
+        # Long names often differ only at their ends.
+        mark = f"~{blake2b(encoded, digest_size=8).hexdigest()}"
+        return encoded[: _MAX_NAME_BYTES - len(mark)].decode(errors="ignore") + mark
     return safe if safe.strip(".") else "_" * max(len(safe), 1)
+
+
+def _folded(name: str) -> str:
+    """Give a form that is equal for names that some file system takes for the same."""
+    if not name.isascii():
+        from unicodedata import normalize
+
+        name = normalize("NFD", normalize("NFD", name).casefold())
+    return name.casefold().rstrip(". ")
 
 
 def new_run_id() -> str:
@@ -26,15 +43,15 @@ class StepIds:
         self._calls: dict[str, int] = {}
 
     def reserve(self, ids: Iterable[str]) -> None:
-        self._taken.update(each.casefold() for each in ids)
+        self._taken.update(map(_folded, ids))
 
     def next(self, name: str) -> str:
         base = folder_name(name)
         while True:
             count = self._calls[base] = self._calls.get(base, 0) + 1
             candidate = base if count == 1 else f"{base}-{count}"
-            if candidate.casefold() not in self._taken:
-                self._taken.add(candidate.casefold())
+            if _folded(candidate) not in self._taken:
+                self._taken.add(_folded(candidate))
                 return candidate
 
 

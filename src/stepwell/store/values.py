@@ -8,7 +8,7 @@ from typing import Any
 from stepwell.fingerprint.files import digest_bytes
 from stepwell.fingerprint.values.plain import from_json
 from stepwell.model import serial
-from stepwell.model.names import folder_name
+from stepwell.model.names import StepIds, folder_name
 from stepwell.model.values import DICT, DIR, FILE, HELD, JSON, LIST, MANIFEST, TUPLE, Value
 from stepwell.store import trees
 from stepwell.store.encoding.packing import INLINE_BYTES, unpack
@@ -29,6 +29,13 @@ def encoded_objects(value: Value) -> list[str]:
     return [value.object, *inner] if value.object else inner
 
 
+def _distinct(keys: list[str]) -> list[str]:
+    """A file's name for each key. One that had to be changed gives way to the others."""
+    names = StepIds()
+    names.reserve(key for key in keys if folder_name(key) == key)
+    return [key if folder_name(key) == key else names.next(key) for key in keys]
+
+
 def as_files(value: Value, stem: str = "value") -> Iterator[tuple[str, Value]]:
     """The value as files, by their relative paths."""
     if value.codec == FILE:
@@ -39,8 +46,8 @@ def as_files(value: Value, stem: str = "value") -> Iterator[tuple[str, Value]]:
         yield from ((prefix + path, part) for path, part in entries if part.codec == FILE)
     elif value.codec in (LIST, TUPLE, DICT):
         names = value.keys or map(str, range(len(value.parts)))
-        for name, part in zip(names, value.parts, strict=True):
-            yield from as_files(part, f"{stem}/{folder_name(name)}")
+        for name, part in zip(_distinct(list(names)), value.parts, strict=True):
+            yield from as_files(part, f"{stem}/{name}")
     elif value.codec != HELD:
         from stepwell.store.encoding import codecs
 

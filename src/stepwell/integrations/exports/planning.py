@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from stepwell.authoring.foreign import ForeignCommand
 from stepwell.authoring.pipeline import Pipeline
 from stepwell.config.routing import target_of
-from stepwell.config.settings import DEFAULT_STORE, DEFAULT_TARGET, Settings
+from stepwell.config.settings import DEFAULT_TARGET, Settings
 from stepwell.config.targets import write_quantity
 from stepwell.display.progress import Progress
 from stepwell.display.text import short_path
@@ -30,6 +30,7 @@ from stepwell.integrations.exports.uploading import upload
 from stepwell.model import serial
 from stepwell.model.errors import UsageError
 from stepwell.model.graph import Node
+from stepwell.model.names import DEFAULT_STORE
 from stepwell.model.urls import is_url
 from stepwell.worker.program import Program
 
