@@ -4,9 +4,13 @@ import json
 from contextlib import closing
 
 import pytest
+from msgspec.structs import replace
 
-from stepwell.model.errors import DamagedError, StorageError
-from stepwell.model.records import StoredFile
+from stepwell.model.errors import DamagedError, StorageError, UsageError
+from stepwell.model.records import Driver, RunRecord, StoredFile
+from stepwell.store.journals import TakenOverError
+from stepwell.store.liveness import this_driver
+from stepwell.store.sealing import seal
 from stepwell.store.store import FORMAT, Store
 
 
@@ -60,3 +64,20 @@ def test_a_folder_is_known_by_name_and_content_but_not_by_place(store, tmp_path)
     first = digest("one/data", "a")
     assert first == digest("two/data", "a")
     assert first not in (digest("three/data", "b"), digest("one/other", "a"))
+
+
+def test_a_driver_that_wakes_after_a_takeover_writes_nothing(store):
+    elsewhere = Driver("another machine", 1, "")
+    run = RunRecord("a" * 12, "running", "main", "main", 1, 1, elsewhere)
+    asleep = store.journals.begin(run)
+    store.volume.put(
+        f"_store/journals/{store.journals.names()[0]}/run.json", seal(replace(run, heartbeat=1))
+    )
+    resumed = replace(run, driver=this_driver(), status="succeeded")
+    store.journals.begin(resumed, store.journals.take_over(run)).close()
+    run.status = "failed"
+    with pytest.raises(TakenOverError):
+        asleep.close()
+    assert store.journals.find("latest").status == "succeeded"
+    with pytest.raises(UsageError, match="has succeeded"):
+        store.journals.take_over(run)

@@ -8,7 +8,7 @@ import click
 
 from stepwell.backends.registry import target_type
 from stepwell.cli import options as shared
-from stepwell.cli.launching import detach_option, launch
+from stepwell.cli.launching import detach_option, launch, print_result
 from stepwell.cli.main import EXIT_FAILED
 from stepwell.cli.output import say, say_json
 from stepwell.config.settings import find_runs_root, load_settings
@@ -16,6 +16,7 @@ from stepwell.model.errors import UsageError
 from stepwell.model.records import RunRecord
 from stepwell.model.urls import is_url
 from stepwell.storage.locate import local_path
+from stepwell.store.turns import still_driven
 
 
 def _root_of(run: RunRecord) -> Path:
@@ -42,6 +43,22 @@ def _given_again(words: tuple[str, ...], flag: str, withheld: list[str]) -> dict
     return given
 
 
+def _report_again(run: RunRecord, options: dict[str, Any]) -> int:
+    """A run that has succeeded never changes, whatever has become of its code and data."""
+    from stepwell.engine.reading.runs import read_run
+
+    note = f"Run {run.id} has succeeded, so nothing runs. `stepwell run` starts a new one."
+    click.echo(note, err=True)
+    if not options["detach"]:
+        with shared.opened_store(options["profile"], options["store"]) as opened:
+            print_result(read_run(opened, run.id), options["as_json"])
+    elif options["as_json"]:
+        say_json({"id": run.id, "status": run.status})
+    else:
+        say(run.id)
+    return 0
+
+
 @click.command()
 @shared.run_argument
 @click.option("-p", "--param", multiple=True, metavar="NAME=VALUE", help="Give a secret again.")
@@ -53,7 +70,8 @@ def _given_again(words: tuple[str, ...], flag: str, withheld: list[str]) -> dict
 def resume(run: str | None, **options: Any) -> int:
     """Go on with a run that was interrupted, failed or was cancelled, under the same id.
 
-    Finished steps are kept, and jobs that still run are attached to. RUN defaults to the latest.
+    Finished steps are kept, and jobs that still run are attached to. A run that has succeeded
+    is left as it is. RUN defaults to the latest.
 
     \b
     Example:
@@ -68,10 +86,9 @@ def resume(run: str | None, **options: Any) -> int:
             "Retry it there; finished steps are reused.",
         )
     if record.status == "running":
-        raise UsageError(
-            f"run {record.id} still has its driver",
-            f"Follow it: stepwell logs {record.id} --follow",
-        )
+        raise still_driven(record.id)
+    if record.status == "succeeded":
+        return _report_again(record, options)
     if (before := record.launch) is None:
         hint = "Call sw.run again; finished steps are reused."
         raise UsageError(f"run {record.id} was started from Python", hint)

@@ -158,14 +158,18 @@ def _run(options: dict[str, Any], resumes: RunRecord | None, progress: "Progress
     with traced_from(options, resumes, will_run=True) as traced:
         done = run_traced(traced, progress or choose_progress())
         concluded = _conclude(traced, done)
-    report = done.to_json()
-    if options["as_json"]:
+    print_result(done, options["as_json"])
+    return _EXITS.get(done.status, EXIT_FAILED) or (0 if concluded else EXIT_FAILED)
+
+
+def print_result(run: "Run", as_json: bool) -> None:
+    report = run.to_json()
+    if as_json:
         say_json(report)
     elif isinstance(report["result"], str):
         print(report["result"])
     elif report["result"] is not None:
         say_json(report["result"])
-    return _EXITS.get(done.status, EXIT_FAILED) or (0 if concluded else EXIT_FAILED)
 
 
 def _conclude(traced: "Traced", done: "Run") -> bool:

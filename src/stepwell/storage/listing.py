@@ -22,7 +22,7 @@ def list_local(pattern: Pattern, base: Path, skip: Collection[Path] = ()) -> lis
             return [folder] if pattern.matches(folder.name) else []
         closed = set(filter(None, map(_folder_id, [folder, *skip])))
         found = sorted(_walk(str(folder), pattern.start, closed), key=os.fsencode)
-    return [Path(path) for path in found]
+    return [path for path in map(Path, found) if path not in skip]
 
 
 def select_local(

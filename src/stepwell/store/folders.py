@@ -4,7 +4,7 @@ import os
 import re
 import threading
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from msgspec import Struct
 
@@ -111,6 +111,7 @@ class StepFolders:
     def __init__(self, volume: Volume, objects: Objects) -> None:
         self._volume = volume
         self._objects = objects
+        self.before_writing: Callable[[], None] = lambda: None  # raises if that is forbidden
 
     def live_log(self, folder: str) -> LiveLog:
         return LiveLog(self._volume, f"{folder}/{LOG}")

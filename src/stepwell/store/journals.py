@@ -5,7 +5,6 @@ import threading
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
 from typing import TYPE_CHECKING
 
 from stepwell.model.errors import DamagedError, StorageError, UsageError
@@ -14,6 +13,7 @@ from stepwell.storage.folder import append_to
 from stepwell.storage.volume import Volume
 from stepwell.store.liveness import HEARTBEAT_SECONDS, is_alive
 from stepwell.store.sealing import seal, unseal
+from stepwell.store.turns import claim_key, claim_turn, last_turn
 
 if TYPE_CHECKING:
     from stepwell.store.platform_runs import TaskJournal
@@ -21,6 +21,10 @@ if TYPE_CHECKING:
 _FLUSH_SECONDS = 1
 _PAGE = 50
 _CANCEL = "cancel"
+
+
+class TakenOverError(StorageError):
+    """Another driver has the run, so this one may write no more of it."""
 
 
 def run_id_of(folder: str) -> str:
@@ -40,8 +44,10 @@ def _last_of_each(segments: list[bytes]) -> dict[str, StepRecord]:
 class Journal:
     """Writes one run. A bucket can't append, so there the journal is a series of segments."""
 
-    def __init__(self, volume: Volume, folder: str, run: RunRecord) -> None:
+    def __init__(self, volume: Volume, folder: str, run: RunRecord, turn: int = 0) -> None:
         self._volume = volume
+        self._next_claim = claim_key(folder, turn + 1)
+        self._turn_checked = time.time()
         self._folder = folder
         self.run = run
         self._lines: list[bytes] = []
@@ -58,7 +64,18 @@ class Journal:
         self._keeper.daemon = True
         self._keeper.start()
 
+    def require_turn(self) -> None:
+        """A driver that was suspended may wake to find that another has resumed its run."""
+        if (now := time.time()) - self._turn_checked > HEARTBEAT_SECONDS:
+            if self._volume.get(self._next_claim) is not None:
+                raise TakenOverError(
+                    f"run {self.run.id} was taken over while this driver was silent",
+                    f"See how it went on: stepwell show {self.run.id}",
+                )
+            self._turn_checked = now
+
     def append(self, step: StepRecord) -> None:
+        self.require_turn()
         line = seal(step)
         if path := self._volume.local_path(self._segment_key()):
             append_to(path, line)
@@ -67,6 +84,7 @@ class Journal:
                 self._lines.append(line)
 
     def flush(self) -> None:
+        self.require_turn()
         with self._lock:
             if self._lines:
                 self._volume.put(self._segment_key(), b"".join(self._lines))
@@ -76,6 +94,8 @@ class Journal:
     def close(self) -> None:
         self._closed.set()
         self._keeper.join()
+        if self.run.status != "succeeded":
+            self._turn_checked = 0  # a heartbeat may have told of the end, which invites a resume
         self.flush()
         self._write_run()
 
@@ -95,14 +115,17 @@ class Journal:
 
     def _keep_alive(self) -> None:
         while not self._closed.wait(_FLUSH_SECONDS):
-            # The lines stay queued, and `close` reports a fault that lasts.
-            with suppress(StorageError):
+            try:
                 self.flush()
                 if time.time() - self.run.heartbeat > HEARTBEAT_SECONDS:
                     self._write_run()
-                if self.on_cancel and self._is_asked_to_cancel():
-                    cancel, self.on_cancel = self.on_cancel, None
-                    cancel()
+                must_end = self.on_cancel is not None and self._is_asked_to_cancel()
+            except StorageError as error:
+                # The lines stay queued, and `close` reports a fault that lasts.
+                must_end = isinstance(error, TakenOverError)
+            if must_end and self.on_cancel:
+                cancel, self.on_cancel = self.on_cancel, None
+                cancel()
 
 
 class Journals:
@@ -110,8 +133,18 @@ class Journals:
         self._volume = volume
         self._prefix = prefix
 
-    def begin(self, run: RunRecord) -> Journal:
-        return Journal(self._volume, self._folder(run), run)
+    def begin(self, run: RunRecord, turn: int = 0) -> Journal:
+        return Journal(self._volume, self._folder(run), run, turn)
+
+    def take_over(self, run: RunRecord) -> int:
+        """Become the only driver of a run that has none. Gives the turn for `begin`."""
+        folder = self._folder(run)
+        last = last_turn(self._volume.children(folder))
+        if (now := self.reread(run)).status == "succeeded" != run.status:
+            raise UsageError(
+                f"run {run.id} has succeeded meanwhile", f"See it: stepwell show {run.id}"
+            )
+        return claim_turn(self._volume, folder, last, now)
 
     def join(self, run: RunRecord, steps: Sequence[StepRecord], task: str) -> "TaskJournal":
         """The first task of an exported run to come gives it its record and its waiting steps."""

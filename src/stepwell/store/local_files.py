@@ -10,6 +10,7 @@ from stepwell.model.errors import StorageError, UsageError
 from stepwell.model.names import did_you_mean
 from stepwell.model.values import DIR, Value
 from stepwell.store import trees
+from stepwell.store.territory import IGNORE_FILE
 
 _NEVER_DATA = ("__pycache__", ".stepwell")
 
@@ -90,7 +91,8 @@ def _walk(folder: str, prefix: str, closed: set[str]) -> Iterator[str]:
         yield prefix
     for entry in entries:
         if entry.is_file():
-            yield prefix + entry.name
+            if entry.name != IGNORE_FILE or os.path.realpath(entry.path) not in closed:
+                yield prefix + entry.name
         elif entry.is_dir() and (real := os.path.realpath(entry.path)) not in closed:
             yield from _walk(entry.path, f"{prefix}{entry.name}/", closed | {real})
 

@@ -11,17 +11,19 @@ from msgspec import Struct
 from stepwell.fingerprint.files import FileDigests
 from stepwell.model import serial
 from stepwell.model.errors import StorageError
+from stepwell.model.names import DEFAULT_STORE
 from stepwell.model.values import DIR, EMPTY_FOLDER, Value
 from stepwell.storage.folder import clone_file
 from stepwell.storage.locate import open_volume
 from stepwell.storage.mirror import inside
 from stepwell.store.checkpoints import Checkpoints
 from stepwell.store.folders import StepFolders
-from stepwell.store.journals import Journals
+from stepwell.store.journals import Journals, run_id_of
 from stepwell.store.local_files import LocalFiles
 from stepwell.store.objects import Objects
 from stepwell.store.remote_files import RemoteFiles, is_remote
 from stepwell.store.results import Results
+from stepwell.store.territory import IGNORE_ALL, IGNORE_FILE, own_paths
 from stepwell.store.trash import Trash
 from stepwell.store.values import Values
 
@@ -97,9 +99,20 @@ class Store:
         self.remote_files = RemoteFiles(
             self.volume, f"{INTERNAL}/versions", self._scratch / "downloads"
         )
-        # Folders whose content is never a step's read.
-        self.own = [self.folder, self.local] if self.folder else [self.local]
-        self.local_files = LocalFiles(self.digests, self.own)
+
+    @cached_property
+    def own(self) -> list[Path]:
+        """The paths whose content is never a step's read."""
+        if self.folder is None:
+            return [self.local]
+        if os.path.basename(os.path.realpath(self.folder)) == DEFAULT_STORE:
+            return [self.folder, self.local]
+        run_ids = set(map(run_id_of, self.journals.names()))
+        return [*own_paths(self.folder, INTERNAL, run_ids), self.local]
+
+    @cached_property
+    def local_files(self) -> LocalFiles:
+        return LocalFiles(self.digests, self.own)
 
     @cached_property
     def scratch(self) -> Path:
@@ -145,7 +158,7 @@ class Store:
             if not create:
                 return fresh
             if self.volume.local_path("") and not self.volume.children(""):
-                self.volume.put(".gitignore", b"*\n")
+                self.volume.put(IGNORE_FILE, IGNORE_ALL)
             data = self.volume.create(_FORMAT_KEY, serial.dumps(fresh))
         found = serial.loads_or_none(data, _Format)
         if found is None:

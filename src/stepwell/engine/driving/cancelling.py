@@ -10,6 +10,7 @@ from stepwell.engine.jobs.orphans import Orphans
 from stepwell.engine.sites import Sites
 from stepwell.model.errors import StepwellError
 from stepwell.model.records import RunRecord
+from stepwell.store.liveness import this_driver
 from stepwell.store.store import Store
 
 _POLL_SECONDS = 0.2
@@ -30,11 +31,14 @@ def cancel_run(store: Store, run: RunRecord, settings: Callable[[], Settings]) -
                 )
             time.sleep(_POLL_SECONDS)
     if run.status == "interrupted" or run.survivors:
+        turn = 0
+        if not run.platform:
+            turn, run.driver = store.journals.take_over(run), this_driver()
         run.survivors = []
         if tickets(store.volume, run.id):
             with closing(Sites(settings())) as sites:
                 run.survivors = Orphans(store.volume, run.id, sites).end_unclaimed()
         run.status = "cancelled" if run.status == "interrupted" else run.status
         run.finished = run.finished or time.time()
-        store.journals.begin(run).close()
+        store.journals.begin(run, turn).close()
     return run

@@ -19,7 +19,6 @@ if TYPE_CHECKING:
 
 _MOST_FAILED_ITEMS = 100
 _MOST_NOTES = 5
-_SLIGHT_SECONDS = 0.05
 _EARLIER_LOG = "log-before-resume.txt"
 # A task, its result if it has one, its log, and its status.
 Item = tuple[Task, Result | None, bytes, str]
@@ -68,6 +67,7 @@ class Ledger:
         self._append_log(text)
 
     def _append_log(self, text: bytes) -> None:
+        self._store.folders.before_writing()
         self.log.append(text)
 
     def write_failure(self, task: Task, failure: Failure, sequel: str = "") -> None:
@@ -158,16 +158,11 @@ class Ledger:
         if status == "reused" and self.earlier and self.earlier.status == "ran":
             self.record = self.earlier
 
-    def is_slight(self) -> bool:
-        """Whether it ran in a moment, and left no file that another step could look for."""
-        record = self.record
-        is_brief = record.status == "ran" and record.seconds < _SLIGHT_SECONDS
-        return is_brief and self.node.kind == "step" and not record.files
-
     def write_folder(self) -> None:
         record, outcomes = self.record, self._outcomes
         task = outcomes.tasks[0] if outcomes and outcomes.tasks else None
         described = describe_step(self._session, record, task, self._result)
+        self._store.folders.before_writing()
         self.log.flush()
         try:
             self._store.folders.write(record.folder, described, record.files)

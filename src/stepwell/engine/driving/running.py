@@ -58,7 +58,9 @@ def run_traced(traced: Traced, progress: Progress) -> Run:
         preparing = prepared(traced, progress, Session, interactive=slots == 1)
         session, backend = stack.enter_context(preparing)
         store, record = session.store, new_record(session)
-        journal = store.journals.begin(record)
+        turn = store.journals.take_over(record) if traced.request.resumes else 0
+        journal = store.journals.begin(record, turn)
+        store.folders.before_writing = journal.require_turn
         progress = stack.enter_context(mirrored(settings, store, record, progress))
         driver = Driver(session, journal, progress, backend, capacity)
         with progress.showing(record), closing(journal):

@@ -1,0 +1,104 @@
+"""Stepwell harms no file of the user's, and no record of a run that has succeeded."""
+
+import json
+
+import pytest
+from faulty import contents, stored
+from projects import wait_until
+
+
+def test_get_harms_nothing_at_its_destination(project):
+    project.pipeline("""
+        @sw.step
+        def train():
+            for name in "ab":
+                (sw.context().output_dir / name).write_text(name * 5000)
+
+        @sw.pipeline
+        def main(data: sw.File = sw.File("in.csv")):
+            train()
+            return data
+    """)
+    data = project.write("in.csv", "precious")
+    project.run()
+    for flags in [], ["--force"]:
+        project.cli("get", "-o", ".", *flags)
+        assert data.read_text() == "precious"
+    data.write_text("corrected")
+    assert "has changed" in project.cli("get", "-o", ".", "--force", code=2).stderr
+    assert data.read_text() == "corrected"
+
+    project.write("out/a", "mine").chmod(0o600)
+    (project.root / "out/b").symlink_to(data)
+    (damaged,) = (path for path in stored(project, "objects") if path.read_bytes()[:2] == b"bb")
+    damaged.write_bytes(bytes(5000))
+    project.cli("get", "train", "-o", "out", "--force", code=2)
+    assert contents(project.root / "out") == {"a": b"mine", "b": b"corrected"}
+    project.run()
+    project.cli("get", "train", "-o", "out", "--force")
+    saved = {"a": b"a" * 5000, "b": b"b" * 5000, "value.json": b"null"}
+    assert contents(project.root / "out") == saved
+    assert (project.root / "out/a").stat().st_mode & 0o777 == 0o600
+    assert data.read_text() == "corrected"
+
+
+def test_a_run_has_one_driver_and_never_changes_once_it_has_succeeded(project):
+    project.pipeline("""
+        @sw.step
+        def train():
+            executed("train")
+            assert os.path.exists("mended")
+            while not os.path.exists("go"):
+                time.sleep(0.02)
+            return "old"
+
+        @sw.pipeline
+        def main(): return train()
+    """)
+    project.run(code=1)
+    project.executions()
+    project.write("mended", "")
+    drivers = [project.start("resume", "--json") for _ in range(3)]
+    wait_until(lambda: sum(driver.poll() is not None for driver in drivers) == 2)
+    project.write("go", "")
+    outputs = [driver.communicate() for driver in drivers]
+    assert sorted(driver.returncode for driver in drivers) == [0, 2, 2]
+    assert sum("still has its driver" in errors for _, errors in outputs) == 2
+    assert project.executions() == {"train": 1}
+
+    project.edit("pipeline.py", '"old"', '"newer"')
+    before = contents(project.root / ".stepwell")
+    again = project.cli("resume", "--json")
+    assert json.loads(again.stdout)["result"] == "old" and "has succeeded" in again.stderr
+    assert contents(project.root / ".stepwell") == before
+
+
+@pytest.mark.parametrize("store", ["data", "..", "link/.stepwell"])
+def test_a_store_among_the_data_hides_no_read(project, store):
+    project.pipeline("""
+        @sw.step
+        def read():
+            return [path.read_text() for path in sorted(Path("data").rglob("*.csv"))]
+
+        @sw.step
+        def given(folder):
+            return sorted(path.read_text() for path in Path(folder).rglob("*.csv"))
+
+        @sw.pipeline
+        def main(): return read(), given(sw.Dir("data"))
+    """)
+    project.write("data/in.csv", "1")
+    (project.root / "link").mkdir()
+    (project.root / "link/.stepwell").symlink_to("../data")
+    project.run("--store", store)
+    assert set(project.run("--store", store).statuses.values()) == {"reused"}
+    project.write("data/in.csv", "2")
+    assert project.run("--store", store)["result"] == [["2"], ["2"]]
+    project.write("data/runs/monday.csv", "3")
+    assert project.run("--store", store)["result"] == [["2", "3"]] * 2
+
+
+def test_the_projects_own_folder_is_refused_as_a_store(project):
+    project.pipeline("@sw.pipeline\ndef main(): return 1")
+    assert "project's own folder" in project.cli("run", "pipeline.py", "--store=.", code=2).stderr
+    assert not (project.root / "_store").exists()
