@@ -289,3 +289,24 @@ def test_submitting(project, no_cloud, tmp_path, monkeypatch):
     assert job.spec["inputs"]["x"]["value"] == "4" and job.spec["settings"]["force_rerun"]
     assert job.spec["jobs"].keys() == {"double", "double_2"}
     assert f"train@{engine.cloud.digest()}" in (project.root / "job.yaml").read_text()
+
+
+def test_exported_steps_draw_the_numbers_of_a_local_run(project):
+    project.pipeline("""
+        import random
+        random.seed(1)
+        OWN = random.Random(2)
+
+        @sw.step
+        def draw(*_): return [random.random(), OWN.random()]
+
+        @sw.pipeline
+        def main():
+            first = draw()
+            return [first, draw(first), draw(first), draw.map([0, 0])]
+    """)
+    export_quickly(project, "pipeline.py")
+    exported = PipelineRun(project, "drawing").run().report()["result"]
+    project.write("stepwell.yaml", "")
+    assert exported == project.run("--store", "elsewhere")["result"]
+    assert len({str(each) for each in [*exported[:3], *exported[3]]}) == 5
