@@ -1,9 +1,7 @@
 """The task process: runs a batch's tasks in turn, for as long as none leaves a trace."""
 
 import errno
-import gc
 import inspect
-import io
 import os
 import pickle
 import time
@@ -35,6 +33,7 @@ from stepwell.store.store import concealer
 from stepwell.worker import failures
 from stepwell.worker import messages as m
 from stepwell.worker.calling import streams
+from stepwell.worker.calling.ending import Ending
 from stepwell.worker.calling.randomness import Generators
 from stepwell.worker.calling.scope import Links, RunningTask
 from stepwell.worker.calling.traces import Traces
@@ -103,11 +102,13 @@ class _TaskProcess:
         self._debugged = False
         terminal = launch.terminal if batch.interactive else None
         streams.route_breakpoints(terminal, self._enter_debugger, self._watch.muted)
+        self._ending = Ending(self._watch, program.root)
 
     def run(self) -> None:
         self._send(m.Started())
         while self._run_batch() and (batch := m.read_frame(self._launch.reports)):
             self._batch = batch
+        self._ending.leave()
 
     def _run_batch(self) -> bool:
         """True if the process is fit for another."""
@@ -177,7 +178,7 @@ class _TaskProcess:
                 self._execute(arguments, data, report)
             finally:
                 self._leave_if_forked()
-                report.observation = report.observation or self._watch.end()
+                report.observation = report.observation or self._ending.end()
         except Skip as skip:
             report.outcome, report.skip_reason = "skipped", str(skip.reason)
         except BaseException as error:
@@ -189,8 +190,6 @@ class _TaskProcess:
         report.noted += drawn
         if report.graph:
             report.graph.used_generators = [name for kind, name in drawn if kind == "stream"]
-        if report.output_dir or not (report.observation and report.observation.shareable):
-            _flush_open_files()
         report.sources = dict(loaded_sources().items() - self._inherited_sources.items())
         report.debugged = self._debugged
         return report
@@ -220,7 +219,7 @@ class _TaskProcess:
             raise StepwellError("the step returned sw.Skip", "Write `raise sw.Skip(...)`.")
         if isinstance(result, Listing):
             result = list(result)
-        report.observation = self._watch.end()
+        report.observation = self._ending.end()
         self._generators.after_call()
         self._packer.contains_root, self._packer.generators = False, []
         report.value = self._packer.pack(result)
@@ -270,14 +269,6 @@ class _TaskProcess:
     def _send(self, message: object) -> None:
         with suppress(ConnectionError):
             m.write_all(self._launch.reports, m.frame(message))
-
-
-def _flush_open_files() -> None:
-    """As Python would at exit. Only the task's own objects are looked at: the rest are frozen."""
-    for found in gc.get_objects():
-        if type(found) in (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom):
-            with suppress(ValueError, OSError, RuntimeError):
-                found.flush()
 
 
 def _texts_in(plain: Any) -> Iterator[str]:
