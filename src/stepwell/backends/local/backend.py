@@ -13,6 +13,7 @@ from pathlib import Path
 from stepwell.backends.local import warm
 from stepwell.backends.local.forking import fork_is_safe
 from stepwell.model.errors import StepwellError
+from stepwell.observe import open_writers
 from stepwell.worker.calling.streams import flush_all
 from stepwell.worker.program import Program
 
@@ -71,6 +72,7 @@ class LocalBackend:
         self._grace = grace
         self._channel, theirs = socket.socketpair()
         flush_all()
+        open_writers.lend()
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # about threads, which `fork_is_safe` looks into
             self._pid = os.fork()
@@ -114,6 +116,7 @@ class LocalBackend:
             if not self._keepers:  # it may still be warming up, for nothing
                 os.kill(self._pid, signal.SIGKILL)
             os.waitpid(self._pid, 0)
+        open_writers.take_back()
 
     def _new_keeper(self) -> _Keeper:
         ours, theirs = socket.socketpair()

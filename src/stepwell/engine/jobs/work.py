@@ -40,6 +40,7 @@ from stepwell.reuse.kit import Kit
 from stepwell.reuse.tasks import Call, Task
 from stepwell.reuse.vantage import Vantage, whereabouts
 from stepwell.store.store import Store
+from stepwell.worker.calling.exit_handlers import second_import
 from stepwell.worker.hosting.filing import Filed, Filer
 from stepwell.worker.hosting.host import Host, Services
 from stepwell.worker.hosting.specs import SpecWriter
@@ -88,7 +89,11 @@ def _load(spec: JobSpec) -> tuple[Project, Program]:
     project = Project(root)
     pin_sources(project)
     program = Program(root, entry)
-    with users_mistakes(project, "importing the project"), record_import_reads(root) as reads:
+    with (
+        users_mistakes(project, "importing the project"),
+        second_import(root),
+        record_import_reads(root) as reads,
+    ):
         if entry:
             enter(entry[0], Path(entry[1]))
         definition = program.definition(spec.node.callee)

@@ -9,6 +9,7 @@ from typing import BinaryIO, NoReturn
 from stepwell.fingerprint.code.sources import pin_sources
 from stepwell.fingerprint.project import Project
 from stepwell.worker.calling import streams
+from stepwell.worker.calling.exit_handlers import second_import
 from stepwell.worker.calling.task import Launch, run_batch
 from stepwell.worker.importing import enter
 from stepwell.worker.messages import SPEC_FILE
@@ -47,7 +48,8 @@ def resume(start: BinaryIO) -> NoReturn:
         # The driver has already shown what the import prints.
         with open(os.devnull, "wb") as null:
             os.dup2(null.fileno(), 1)
-        enter(program.entry[0], Path(program.entry[1]))
+        with second_import(program.root):
+            enter(program.entry[0], Path(program.entry[1]))
         streams.flush_all()
     streams.redirect_output(launch.output)
     program.function(batch.callee)
