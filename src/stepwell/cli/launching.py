@@ -3,7 +3,7 @@
 import gc
 import os
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -121,7 +121,11 @@ def traced_from(
     settings = load_settings(target.root, options["profile"], options["store"], target_type)
     flags = {name: options[name] for name in ("no_cache", "refresh", "until", "jobs")}
     gc.freeze()  # so that a search of the heap for the project's functions passes over ours
-    with project_output_to_stderr():
+    with project_output_to_stderr(), ExitStack() as tracing, ExitStack() as loading:
+        if not will_run:
+            from stepwell.worker.calling.exit_handlers import second_import
+
+            loading.enter_context(second_import(target.root, goes_on=False))
         given = options.get("format_options")
         pipeline, program = load(target, settings, params, given, will_run=will_run)
         secrets = secret_values()
@@ -138,8 +142,9 @@ def traced_from(
             resumes=resumes,
             checked=checked,
         )
-        with trace(pipeline, program, settings, request) as traced:
-            yield traced
+        traced = tracing.enter_context(trace(pipeline, program, settings, request))
+        loading.close()
+        yield traced
 
 
 def launch(options: dict[str, Any], resumes: RunRecord | None = None) -> int:
