@@ -62,3 +62,9 @@ def mounted(path, options):
 def contents(folder):
     files = (path for path in folder.rglob("*") if path.is_file())
     return {str(path.relative_to(folder)): path.read_bytes() for path in files}
+
+
+def disk_use(folder):
+    """Count bytes as `du` does: whole blocks, and each file once however many names it has."""
+    found = {status.st_ino: status for status in map(os.lstat, folder.rglob("*"))}
+    return sum(status.st_blocks * 512 for status in found.values())

@@ -21,12 +21,17 @@ from stepwell.store.values import as_files
 
 def _files(store: Store, value: Value | None, record: StepRecord | None) -> dict[str, Value]:
     outputs = {
-        file.path: Value(FILE, object=file.digest, size=file.size, executable=file.executable)
+        file.path: Value(
+            FILE,
+            object=file.digest,
+            size=file.size,
+            executable=file.executable,
+            private=file.private,
+        )
         for file in (record.files if record else ())
     }
     if record and record.items is not None:
-        written = store.folders.item_files(record.folder, store.folders.items(record.folder))
-        outputs = {path: Value(FILE, object=digest) for path, digest in written.items()}
+        outputs = store.folders.item_files(record.folder, store.folders.items(record.folder))
     return (dict(as_files(value)) if value else {}) | outputs
 
 

@@ -21,7 +21,7 @@ from stepwell.store.upkeep.verification import verify as find_damage
 @options.store_options
 @options.json_option
 def verify(profile: str | None, store: str | None, as_json: bool) -> int:
-    """Read the whole store, and list what is missing or altered. Nothing is changed.
+    """Read the whole store, and list what is missing or altered. Nothing is removed.
 
     \b
     Example:

@@ -7,6 +7,7 @@ import threading
 import time
 from collections.abc import Mapping
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -22,6 +23,7 @@ _FINE_TICK = _SECOND // 50
 _COARSE_TICK = 2 * _SECOND
 # Waiting for a tick to end pays only if reading the file again would take about as long.
 _BYTES_PER_SECOND_OF_WAITING = 50 << 20
+_WRITE_BACK = 600 * _SECOND  # by then the system has written a file to the disk
 _LOCK_TIMEOUT = 0.5
 _DIGEST_SIZE = 32
 
@@ -64,11 +66,11 @@ class FileDigests:
             self._keep(real_name, status, digest)
         return digest
 
-    def remember(self, path: str | Path, digest: str) -> None:
-        """Note the digest of a file that the caller has just written."""
+    def remember(self, path: str | Path, digest: str, status: os.stat_result | None = None) -> None:
+        """Note the digest of a file that the caller has just written, or linked to."""
         with suppress(OSError):
-            status = os.stat(path)
-            if _settle(status):
+            status = status or os.stat(path)
+            if time.time_ns() - status.st_mtime_ns > _COARSE_TICK or _settle(status):
                 self._keep(os.fsencode(os.path.realpath(path)), status, digest)
 
     def close(self) -> None:
@@ -80,18 +82,32 @@ class FileDigests:
     def _recall(self, name: bytes, status: os.stat_result) -> str | None:
         with self._lock:
             entry = self._unsaved.get(name) or (self._index and self._index.get(name))
-        if entry and entry == _entry(status, entry[:_DIGEST_SIZE]):
-            return entry[:_DIGEST_SIZE].hex()
-        return None
+        if not entry:
+            return None
+        digest = entry[:_DIGEST_SIZE]
+        holds = entry == _entry(status, digest, b"") or entry == _entry(status, digest, _boot())
+        return digest.hex() if holds else None
 
     def _keep(self, name: bytes, status: os.stat_result, digest: str) -> None:
+        # A power cut can leave zeros in a new file, and all its times as they were.
+        is_on_disk = time.time_ns() - status.st_mtime_ns > _WRITE_BACK
         with self._lock:
-            self._unsaved[name] = _entry(status, bytes.fromhex(digest))
+            self._unsaved[name] = _entry(
+                status, bytes.fromhex(digest), b"" if is_on_disk else _boot()
+            )
 
 
-def _entry(status: os.stat_result, digest: bytes) -> bytes:
+@cache
+def _boot() -> bytes:
+    """Give what tells this start of the machine from the others, where that is known."""
+    with suppress(OSError), open("/proc/sys/kernel/random/boot_id", "rb") as file:
+        return file.read()
+    return b""
+
+
+def _entry(status: os.stat_result, digest: bytes, boot: bytes) -> bytes:
     """The digest, sealed with the signature: a damaged entry fails just as an outdated one does."""
-    return digest + blake3(digest + repr(signature(status)).encode()).digest(16)
+    return digest + blake3(digest + repr(signature(status)).encode() + boot).digest(16)
 
 
 def _settle(status: os.stat_result) -> bool:

@@ -57,7 +57,9 @@ class BucketVolume:
             "Check that nothing else is writing and deleting that key.",
         )
 
-    def upload(self, key: str, source: Path, *, consume: bool = False) -> None:
+    def upload(
+        self, key: str, source: Path, *, consume: bool = False, private: bool = False
+    ) -> None:
         self._objects.upload(self._prefix + key, source)
 
     def download(self, key: str, target: Path) -> bool:

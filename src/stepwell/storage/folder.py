@@ -1,19 +1,23 @@
 """A volume in a folder. Writes are renames, so no locks are needed, on NFS either."""
 
+import errno
 import fcntl
 import os
 import shutil
 import sys
+import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
 from stepwell.model.errors import StorageError
+from stepwell.storage.permissions import is_private, make_folder, make_private, share
 
 _FICLONE = 0x40049409
 _NOT_THERE = (FileNotFoundError, NotADirectoryError, IsADirectoryError)
 PARTIAL_SUFFIX = ".partial"
 _SMALL_BYTES = 1 << 16
+_SHARING_SECONDS = 0.05
 
 
 def clone_file(source: str | Path, target: str | Path) -> None:
@@ -25,22 +29,36 @@ def clone_file(source: str | Path, target: str | Path) -> None:
     shutil.copyfile(source, target)
 
 
-def append_to(path: Path, data: bytes) -> None:
+def append_to(path: str | Path, data: bytes, group: int | None = None) -> None:
     try:
-        try:
-            _write(path, data, os.O_APPEND)
-        except FileNotFoundError:
-            _make_folder(os.path.dirname(path))
-            _write(path, data, os.O_APPEND)
+        _in_folder(str(path), group, lambda path: _write(path, data, os.O_APPEND))
     except OSError as error:
         raise _fault("write", str(path), error) from error
+    share(path, group)
 
 
-def _make_folder(path: str) -> None:
+def _in_folder(path: str, group: int | None, write: Callable[[str], None]) -> None:
+    """Write a file, and make its folder if that turns out to be missing."""
+
+    def attempt() -> None:
+        try:
+            write(path)
+        except FileNotFoundError:
+            make_folder(os.path.dirname(path), group)
+            write(path)
+
     try:
-        os.mkdir(path)  # nearly always enough
-    except OSError:
-        os.makedirs(path, exist_ok=True)
+        attempt()
+    except PermissionError as error:
+        if group is None or error.errno != errno.EACCES:
+            raise
+        # Another member may have made the folder just now, and is about to share it.
+        time.sleep(_SHARING_SECONDS)
+        attempt()
+
+
+def _partial_beside(path: str) -> str:
+    return f"{path.rpartition('/')[0]}/.{os.urandom(8).hex()}{PARTIAL_SUFFIX}"
 
 
 def _fault(verb: str, path: str, error: OSError) -> StorageError:
@@ -76,8 +94,9 @@ def _read(path: str, start: int, length: int | None) -> bytes:
 
 
 class FolderVolume:
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, group: int | None = None) -> None:
         self._root = str(path)
+        self.group = group  # whose members may all use what is written here
 
     def url(self, key: str = "") -> str:
         return f"{self._root}/{key}" if key else self._root
@@ -100,7 +119,10 @@ class FolderVolume:
         return [self._size(key) for key in keys]
 
     def put(self, key: str, data: bytes) -> None:
-        self._place(key, lambda partial: _write(partial, data))
+        self.place(key, lambda partial: _write(partial, data))
+
+    def append(self, key: str, data: bytes) -> None:
+        append_to(self.url(key), data, self.group)
 
     def put_many(self, entries: Sequence[tuple[str, bytes]]) -> None:
         for key, data in entries:
@@ -117,18 +139,22 @@ class FolderVolume:
             with suppress(FileNotFoundError):
                 os.unlink(partial)
 
-        self._place(key, lambda partial: _write(partial, data), link)
+        self.place(key, lambda partial: _write(partial, data), finish=link)
         return self.get(key) or b""
 
-    def upload(self, key: str, source: Path, *, consume: bool = False) -> None:
+    def upload(
+        self, key: str, source: Path, *, consume: bool = False, private: bool = False
+    ) -> None:
         def fill(partial: str) -> None:
             if consume:
                 with suppress(OSError):
+                    if private:
+                        make_private(source)
                     os.rename(source, partial)
                     return
             clone_file(source, partial)
 
-        self._place(key, fill)
+        self.place(key, fill, private=private)
 
     def download(self, key: str, target: Path) -> bool:
         if self._size(key) is None:
@@ -140,7 +166,22 @@ class FolderVolume:
         return True
 
     def copy(self, source_key: str, target_key: str) -> None:
-        self.upload(target_key, self.local_path(source_key))
+        source = self.local_path(source_key)
+        self.upload(target_key, source, private=source.exists() and is_private(source))
+
+    def link(self, source_key: str, target_key: str) -> bool:
+        """Give a file a second name. False if the file system won't."""
+        source, target = self.url(source_key), self.url(target_key)
+        partial = _partial_beside(target)
+        try:
+            _in_folder(partial, self.group, lambda path: os.link(source, path))
+            os.replace(partial, target)
+        except OSError:
+            return False
+        finally:
+            with suppress(OSError):  # a rename leaves it, if both name one file already
+                os.unlink(partial)
+        return True
 
     def children(self, prefix: str) -> list[str]:
         try:
@@ -163,13 +204,16 @@ class FolderVolume:
     def move(self, source_key: str, target_key: str) -> None:
         target = self.local_path(target_key)
         try:
-            target.parent.mkdir(parents=True, exist_ok=True)
+            make_folder(target.parent, self.group)
             with suppress(FileNotFoundError):
                 os.replace(self.url(source_key), target)
         except OSError as error:
             raise _fault("move", self.url(source_key), error) from error
 
     def remove_tree(self, prefix: str) -> None:
+        if os.path.islink(self.url(prefix)):
+            self.delete(prefix)
+            return
         for key in self.walk(prefix):
             self.delete(key)
         shutil.rmtree(self.url(prefix), ignore_errors=True)
@@ -188,20 +232,30 @@ class FolderVolume:
         except OSError as error:
             raise _fault("read", self.url(key), error) from error
 
-    def _place(
-        self, key: str, fill: Callable[[str], None], finish: Callable[[str, str], None] = os.replace
+    def place(
+        self,
+        key: str,
+        fill: Callable[[str], None],
+        *,
+        private: bool = False,
+        finish: Callable[[str, str], None] = os.replace,
     ) -> None:
+        """Have `fill` write a file beside the key, which then takes the key's name."""
+
+        def write(partial: str) -> None:
+            if private:
+                make_private(partial)
+            fill(partial)
+
         path = self.url(key)
-        folder = path.rpartition("/")[0]
-        partial = f"{folder}/.{os.urandom(8).hex()}{PARTIAL_SUFFIX}"
+        partial = _partial_beside(path)
         try:
-            try:
-                fill(partial)
-            except FileNotFoundError:
-                _make_folder(folder)
-                fill(partial)
+            _in_folder(partial, self.group, write)
+            share(partial, None if private else self.group)
             finish(partial, path)
-        except OSError as error:
+        except BaseException as error:
             with suppress(OSError):
                 os.unlink(partial)
-            raise _fault("write", self.url(key), error) from error
+            if isinstance(error, OSError):
+                raise _fault("write", path, error) from error
+            raise

@@ -11,8 +11,9 @@ def open_volume(where: str, base: Path) -> Volume:
     """The folder or bucket at `where`. Nothing is contacted until it is used."""
     if scheme_of(where) in ("", "file"):
         from stepwell.storage.folder import FolderVolume
+        from stepwell.storage.permissions import sharing_group
 
-        return FolderVolume(local_path(where, base))
+        return FolderVolume(path := local_path(where, base), sharing_group(path))
     from stepwell.storage.bucket import BucketVolume
 
     return BucketVolume(where)

@@ -31,8 +31,13 @@ class Volume(Protocol):
     def create(self, key: str, data: bytes) -> bytes:
         """Write the key unless it exists, and return what it then holds."""
 
-    def upload(self, key: str, source: Path, *, consume: bool = False) -> None:
-        """Copy a file in, in bounded memory. With `consume` it may be moved instead."""
+    def upload(
+        self, key: str, source: Path, *, consume: bool = False, private: bool = False
+    ) -> None:
+        """Copy a file in, in bounded memory. With `consume` it may be moved instead.
+
+        In a folder, only the owner can read a `private` one. A bucket has its own rules of access.
+        """
 
     def download(self, key: str, target: Path) -> bool:
         """Make a private copy, in bounded memory. False if there is no such key."""
@@ -52,4 +57,4 @@ class Volume(Protocol):
     def delete(self, key: str) -> None: ...
 
     def remove_tree(self, prefix: str) -> None:
-        """Delete every key under a folder key."""
+        """Delete every key under a folder key. A link is deleted, and not followed."""

@@ -5,19 +5,29 @@ import re
 import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 
 from msgspec import Struct
 
 from stepwell.model import serial
 from stepwell.model.records import MetricPoint, StoredFile
-from stepwell.storage.folder import append_to
+from stepwell.model.values import FILE, Value
+from stepwell.storage.folder import FolderVolume
 from stepwell.storage.volume import Volume
+from stepwell.store.copies import SharedCopies
 from stepwell.store.objects import Objects
 
 LOG = "log.txt"
 DESCRIPTION = "step.json"
 LIVE_METRICS = "metrics-so-far.jsonl"  # only while the step runs
+EARLIER_LOG = "log-before-resume.txt"
+POINTS = "metric-points.json"  # the series that are too long for `step.json`
+_OURS = (LOG, DESCRIPTION, LIVE_METRICS, EARLIER_LOG, POINTS)
 _UPLOAD_SECONDS = 2
+_BLOCK_BYTES = 4096
+# What a step may spend on plain copies: the bytes of one file, and of all its files.
+_COPIES_IN_FOLDER = 16 << 10, 64 << 10
+_COPIES_IN_BUCKET = 1 << 20, 1 << 20
 _NOT_IN_KEYS = r"[\0-\x1f\x7f\udc80-\udcff]"  # slow to compile, and most runs don't need it
 
 
@@ -30,7 +40,7 @@ def place_of(path: str) -> str:
 
     It can't replace one of ours, and what no key may hold is written as in a URL.
     """
-    taken = path.partition("/")[0].casefold().lstrip("_") in (LOG, DESCRIPTION, LIVE_METRICS)
+    taken = path.partition("/")[0].casefold().lstrip("_") in _OURS
     path = f"_{path}" if taken else path
     return re.sub(_NOT_IN_KEYS, lambda c: f"%{os.fsencode(c[0])[0]:02X}", path)
 
@@ -70,6 +80,7 @@ class Described(Struct):
     code: _Code | None = None
     reads: list[_Read] = []
     files: dict[str, str] = {}
+    private: list[str] = []
 
 
 class LiveLog:
@@ -78,15 +89,18 @@ class LiveLog:
     def __init__(self, volume: Volume, key: str) -> None:
         self._volume = volume
         self._key = key
-        self._path = volume.local_path(self._key)
+        self.may_be_shared = True  # with the equal logs of other runs
         self._text = bytearray()
         self._uploaded = -1
         self._due = 0.0
         self._lock = threading.Lock()
 
     def append(self, data: bytes) -> None:
-        if self._path:
-            append_to(self._path, data)
+        if isinstance(self._volume, FolderVolume):
+            if self.may_be_shared and (earlier := self._volume.get(self._key)):
+                self._volume.put(self._key, earlier)
+            self.may_be_shared = False
+            self._volume.append(self._key, data)
         else:
             with self._lock:
                 self._text += data
@@ -96,8 +110,8 @@ class LiveLog:
             self.flush()
 
     def flush(self) -> None:
-        if self._path:
-            append_to(self._path, b"")
+        if isinstance(self._volume, FolderVolume):
+            self.append(b"")
             return
         with self._lock:
             if len(self._text) != self._uploaded:
@@ -107,8 +121,26 @@ class LiveLog:
                 self._due = time.monotonic() + _UPLOAD_SECONDS + self._uploaded / 1e6
 
 
+class Allowance:
+    """A step's folder gets plain copies of a few small files, so that a reused run stays small."""
+
+    def __init__(self, largest: int, total: int) -> None:
+        self._largest = largest
+        self._left = total
+
+    def covers(self, size: int) -> bool:
+        """If it does, that much of it is spent."""
+        cost = max(size, _BLOCK_BYTES)
+        if size > self._largest or cost > self._left:
+            return False
+        self._left -= cost
+        return True
+
+
 class StepFolders:
-    def __init__(self, volume: Volume, objects: Objects) -> None:
+    def __init__(self, volume: Volume, objects: Objects, copies: SharedCopies | None) -> None:
+        """A bucket has no `copies`."""
+        self._copies = copies
         self._volume = volume
         self._objects = objects
         self.before_writing: Callable[[], None] = lambda: None  # raises if that is forbidden
@@ -142,14 +174,19 @@ class StepFolders:
         """Those of a map that have a folder."""
         return sorted(map(int, filter(str.isdecimal, self._volume.children(f"{folder}/items"))))
 
-    def item_files(self, folder: str, items: Sequence[int]) -> dict[str, str]:
-        """The digests of what these items of a map wrote, by their paths in the map's folder."""
-        keys = [f"{item_folder(folder, item)}/{DESCRIPTION}" for item in items]
+    def item_files(self, folder: str, items: Sequence[int]) -> dict[str, Value]:
+        """Give what these items of a map wrote, by their paths in the map's folder."""
+        found = self._volume.get_many([f"{item_folder(folder, i)}/{DESCRIPTION}" for i in items])
+        described = (serial.loads_or_none(data, Described) or Described() for data in found)
         return {
-            f"items/{item}/{path}": digest
-            for item, data in zip(items, self._volume.get_many(keys), strict=True)
-            for path, digest in (serial.loads_or_none(data, Described) or Described()).files.items()
+            f"items/{item}/{path}": Value(FILE, object=digest, private=path in each.private)
+            for item, each in zip(items, described, strict=True)
+            for path, digest in each.files.items()
+            if digest
         }
+
+    def allowance(self) -> Allowance:
+        return Allowance(*(_COPIES_IN_FOLDER if self._copies else _COPIES_IN_BUCKET))
 
     def write(
         self,
@@ -157,11 +194,49 @@ class StepFolders:
         description: Mapping[str, object],
         outputs: Sequence[StoredFile],
         log: bytes | None = None,
+        *,
+        allowance: Allowance | None = None,
+        reused: bool = False,
+        points: StoredFile | None = None,
     ) -> None:
-        def copy(file: StoredFile) -> None:
-            self._objects.publish(file.digest, f"{folder}/{place_of(file.path)}")
-
-        self._objects.each(copy, [file for file in outputs if file.digest])
+        """A map's items share one `allowance`. `points` holds the step's long series."""
+        allowance = allowance or self.allowance()
+        files = {place_of(file.path): file for file in outputs if file.digest}
+        files |= {POINTS: points} if points else {}
+        places = sorted(files, key=lambda place: files[place].size)
+        small = {place for place in places if allowance.covers(files[place].size)}
+        if reused and not self._copies and len(small) < len(files):
+            named = (place for place in files if place not in small)
+            objects = {place: self._objects.key(files[place].digest) for place in named}
+            description, places = {**description, "objects": objects}, list(small)
+        self._objects.each(
+            lambda place: self._copy(files[place], f"{folder}/{place}", place in small, reused),
+            places,
+        )
         if log is not None:
             self._volume.put(f"{folder}/{LOG}", log)
+            if self._copies and len(log) > _BLOCK_BYTES and not allowance.covers(len(log)):
+                self._copies.absorb(f"{folder}/{LOG}")
         self._volume.put(f"{folder}/{DESCRIPTION}", serial.readable(description))
+
+    def finish_log(self, folder: str, log: LiveLog) -> None:
+        """A long log shares its space with those of the runs that reuse the step."""
+        log.flush()
+        key = f"{folder}/{LOG}"
+        if self._copies and (self._volume.sizes([key])[0] or 0) > _COPIES_IN_FOLDER[0]:
+            self._copies.absorb(key)
+            log.may_be_shared = True
+
+    def _copy(self, file: StoredFile, key: str, is_small: bool, reused: bool) -> None:
+        def fill(partial: str) -> None:
+            Path(partial).touch()  # so that a missing folder is made, and not taken for damage
+            self._objects.copy_to(file.digest, Path(partial))
+
+        if self._copies and not is_small:
+            self._copies.place(key, file.digest, fill, file.private)
+        elif isinstance(self._volume, FolderVolume):
+            self._volume.place(key, fill, private=file.private)
+        elif reused:
+            self._volume.put(key, self._objects.get(file.digest))
+        else:
+            self._objects.publish(file.digest, key)

@@ -9,11 +9,13 @@ from typing import TYPE_CHECKING
 
 from stepwell.model.errors import DamagedError, StorageError, UsageError
 from stepwell.model.records import RunRecord, StepRecord
-from stepwell.storage.folder import append_to
+from stepwell.storage.folder import FolderVolume
 from stepwell.storage.volume import Volume
 from stepwell.store.liveness import HEARTBEAT_SECONDS, is_alive
 from stepwell.store.sealing import seal, unseal
+from stepwell.store.series import load_points, without_points
 from stepwell.store.turns import claim_key, claim_turn, last_turn
+from stepwell.store.values import Values
 
 if TYPE_CHECKING:
     from stepwell.store.platform_runs import TaskJournal
@@ -76,9 +78,9 @@ class Journal:
 
     def append(self, step: StepRecord) -> None:
         self.require_turn()
-        line = seal(step)
-        if path := self._volume.local_path(self._segment_key()):
-            append_to(path, line)
+        line = seal(without_points(step))
+        if isinstance(self._volume, FolderVolume):
+            self._volume.append(self._segment_key(), line)
         else:
             with self._lock:
                 self._lines.append(line)
@@ -129,8 +131,9 @@ class Journal:
 
 
 class Journals:
-    def __init__(self, volume: Volume, prefix: str) -> None:
+    def __init__(self, volume: Volume, prefix: str, values: Values) -> None:
         self._volume = volume
+        self._values = values
         self._prefix = prefix
 
     def begin(self, run: RunRecord, turn: int = 0) -> Journal:
@@ -228,6 +231,7 @@ class Journals:
     def steps(self, run: RunRecord) -> list[StepRecord]:
         """Each step as it last was, in the graph's order. A torn line is passed over."""
         steps = _last_of_each(self._segments(run))
+        load_points(steps.values(), self._values)
         if run.status != "running":
             for step in steps.values():
                 if step.status in ("waiting", "running"):

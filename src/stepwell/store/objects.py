@@ -3,14 +3,16 @@
 import os
 import threading
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import suppress
 from pathlib import Path
 from typing import TypeVar
 
 from stepwell.fingerprint.files import FileDigests, digest_bytes, digest_file
 from stepwell.model.errors import DamagedError, StorageError
 from stepwell.storage.concurrency import concurrently
+from stepwell.storage.folder import FolderVolume
+from stepwell.storage.permissions import is_private, make_private
 from stepwell.storage.volume import Volume
+from stepwell.store.suspects import Suspects
 from stepwell.store.trash import Trash
 
 _T = TypeVar("_T")
@@ -32,11 +34,15 @@ class Objects:
         self._volume = volume
         self._prefix = prefix
         self._digests = digests
+        self.suspects = Suspects(volume, f"{prefix}-damaged")
         self._stored: set[str] = set()
+        self._private: set[str] = set()  # those of them that only the owner can read
         self._checked: set[str] = set()
         self._locks: dict[str, threading.Lock] = {}
         in_place = volume.local_path(prefix)
         self._is_local = in_place is not None
+        # A run goes by the index for an object that nothing has touched. A report reads it all.
+        self._recalls = self._is_local and trash is not None
         # Where `local` puts objects, each under its `object_path`.
         self.folder = in_place or cache
         self.base_url = volume.url(prefix)
@@ -51,21 +57,37 @@ class Objects:
         digest = digest_bytes(data)
         if digest not in self._stored:
             self._volume.put(self.key(digest), data)
+            self.suspects.clear(digest)
             self._stored.add(digest)
         return digest
 
-    def put_file(self, path: Path, digest: str, *, consume: bool = False) -> None:
-        """Store a file whose digest is known. With `consume` the file may be moved."""
-        if digest in self._stored:
+    def put_file(
+        self,
+        path: Path,
+        digest: str,
+        *,
+        consume: bool = False,
+        private: bool = False,
+        afresh: bool = False,
+    ) -> None:
+        """Store a file whose digest is known.
+
+        With `consume` the file may be moved. Only its owner can read a `private` one, unless
+        others could read that content already. With `afresh`, what a bucket holds isn't trusted.
+        """
+        if digest in self._stored and (private or digest not in self._private):
             return
-        size = path.stat().st_size
-        if size <= _SMALL_BYTES or not self._holds(digest, size):
-            self._volume.upload(self.key(digest), path, consume=consume)
+        size, key = path.stat().st_size, self.key(digest)
+        private = private and self._is_private(digest) is not False
+        if size <= _SMALL_BYTES or not self._holds(digest, size, private, afresh):
+            self._volume.upload(key, path, consume=consume, private=private)
+            self.suspects.clear(digest)
             if self._is_local and size > _SMALL_BYTES:
                 self._digests.remember(self.folder / object_path(digest), digest)
             elif consume and not self._is_local:
                 os.replace(path, self._cache_path(digest))
                 self._checked.add(digest)
+        (self._private.add if private else self._private.discard)(digest)
         self._stored.add(digest)
 
     def get(self, digest: str) -> bytes:
@@ -93,17 +115,22 @@ class Objects:
         wanted = [digest for digest in set(digests) if digest not in self._checked]
         self.each(self.local, wanted)
 
-    def copy_to(self, digest: str, target: Path) -> None:
-        """A checked copy that the caller may change."""
-        self._download(digest, target)
+    def copy_to(self, digest: str, target: Path, *, private: bool = False) -> None:
+        """Make a checked copy that the caller may change."""
+        if private:
+            make_private(target)
         try:
-            self._check(digest, self.folder / object_path(digest) if self._is_local else target)
-        except DamagedError:
+            if not self._download(digest, target):
+                raise self._damage(digest, "missing")
+            self._check(digest, self.folder / object_path(digest) if self._recalls else target)
+        except StorageError:
             target.unlink(missing_ok=True)
             raise
+        if private:
+            make_private(target)  # a download replaces the file
 
     def publish(self, digest: str, key: str) -> None:
-        """Copy an object to another key of the store."""
+        """Have the server copy an object, unchecked. It is for one that was just uploaded."""
         try:
             self._volume.copy(self.key(digest), key)
         except StorageError:
@@ -126,8 +153,10 @@ class Objects:
         for (digest, expected), size in zip(sizes.items(), found, strict=True):
             if size is None:
                 faults[digest] = "missing"
-            elif size != expected or self._is_visibly_altered(digest, size):
+            elif size != expected or digest in self.suspects.digests:
                 faults[digest] = "altered"
+            elif self._is_local and (fault := self._fault_in_place(digest, size)):
+                faults[digest] = fault
         self._stored -= faults.keys()
         return faults
 
@@ -140,25 +169,34 @@ class Objects:
         self._stored.clear()
         self._checked.clear()
 
-    def _download(self, digest: str, target: Path) -> None:
-        if not self._volume.download(self.key(digest), target) and self.take_back(digest):
-            self._volume.download(self.key(digest), target)
-
-    def _holds(self, digest: str, size: int) -> bool:
-        if self._volume.sizes([self.key(digest)]) != [size]:
-            return False
-        with suppress(OSError):
-            path = self.folder / object_path(digest)
-            return not self._is_local or self._digests.digest(path) == digest
-        return False
-
-    def _is_visibly_altered(self, digest: str, size: int) -> bool:
-        if not self._is_local or size > _SMALL_BYTES:
-            return False
-        try:
-            return digest_file(self.folder / object_path(digest)) != digest
-        except OSError:
+    def _download(self, digest: str, target: Path) -> bool:
+        key = self.key(digest)
+        if self._volume.download(key, target):
             return True
+        return self.take_back(digest) and self._volume.download(key, target)
+
+    def _holds(self, digest: str, size: int, private: bool, afresh: bool) -> bool:
+        if not isinstance(self._volume, FolderVolume):
+            return not afresh and not self.faults({digest: size})
+        must_open = self._volume.group is not None and not private and self._is_private(digest)
+        return not must_open and not self.faults({digest: size})
+
+    def _is_private(self, digest: str) -> bool | None:
+        """None if a folder has no such object, or if this is a bucket."""
+        try:
+            return is_private(self.folder / object_path(digest)) if self._is_local else None
+        except OSError:
+            return None
+
+    def _fault_in_place(self, digest: str, size: int) -> str:
+        """A large object is read only if it has been touched since it was last read."""
+        read = self._digests.digest if size > _SMALL_BYTES else digest_file
+        try:
+            return "" if read(self.folder / object_path(digest)) == digest else "altered"
+        except PermissionError:
+            return "another user's private file"
+        except OSError:
+            return "altered"
 
     def _cache_path(self, digest: str) -> Path:
         path = self.folder / object_path(digest)
@@ -167,7 +205,7 @@ class Objects:
 
     def _check(self, digest: str, path: Path) -> None:
         try:
-            actual = self._digests.digest(path) if self._is_local else digest_file(path)
+            actual = self._digests.digest(path) if self._recalls else digest_file(path)
         except OSError:
             raise self._damage(digest, "missing") from None
         if actual != digest:
@@ -178,6 +216,8 @@ class Objects:
         if fault == "altered" and self._trash:
             # Its size may be right, and then a quick look would go on trusting it.
             self._volume.delete(self.key(digest))
+        elif fault == "altered":
+            self.suspects.note(digest)
         return DamagedError(
             f"the stored object {self.url(digest)} is {fault}",
             "Run the pipeline again: the step that made it will run.",

@@ -3,6 +3,7 @@
 import os
 import shutil
 from collections.abc import Callable
+from contextlib import suppress
 from functools import cache, cached_property
 from pathlib import Path
 
@@ -13,10 +14,12 @@ from stepwell.model import serial
 from stepwell.model.errors import StorageError
 from stepwell.model.names import DEFAULT_STORE
 from stepwell.model.values import DIR, EMPTY_FOLDER, Value
-from stepwell.storage.folder import clone_file
+from stepwell.storage.folder import FolderVolume, clone_file
 from stepwell.storage.locate import open_volume
 from stepwell.storage.mirror import inside
+from stepwell.storage.permissions import hand_down, make_folder, make_private
 from stepwell.store.checkpoints import Checkpoints
+from stepwell.store.copies import SharedCopies
 from stepwell.store.folders import StepFolders
 from stepwell.store.journals import Journals, run_id_of
 from stepwell.store.local_files import LocalFiles
@@ -30,6 +33,7 @@ from stepwell.store.values import Values
 FORMAT = 1
 INTERNAL = "_store"
 _FORMAT_KEY = f"{INTERNAL}/format.json"
+_WORKING_FOLDERS = ("scratch", "outputs", "checkpoints")
 
 
 class _Format(Struct):
@@ -80,7 +84,15 @@ class Store:
         if not create and not os.access(self.local, os.W_OK):
             self.local = _machine_folder()
         self._scratch = self.local / "scratch" / os.urandom(6).hex()
-        self.digests = FileDigests(self.local / f"digests-{os.uname().nodename}.sqlite")
+        self.group = self.volume.group if isinstance(self.volume, FolderVolume) else None
+        member = "" if self.group is None else f"-{os.getuid()}"
+        self.digests = FileDigests(self.local / f"digests-{os.uname().nodename}{member}.sqlite")
+        if create and self.group is not None and self.local == local_folder(self.folder):
+            with suppress(OSError):  # what needs one of them reports its fault
+                make_folder(self.local, self.group)
+                hand_down(self.local)
+                for name in _WORKING_FOLDERS:
+                    make_folder(self.local / name, self.group)
         self.trash = Trash(self.volume, INTERNAL)
         self.objects = Objects(
             self.volume,
@@ -91,11 +103,14 @@ class Store:
         )
         self.values = Values(self.objects)
         self.results = Results(self.volume, INTERNAL)
-        self.journals = Journals(self.volume, f"{INTERNAL}/journals")
+        self.journals = Journals(self.volume, f"{INTERNAL}/journals", self.values)
         self.checkpoints = Checkpoints(
             self.volume, f"{INTERNAL}/checkpoints", self.local / "checkpoints"
         )
-        self.folders = StepFolders(self.volume, self.objects)
+        copies = None
+        if isinstance(self.volume, FolderVolume):
+            copies = SharedCopies(self.volume, f"{INTERNAL}/copies", self.digests)
+        self.folders = StepFolders(self.volume, self.objects, copies)
         self.remote_files = RemoteFiles(
             self.volume, f"{INTERNAL}/versions", self._scratch / "downloads"
         )
@@ -138,13 +153,15 @@ class Store:
             self.remote_files.fetch(data, target)
         else:
             if data.object:
-                self.objects.copy_to(data.object, target)
+                self.objects.copy_to(data.object, target, private=data.private)
             else:
+                if data.private:
+                    make_private(target)
                 clone_file(data.location, target)
                 if data.version and not self.local_files.is_unchanged(data):
                     raise StorageError(f"{data.location} changed during the run", "Run it again.")
             if data.executable:
-                target.chmod(target.stat().st_mode | 0o111)
+                target.chmod(target.stat().st_mode | (0o100 if data.private else 0o111))
 
     def close(self) -> None:
         self.digests.close()

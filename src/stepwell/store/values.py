@@ -67,6 +67,9 @@ class Values:
     def of_bytes(self, data: bytes) -> Value:
         if len(data) <= INLINE_BYTES:
             return Value("bytes", digest_bytes(data), blob=data)
+        return self.object_of(data)
+
+    def object_of(self, data: bytes) -> Value:
         digest = self._objects.put(data)
         return Value("bytes", digest, object=digest, size=len(data))
 

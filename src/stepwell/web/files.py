@@ -28,11 +28,6 @@ def _own_files(store: Store, step: StepRecord) -> dict[str, Value]:
     return files
 
 
-def _item_files(store: Store, step: StepRecord, items: list[int]) -> dict[str, Value]:
-    written = store.folders.item_files(step.folder, items) if items else {}
-    return {path: Value(FILE, object=digest) for path, digest in written.items() if digest}
-
-
 def _is_outside(file: Value) -> bool:
     return file.codec == FILE and not file.object
 
@@ -48,7 +43,7 @@ def list_files(store: Store, step: StepRecord, page: int) -> dict[str, object]:
     has_items = step.items is not None and is_inside(store.volume, f"{step.folder}/items")
     items = store.folders.items(step.folder) if has_items else []
     part = slice((page - 1) * PAGE_SIZE, page * PAGE_SIZE)
-    files = _item_files(store, step, items[part])
+    files = store.folders.item_files(step.folder, items[part])
     # An item that returns its folder has the same files in the map's value.
     written = {file.object for file in files.values()}
     files |= {path: file for path, file in own[part] if file.object not in written}
@@ -61,7 +56,10 @@ def list_files(store: Store, step: StepRecord, page: int) -> dict[str, object]:
 def find_file(store: Store, step: StepRecord, path: str) -> Content:
     """Among the step's files, or its log."""
     item = re.match(r"items/(\d{1,9})/", path) if step.items is not None else None
-    file = (_item_files(store, step, [int(item[1])]) if item else _own_files(store, step)).get(path)
+    files = (
+        store.folders.item_files(step.folder, [int(item[1])]) if item else _own_files(store, step)
+    )
+    file = files.get(path)
     if file is None:
         if not path and (log := stored(store, f"{step.id}.log", f"{step.folder}/{LOG}")):
             return log

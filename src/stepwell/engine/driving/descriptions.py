@@ -16,7 +16,8 @@ from stepwell.model.version import __version__
 from stepwell.reuse.tasks import PYTHON, Task
 from stepwell.reuse.wording import reason_json
 from stepwell.store import trees
-from stepwell.store.folders import place_of
+from stepwell.store.folders import POINTS, place_of
+from stepwell.store.series import is_long
 from stepwell.store.store import FORMAT, Store
 
 _SPELT_OUT_PARTS = 64
@@ -68,7 +69,12 @@ def _execution(session: Session, task: Task, result: Result | None) -> dict[str,
     }
     if result is None:
         return described
-    curves = {name: points for name, points in series(result.metrics).items() if len(points) > 1}
+    if private := [place_of(file.path) for file in result.outputs if file.private]:
+        described["private"] = private
+    if is_long(result.metrics, of_item=task.item is not None):
+        described["points"] = POINTS if task.item is None else f"../../{POINTS}"
+    else:
+        described["series"] = {n: each for n, each in series(result.metrics).items() if each[1:]}
     return described | {
         "origin": {
             "run_id": result.run_id,
@@ -77,7 +83,6 @@ def _execution(session: Session, task: Task, result: Result | None) -> dict[str,
             "seconds": round(result.seconds, 6),
         },
         "metrics": last_values(result.metrics),
-        "series": curves,
         "reads": [{"kind": r.kind, "subject": r.subject, "state": r.state} for r in result.reads],
         "files": {place_of(file.path): file.digest for file in result.outputs},
         "result": result.value and _value(result.value, session.store),
@@ -123,6 +128,8 @@ def describe_step(
     if record.items is not None:
         described |= {"items": record.items}
         described["result"] = record.value and _value(record.value, session.store)
+    if record.series:
+        described["points"] = POINTS
     if record.failure:
         described["error"] = asdict(record.failure)
     if record.skip_reason:

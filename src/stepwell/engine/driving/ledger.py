@@ -9,9 +9,18 @@ from stepwell.engine.session.outcomes import Outcomes
 from stepwell.engine.session.session import Session
 from stepwell.model.errors import DamagedError
 from stepwell.model.graph import Node
-from stepwell.model.records import FailedItem, Failure, Reason, Result, StepRecord, StepStatus
+from stepwell.model.records import (
+    FailedItem,
+    Failure,
+    Reason,
+    Result,
+    StepRecord,
+    StepStatus,
+    StoredFile,
+)
 from stepwell.reuse.tasks import Task
-from stepwell.store.folders import LOG
+from stepwell.store.folders import EARLIER_LOG, LOG, POINTS
+from stepwell.store.series import store_points
 from stepwell.worker.failures import fit_to_store
 
 if TYPE_CHECKING:
@@ -19,7 +28,6 @@ if TYPE_CHECKING:
 
 _MOST_FAILED_ITEMS = 100
 _MOST_NOTES = 5
-_EARLIER_LOG = "log-before-resume.txt"
 # A task, its result if it has one, its log, and its status.
 Item = tuple[Task, Result | None, bytes, str]
 
@@ -32,6 +40,7 @@ class Ledger:
         folder = session.folder(node)
         self.record = StepRecord(node.id, node.name, "waiting", session.target(node), folder)
         self.log = self._store.folders.live_log(folder)
+        self._allowance = self._store.folders.allowance()
         self._outcomes: Outcomes | None = None
         self._result: Result | None = None
         self._origins: set[str] = set()
@@ -51,7 +60,7 @@ class Ledger:
         """The log is written anew, from the stored result or by the step."""
         volume, folder = self._store.volume, self.record.folder
         if earlier := self._store.folders.read_log(folder):
-            kept = f"{folder}/{_EARLIER_LOG}"
+            kept = f"{folder}/{EARLIER_LOG}"
             if self.earlier is None:
                 volume.put(kept, (volume.get(kept) or b"") + earlier)
             volume.delete(f"{folder}/{LOG}")
@@ -144,6 +153,7 @@ class Ledger:
         if outcomes:
             record.seconds = time.time() - record.started
             record.metrics = outcomes.metrics
+            store_points(record, self._store.values)
             if self._used:
                 record.results = self._store.values.of_bytes("".join(sorted(self._used)).encode())
             self._note_failures(outcomes)
@@ -163,9 +173,13 @@ class Ledger:
         task = outcomes.tasks[0] if outcomes and outcomes.tasks else None
         described = describe_step(self._session, record, task, self._result)
         self._store.folders.before_writing()
-        self.log.flush()
+        self._store.folders.finish_log(record.folder, self.log)
+        series, reused = record.series, bool(self._origins)
+        points = StoredFile(POINTS, series.object, series.size) if series else None
         try:
-            self._store.folders.write(record.folder, described, record.files)
+            self._store.folders.write(
+                record.folder, described, record.files, reused=reused, points=points
+            )
         except DamagedError:
             self.met_damage = True
         if self._key:
@@ -204,7 +218,14 @@ class Ledger:
         def write(item: Item) -> None:
             task, result, log, status = item
             described = describe_item(self._session, self.record, task, result, status)
-            self._store.folders.write(task.folder, described, result.outputs if result else [], log)
+            self._store.folders.write(
+                task.folder,
+                described,
+                result.outputs if result else [],
+                log,
+                allowance=self._allowance,
+                reused=status == "reused",
+            )
 
         wanted = [i for i in items if i[0].item is not None and (i[2] or (i[1] and i[1].outputs))]
         self._store.objects.each(write, wanted)

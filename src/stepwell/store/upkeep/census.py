@@ -106,6 +106,7 @@ class Census:
         run.descriptions.update(d for each in step.reasons for d in (each.before, each.after) if d)
         self._add_value(run, step.value)
         self._add_value(run, step.results)
+        self._add_value(run, step.series)
         with suppress(DamagedError):
             listed = self._store.values.read_bytes(step.results) if step.results else b""
             run.results.update((line[:64], line[65:]) for line in listed.decode().splitlines())

@@ -1,4 +1,4 @@
-"""Finding all damage in a store. Nothing is changed."""
+"""Finding all damage in a store. Damage that a run wouldn't see is noted for the next one."""
 
 import os
 from contextlib import suppress
@@ -24,7 +24,10 @@ class Verdict(NamedTuple):
 
 
 def _is_intact(store: Store, key: str) -> bool:
-    """An object that has gone since it was listed is left to the search for missing ones."""
+    """An object that has gone since it was listed is left to the search for missing ones.
+
+    Another user's private one can't be checked.
+    """
     path = store.volume.local_path(key)
     copy = store.scratch / os.urandom(8).hex()
     try:
@@ -32,7 +35,7 @@ def _is_intact(store: Store, key: str) -> bool:
             return True
         return digest_file(path or copy) == key.rpartition("/")[2]
     except OSError as error:
-        return isinstance(error, FileNotFoundError)
+        return isinstance(error, FileNotFoundError | PermissionError)
     finally:
         copy.unlink(missing_ok=True)
 
@@ -59,6 +62,9 @@ def verify(store: Store) -> Verdict:
     def check_object(key: str) -> None:
         if not _is_intact(store, key):
             altered.append(key)
+            digest = key.rpartition("/")[2]
+            if not store.objects.faults({digest: objects[key]}):
+                store.objects.suspects.note(digest)
 
     def check_journal(run: RunEntry) -> None:
         if run.record and not run.damaged and store.journals.is_cut_short(run.record):
