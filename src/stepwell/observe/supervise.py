@@ -7,7 +7,7 @@ import signal
 import sys
 import time
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal, NoReturn
 
@@ -23,7 +23,10 @@ _GRACE_SECONDS = 2.0
 _PATIENCE_SECONDS = 10.0
 _TICK_SECONDS = 0.05
 _IDLE_TICK_SECONDS = 5.0
-_SIGNALS = (signal.SIGTERM, signal.SIGALRM)
+# A keeper passes on the first two. SIGQUIT is a second Ctrl-C, which cuts the grace short.
+ENDINGS = (signal.SIGTERM, signal.SIGINT, signal.SIGQUIT)
+_SIGNALS = (*ENDINGS, signal.SIGALRM)
+_PARENT, _IGNORED_SIGNALS = 4, 33
 _WAIT_ALL = 0x40000000 if _LINUX else 0  # threads too
 
 
@@ -53,17 +56,22 @@ def _obstacle() -> str:
     except OSError as error:
         return f"ptrace is refused here ({error.strerror})"
     obstacle, memory = "a seccomp filter is refused here", kernel.Memory()
-    while os.WIFSTOPPED(status := os.waitpid(pid, _WAIT_ALL)[1]):
-        if status >> 16 != kernel.EVENT_SECCOMP:
-            kernel.resume(pid)
-            continue
-        try:
-            memory.read(pid, id(call), 1)
-            obstacle = "" if kernel.pending_call(pid)[1] in syscalls.NAMES else obstacle
-        except OSError as error:
-            obstacle = f"a traced call can't be read ({error.strerror}); that needs Linux 5.3"
-        os.kill(pid, signal.SIGKILL)
-    memory.forget(pid)
+    # A debugger starts threads in every fork, and each of them waits for an answer too.
+    while True:
+        thread, status = os.waitpid(-pid, _WAIT_ALL)
+        if not os.WIFSTOPPED(status):
+            if thread == pid:
+                break
+        elif status >> 16 != kernel.EVENT_SECCOMP:
+            kernel.resume(thread)
+        else:
+            try:
+                memory.read(thread, id(call), 1)
+                obstacle = "" if kernel.pending_call(thread)[1] in syscalls.NAMES else obstacle
+            except OSError as error:
+                obstacle = f"a traced call can't be read ({error.strerror}); that needs Linux 5.3"
+            memory.forget(thread)
+            os.kill(pid, signal.SIGKILL)
     return obstacle
 
 
@@ -77,8 +85,8 @@ def supervise(
 ) -> int:
     """Fork a child that calls `start`, and give its exit code once its whole tree has ended.
 
-    The caller has one thread and no other children. SIGTERM to it ends the tree early,
-    with `grace` seconds from SIGTERM to SIGKILL.
+    The caller has one thread and no other children. SIGTERM or SIGINT to it goes on to the
+    tree, which is killed `grace` seconds later.
     """
     with contextlib.ExitStack() as stack:
         tree = _Tree(grace)
@@ -103,12 +111,13 @@ def supervise(
             stack.callback(signal.signal, number, handler)
         stack.callback(signal.pthread_sigmask, signal.SIG_SETMASK, mask)
         stack.callback(signal.setitimer, signal.ITIMER_REAL, 0)
-        stack.callback(signal.signal, signal.SIGTERM, signal.SIG_IGN)  # or it may start the timer
+        for number in ENDINGS:  # or one of them may start the timer
+            stack.callback(signal.signal, number, signal.SIG_IGN)
 
         def child() -> NoReturn:
             for number, handler in handlers.items():
-                ignored_term = (number, handler) == (signal.SIGTERM, signal.SIG_IGN)
-                signal.signal(number, signal.SIG_DFL if ignored_term else handler)
+                was_held_off = number in ENDINGS and handler == signal.SIG_IGN
+                signal.signal(number, signal.SIG_DFL if was_held_off else handler)
             signal.pthread_sigmask(signal.SIG_UNBLOCK, _SIGNALS)
             start()
 
@@ -170,12 +179,14 @@ class _Tree:
         self._grace = _GRACE_SECONDS if grace is None else grace
         self.pid = 0
         self.tracer: Tracer | None = None
-        self._sweeping = False
+        self._sweeping = self._is_hurried = False
+        self._ending = 0  # the signal that the tree has been sent
         self._deadline: float | None = None
 
     def wait(self) -> int:
         code = self._serve(until=self.pid)
-        self._grace = _GRACE_SECONDS  # only a step that is still running has anything to save
+        # Only a step that is still running has anything to save.
+        self._grace = _GRACE_SECONDS
         # Only Linux makes orphans our children. Elsewhere the process group has to do.
         while not _LINUX and self._group_lives():
             self._end()
@@ -184,6 +195,8 @@ class _Tree:
             if _LINUX:
                 os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT | _WAIT_ALL)
                 self._end()
+                if self._ending == signal.SIGINT:  # they would sit out the whole grace
+                    _signal(filter(_ignores_ctrl_c, _descendants()), signal.SIGTERM)
                 self._sweeping = True
                 self._serve(until=None)
         return code
@@ -210,8 +223,10 @@ class _Tree:
     def signalled(self, number: int, _: object) -> None:
         if self.tracer:
             self.tracer.pairing.part()
-        if number == signal.SIGTERM:
-            self._end()
+        if number == signal.SIGQUIT:
+            self._hurry()
+        elif number in ENDINGS:
+            self._end(number)
         elif self._deadline is None:
             signal.setitimer(signal.ITIMER_REAL, _IDLE_TICK_SECONDS, _IDLE_TICK_SECONDS)
         elif time.monotonic() > self._deadline:
@@ -220,10 +235,16 @@ class _Tree:
                 self._sweeping = False
                 raise ChildProcessError("what is left is another user's, or stuck in the kernel")
 
-    def _end(self) -> None:
+    def _hurry(self) -> None:
+        if not self._is_hurried:
+            self._is_hurried = True
+            self._grace, self._deadline = min(self._grace, _GRACE_SECONDS), None
+            self._end(signal.SIGINT)
+
+    def _end(self, number: int = signal.SIGTERM) -> None:
         if self._deadline is None and self.pid:
-            self._deadline = time.monotonic() + self._grace
-            self._send(signal.SIGTERM, signal.SIGCONT)
+            self._ending, self._deadline = number, time.monotonic() + self._grace
+            self._send(number, signal.SIGCONT)
             signal.setitimer(signal.ITIMER_REAL, _TICK_SECONDS, _TICK_SECONDS)
 
     def abandon(self) -> None:
@@ -233,10 +254,7 @@ class _Tree:
                 os.waitpid(-1, _WAIT_ALL)
 
     def _send(self, *signals: int) -> None:
-        for target in _descendants() if _LINUX else [-self.pid]:
-            with contextlib.suppress(ProcessLookupError, PermissionError):
-                for number in signals:
-                    os.kill(target, number)
+        _signal(_descendants() if _LINUX else [-self.pid], *signals)
 
     def _group_lives(self) -> bool:
         try:
@@ -246,12 +264,29 @@ class _Tree:
         return True
 
 
+def _signal(targets: Iterable[int], *signals: int) -> None:
+    for target in targets:
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            for number in signals:
+                os.kill(target, number)
+
+
+def _status(pid: int, field: int) -> int:
+    """A number in the process's `stat` file, by its position in proc(5). 0 once it has gone."""
+    with contextlib.suppress(OSError, IndexError), open(f"/proc/{pid}/stat", "rb") as file:
+        return int(file.read().rpartition(b")")[2].split()[field - 3])
+    return 0
+
+
+def _ignores_ctrl_c(pid: int) -> bool:
+    """A shell's background jobs do, and so do the workers of many pools."""
+    return bool(_status(pid, _IGNORED_SIGNALS) >> (signal.SIGINT - 1) & 1)
+
+
 def _descendants() -> list[int]:
     children: dict[int, list[int]] = {}
-    for name in filter(str.isdigit, os.listdir("/proc")):
-        with contextlib.suppress(OSError, IndexError), open(f"/proc/{name}/stat", "rb") as file:
-            parent = int(file.read().rpartition(b")")[2].split()[1])
-            children.setdefault(parent, []).append(int(name))
+    for pid in map(int, filter(str.isdigit, os.listdir("/proc"))):
+        children.setdefault(_status(pid, _PARENT), []).append(pid)
     found = children.pop(os.getpid(), [])
     for pid in found:
         found += children.pop(pid, [])

@@ -20,6 +20,7 @@ from stepwell.observe.observation import Observation
 SPEC_FILE = "batch"
 JOURNAL_FILE = "reads"
 NOTES_FILE = "notes"
+LAST_OUTPUT_FILE = "output"  # what was printed after the host had died
 _LENGTH_BYTES = 8
 _BRIEF_SECONDS = 0.05
 
@@ -29,6 +30,7 @@ class Setting(Struct):
 
     variables: dict[str, str] = {}
     container: Container | None = None  # for a command
+    grace: float | None = None  # the seconds between a signal to end and SIGKILL
 
 
 class TaskSpec(Struct):

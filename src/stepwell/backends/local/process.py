@@ -22,6 +22,7 @@ from stepwell.backends.protocol import (
     Place,
 )
 from stepwell.model.errors import StepwellError, UsageError
+from stepwell.worker.hosting import terminal
 
 # Tells a job to end when its standard input does, which is when the driver has gone.
 LEASH_VARIABLE = "STEPWELL_JOB_LEASH"
@@ -73,6 +74,7 @@ class ProcessBackend(Backend[LocalTarget]):
                 log.close()
                 raise StepwellError(f"can't start {self._python}: {error.strerror}") from error
             self._jobs[f"{request.name}/{index}"] = process, log
+            terminal.groups.add(process.pid)
         return self.find(request.name)
 
     def find(self, name: str) -> list[str]:
@@ -84,7 +86,7 @@ class ProcessBackend(Backend[LocalTarget]):
     def cancel(self, handles: Sequence[str]) -> None:
         for handle in handles:
             if handle in self._jobs:
-                self._jobs[handle][0].terminate()
+                self._jobs[handle][0].send_signal(terminal.ending_signal())
                 self._deadlines[handle] = time.monotonic() + self.target.grace + UPLOAD_SECONDS
 
     def release(self, handles: Sequence[str]) -> None:
@@ -107,6 +109,7 @@ class ProcessBackend(Backend[LocalTarget]):
                 with suppress(ProcessLookupError):
                     process.send_signal(signal.SIGKILL)
             return JobState("running")
+        terminal.groups.discard(process.pid)
         cause: Cause = "cancelled" if handle in self._deadlines else "exit"
         text = log_tail(log) if code else ""
         return JobState("ended", cause, code if code >= 0 else 128 - code, log=text)

@@ -13,25 +13,39 @@ import sys
 import time
 from contextlib import suppress
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 from stepwell.worker.program import Program
 
 NUMBER_BYTES = 4
 _USUAL_THRESHOLD = 2000  # of the garbage collector, which the driver runs more rarely
 _MESSAGE_BYTES = 1 << 14
+_OUR_HANDLERS = {
+    signal.SIGCHLD: signal.SIG_DFL,
+    signal.SIGHUP: signal.SIG_DFL,
+    signal.SIGINT: signal.SIG_IGN,
+    signal.SIGQUIT: signal.SIG_IGN,
+    signal.SIGTERM: signal.SIG_IGN,
+}
+
+
+class _Script(NamedTuple):
+    """What the driver had before it left the terminal to itself, and a task gets back."""
+
+    terminal: tuple[int, int]  # the descriptors for input and errors
+    handlers: dict[int, Any]  # by signal
 
 
 def serve(channel: socket.socket, program: Program) -> NoReturn:
     try:
-        terminal = _detach()
+        script = _detach()
         keepers = []
         while (request := socket.recv_fds(channel, 1, 1))[0]:
             _warm_up(program)
             for descriptor in request[1]:
                 if (pid := os.fork()) == 0:
                     channel.close()
-                    _keep(socket.socket(fileno=descriptor), program, terminal)
+                    _keep(socket.socket(fileno=descriptor), program, script)
                 keepers.append(pid)
                 os.close(descriptor)
         _end(keepers)
@@ -41,14 +55,17 @@ def serve(channel: socket.socket, program: Program) -> NoReturn:
         os._exit(0)
 
 
-def _detach() -> tuple[int, int]:
-    """Leave the terminal's signals to the driver. Gives its input and error descriptors."""
+def _detach() -> _Script:
+    """Leave the terminal's signals to the driver."""
     os.setsid()
     signal.set_wakeup_fd(-1)
-    signal.signal(signal.SIGINT, signal.default_int_handler)
-    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-    signal.signal(signal.SIGHUP, signal.SIG_DFL)
-    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    handlers: dict[int, Any] = {signal.SIGINT: signal.default_int_handler}
+    for number, ours in _OUR_HANDLERS.items():
+        handler = signal.signal(number, ours)
+        # An event loop's handlers do nothing without the loop, which stays in the driver.
+        owner = getattr(getattr(handler, "func", handler), "__module__", None) or ""
+        if callable(handler) and not owner.startswith(("asyncio", "stepwell.")):
+            handlers[number] = handler
     null = os.open(os.devnull, os.O_RDWR)
     terminal = os.dup(0), os.dup(2)
     os.dup2(null, 0)
@@ -62,7 +79,7 @@ def _detach() -> tuple[int, int]:
             with suppress(AttributeError):
                 policy = asyncio.get_event_loop_policy()
                 policy._local = type(policy._local)()
-    return terminal
+    return _Script(terminal, handlers)
 
 
 _warmed = False
@@ -95,12 +112,12 @@ def _end(keepers: list[int]) -> None:
         time.sleep(0.001)
 
 
-def _keep(channel: socket.socket, program: Program, terminal: tuple[int, int]) -> NoReturn:
+def _keep(channel: socket.socket, program: Program, script: _Script) -> NoReturn:
     try:
         with suppress(ConnectionError):
             _say(channel, os.getpid())
-            while (message := socket.recv_fds(channel, _MESSAGE_BYTES, 3))[0]:
-                _run_batch(channel, message[0], message[1], program, terminal)
+            while (message := socket.recv_fds(channel, _MESSAGE_BYTES, 4))[0]:
+                _run_batch(channel, message[0], message[1], program, script)
     except BaseException:
         sys.excepthook(*sys.exc_info())
     finally:
@@ -112,34 +129,43 @@ def _run_batch(
     message: bytes,
     descriptors: list[int],
     program: Program,
-    terminal: tuple[int, int],
+    script: _Script,
 ) -> None:
     from stepwell.observe.supervise import choose_observer, supervise
     from stepwell.worker.calling import spawned, streams
     from stepwell.worker.calling.task import Launch, run_batch
-    from stepwell.worker.messages import JOURNAL_FILE
+    from stepwell.worker.messages import JOURNAL_FILE, LAST_OUTPUT_FILE
 
     folder, observe, forks, grace = pickle.loads(message)
-    reports, output, requests = descriptors
-    launch = Launch(Path(folder), choose_observer(observe)[0], reports, output, requests, terminal)
+    # While the keeper has the host's end of the pipe, a step can still print if the host dies.
+    reports, output, requests, unread = descriptors
+    observer = choose_observer(observe)[0]
+    launch = Launch(Path(folder), observer, reports, output, requests, script.terminal)
 
     def start() -> NoReturn:
         channel.close()
+        os.close(unread)
+        for number, handler in script.handlers.items():
+            signal.signal(number, handler)
         streams.redirect_output(output)
         if forks:
             run_batch(program, launch)
         spawned.become(program, launch)
 
     def started(pid: int) -> None:
-        for descriptor in descriptors:
+        for descriptor in (reports, output, requests):
             os.close(descriptor)
         _say(channel, pid)
 
     journal = launch.folder / JOURNAL_FILE
-    _say(
-        channel,
-        supervise(start, observer=launch.observer, journal=journal, started=started, grace=grace),
-    )
+    with open(unread, "rb") as rest:
+        code = supervise(start, observer=observer, journal=journal, started=started, grace=grace)
+        try:
+            _say(channel, code)
+        except ConnectionError:
+            with suppress(OSError):
+                (launch.folder / LAST_OUTPUT_FILE).write_bytes(rest.read() or b"")
+            raise
 
 
 def _say(channel: socket.socket, number: int) -> None:

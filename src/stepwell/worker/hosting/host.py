@@ -5,7 +5,6 @@ import os
 import select
 import shutil
 import socket
-import time
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
@@ -19,6 +18,7 @@ from stepwell.model.secrecy import secret_values
 from stepwell.reuse.tasks import Task
 from stepwell.worker import failures
 from stepwell.worker import messages as m
+from stepwell.worker.hosting import terminal
 from stepwell.worker.hosting.checkpointing import checkpoint_name, checkpoints_kept
 from stepwell.worker.hosting.filing import Filed, Filer
 from stepwell.worker.hosting.lines import BLOCK, Lines, Starter
@@ -76,7 +76,7 @@ class Host:
         self._filed = 0
         self._succeeded = 0
         self._brief = 0
-        self._task_began = time.monotonic()
+        self._task_began = terminal.clock()
         self._limit: float | None = None
         self._ending = False
         self._timed_out: int | None = None  # the position of the task that did
@@ -176,7 +176,7 @@ class Host:
         return self._reported == len(self._tasks) and not self._ending
 
     def _publish_metrics_if_long(self) -> None:
-        is_long = self._is_started and time.monotonic() - self._task_began > INTERVAL_SECONDS
+        is_long = self._is_started and terminal.clock() - self._task_began > INTERVAL_SECONDS
         if is_long and not self._live_metrics and self._tasks[0].call.node.is_step:
             notes = self._folder / m.NOTES_FILE
             self._live_metrics = LiveMetrics(
@@ -194,22 +194,22 @@ class Host:
     def _patience(self) -> float:
         if self._limit is None or self._timed_out is not None or self._ending:
             return _POLL_SECONDS
-        return max(0, min(_POLL_SECONDS, self._task_began + self._limit - time.monotonic()))
+        return max(0, min(_POLL_SECONDS, self._task_began + self._limit - terminal.clock()))
 
     def _must_end(self) -> bool:
-        overdue = self._limit is not None and time.monotonic() - self._task_began >= self._limit
+        overdue = self._limit is not None and terminal.clock() - self._task_began >= self._limit
         if overdue and self._timed_out is None and not self._ending:
             self._timed_out = self._reported
         return self._aborted or self._timed_out is not None
 
     def _begin(self) -> None:
-        self._is_started, self._task_began = True, time.monotonic()
+        self._is_started, self._task_began = True, terminal.clock()
         self._limit = self._tasks[0].call.node.options.timeout
 
     def _on_reports(self, data: bytes) -> None:
         self._buffer += data
         for message in m.take_frames(self._buffer):
-            self._task_began = time.monotonic()
+            self._task_began = terminal.clock()
             if isinstance(message, m.Started):
                 self._begin()
             elif isinstance(message, m.Debugging):
@@ -267,7 +267,7 @@ class Host:
     def _fail_current(self, failure: Failure) -> None:
         if self._filed < len(self._tasks):
             task = self._tasks[self._filed]
-            report = m.TaskReport(task.index, "failed", time.monotonic() - self._task_began)
+            report = m.TaskReport(task.index, "failed", terminal.clock() - self._task_began)
             report.failure = failure
             log = b"".join(self._output.finished) + self._output.rest()
             self._listener.filed([Filed(task, report, self._blanked(log))])

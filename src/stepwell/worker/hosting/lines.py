@@ -25,7 +25,8 @@ class Process(Protocol):
     def terminate(self) -> None: ...
 
 
-# From a batch's folder, the observer asked for, and the descriptors for reports, output, requests.
+# It takes a batch's folder, the observer asked for, four descriptors and the grace. The descriptors
+# are the task's ends for reports, output and requests, and the host's end for output.
 Starter = Callable[[Path, str, Sequence[int]], Process]
 
 
@@ -52,7 +53,7 @@ class Lines:
             os.set_blocking(self.output, False)
             # A rootless container engine starts setuid programs, which tracing would break.
             observe = "python" if spec.setting.container else spec.observe
-            ends = reports[1].fileno(), output[1], requests[1].fileno()
+            ends = reports[1].fileno(), output[1], requests[1].fileno(), output[0]
             self.process = start(folder, observe, ends)
             self._ours = ours.pop_all()
 
