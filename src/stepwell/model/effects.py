@@ -21,6 +21,7 @@ class Hold(Struct, frozen=True, array_like=True):
     subject: str
     marks: list[str]
     is_whole: bool  # it is that very object, handed on
+    trains: bool = False  # it is an optimizer, and they are its parameters
 
 
 class Effects(Struct, omit_defaults=True):
@@ -28,6 +29,7 @@ class Effects(Struct, omit_defaults=True):
 
     changed: dict[str, list[str]] = {}  # by subject, the marks of the objects that it changed
     filled: list[str] = []  # the subjects in which it only set what was private or None
+    trained: dict[str, list[str]] = {}  # by subject, the marks of the tensors that got gradients
     holds: list[Hold] = []
 
 
@@ -37,3 +39,9 @@ class Origin(Struct, frozen=True, array_like=True):
     name: str
     marks: Marks = None
     is_whole: bool = True
+
+
+def common_marks(one: Marks, other: Marks) -> Marks:
+    if one is None or other is None:
+        return other if one is None else one
+    return [mark for mark in one if mark in other]

@@ -9,7 +9,19 @@ from stepwell.fingerprint.values.plain import from_json
 from stepwell.model import serial
 from stepwell.model.names import count_of
 from stepwell.model.urls import without_credentials
-from stepwell.model.values import DICT, DIR, EMPTY_FOLDER, FILE, JSON, LIST, TUPLE, Value
+from stepwell.model.values import (
+    DICT,
+    DIR,
+    EMPTY_FOLDER,
+    FILE,
+    IN_PROJECT,
+    JSON,
+    LINKED,
+    LIST,
+    PATHS,
+    TUPLE,
+    Value,
+)
 
 _SUMMARY_LENGTH = 60
 
@@ -46,6 +58,10 @@ def folder_value(name: str, entries: Sequence[tuple[str, Value]], location: str 
     return sealed(Value(DIR, name=name, keys=keys, parts=parts, location=location))
 
 
+def in_project(place: str) -> Value:
+    return Value(IN_PROJECT, digest_of(IN_PROJECT, place), place=place, texts=[place])
+
+
 def empty_folder() -> Value:
     return Value(EMPTY_FOLDER, EMPTY_FOLDER)
 
@@ -65,7 +81,9 @@ def sealed(value: Value) -> Value:
     parts = value.parts
     # Which format holds a leaf is no part of its content.
     kind = value.codec if value.codec in (LIST, TUPLE, DICT, FILE, DIR) else ""
-    value.digest = digest_of(kind, value.name, value.own, value.keys, [p.digest for p in parts])
+    # A linked value's `own` covers what it has of its group, but for the files and results in that.
+    counted = parts[0].parts if value.codec == LINKED and value.own else parts
+    value.digest = digest_of(kind, value.name, value.own, value.keys, [p.digest for p in counted])
     if parts:
         value.definitions = sorted({*value.definitions, *(d for p in parts for d in p.definitions)})
         value.modules = sorted({*value.modules, *(m for part in parts for m in part.modules)})
@@ -106,6 +124,8 @@ def summary(value: Value) -> str:
         size = len(value.text) or value.size
         kind = {"[": "list", "{": "dict", '"': "text"}.get(value.text[:1], "JSON")
         return value.summary or f"{kind} ({count_of(size, 'byte')})"
+    if value.codec == PATHS:
+        return f"paths into {', '.join(e.name or e.place for e in value.parts[1:4])}"
     if value.codec == FILE:
         return f"File {value.name}"
     if value.codec == DIR:

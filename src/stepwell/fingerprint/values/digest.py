@@ -1,6 +1,6 @@
 """A digest of any value: the same in every process, and different if a step could tell."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 
 from msgspec import Struct
 
@@ -41,3 +41,12 @@ def digest_value(
         contains_root=survey.text.contains_root,
         contains_secret=survey.text.contains_secret,
     )
+
+
+def digest_links(
+    members: Sequence[object], common: int, *, root: str, substitute: Callable[[object], str | None]
+) -> list[str]:
+    """For each member, a digest of which objects it has from the first `common` members."""
+    walk = Walk(Survey(root, (), True), substitute)
+    digests = [*map(walk.digest, members[:common]), *map(walk.digest_aside, members[common:])]
+    return [digest.hex() for digest in digests]

@@ -74,6 +74,14 @@ class Walk:
             parent.children[parent.position] = [digest]
             parent.position += 1
 
+    def digest_aside(self, value: object) -> bytes:
+        """A digest that knows the objects met so far, and leaves no trace in the numbering."""
+        before = self._memo, self._count
+        self._memo = ChainMap({}, self._memo)
+        digest = self.digest(value)
+        self._memo, self._count = before
+        return digest
+
     def _advance(self, node: _Node) -> _Node | None:
         """Enter the next child that has to be walked, if there is one."""
         children, memo = node.children, self._memo
@@ -148,10 +156,9 @@ class Walk:
         """A trial digest, which leaves no trace in the numbering."""
         if type(member) in SCALARS:
             return self._survey.text.encode([member])
-        before = self._memo, self._count, self._reach
-        self._memo, self._reach = ChainMap({}, self._memo), reach
-        digest = self.digest(member)
-        self._memo, self._count, self._reach = before
+        before, self._reach = self._reach, reach
+        digest = self.digest_aside(member)
+        self._reach = before
         return digest
 
     def _error(self, value: object, cause: str, hint: str = "") -> UnhashableError:

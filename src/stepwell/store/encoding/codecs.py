@@ -1,6 +1,6 @@
 """Values as files: in an open format where they come back the same, else pickled."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import BinaryIO
 
 from stepwell.model.errors import DamagedError, StepwellError
@@ -12,10 +12,17 @@ __all__ = ["decode", "describe", "encode", "extension", "jsonable"]
 _PICKLE = "pickle"
 
 
-def encode(value: object, sink: BinaryIO, *, external: Callable[[object], int | None]) -> str:
+def encode(
+    value: object,
+    sink: BinaryIO,
+    *,
+    external: Callable[[object], int | None],
+    arrays: Sequence[object] = (),
+) -> str:
     """Write a value, and name the codec that reads it.
 
-    `external` gives an index for each object that the caller stores by itself.
+    `external` gives an index for each object that the caller stores by itself. `arrays` are the
+    arrays and tensors in the value, of which some may be views of others.
     """
     kind = type(value)
     name = f"{kind.__module__.partition('.')[0]}.{kind.__name__}"
@@ -28,7 +35,7 @@ def encode(value: object, sink: BinaryIO, *, external: Callable[[object], int | 
             sink.truncate()
     from stepwell.store.encoding.pickling import dump
 
-    dump(value, sink, external)
+    dump(value, sink, external, arrays)
     return _PICKLE
 
 

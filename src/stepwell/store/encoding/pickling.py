@@ -1,21 +1,30 @@
 """Pickling: by name whatever has one, and by value what hasn't."""
 
 import copyreg
+import ctypes
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pkgutil import resolve_name
 from types import FunctionType
 from typing import Any, BinaryIO
 
 import cloudpickle
 
+from stepwell.fingerprint.values.buffers import view_groups
 from stepwell.fingerprint.values.digest import digest_value
 from stepwell.fingerprint.values.names import global_generator, is_importable
 from stepwell.fingerprint.values.opaque import nature
 from stepwell.model.errors import StepwellError, UnhashableError
 from stepwell.store.encoding.summaries import describe
-from stepwell.store.encoding.unpickling import PROTOCOL, preamble, restore_array, stored_elsewhere
+from stepwell.store.encoding.unpickling import (
+    PROTOCOL,
+    preamble,
+    restore_array,
+    restore_view,
+    same_object,
+    stored_elsewhere,
+)
 
 _LOCK, _RLOCK = type(threading.Lock()), type(threading.RLock())
 _HINT = (
@@ -24,10 +33,16 @@ _HINT = (
 )
 
 
-def dump(value: object, sink: BinaryIO, external: Callable[[object], int | None]) -> None:
+def dump(
+    value: object,
+    sink: BinaryIO,
+    external: Callable[[object], int | None],
+    arrays: Sequence[object] = (),
+) -> None:
+    """Those of the value's `arrays` that are views of the same memory come back as such."""
     sink.write(preamble())
     try:
-        _Pickler(sink, external).dump(value)
+        Pickler(sink, external, arrays).dump(value)
     except (StepwellError, OSError, MemoryError):
         raise
     except Exception as error:  # any class's own code may run here
@@ -54,10 +69,17 @@ def _refusal(
     return StepwellError(f"{opening}: {error}", _HINT)
 
 
-class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
-    def __init__(self, sink: BinaryIO, external: Callable[[object], int | None]) -> None:
+class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    def __init__(
+        self,
+        sink: BinaryIO,
+        external: Callable[[object], int | None],
+        arrays: Sequence[object] = (),
+    ) -> None:
         super().__init__(sink, protocol=PROTOCOL)
         self._external = external
+        self._views = _reduce_views(arrays)
+        self._storages: dict[object, object] = {}
 
     def reducer_override(self, value: Any) -> Any:
         """Unlike `persistent_id`, this isn't called for each number and string."""
@@ -76,8 +98,27 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if issubclass(kind, BaseException):
             return _reduce_exception(value)
         if (numpy := sys.modules.get("numpy")) and issubclass(kind, numpy.ndarray):
-            return _reduce_array(value, numpy)
+            return self._views.get(id(value)) or _reduce_array(value, numpy)
+        if kind.__name__ == "TypedStorage" and kind.__module__ == "torch.storage":
+            # Each tensor wraps its memory anew, so pickle would give tied weights a copy each.
+            first = self._storages.setdefault((value._cdata, value.dtype), value)
+            return NotImplemented if first is value else (same_object, (first,))
         return NotImplemented
+
+
+def _reduce_views(arrays: Sequence[object]) -> dict[int, Any]:
+    """By id, how to make each of the NumPy arrays that overlap from one piece of memory."""
+    recipes, numpy = {}, sys.modules.get("numpy")
+    for group in view_groups(arrays):
+        if numpy and type(group[0].value) is numpy.ndarray:
+            start = min(view.start for view in group)
+            size = max(view.end for view in group) - start
+            memory = numpy.frombuffer((ctypes.c_ubyte * size).from_address(start), numpy.uint8)
+            for array in (view.value for view in group):
+                offset = array.__array_interface__["data"][0] - start
+                arguments = memory, array.shape, array.dtype, offset, array.strides
+                recipes[id(array)] = restore_view, arguments
+    return recipes
 
 
 def _reduce_exception(error: BaseException) -> Any:

@@ -4,22 +4,12 @@ Each part then keeps an open format and a digest of its own, and `train, test = 
 nothing. But parts come back as separate copies, so those that share an object stay together.
 """
 
-from collections.abc import Callable, Iterable, Iterator
-from enum import Enum
-from pathlib import PurePath
-from types import FunctionType, ModuleType
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
-
-from stepwell.fingerprint.code.kinds import held_objects
-from stepwell.fingerprint.values.names import module_of
 
 MAX_PARTS = 64
 _MAX_DEPTH = 3
-_MOST_SEARCHED = 5_000
-_SCALARS = (str, bytes, int, float, bool, type(None))
-_CONSTANTS = (ModuleType, type, FunctionType, Enum)
-# What tables share among themselves, such as an index, is an economy that no step relies on.
-_TABLES = ("numpy", "pandas", "polars", "pyarrow", "scipy")
+SCALARS = (str, bytes, int, float, bool, type(None))
 
 IsExternal = Callable[[object], bool]
 
@@ -34,13 +24,36 @@ def can_split(value: Any, depth: int, is_external: IsExternal, *, wiring: bool) 
         return False
     if len(value) > MAX_PARTS and not (wiring and _holds_external(value, depth, is_external)):
         return False
-    seen: set[int] = set()
-    for member in members(value) if len(value) > 1 else ():
-        own = {id(each) for each in _changeable_in(member, depth + 1, is_external)}
-        if not seen.isdisjoint(own):
-            return False
-        seen |= own
-    return True
+    return not linked_groups(list(members(value)), is_external)
+
+
+def linked_groups(values: Sequence[object], is_external: IsExternal) -> list[list[int]]:
+    """The positions of the values that share changeable objects, directly or through others."""
+    wanted = [n for n, v in enumerate(values) if type(v) not in SCALARS and not is_external(v)]
+    if len(wanted) < 2:
+        return []
+    from stepwell.fingerprint.values.buffers import view_groups
+    from stepwell.fingerprint.values.holdings import Holdings
+
+    groups = {position: [position] for position in wanted}
+
+    def join(one: int, other: int) -> None:
+        small, large = sorted((groups[one], groups[other]), key=len)
+        if small is not large:
+            large += small
+            groups.update(dict.fromkeys(small, large))
+
+    holders: dict[int, int] = {}  # by an object's id, a value that holds it
+    held = [Holdings(values[position]) for position in wanted]
+    for position, each in zip(wanted, held, strict=True):
+        for other in {holders[key] for key in holders.keys() & each.objects.keys()}:
+            join(position, other)
+        holders.update(dict.fromkeys(each.objects, position))
+    buffers = {id(buffer): buffer for each in held for buffer in each.buffers}
+    for first, *views in view_groups(list(buffers.values())):
+        for view in views:
+            join(holders[id(first.value)], holders[id(view.value)])
+    return sorted({id(group): sorted(group) for group in groups.values() if group[1:]}.values())
 
 
 def _is_container(value: Any, depth: int) -> bool:
@@ -51,33 +64,5 @@ def _is_container(value: Any, depth: int) -> bool:
 
 def _holds_external(value: object, depth: int, is_external: IsExternal) -> bool:
     if not _is_container(value, depth):
-        return type(value) not in _SCALARS and is_external(value)
+        return type(value) not in SCALARS and is_external(value)
     return any(_holds_external(each, depth + 1, is_external) for each in members(value))
-
-
-def _changeable_in(value: Any, depth: int, is_external: IsExternal) -> Iterator[object]:
-    if type(value) in _SCALARS or is_external(value):
-        return
-    if _is_container(value, depth) and len(value) <= MAX_PARTS:
-        yield from () if type(value) is tuple else (value,)
-        for member in members(value):
-            yield from _changeable_in(member, depth + 1, is_external)
-    else:
-        held = held_objects(value, _MOST_SEARCHED, closed=_is_closed)
-        yield from (each for each in held if _is_changeable(each))
-
-
-def _is_closed(value: object) -> bool:
-    if isinstance(value, Enum | PurePath):
-        return True
-    return module_of(type(value)).startswith((*_TABLES, "stepwell"))
-
-
-def _is_changeable(value: object) -> bool:
-    kind = type(value)
-    if issubclass(kind, _CONSTANTS) or module_of(kind).startswith(("stepwell", "logging")):
-        return False
-    compares_by_value = kind.__hash__ not in (None, object.__hash__)
-    if compares_by_value:
-        return hasattr(kind, "requires_grad")  # a tensor, which hashes by identity in its own way
-    return kind.__hash__ is None or bool(kind.__dictoffset__)

@@ -35,6 +35,14 @@ def restore_array(elements: Any, kind: type, attributes: dict[str, object]) -> o
     return array
 
 
+def restore_view(memory: Any, shape: Any, dtype: Any, offset: int, strides: Any) -> object:
+    return type(memory)(shape, dtype, memory, offset, strides)
+
+
+def same_object(value: object) -> object:
+    return value
+
+
 class _Unpickler(pickle.Unpickler):
     def __init__(self, source: BinaryIO, script: str, external: Callable[[int], object]) -> None:
         super().__init__(source)

@@ -1,0 +1,264 @@
+"""The changeable objects that a value holds: which ones two values share, and which have changed.
+
+All of this goes by identity, so it only holds within one process.
+"""
+
+import gc
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
+from enum import Enum, auto
+from itertools import chain, compress, islice
+from operator import is_, not_
+from pathlib import PurePath
+from types import BuiltinFunctionType, FunctionType, ModuleType
+from typing import Any
+from zlib import crc32
+
+from stepwell.fingerprint.values import buffers
+from stepwell.fingerprint.values.digest import digest_value
+from stepwell.fingerprint.values.names import (
+    global_generator,
+    is_importable,
+    lineage,
+    module_of,
+    origin,
+    per_class,
+)
+from stepwell.fingerprint.values.objects import own_attributes
+from stepwell.fingerprint.values.opaque import nature
+from stepwell.fingerprint.values.text import SCALARS
+from stepwell.model.effects import EMPTY
+from stepwell.model.errors import UnhashableError
+
+# A sample takes so many members of each container, and at most so many objects.
+_SAMPLED_MEMBERS = 128
+SAMPLE = 50_000
+_MOST_MARKS = 100
+_MARKED_KEYS = 8
+_CONSTANTS = (ModuleType, type, Enum, PurePath, BuiltinFunctionType)
+_SEQUENCES = (list, set, deque, tuple, frozenset)
+_GENERATORS = {
+    *("random.Random", "torch.Generator", "numpy.SeedSequence"),
+    *("numpy.Generator", "numpy.RandomState", "numpy.BitGenerator"),
+}
+
+
+class _Role(Enum):
+    CONSTANT = auto()  # neither it nor anything in it is a step's to change
+    FROZEN = auto()  # it can't change, but what it holds can
+    HOLDER = auto()  # it changes when it comes to hold other objects
+    BUFFER = auto()  # an array or a table, whose elements are no objects
+    ITERATOR = auto()
+    GENERATOR = auto()  # each task has its own stream, so drawing from it is no change
+
+
+@per_class
+def _role(kind: type) -> _Role:
+    package = module_of(kind).partition(".")[0]
+    if buffers.is_buffer(kind):
+        return _Role.BUFFER
+    if not _GENERATORS.isdisjoint(lineage(kind)):
+        return _Role.GENERATOR
+    is_constant = package in ("stepwell", "logging", "typing", "re", *buffers.LIBRARIES)
+    if is_constant or issubclass(kind, _CONSTANTS) or nature(kind) or hasattr(kind, "cache_info"):
+        return _Role.CONSTANT
+    if kind is FunctionType or issubclass(kind, tuple | frozenset):
+        return _Role.FROZEN
+    if kind.__dictoffset__ or kind.__hash__ is None or hasattr(kind, "__slots__"):
+        is_frozen = getattr(getattr(kind, "__dataclass_params__", None), "frozen", False)
+        return _Role.FROZEN if is_frozen or issubclass(kind, tuple(SCALARS)) else _Role.HOLDER
+    return _Role.ITERATOR if hasattr(kind, "__next__") else _Role.FROZEN
+
+
+def may_hold(value: object) -> bool:
+    """A quick test that spares most plain values a search."""
+    return type(value) not in SCALARS and _role(type(value)) is not _Role.CONSTANT
+
+
+def _members(value: Any) -> tuple[object, ...]:
+    kind = type(value)
+    if kind is FunctionType:
+        # A function with a name is found again by that, and any other is copied with its cells.
+        return () if is_importable(value) else (value.__closure__, value.__defaults__)
+    inner: Iterable[object] = ()
+    if isinstance(value, dict):
+        inner = (*dict.keys(value), *dict.values(value))
+    elif base := next((each for each in _SEQUENCES if issubclass(kind, each)), None):
+        inner = base.__iter__(value)
+    elif kind is bytearray or module_of(kind) == "array":
+        inner = (crc32(value),)
+    elif not kind.__dictoffset__ or module_of(kind) == "functools":
+        return tuple(each for each in gc.get_referents(value) if each is not kind)
+    attributes = own_attributes(value)
+    if origin(module_of(kind)) != "project" and _is_client(attributes.values()):
+        return ()
+    return (*inner, *attributes, *attributes.values())
+
+
+def _is_client(attributes: Iterable[object]) -> bool:
+    """What a library's object keeps beside a lock or a connection is its own bookkeeping."""
+    return any(nature(kind) not in (None, "logger") for kind in set(map(type, attributes)))
+
+
+def _sample(value: Any) -> tuple[object, ...]:
+    stride = len(value) // _SAMPLED_MEMBERS + 1
+    if type(value) is dict:
+        return len(value), *chain.from_iterable(islice(value.items(), 0, None, stride))
+    members = islice(value, 0, None, stride) if type(value) in (set, frozenset) else value[::stride]
+    return len(value), *members
+
+
+def _contents(kind: type, group: list[Any], sampled: bool) -> list[tuple[object, ...]]:
+    """The members of each of some objects of one class."""
+    if kind not in (dict, list, tuple, set, frozenset):
+        return list(map(_members, group))
+    if sampled:
+        return list(map(_sample, group))
+    return [(*each, *each.values()) for each in group] if kind is dict else list(map(tuple, group))
+
+
+def _state(value: object, sampled: bool) -> tuple[object, ...]:
+    if buffers.is_buffer(type(value)):
+        return buffers.state(value, sampled)
+    with suppress(UnhashableError):
+        return (digest_value(value, root="").digest,)
+    return ()
+
+
+def are_same(before: Sequence[object], after: Sequence[object]) -> bool:
+    if len(before) != len(after):
+        return False
+    return all(map(is_, before, after)) or all(
+        old is new or (type(old) is type(new) and type(old) in SCALARS and old == new)
+        for old, new in zip(before, after, strict=True)
+    )
+
+
+def _objects_in(members: list[object]) -> Iterator[object]:
+    return compress(members, map(not_, map(SCALARS.__contains__, map(type, members))))
+
+
+class Holdings:
+    """The changeable objects that a value is made of.
+
+    A `limit` makes it a sample, which may miss a small part of a large value. `watched` also keeps
+    each object's state, for `changed`.
+    """
+
+    def __init__(self, value: object, limit: int | None = None, *, watched: bool = False) -> None:
+        self.value = value
+        self.objects: dict[int, Any] = {}  # by id, outermost first
+        self.buffers: list[Any] = []
+        self._sampled = limit is not None
+        # Objects of one class, how to read their states, and the states that they had.
+        self._states: list[tuple[list[Any], Callable[[list[Any]], Any], list[Any]]] = []
+        self._shapes: dict[int, str] = {}
+        seen: dict[int, object] = {}
+        level = [value]
+        while level and not (limit and len(seen) > limit):
+            groups: dict[type, list[Any]] = defaultdict(list)
+            for each in islice(_objects_in(level), limit):
+                if id(each) not in seen:
+                    seen[id(each)] = each
+                    groups[type(each)].append(each)
+            level = []
+            for kind, group in groups.items():
+                level += chain.from_iterable(self._take(kind, group, watched))
+
+    def _take(self, kind: type, group: list[Any], watched: bool) -> list[tuple[object, ...]]:
+        role, sampled = _role(kind), self._sampled
+        if role is _Role.CONSTANT:
+            return []
+        if role is _Role.GENERATOR:
+            self.objects.update((id(each), each) for each in group if not global_generator(each))
+            return []
+        if role is not _Role.FROZEN:
+            self.objects.update(zip(map(id, group), group, strict=True))
+        if role in (_Role.BUFFER, _Role.ITERATOR):
+            self.buffers += group if role is _Role.BUFFER else ()
+            if watched:
+                self._shapes.update((id(each), _mark(each)) for each in group)
+                self._watch(group, lambda them: [_state(each, sampled) for each in them])
+            return []
+        if watched and role is _Role.HOLDER:
+            return self._watch(group, lambda them: _contents(kind, them, sampled))
+        return _contents(kind, group, sampled)
+
+    def _watch(self, group: list[Any], read: Callable[[list[Any]], Any]) -> list[Any]:
+        states: list[Any] = read(group)
+        self._states.append((group, read, states))
+        return states
+
+    def shared_with(self, other: "Holdings") -> list[Any]:
+        """Its objects that the other holds too, or whose memory the other has a view of."""
+        common = self.objects.keys() & other.objects.keys()
+        if self.buffers and other.buffers:
+            common.update(map(id, buffers.overlapping(self.buffers, other.buffers)))
+        return [each for key, each in self.objects.items() if key in common] if common else []
+
+    def changed(self) -> list[str]:
+        """The marks that the objects which have changed had at first."""
+        marks: dict[str, None] = {}
+        for group, read, before in self._states:
+            after = read(group)
+            is_same = list(map(len, before)) == list(map(len, after)) and all(
+                map(is_, chain.from_iterable(before), chain.from_iterable(after))
+            )
+            for each, old, new in () if is_same else zip(group, before, after, strict=True):
+                if not are_same(old, new):
+                    marks[self._shapes.get(id(each)) or self._earlier_mark(each, old)] = None
+                    if len(marks) == _MOST_MARKS:
+                        return list(marks)
+        return list(marks)
+
+    def was_only_filled(self) -> bool:
+        """Whether objects have only set private attributes that were None, as caches do."""
+        return all(
+            are_same(old, new) or _is_filling(each, old, new)
+            for group, read, before in self._states
+            for each, old, new in zip(group, before, read(group), strict=True)
+        )
+
+    def _earlier_mark(self, value: object, state: tuple[object, ...]) -> str:
+        kind = type(value)
+        if kind not in (dict, list, set):
+            return _mark(value)
+        size: Any = state[0] if self._sampled else len(state) // (1 + (kind is dict))
+        keys = state[1::2] if self._sampled else state[:size]
+        return _container_mark(kind, size, keys)
+
+
+def _is_filling(value: object, before: tuple[object, ...], after: tuple[object, ...]) -> bool:
+    kind = type(value)
+    if not kind.__dictoffset__ or isinstance(value, (dict, *_SEQUENCES)) or len(before) % 2:
+        return False
+    if _role(kind) is not _Role.HOLDER or len(after) % 2:
+        return False
+    old, new = (dict(zip(s[: len(s) // 2], s[len(s) // 2 :], strict=True)) for s in (before, after))
+    return all(
+        old.get(name) is member
+        or (old.get(name) is None and (str(name).startswith("_") or hasattr(kind, str(name))))
+        for name, member in new.items()
+    )
+
+
+def _container_mark(kind: type, size: int, keys: Iterable[object]) -> str:
+    if not size:
+        return kind.__name__ + EMPTY
+    named = islice(keys, _MARKED_KEYS if kind is dict and size < _SAMPLED_MEMBERS else 0)
+    texts = ascii([key for key in named if type(key) is str])
+    return f"{kind.__name__} {size} {crc32(texts.encode()):x}"
+
+
+def _mark(value: Any) -> str:
+    kind = type(value)
+    if kind in (dict, list, set):
+        return _container_mark(kind, len(value), value)
+    return f"{kind.__name__} {buffers.shape(value)}" if buffers.is_buffer(kind) else kind.__name__
+
+
+def marks_of(objects: Iterable[object]) -> list[str]:
+    """What the first of these objects go by in a process that has copies of them."""
+    marks = dict.fromkeys(map(_mark, islice(objects, _MOST_MARKS * 20)))
+    return list(islice(marks, _MOST_MARKS))
