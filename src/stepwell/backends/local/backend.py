@@ -15,6 +15,7 @@ from stepwell.backends.local.forking import fork_is_safe
 from stepwell.model.errors import StepwellError
 from stepwell.observe import open_writers
 from stepwell.worker.calling.streams import flush_all
+from stepwell.worker.hosting import terminal
 from stepwell.worker.program import Program
 
 
@@ -32,6 +33,7 @@ class _Keeper:
             socket.send_fds(self._channel, [message], descriptors)
         self._pid = self._pid or self._hear()
         self._task = self._hear()
+        terminal.groups.update(filter(None, [self._task]))
         return self._task is not None
 
     def fileno(self) -> int:
@@ -40,10 +42,11 @@ class _Keeper:
     def terminate(self) -> None:
         if self._pid:
             with suppress(ProcessLookupError):
-                os.kill(self._pid, signal.SIGTERM)
+                os.kill(self._pid, terminal.ending_signal())
 
     def exit_code(self) -> int | None:
         code = self._hear()
+        terminal.groups.discard(self._task or 0)
         if code is not None:
             self._backend.idle.append(self)
         elif self._task:
@@ -92,8 +95,11 @@ class LocalBackend:
             if not self._keepers:
                 self.idle.append(self._new_keeper())
 
-    def start(self, folder: Path, observe: str, descriptors: Sequence[int]) -> _Keeper:
-        message = pickle.dumps((str(folder), observe, self.forks, self._grace))
+    def start(
+        self, folder: Path, observe: str, descriptors: Sequence[int], grace: float | None = None
+    ) -> _Keeper:
+        grace = grace if self._grace is None else self._grace
+        message = pickle.dumps((str(folder), observe, self.forks, grace))
         with self._lock:
             while self.idle:
                 if (keeper := self.idle.pop()).start(message, descriptors):

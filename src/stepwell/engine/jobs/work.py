@@ -34,6 +34,7 @@ from stepwell.fingerprint.code.sources import pin_sources
 from stepwell.fingerprint.project import Project
 from stepwell.model import serial
 from stepwell.observe.imports import record_import_reads
+from stepwell.observe.supervise import ENDINGS
 from stepwell.reuse.code import Code
 from stepwell.reuse.decision import Decision
 from stepwell.reuse.kit import Kit
@@ -41,6 +42,7 @@ from stepwell.reuse.tasks import Call, Task
 from stepwell.reuse.vantage import Vantage, whereabouts
 from stepwell.store.store import Store
 from stepwell.worker.calling.exit_handlers import second_import
+from stepwell.worker.hosting import terminal
 from stepwell.worker.hosting.filing import Filed, Filer
 from stepwell.worker.hosting.host import Host, Services
 from stepwell.worker.hosting.specs import SpecWriter
@@ -66,7 +68,10 @@ def work(store_url: str, run_id: str, name: str, number: int, folder: Path) -> i
             os.environ.pop(variable, None)
         store = stack.enter_context(closing(Store(store_url, project.root, create=True)))
         job = _Job(spec, store, project, program, backend)
-        signal.signal(signal.SIGTERM, job.terminate)
+        for ending in ENDINGS:
+            signal.signal(ending, job.terminate)
+        signal.signal(signal.SIGTSTP, terminal.suspend_steps)
+        signal.signal(signal.SIGCONT, terminal.continue_steps)
         if leashed:
             threading.Thread(target=job.end_with_input, daemon=True).start()
         first = News(started=whereabouts(project.root))
@@ -131,7 +136,9 @@ class _Job:
         self._codes: dict[tuple[int, str], tuple[Code, list[str]]] = {}
         self.terminated = False
 
-    def terminate(self, *_: object) -> None:
+    def terminate(self, number: int = signal.SIGTERM, _: object = None) -> None:
+        if number != signal.SIGTERM:
+            terminal.note_interrupt()
         self.terminated = True
         if self._host:
             self._host.abort()
