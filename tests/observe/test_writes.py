@@ -127,9 +127,10 @@ def test_logs_and_temporary_files_leave_no_mark(bench, monkeypatch, tmp_path):
 def test_a_deleted_file_must_stay_deleted(bench):
     bench.write("old")
     outcome = bench.run("Path('old').unlink(missing_ok=True)")
-    assert not bench.broken(outcome)
+    assert outcome.footprint.removed == ["old"] and not bench.broken(outcome)
+    missed = bench.run()
     bench.write("old")
-    assert bench.broken(outcome) == {"old"}
+    assert bench.broken(missed) == {"old"}
 
 
 @pytest.mark.parametrize(

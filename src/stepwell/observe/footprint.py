@@ -9,13 +9,14 @@ from msgspec import Struct
 from stepwell.fingerprint.files import FileDigests
 from stepwell.model.reads import ABSENT, Read, Uncheckable
 from stepwell.observe import states
-from stepwell.observe.hooks.journal import APPENDING
 from stepwell.observe.hooks.paths import FOLDER, UNREADABLE, look, names_in
-from stepwell.observe.observation import Observation
-from stepwell.observe.scope import Scope
+from stepwell.observe.observation import Appended, Observation
+from stepwell.observe.scope import Scope, ancestors
 from stepwell.observe.variables import value_of
 
-KINDS = frozenset({"file", "listing", "glob", "path", "size", "link", "program", "env"})
+KINDS = frozenset(
+    {"file", "listing", "glob", "path", "size", "link", "filled", "mode", "program", "env"}
+)
 
 
 class Footprint(Struct):
@@ -26,6 +27,11 @@ class Footprint(Struct):
     written: list[str] = []  # regular files that it created or replaced
     made: list[str] = []  # folders and symbolic links that it created, or would have
     changed: list[str] = []  # after it read them, so its result can't be filed under them
+    appended: dict[str, Appended] = {}
+    removed: list[str] = []
+    cleared: list[str] = []  # folders that it removed whole, and may have made again
+    wary: list[str] = []  # outputs that it looked for first, and didn't find
+    lost: list[str] = []  # what it made and didn't remove, and yet isn't there
 
 
 class Surroundings:
@@ -54,8 +60,15 @@ class Surroundings:
             return True
         if read.kind not in ("listing", "glob") or not outputs:
             return False
-        restored = [self._scope.locate(path) for path in outputs]
-        return self._listing(read.kind, self._scope.locate(read.subject), restored) == read.state
+        return self.listing(read.kind, read.subject, outputs) == read.state
+
+    def listing(
+        self, kind: str, subject: str, coming: Collection[str], going: Collection[str] = ()
+    ) -> str:
+        """What a listing would find once some trees have been removed, and some files put back."""
+        locate = self._scope.locate
+        gone = frozenset(map(locate, going))
+        return self._listing(kind, locate(subject), [*map(locate, coming)], gone)
 
     def settle(self, observation: Observation) -> Footprint:
         """Call this once the step's processes have ended, or while its process awaits an item."""
@@ -63,7 +76,7 @@ class Surroundings:
             [Read("env", name, self._hide(value)) for name, value in observation.env.items()],
             observation.uncheckable,
         )
-        if all(op in APPENDING for op, _, _ in observation.events):  # neither reads nor outputs
+        if not observation.events:
             return footprint
         from stepwell.observe.settlement import Settlement
 
@@ -73,7 +86,14 @@ class Surroundings:
         return Footprint(
             sorted(reads.union(footprint.reads)),
             sorted(unsure.union(footprint.uncheckable)),
-            *(sorted(map(name, paths)) for paths in (found.written, found.made, found.changed)),
+            written=sorted(map(name, found.written)),
+            made=sorted(map(name, found.made)),
+            changed=sorted(map(name, found.changed)),
+            appended={name(path): spans for path, spans in found.appended.items()},
+            removed=sorted(map(name, found.removed)),
+            cleared=sorted(map(name, found.cleared)),
+            wary=sorted(map(name, found.wary)),
+            lost=sorted(map(name, found.lost)),
         )
 
     def _hide(self, value: str | None) -> str:
@@ -91,6 +111,10 @@ class Surroundings:
                 return states.size_of(look(path))
             case "link":
                 return states.link_state(path, self._scope)
+            case "filled":
+                return states.fill_of(look(path))
+            case "mode":
+                return states.mode_state(path)
             case "program":
                 found = states.find_program(subject, os.get_exec_path())
                 return states.program_state(found, self._files)
@@ -98,15 +122,22 @@ class Surroundings:
                 return self._hide(value_of(subject, os.environ))
         return UNREADABLE
 
-    def _listing(self, kind: str, path: str, restored: Sequence[str] = ()) -> str:
+    def _listing(
+        self, kind: str, path: str, restored: Sequence[str] = (), gone: frozenset[str] = frozenset()
+    ) -> str:
         folder, pattern = os.path.split(path) if kind == "glob" else (path, "*")
         names = names_in(folder)
+        is_gone = bool(gone) and not gone.isdisjoint([folder, *ancestors(folder)])
+        if gone and names is not None:
+            names = (
+                None if is_gone else [n for n in names if f"{folder}/{n.rstrip('/')}" not in gone]
+            )
         if names is None and not any((each + "/").startswith(folder + "/") for each in restored):
-            found = states.kind_of(look(folder))
+            found = ABSENT if is_gone else states.kind_of(look(folder))
             return UNREADABLE if found == FOLDER else found
         # Whatever holds another output is a folder.
         inside = [each[len(folder) + 1 :] for each in restored if each.startswith(folder + "/")]
-        coming = {"".join(each.partition("/")[:2]) for each in inside}
+        coming = {"".join(each.partition("/")[:2]) for each in inside if each}
         known = {*(names or ()), *coming}
         known -= {name for name in coming if name + "/" in known}
         shown = states.visible(folder, known, self._scope)

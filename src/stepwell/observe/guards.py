@@ -5,26 +5,74 @@
 """
 
 import ast
+import functools
 import linecache
 from enum import Enum, auto
 
 _REMOVALS = frozenset({"remove", "unlink", "rmdir", "rmtree"})
 _HOUSEKEEPING = _REMOVALS | {"mkdir", "makedirs", "print", "debug", "info", "warn", "warning"}
+_PICKING = (ast.Subscript, ast.NamedExpr, ast.ListComp, ast.GeneratorExp)
 _LEAVING = (ast.Return, ast.Yield, ast.YieldFrom, ast.Break, ast.Continue)
 
 
 class Purpose(Enum):
     DECIDES = auto()
     GUARDS = auto()  # it makes no difference once the path has been written
+    PREPARES = auto()  # and all that depends on it is making folders, and messages
+    MAY_CLEAR = auto()  # and something may be removed
     CLEARS = auto()  # and whatever it finds is removed
 
 
-def purpose_of_test(file: str, line: int) -> Purpose:
+def _parsed(file: str) -> ast.Module:
     linecache.checkcache(file)
+    return _parse("".join(linecache.getlines(file)))
+
+
+@functools.lru_cache(maxsize=8)
+def _parse(source: str) -> ast.Module:
     try:
-        tree = ast.parse("".join(linecache.getlines(file)))
+        return ast.parse(source)
     except (SyntaxError, ValueError):
-        return Purpose.DECIDES
+        return ast.Module([], [])
+
+
+def is_sweep(file: str, line: int) -> bool:
+    """Whether the listing at this line only feeds a loop that removes what it names."""
+    for node in ast.walk(_parsed(file)):
+        if isinstance(node, ast.For) and _spans(node.iter, line):
+            picks = any(isinstance(part, _PICKING) for part in ast.walk(node.iter))
+            return not picks and _removes(node) and _only_sweeps(node.body + node.orelse, node)
+    return False
+
+
+def _only_sweeps(body: list[ast.stmt], loop: ast.For) -> bool:
+    def sweeps(statement: ast.stmt) -> bool:
+        if isinstance(statement, ast.If):
+            return _only_sweeps(statement.body + statement.orelse, loop)
+        if isinstance(statement, ast.Try):
+            handled = [each for handler in statement.handlers for each in handler.body]
+            parts = [*statement.body, *handled, *statement.orelse, *statement.finalbody]
+            return _only_sweeps(parts, loop)
+        if isinstance(statement, ast.Assign):  # such as the entry's whole path
+            is_local = all(isinstance(target, ast.Name) for target in statement.targets)
+            return is_local and _is_joined(statement.value)
+        return _only_tidies([statement])
+
+    return isinstance(loop.target, ast.Name) and all(map(sweeps, body))
+
+
+def _is_joined(value: ast.expr) -> bool:
+    if isinstance(value, ast.Call):
+        return ast.unparse(value.func) in ("os.path.join", "Path")
+    return isinstance(value, ast.BinOp) and isinstance(value.op, ast.Div)
+
+
+def _removes(node: ast.AST) -> bool:
+    return any(_called(each) in _REMOVALS for each in ast.walk(node))
+
+
+def purpose_of_test(file: str, line: int) -> Purpose:
+    tree = _parsed(file)
     scope: ast.AST = tree
     for node in ast.walk(tree):
         if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef) and _spans(node, line):
@@ -41,21 +89,47 @@ def purpose_of_test(file: str, line: int) -> Purpose:
 def _purpose_of_branch(branch: ast.If, scope: ast.AST) -> Purpose:
     if any(isinstance(node, ast.NamedExpr) for node in ast.walk(branch)):
         return Purpose.DECIDES
+    only_tidies = _only_tidies(branch.body + branch.orelse)
     if isinstance(branch.test, ast.UnaryOp) and isinstance(branch.test.op, ast.Not):
-        harmless = _only_tidies(branch.orelse) and _keeps_to_itself(branch, scope)
-        return Purpose.GUARDS if harmless else Purpose.DECIDES
-    if not _only_tidies(branch.body + branch.orelse):
+        if not (_only_tidies(branch.orelse) and _keeps_to_itself(branch, scope)):
+            return Purpose.DECIDES
+    elif not only_tidies:
         return Purpose.DECIDES
-    always = isinstance(branch.test, ast.Call)
-    removes = any(_called(statement) in _REMOVALS for statement in branch.body)
-    return Purpose.CLEARS if always and removes else Purpose.GUARDS
+    elif _clears(branch):
+        return Purpose.CLEARS
+    if _removes(branch):
+        return Purpose.MAY_CLEAR
+    fails = any(isinstance(node, ast.Raise) for node in ast.walk(branch))
+    return Purpose.PREPARES if only_tidies and not fails else Purpose.GUARDS
+
+
+def _clears(branch: ast.If) -> bool:
+    """Whether it removes the very path that it tests for."""
+    test = branch.test
+    either = isinstance(test, ast.BoolOp) and isinstance(test.op, ast.Or)
+    tested = {_operand(each) for each in (vars(test)["values"] if either else [test])}
+    removals = (each for each in branch.body if _called(each) in _REMOVALS)
+    removed = {_operand(vars(each)["value"]) for each in removals}
+    return None not in tested and tested <= removed
+
+
+def _operand(call: ast.expr) -> str | None:
+    """The path that a call is about, as the source spells it."""
+    if not isinstance(call, ast.Call):
+        return None
+    path = call.args[0] if call.args else getattr(call.func, "value", call.func)
+    while isinstance(path, ast.Call) and ast.unparse(path.func) in ("str", "Path") and path.args:
+        if len(path.args) > 1:
+            break
+        path = path.args[0]
+    return ast.unparse(path)
 
 
 def _spans(node: ast.stmt | ast.expr | ast.keyword, line: int) -> bool:
     return node.lineno <= line <= (node.end_lineno or node.lineno)
 
 
-def _called(statement: ast.stmt) -> str | None:
+def _called(statement: ast.AST) -> str | None:
     if isinstance(statement, ast.Expr) and isinstance(statement.value, ast.Call):
         return ast.unparse(statement.value.func).rpartition(".")[2]
     return None

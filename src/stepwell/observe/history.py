@@ -19,6 +19,7 @@ class Listing(NamedTuple):
     moment: int
     names: list[str]
     patterns: list[str] | None  # None if every name mattered
+    place: Place = None
 
 
 class History:
@@ -35,6 +36,8 @@ class History:
         self.asked: list[Place] = []
         self.read_unasked = False  # before it first asked
         self.listings: list[Listing] = []
+        self.examined = False  # before it wrote, it could have noticed a file here
+        self.examined_folder = False  # or a folder
 
         self.altered_at: int | None = None  # when it first wrote, or may have
         self.owned = False  # nothing is left of what it found
@@ -45,6 +48,9 @@ class History:
         self.removed: State = None  # as it was when first removed
         self.read_back = False
         self.rewritten = False  # after it was read back
+        self.appended = False
+        self.gone = False  # the last that it did was to remove it
+        self.cleared_at: int | None = None  # when it set out to remove the whole folder
 
     def add(self, moment: int, op: str, state: State, probe: bool) -> None:
         if op in (Op.STAT, Op.LSTAT, Op.LOOK):
@@ -88,6 +94,8 @@ class History:
         if self.altered_at is None:
             self.altered_at = moment
         self.replaced |= self.owned and op != Op.REMOVE
+        self.appended |= op == Op.APPEND
+        self.gone = op == Op.REMOVE
         if op == Op.UPDATE:
             self._read(state)
             self.updated = True
@@ -104,15 +112,22 @@ class Histories(dict[str, History]):
     def __init__(self, events: Iterable[Event]) -> None:
         super().__init__()
         self.temporary: set[str] = set()
+        self.chmodded: set[str] = set()
+        self.told: set[str] = set()  # files whose writer asked for its position
         self._arrived: set[str] = set()
+        self._cleared: dict[str, int] = {}
         self._probes: Counter[str] = Counter()
+        self._asides: dict[str, bool] = {}
         self._asked: dict[str, list[Place]] = {}
+        self._listers: dict[str, Place] = {}
         self._patterns: dict[str, list[list[str] | None]] = {}
+        marks = {Op.TEMPORARY: self.temporary, Op.CHMOD: self.chmodded, Op.TELL: self.told}
+        notes: dict[str, dict[str, Any]] = {Op.ASIDE: self._asides, Op.LISTER: self._listers}
         for moment, (op, path, detail) in enumerate(events):
-            if op == Op.TEMPORARY:
-                self.temporary.add(path)
-            elif op in (Op.TAPPED, Op.WROTE, Op.TELL):
-                continue
+            if op in marks:
+                marks[op].add(path)
+            elif op in notes:
+                notes[op][path] = detail
             elif op == Op.PROBE:
                 self._probes[path] += 1
             elif op == Op.ASK:
@@ -121,12 +136,28 @@ class Histories(dict[str, History]):
                 self._patterns.setdefault(path, []).append(detail)
             elif op == Op.LIST:
                 waiting = self._patterns.get(path)
-                listing = Listing(moment, detail, waiting.pop() if waiting else None)
+                patterns = waiting.pop() if waiting else None
+                listing = Listing(moment, detail, patterns, self._listers.pop(path, None))
                 self._of(path, (FOLDER, 0, 0, 0, 0)).listings.append(listing)
-            else:
+            elif op == Op.CLEAR:
+                self._clear(moment, path, detail and tuple(detail))
+            elif op not in (Op.TAPPED, Op.WROTE):
                 if op == Op.LOOK and detail is None and self._patterns.get(path):
                     self._listed_nothing(moment, path, self._patterns[path].pop())
                 self._add(moment, op, path, detail)
+
+    def cleared_at(self, path: str) -> int | None:
+        """When the task first set out to remove a folder that is, or holds, this path."""
+        if not self._cleared:
+            return None
+        moments = (self._cleared.get(each) for each in (path, *ancestors(path)))
+        return min((moment for moment in moments if moment is not None), default=None)
+
+    def _clear(self, moment: int, folder: str, state: State) -> None:
+        if self.cleared_at(folder) is None:
+            history = self._of(folder, state)
+            history.cleared_at = self._cleared[folder] = moment
+            history.owned |= state is None
 
     def _listed_nothing(self, moment: int, folder: str, patterns: list[str] | None) -> None:
         """There was no folder. If the task makes one, the next run will find that."""
@@ -134,7 +165,7 @@ class Histories(dict[str, History]):
         if patterns is None:
             history.add(moment, Op.READ, None, probe=False)
         else:  # to a glob, an empty folder is the same as none
-            history.listings.append(Listing(moment, [], patterns))
+            history.listings.append(Listing(moment, [], patterns, self._listers.pop(folder, None)))
 
     def _of(self, path: str, state: State) -> History:
         if path not in self:
@@ -142,6 +173,8 @@ class Histories(dict[str, History]):
             self[path] = History(None if moved_in else state)
             if moved_in and state is not None:
                 self[path].add(0, Op.CREATE, None, probe=False)
+            elif state is None and self.cleared_at(path) is not None:
+                self[path].owned = True  # had anything been there, it would be gone
         return self[path]
 
     def _add(self, moment: int, op: str, path: str, detail: Any) -> None:
@@ -155,6 +188,13 @@ class Histories(dict[str, History]):
         if history.mentioned and untouched and followed and state != history.first:
             history.written_natively(path, moment)
         asked = self._asked.pop(path, ())
+        if history.owned and self.cleared_at(path) is not None:
+            asked = ()
+        if op in (Op.STAT, Op.LSTAT, Op.LOOK):
+            aside = self._asides.pop(path, None)
+            if history.altered_at is None and not history.owned:
+                history.examined |= aside is None
+                history.examined_folder |= not aside
         probe = op in (Op.STAT, Op.LSTAT) and self._probes[path] > 0
         # After an append its existence is the task's doing, but its size still isn't.
         if history.altered_at is None or not (history.owned or probe or op == Op.LOOK):

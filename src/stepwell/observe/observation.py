@@ -7,10 +7,18 @@ from msgspec import Struct
 from stepwell.model.reads import Uncheckable
 
 
+class Appended(Struct):
+    """The bytes of a file that a task added."""
+
+    spans: list[list[int]]  # where each starts and ends
+    is_exact: bool  # else they are all that anybody added meanwhile
+
+
 class Observation(Struct):
     """It holds the values of environment variables, so it must never reach the store."""
 
     events: list[tuple[str, str, Any]] = []  # on paths that may count, in order
+    appended: dict[str, Appended] = {}
     env: dict[str, str | None] = {}  # as they were when the step began
     uncheckable: list[Uncheckable] = []
     search_path: list[str] = []  # the folders of PATH

@@ -11,13 +11,13 @@ from functools import cache, cached_property
 from stepwell.fingerprint.files import FileDigests
 from stepwell.model.reads import ABSENT, Read, Uncheckable
 from stepwell.observe import states
-from stepwell.observe.guards import Purpose, purpose_of_test
+from stepwell.observe.guards import Purpose, is_sweep, purpose_of_test
 from stepwell.observe.guesses import resembles_path
 from stepwell.observe.history import Histories, History, Listing
 from stepwell.observe.hooks.paths import FILE, FOLDER, LINK, SPECIAL, UNREADABLE, look, names_in
-from stepwell.observe.observation import Observation
+from stepwell.observe.observation import Appended, Observation
 from stepwell.observe.scope import Scope, ancestors
-from stepwell.observe.states import kind_of
+from stepwell.observe.states import is_log, kind_of
 
 
 class Settlement:
@@ -29,6 +29,12 @@ class Settlement:
         self.written: set[str] = set()
         self.made: set[str] = set()
         self.changed: set[str] = set()
+        self.appended: dict[str, Appended] = {}
+        self.removed: set[str] = set()
+        self.cleared: set[str] = set()
+        self.wary: set[str] = set()
+        self.lost: set[str] = set()
+        self._spans = observation.appended
         self._scope, self._files = scope, files
         self._search_path = [
             scope.canonical(os.path.normpath(each)) for each in observation.search_path
@@ -47,11 +53,21 @@ class Settlement:
         for path, history in histories.items():
             if self._counts(path):
                 self._settle(path, history)
+            if history.replaced and not history.gone and not os.path.lexists(path):
+                self.lost.add(path)
+        for path in histories.chmodded - self.written - self.made:
+            if self._counts(path) and kind_of(look(path)) == FILE:
+                self.reads.add(Read("mode", path, states.mode_state(path)))
+        self._find_wary()
         self._drop_implied()
 
     @cached_property
     def _purpose(self) -> Callable[[str, int], Purpose]:
         return cache(purpose_of_test)
+
+    @cached_property
+    def _is_sweep(self) -> Callable[[str, int], bool]:
+        return cache(is_sweep)
 
     def _resolve_mention(self, path: str, history: History) -> None:
         """Native code may have read or written it. How it ends up tells which."""
@@ -77,13 +93,18 @@ class Settlement:
         )
 
     def _settle(self, path: str, history: History) -> None:
-        if history.listings and path not in self._fleeting:
+        if history.cleared_at is not None and path not in self._fleeting:
+            self.cleared.add(path)
+            if not os.path.lexists(path):
+                self.removed.add(path)
+        listings = [each for each in history.listings if not self._is_all_own(path, each)]
+        if listings and path not in self._fleeting:
             present = names_in(path)
             if present is not None:
                 now = states.visible(path, present, self._scope)
-                for listing in history.listings:
+                for listing in listings:
                     self._settle_listing(path, listing, now)
-            elif history.first and any(each.patterns != [] for each in history.listings):
+            elif history.first and any(each.patterns != [] for each in listings):
                 self.changed.add(path)
         if history.altered_at is not None and not self._is_untouched(path, history):
             self._settle_output(path, history)
@@ -92,6 +113,15 @@ class Settlement:
             self._keep_decisive(path, history)
         elif not self._settle_program(path, history):
             self._settle_input(path, history)
+
+    def _is_all_own(self, folder: str, listing: Listing) -> bool:
+        """Whether it had cleared the folder, so that the listing shows only what it has done."""
+        cleared_at = self._histories.cleared_at(folder)
+        if cleared_at is None or listing.moment < cleared_at:
+            return False
+        altered = self._altered.get(folder, {})
+        seen = states.visible(folder, listing.names, self._scope)
+        return listing.patterns == [] or all(name.rstrip("/") in altered for name in seen)
 
     def _is_untouched(self, path: str, history: History) -> bool:
         """Whether a file that might have been written or removed was in fact only read."""
@@ -181,14 +211,20 @@ class Settlement:
         self._keep_decisive(path, history)
         if history.replaced or history.updated:
             self._add_output(path, history)
+        elif path in self._spans:
+            self.appended[path] = self._spans[path]
+        # What it appends may depend on what is there, as a header does.
+        asks = history.examined or path in self._histories.told
+        if history.appended and asks and not (is_log(path) or self._is_cleared(history)):
+            self.reads.add(Read("filled", path, states.fill_of(history.first)))
 
     def _settle_removal(self, path: str, history: History) -> None:
         if history.first is None:
             self._keep_decisive(path, history)
         elif self._is_decisive(history):
             self.changed.add(path)
-        else:
-            self.reads.add(Read("path", path, ABSENT))  # if it is back, it needs removing again
+        elif self._histories.cleared_at(path) is None:
+            self.removed.add(path)
 
     def _add_output(self, path: str, history: History) -> None:
         own_link = not history.first or history.first[0] == LINK or history.removed is not None
@@ -200,6 +236,27 @@ class Settlement:
         if kind == FOLDER and history.arrived:
             for name in names_in(path) or ():
                 self._add_output(f"{path}/{name.rstrip('/')}", _MOVED_IN)
+
+    def _find_wary(self) -> None:
+        """The task found nothing at these, so there is no telling what it does to what is there."""
+        guarded: set[str] = set()  # folders whose absence may have been the reason to fill them
+        for path in self.made | self.written:
+            history = self._histories.get(path)
+            if history is None or history.first is not None:
+                continue
+            is_folder = path in self.made and not os.path.islink(path)
+            if not (history.examined_folder if is_folder else history.examined):
+                continue
+            purposes = {place and self._purpose(*place) for place in history.asked} or {None}
+            if self._is_cleared(history):
+                self.cleared.update([path] if is_folder else ())
+            elif purposes != {Purpose.PREPARES}:
+                guarded.add(path)
+                if not is_folder or not purposes.isdisjoint({None, Purpose.MAY_CLEAR}):
+                    self.wary.add(path)
+        if guarded:
+            files = (path for path in self.made | self.written if not os.path.isdir(path))
+            self.wary.update(path for path in files if not guarded.isdisjoint(ancestors(path)))
 
     def _is_cleared(self, history: History) -> bool:
         """Whether the task began by making sure that nothing was there."""
@@ -230,10 +287,11 @@ class Settlement:
         altered = self._altered.get(folder, {})
         seen = states.visible(folder, listing.names, self._scope)
         # What it wrote before it listed, it would list in any run. So too if it heeded no name.
+        is_blind = listing.patterns == [] or self._only_serves_removal(folder, listing)
         own = {
             spelling
             for name, moment in altered.items()
-            if moment < listing.moment or listing.patterns == []
+            if moment < listing.moment or is_blind
             for spelling in (name, name + "/")
         }
         expected = (seen - own) | (now & own)
@@ -245,6 +303,16 @@ class Settlement:
                 self.reads.add(Read("listing", folder, states.listing_state(names)))
             else:
                 self.reads.add(Read("glob", f"{folder}/{pattern}", states.listing_state(names)))
+
+    def _only_serves_removal(self, folder: str, listing: Listing) -> bool:
+        """Whether it sweeps old files away, so that what counts is how it leaves the folder."""
+        names = self._altered.get(folder, {})
+        return (
+            bool(names)
+            and listing.place is not None
+            and all(self._histories[f"{folder}/{name}"].owned for name in names)
+            and self._is_sweep(*listing.place)
+        )
 
     def _drop_implied(self) -> None:
         """That a folder exists goes without saying if something in it was read or written."""

@@ -8,9 +8,9 @@ from stepwell.model.reads import Uncheckable
 from stepwell.observe.hooks.journal import WHOLE, Event, Op
 from stepwell.observe.scope import Scope, ancestors, prefixes
 
-_LOOKS = frozenset({Op.STAT, Op.LSTAT, Op.LOOK, Op.PROBE, Op.ASK, Op.MKDIR})
-_READS = _LOOKS | {Op.READ, Op.LIST, Op.MATCH, Op.MENTION, Op.EXECUTE, Op.HARDLINK}
-_ON_THE_LINK = frozenset({Op.LSTAT, Op.REMOVE, Op.SYMLINK, Op.PROBE, Op.ASK})
+_LOOKS = frozenset({Op.STAT, Op.LSTAT, Op.LOOK, Op.PROBE, Op.ASK, Op.ASIDE, Op.MKDIR})
+_READS = _LOOKS | {Op.READ, Op.LIST, Op.MATCH, Op.LISTER, Op.MENTION, Op.EXECUTE, Op.HARDLINK}
+_ON_THE_LINK = frozenset({Op.LSTAT, Op.REMOVE, Op.SYMLINK, Op.PROBE, Op.ASK, Op.ASIDE, Op.CLEAR})
 
 _LOCAL = r"(localhost|127\.[\d.]+|0\.0\.0\.0|\[::1?\]|\[::ffff:127\.[\d.]+\]|)(:\d+)"
 # Name services, system logs and GPU drivers. A resolver "connects" to port 0 to rank addresses.

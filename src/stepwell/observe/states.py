@@ -1,6 +1,7 @@
 """The present state of each kind of read, as the text that a record keeps."""
 
 import os
+import stat
 import sys
 from collections.abc import Iterable
 from contextlib import closing, suppress
@@ -24,6 +25,22 @@ def kind_of(state: State) -> str:
 
 def size_of(state: State) -> str:
     return f"{state[1]} bytes" if state is not None and state[0] == FILE else kind_of(state)
+
+
+def fill_of(state: State) -> str:
+    return kind_of(state) if state is None or state[0] != FILE else "some" if state[1] else "none"
+
+
+def mode_state(path: str) -> str:
+    """What a step may want of a file that it didn't write, whatever the umask."""
+    mode = os.stat(path).st_mode
+    return (
+        f"{'executable' if mode & stat.S_IXUSR else 'data'} for {'all' if mode & 0o44 else 'one'}"
+    )
+
+
+def is_log(path: str) -> bool:
+    return path.endswith(".log")
 
 
 def link_state(path: str, scope: Scope) -> str:

@@ -22,6 +22,7 @@ from stepwell.observe.inherited import note_inherited, reopen_inherited
 from stepwell.observe.observation import Observation
 from stepwell.observe.scope import Scope
 from stepwell.observe.sieve import Sieve
+from stepwell.observe.spans import appended_by
 from stepwell.observe.supervise import Observer
 from stepwell.observe.variables import value_of
 
@@ -127,6 +128,7 @@ class Watch:
         before, search_path = self._original if names or sieve.events else ({}, [])
         return Observation(
             events=sieve.events,
+            appended=appended_by(sieve.events) if sieve.events else {},
             env={name: value_of(name, before) for name in sorted(names)},
             uncheckable=sorted(sieve.uncheckable),
             search_path=search_path if sieve.events else [],

@@ -12,6 +12,7 @@ from stepwell.model.reads import ABSENT, Read
 from stepwell.model.records import Reason, Result, StoredFile
 from stepwell.reuse import written
 from stepwell.reuse.contents import content_key, remote_files
+from stepwell.reuse.forecast import Forecast
 from stepwell.reuse.outputs import OUTPUT
 from stepwell.reuse.present import Present
 from stepwell.reuse.reasons import Explainer, read_reason, unsure_reason
@@ -62,14 +63,14 @@ def _needed_objects(decision: Decision, result: Result) -> dict[str, int]:
 
 
 class Judge:
-    """With `dry` nothing is downloaded, and files that hits would put back count as present."""
+    """With `dry` nothing is downloaded, and what hits would do to files counts as done."""
 
     def __init__(self, store: Store, present: Present, keys: Keys, *, dry: bool = False) -> None:
         self._store = store
         self._present = present
         self._keys = keys
         self._dry = dry
-        self._promised: dict[str, str] = {}
+        self._forecast = Forecast(present, store) if dry else None
         self._holding: dict[Read, bool] = {}
 
     def decide(self, tasks: Sequence[Task]) -> list[Decision]:
@@ -95,8 +96,8 @@ class Judge:
                 decision.result, decision.reasons, decision.restore = None, [setting], []
             if decision.result is None and not decision.reasons:
                 decision.reasons = explainer.explain(task)
-            if self._dry:
-                self._promised.update((file.path, file.digest) for file in decision.restore)
+            if self._forecast:
+                self._forecast.add(decision.restore)
         return decisions
 
     def is_outdated(self, result: Result, task: Task) -> bool:
@@ -136,7 +137,7 @@ class Judge:
             return self._on_its_merits(newest, task)
 
         def state(kind: str, subject: str) -> str:
-            return self._present.state(kind, subject, task)
+            return self._state(kind, subject, task)
 
         for variant in self._store.results.variants(newest.key, state):
             if not self._changed_reads(variant, task):
@@ -146,7 +147,7 @@ class Judge:
         return Decision(reasons=changed)
 
     def _changed_reads(self, result: Result, task: Task) -> list[Reason]:
-        outputs = [file.path for file in result.written]
+        outputs = written.lasting(result.written)
         vantage, reasons = task.call.vantage, []
         for read in result.reads:
             if vantage.settles(read):
@@ -154,7 +155,7 @@ class Judge:
             if not vantage.sees(read.kind, read.subject):
                 reasons.append(Reason("unseen", read.subject))
             elif not self._holds(read, task, outputs):
-                now = self._present.state(read.kind, read.subject, task)
+                now = self._state(read.kind, read.subject, task)
                 condition = "missing" if now == ABSENT else "changed"
                 is_output = read.kind == OUTPUT
                 reasons.append(
@@ -162,32 +163,36 @@ class Judge:
                 )
         return reasons
 
+    def _state(self, kind: str, subject: str, task: Task) -> str:
+        coming = self._forecast and self._forecast.state(kind, subject)
+        return coming or self._present.state(kind, subject, task)
+
     def _holds(self, read: Read, task: Task, outputs: list[str]) -> bool:
+        if self._forecast and (coming := self._forecast.state(read.kind, read.subject)):
+            return read.state in (coming, self._forecast.state(read.kind, read.subject, outputs))
         if self._present.is_of_the_run(read) or (outputs and read.kind in ("listing", "glob")):
             return self._present.holds(read, task, outputs)
         if (holds := self._holding.get(read)) is None:
-            if read.kind == "file" and read.subject in self._promised:
-                holds = self._promised[read.subject] == read.state
-            else:
-                holds = self._present.holds(read, task, self._promised)
-            self._holding[read] = holds
+            holds = self._holding[read] = self._present.holds(read, task)
         return holds
 
     def _on_its_merits(self, result: Result, task: Task) -> Decision:
         """Judge a result whose reads all hold."""
-        decision = Decision(reasons=list(self._doubts(result, task)))
-        for file in result.written:
-            condition = written.condition(file, self._present.root, self._store)
-            if os.path.isabs(file.path) and not task.call.vantage.same_files:
-                decision.reasons.append(Reason("unseen", file.path))
-            elif condition == "restorable":
-                decision.restore.append(file)
-            elif condition != "intact":
-                decision.reasons.append(Reason("output", file.path, condition))
-        if decision.reasons:
-            return Decision(reasons=decision.reasons)
-        decision.result = result
-        return decision
+        reasons = list(self._doubts(result, task))
+        if not result.written:
+            return Decision(None if reasons else result, reasons)
+        files = result.written
+        if not task.call.vantage.same_files:
+            outside = [f for f in files if os.path.isabs(f.path) and not f.appended]
+            reasons += [Reason("unseen", file.path) for file in outside]
+            files = [file for file in files if not os.path.isabs(file.path)]
+        replay = written.Replay(files, self._present.root, self._store, once=task.call.resumed)
+        reasons += replay.obstacles
+        if reasons:
+            return Decision(reasons=reasons)
+        # An earlier hit of a plan may have changed what is intact now.
+        extra = self._forecast.among(files, replay.changes) if self._forecast else []
+        return Decision(result, restore=[*replay.changes, *extra])
 
     def _doubts(self, result: Result, task: Task) -> Iterator[Reason]:
         options = task.call.node.options

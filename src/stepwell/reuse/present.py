@@ -134,6 +134,9 @@ class Present:
             return self._store.conceal(state)
         return state if len(state) <= _READABLE_LENGTH else digest_of(state)
 
+    def holds_secret(self, data: bytes) -> bool:
+        return any(os.fsencode(secret) in data for secret in self._secrets)
+
     def place_of(self, data: Value) -> str:
         """Where the user has a file, relative to the root if it lies in that."""
         location = without_credentials(data.origin or data.location)

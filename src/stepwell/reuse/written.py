@@ -1,53 +1,343 @@
-"""Files that a step wrote outside `output_dir`: checked on a hit, and put back if missing."""
+"""What a step did to paths outside `output_dir`, done again on a hit.
 
+Nothing is removed or replaced unless the store holds that very content. Where it doesn't, or where
+the step might not do what it did before, the step runs.
+"""
+
+import errno
+import functools
 import os
-from collections.abc import Iterable
+import stat
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Literal
 
-from stepwell.model.errors import StorageError
-from stepwell.model.records import StoredFile
+from stepwell.fingerprint.files import digest_bytes, digest_file, signature
+from stepwell.model.errors import DamagedError, StorageError
+from stepwell.model.records import Reason, Result, StoredFile
+from stepwell.observe import open_writers
+from stepwell.observe.states import is_log
+from stepwell.storage.folder import clone_file
+from stepwell.storage.permissions import make_private
 from stepwell.store.store import Store
 
-Condition = Literal["intact", "restorable", "missing", "changed"]
+# A job ran the step or reused it, or the step is upstream of an exported pipeline's task.
+Origin = Literal["ran", "reused", "upstream"]
+
+_UMASK = os.umask(0o077)
+os.umask(_UMASK)
+_MOST_OBSTACLES = 5
+# What stands in the way, as the detail of an `output` reason.
+CHANGED, MISSING, STRAY, UNKEPT = "changed", "missing", "stray", "unkept"
 
 
 def is_in_project(path: str) -> bool:
     return not os.path.isabs(path) and ".." not in path.split("/")
 
 
-def condition(file: StoredFile, root: Path, store: Store) -> Condition:
-    path = root / file.path
-    if not os.path.lexists(path):
-        blocked = any(os.path.lexists(each) and not each.is_dir() for each in path.parents)
-        return "restorable" if is_in_project(file.path) and not blocked else "missing"
-    try:
-        if file.link:
-            same = os.readlink(path) == file.link
-        else:
-            same = path.is_dir() if file.folder else store.digests.digest(path) == file.digest
-    except OSError:
-        same = False
-    return "intact" if same else "changed"
+def is_private(status: os.stat_result) -> bool:
+    """Whether only its owner may read it, though the umask would have let others."""
+    return not status.st_mode & 0o044 and bool(0o044 & ~_UMASK)
 
 
-def restore(files: Iterable[StoredFile], root: Path, store: Store) -> None:
+def lasting(files: Iterable[StoredFile]) -> list[str]:
+    """The paths that are sure to exist after a hit. Those of folders end in a slash."""
+    return [f.path + "/" * f.folder for f in files if not (f.removed or _is_log(f))]
+
+
+def merged(files: Iterable[StoredFile]) -> list[StoredFile]:
+    """What several tasks did in turn, as if one had done it."""
+    by_path: dict[str, list[StoredFile]] = {}
     for file in files:
+        if file.appended:
+            by_path.setdefault(file.path, []).append(file)
+        else:
+            by_path[file.path] = [file]
+    return [file for each in by_path.values() for file in each]
+
+
+def note_begun(files: Iterable[StoredFile], root: str) -> None:
+    """This run has started these files and folders afresh."""
+    fresh = (f for f in files if f.cleared or not (f.appended or f.folder))
+    open_writers.begun.update(os.path.join(root, file.path) for file in fresh)
+
+
+def is_begun(path: Path) -> bool:
+    begun = open_writers.begun
+    return bool(begun) and not begun.isdisjoint(_with_parents(str(path)))
+
+
+def _is_log(file: StoredFile) -> bool:
+    """A log tells what has really run, and a file outside the project may be anybody's."""
+    return file.appended and (is_log(file.path) or not is_in_project(file.path))
+
+
+def _with_parents(path: str) -> Iterator[str]:
+    while path:
+        yield path
+        path = path.rpartition("/")[0]
+
+
+class Replay:
+    """Compares what a step left with what is there now. It changes nothing itself.
+
+    With `once`, bytes that a file already has aren't appended again. With `ran`, the step has just
+    run in another copy of the project, and whatever is in the way goes into the store. Logs are
+    added to only with `logs`, or if this run has started them afresh.
+    """
+
+    def __init__(
+        self,
+        files: Sequence[StoredFile],
+        root: Path,
+        store: Store,
+        *,
+        once: bool = False,
+        ran: bool = False,
+        logs: bool = False,
+    ) -> None:
+        self.changes: list[StoredFile] = []  # for `restore`, in order
+        self.obstacles: list[Reason] = []
+        self._root, self._store, self._once, self._ran = root, store, once, ran
+        self._logs = logs
+        self._displaced: dict[str, str] = {}  # by path, what to say if the store lacks it
+        sweeps = [f for f in files if f.removed or f.cleared or (f.folder and f.wary and not ran)]
+        if sweeps:
+            self._own = {each for f in files if not f.removed for each in _with_parents(f.path)}
+        for file in sweeps:
+            self._sweep(file)
+        for file in files:
+            if file.appended:
+                self._append(file)
+            elif not file.removed:
+                self._put(file)
+        if not self.obstacles or ran:
+            self._check_displaced()
+        del self.obstacles[_MOST_OBSTACLES:]
+
+    def _refuse(self, path: str, why: str) -> None:
+        self.obstacles.append(Reason("output", path, why))
+
+    def _sweep(self, file: StoredFile) -> None:
+        top = self._root / file.path
+        is_folder = top.is_dir() and not top.is_symlink()
+        if not os.path.lexists(top) or not (is_folder or file.removed):
+            return
+        strays = [name for name in self._tree(file.path) if name not in self._own]
+        removes = file.cleared if is_folder else not file.cleared
+        if (removes or (file.removed and len(strays) == 1)) and is_in_project(file.path):
+            self.changes += (StoredFile(name, removed=True) for name in strays)
+            self._displaced |= dict.fromkeys(strays, STRAY)
+        elif strays:
+            self._refuse(strays[0], STRAY)
+
+    def _tree(self, name: str) -> Iterator[str]:
+        """A folder's entries come before it."""
+        path = self._root / name
+        if not path.is_symlink() and path.is_dir() and os.access(path, os.R_OK):
+            for entry in sorted(set(os.listdir(path)) - {"__pycache__"}):
+                yield from self._tree(f"{name}/{entry}")
+        yield name
+
+    def _append(self, file: StoredFile) -> None:
+        path = self._root / file.path
+        if _is_log(file) and not (is_begun(path) or self._logs):
+            return
+        if not file.digest:
+            self._refuse(file.path, UNKEPT)
+        elif _is_blocked(path) or path.is_dir():
+            self._refuse(file.path, MISSING)
+        elif not (self._once and self._has(path, file)):
+            self.changes.append(file)
+
+    def _has(self, path: Path, file: StoredFile) -> bool:
+        try:
+            return self._store.objects.get(file.digest) in _content(path, signature(path.stat()))
+        except (OSError, DamagedError):
+            return False
+
+    def _put(self, file: StoredFile) -> None:
+        path = self._root / file.path
+        try:
+            found = os.lstat(path)
+        except OSError:
+            if is_in_project(file.path) and not _is_blocked(path):
+                self.changes.append(file)
+            else:
+                self._refuse(file.path, MISSING)
+            return
+        if self._is_intact(file, path):
+            is_ours = is_in_project(file.path) and not stat.S_ISLNK(found.st_mode)
+            if is_ours and _mode(file, found.st_mode) != stat.S_IMODE(found.st_mode):
+                self.changes.append(file)
+            return
+        is_alike = not file.folder and (stat.S_ISLNK if file.link else stat.S_ISREG)(found.st_mode)
+        if is_alike and is_in_project(file.path) and (self._ran or not file.wary):
+            self.changes.append(file)
+            self._displaced[file.path] = CHANGED
+        else:
+            self._refuse(file.path, CHANGED)
+
+    def _is_intact(self, file: StoredFile, path: Path) -> bool:
+        try:
+            if file.link:
+                return os.readlink(path) == file.link
+            return path.is_dir() if file.folder else self._store.digests.digest(path) == file.digest
+        except OSError:
+            return False
+
+    def _check_displaced(self) -> None:
+        contents: dict[str, tuple[str, int]] = {}
+        for name, why in self._displaced.items():
+            try:
+                contents[name] = self._identify(self._root / name)
+            except OSError:
+                self._refuse(name, why)
+                self.changes = [change for change in self.changes if change.path != name]
+        sizes = {digest: size for digest, size in contents.values() if size}
+        lacking = lacks(self._store, sizes) if sizes else ()
+        for name, (digest, _) in contents.items():
+            if digest in lacking and self._ran:
+                keep(self._root / name, self._store)
+            elif digest in lacking:
+                self._refuse(name, self._displaced[name])
+
+    def _identify(self, path: Path) -> tuple[str, int]:
+        """The digest and size of what is there. A folder has no content of its own."""
+        found = os.lstat(path)
+        if stat.S_ISLNK(found.st_mode):
+            target = os.fsencode(os.readlink(path))
+            return digest_bytes(target), len(target)
+        if stat.S_ISDIR(found.st_mode):
+            return "", 0
+        return self._store.digests.digest(path), found.st_size
+
+
+def lacks(store: Store, sizes: dict[str, int]) -> set[str]:
+    """The objects that can't stand in for a user's file. On this machine each is checked whole."""
+    lacking = set(store.objects.faults(sizes))
+    for digest in sizes.keys() - lacking if store.folder else ():
+        try:
+            store.objects.local(digest)
+        except (DamagedError, StorageError):
+            lacking.add(digest)
+    return lacking
+
+
+def keep(path: Path, store: Store) -> None:
+    """Put a file's content into the store, where it stays until the next `gc`."""
+    if path.is_symlink():
+        store.objects.put(os.fsencode(os.readlink(path)))
+        return
+    copy = store.scratch / f"kept-{os.urandom(6).hex()}"
+    if private := is_private(path.stat()):
+        make_private(copy)
+    clone_file(path, copy)
+    store.objects.put_file(copy, digest_file(copy), consume=True, private=private)
+    copy.unlink(missing_ok=True)
+
+
+@functools.lru_cache(maxsize=1)
+def _content(path: Path, _version: tuple[int, ...]) -> bytes:
+    return path.read_bytes()
+
+
+def _is_blocked(path: Path) -> bool:
+    """Whether a file stands where one of its folders should be."""
+    nearest = next((each for each in path.parents if os.path.lexists(each)), None)
+    return nearest is not None and not nearest.is_dir()
+
+
+def _mode(file: StoredFile, mode: int) -> int:
+    mode = stat.S_IMODE(mode)
+    if file.executable and not mode & stat.S_IXUSR:
+        mode |= (mode & 0o444) >> 2
+    return mode & 0o700 if file.private else mode
+
+
+class Touched:
+    """What the hits so far have changed, so that decisions made before them can be made again."""
+
+    def __init__(self) -> None:
+        self._paths: set[str] = set()
+        self._folders: set[str] = set()
+
+    def add(self, changes: Iterable[StoredFile]) -> None:
+        for file in changes:
+            if file.path not in self._paths:
+                self._paths.add(file.path)
+                self._folders.update(_with_parents(file.path))
+
+    def bear_on(self, result: Result) -> bool:
+        return bool(self._paths) and (
+            any(
+                file.path in (self._folders if file.cleared else self._paths)
+                for file in result.written
+                if file.cleared or not (file.appended or file.folder)
+            )
+            or any(
+                read.subject in self._paths
+                or (read.kind == "listing" and read.subject in self._folders)
+                or (read.kind == "glob" and os.path.dirname(read.subject) in self._folders)
+                for read in result.reads
+            )
+        )
+
+
+def bring_back(files: Sequence[StoredFile], root: Path, store: Store, origin: Origin) -> None:
+    """Repeat what a step did in another process, which may have had its own copy of the project."""
+    files = [file for file in files if is_in_project(file.path)]
+    replay = Replay(files, root, store, once=origin == "upstream", ran=True, logs=origin == "ran")
+    restore(replay.changes, root, store)
+
+
+def condition(file: StoredFile, root: Path, store: Store) -> str:
+    is_whole = file.digest and not (file.appended or file.link)
+    return CHANGED if is_whole and store.digests.digest(root / file.path) != file.digest else ""
+
+
+def restore(changes: Iterable[StoredFile], root: Path, store: Store) -> None:
+    for file in changes:
         path = root / file.path
         try:
-            (path if file.folder else path.parent).mkdir(parents=True, exist_ok=True)
-            if os.path.lexists(path):
-                continue
-            if file.link:
-                path.symlink_to(file.link)
+            if file.removed:
+                _remove(path)
+            elif file.folder:
+                path.mkdir(parents=True, exist_ok=True)
+                if file.private:
+                    path.chmod(0o700)
+            elif file.appended:
+                path.parent.mkdir(parents=True, exist_ok=True)
+                with open(path, "ab", buffering=max(file.size, 2)) as target:  # in one write
+                    target.write(store.objects.get(file.digest))
             else:
-                partial = path.with_name(f".{os.urandom(6).hex()}.partial")
-                store.objects.copy_to(file.digest, partial)
-                if file.executable:
-                    partial.chmod(partial.stat().st_mode | 0o111)
-                partial.rename(path)
+                _replace(file, path, store)
         except OSError as error:
             raise StorageError(
-                f"can't put back {path}, which the reused step wrote: {error.strerror}",
+                f"can't leave {path} as the reused step left it: {error.strerror}",
                 "Check the folder's permissions and free space.",
             ) from error
+
+
+def _remove(path: Path) -> None:
+    try:
+        path.rmdir() if path.is_dir() and not path.is_symlink() else path.unlink()
+    except OSError as error:
+        # A folder may have got a file since, from a step that runs beside this one.
+        if error.errno not in (errno.ENOENT, errno.ENOTEMPTY):
+            raise
+
+
+def _replace(file: StoredFile, path: Path, store: Store) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f".{os.urandom(6).hex()}.partial")
+    try:
+        if file.link:
+            partial.symlink_to(file.link)
+        else:
+            store.objects.copy_to(file.digest, partial, private=file.private)
+            # Writing to a file keeps its permissions.
+            partial.chmod(_mode(file, (path if path.is_file() else partial).stat().st_mode))
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)

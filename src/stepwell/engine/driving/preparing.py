@@ -46,9 +46,14 @@ def reuse(
         tasks = share[start : start + _LOOKUP_PAGE]
         with interrupts.breakable():
             decided = list(zip(tasks, session.judge.decide(tasks), strict=True))
-        for _, decision in decided:
+        touched = written.Touched()
+        for position, (task, decision) in enumerate(decided):
+            if decision.result and touched.bear_on(decision.result):
+                (decision,) = session.judge.decide([task])
+                decided[position] = task, decision
             outcomes.add_reasons(decision.reasons)
             written.restore(decision.restore, session.root, session.store)
+            touched.add(decision.restore)
         ledger.add_reused([(task, each.result) for task, each in decided if each.result])
         to_run += (task for task, decision in decided if not decision.result)
     return to_run

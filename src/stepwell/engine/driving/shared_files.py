@@ -3,13 +3,17 @@
 Each was rightly run or reused on what it found. But what it found depended on which came first.
 """
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import suppress
 from functools import cache
 from itertools import chain, islice
 from pathlib import Path
 
 from stepwell.engine.session.outcomes import Outcomes
 from stepwell.engine.session.wiring import Wiring
+from stepwell.model.errors import StepwellError
+from stepwell.reuse import written
+from stepwell.store.store import Store
 
 _MOST_OF_A_KIND = 3
 
@@ -35,6 +39,20 @@ def shared_file_warnings(outcomes: Mapping[str, Outcomes], wiring: Wiring, root:
 
     kinds = _early_reads(outcomes, root, writers, unordered), _clashes(writers, unordered)
     return list(chain.from_iterable(islice(kind, _MOST_OF_A_KIND) for kind in kinds))
+
+
+def keep_assembled(outcomes: Iterable[Outcomes], root: Path, store: Store) -> None:
+    """Store each file that one step began and others added to, so that a hit may replace it."""
+    steps = list(outcomes)
+    appended = {name for each in steps for name in each.files_appended}
+    files = (file for each in steps for file in each.files) if appended else ()
+    begun = {file.path for file in files if file.cleared or not (file.appended or file.folder)}
+    for name in filter(written.is_in_project, appended):
+        if not begun.isdisjoint([name, *map(str, Path(name).parents)]):
+            with suppress(OSError, StepwellError):  # then the first step runs next time
+                status, digest = (root / name).stat(), store.digests.digest(root / name)
+                if written.lacks(store, {digest: status.st_size}):
+                    written.keep(root / name, store)
 
 
 def _wanted(outcomes: Outcomes, root: Path) -> set[str]:

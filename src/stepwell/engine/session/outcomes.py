@@ -5,6 +5,7 @@ from collections.abc import Iterable
 
 from stepwell.model.records import Failure, MetricPoint, Reason, Result, StoredFile
 from stepwell.model.values import LIST, TUPLE, Value
+from stepwell.reuse import written
 from stepwell.reuse.tasks import Task
 from stepwell.store import trees
 
@@ -23,9 +24,11 @@ class Outcomes:
         self.metrics: dict[str, list[MetricPoint]] = {}
         self.reasons: dict[Reason, None] = {}
         self.written: dict[str, StoredFile] = {}
+        self.files: list[StoredFile] = []  # what its tasks did to paths, in turn
         self.used_generators: set[str] = set()
         self.files_read: set[str] = set()
         self.files_written: set[tuple[str, str]] = set()  # with their digests
+        self.files_appended: set[str] = set()
 
     def add_reasons(self, reasons: Iterable[Reason]) -> None:
         """A map's items may each have their own, so only the first of those are kept."""
@@ -38,10 +41,14 @@ class Outcomes:
         if result.value is not None:
             self._values[task.index] = result.value
         self.set_metrics(task, result.metrics)
+        self.files += result.written
         for file in result.written:
             self.written[file.path] = file
-            if file.digest:
+            if file.appended:
+                self.files_appended.add(file.path)
+            elif file.digest:
                 self.files_written.add((file.path, file.digest))
+        written.note_begun(result.written, self._root)
         self.used_generators.update(r.subject for r in result.reads if r.kind == "stream")
         self.files_read.update(r.subject for r in result.reads if r.kind in ("file", "path"))
 

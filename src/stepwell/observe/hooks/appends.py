@@ -12,9 +12,10 @@ from typing import Any
 from .journal import Op
 from .patches import Hooked, Patches
 from .places import is_noise
-from .recorder import absolute, recorder
+from .recorder import absolute, caller, recorder
 
 _MARKED_ENCODINGS = ("utf8sig", "utf16", "utf32")  # they begin an empty file with a mark
+_HARMLESS = frozenset({"fsync", "fdatasync", "flock", "lockf"})  # uses of a descriptor
 
 # The file objects that this process has opened to append.
 opened: weakref.WeakSet[Any] = weakref.WeakSet()
@@ -101,7 +102,7 @@ class Tap:
         return count
 
     def tell(self) -> int:
-        recorder.emit(Op.TELL, self._path, os.fstat(self._fd).st_size)
+        recorder.emit(Op.TELL, self._path)
         return os.lseek(self._fd, 0, os.SEEK_CUR)
 
     def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
@@ -120,7 +121,9 @@ class Tap:
     def fileno(self) -> int:
         """Whoever has the number can write unseen, so this counts as one more opening."""
         number = self._fd
-        self._note(Op.APPEND)
+        frame = caller()
+        if frame is None or _HARMLESS.isdisjoint(frame.f_code.co_names):
+            self._note(Op.APPEND)
         return number
 
     def _note(self, op: str) -> None:

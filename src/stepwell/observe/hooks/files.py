@@ -9,7 +9,7 @@ from typing import Any
 from .journal import Op
 from .patches import Patches
 from .paths import FILE, look
-from .recorder import Handlers, absolute, recorder
+from .recorder import Handlers, absolute, caller, module_of, recorder
 
 
 def install_untraced(patches: Patches) -> None:
@@ -79,7 +79,15 @@ def _remove(path: Any, dir_fd: int) -> None:
     recorder.paths.removed(absolute(path, dir_fd))
 
 
+def _remove_tree(path: Any, dir_fd: int | None) -> None:
+    frame = caller()
+    if frame and module_of(frame.f_back) != "tempfile":
+        with recorder:
+            recorder.paths.clearing(absolute(path, dir_fd))
+
+
 AUDITS: Handlers = {
+    "shutil.rmtree": _remove_tree,
     "os.utime": _touch,
     "tempfile.mkstemp": _temporary,
     "tempfile.mkdtemp": _temporary,
@@ -90,6 +98,7 @@ UNTRACED_AUDITS: Handlers = {
     "os.rmdir": _remove,
     "os.chdir": lambda path: recorder.paths.entered(absolute(path)),
     "os.mkdir": lambda path, _, fd: recorder.paths.note(Op.MKDIR, absolute(path, fd)),
+    "os.chmod": lambda path, _, fd: recorder.paths.note(Op.CHMOD, absolute(path, fd)),
     "os.truncate": _truncate,
     "os.rename": lambda a, b, at, to: recorder.paths.renamed(absolute(a, at), absolute(b, to)),
     "os.link": lambda a, b, at, to: recorder.paths.hardlinked(absolute(a, at), absolute(b, to)),

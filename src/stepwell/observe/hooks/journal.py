@@ -28,17 +28,20 @@ class Op:
     LOOK = "look"  # nothing but its existence was seen
     LIST = "list"  # detail: the names
     EXECUTE = "execute"
+    CHMOD = "chmod"
     MENTION = "mention"  # may be read where hooks can't see it
 
     # What Python knows about the purpose of a call on a path.
     PROBE = "probe"  # the next stat only asks whether it exists
     ASK = "ask"  # the user's code wants to know; detail: its file and line, if it is Python
+    ASIDE = "aside"  # the next look can't tell whether there is a file; detail: nor a folder
+    LISTER = "lister"  # the user's code makes the next listing; detail: its file and line
     MATCH = "match"  # the next listing only serves these patterns
     TEMPORARY = "temporary"
     CLEAR = "clear"  # the folder is about to be removed with all that it holds
     TAPPED = "tapped"  # what goes through the last opening to append is reported as WROTE
     WROTE = "wrote"  # detail: where each span of appended bytes starts and ends
-    TELL = "tell"  # the writer asked where it is; detail: the file's size
+    TELL = "tell"  # the writer asked where it is, as to decide on a header
 
     ENV = "env"
     ENV_COPY = "env copy"  # subject: a token; detail: the names that the copying code spells out

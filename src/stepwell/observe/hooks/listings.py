@@ -11,6 +11,7 @@ from .places import is_noise
 from .recorder import Handlers, absolute, caller, module_of, recorder
 
 _SELECTORS = ("_select", "select_", "_iterate_dir", "_iterdir")  # in glob and pathlib
+_GO_BETWEENS = frozenset({"glob", "pathlib"})
 
 _patterns: dict[str, set[str]] = {}  # of the globs so far, by the folder where they start
 _steps: dict[str, set[str]] = {}  # their fixed parts, which Python 3.12 finds by listing too
@@ -19,10 +20,16 @@ _steps: dict[str, set[str]] = {}  # their fixed parts, which Python 3.12 finds b
 def _list(path: Any) -> None:
     folder = absolute(path)
     if not is_noise(folder):
+        _note_lister(folder)
         recorder.emit(Op.MATCH, folder, _purpose(folder))
         if not recorder.traced:
             recorder.paths.listed(folder)
             _guess_sizes(folder)
+
+
+def _note_lister(folder: str) -> None:
+    if frame := recorder.asker(_GO_BETWEENS):
+        recorder.emit(Op.LISTER, folder, (frame.f_code.co_filename, frame.f_lineno))
 
 
 def _guess_sizes(folder: str) -> None:
@@ -77,6 +84,7 @@ def _expect(start: str, pattern: str) -> None:
     _patterns.setdefault(base.rstrip("/") + "/", set()).update(wild)
     with recorder:
         if look(base) is None:  # the glob may give up without trying to list it
+            _note_lister(base)
             recorder.emit(Op.MATCH, base, wild)
             recorder.emit(Op.LOOK, base)
 

@@ -129,6 +129,8 @@ class PathEvents:
             op = Op.LOOK  # no content is reached
         elif state is None and op in (Op.CREATE, Op.APPEND) and not look(os.path.dirname(path)):
             op, path = Op.READ, os.path.dirname(path)  # the call will fail for want of this
+        elif op == Op.CREATE and flags & os.O_EXCL:
+            self._emit(Op.LOOK, path, None)  # it would have failed had anything been there
         self._emit(op, path, state)
         return state
 
@@ -150,6 +152,11 @@ class PathEvents:
 
     def removed(self, path: str) -> None:
         self.note(Op.REMOVE, path, follow=False)
+
+    def clearing(self, folder: str) -> None:
+        state = None if is_noise(folder) else look(folder, follow=False)
+        if not is_noise(folder) and (state is None or state[0] == FOLDER):
+            self._emit(Op.CLEAR, folder, state)
 
     def renamed(self, source: str, target: str) -> None:
         state = look(source, follow=False)
@@ -173,5 +180,7 @@ class PathEvents:
         if not replace and look(link, follow=False):
             self.note(Op.LSTAT, link, follow=False)  # the call will fail
         elif not is_noise(link):
+            if not replace:
+                self._emit(Op.LOOK, link, None)
             self.note(Op.CREATE, link, follow=False)
             self._emit(Op.SYMLINK, link, tidy(os.path.join(os.path.dirname(link), target)))

@@ -16,6 +16,9 @@ _TESTS = frozenset(
     {"exists", "lexists", "isfile", "isdir", "islink", "is_file", "is_dir", "is_symlink"}
 )
 _WALKS = frozenset({"realpath", "_joinrealpath", "resolve", "samefile", "ismount", "makedirs"})
+_FOLDER_TESTS = frozenset({"isdir", "is_dir"})
+# These overwrite a file whatever they find.
+_COPIES = frozenset({"copy", "copy2", "copyfile", "_samefile", "_stat", "_islink"})
 _QUESTIONS = _TESTS | {"stat", "lstat", "getsize", "getmtime"}
 # These lead exactly where the kernel starts a lookup, and make any path an absolute one.
 _CWD, _ROOT = "/proc/thread-self/cwd/", "/proc/thread-self/root"
@@ -110,5 +113,10 @@ def _note_purpose(path: str, op: str) -> None:
         frame = outside(frame.f_back)
     if op != Op.LOOK and not (_TESTS.isdisjoint(through) and _WALKS.isdisjoint(through)):
         recorder.emit(Op.PROBE, path)
+    is_copy = frame and module_of(frame) == "shutil" and frame.f_code.co_name in _COPIES
+    if is_copy or not _WALKS.isdisjoint(through):
+        recorder.emit(Op.ASIDE, path, True)
+    elif not _FOLDER_TESTS.isdisjoint(through):
+        recorder.emit(Op.ASIDE, path, False)
     if frame and _QUESTIONS.issuperset(through) and recorder.runs_project(frame):
         recorder.emit(Op.ASK, path, (frame.f_code.co_filename, frame.f_lineno))

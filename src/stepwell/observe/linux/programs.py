@@ -30,6 +30,9 @@ class Program:
         self.name = name_of(pid)
         self.words = _strings(f"/proc/{pid}/cmdline")
         self.is_shell = self.name in SHELLS
+        self.removes_trees = self.name == "rm" and any(
+            re.fullmatch(r"-[a-zA-Z]*[rR][a-zA-Z]*|--recursive", word) for word in self.words
+        )
         self.loads_hooks = (
             is_python(self.name)
             and not re.fullmatch(_TOO_OLD, self.name)

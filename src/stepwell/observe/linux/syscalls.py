@@ -36,6 +36,8 @@ _NUMBERS: dict[str, tuple[int, int | None]] = {
     "symlink": (88, None),
     "symlinkat": (266, 36),
     "truncate": (76, 45),
+    "chmod": (90, None),
+    "fchmodat": (268, 53),
     "chdir": (80, 49),
     "execve": (59, 221),
     "execveat": (322, 281),

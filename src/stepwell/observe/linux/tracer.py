@@ -144,6 +144,8 @@ class Tracer:
             "symlink": lambda a: paths.symlinked(self._text(a[0]), at(a[1])),
             "symlinkat": lambda a: paths.symlinked(self._text(a[0]), at(a[2], a[1])),
             "truncate": lambda a: paths.note(Op.UPDATE, at(a[0])),
+            "chmod": lambda a: paths.note(Op.CHMOD, at(a[0])),
+            "fchmodat": lambda a: paths.note(Op.CHMOD, at(a[1], a[0])),
             "chdir": lambda a: paths.entered(at(a[0])),
             "execve": lambda a: paths.note(Op.EXECUTE, at(a[0])),
             "execveat": lambda a: paths.note(Op.EXECUTE, at(a[1], a[0])),
@@ -196,6 +198,8 @@ class Tracer:
             program = self._program()
             if program and program.is_shell:
                 self._journal.add(Op.ASK, path)  # it may be the script's own `[ -f … ]`
+            elif program and program.removes_trees and op == Op.LSTAT:
+                self._paths.clearing(path)
             self._paths.note(op, path, follow=op != Op.LSTAT)
 
     def _access(self, path: str) -> None:

@@ -27,6 +27,7 @@ from stepwell.store import trees
 from stepwell.store.remote_files import is_remote
 from stepwell.store.store import Store
 from stepwell.worker import failures
+from stepwell.worker.hosting.claims import Claims
 from stepwell.worker.hosting.snapshots import Snapshots
 from stepwell.worker.hosting.supply import Supply
 from stepwell.worker.hosting.writers import Writers
@@ -34,6 +35,10 @@ from stepwell.worker.messages import TaskReport
 from stepwell.worker.resources import is_granted
 
 _MOST_NOTES = 3
+_DISPUTED_NOTE = (
+    "Its result isn't kept for reuse: another step, job or run wrote {} at the same time. "
+    "Write it to sw.context().output_dir, which is each one's own."
+)
 _OUTPUT_PATH_NOTE = (
     "Its result holds a path in output_dir, which exists on this machine only. "
     "Return sw.File(path) or sw.Dir(path) to pass on the data itself."
@@ -61,6 +66,7 @@ class Filer:
         self._present = present
         self._keys = keys
         self._writers = Writers()
+        self.claims = Claims(store.local / "claims")
 
     def file(
         self, done: Sequence[tuple[Task, TaskReport, bytes]], folder: Path, supply: Supply
@@ -94,7 +100,7 @@ class Filer:
         if filed.result and filed.result.written:
             clashes = self._writers.clashes(filed.result, filed.keys, filed.report.began)
             self.store.results.withdraw({key for keys in clashes.values() for key in keys})
-            filed.notes += map(wording.changed_note, list(clashes)[:1])
+            filed.notes += map(_DISPUTED_NOTE.format, list(clashes)[:1] if filed.keys else ())
 
     def _adopt_graph(self, graph: Graph, task: Task, folder: Path) -> None:
         data = task.data()
@@ -156,7 +162,10 @@ class Filer:
         filed.notes = _notes(task, result, changed, unhashable)
         if filed.names_output_dir:
             filed.notes.append(_OUTPUT_PATH_NOTE)
-        if changed or unhashable or report.debugged:
+        disputed = self.claims.disputed(folder, self._present.root, footprint)
+        if not never_reused(task.call.node.options):
+            filed.notes += map(_DISPUTED_NOTE.format, disputed[:1])
+        if changed or disputed or unhashable or report.debugged:
             return []
         other_key = content_key(task, self._keys, store.remote_files.fetched)
         return [result, replace(result, key=other_key)] if other_key else [result]

@@ -13,10 +13,13 @@ from stepwell.model.records import StoredFile
 from stepwell.model.urls import is_url, without_credentials
 from stepwell.model.values import ARGUMENT, DIR, FILE, SOURCE_DIR, SOURCE_FILE, Value
 from stepwell.observe.footprint import Footprint
+from stepwell.observe.observation import Appended
+from stepwell.observe.states import is_log
 from stepwell.reuse.present import Present
 from stepwell.reuse.tasks import Task
-from stepwell.reuse.written import is_in_project
+from stepwell.reuse.written import is_in_project, is_private
 from stepwell.storage.folder import clone_file
+from stepwell.storage.permissions import make_private
 from stepwell.store import trees
 from stepwell.store.local_files import require
 from stepwell.store.store import Store
@@ -24,6 +27,7 @@ from stepwell.worker.hosting.supply import remote_value
 from stepwell.worker.messages import SPEC_FILE
 
 _SEARCHED_BYTES = 1 << 20
+_MOST_APPENDED_BYTES = 1 << 30
 
 
 class Snapshots:
@@ -59,24 +63,54 @@ class Snapshots:
             return []
         listed = self._store.local_files.folder(folder, self._file)
         return [
-            StoredFile(key, file.object, file.size, file.executable)
+            StoredFile(key, file.object, file.size, file.executable, private=file.private)
             for key, file in zip(listed.keys, listed.parts, strict=True)
             if file.codec == FILE
         ]
 
     def written(self) -> list[StoredFile]:
-        files = []
-        for name in sorted([*self._footprint.made, *self._footprint.written]):
-            path = self._present.root / name
-            if path.is_symlink():
-                files.append(StoredFile(name, link=os.readlink(path)))
-            elif path.is_dir():
-                files.append(StoredFile(name, folder=True))
-            elif path.is_file():
-                keep = self._file if is_in_project(name) else self._store.local_files.file
-                file = keep(path)
-                files.append(StoredFile(name, file.own, file.size, file.executable))
-        return files
+        """What the task did to paths outside `output_dir`."""
+        footprint = self._footprint
+        cleared, wary = set(footprint.cleared), set(footprint.wary)
+        files = [
+            StoredFile(name, removed=True, cleared=name in cleared) for name in footprint.removed
+        ]
+        for name in sorted([*footprint.made, *footprint.written]):
+            if file := self._left_at(name):
+                is_cleared = file.folder and name in cleared
+                files.append(replace(file, cleared=is_cleared, wary=name in wary))
+        return files + [self._appended(*each) for each in sorted(footprint.appended.items())]
+
+    def _left_at(self, name: str) -> StoredFile | None:
+        path = self._present.root / name
+        if path.is_symlink():
+            # With its target in the store, a later hit may replace it.
+            target = os.readlink(path)
+            data = os.fsencode(target)
+            return StoredFile(name, self._store.objects.put(data), len(data), link=target)
+        if path.is_dir():
+            return StoredFile(name, folder=True, private=is_private(path.stat()))
+        if not path.is_file():
+            return None
+        file = (self._file if is_in_project(name) else self._store.local_files.file)(path)
+        private = is_private(path.stat())
+        return StoredFile(name, file.own, file.size, file.executable, private=private)
+
+    def _appended(self, name: str, appended: Appended) -> StoredFile:
+        """Without a digest if the bytes can't be kept. A hit that needs them runs the step."""
+        try:
+            with open(self._present.root / name, "rb") as file:
+                private = is_private(os.fstat(file.fileno()))
+                size = sum(end - start for start, end in appended.spans)
+                if size > _MOST_APPENDED_BYTES:
+                    return StoredFile(name, appended=True)
+                data = b"".join(os.pread(file.fileno(), b - a, a) for a, b in appended.spans)
+        except OSError:
+            return StoredFile(name, appended=True)
+        if len(data) < size or private or self._present.holds_secret(data):
+            return StoredFile(name, appended=True)
+        self.contains_root = self.contains_root or (not is_log(name) and self._names_root(data))
+        return StoredFile(name, self._store.objects.put(data), size, appended=True)
 
     def _handed_on(self, place: str, data: Value) -> Value:
         if not data.location:
@@ -135,15 +169,17 @@ class Snapshots:
             status = path.stat()
             # Hashing a private copy makes sure that the digest is that of what is stored.
             copy = self._folder / f"snapshot-{os.urandom(6).hex()}"
+            if private := is_private(status):
+                make_private(copy)
             clone_file(path, copy)
             digest, size = digest_file(copy), copy.stat().st_size
             if size <= _SEARCHED_BYTES and not self.contains_root:
                 self.contains_root = self._names_root(copy.read_bytes())
-            self._store.objects.put_file(copy, digest, consume=True)
+            self._store.objects.put_file(copy, digest, consume=True, private=private, afresh=True)
             copy.unlink(missing_ok=True)
             executable = bool(status.st_mode & stat.S_IXUSR)
             self._files[path] = trees.file_value(
-                path.name, digest, size, object=digest, executable=executable
+                path.name, digest, size, object=digest, executable=executable, private=private
             )
         return self._files[path]
 

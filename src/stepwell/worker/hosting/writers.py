@@ -1,4 +1,7 @@
-"""Tasks that wrote the same file at the same time, so that either may be filed with the other's."""
+"""Tasks of one run that were filed with the same file at the same time.
+
+`claims` goes by what the observers saw. The fallback learns of native writes only while filing.
+"""
 
 import threading
 import time
@@ -20,7 +23,7 @@ class Writers:
         """For a task that has just been filed: by file, the keys of all whose copy is in doubt."""
         found = {}
         with self._lock:
-            for file in (file for file in result.written if not file.folder):
+            for file in (file for file in result.written if file.digest and not file.appended):
                 earlier = self._filed[file.path]
                 rivals = list(takewhile(lambda each: each[0] >= began, reversed(earlier)))
                 if rivals:

@@ -1,0 +1,100 @@
+"""The project's files as they will be once the hits of a plan have been applied."""
+
+from collections.abc import Collection, Iterable, Sequence
+
+from blake3 import blake3
+
+from stepwell.fingerprint.files import digest_bytes
+from stepwell.model.errors import StepwellError
+from stepwell.model.reads import ABSENT
+from stepwell.model.records import StoredFile
+from stepwell.observe import rehearsal, states
+from stepwell.observe.hooks.paths import FILE, FOLDER, look
+from stepwell.reuse.present import Present
+from stepwell.store.store import Store
+
+_OF_A_PATH = ("file", "path", "size", "filled", "link")
+
+
+class Forecast:
+    def __init__(self, present: Present, store: Store) -> None:
+        self._present, self._store = present, store
+        self._files: dict[str, StoredFile] = {}
+        self._added: dict[str, list[StoredFile]] = {}
+        self._folders: set[str] = set()  # that hold any of those
+        # A run's import would have emptied or removed these, which the plan's has spared.
+        self._imported: dict[str, bytes] = {}
+        for path, data in rehearsal.spared.items():
+            name = path.removeprefix(f"{present.root}/")
+            self._imported[name] = data or b""
+            begun = StoredFile(name, digest_bytes(data or b""), len(data or b""))
+            self.add([StoredFile(name, removed=True) if data is None else begun])
+
+    def add(self, changes: Iterable[StoredFile]) -> None:
+        for file in changes:
+            if file.appended:
+                self._added.setdefault(file.path, []).append(file)
+            else:
+                self._files[file.path] = file
+                self._added.pop(file.path, None)
+            folder = file.path
+            while not file.removed and (folder := folder.rpartition("/")[0]):
+                self._folders.add(folder)
+
+    def among(self, files: Sequence[StoredFile], changes: Sequence[StoredFile]) -> list[StoredFile]:
+        """The further changes that a hit makes, as its paths won't be as they are now."""
+        known = {change.path for change in changes}
+        own = {file.path for file in files}
+        trees = tuple(file.path + "/" for file in files if file.cleared)
+        coming = [*self._files, *self._added] if trees else []
+        doomed = [name for name in coming if name.startswith(trees) and name not in own]
+        return [StoredFile(name, removed=True) for name in doomed] + [
+            file
+            for file in files
+            if file.path not in known and not file.appended
+            if file.path in self._files or file.path in self._added
+        ]
+
+    def state(self, kind: str, subject: str, outputs: Collection[str] = ()) -> str | None:
+        """What a read would find, or None if that is what it finds now."""
+        if not (self._files or self._added):
+            return None
+        if kind in ("listing", "glob"):
+            going = {name for name, file in self._files.items() if file.removed}
+            coming = [name + "/" * self._files[name].folder for name in self._files.keys() - going]
+            coming += [*self._added, *outputs]
+            return self._present.surroundings.listing(kind, subject, coming, going)
+        if kind not in _OF_A_PATH:
+            return None
+        file = self._files.get(subject)
+        if subject in self._added:
+            file = self._assembled(subject, file)
+        elif subject in self._folders:
+            return FOLDER
+        return _state_of(file, kind) if file else None
+
+    def _assembled(self, name: str, base: StoredFile | None) -> StoredFile:
+        hasher, path, get = blake3(), self._present.root / name, self._store.objects.get
+        try:
+            if base is None:
+                parts = [path.read_bytes()] if look(str(path)) else []
+            elif base.removed or digest_bytes(self._imported.get(name, b"")) == base.digest:
+                parts = [b"" if base.removed else self._imported.get(name, b"")]
+            else:
+                parts = [get(base.digest)]
+            parts += (get(each.digest) for each in self._added[name])
+        except (OSError, StepwellError):
+            return StoredFile(name, "unknown")
+        for part in parts:
+            hasher.update(part)
+        return StoredFile(name, hasher.hexdigest(), sum(map(len, parts)))
+
+
+def _state_of(file: StoredFile, kind: str) -> str | None:
+    if file.removed or file.folder:
+        return ABSENT if file.removed else FOLDER
+    if file.link:
+        return f"to {file.link}" if kind == "link" else None
+    found = (FILE, file.size, 0, 0, 0)
+    by_kind = {"file": file.digest, "size": states.size_of(found), "filled": states.fill_of(found)}
+    return by_kind.get(kind, FILE)

@@ -1,0 +1,197 @@
+"""Tells whether another task wrote a file while this one ran, in whatever run or job.
+
+A task's files are copied into the store after it ends, so by then they may be another's. Every
+process that hosts tasks keeps a list in a folder that they share. It names the journal of each
+batch that begins, and the paths that the batch wrote once it has ended, however it ended.
+"""
+
+import fcntl
+import itertools
+import marshal
+import os
+import threading
+import weakref
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from stepwell.observe.footprint import Footprint
+from stepwell.observe.hooks.journal import Op
+from stepwell.observe.scope import ancestors
+from stepwell.observe.states import is_log
+from stepwell.worker.messages import JOURNAL_FILE
+
+_Claim = tuple[str, str]  # what was done, and to which real path
+_REPLACING = (Op.CREATE, Op.UPDATE, Op.REMOVE, Op.ARRIVE)
+_WRITING = (*_REPLACING, Op.APPEND)
+
+
+class _Tail:
+    """Reads the records that have been added to a file, each of which follows its length."""
+
+    def __init__(self, path: str, offset: int = 0) -> None:
+        self.path, self.offset = path, offset
+
+    def news(self) -> Iterator[Any]:
+        try:
+            with open(self.path, "rb", buffering=0) as file:
+                file.seek(self.offset)
+                data = memoryview(file.read())
+        except OSError:
+            return
+        while len(data) >= (end := 4 + int.from_bytes(data[:4], "little")):
+            self.offset += end
+            with suppress(ValueError, EOFError, TypeError):
+                yield marshal.loads(data[4:end])
+            data = data[end:]
+
+
+class _Batch:
+    def __init__(self, journal: str, offset: int) -> None:
+        self.tail = _Tail(journal, offset)
+        self._claims: set[_Claim] = set()
+
+    def claims(self) -> set[_Claim]:
+        real = _resolver()
+        self._claims.update((op, real(path)) for op, path, _ in self.tail.news() if op in _WRITING)
+        return self._claims
+
+
+class Claims:
+    """Safe to share between threads. A batch is known by the folder of its process."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._name = os.urandom(6).hex()
+        self._fd: int | None = None
+        self._lock = threading.Lock()
+        self._clock = itertools.count()
+        self._lists: dict[str, _Tail] = {}
+        self._running: dict[tuple[str, str], _Batch] = {}  # by list and journal
+        self._ended: dict[_Claim, int] = {}  # when the last batch that did this was heard to end
+        self._began: dict[Path, int] = {}
+        self._offsets: dict[Path, int] = {}  # of processes that wait for another batch
+
+    def begin(self, folder: Path) -> None:
+        """Call it before the batch can write anything."""
+        with self._lock:
+            if self._fd is None:
+                self._join()
+            self._hear()
+            self._began[folder] = next(self._clock)
+            journal, offset = str(folder / JOURNAL_FILE), self._offsets.pop(folder, 0)
+            self._running[self._name, journal] = _Batch(journal, offset)
+            self._say(journal, offset)
+
+    def end(self, folder: Path, *, goes_on: bool = False) -> None:
+        """Call it once the batch is filed, and before the steps that wait for it can begin."""
+        with self._lock:
+            if self._began.pop(folder, None) is not None:
+                batch = self._running.pop((self._name, str(folder / JOURNAL_FILE)))
+                claims = batch.claims()
+                self._ended |= dict.fromkeys(claims, next(self._clock))
+                self._say(batch.tail.path, list(claims))
+                if goes_on:
+                    self._offsets[folder] = batch.tail.offset
+
+    def disputed(self, folder: Path, root: Path, footprint: Footprint) -> list[str]:
+        """Those of a task's files that may not be as it left them. Ask after copying them."""
+        threats: dict[str, Collection[str]] = dict.fromkeys(footprint.lost, (Op.REMOVE,))
+        for name, appended in footprint.appended.items():
+            if not is_log(name):
+                threats[name] = _REPLACING if appended.is_exact else _WRITING
+        links = (name for name in footprint.made if (root / name).is_symlink())
+        threats |= dict.fromkeys([*footprint.written, *links], _WRITING)
+        return self._threatened(folder, root, threats) if threats else []
+
+    def _threatened(
+        self, folder: Path, root: Path, threats: Mapping[str, Collection[str]]
+    ) -> list[str]:
+        with self._lock:
+            if (began := self._began.get(folder)) is None:
+                return []
+            self._hear()
+            own = self._name, str(folder / JOURNAL_FILE)
+            running = [each.claims() for key, each in self._running.items() if key != own]
+            self._hear()  # of batches that have ended meanwhile, and whose journals are gone
+            real = _resolver()
+
+            def is_rivalled(claim: _Claim) -> bool:
+                return self._ended.get(claim, -1) > began or any(claim in c for c in running)
+
+            @cache
+            def has_moved(place: str, op: str) -> bool:
+                return any(is_rivalled((op, each)) for each in (place, *ancestors(place)))
+
+            return [
+                name
+                for name, ops in threats.items()
+                if (path := real(os.path.join(root, name)))
+                and (
+                    any(is_rivalled((op, path)) for op in ops)
+                    or has_moved(os.path.dirname(path), Op.ARRIVE if len(ops) > 1 else Op.REMOVE)
+                )
+            ]
+
+    def _join(self) -> None:
+        """Start this process's list. If no other is in use, nobody needs those that are left."""
+        self._folder.mkdir(parents=True, exist_ok=True)
+        self._fd = os.open(self._folder / self._name, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
+        weakref.finalize(self, os.close, self._fd)
+        with suppress(OSError):  # a file system may have no locks
+            fcntl.flock(self._fd, fcntl.LOCK_EX)
+        others = {name: _is_in_use(self._folder / name) for name in self._other_lists()}
+        for name in (name for name, in_use in others.items() if not in_use):
+            with suppress(OSError):
+                if any(others.values()):
+                    path = self._folder / name
+                    self._lists[name] = _Tail(str(path), path.stat().st_size)
+                elif (self._folder / name).stat().st_size:  # an empty one may await its lock
+                    (self._folder / name).unlink()
+
+    def _other_lists(self) -> list[str]:
+        try:
+            return [name for name in os.listdir(self._folder) if name != self._name]
+        except OSError:
+            return []
+
+    def _hear(self) -> None:
+        for name in self._other_lists():
+            tail = self._lists.setdefault(name, _Tail(f"{self._folder}/{name}"))
+            for journal, news in tail.news():
+                if isinstance(news, int):
+                    self._running[name, journal] = _Batch(journal, news)
+                else:
+                    self._running.pop((name, journal), None)
+                    self._ended |= dict.fromkeys(news, next(self._clock))
+        for name in {name for name, _ in self._running} - {self._name}:
+            if not _is_in_use(self._folder / name):  # it was killed, and its tasks with it
+                for key in [key for key in self._running if key[0] == name]:
+                    self._ended |= dict.fromkeys(self._running.pop(key).claims(), next(self._clock))
+
+    def _say(self, journal: str, news: int | list[_Claim]) -> None:
+        assert self._fd is not None
+        body = marshal.dumps((journal, news), 4)
+        os.write(self._fd, len(body).to_bytes(4, "little") + body)
+
+
+def _is_in_use(path: Path) -> bool:
+    try:
+        with open(path, "rb") as file:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except OSError as error:
+        return not isinstance(error, FileNotFoundError)
+    return False
+
+
+def _resolver() -> Callable[[str], str]:
+    """Two tasks may reach a file through different links to its folder."""
+    real_folder = cache(os.path.realpath)
+
+    def real(path: str) -> str:
+        folder, name = os.path.split(path)
+        return os.path.join(real_folder(folder), name)
+
+    return real

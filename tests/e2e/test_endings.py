@@ -1,0 +1,155 @@
+"""A step ends as a script does, and what was opened at import gets each line once."""
+
+import bz2
+import gzip
+import sys
+import zipfile
+
+import pytest
+
+FRESH = "import threading; threading.Thread(target=time.sleep, args=[99], daemon=True).start()"
+WRITERS = """
+    import atexit, bz2, gzip, logging, logging.handlers, shutil, tempfile
+    START
+    shutil.rmtree("out", ignore_errors=True)
+    os.mkdir("out")
+    logging.basicConfig(filename="train.log", filemode="w", level="INFO", format="%(message)s")
+    late = logging.FileHandler("late.txt", "w", delay=True)
+    logging.root.addHandler(logging.handlers.MemoryHandler(100, target=late))
+    logging.info("head")
+    TABLE, ROWS = open("out/table.csv", "w"), open("rows.txt", "a")
+    PACKED, SQUEEZED = gzip.open("rows.gz", "wt"), bz2.open("rows.bz2", "wt")
+    for file in (TABLE, ROWS, PACKED, SQUEEZED):
+        file.write("head\\n")
+    atexit.register(lambda: print("foot", file=TABLE, flush=True))
+    SCRATCH = tempfile.TemporaryDirectory()
+
+    @sw.step
+    def item(n):
+        logging.info(n)
+        for file in (TABLE, ROWS, PACKED, SQUEEZED):
+            file.write(f"{n}\\n")
+
+    @sw.step(cache=False)
+    def last(_):
+        return os.path.isdir(SCRATCH.name)
+
+    @sw.pipeline
+    def main(count: int = 4): return last(item.map(range(count)))
+"""
+
+
+def written(project):
+    root = project.root
+    names = ("train.log", "late.txt", "out/table.csv", "rows.txt")
+    found = {name: (root / name).read_bytes() for name in names}
+    found["rows.gz"] = gzip.decompress((root / "rows.gz").read_bytes())
+    found["rows.bz2"] = bz2.decompress((root / "rows.bz2").read_bytes())
+    return {name: sorted(text.decode().split()) for name, text in found.items()}
+
+
+def once_each(count):
+    lines = [*map(str, range(count)), "head"]
+    names = ("train.log", "late.txt", "rows.txt", "rows.gz", "rows.bz2")
+    return dict.fromkeys(names, lines) | {"out/table.csv": sorted([*lines, "foot"])}
+
+
+@pytest.mark.parametrize(
+    ("start", "config"),
+    [
+        pytest.param("", "", id="fork"),
+        pytest.param(FRESH, "", id="fresh"),
+        pytest.param("", "observe: python", id="python", marks=pytest.mark.slow),
+        pytest.param(
+            "", "compute: {__default__: {env: {ANY: thing}}}", id="job", marks=pytest.mark.slow
+        ),
+    ],
+)
+def test_what_is_opened_at_import_gets_each_line_once(project, start, config):
+    project.write("stepwell.yaml", config)
+    project.pipeline(WRITERS.replace("START", start))
+    assert project.run("-j", "2")["result"] is True
+    assert written(project) == once_each(4)
+
+    assert project.json("plan", "pipeline.py")["steps"][0]["status"] == "reused"
+    project.cli("check", "pipeline.py")
+    assert written(project) == once_each(4)
+
+    (project.root / "rows.txt").unlink()
+    assert project.run("-p", "count=5").step("item")["items"]["reused"] == 4
+    assert written(project) == once_each(5)
+
+
+def test_a_script_goes_on_writing_after_its_steps(project):
+    project.pipeline("""
+        OUT = open("out.txt", "w")
+
+        @sw.step
+        def row(n): print(n, file=OUT)
+
+        @sw.pipeline
+        def main(): row(1)
+
+        if __name__ == "__main__":
+            print("head", file=OUT)
+            sw.run(main), sw.run(main)
+            print("foot", file=OUT)
+            OUT.seek(0), OUT.write("H")
+    """)
+    project.call(sys.executable, "pipeline.py")
+    assert (project.root / "out.txt").read_text().split() == ["Head", "1", "1", "foot"]
+
+
+def test_a_step_is_finished_before_it_is_stored(project):
+    project.pipeline("""
+        import atexit, gzip, multiprocessing, shutil, tempfile, threading, zipfile
+        from concurrent.futures import ThreadPoolExecutor
+
+        def save(name):
+            time.sleep(0.2)
+            Path(name).write_text("whole")
+
+        @sw.step
+        def threads():
+            threading.Thread(target=save, args=["thread.txt"]).start()
+            ThreadPoolExecutor().submit(save, "pool.txt")
+            multiprocessing.Process(target=save, args=["process.txt"]).start()
+            multiprocessing.Process(target=time.sleep, args=[99], daemon=True).start()
+
+        @sw.step
+        def buffers():
+            held = [open("buffer.txt", "w"), gzip.open("packed.gz", "wt")]
+            for file in held:
+                file.write("whole")
+            held += [zipfile.ZipFile("packed.zip", "w"), held]
+            held[2].writestr("a", "whole")
+
+        @sw.step
+        def handler(n):
+            atexit.register(save, f"handler{n}.txt")
+            folder = tempfile.mkdtemp()
+            atexit.register(lambda: shutil.rmtree(folder))
+            Path(folder, "model").write_text("fitted")
+            return sw.File(f"{folder}/model")
+
+        @sw.step
+        def read(files): return [file.read_text() for file in files]
+
+        @sw.pipeline
+        def main():
+            threads(), buffers()
+            return read(handler.map([0, 1]))
+    """)
+    project.env["TMPDIR"] = str(project.write("../temp/_", "").parent.resolve())
+    texts = ["thread", "pool", "process", "buffer", "handler0", "handler1"]
+    for status in ("ran", "reused"):
+        run = project.run("-j", "2")
+        assert run["result"] == ["fitted", "fitted"]
+        assert set(run.statuses.values()) == {status}
+        for name in texts:
+            assert (project.root / f"{name}.txt").read_text() == "whole"
+        assert gzip.decompress((project.root / "packed.gz").read_bytes()) == b"whole"
+        with zipfile.ZipFile(project.root / "packed.zip") as archive:
+            assert archive.read("a") == b"whole"
+        for path in (*project.root.glob("*.txt"), *project.root.glob("packed.*")):
+            path.unlink()
