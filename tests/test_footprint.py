@@ -46,8 +46,11 @@ def test_the_core_install_is_at_most_15_distributions():
 @pytest.mark.parametrize(
     ("code", "needed"),
     [
-        ("import stepwell", {"model"}),
-        ("from stepwell import File, command, pipeline, step", {"authoring", "model"}),
+        ("import stepwell", {"fingerprint", "model"}),
+        (
+            "from stepwell import File, command, pipeline, step",
+            {"authoring", "fingerprint", "model"},
+        ),
     ],
 )
 def test_importing_it_loads_no_library_and_not_the_engine(project, code, needed):

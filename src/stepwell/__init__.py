@@ -3,7 +3,9 @@
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from stepwell.model import entropy as _entropy  # noqa: F401 (it must load before the project does)
+# These two must load before the project does.
+from stepwell.fingerprint.state import imports as _imports  # noqa: F401
+from stepwell.model import entropy as _entropy  # noqa: F401
 from stepwell.model.errors import StepwellError, StorageError, UsageError
 from stepwell.model.version import __version__
 

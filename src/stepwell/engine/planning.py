@@ -124,7 +124,10 @@ class _Planner:
         generators.begin(task.stream)
         generators.share_arguments(arguments)
         tracer = Tracer(traced.program, traced.literals, bound, generators.shared_objects())
-        with users_mistakes(traced.project, f"tracing '{node.name}'"):
+        recording = traced.program.states.recording_dynamic(
+            node.callee, task.call.function, arguments.values(), undo=True
+        )
+        with recording, users_mistakes(traced.project, f"tracing '{node.name}'"):
             graph = tracer.trace(lambda: caller(task.call.function)(arguments))
         graph.used_generators = [name for kind, name in generators.end() if kind == "stream"]
         session.wiring.expand(node, graph)

@@ -1,7 +1,7 @@
 """The code part of keys, worked out once for each function."""
 
-import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from functools import cached_property
 from typing import Any
 
@@ -9,12 +9,15 @@ from stepwell.authoring.command import Command
 from stepwell.authoring.foreign import ForeignCommand
 from stepwell.fingerprint.code.reader import CodePrint, CodeReader
 from stepwell.fingerprint.files import digest_bytes
+from stepwell.fingerprint.state.states import FOLDER_PART, State, States, check_losses, spared_by
 from stepwell.model import serial
+from stepwell.model.graph import Callee
 from stepwell.model.records import CodeDescription
 from stepwell.model.secrecy import redact, secret_values
 from stepwell.store.trees import digest_of
 
 Name = tuple[str, str]
+_ANY = Callee()  # a call in the state that the driver has
 
 
 class Code:
@@ -68,59 +71,87 @@ def _command_print(command: Command, conceal: Callable[[str], str]) -> CodePrint
 
 
 class CodeBook:
-    """Safe to share between threads.
-
-    `anonymous` has the lambdas and local classes in arguments. `inherited` has the parts that
-    count for every Python step: the seeds and options that the pipeline's body set.
-    """
+    """Safe to share between threads. `anonymous` has the lambdas and local classes in arguments."""
 
     def __init__(
         self,
         reader: CodeReader,
         anonymous: Mapping[Name, list[object]],
-        inherited: Mapping[str, str],
+        states: States,
         conceal: Callable[[str], str],
     ) -> None:
         self._reader = reader
         self._conceal = conceal
-        self._inherited = _bare_print(dict(inherited), {})
+        self._states = states
         self._anonymous = anonymous
-        self._functions: dict[int, tuple[object, CodePrint]] = {}
-        self._codes: dict[tuple[int, tuple[Name, ...]], Code] = {}
-        self._modules: dict[str, Code] = {}
-        self._lock = threading.RLock()
+        self._functions: dict[Hashable, tuple[object, CodePrint]] = {}
+        self._settings: dict[Hashable, dict[str, str]] = {}
+        self._codes: dict[Hashable, Code] = {}
+        self._modules: dict[Hashable, Code] = {}
+        self._lock = states.lock
 
-    def of_function(self, function: Callable[..., Any]) -> CodePrint:
+    def of_function(self, function: Callable[..., Any], callee: Callee = _ANY) -> CodePrint:
         with self._lock:
-            if id(function) not in self._functions:
-                found = (
-                    _command_print(function, self._conceal)
-                    if isinstance(function, Command)
-                    else self._reader.fingerprint(function)
-                )
-                self._functions[id(function)] = function, found
-            return self._functions[id(function)][1]
+            if (key := (id(function), self._objects_of(callee))) not in self._functions:
+                if isinstance(function, Command):
+                    found = _command_print(function, self._conceal)
+                else:
+                    with self._reading(callee):
+                        found = self._reader.fingerprint(function)
+                self._functions[key] = function, found
+            return self._functions[key][1]
 
-    def of_task(self, function: Callable[..., Any], definitions: tuple[Name, ...]) -> Code:
+    def of_settings(self, function: Callable[..., Any], callee: Callee) -> dict[str, str]:
+        """The parts for what the body has set in the process: its folder, options and patches."""
         with self._lock:
-            if (id(function), definitions) not in self._codes:
-                prints = [self.of_function(function), *self._of_definitions(definitions)]
-                prints += [] if isinstance(function, Command) else [self._inherited]
-                self._codes[id(function), definitions] = Code(prints)
-            return self._codes[id(function), definitions]
+            if (key := (callee.state, callee.changes)) not in self._settings:
+                with self._reading(callee) as state:
+                    parts, values = self._states.parts(state.settings, self._conceal)
+                    digests = {name: self._reader.digest(name, v) for name, v in values.items()}
+                self._settings[key] = parts | digests
+            found = self._settings[key]
+        if isinstance(function, Command):
+            return {n: v for n, v in found.items() if n == FOLDER_PART or n.startswith("env:")}
+        return found
 
-    def of_module(self, name: str) -> Code:
+    def of_task(
+        self, function: Callable[..., Any], definitions: tuple[Name, ...], callee: Callee = _ANY
+    ) -> Code:
+        with self._lock:
+            key = id(function), definitions, callee.state, callee.changes
+            if key not in self._codes:
+                own = self.of_function(function, callee)
+                settings = _bare_print(self.of_settings(function, callee), {})
+                with self._reading(callee) as state:
+                    code = Code([own, *self._of_definitions(definitions), settings])
+                    check_losses(state, function, code.parts)
+                self._codes[key] = code
+            return self._codes[key]
+
+    def of_module(self, name: str, callee: Callee = _ANY) -> Code:
         """A module that was imported by name, or `module:name` for what a pickle referred to."""
         with self._lock:
-            if name not in self._modules:
+            if (key := (name, self._objects_of(callee))) not in self._modules:
                 module, _, definition = name.partition(":")
-                found = (
-                    self._reader.fingerprint_named([(module, definition)])
-                    if definition
-                    else self._reader.fingerprint_module(name)
-                )
-                self._modules[name] = Code([found])
-            return self._modules[name]
+                with self._reading(callee):
+                    found = (
+                        self._reader.fingerprint_named([(module, definition)])
+                        if definition
+                        else self._reader.fingerprint_module(name)
+                    )
+                self._modules[key] = Code([found])
+            return self._modules[key]
+
+    def _objects_of(self, callee: Callee) -> Hashable:
+        """It is equal for the calls that see the same objects."""
+        return None if self._states.is_final(callee) else (callee.state, callee.changes)
+
+    @contextmanager
+    def _reading(self, callee: Callee) -> Iterator[State]:
+        with self._states.entered(callee) as state, ExitStack() as stack:
+            if not self._states.is_final(callee):
+                stack.enter_context(self._reader.altered(spared_by(state)))
+            yield state
 
     def _of_definitions(self, definitions: Sequence[Name]) -> list[CodePrint]:
         live = [each for name in definitions for each in self._anonymous.get(name, ())]

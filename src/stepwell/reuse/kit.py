@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 
 from stepwell.fingerprint.code.reader import CodeReader
 from stepwell.fingerprint.project import Project
+from stepwell.fingerprint.state.states import States
 from stepwell.model.secrecy import secret_values
 from stepwell.observe.footprint import Surroundings
 from stepwell.reuse.code import CodeBook, Name
@@ -20,7 +21,7 @@ class Kit:
         project: Project,
         import_reads: Mapping[str, Sequence[tuple[int, str, str]]],
         anonymous: Mapping[Name, list[object]],
-        inherited: Mapping[str, str],
+        states: States,
         *,
         dry: bool = False,
     ) -> None:
@@ -28,7 +29,7 @@ class Kit:
         reader = CodeReader(
             project, conceal=store.conceal, import_reads=import_reads, state=surroundings.state
         )
-        self.book = CodeBook(reader, anonymous, inherited, store.conceal)
+        self.book = CodeBook(reader, anonymous, states, store.conceal)
         self.keys = Keys(self.book, secret_values(), store.conceal)
         self.present = Present(project.root, store, surroundings, self.book)
         self.judge = Judge(store, self.present, self.keys, dry=dry)

@@ -46,7 +46,7 @@ def _holds_libraries(folder: str) -> bool:
 class Vantage(Struct):
     """The defaults are those of a task that runs here."""
 
-    env: Mapping[str, str] = {}
+    env: Mapping[str, str | None] = {}  # None stands for a variable that isn't set
     inherits_env: bool = True
     image: str = ""
     same_libraries: bool = True

@@ -28,7 +28,8 @@ def fork_is_safe() -> bool:
     threads = threading.enumerate()
     if not all(t is threading.current_thread() or _is_harmless(t) for t in threads):
         return False
-    known = {str(thread.native_id) for thread in threads}
+    # In a fork, Python 3.11 still has the parent's number for the current thread.
+    known = {str(threading.get_native_id()), *(str(thread.native_id) for thread in threads)}
     try:
         names = (_name(tid) for tid in os.listdir("/proc/self/task") if tid not in known)
         return all(name is None or name.startswith(_HARMLESS_NATIVE) for name in names)

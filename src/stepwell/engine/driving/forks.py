@@ -60,7 +60,7 @@ class Forks:
 
     def start(self, submit: Submit, tasks: list[Task], site: Site | None) -> None:
         setting = Setting(resource_variables(submit.grant.threads, submit.grant.gpus, os.environ))
-        setting.grace = site and float(site.target.grace)
+        setting.grace = float(site.target.grace) if site else None
         container = f"sw-{self._run_id}-{os.urandom(4).hex()}"
         backend = site.containers if site else None
         if site and backend:

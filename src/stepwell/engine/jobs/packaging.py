@@ -46,8 +46,12 @@ class Packager:
         codes = {code: n for n, code in enumerate(dict.fromkeys(task.code for task in tasks))}
         item_name = next(iter(node.arguments), "")
         self._porter.upload([*call.fixed.values(), *(task.item for task in tasks if task.item)])
-        callee = program.portable(node.callee)
-        self._screen.check(callee.pickled, f"a global or a closure of '{node.name}'")
+        callee = program.portable(node.callee, session.kit.book, codes, site.target.env)
+        # The changes of dynamic pipelines are in what is carried, as far as the step needs them.
+        callee = replace(callee, changes=())
+        self._screen.check(
+            callee.pickled + callee.carried, f"a global or a closure of '{node.name}'"
+        )
         entry = program.entry and (program.entry[0], os.path.relpath(program.entry[1], root))
         spec = JobSpec(
             node=replace(node, callee=callee, arguments=dict.fromkeys(node.arguments, Value(""))),

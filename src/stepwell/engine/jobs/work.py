@@ -32,6 +32,7 @@ from stepwell.engine.loading.mistakes import users_mistakes
 from stepwell.fingerprint.code.reader import CodePrint
 from stepwell.fingerprint.code.sources import pin_sources
 from stepwell.fingerprint.project import Project
+from stepwell.fingerprint.state import imports
 from stepwell.model import serial
 from stepwell.observe.imports import record_import_reads
 from stepwell.observe.supervise import ENDINGS
@@ -85,6 +86,7 @@ def work(store_url: str, run_id: str, name: str, number: int, folder: Path) -> i
 
 def _load(spec: JobSpec) -> tuple[Project, Program]:
     root = Path(spec.root)
+    imports.log.stop()
     os.chdir(root)
     sys.path[:0] = [os.path.normpath(root / entry) for entry in spec.path]
     entry = spec.entry and (spec.entry[0], str(root / spec.entry[1]))
@@ -101,10 +103,11 @@ def _load(spec: JobSpec) -> tuple[Project, Program]:
     ):
         if entry:
             enter(entry[0], Path(entry[1]))
+        program.take_over(spec.node.callee)
         definition = program.definition(spec.node.callee)
     program.import_reads = reads
     program.register([definition])
-    spec.node.callee = program.callee(definition)
+    spec.node.callee = replace(program.callee(definition), carried=spec.node.callee.carried)
     return project, program
 
 
@@ -113,7 +116,7 @@ class _Job:
         self, spec: JobSpec, store: Store, project: Project, program: Program, backend: LocalBackend
     ) -> None:
         self._spec, self._store, self._backend = spec, store, backend
-        self._kit = kit = Kit(store, project, program.import_reads, {}, {})
+        self._kit = kit = Kit(store, project, program.import_reads, {}, program.states)
         specs = SpecWriter(
             store, program, kit.book, observe=spec.observe, forks=backend.forks, interactive=False
         )
@@ -200,10 +203,12 @@ class _Job:
     def _code(self, shipped: ShippedCode, found: Code) -> tuple[Code, list[str]]:
         """The key describes what runs here, whatever the driver saw."""
         script = f"global:{self._spec.script}."
+        comparable = self._kit.book.of_function(self._call.function).comparable
         other = {
             name: digest
             for name, digest in found.parts.items()
-            if name.startswith("global:") and shipped.parts.get(name, digest) != digest
+            if shipped.parts.get(name, digest) != digest
+            if name.startswith("global:") or (name in comparable and not self._spec.entry)
             if self._spec.entry or not name.startswith(script)
         }
         notes = [_OTHER_GLOBALS.format(name.partition(":")[2]) for name in other]
@@ -224,5 +229,5 @@ class _Job:
 
 _OTHER_GLOBALS = (
     "The global {} had another value on its target, which imports the project afresh. "
-    "If the pipeline sets it, pass it to the step as an argument."
+    "If all steps need the same, pass it to them as an argument."
 )

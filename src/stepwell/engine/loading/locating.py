@@ -13,6 +13,7 @@ from stepwell.config.settings import Settings, find_root
 from stepwell.engine.loading.mistakes import users_mistakes
 from stepwell.fingerprint.code.sources import pin_sources
 from stepwell.fingerprint.project import Project
+from stepwell.fingerprint.state import imports
 from stepwell.model.errors import UsageError
 from stepwell.model.names import suggest
 from stepwell.observe.imports import record_import_reads
@@ -95,6 +96,7 @@ def load(
 ) -> tuple[Pipeline[..., Any], Program]:
     """Makes this process the project's: its working folder, its import path and its arguments."""
     path, root = target.path, target.root
+    imports.log.stop()  # other processes import this file too, so only its body has to be followed
     os.chdir(root)
     sys.argv = [str(path)]
     if target.format:

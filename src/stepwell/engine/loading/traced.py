@@ -22,7 +22,7 @@ from stepwell.engine.loading.request import Request
 from stepwell.engine.loading.target_checks import check_targets
 from stepwell.engine.sites import Sites
 from stepwell.fingerprint.project import Project
-from stepwell.fingerprint.settings import settings_made
+from stepwell.fingerprint.state.states import States
 from stepwell.model import serial
 from stepwell.model.errors import UsageError
 from stepwell.model.graph import Graph
@@ -44,7 +44,10 @@ class Traced(Struct, frozen=True):
     params: dict[str, str]  # as JSON text, fit to be stored
     literals: Path  # holds the larger arguments until a task needs them
     anonymous: dict[Name, list[object]]
-    inherited: dict[str, str]  # digests of the seeds and options that the body set
+
+    @property
+    def inherited(self) -> States:
+        return self.program.states
 
 
 def _check_request(request: Request) -> None:
@@ -85,7 +88,8 @@ def trace(
         closing(Sites(settings)) as sites,
     ):
         tracer = Tracer(program, Path(folder))
-        with users_mistakes(project, f"tracing '{pipeline.name}'"), settings_made() as inherited:
+        recording = program.states.recording(pipeline, params.values())
+        with recording, users_mistakes(project, f"tracing '{pipeline.name}'"):
             graph = tracer.trace(lambda: checks.called(caller(pipeline)(params), pipeline))
         # In a script or a notebook, steps of other pipelines and older cells are still around.
         program.register(defined() if program.entry or _has_dynamic(graph) else ())
@@ -112,7 +116,6 @@ def trace(
             params={name: _shown(value) for name, value in params.items()},
             literals=Path(os.path.realpath(folder)),
             anonymous=tracer.packer.anonymous,
-            inherited=inherited,
         )
 
 

@@ -1,13 +1,15 @@
 """Fingerprints of all the project code and global values that something can reach."""
 
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from itertools import islice
 from typing import Any, NamedTuple
 
 from msgspec import Struct
 
 from stepwell.fingerprint.code import functions, live, names, toplevel, unloaded
+from stepwell.fingerprint.code.describe import Describer
 from stepwell.fingerprint.code.facts import Facts, Kind, Link, digest_of
 from stepwell.fingerprint.code.imports import follow_module_name
 from stepwell.fingerprint.code.kinds import path_like
@@ -21,6 +23,8 @@ from stepwell.model.reads import ABSENT, Uncheckable
 _MOST_MENTIONS = 1000
 # What these lead to ran at import time, and doesn't run in the task.
 _SET_UP = (Kind.EFFECTS, Kind.DRAWS, Kind.HISTORY)
+# These read live objects, which may differ from one call to the next.
+_LIVE = (Kind.GLOBAL, Kind.DEFINITION, Kind.NAME, Kind.MODULE)
 
 _Reader = Callable[[Facts, Module, Any], None]
 _READERS: dict[Kind, _Reader] = {
@@ -63,8 +67,15 @@ class CodePrint(Struct, frozen=True):
     descriptors: frozenset[int]
     # Whether it may take a folder's name from a path, as a label for the files in it.
     names_folders: bool = False
+    # The parts that are the same wherever the same objects are, with or without the script.
+    comparable: frozenset[str] = frozenset()
     # Getters of the state that a task could change; None if there is state that has none.
     _watched: tuple[Getter, ...] | None = ()
+
+    def differences(self, expected: dict[str, str], *, has_script: bool) -> list[str]:
+        """Name the parts that aren't what the driver found, which may have had a script loaded."""
+        names = self.comparable if has_script else self.parts
+        return sorted(n for n in names if expected.get(n, self.parts[n]) != self.parts[n])
 
     def mutation_probe(self) -> Probe:
         """It says whether reachable state may have changed since this call."""
@@ -84,6 +95,37 @@ class CodeReader:
     ) -> None:
         self._modules = Modules(project, Outside(str(project.root), import_reads, state, conceal))
         self._read: dict[Hashable, tuple[Link, Facts]] = {}
+        self._passing: dict[Hashable, tuple[Link, Facts]] = {}
+        self._is_altered: Callable[[Link], bool] = lambda _: False
+
+    @contextmanager
+    def altered(self, is_kept: Callable[[Any, str], bool] | None) -> Iterator[None]:
+        """Read a state that lasts only for a while.
+
+        `is_kept` says that a global of a namespace is as usual. Without it nothing is, not even
+        where modules are found.
+        """
+
+        def is_altered(link: Link) -> bool:
+            if is_kept and link.kind is Kind.GLOBAL and link.module.namespace is not None:
+                return link.key in self._passing or not is_kept(link.module.namespace, link.subject)
+            return is_kept is None or link.kind in _LIVE
+
+        usual = self._modules, self._is_altered
+        self._is_altered = is_altered
+        if is_kept is None:
+            self._modules = Modules(self._modules.project, self._modules.outside)
+        try:
+            yield
+        finally:
+            self._modules, self._is_altered = usual
+            self._passing.clear()
+
+    def digest(self, name: str, value: object) -> str:
+        """Digest a value that no global of the project holds, with the code that it reaches."""
+        facts = Facts()
+        own = Describer(facts, self._modules.named("__main__"), name).digest(value)
+        return digest_of(own, self._walk(facts).parts)
 
     def fingerprint(self, *targets: object) -> CodePrint:
         """The print of steps, functions, classes or other callables. The first one runs."""
@@ -124,13 +166,14 @@ class CodeReader:
         return module
 
     def _facts(self, link: Link) -> Facts:
-        if link.key not in self._read:
+        read = self._passing if self._is_altered(link) else self._read
+        if link.key not in read:
             facts = Facts()
             readers = _READERS_OF_UNLOADED if link.module.namespace is None else _READERS
             readers[link.kind](facts, link.module, link.subject)
             facts.libraries |= self._modules.project.versioned & {link.module.name.split(".")[0]}
-            self._read[link.key] = link, facts  # the link keeps its subject's identity from reuse
-        return self._read[link.key][1]
+            read[link.key] = link, facts  # the link keeps its subject's identity from reuse
+        return read[link.key][1]
 
     def _walk(self, start: Facts) -> CodePrint:
         visits = [_Visit(start, None, None)]
@@ -196,8 +239,21 @@ def _summarise(
         mentioned=tuple(islice(mentioned, _MOST_MENTIONS)),
         descriptors=frozenset(number for facts in used for number in facts.descriptors),
         names_folders=any(facts.names_folders for facts in running),
+        comparable=frozenset(digests.keys() - _of_the_script(visits) - {name for name, _ in named}),
         _watched=None if any(facts.unwatchable for facts in watching) else watched,
     )
+
+
+def _of_the_script(visits: list[_Visit]) -> set[str]:
+    """The parts that may depend on a script's source, which stays behind when its steps travel."""
+    return {
+        name
+        for facts, link, _ in visits
+        if link is None
+        or link.kind not in (Kind.GLOBAL, Kind.DEFINITION)
+        or any(each.module.is_script for each in (link, *facts.links, *facts.step_links))
+        for name, _ in facts.parts
+    }
 
 
 def _grouped(pairs: Iterable[tuple[str, str]]) -> dict[str, dict[str, None]]:

@@ -8,7 +8,9 @@ from typing import BinaryIO, NoReturn
 
 from stepwell.fingerprint.code.sources import pin_sources
 from stepwell.fingerprint.project import Project
+from stepwell.fingerprint.state import imports
 from stepwell.worker.calling import streams
+from stepwell.worker.calling.entering import failing_batch
 from stepwell.worker.calling.exit_handlers import second_import
 from stepwell.worker.calling.task import Launch, run_batch
 from stepwell.worker.importing import enter
@@ -37,20 +39,21 @@ def become(program: Program, launch: Launch) -> NoReturn:
 def resume(start: BinaryIO) -> NoReturn:
     with start:
         program, launch, sys.argv, script = pickle.load(start)
-    main = sys.modules["__main__"]
-    del main.start, main.resume
     # A worker pool's children would run whatever `__main__` is named after.
     name_script("__main__" if program.entry else script)
     batch = pickle.loads((launch.folder / SPEC_FILE).read_bytes())
     os.environ.update(batch.setting.variables)
     pin_sources(Project(program.root))
-    if program.entry:
-        # The driver has already shown what the import prints.
-        with open(os.devnull, "wb") as null:
-            os.dup2(null.fileno(), 1)
-        with second_import(program.root):
+    imports.log.stop()
+    # The driver has already shown what the import prints.
+    with open(os.devnull, "wb") as null:
+        os.dup2(null.fileno(), 1)
+    with failing_batch(launch.reports, batch), second_import(program.root):
+        if program.entry:
+            os.chdir(program.root)
             enter(program.entry[0], Path(program.entry[1]))
-        streams.flush_all()
+        program.take_over(batch.callee)
+        program.function(batch.callee)
+    streams.flush_all()
     streams.redirect_output(launch.output)
-    program.function(batch.callee)
     run_batch(program, launch)

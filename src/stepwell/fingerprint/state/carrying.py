@@ -1,0 +1,238 @@
+"""Takes a call's state to a process that inherited nothing: a fresh interpreter, or a job.
+
+That process imports the project, and then gets what a script or a body has changed since.
+"""
+
+import os
+import pickle
+import re
+import sys
+from collections.abc import Collection, Sequence
+from contextlib import suppress
+from functools import cached_property
+from types import ModuleType
+from typing import Any
+
+from stepwell.authoring.definitions import Definition
+from stepwell.fingerprint.state import alignment, process
+from stepwell.fingerprint.state.changes import picklable, picklable_settings
+from stepwell.fingerprint.state.imports import Import, log, project_namespaces
+from stepwell.fingerprint.state.objects import Edit, Mark, apply_edits, module_named
+from stepwell.fingerprint.state.pickling import Reader, Writer, unsendable
+from stepwell.fingerprint.state.process import FOLDER, SYS, VARIABLES, Settings
+from stepwell.fingerprint.state.reach import Reach
+from stepwell.fingerprint.state.snapshots import Snapshot, digest_of_leaf
+from stepwell.fingerprint.state.states import States, reached_by, source_of
+from stepwell.model.errors import StepwellError, UsageError
+from stepwell.model.secrecy import is_secret, secret_values
+from stepwell.model.urls import without_credentials
+
+_READS_ARGUMENTS = re.compile(r"\b(argv|parse_args|parse_known_args)\b")
+_HINT = "Make it inside the step or at import, and set only what it is made from."
+
+
+class Cargo:
+    """Make it and use it while the driver is in the state of the call.
+
+    `target` has the variables that a job's target sets. It is None for a process on this machine,
+    which gets more: its state has no need to pass through the store.
+    """
+
+    def __init__(
+        self,
+        states: States,
+        settings: Settings,
+        definition: Definition,
+        parts: Collection[str],
+        target: Collection[str] | None,
+    ) -> None:
+        self._states = states
+        self._settings = settings
+        self._definition = definition
+        self._function = function = definition.__wrapped__
+        self._parts = parts
+        self._target = target
+        # A dynamic pipeline has no code print.
+        self._reached = reached_by(function, parts) if parts else Reach([function]).first
+
+    def dump(self, parts: dict[str, str], parcel: object) -> bytes:
+        """`parts` are those of the code print that stand for settings. `parcel` goes along."""
+        name = self._definition.name
+        imports = [each for each in log.imports if self._is_needed(each)]
+        known = [each.snapshot for each in imports]
+        edits, by_value = self._edits(known)
+        writer = Writer(self._states.root, known, by_value)
+        writer.fill_script()
+        edits, faults = picklable(writer, edits)
+        for edit, fault in faults:
+            if not self._can_stay_behind(edit):
+                owner = next(each for each in known if each.path_of(edit.holder))
+                raise UsageError(
+                    f"'{name}' needs {owner.name_of(*edit[:2])}, which was set after the import "
+                    f"and can't be sent to the step's process: {fault}",
+                    _HINT,
+                )
+        settings = picklable_settings(writer, self._own_settings(name))
+        early = {group: settings.pop(group) for group in (VARIABLES, SYS) if group in settings}
+        if VARIABLES in early:  # as text, so that a path into the project moves with it
+            early[VARIABLES] = {n: _decoded(v) for n, v in early[VARIABLES].items()}
+        writer.dump((early, [(each.name, each.folder) for each in imports if each.name]))
+        for position, each in enumerate(imports):
+            if each.name:
+                writer.known = known[:position]
+                writer.dump(picklable(writer, self._edits_before(each, writer.known))[0])
+        writer.known = known
+        try:
+            writer.dump((edits, settings, self._states.folder_of(self._settings), parts, parcel))
+        except Exception as error:  # any class's own code may run here
+            raise unsendable(self._definition, error) from error
+        # A job keeps what its own import has made, but for what the script's code holds.
+        only = None if self._target is None else self._of_script
+        return pickle.dumps(
+            (writer.buffer.getvalue(), alignment.dump(self._reached, only, self._states.root))
+        )
+
+    @cached_property
+    def _of_script(self) -> Snapshot:
+        """What the step reaches through the globals of the script, which isn't imported again."""
+        found = Snapshot(into_steps=True)
+        if not self._states.has_entry:
+            main = sys.modules["__main__"]
+            found.add_objects(v for n, v in vars(main).items() if self._reached.covers(main, n))
+        return found
+
+    @cached_property
+    def _step(self) -> Reach:
+        return Reach([self._function], into_steps=True)
+
+    def _is_needed(self, each: Import) -> bool:
+        """A script's process may have any other modules loaded, such as those of a test suite."""
+        if self._states.has_entry:
+            return True
+        names = {part.partition(":")[2] for part in self._parts}
+        prefixes = tuple(f"{module}." for module in each.modules)
+        return any(f"{name}.".startswith(prefixes) for name in names) or any(
+            each.snapshot.covers(holder) for holder, _ in self._reached.entries()
+        )
+
+    def _is_wanted(self, edit: Edit) -> bool:
+        has_no_part = edit.value is Mark.ABSENT or type(edit.value) is ModuleType
+        is_global = type(edit.holder) is ModuleType
+        return self._reached.covers(*edit[:2]) or (is_global and has_no_part)
+
+    def _edits(self, known: Sequence[Snapshot]) -> tuple[list[Edit], set[int]]:
+        reached, script = self._reached, self._states.script
+        edits: list[Edit] = []
+        leaves: list[Any] = []
+        for each in known:
+            edits += (edit for edit in each.entry_edits() if each.path_of(edit.holder))
+            leaves += each.changed_leaves(among=reached)
+            # What was too large to hash at import may have been changed by any code that names it.
+            unhashed = (leaf for leaf in each.leaves if id(leaf) not in each.digests)
+            leaves += (
+                e for e in unhashed if reached.covers(e) and (not script or script.first.covers(e))
+            )
+        leaves += (each for each in self._of_script.leaves if digest_of_leaf(each))
+        by_value: set[int] = set()
+        for each in known:
+            more, changed = each.edits_for(leaves)
+            edits += (edit for edit in more if each.path_of(edit.holder))
+            by_value |= changed
+        return list(filter(self._is_wanted, edits)), by_value
+
+    def _edits_before(self, later: Import, known: Sequence[Snapshot]) -> list[Edit]:
+        """Return those that an import may have read, as when a script sets an option before it."""
+        words = set(re.findall(r"\w+", "".join(map(source_of, later.modules & sys.modules.keys()))))
+        return [
+            edit
+            for edit in later.before
+            if (owner := next((each for each in known if each.path_of(edit.holder)), None))
+            if self._is_wanted(edit) or owner.name_of(*edit[:2]).rpartition(".")[2] in words
+        ]
+
+    def _can_stay_behind(self, edit: Edit) -> bool:
+        """An import there makes it again, or the step does so on first use, as with a client."""
+        return edit.identity in log.registered or (
+            isinstance(edit.key, str) and edit.key in self._step.assigned
+        )
+
+    def _own_settings(self, name: str) -> Settings:
+        changes = self._states.changes_since_import(self._settings)
+        # The process may have inherited those of the driver, which are a later call's.
+        own = {
+            group: self._settings[group] for group in (VARIABLES, SYS) if group in self._settings
+        }
+        changes = process.merged(changes, own)
+        changes.pop(FOLDER, None)
+        if self._target is not None:
+            self._keep_private(name, changes, self._target)
+        return changes
+
+    def _keep_private(self, step: str, changes: Settings, target: Collection[str]) -> None:
+        """Leave out what a job has no use for, and what must not pass through the store."""
+        sources = {module: source_of(module) for module in project_namespaces()}
+        system = changes.get(SYS, {})
+        system.pop("path", None)
+        elsewhere = (text for module, text in sources.items() if module != "__main__")
+        if "argv" in system and not any(
+            map(_READS_ARGUMENTS.search, [*elsewhere, *self._step.names])
+        ):
+            del system["argv"]
+        for key, value in list(changes.get(VARIABLES, {}).items()):
+            name, text = os.fsdecode(key), _decoded(value)
+            is_private = isinstance(text, str) and _is_private(name, text)
+            is_from_body = self._states.start[VARIABLES].get(key, Mark.ABSENT) != value
+            # A script may have loaded a whole `.env` file, which stays behind.
+            is_spelled = any(
+                re.search(rf"\[.{re.escape(name)}.\] *=|setdefault\(.{re.escape(name)}.,", each)
+                for each in sources.values()
+            )
+            if is_private or not (is_from_body or (is_spelled and name not in target)):
+                del changes[VARIABLES][key]
+            if is_private and is_from_body and name in self._step.names and name not in target:
+                raise UsageError(
+                    f"'{step}' reads {name}, a secret variable that the pipeline's body sets and "
+                    "that would pass through the store",
+                    "Give it to the target under `env`.",
+                )
+
+
+def _decoded(value: Any) -> Any:
+    return value if value is Mark.ABSENT else os.fsdecode(value)
+
+
+def _is_private(name: str, text: str) -> bool:
+    has_password = "://" in text and without_credentials(text) != text
+    return is_secret(name, text) or has_password or any(each in text for each in secret_values())
+
+
+def take_over(states: States, carried: bytes) -> Any:
+    """Give this process a call's state, and return the parcel. Import the entry first, if any."""
+    data, aligning = pickle.loads(carried)
+    reader = Reader(data, states.root)
+    try:
+        early, imports = reader.load()
+        for name, value in early.get(VARIABLES, {}).items():
+            early[VARIABLES][name] = value if value is Mark.ABSENT else os.fsencode(value)
+        process.write_settings(early)
+        for name, folder in imports:
+            undo = apply_edits(reader.load())
+            with suppress(OSError):
+                os.chdir(folder)
+            with suppress(ModuleNotFoundError):  # if the step needs it, it will say so
+                module_named(name)
+            apply_edits(undo)
+        edits, settings, folder, states.carried_parts, parcel = reader.load()
+        apply_edits(edits)
+        alignment.apply(aligning, states.root)
+        if folder.startswith(states.root + os.sep):
+            os.makedirs(folder, exist_ok=True)  # an empty one may have stayed behind
+        process.write_settings({**settings, FOLDER: {"": folder}})
+    except StepwellError:
+        raise
+    except Exception as error:  # any of the project's code may run here
+        raise StepwellError(
+            f"the step's process can't take over the pipeline's state: {error!r}", _HINT
+        ) from error
+    states.carried, states.carried_folder = True, folder
+    return parcel

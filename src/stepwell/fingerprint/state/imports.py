@@ -1,0 +1,119 @@
+"""Remembers each project module as its import left it.
+
+Another process gets that far by importing the module. Whatever a script changes afterwards has
+to be carried there. `import stepwell` loads this file, so it imports next to nothing.
+"""
+
+import os
+import sys
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from stepwell.fingerprint.values.names import _origin, origin
+
+if TYPE_CHECKING:
+    from stepwell.fingerprint.state.objects import Edit
+    from stepwell.fingerprint.state.snapshots import Snapshot
+
+
+class Import(NamedTuple):
+    """One import of a project module, with the project modules that it loaded in turn."""
+
+    name: str
+    folder: str  # the working folder when it began
+    modules: frozenset[str]
+    snapshot: "Snapshot"
+    before: "list[Edit]"  # what had been changed in earlier modules when it began
+
+
+def working_folder() -> str:
+    try:
+        return os.getcwd()
+    except FileNotFoundError:
+        return ""
+
+
+def is_project_module(name: str) -> bool:
+    module = sys.modules.get(name)
+    if type(module) is not ModuleType or not (name == "__main__" or vars(module).get("__file__")):
+        return False
+    return name.partition(".")[0] in installed_packages or origin(name) == "project"
+
+
+def project_namespaces() -> dict[str, dict[str, Any]]:
+    return {name: vars(sys.modules[name]) for name in list(sys.modules) if is_project_module(name)}
+
+
+class ImportLog:
+    """The import system tells it of each import, by setting `_initializing` on the spec."""
+
+    def __init__(self) -> None:
+        self.imports: list[Import] = []
+        self.is_on = True
+        self.first_folder = working_folder()
+        self.first_variables = dict(os.environb)
+        # The entries that an import, and not the script, has put into another module's objects.
+        self.registered: set[tuple[int, object, int]] = set()
+        self._beginning: tuple[str, str, list[Edit]] = "", self.first_folder, []
+
+    def __set__(self, spec: ModuleSpec, is_starting: bool) -> None:
+        vars(spec)["_initializing"] = is_starting
+        if not (self.is_on and spec.has_location):
+            return
+        if is_starting:
+            if (
+                _origin(spec.name.partition(".")[0], str(spec.origin)) == "project"
+                and not self._is_busy()
+            ):
+                self._beginning = spec.name, working_folder(), self._edits()
+        elif is_project_module(spec.name) and not self._is_busy():
+            if spec.name == self._beginning[0]:
+                earlier = {edit.identity for edit in self._beginning[2]}
+                self.registered |= {edit.identity for edit in self._edits()} - earlier
+            self.catch_up(spec.name)
+
+    def __bool__(self) -> bool:
+        """A spec that was never imported has this object as its `_initializing`."""
+        return False
+
+    def catch_up(self, outermost: str = "") -> None:
+        """Remember the modules that have been loaded since the last time, as they now are."""
+        known = {"__main__", "__mp_main__"}.union(*(each.modules for each in self.imports))
+        names = [n for n in project_namespaces() if n not in known and not _is_loading(n)]
+        if names:
+            from stepwell.fingerprint.state.snapshots import Snapshot
+
+            for group in [names] if outermost else [[name] for name in names]:
+                name = outermost or group[0]
+                _, folder, before = (
+                    self._beginning if self._beginning[0] == name else ("", self.first_folder, [])
+                )
+                snapshot = Snapshot.of_modules(group)
+                self.imports.append(Import(name, folder, frozenset(group), snapshot, before))
+
+    def stop(self) -> None:
+        self.is_on = False
+
+    def _is_busy(self) -> bool:
+        """Whether a project module is in the middle of its import."""
+        frame: Any = sys._getframe()
+        while frame := frame.f_back:
+            name = frame.f_globals.get("__name__") if frame.f_code.co_name == "<module>" else None
+            if isinstance(name, str) and _is_loading(name) and is_project_module(name):
+                return True
+        return False
+
+    def _edits(self) -> "list[Edit]":
+        return [edit for each in self.imports for edit in each.snapshot.entry_edits()]
+
+
+def _is_loading(name: str) -> bool:
+    return bool(getattr(getattr(sys.modules.get(name), "__spec__", None), "_initializing", False))
+
+
+installed_packages: set[str] = set()  # those that define steps, and so are the project's
+log = ImportLog()
+ModuleSpec._initializing = log  # type: ignore[attr-defined]
+os.register_at_fork(after_in_child=log.stop)
+log.catch_up()

@@ -1,0 +1,195 @@
+"""Pickles of edits. An object that the other process has too goes as the path to it."""
+
+import io
+import logging
+import marshal
+import os
+import pickle
+import sys
+import threading
+from collections.abc import Callable, Collection, Sequence
+from pathlib import PurePath
+from types import CellType, CodeType, FunctionType
+from typing import Any
+
+import cloudpickle
+
+from stepwell.authoring.definitions import Definition
+from stepwell.authoring.references import Reference
+from stepwell.fingerprint.state.imports import is_project_module
+from stepwell.fingerprint.state.objects import Sort, content_of, module_named
+from stepwell.fingerprint.state.snapshots import Finder, Snapshot
+from stepwell.fingerprint.values.names import is_importable
+from stepwell.model.errors import StepwellError
+
+_LOCKS: dict[type, Callable[[], object]] = {
+    type(threading.Lock()): threading.Lock,
+    type(threading.RLock()): threading.RLock,
+}
+_STREAMS = ("stdout", "stderr", "__stdout__", "__stderr__")
+_FUNCTION_FIELDS = (
+    "__defaults__",
+    "__kwdefaults__",
+    "__name__",
+    "__qualname__",
+    "__doc__",
+    "__module__",
+    "__annotations__",
+)
+
+
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    def reducer_override(self, value: Any) -> Any:
+        kind = type(value)
+        if kind in _LOCKS:
+            return _LOCKS[kind], ()
+        if issubclass(kind, Reference):
+            raise TypeError("it holds the result of a step, which doesn't exist yet")
+        if issubclass(kind, Definition) and value.__module__ == "__main__":
+            return value._by_value()
+        if issubclass(kind, logging.Handler):
+            return _reduce_handler(value)
+        for name in _STREAMS:
+            if value is getattr(sys, name):
+                return getattr, (sys, name.strip("_"))
+        if kind is FunctionType and _is_local_function(value):
+            return _reduce_function(value)
+        return super().reducer_override(value)
+
+
+def dumps(value: object) -> bytes:
+    _Pickler(buffer := io.BytesIO(), pickle.HIGHEST_PROTOCOL).dump(value)
+    return buffer.getvalue()
+
+
+def unsendable(definition: Definition, error: Exception) -> StepwellError:
+    return StepwellError(
+        f"'{definition.name}' can't be sent to its own process: {error}",
+        "Define it at the top level of a module, or make that object inside the step.",
+        definition._where,
+    )
+
+
+class Writer(_Pickler):
+    """Each `dump` adds a pickle to `buffer`, and later ones share the objects of earlier ones.
+
+    The other process has what `known` has, apart from the objects `by_value`.
+    """
+
+    def __init__(self, root: str, known: Sequence[Snapshot], by_value: Collection[int]) -> None:
+        self.buffer = io.BytesIO()
+        super().__init__(self.buffer, pickle.HIGHEST_PROTOCOL)
+        self.known = known
+        self._root = root
+        self._inside = root.rstrip(os.sep) + os.sep
+        self._by_value = by_value
+        self._script: object = self
+
+    def fill_script(self) -> None:
+        """Have the script's functions put their globals into the other process's `__main__`."""
+        self.globals_ref[id(_script())] = self._script = _script()
+
+    def trial(self, value: object) -> bytes:
+        """Pickle a value by itself. It raises whatever the value's own code raises."""
+        writer = Writer(self._root, self.known, self._by_value)
+        writer.dump(value)
+        return writer.buffer.getvalue()
+
+    def persistent_id(self, value: Any) -> object:
+        kind = type(value)
+        if value is self._script:
+            return _script, b""
+        if kind is str or issubclass(kind, PurePath):
+            # A job has its own copy of the project, in another folder.
+            if (text := str(value)).startswith(self._inside) or text == self._root:
+                return kind, text[len(self._root) :].encode(errors="surrogatepass")
+        elif not issubclass(kind, tuple) and id(value) not in self._by_value:
+            for snapshot in self.known:
+                place = snapshot.places.get(id(value))
+                if place and place.sort is not Sort.CONSTANT and (path := snapshot.path_of(value)):
+                    return None, pickle.dumps(path)
+        return None
+
+
+class Reader(pickle.Unpickler):
+    def __init__(self, data: bytes, root: str) -> None:
+        super().__init__(io.BytesIO(data))
+        self._root = root
+
+    def load(self) -> Any:
+        self._finder = Finder()
+        return super().load()
+
+    def persistent_load(self, pid: Any) -> Any:
+        kind, data = pid
+        if kind is _script:
+            return _script()
+        if kind:
+            return kind(self._root + data.decode(errors="surrogatepass"))
+        path = pickle.loads(data)
+        try:
+            return self._finder.find(path)
+        except LookupError:
+            name = ".".join([path[0], *(str(label) for _, label in path[1:2])])
+            raise LookupError(f"importing the project here gave another {name}") from None
+
+
+def _script() -> dict[str, Any]:
+    return vars(sys.modules["__main__"])
+
+
+def _reduce_handler(handler: logging.Handler) -> Any:
+    state = {name: value for name, value in vars(handler).items() if name != "lock"}
+    if isinstance(handler, logging.FileHandler):
+        state |= {"stream": None, "mode": "a", "_builtin_open": None}
+    return _handler, (type(handler), state)
+
+
+def _handler(kind: type[logging.Handler], state: dict[str, Any]) -> logging.Handler:
+    handler = kind.__new__(kind)
+    logging.Handler.__init__(handler)
+    vars(handler).update(state)
+    if isinstance(handler, logging.FileHandler):
+        vars(handler)["_builtin_open"] = open
+        os.makedirs(os.path.dirname(handler.baseFilename), exist_ok=True)
+    return handler
+
+
+def _is_local_function(function: FunctionType) -> bool:
+    """Whether it is a lambda or a closure of a module that the other process can import."""
+    module = str(function.__globals__.get("__name__"))
+    if module == "__main__" or not is_project_module(module) or is_importable(function):
+        return False
+    return function.__code__.co_filename == function.__globals__.get("__file__")
+
+
+def _reduce_function(function: FunctionType) -> Any:
+    """cloudpickle would give it a copy of its globals, and it has to share those of its module."""
+    fields = {name: getattr(function, name) for name in _FUNCTION_FIELDS}
+    cells = [content_of(cell) for cell in function.__closure__ or ()]
+    made = marshal.dumps(function.__code__), function.__globals__["__name__"]
+    return _function, made, (fields, vars(function), cells), None, None, _fill_function
+
+
+def _function(data: bytes, name: str) -> FunctionType:
+    module = module_named(name)
+    code = _in_file(marshal.loads(data), str(module.__file__))
+    return FunctionType(code, vars(module), closure=tuple(CellType() for _ in code.co_freevars))
+
+
+def _in_file(code: CodeType, file: str) -> CodeType:
+    constants = (
+        _in_file(each, file) if type(each) is CodeType else each for each in code.co_consts
+    )
+    return code.replace(co_filename=file, co_consts=tuple(constants))
+
+
+def _fill_function(function: FunctionType, state: Any) -> None:
+    fields, attributes, cells = state
+    vars(function).update(attributes)
+    for target, values in [
+        (function, fields),
+        *zip(function.__closure__ or (), cells, strict=True),
+    ]:
+        for name, value in values.items():
+            setattr(target, name, value)

@@ -1,0 +1,199 @@
+"""The settings of a process that no global of the project leads to: reading and writing them."""
+
+import logging
+import os
+import sys
+import time
+import warnings
+from collections.abc import Callable, Collection
+from contextlib import suppress
+from pkgutil import resolve_name
+from typing import Any
+
+from stepwell.fingerprint import settings as libraries
+from stepwell.fingerprint.state.imports import working_folder
+from stepwell.fingerprint.state.objects import Mark, is_same
+from stepwell.fingerprint.values.names import origin
+from stepwell.model.errors import StepwellError
+
+# The values of settings, by group and by name. Each library's options are a group too.
+Settings = dict[str, dict[Any, Any]]
+
+FOLDER, VARIABLES, SYS, LOGGING, WARNINGS, PATCHES = (
+    "working folder",
+    "variables",
+    "sys",
+    "logging",
+    "warnings",
+    "patches",
+)
+# Each process has its own, also where a script has replaced them.
+_OWN_ATTRIBUTES = ("sys:", "os:environ")
+
+
+def read_settings(patched: Collection[str]) -> Settings:
+    """`patched` names the attributes of libraries that are of interest."""
+    return {
+        FOLDER: {"": working_folder()},
+        VARIABLES: vars(os.environ)["_data"].copy(),
+        SYS: {"path": [*sys.path], "argv": [*sys.argv], "recursion": sys.getrecursionlimit()},
+        **libraries.read_options(),
+        LOGGING: _read_logging(),
+        WARNINGS: dict.fromkeys(filter(_is_users_filter, warnings.filters), True),
+        PATCHES: read_patches(patched),
+    }
+
+
+def changes_between(old: Settings, new: Settings) -> Settings:
+    """Return what has to be written to get from the old settings to the new ones."""
+    changes = {}
+    for group in old | new:
+        before, after = (_group(each, group) for each in (old, new))
+        if group == PATCHES:
+            # The values are anything at all, so `==` could do anything at all.
+            found = {n: v for n, v in after.items() if n not in before or not is_same(before[n], v)}
+        elif before == after:
+            continue
+        else:
+            found = {n: v for n, v in after.items() if before.get(n, Mark.ABSENT) != v}
+        if group not in (*libraries.LIBRARIES, PATCHES):
+            found |= dict.fromkeys(before.keys() - after.keys(), Mark.ABSENT)
+        if found:
+            changes[group] = found
+    return changes
+
+
+def merged(*changes: Settings) -> Settings:
+    found: Settings = {}
+    for each in changes:
+        for group, values in each.items():
+            found.setdefault(group, {}).update(values)
+    return found
+
+
+def write_settings(changes: Settings) -> None:
+    for group, values in changes.items():
+        if group in libraries.LIBRARIES:
+            libraries.write_options(group, values)
+        else:
+            _WRITERS[group](values)
+
+
+def _group(settings: Settings, group: str) -> dict[Any, Any]:
+    if group not in settings and group in libraries.LIBRARIES:
+        return libraries.default_options(group)
+    return settings.get(group, {})
+
+
+def _write_folder(values: dict[str, str]) -> None:
+    try:
+        os.chdir(values[""])
+    except OSError as error:
+        raise StepwellError(
+            f"the step can't enter its working folder {values['']}: {error.strerror}",
+            "Have `os.chdir` go to a folder in the project that outlives the pipeline's body.",
+        ) from None
+
+
+def _write_variables(values: dict[bytes, Any]) -> None:
+    for name, value in values.items():
+        if value is Mark.ABSENT:
+            os.environb.pop(name, None)
+        else:
+            os.environb[name] = value
+    if b"TZ" in values:
+        time.tzset()
+
+
+def _write_sys(values: dict[str, Any]) -> None:
+    sys.path[:] = values.get("path", sys.path)
+    sys.argv[:] = values.get("argv", sys.argv)
+    sys.setrecursionlimit(values.get("recursion", sys.getrecursionlimit()))
+
+
+def _read_logging() -> dict[tuple[str, str], Any]:
+    manager = logging.root.manager
+    found: dict[tuple[str, str], Any] = {("", "disable"): manager.disable}
+    for name, each in [("", logging.root), *list(manager.loggerDict.items())]:
+        if not isinstance(each, logging.Logger):
+            continue
+        if each.level or not name:
+            found[name, "level"] = each.level
+        if (each.handlers or not each.propagate) and not _belongs_to_library(name):
+            handlers = [(one, one.level, one.formatter) for one in each.handlers]
+            found[name, "handlers"] = each.propagate, handlers
+    return found
+
+
+def _belongs_to_library(logger: str) -> bool:
+    """A library adds its own handlers in each process."""
+    package = logger.partition(".")[0]
+    return package in sys.modules and origin(package) != "project"
+
+
+def _write_logging(values: dict[tuple[str, str], Any]) -> None:
+    for (name, aspect), value in values.items():
+        logger = logging.getLogger(name)
+        if aspect == "disable":
+            logging.disable(value)
+        elif aspect == "level":
+            logger.setLevel(logging.NOTSET if value is Mark.ABSENT else value)
+        else:
+            logger.propagate, handlers = (True, []) if value is Mark.ABSENT else value
+            logger.handlers = [handler for handler, _, _ in handlers]
+            for handler, level, formatter in handlers:
+                handler.level, handler.formatter = level, formatter
+                if isinstance(handler, logging.FileHandler) and handler.stream is None:
+                    handler.mode = "a"  # it opens its file again, and must not empty it
+
+
+def _is_users_filter(entry: tuple[Any, ...]) -> bool:
+    """Libraries add filters for their own warnings, and carrying those would import them."""
+    action, message, category, module, _ = entry
+    is_general = action in ("ignore", "error") and not (message or module)
+    return is_general or category.__module__ == "builtins"
+
+
+def _write_warnings(values: dict[tuple[Any, ...], Any]) -> None:
+    added = [entry for entry, value in values.items() if value is not Mark.ABSENT]
+    filters = [*added, *(entry for entry in warnings.filters if entry not in values)]
+    warnings.resetwarnings()
+    warnings.filters += filters  # type: ignore[operator]
+
+
+def _owner(name: str) -> tuple[Any, str]:
+    module, _, attributes = name.partition(":")
+    inner, _, last = attributes.rpartition(".")
+    return resolve_name(f"{module}:{inner}"), last
+
+
+def read_patches(patched: Collection[str]) -> dict[str, Any]:
+    found = {}
+    for name in patched:
+        if not name.startswith(_OWN_ATTRIBUTES):
+            with suppress(Exception):  # the library's own code answers here
+                owner, last = _owner(name)
+                if isinstance(owner, type):
+                    found[name] = vars(owner).get(last, Mark.ABSENT)
+                else:
+                    found[name] = getattr(owner, last, Mark.ABSENT)
+    return found
+
+
+def _write_patches(values: dict[str, Any]) -> None:
+    for name, value in values.items():
+        if value is not Mark.ABSENT:
+            setattr(*_owner(name), value)
+        else:
+            with suppress(AttributeError):
+                delattr(*_owner(name))
+
+
+_WRITERS: dict[str, Callable[[Any], None]] = {
+    FOLDER: _write_folder,
+    VARIABLES: _write_variables,
+    SYS: _write_sys,
+    LOGGING: _write_logging,
+    WARNINGS: _write_warnings,
+    PATCHES: _write_patches,
+}

@@ -1,0 +1,172 @@
+"""What some code may touch, judged by the names that it and its helpers spell.
+
+It errs towards too much: a name counts in every project module that has it.
+"""
+
+import dis
+import re
+import sys
+from collections.abc import Iterable
+from functools import lru_cache
+from types import CodeType, ModuleType
+from typing import Any, NamedTuple
+
+from stepwell.fingerprint.state.imports import is_project_module, project_namespaces
+from stepwell.fingerprint.state.snapshots import Snapshot
+from stepwell.fingerprint.values.functions import nested_code
+
+Source = tuple[CodeType, dict[str, Any]]  # code, and its globals
+
+_OPEN_OWN_MODULE = frozenset({"globals", "eval", "exec", "modules"})
+_OPEN_NAMED_MODULES = frozenset({"setattr", "delattr", "getattr", "vars", "__dict__"})
+_DOTTED_NAME = re.compile(r"[A-Za-z_][\w.]{0,200}")
+
+
+class _Spelling(NamedTuple):
+    names: frozenset[str]
+    assigned: frozenset[str]  # globals and attributes
+    targets: frozenset[tuple[str, ...]]  # such as ("np", "random", "seed") for an assignment to it
+    modules: frozenset[tuple[str, str]]  # each name that an import binds, and what it stands for
+
+
+@lru_cache(maxsize=4096)
+def _spelling(code: CodeType) -> _Spelling:
+    names, assigned, targets, modules = set(), set(), set(), set()
+    chain: tuple[str, ...] = ()
+    imported = member = ""
+    for each in dis.get_instructions(code):
+        operation, name = each.opname, each.argval
+        if operation == "EXTENDED_ARG":
+            continue
+        if operation == "IMPORT_NAME":
+            imported, member = name, name.partition(".")[0]
+        elif operation == "IMPORT_FROM":
+            member = imported if imported.endswith(f".{name}") else f"{imported}.{name}"
+            names.add(name)
+        elif member and operation.startswith("STORE_"):
+            modules.add((name, member))
+            member = ""
+        elif operation in ("STORE_ATTR", "DELETE_ATTR", "STORE_GLOBAL", "DELETE_GLOBAL"):
+            assigned.add(name)
+            targets.update([(*chain, name)] if chain and operation == "STORE_ATTR" else [])
+        if operation == "LOAD_CONST":
+            for text in name if type(name) is tuple else [name]:
+                if type(text) is str and _DOTTED_NAME.fullmatch(text):
+                    names.update(text.split("."))  # as for `getattr` or `mock.patch`
+                    is_target = "patch" in code.co_names and "." in text
+                    targets.update([tuple(text.split("."))] if is_target else [])
+                    targets.update([(*chain, text)] if chain and _sets_by_name(code) else [])
+            chain = ()
+        elif operation in ("LOAD_ATTR", "LOAD_METHOD"):
+            names.add(name)
+            chain = (*chain, name) if chain else ()
+        elif operation.startswith(("LOAD_GLOBAL", "LOAD_NAME", "LOAD_FAST", "LOAD_DEREF")):
+            chain = (name[-1] if isinstance(name, tuple) else name,)
+            names.update(chain if operation in ("LOAD_GLOBAL", "LOAD_NAME") else ())
+        else:
+            chain = ()
+    return _Spelling(
+        frozenset(names | assigned), frozenset(assigned), frozenset(targets), frozenset(modules)
+    )
+
+
+def _sets_by_name(code: CodeType) -> bool:
+    return "setattr" in code.co_names or "patch" in code.co_names
+
+
+class Reach:
+    """Follows names from some objects and some top-level code. Steps are entered only if asked."""
+
+    def __init__(
+        self, values: Iterable[object], sources: Iterable[Source] = (), *, into_steps: bool = False
+    ) -> None:
+        self.names: set[str] = set()
+        self.assigned: set[str] = set()
+        self.codes: set[CodeType] = set()
+        self._into_steps = into_steps
+        self._targets: list[tuple[dict[str, Any], str, str, str]] = []
+        self._values = list(values)
+        self._named: set[str] = set()  # the modules that the code has a name for
+        self._whole: set[str] = set()  # those in which it may touch any global
+        self._namespaces: dict[str, dict[str, Any]] = {}
+        self._module_count = 0
+        for code, namespace in sources:
+            self._read(code, namespace)
+        self.first = self.snapshot()
+
+    def snapshot(self, *more: object) -> Snapshot:
+        """Take one of all that it leads to now."""
+        if self._module_count != len(sys.modules):
+            self._module_count, self._namespaces = len(sys.modules), project_namespaces()
+        while True:
+            known = len(self.codes)
+            snapshot = Snapshot(into_steps=self._into_steps)
+            # Globals come first, so that an object has a path if there is one to it.
+            for name, namespace in self._namespaces.items():
+                if name in self._whole:
+                    snapshot.add_globals(name, None)
+                elif self.assigned or not self.names.isdisjoint(namespace):
+                    snapshot.add_globals(name, self.names)
+            snapshot.add_objects([*self._values, *more])
+            for function in snapshot.functions:
+                for code in nested_code(function.__code__):
+                    self._read(code, function.__globals__)
+            if known == len(self.codes):
+                return snapshot
+
+    def patched(self) -> set[str]:
+        """The attributes of loaded libraries that the code assigns to, as `module:name.name`."""
+        return {
+            f"{start}{'.' if ':' in start else ':'}{rest}"
+            for namespace, first, imported, rest in self._targets
+            if (start := _library_name(namespace.get(first), imported))
+        }
+
+    def _read(self, code: CodeType, namespace: dict[str, Any]) -> None:
+        if code in self.codes:
+            return
+        self.codes.add(code)
+        found = _spelling(code)
+        self.names |= found.names
+        self.assigned |= found.assigned
+        if not _OPEN_OWN_MODULE.isdisjoint(found.names):
+            self._whole.add(str(namespace.get("__name__")))
+        imported = dict(found.modules)
+        held = (namespace.get(name) for name in found.names)
+        self._named |= {each.__name__ for each in held if type(each) is ModuleType}
+        self._named.update(imported.values())
+        if not _OPEN_NAMED_MODULES.isdisjoint(self.names):
+            self._whole |= self._named
+        for first, *rest in found.targets:
+            if first in namespace or first in imported or first in found.names:
+                self._targets.append((namespace, first, imported.get(first, first), ".".join(rest)))
+
+
+def _library_name(value: Any, imported: str) -> str:
+    """The name of the library's module or class that a variable holds. Otherwise it is empty."""
+    if value is None:
+        module, _, member = imported.rpartition(".")
+        value = sys.modules.get(imported) or getattr(sys.modules.get(module), member, None)
+    if issubclass(type(value), ModuleType):
+        module = name = value.__name__
+    elif isinstance(value, type):
+        module, name = value.__module__, f"{value.__module__}:{value.__qualname__}"
+    else:
+        return ""
+    return "" if is_project_module(module) or module not in sys.modules else name
+
+
+def script_sources() -> list[Source]:
+    """The project's code that has led to this call, and the cells that a notebook has run."""
+    found: list[Source] = []
+    frame: Any = sys._getframe()
+    while frame := frame.f_back:
+        if is_project_module(str(frame.f_globals.get("__name__"))):
+            found.append((frame.f_code, frame.f_globals))
+    main = vars(sys.modules["__main__"])
+    for cell in main["_ih"] if isinstance(main.get("_ih"), list) else ():
+        try:
+            found.append((compile(cell, "<cell>", "exec"), main))
+        except (SyntaxError, ValueError):
+            continue
+    return found

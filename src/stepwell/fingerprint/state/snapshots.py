@@ -1,0 +1,271 @@
+"""The content of live objects at one moment, and the edits between then and now."""
+
+import pickle
+import sys
+from collections.abc import Callable, Collection, Iterable, Iterator
+from functools import cached_property
+from itertools import chain, repeat
+from operator import is_
+from types import FunctionType
+from typing import Any, NamedTuple
+
+from stepwell.fingerprint.state import objects as o
+from stepwell.fingerprint.state.objects import SCALARS, Edit, Mark, Sort
+
+# A module's name, and then the steps from it. Each says whether its link is fixed, and its label.
+Path = tuple[Any, ...]
+
+SMALL_BYTES = 1 << 20
+# An import must stay quick, so a leaf beyond this size isn't hashed then.
+_HASHED_AT_IMPORT_BYTES = 32 << 20
+_MOST_OBJECTS_AT_IMPORT = 100_000
+
+
+class _Place(NamedTuple):
+    value: Any
+    sort: Sort
+    parent: int  # by identity; 0 for a module, and for an object that has no way to it
+    step: Any
+    is_foreign: bool = False  # it is a library's object, or lies inside one
+
+
+def size_of(leaf: Any) -> int:
+    """Roughly how many bytes a leaf has."""
+    try:
+        if isinstance(leaf, list | tuple | dict | set):
+            return len(leaf) * 1000
+        if isinstance(size := getattr(leaf, "nbytes", None), int):
+            return size
+        if isinstance(shape := getattr(leaf, "shape", None), tuple) and len(shape) == 2:
+            return int(shape[0] * shape[1] * 8)
+    except Exception:  # the object's own code has failed
+        return 0
+    return 0
+
+
+def digest_of_leaf(leaf: object) -> str:
+    """It is empty for a leaf that turns out to be no data."""
+    from stepwell.fingerprint.values.digest import digest_value
+
+    try:
+        return digest_value(leaf, root="/").digest
+    except Exception:
+        return ""
+
+
+class Snapshot:
+    """Has a shallow copy of each holder that its roots lead to, and a digest of each leaf."""
+
+    def __init__(self, *, into_steps: bool = False) -> None:
+        self.places: dict[int, _Place] = {}
+        self.functions: list[FunctionType] = []  # the project's
+        self.leaves: list[Any] = []
+        self.digests: dict[int, str] = {}
+        self._into_steps = into_steps
+        self._contents: dict[int, o.Content] = {}
+        self._names: dict[int, set[str] | None] = {}  # that are covered in each module; None is all
+        self._copies: dict[int, bytes] = {}
+
+    @classmethod
+    def of_modules(cls, names: Iterable[str]) -> "Snapshot":
+        snapshot = cls(into_steps=True)
+        for name in names:
+            snapshot.add_globals(name, None, _MOST_OBJECTS_AT_IMPORT)
+        small = (each for each in snapshot.leaves if size_of(each) <= _HASHED_AT_IMPORT_BYTES)
+        snapshot.digests = {id(each): digest_of_leaf(each) for each in small}
+        return snapshot
+
+    def add_globals(self, name: str, names: Collection[str] | None, limit: int = 0) -> None:
+        """Cover these globals of a module, whether or not they exist. None stands for all."""
+        module = sys.modules[name]
+        key = id(module)
+        self.places.setdefault(key, _Place(module, Sort.HOLDER, 0, name))
+        covered = self._names.get(key, set())
+        if covered is None:
+            return
+        self._names[key] = None if names is None else covered.union(names)
+        content = self._contents[key] = self._content(module)
+        self._walk(self._members(key, content), limit)
+
+    def add_objects(self, values: Iterable[object]) -> None:
+        self._walk([(value, 0, None, False) for value in values], 0)
+
+    def hash_leaves(self, digest: Callable[[Any], str], known: "Snapshot | None" = None) -> None:
+        """Small leaves are also copied, unless `known` has a copy that is still good."""
+        for leaf in self.leaves:
+            found = self.digests[key := id(leaf)] = digest(leaf)
+            if known and key in known._copies and known.digests[key] == found:
+                self._copies[key] = known._copies[key]
+            elif found and size_of(leaf) <= SMALL_BYTES:
+                self._copies[key] = pickled_leaf(leaf)
+
+    def has_same_entries(self) -> bool:
+        """It is asked at each call of a body, so plain dicts and lists are compared in bulk."""
+        dicts, lists, members, others = self._layout
+        now = _flattened(dicts, lists)
+        if len(now) != len(members) or not all(map(is_, now, members)):
+            return False
+        return not any(o.edits_between(h, content, self._content(h)) for h, content in others)
+
+    @cached_property
+    def _layout(self) -> tuple[list[Any], list[Any], list[Any], list[tuple[Any, o.Content]]]:
+        dicts, lists = ([e for e in self.entries() if type(e[0]) is kind] for kind in (dict, list))
+        members = _flattened([each for _, each in dicts], [each for _, each in lists])
+        others = [e for e in self.entries() if type(e[0]) not in (dict, list) and o.has_room(e[0])]
+        return [each for each, _ in dicts], [each for each, _ in lists], members, others
+
+    def path_of(self, value: object) -> Path | None:
+        steps, place = [], self.places.get(id(value))
+        while place:
+            steps.append(place.step)
+            if not place.parent:
+                return None if place.step is None else tuple(reversed(steps))
+            place = self.places[place.parent]
+        return None
+
+    def name_of(self, value: object, key: object = Mark.WHOLE) -> str:
+        """The global through which it reached a holder's entry, for messages."""
+        path = self.path_of(value)
+        if path is None:
+            return "a variable of the pipeline's body"
+        return f"{path[0]}.{path[1][1] if path[1:] else key}"
+
+    def covers(self, holder: object, key: object = Mark.WHOLE) -> bool:
+        names = self._names.get(id(holder))
+        return id(holder) in self.places and (names is None or key in names)
+
+    def entries(self) -> Iterator[tuple[Any, o.Content]]:
+        return ((self.places[key].value, content) for key, content in self._contents.items())
+
+    def entry_edits(self) -> list[Edit]:
+        """The edits from then to now, without a look into leaves."""
+        return [
+            edit
+            for holder, content in self.entries()
+            for edit in o.edits_between(holder, content, self._content(holder))
+        ]
+
+    def changed_leaves(
+        self, digest: Callable[[Any], str] = digest_of_leaf, among: "Snapshot | None" = None
+    ) -> list[Any]:
+        known = (e for e in self.leaves if self.digests.get(id(e)) and (among or self).covers(e))
+        return [each for each in known if digest(each) != self.digests[id(each)]]
+
+    def edits_for(self, leaves: Iterable[object]) -> tuple[list[Edit], set[int]]:
+        """The edits that hand changed leaves on, and all objects that have to go by value."""
+        changed = set(map(id, leaves))
+        if not changed:
+            return [], changed
+        frozen = [each.value for each in self.places.values() if each.sort is Sort.FROZEN]
+        while around := {
+            id(each)
+            for each in frozen
+            if id(each) not in changed
+            and not changed.isdisjoint(map(id, o.fixed_links(each).values()))
+        }:
+            changed |= around
+        edits = []
+        for holder, _ in self.entries():
+            content = self._content(holder)
+            if isinstance(content, dict):
+                edits += [Edit(holder, *each) for each in content.items() if id(each[1]) in changed]
+            elif not changed.isdisjoint(map(id, content)):
+                edits.append(Edit(holder, Mark.WHOLE, content))
+        return edits, changed
+
+    def undo(self, changed: Iterable[object]) -> tuple[list[Edit], list[object]]:
+        """Return the edits from now to then, and the changed leaves that they can't bring back."""
+        frozen = (each.value for each in self.places.values() if each.sort is Sort.FROZEN)
+        held = {id(member) for each in frozen for member in o.fixed_links(each).values()}
+        copies, lost = {}, []
+        for leaf in changed:
+            if (data := self._copies.get(id(leaf))) and id(leaf) not in held:
+                copies[id(leaf)] = pickle.loads(data)
+            else:
+                lost.append(leaf)
+        edits = []
+        for holder, then in self.entries():
+            if copies and isinstance(then, dict):
+                then = {key: copies.get(id(value), value) for key, value in then.items()}
+            elif copies:
+                then = [copies.get(id(value), value) for value in then]
+            edits += o.edits_between(holder, self._content(holder), then)
+        return edits, lost
+
+    def _content(self, holder: object) -> o.Content:
+        content, names = o.content_of(holder), self._names.get(id(holder))
+        if names is None or isinstance(content, list):
+            return content
+        return {name: value for name, value in content.items() if name in names}
+
+    def _members(self, key: int, content: o.Content, is_inside: bool = False) -> list[Any]:
+        if SCALARS.issuperset(map(type, o.members_of(content))):
+            return []
+        return [(value, key, (False, label), is_inside) for _, label, value in o.labelled(content)]
+
+    def _walk(self, queue: list[Any], limit: int) -> None:
+        """Each entry says whether it lies inside a library's object that is known to be data."""
+        limit = limit and limit + len(self.places)
+        for value, parent, step, is_inside in queue:
+            key = id(value)
+            if type(value) in SCALARS or key in self.places:
+                continue
+            sort = o.sort_of(value)
+            if sort is Sort.HOLDER and not is_inside and o.is_client(value):
+                sort = Sort.OPAQUE
+            elif sort is Sort.HOLDER and limit and len(self.places) > limit:
+                sort = Sort.LEAF
+            elif (sort is Sort.OPAQUE and o.is_namespace(value)) or (
+                sort is Sort.FROZEN and not o.fixed_links(value)
+            ):
+                continue
+            is_inside = is_inside or o.is_foreign(type(value))
+            self.places[key] = _Place(value, sort, parent, step, is_inside)
+            if sort is Sort.LEAF:
+                self.leaves.append(value)
+            elif sort is Sort.HOLDER:
+                content = self._contents[key] = o.content_of(value)
+                queue += self._members(key, content, is_inside)
+                self.functions += [value] * (type(value) is FunctionType)
+            if sort in (Sort.HOLDER, Sort.FROZEN) and (self._into_steps or not _is_step(value)):
+                links = o.fixed_links(value).items()
+                queue += ((each, key, (True, label), is_inside) for label, each in links)
+
+
+def _is_step(value: object) -> bool:
+    return type(value).__name__ == "Step" and type(value).__module__.startswith("stepwell.")
+
+
+def _flattened(dicts: list[Any], lists: list[Any]) -> list[Any]:
+    parts = [*dicts, *map(dict.values, dicts), *lists]
+    # An empty tuple is one object, so it shows by identity where each part ends.
+    return list(chain.from_iterable(chain.from_iterable(zip(parts, repeat([()])))))
+
+
+def pickled_leaf(leaf: object) -> bytes:
+    """It is empty if the leaf can't be pickled."""
+    try:
+        return pickle.dumps(leaf, pickle.HIGHEST_PROTOCOL)
+    except Exception:
+        return b""
+
+
+class Finder:
+    """Follows paths in this process. Use it before any edit, as it remembers what it has seen."""
+
+    def __init__(self) -> None:
+        self._links: dict[tuple[int, bool], tuple[object, dict[Any, Any]]] = {}
+
+    def find(self, path: Path) -> Any:
+        """Raises LookupError if the path leads nowhere here."""
+        found = o.module_named(path[0])
+        for is_fixed, label in path[1:]:
+            if (key := (id(found), is_fixed)) not in self._links:
+                links = o.fixed_links(found) if is_fixed else _by_label(o.content_of(found))
+                self._links[key] = found, links
+            found = self._links[key][1][label]
+        return found
+
+
+def _by_label(content: o.Content) -> dict[Any, Any]:
+    return {label: value for _, label, value in o.labelled(content)}
