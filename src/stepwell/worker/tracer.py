@@ -132,14 +132,18 @@ class Tracer:
         if isinstance(part, Data):
             if part._binding and self._bound:
                 return self._bound(part)
-            return source_value(part, os.fspath(part) if part._binding else part._where)
+            where = os.fspath(part) if part._binding else self._program.states.anchored(part._where)
+            return source_value(part, where)
         return None
 
     def _listing(self, listing: Listing) -> str:
         if id(listing) not in self._listings:
             # The packer may be in the middle of the value that holds the listing.
             packer = Packer(str(self._program.root), self._folder, self._external)
-            arguments = {name: packer.pack(each) for name, each in listing._arguments.items()}
+            given: dict[str, object] = dict(listing._arguments)
+            if isinstance(where := given["where"], str):
+                given["where"] = self._program.states.anchored(where)
+            arguments = {name: packer.pack(each) for name, each in given.items()}
             name = self._ids.next(LISTING_NAME)
             self._nodes.append(
                 Node(name, "files", Options(LISTING_NAME), arguments, listing._where)
