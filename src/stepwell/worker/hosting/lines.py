@@ -27,7 +27,7 @@ class Process(Protocol):
 
 # It takes a batch's folder, the observer asked for, four descriptors and the grace. The descriptors
 # are the task's ends for reports, output and requests, and the host's end for output.
-Starter = Callable[[Path, str, Sequence[int]], Process]
+Starter = Callable[[Path, str, Sequence[int], float | None], Process]
 
 
 class Lines:
@@ -54,7 +54,7 @@ class Lines:
             # A rootless container engine starts setuid programs, which tracing would break.
             observe = "python" if spec.setting.container else spec.observe
             ends = reports[1].fileno(), output[1], requests[1].fileno(), output[0]
-            self.process = start(folder, observe, ends)
+            self.process = start(folder, observe, ends, spec.setting.grace)
             self._ours = ours.pop_all()
 
     def hand_over(self, spec: m.BatchSpec) -> bool:
