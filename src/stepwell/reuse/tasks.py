@@ -83,7 +83,7 @@ class Keys:
         if item is not None:
             arguments = {next(iter(call.node.arguments)): item, **arguments}
         names = {name for value in _keyed(call, arguments).values() for name in value.definitions}
-        code = self._book.of_task(call.function, tuple(sorted(names)))
+        code = self._book.of_task(call.function, tuple(sorted(names)), call.node.callee)
         task = Task(call, index, item, arguments, code, "", repeat)
         task.key = self.key(task)
         return task

@@ -77,7 +77,8 @@ class Calls:
         self._generators |= {(node.id, name): found for name, found in generators.items() if found}
         ignored = node.options.ignore
         keyed = [(n, self._signature(v)) for n, v in node.arguments.items() if n not in ignored]
-        signature = self._signatures[node.id] = digest_of(id(function), node.kind, keyed)
+        state = node.callee.state, hash(node.callee.changes)
+        signature = self._signatures[node.id] = digest_of(id(function), state, node.kind, keyed)
         sharing.repeat = self._repeats[signature]
         self._repeats[signature] += 1
         # Nothing waits for an exit step, so it is no later call's predecessor.

@@ -45,8 +45,8 @@ class Session:
         self.outcomes: dict[str, Outcomes] = {}
         # The nodes whose results others may use. Listings and dynamic pipelines have just a value.
         self.usable: dict[str, Outcomes | Value] = {}
-        reads = traced.program.import_reads
-        self.kit = Kit(store, traced.project, reads, traced.anonymous, traced.inherited, dry=dry)
+        reads, states = traced.program.import_reads, traced.program.states
+        self.kit = Kit(store, traced.project, reads, traced.anonymous, states, dry=dry)
         self.keys, self.judge, self.sites = self.kit.keys, self.kit.judge, traced.sites
         self.resolver = Resolver(store, self.root, traced.literals, self._output)
         self._warn = warn
@@ -115,6 +115,8 @@ class Session:
         call = self.call(node, arguments)
         if site := self.site(node):
             self._place(call, site)
+            states, is_job = self.traced.program.states, site.runs_jobs(call.function)
+            call.vantage.env = {**call.vantage.env, **states.variables_of(node.callee, is_job)}
         if node.kind == "dynamic":
             tasks = [Task(call, 0, None, arguments, Code([]), "")]
         elif items is None:
@@ -162,7 +164,8 @@ class Session:
         )
 
     def _code_of(self, node: Node) -> str:
-        return self.kit.book.of_task(self.traced.program.function(node.callee), ()).digest
+        function = self.traced.program.function(node.callee)
+        return self.kit.book.of_task(function, (), node.callee).digest
 
     def _used_generators(self, node: str) -> Collection[str]:
         return self.outcomes[node].used_generators if node in self.outcomes else ()
@@ -176,9 +179,6 @@ class Session:
     def _place(self, call: Call, site: Site) -> None:
         call.resources = site.target.resources()
         call.vantage = site.vantage(self.store, self.traced.program, call.function)
-        # A job imports the project afresh, so it lacks what the pipeline's body has set.
-        if self.traced.inherited and site.runs_jobs(call.function):
-            call.vantage.same_globals = False
 
     def _upstream_metrics(self, node: Node) -> dict[str, dict[str, list[MetricPoint]]]:
         names = (each.id for each in self.wiring.upstream(node))

@@ -34,6 +34,7 @@ from stepwell.worker import failures
 from stepwell.worker import messages as m
 from stepwell.worker.calling import streams
 from stepwell.worker.calling.ending import Ending
+from stepwell.worker.calling.entering import failing_batch
 from stepwell.worker.calling.randomness import Generators
 from stepwell.worker.calling.scope import Links, RunningTask
 from stepwell.worker.calling.traces import Traces
@@ -58,13 +59,14 @@ class Launch(NamedTuple):
 
 def run_batch(program: Program, launch: Launch) -> NoReturn:
     """Expects the output to be redirected already."""
-    os.chdir(program.root)
-    # bash looks for OLDPWD as it starts, which would make a read of where the user was before.
-    os.environ["PWD"] = os.environ["OLDPWD"] = str(program.root)
     for descriptor in (launch.reports, launch.output, launch.requests, *launch.terminal):
         os.set_inheritable(descriptor, False)
     reopen_inherited(launch.terminal)
     batch = pickle.loads((launch.folder / m.SPEC_FILE).read_bytes())
+    with failing_batch(launch.reports, batch):
+        program.enter(batch.callee)
+    # bash looks for OLDPWD as it starts, which would make a read of where the user was before.
+    os.environ["PWD"] = os.environ["OLDPWD"] = os.getcwd()
     apply_variables(batch.setting.variables)
     try:
         _TaskProcess(program, batch, launch).run()
@@ -134,9 +136,8 @@ class _TaskProcess:
         found = self._fingerprint(concealer(batch.salt) if batch.callee.pickled else str)
         if batch.callee.pickled:
             self._descriptors = list(found.descriptors)
-            if self._function.__module__ != "__main__":
-                changed = (n for n, part in found.parts.items() if batch.code.get(n, part) != part)
-                self._drifted = [name.partition(":")[2] for name in changed]
+            changed = found.differences(batch.code, has_script=self._program.entry is None)
+            self._drifted = [name.partition(":")[2] for name in changed]
         if batch.stays:
             self._traces = Traces(self._function, found)
 
@@ -207,7 +208,9 @@ class _TaskProcess:
         if self._batch.expands:
             shared = self._generators.shared_objects()
             tracer = Tracer(self._program, self._launch.folder, self._scope.handed_on, shared)
-            report.graph = tracer.trace(lambda: self._call(live))
+            states, callee = self._program.states, self._batch.callee
+            with states.recording_dynamic(callee, self._function, live.values()):
+                report.graph = tracer.trace(lambda: self._call(live))
             return
         result = self._call(live)
         if inspect.iscoroutine(result):

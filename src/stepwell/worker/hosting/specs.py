@@ -63,7 +63,9 @@ class SpecWriter:
         expands = node.kind == "dynamic"
         return BatchSpec(
             expands=expands,
-            callee=node.callee if self._forks else self._program.portable(node.callee),
+            callee=node.callee
+            if self._forks
+            else self._program.portable(node.callee, self._book, codes),
             item_parameter=next(iter(node.arguments), ""),
             fixed={name: _for_task(value) for name, value in call.fixed.items()},
             tasks=[self._task(task, attempts[task.index]) for task in tasks],
@@ -78,7 +80,7 @@ class SpecWriter:
             own=[str(folder) for folder in store.own],
             observe="python" if expands else node.options.observe or self._observe,
             env=[*node.options.env, *named],
-            code={} if expands else self._book.of_function(function).parts,
+            code={} if expands else self._book.of_function(function, node.callee).parts,
             mentioned=[text for code in codes for text in code.mentioned],
             modules=[module for code in codes for module in code.modules],
             descriptors=[number for code in codes for number in code.descriptors],
