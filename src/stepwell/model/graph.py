@@ -4,6 +4,7 @@ from typing import Literal
 
 from msgspec import Struct, field
 
+from stepwell.model.effects import Origin
 from stepwell.model.options import Options
 from stepwell.model.randomness import Sharing
 from stepwell.model.values import REFERENCE, Value
@@ -35,6 +36,8 @@ class Node(Struct):
     after: list[str] = []
     on_exit: bool = False
     sharing: Sharing = field(default_factory=Sharing)
+    origins: dict[str, list[Origin]] = {}  # by argument, who else has objects that the body made
+    watched: list[str] = []  # the arguments and globals in which a change would matter to others
 
     @property
     def name(self) -> str:

@@ -10,6 +10,7 @@ import msgspec
 from msgspec import Struct
 
 from stepwell.authoring.context import Container
+from stepwell.model.effects import Effects
 from stepwell.model.graph import Callee, Graph
 from stepwell.model.randomness import Seed, Stream
 from stepwell.model.records import Failure, MetricPoint
@@ -69,6 +70,7 @@ class BatchSpec(Struct):
     interactive: bool
     resources: dict[str, float]
     seeds: dict[str, Seed]
+    watched: list[str]
     setting: Setting = msgspec.field(default_factory=Setting)
     stays: bool = False  # the process may serve further tasks, and so looks for traces
 
@@ -80,6 +82,7 @@ class TaskReport(Struct):
     began: float = 0  # by the clock
     watched_seconds: float = 0
     value: Value | None = None
+    effects: Effects | None = None
     graph: Graph | None = None
     skip_reason: str = ""
     failure: Failure | None = None

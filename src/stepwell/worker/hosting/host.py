@@ -67,7 +67,6 @@ class Host:
         self._setting = setting or m.Setting()
         self._store = services.filer.store
         self._outputs = self._store.local / "outputs" / os.urandom(6).hex()
-        self._keep_outputs = False
         self._marker = b"\0" + os.urandom(12).hex().encode() + b"\0"
         self._output = Output(self._marker, self._on_lines)
         self._buffer = bytearray()
@@ -102,7 +101,7 @@ class Host:
         finally:
             if self._live_metrics:
                 self._live_metrics.close()
-            if not self._keep_outputs and os.path.lexists(self._outputs):
+            if os.path.lexists(self._outputs):
                 shutil.rmtree(self._outputs, ignore_errors=True)
 
     def _run(self, spec: m.BatchSpec, start: Starter, standby: Standby | None) -> None:
@@ -251,7 +250,6 @@ class Host:
         self._filed += len(done)
         for each in filed:
             self._succeeded += each.report.outcome != "failed"
-            self._keep_outputs |= each.names_output_dir
             if each.result and each.report.used_checkpoint:
                 self._store.checkpoints.discard(checkpoint_name(each.task))
         return filed

@@ -88,6 +88,7 @@ class SpecWriter:
             interactive=self._interactive,
             resources=dict(call.resources),
             seeds=node.sharing.seeds,
+            watched=node.watched,
         )
 
     def _task(self, task: Task, attempt: int) -> TaskSpec:
