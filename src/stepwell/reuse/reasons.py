@@ -12,7 +12,7 @@ from stepwell.store.store import Store
 
 # Users think of these reads as one kind each.
 _KINDS = {
-    **dict.fromkeys(("path", "size", "link", "remote"), "file"),
+    **dict.fromkeys(("path", "size", "link", "filled", "mode", "remote"), "file"),
     "glob": "listing",
     "metric-step": "metric",
     "module": "code",

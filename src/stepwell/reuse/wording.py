@@ -32,7 +32,12 @@ _SENTENCES = {
     "stream": "it draws from {subject}, and its place among the run's calls changed",
     "root": "its result holds the path of another checkout",
 }
-_OUTPUT_STATES = {"changed": "has changed", "missing": "is missing"}
+_OUTPUT_STATES = {
+    "changed": "{}, which it wrote, has changed",
+    "missing": "{}, which it wrote, is missing",
+    "stray": "it may remove {}, and the store has no copy of that",
+    "unkept": "the store has no copy of what it appended to {}",
+}
 _TOP_LEVEL = ".<module>"
 _AT_IMPORT = {"is now used": "now counts", "is no longer used": "no longer counts"}
 _WHOLE = {"label": "the labels", "metric": "the upstream metrics"}
@@ -63,8 +68,7 @@ def sentence(reason: Reason) -> str:
     if reason.kind == "uncheckable":
         return _uncheckable(reason.detail, reason.subject)[0]
     if reason.kind == "output":
-        state = _OUTPUT_STATES.get(reason.detail, reason.detail)
-        return f"{reason.subject}, which it wrote, {state}"
+        return _OUTPUT_STATES.get(reason.detail, _OUTPUT_STATES["changed"]).format(reason.subject)
     if reason.kind in _SENTENCES:
         return _SENTENCES[reason.kind].format(subject=reason.subject, detail=reason.detail)
     if reason.kind == "code" and reason.subject.endswith(_TOP_LEVEL):

@@ -242,7 +242,7 @@ class Driver:
             if report.graph and report.outcome == "done":
                 self._expand(ledger, report.graph)
             if filed.result and site and (site.ships_code or filed.reused):
-                self._session.bring_back(filed.result.written)
+                self._session.bring_back(filed.result.written, "reused" if filed.reused else "ran")
             is_reused = filed.reused and (report.outcome == "done" or ledger.node.kind == "map")
             outcome: m.Outcome = "reused" if is_reused else report.outcome
             batch, now = news.submit.batch, time.monotonic()

@@ -64,7 +64,8 @@ class TaskSession(Session):
 
     def bring_upstream_files(self) -> None:
         upstream = (self.endings[name] for name in self._ancestors if name in self.endings)
-        self.bring_back(list({f.path: f for each in upstream for f in each.written}.values()))
+        for ending in upstream:
+            self.bring_back(ending.written, "upstream")
 
     def portable(self, value: Value) -> Value:
         """For other tasks, each of which has its own copy of the project."""
@@ -76,12 +77,12 @@ class TaskSession(Session):
         name = self.part.node.id
         views = {view: self._output(name, view) for view in self._views_in_use(name)}
         steps = {n: each for n, each in self.outcomes.items() if self.wiring.nodes[n].is_step}
-        files = {path: file for each in steps.values() for path, file in each.written.items()}
+        files = written.merged(file for each in steps.values() for file in each.files)
         return Ending(
             status,
             {view: self.portable(value) for view, value in views.items() if value},
             {n: each.metrics for n, each in steps.items() if not self.wiring.nodes[n].on_exit},
-            [file for path, file in files.items() if written.is_in_project(path)],
+            [file for file in files if written.is_in_project(file.path)],
             sorted(self._used_generators(name)),
             sorted(self._drawn_by_now(name)),
         )

@@ -73,14 +73,9 @@ class Session:
         """Those of a step's tasks that this process sees to."""
         return tasks
 
-    def bring_back(self, files: Sequence[StoredFile]) -> None:
+    def bring_back(self, files: Sequence[StoredFile], origin: written.Origin) -> None:
         """A step wrote these into another copy of the project, or reused the result that did."""
-        root, store = self.root, self.store
-        files = [file for file in files if written.is_in_project(file.path)]
-        for file in files:
-            if (root / file.path).is_file() and written.condition(file, root, store) == "changed":
-                (root / file.path).unlink()
-        written.restore(files, root, store)
+        written.bring_back(files, self.root, self.store, origin)
 
     def target(self, node: Node) -> str:
         return target_of(node.options, self.traced.settings, node.where)

@@ -109,15 +109,18 @@ class Host:
         spec.stays = len(spec.tasks) > 1 or bool(standby and standby.is_worthwhile(kind, spec))
         while (lines := standby.take(kind) if standby else None) and not lines.hand_over(spec):
             lines.close()
+        folder = lines.folder if lines else self._store.scratch / os.urandom(6).hex()
+        self._services.filer.claims.begin(folder)
         if lines:
             self._begin()
         else:
-            lines = Lines(start, self._store.scratch / os.urandom(6).hex(), spec)
+            lines = Lines(start, folder, spec)
         with ExitStack() as holding:
             if standby:
                 holding.callback(lambda: standby.give_back(kind, lines, self._brief, spec.stays))
             else:
                 holding.callback(lines.close)
+            holding.callback(self._services.filer.claims.end, folder)
             self._supervise(lines, holding.close)
 
     def _unfinished(self) -> Sequence[Task]:
@@ -129,6 +132,7 @@ class Host:
         self._follow(lines)
         code = 0 if lines.is_waiting else lines.exit_code()
         filed = self._file(ended=True)
+        self._services.filer.claims.end(lines.folder, goes_on=lines.is_waiting)
         if lines.is_waiting:
             release()  # before the news starts the next call, which may want this process
         self._tell(filed)
