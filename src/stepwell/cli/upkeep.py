@@ -93,8 +93,14 @@ def gc(
     verb = "Would remove" if dry_run else "Removed"
     say(*(f"{verb} run {run}" for run in report.runs))
     counts = (len(report.runs), "run"), (report.results, "result"), (report.objects, "object")
-    listed = ", ".join(count_of(*each) for each in (*counts, (report.leftovers, "leftover")))
+    others = (report.checkpoints, "checkpoint folder"), (report.leftovers, "leftover")
+    listed = ", ".join(count_of(*each) for each in (*counts, *others))
     say(f"{verb} {listed}: {format_bytes(report.bytes)}.")
+    if report.size and report.kept:
+        say(f"That leaves {format_bytes(report.size)}, more than {max_size}. These are kept:")
+        say(*(f"  {format_bytes(each.bytes)}: {each.reason}" for each in report.kept))
+    say(*(f"{path} is a link, so nothing there is counted or removed." for path in report.linked))
+    say(*(f"You may not read {path}, so its owner has to run `gc`." for path in report.unreadable))
     if report.waits_for:
         going = ", ".join(report.waits_for)
         say(f"Some space is freed only by a `gc` after these runs have ended: {going}")

@@ -1,11 +1,13 @@
 """Whether the driver of a run is still there."""
 
 import os
+import re
 import sys
 import time
 from contextlib import suppress
 from functools import cache
 
+from stepwell.fingerprint.files import digest_bytes
 from stepwell.model.records import Driver, RunRecord, TaskRecord
 
 HEARTBEAT_SECONDS = 20
@@ -38,6 +40,20 @@ def _birth(pid: int) -> str | None:
 
 def this_driver() -> Driver:
     return Driver(_machine(), os.getpid(), _birth(os.getpid()) or "")
+
+
+def process_mark() -> str:
+    """Give the start of a name for this process's folders, as a killed one can't remove them.
+
+    Containers and machines may share a folder, and can't see each other's processes.
+    """
+    return f"{digest_bytes(_machine().encode())[:16]}-{os.getpid()}-"
+
+
+def has_ended(name: str) -> bool | None:
+    """Whether the process whose mark starts the name has ended. None if that can't be seen."""
+    mark = re.match(rf"{process_mark()[:17]}(\d{{1,9}})-", name)
+    return _birth(int(mark[1])) is None if mark else None
 
 
 def is_alive(run: RunRecord | TaskRecord) -> bool:

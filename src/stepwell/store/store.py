@@ -22,6 +22,7 @@ from stepwell.store.checkpoints import Checkpoints
 from stepwell.store.copies import SharedCopies
 from stepwell.store.folders import StepFolders
 from stepwell.store.journals import Journals, run_id_of
+from stepwell.store.liveness import process_mark
 from stepwell.store.local_files import LocalFiles
 from stepwell.store.objects import Objects
 from stepwell.store.remote_files import RemoteFiles, is_remote
@@ -83,7 +84,7 @@ class Store:
         self.local = local_folder(self.folder)
         if not create and not os.access(self.local, os.W_OK):
             self.local = _machine_folder()
-        self._scratch = self.local / "scratch" / os.urandom(6).hex()
+        self._scratch = self.local / "scratch" / (process_mark() + os.urandom(4).hex())
         self.group = self.volume.group if isinstance(self.volume, FolderVolume) else None
         member = "" if self.group is None else f"-{os.getuid()}"
         self.digests = FileDigests(self.local / f"digests-{os.uname().nodename}{member}.sqlite")

@@ -2,7 +2,7 @@ import json
 import os
 from pathlib import Path
 
-from faulty import PIPELINE, expected, flags, stored
+from faulty import PIPELINE, contents, disk_use, expected, flags, processes_in, stored
 from projects import wait_until
 
 
@@ -115,3 +115,59 @@ def test_gc_removes_the_runs_of_doctor(project):
     assert project.json("gc")["leftovers"] == 1
     left = {path.name for path in probes.rglob("*") if path.is_file() and "local" not in path.parts}
     assert left == {".gitignore", "format.json"}
+
+
+UNFINISHED = """
+    @sw.step
+    def train(seed, killed):
+        (sw.context().checkpoint_dir / "last.pt").write_bytes(os.urandom(2 << 20))
+        (sw.context().output_dir / "best.pt").write_bytes(os.urandom(2 << 20))
+        if killed:
+            Path("saved").touch()
+            time.sleep(600)
+        raise ValueError
+
+    @sw.pipeline
+    def main(seed: int, killed: bool = False): train(seed, killed)
+"""
+
+
+def test_a_size_counts_checkpoints_and_what_a_killed_run_left(project):
+    project.pipeline(UNFINISHED)
+    store = project.root / ".stepwell"
+    project.run(*flags(seed=1), code=1)
+    project.run("--label", "keep=1", *flags(seed=2), code=1)
+    with project.start("run", "pipeline.py", *flags(seed=3, killed="true")) as driver:
+        wait_until((project.root / "saved").exists)
+        busy = project.json("gc", "--max-size", "1MB", "--dry-run")
+        driver.kill()
+    wait_until(lambda: not processes_in(project.root))
+    assert "going on" in busy["kept"][0]["reason"]
+    project.cli("gc")
+    assert len(list(store.rglob("last.pt"))) == 3 and list(store.rglob("best.pt"))
+
+    asked = "gc", "--max-size", "1MB", "--keep-label", "keep"
+    planned, done = project.json(*asked, "--dry-run"), project.json(*asked)
+    assert (len(done["runs"]), done["checkpoints"]) == (2, 2)
+    assert abs(planned["size"] - done["size"]) < 50_000
+    assert abs(disk_use(store) - done["size"]) < 300_000  # folders themselves don't count
+    assert "--keep-label spares" in project.cli(*asked).stdout
+    assert project.json("gc", "--max-size", "1MB")["kept"] == []
+    assert disk_use(store) < 1_000_000
+
+
+def test_gc_follows_no_link_out_of_the_store(project):
+    project.pipeline(PIPELINE)
+    store, mine = project.root / ".stepwell", project.root / "mine"
+    first, second = project.run(), project.run()
+    mine.mkdir()
+    project.write(".stepwell/_store/local/outputs/old/file", "")
+    os.utime(store / "_store/local/outputs/old", (0, 0))
+    moved = [first.folder("source"), second.folder("source").parent]
+    moved += [store / "_store" / name for name in ("objects", "history", "local/outputs")]
+    for number, folder in enumerate(moved):
+        folder.symlink_to(folder.rename(mine / str(number)))
+    before = contents(mine)
+    report = project.json("gc", "--older-than", "0s")
+    assert len(report["runs"]) == 2 and str(store / "_store/objects") in report["linked"]
+    assert contents(mine) == before

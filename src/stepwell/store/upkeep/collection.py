@@ -2,21 +2,26 @@
 
 import os
 import time
+from collections import Counter
 from contextlib import closing, suppress
 from dataclasses import dataclass, field
-from functools import cache
 from pathlib import Path
 
 from stepwell.model import serial
+from stepwell.model.errors import StorageError
 from stepwell.store.journals import run_id_of
 from stepwell.store.store import INTERNAL, Store
 from stepwell.store.upkeep.census import Census, RunEntry
 from stepwell.store.upkeep.exports import unneeded_code
 from stepwell.store.upkeep.job_folders import abandoned_job_folders, remove_job_folders
+from stepwell.store.upkeep.kept import Kept, explain
 from stepwell.store.upkeep.leftovers import ABANDONED_SECONDS, remove_leftovers
-from stepwell.store.upkeep.retention import Policy, Selection, usage, usages
+from stepwell.store.upkeep.retention import Policy, Remains, Selection, usage, usages
+from stepwell.store.upkeep.space import Space, Usage, total
+from stepwell.store.upkeep.unfinished import checkpoints, working_folders
 
 _WITNESSES = "runs.json"
+_COPIES = f"{INTERNAL}/copies"
 _DOCTORS_STORE = f"{INTERNAL}/doctor"
 
 
@@ -25,10 +30,15 @@ class Collected:
     runs: list[str] = field(default_factory=list)
     results: int = 0
     objects: int = 0
+    checkpoints: int = 0
     leftovers: int = 0
     bytes: int = 0
     waits_for: list[str] = field(default_factory=list)  # runs after whose end more can go
     driverless: list[str] = field(default_factory=list)  # those of them that only have jobs left
+    size: int | None = None  # of what is left, if a size was asked for
+    kept: list[Kept] = field(default_factory=list)  # if that is still too large
+    linked: list[str] = field(default_factory=list)  # folders that were left, as a link leads there
+    unreadable: list[str] = field(default_factory=list)
 
 
 def _step_folders(run: RunEntry) -> list[str]:
@@ -42,9 +52,12 @@ class Collector:
         self._store = store
         self._volume = store.volume
         self._trash = store.trash
+        self._space = Space(store.volume)
+        self._files: dict[str, list[Usage]] = {}
 
     def collect(self, policy: Policy, *, dry: bool) -> Collected:
-        report, probes = self._collect(policy, dry), self._collect_probes(dry)
+        probes = self._collect_probes(dry)
+        report = self._collect(policy, dry)
         folders = abandoned_job_folders()
         report.leftovers += len(probes.runs) + len(folders)
         report.bytes += probes.bytes
@@ -53,52 +66,123 @@ class Collector:
 
     def _collect_probes(self, dry: bool) -> Collected:
         """Nothing refers to a run of `stepwell doctor` once it has ended."""
-        if self._volume.get(f"{_DOCTORS_STORE}/{INTERNAL}/format.json") is None:
+        marker = f"{_DOCTORS_STORE}/{INTERNAL}/format.json"
+        if self._volume.get(marker) is None or self._space.is_behind_link(marker):
             return Collected()
         with closing(Store(self._volume.url(_DOCTORS_STORE), Path("/"), create=False)) as store:
             return Collector(store)._collect(Policy(cutoff=time.time()), dry)
 
     def _collect(self, policy: Policy, dry: bool) -> Collected:
-        census = Census(self._store)
+        census, space = Census(self._store), self._space
         # What is referred to is listed first, so nothing that is written meanwhile looks unused.
-        objects = {key.rpartition("/")[2]: size for key, size in census.area("objects").items()}
-        results, runs = census.results(), census.runs()
-        by_folder = {run.folder: run for run in runs}
-        weigh = cache(lambda folder: sum(self._own_keys(by_folder[folder]).values()))
+        objects = {
+            key.rpartition("/")[2]: size for key, size in self._area(census, "objects").items()
+        }
+        results = census.results()
+        for result in results:
+            result.size = space.on_disk(result.size)
+        runs = census.runs()
+        unfinished = [
+            *checkpoints(self._store, space, runs),
+            *working_folders(self._store, space, runs),
+        ]
         driven = {run.record.id for run in runs if run.record and run.record.status == "running"}
         active = self._active() | driven
-        chosen = Selection(runs, results, objects, lambda run: weigh(run.folder))
-        chosen.apply(policy, active)
+        chosen = Selection(runs, results, objects, lambda run: space.release(self._files_of(run)))
         # A running run's newest objects have no record yet, and look like anybody's leftovers.
-        doomed = chosen.freed if active else chosen.freed | chosen.orphans
-        code = {} if active else unneeded_code(self._volume, census.area("exports"))
-        leftovers = {} if active else census.leftovers
+        orphans = set() if active else chosen.orphans
+        code = {} if active else unneeded_code(self._volume, self._area(census, "exports"))
+        leftovers = self._lone_copies() | ({} if active else self._reachable(census.leftovers))
+        waste = sum(objects[each] for each in orphans) + sum((code | leftovers).values())
+        before = [] if policy.max_size is None else self._all_files(runs)
+        # The trash and the orphans go once no run is going on, so no run is dropped in their place.
+        size = total(file for file in before if not file.key.startswith(f"{self._trash.folder}/"))
+        size -= waste + sum(objects[each] for each in chosen.orphans - orphans)
+        idle = [each for each in unfinished if not self._is_in_use(each, active)]
+        chosen.apply(policy, active | self._behind_links(runs), idle, size)
+        doomed = chosen.freed | orphans
+        remains = Counter(each.kind for each in chosen.remains)
         report = Collected(
             runs=[run_id_of(run.folder) for run in chosen.runs],
             results=len(chosen.results),
             objects=len(doomed) + len(code),
-            leftovers=len(leftovers),
-            bytes=sum(objects[digest] for digest in doomed)
-            + sum(result.size for result in chosen.results)
-            + sum(weigh(run.folder) for run in chosen.runs)
-            + sum(code.values())
-            + sum(leftovers.values()),
+            checkpoints=remains["checkpoint"],
+            leftovers=len(leftovers) + remains["leftover"],
+            bytes=chosen.bytes + waste,
             waits_for=sorted(active),
             driverless=sorted(active - driven),
         )
+        records = self._reachable({each.name: each.size for each in chosen.results})
+        keys = [*records, *map(self._store.objects.key, doomed), *code]
         if not dry:
-            for run in chosen.runs:
-                self._drop(run)
-            keys = [result.name for result in chosen.results]
-            self._throw([*keys, *map(self._store.objects.key, doomed), *code])
-            self._empty_trash()
-            if not self._active():
-                remove_leftovers(self._store, leftovers)
+            self._remove(chosen, keys, leftovers)
+        if policy.max_size is not None:
+            left = (
+                self._without(before, chosen, [*keys, *leftovers]) if dry else self._all_files(runs)
+            )
+            report.size = total(left)
+            if report.size > policy.max_size:
+                report.kept = explain(
+                    left, labelled=any(map(policy.protects, runs)), active=bool(active)
+                )
+        report.linked, report.unreadable = sorted(space.links), sorted(space.unreadable)
         return report
 
-    def _own_keys(self, run: RunEntry) -> dict[str, int]:
-        folders = [run.folder, *_step_folders(run)]
-        return {key: size for folder in folders for key, size in self._volume.walk(folder).items()}
+    def _remove(self, chosen: Selection, keys: list[str], leftovers: dict[str, int]) -> None:
+        for run in chosen.runs:
+            self._drop(run)
+        for each in chosen.remains:
+            with suppress(StorageError):  # another user's, which the report then shows as kept
+                self._volume.remove_tree(each.key)
+            if each.kind == "checkpoint" and not self._store.folder:
+                self._store.checkpoints.discard_run(each.key.rpartition("/")[2])
+        self._throw(keys)
+        self._empty_trash()
+        self._store.objects.each(self._volume.delete, list(self._lone_copies()))
+        if not self._active():
+            remove_leftovers(self._store, self._space, leftovers)
+
+    def _without(self, files: list[Usage], chosen: Selection, keys: list[str]) -> list[Usage]:
+        """Give the files that would be left."""
+        gone = {*keys, *(file.key for run in chosen.runs for file in self._files_of(run))}
+        folders = (
+            *(f"{each.key}/" for each in chosen.remains),
+            f"{self._trash.folder}/",
+            f"{_COPIES}/",
+        )
+        return [file for file in files if file.key not in gone and not file.key.startswith(folders)]
+
+    def _area(self, census: Census, name: str) -> dict[str, int]:
+        return self._reachable(census.area(name))
+
+    def _reachable(self, sizes: dict[str, int]) -> dict[str, int]:
+        space = self._space
+        return {key: space.on_disk(n) for key, n in sizes.items() if not space.is_behind_link(key)}
+
+    def _behind_links(self, runs: list[RunEntry]) -> set[str]:
+        return {run_id_of(run.folder) for run in runs if self._space.is_behind_link(run.folder)}
+
+    def _lone_copies(self) -> dict[str, int]:
+        """Give the shared copies that no step folder has. A run that misses one makes another."""
+        files = self._space.files([_COPIES]) if self._store.folder else []
+        return {file.key: file.size for file in files if file.links == 1 and file.key != _COPIES}
+
+    def _is_in_use(self, remains: Remains, active: set[str]) -> bool:
+        # Nothing tells which of the runs that are going on has it.
+        return bool(active)
+
+    def _own_folders(self, run: RunEntry) -> list[str]:
+        jobs = f"{INTERNAL}/jobs/{run_id_of(run.folder)}"
+        folders = [*_step_folders(run), *([jobs] if run.record else []), run.folder]
+        return [folder for folder in folders if not self._space.is_behind_link(folder)]
+
+    def _files_of(self, run: RunEntry) -> list[Usage]:
+        if run.folder not in self._files:
+            self._files[run.folder] = self._space.files(self._own_folders(run))
+        return self._files[run.folder]
+
+    def _all_files(self, runs: list[RunEntry]) -> list[Usage]:
+        return self._space.files([INTERNAL, *(f for run in runs for f in _step_folders(run))])
 
     def _active(self) -> set[str]:
         """Runs that have a driver, or jobs that outlived it."""
@@ -107,21 +191,18 @@ class Collector:
         return driven | {key.split("/")[2] for key in jobs if key.endswith("/ticket")}
 
     def _drop(self, run: RunEntry) -> None:
-        for folder in _step_folders(run):
-            self._volume.remove_tree(folder)
         if run.record:
             self._store.journals.forget(run.record)
-            self._store.checkpoints.discard_run(run.record.id)
-            self._volume.remove_tree(f"{INTERNAL}/jobs/{run.record.id}")
-            for folder in {each.rpartition("/")[0] for each in _step_folders(run)}:
-                path = self._volume.local_path(folder)
-                if path and run.record.id in folder:
-                    with suppress(OSError):
-                        path.rmdir()
-        self._volume.remove_tree(run.folder)
+        folders, run_id = self._own_folders(run), run_id_of(run.folder)
+        for folder in folders:  # the journal goes last, as it names the others
+            self._volume.remove_tree(folder)
+        for folder in {each.rpartition("/")[0] for each in folders}:
+            if run_id in folder and (path := self._volume.local_path(folder)):
+                with suppress(OSError):
+                    path.rmdir()
 
     def _throw(self, keys: list[str]) -> None:
-        if keys:
+        if keys and not self._space.is_behind_link(f"{self._trash.folder}/"):
             heap = f"{time.time():.0f}-{os.urandom(4).hex()}"
             self._store.objects.each(lambda key: self._trash.throw(heap, key), keys)
             self._name_witnesses(heap)
@@ -133,7 +214,9 @@ class Collector:
         return witnesses
 
     def _empty_trash(self) -> None:
-        witnesses = {heap: self._witnesses(heap) for heap in self._trash.heaps()}
+        is_linked = self._space.is_behind_link
+        heaps = (h for h in self._trash.heaps() if not is_linked(f"{self._trash.folder}/{h}/"))
+        witnesses = {heap: self._witnesses(heap) for heap in heaps}
         if not witnesses:
             return
         active = self._active()

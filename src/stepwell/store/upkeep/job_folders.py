@@ -1,34 +1,26 @@
 """The temporary folders of jobs. Each names its process, since a killed one can't remove it."""
 
 import os
-import re
 import shutil
 import tempfile
 from contextlib import suppress
 from pathlib import Path
 
-from stepwell.fingerprint.files import digest_bytes
-from stepwell.store.liveness import this_driver
+from stepwell.store.liveness import has_ended, process_mark
 
-
-def _prefix() -> str:
-    """Containers and machines may share a folder, and can't see each other's processes."""
-    return f"stepwell-job-{digest_bytes(this_driver().machine.encode())[:16]}-"
+_PREFIX = "stepwell-job-"
 
 
 def new_job_folder() -> Path:
     """For this process, also after `exec`."""
     remove_job_folders(abandoned_job_folders())
-    return Path(os.path.realpath(tempfile.mkdtemp(prefix=f"{_prefix()}{os.getpid()}-")))
+    return Path(os.path.realpath(tempfile.mkdtemp(prefix=_PREFIX + process_mark())))
 
 
 def abandoned_job_folders() -> list[str]:
-    found, pattern = [], re.compile(rf"{_prefix()}(\d{{1,9}})-\w+")
     with suppress(OSError), os.scandir(tempfile.gettempdir()) as entries:
-        for entry in entries:
-            if (name := pattern.fullmatch(entry.name)) and _is_abandoned(entry, int(name[1])):
-                found.append(entry.path)
-    return found
+        return [entry.path for entry in entries if _is_abandoned(entry)]
+    return []
 
 
 def remove_job_folders(folders: list[str]) -> None:
@@ -36,11 +28,8 @@ def remove_job_folders(folders: list[str]) -> None:
         shutil.rmtree(folder, ignore_errors=True)
 
 
-def _is_abandoned(entry: os.DirEntry[str], pid: int) -> bool:
-    with suppress(OSError):
-        if entry.is_dir(follow_symlinks=False) and entry.stat().st_uid == os.getuid():
-            try:
-                os.kill(pid, 0)
-            except ProcessLookupError:
-                return True
+def _is_abandoned(entry: os.DirEntry[str]) -> bool:
+    if entry.name.startswith(_PREFIX) and has_ended(entry.name.removeprefix(_PREFIX)):
+        with suppress(OSError):
+            return entry.is_dir(follow_symlinks=False) and entry.stat().st_uid == os.getuid()
     return False

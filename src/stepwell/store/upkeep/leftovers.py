@@ -3,18 +3,18 @@
 import shutil
 import time
 from collections.abc import Iterable
-from pathlib import Path
 
 from stepwell.model import serial
 from stepwell.store.store import Store
 from stepwell.store.upkeep.census import Census
+from stepwell.store.upkeep.space import Space, changed_at
 
 ABANDONED_SECONDS = 24 * 3600
 # A machine's folders for buckets also serve runs on other stores, which `gc` can't see.
 _ABANDONED_IN_CACHE_SECONDS = 60 * ABANDONED_SECONDS
 
 
-def remove_leftovers(store: Store, partial: Iterable[str]) -> None:
+def remove_leftovers(store: Store, space: Space, partial: Iterable[str]) -> None:
     census = Census(store)
     results = census.results()
     keys = {result.key for result in results}
@@ -28,20 +28,16 @@ def remove_leftovers(store: Store, partial: Iterable[str]) -> None:
         *partial,
         *(name for name in shapes if name.split("/")[-3] not in with_variants),
         *(name for name, history in histories.items() if keys.isdisjoint(history)),
+        *(key for key in census.area("objects-damaged") if _has_gone(store, key)),
     ]
-    store.objects.each(store.volume.delete, unused)
+    store.objects.each(store.volume.delete, [k for k in unused if not space.is_behind_link(k)])
 
-    is_own = store.folder is not None and store.local.is_relative_to(store.folder)
-    patience = ABANDONED_SECONDS if is_own else _ABANDONED_IN_CACHE_SECONDS
-    named = {Path(path).parents[1].name for result in results for path in result.output_dirs}
-    outputs = [folder for folder in store.local.glob("outputs/*") if folder.name not in named]
-    for folder in (*store.local.glob("scratch/*"), *outputs):
-        if _age(folder) > patience:
-            shutil.rmtree(folder, ignore_errors=True)
+    if store.folder is None:
+        for folder in (*store.local.glob("scratch/*"), *store.local.glob("outputs/*")):
+            if time.time() - changed_at(folder) > _ABANDONED_IN_CACHE_SECONDS:
+                shutil.rmtree(folder, ignore_errors=True)
 
 
-def _age(folder: Path) -> float:
-    try:
-        return time.time() - folder.stat().st_mtime
-    except OSError:
-        return 0
+def _has_gone(store: Store, note: str) -> bool:
+    """Whether the object that was noted as damaged has gone."""
+    return store.volume.sizes([store.objects.key(note.rpartition("/")[2])]) == [None]

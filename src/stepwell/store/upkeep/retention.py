@@ -2,9 +2,20 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from stepwell.store.upkeep.census import ResultEntry, RunEntry
+
+
+class Remains(NamedTuple):
+    """A folder of unfinished work. It is dropped by its own age, as it may outlive its run."""
+
+    kind: Literal["checkpoint", "leftover"]
+    key: str
+    size: int
+    moment: float
+    owners: Sequence[RunEntry]  # the runs that may need it
+    is_waste: bool = False
 
 
 class Policy(NamedTuple):
@@ -30,24 +41,26 @@ def usages(runs: Iterable[RunEntry]) -> Counter[tuple[str, str]]:
     return Counter(each for run in runs for used in run.results for each in (used, (used[0], "")))
 
 
-def _ended(run: RunEntry) -> float:
+def ended(run: RunEntry) -> float:
     return (run.record.finished or run.record.heartbeat) if run.record else 0
 
 
 class Selection:
-    """`weigh` gives the size of a run's own files: its journal and its step folders."""
+    """`release` gives the bytes that go with a run's own files, such as its step folders."""
 
     def __init__(
         self,
         runs: list[RunEntry],
         results: list[ResultEntry],
         sizes: Mapping[str, int],
-        weigh: Callable[[RunEntry], int],
+        release: Callable[[RunEntry], int],
     ) -> None:
         self.runs: list[RunEntry] = []
         self.results: list[ResultEntry] = []
         self.freed: set[str] = set()  # objects that only those needed
-        self._all_runs, self._sizes, self._weigh = runs, sizes, weigh
+        self.remains: list[Remains] = []
+        self.bytes = 0  # that all of those free
+        self._all_runs, self._sizes, self._release_files = runs, sizes, release
         self._users = usages(runs)
         self._results: dict[tuple[str, str], list[ResultEntry]] = defaultdict(list)
         for result in results:
@@ -55,34 +68,48 @@ class Selection:
         self._holders = Counter(d for each in results for d in each.objects)
         self._holders.update(d for run in runs for d in run.objects | run.descriptions)
         self.orphans = sizes.keys() - self._holders.keys()
-        self.size = sum(sizes.get(digest, 0) for digest in self._holders)
-        self.size += sum(result.size for result in results)
 
-    def apply(self, policy: Policy, active: set[str]) -> None:
-        """Drop by age, and then oldest first by size. `active` runs and their results stay."""
-        if policy.max_size is not None:
-            self.size += sum(map(self._weigh, self._all_runs))
-        candidates: list[tuple[float, RunEntry | tuple[str, str]]] = [
-            (_ended(run), run)
-            for run in self._all_runs
-            if not policy.protects(run) and not (run.record and run.record.id in active)
+    def apply(
+        self, policy: Policy, active: set[str], remains: Sequence[Remains], size: int
+    ) -> None:
+        """Drop by age, and then oldest first until a store of that size fits.
+
+        `active` runs and their results stay.
+        """
+
+        def is_spared(run: RunEntry) -> bool:
+            return policy.protects(run) or bool(run.record and run.record.id in active)
+
+        candidates: list[tuple[float, RunEntry | Remains | tuple[str, str]]] = [
+            (ended(run), run) for run in self._all_runs if not is_spared(run)
         ]
+        for each in remains:
+            if each.is_waste:
+                self._drop_remains(each)
+            elif not any(map(is_spared, each.owners)):
+                candidates.append((each.moment, each))
         for used, results in self._results.items():
             if not self._users[used] and not any(each.run_id in active for each in results):
                 candidates.append((max(each.finished for each in results), used))
         for moment, candidate in sorted(candidates, key=lambda pair: pair[0]):
             too_old = policy.cutoff is not None and moment < policy.cutoff
-            if not too_old and (policy.max_size is None or self.size <= policy.max_size):
+            if not too_old and (policy.max_size is None or size - self.bytes <= policy.max_size):
                 break
             if isinstance(candidate, RunEntry):
                 self._drop_run(candidate, active)
+            elif isinstance(candidate, Remains):
+                self._drop_remains(candidate)
             else:
                 self._drop_results(candidate)
         self._drop_results(("", ""))  # records that are damaged
 
+    def _drop_remains(self, remains: Remains) -> None:
+        self.remains.append(remains)
+        self.bytes += remains.size
+
     def _drop_run(self, run: RunEntry, active: set[str]) -> None:
         self.runs.append(run)
-        self.size -= self._weigh(run)
+        self.bytes += self._release_files(run)
         self._release(run.objects | run.descriptions)
         released = usages([run])
         self._users.subtract(released)
@@ -94,7 +121,7 @@ class Selection:
     def _drop_results(self, used: tuple[str, str]) -> None:
         for result in self._results.pop(used, ()):
             self.results.append(result)
-            self.size -= result.size
+            self.bytes += result.size
             self._release(result.objects)
 
     def _release(self, objects: Iterable[str]) -> None:
@@ -102,4 +129,4 @@ class Selection:
             self._holders[digest] -= 1
             if not self._holders[digest] and digest in self._sizes:
                 self.freed.add(digest)
-                self.size -= self._sizes[digest]
+                self.bytes += self._sizes[digest]
