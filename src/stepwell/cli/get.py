@@ -97,6 +97,9 @@ def get(
         record = chosen._record if chosen else None
         stored = record.value if record else found._record.result
         value = stored and opened.values.expanded(stored)
+        if value:
+            opened.paths.bring_all(value)
+            value = opened.paths.spelled(value, in_files=True)
         files = _files(opened, value, record)
         if not files and chosen and value:
             raise UsageError(f"'{chosen.id}' made no files", f"See `stepwell logs {found.id}`.")

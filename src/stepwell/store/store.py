@@ -22,6 +22,7 @@ from stepwell.store.checkpoints import Checkpoints
 from stepwell.store.copies import SharedCopies
 from stepwell.store.folders import StepFolders
 from stepwell.store.journals import Journals, run_id_of
+from stepwell.store.kept_paths import KeptPaths
 from stepwell.store.liveness import process_mark
 from stepwell.store.local_files import LocalFiles
 from stepwell.store.objects import Objects
@@ -102,7 +103,8 @@ class Store:
             self._scratch / "objects",
             self.trash if create else None,
         )
-        self.values = Values(self.objects)
+        self.paths = KeptPaths(self, base)
+        self.values = Values(self.objects, self.paths)
         self.results = Results(self.volume, INTERNAL)
         self.journals = Journals(self.volume, f"{INTERNAL}/journals", self.values)
         self.checkpoints = Checkpoints(

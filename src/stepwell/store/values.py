@@ -9,9 +9,22 @@ from stepwell.fingerprint.files import digest_bytes
 from stepwell.fingerprint.values.plain import from_json
 from stepwell.model import serial
 from stepwell.model.names import StepIds, folder_name
-from stepwell.model.values import DICT, DIR, FILE, HELD, JSON, LIST, MANIFEST, TUPLE, Value
+from stepwell.model.values import (
+    DICT,
+    DIR,
+    FILE,
+    HELD,
+    JSON,
+    LINKED,
+    LIST,
+    MANIFEST,
+    PATHS,
+    TUPLE,
+    Value,
+)
 from stepwell.store import trees
 from stepwell.store.encoding.packing import INLINE_BYTES, unpack
+from stepwell.store.kept_paths import KeptPaths
 from stepwell.store.objects import Objects
 
 _EMBEDDED_BYTES = 16_000
@@ -48,6 +61,8 @@ def as_files(value: Value, stem: str = "value") -> Iterator[tuple[str, Value]]:
         names = value.keys or map(str, range(len(value.parts)))
         for name, part in zip(_distinct(list(names)), value.parts, strict=True):
             yield from as_files(part, f"{stem}/{name}")
+    elif value.codec in (LINKED, PATHS):
+        yield from as_files(value.parts[0], stem)
     elif value.codec != HELD:
         from stepwell.store.encoding import codecs
 
@@ -55,8 +70,9 @@ def as_files(value: Value, stem: str = "value") -> Iterator[tuple[str, Value]]:
 
 
 class Values:
-    def __init__(self, objects: Objects) -> None:
+    def __init__(self, objects: Objects, paths: KeptPaths) -> None:
         self._objects = objects
+        self._paths = paths
 
     def adopt(self, value: Value, folder: Path) -> None:
         """Store the objects that a packer left in its folder."""
@@ -96,11 +112,13 @@ class Values:
     def load(self, value: Value, live: Callable[[Value], object]) -> Any:
         value = self.expanded(value)
         self._objects.bring(encoded_objects(value))
-        return unpack(value, self._objects.local, live)
+        return unpack(value, self._objects.local, live, self._paths.bring)
 
     def shown(self, value: Value) -> object:
         """The value where JSON can hold it, else a short description. Never unpickles."""
         value = self.expanded(value)
+        if value.codec == PATHS:
+            value = self._paths.spelled(value)
         if value.codec == JSON:
             return from_json(value.text.encode() or self._objects.get(value.object))
         if value.codec in (LIST, TUPLE):

@@ -1,6 +1,5 @@
 """Everything in a store, and what refers to what. For `gc` and `verify`."""
 
-import re
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -15,7 +14,6 @@ from stepwell.store.store import INTERNAL, Store
 from stepwell.store.values import objects_of
 
 _PAGE = 500
-_OUTPUT_DIR = re.compile(r"/outputs/\w+/\d+/out$")
 
 
 @dataclass
@@ -37,17 +35,25 @@ class ResultEntry:
     run_id: str = ""
     finished: float = 0
     objects: frozenset[str] = frozenset()
-    output_dirs: tuple[str, ...] = ()  # that its value names, and so must stay on this machine
 
     @property
     def is_variant(self) -> bool:
         return "/variants/" in self.name
 
 
-def _objects_of_result(result: Result) -> frozenset[str]:
+def _objects_of(value: Value, store: Store) -> set[str]:
+    """With those that its manifests list."""
+    found = set(objects_of(value))
+    for manifest in {p.object: p for p in value.walk() if p.codec == MANIFEST}.values():
+        with suppress(DamagedError):
+            found |= _objects_of(store.values.expanded(manifest), store)
+    return found
+
+
+def _objects_of_result(result: Result, store: Store) -> frozenset[str]:
     kept = [file for file in result.written if not file.path.startswith(("/", "../"))]
     files = {file.digest for file in (*result.outputs, *kept) if file.digest}
-    values = (objects_of(value) for value in (result.value, result.log) if value)
+    values = (_objects_of(value, store) for value in (result.value, result.log) if value)
     return frozenset({result.code, *files, *(digest for each in values for digest in each)})
 
 
@@ -72,9 +78,7 @@ class Census:
             entry = ResultEntry(name, len(data))
             if (result := unseal(data, Result)) and f"/{result.key}" in name:
                 entry.key, entry.run_id, entry.finished = result.key, result.run_id, result.finished
-                entry.objects = _objects_of_result(result)
-                paths = (read.subject for read in result.reads if read.kind == "path")
-                entry.output_dirs = tuple(filter(_OUTPUT_DIR.search, paths))
+                entry.objects = _objects_of_result(result, self._store)
             entries.append(entry)
         return entries
 
@@ -113,10 +117,7 @@ class Census:
 
     def _add_value(self, run: RunEntry, value: Value | None) -> None:
         if value:
-            run.objects.update(objects_of(value))
-            if value.codec == MANIFEST:
-                with suppress(DamagedError):
-                    run.objects.update(objects_of(self._store.values.expanded(value)))
+            run.objects.update(_objects_of(value, self._store))
 
     def contents(self, keys: list[str]) -> Iterator[tuple[str, bytes]]:
         for start in range(0, len(keys), _PAGE):
