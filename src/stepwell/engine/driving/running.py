@@ -11,7 +11,7 @@ from stepwell.backends.local.backend import LocalBackend
 from stepwell.display.progress import Progress
 from stepwell.engine.driving.driver import Driver
 from stepwell.engine.driving.mirroring import mirrored
-from stepwell.engine.driving.shared_files import shared_file_warnings
+from stepwell.engine.driving.shared_files import keep_assembled, shared_file_warnings
 from stepwell.engine.loading.traced import Traced
 from stepwell.engine.reading.runs import Run
 from stepwell.engine.session.session import Session
@@ -65,6 +65,7 @@ def run_traced(traced: Traced, progress: Progress) -> Run:
         driver = Driver(session, journal, progress, backend, capacity)
         with progress.showing(record), closing(journal):
             _drive(driver, session, record)
+        keep_assembled(session.outcomes.values(), session.root, store)
         for warning in shared_file_warnings(session.outcomes, session.wiring, session.root):
             progress.warn(warning)
         progress.conclude(record, driver.records)
