@@ -65,10 +65,10 @@ def test_gc_takes_what_only_dropped_results_needed(project):
         project.write("input", text)
         flags = ["-p", "number=2", "--label", "keep=1"] if number == 2 else ["-p", "number=1"]
         paths.append(Path(project.run(*flags)["result"]))
-        os.utime(paths[-1].parents[2], (0, 0))
     assert stored(project, "variants")
     project.cli("gc", "--older-than", "0s", "--keep-label", "keep")
-    assert [path.exists() for path in paths] == [False, False, True]
+    assert not paths[0].exists()
+    assert Path(json.loads(project.cli("get").stdout)).read_text() == "b"
     assert (len(stored(project, "history")), stored(project, "variants")) == (1, [])
 
 

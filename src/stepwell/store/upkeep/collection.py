@@ -4,12 +4,13 @@ import os
 import time
 from collections import Counter
 from contextlib import closing, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from stepwell.model import serial
 from stepwell.model.errors import StorageError
 from stepwell.store.journals import run_id_of
+from stepwell.store.liveness import process_mark
 from stepwell.store.store import INTERNAL, Store
 from stepwell.store.upkeep.census import Census, RunEntry
 from stepwell.store.upkeep.exports import unneeded_code
@@ -18,7 +19,7 @@ from stepwell.store.upkeep.kept import Kept, explain
 from stepwell.store.upkeep.leftovers import ABANDONED_SECONDS, remove_leftovers
 from stepwell.store.upkeep.retention import Policy, Remains, Selection, usage, usages
 from stepwell.store.upkeep.space import Space, Usage, total
-from stepwell.store.upkeep.unfinished import checkpoints, working_folders
+from stepwell.store.upkeep.unfinished import LOCAL, checkpoints, working_folders
 
 _WITNESSES = "runs.json"
 _COPIES = f"{INTERNAL}/copies"
@@ -73,19 +74,12 @@ class Collector:
             return Collector(store)._collect(Policy(cutoff=time.time()), dry)
 
     def _collect(self, policy: Policy, dry: bool) -> Collected:
-        census, space = Census(self._store), self._space
+        store, census, space = self._store, Census(self._store), self._space
         # What is referred to is listed first, so nothing that is written meanwhile looks unused.
-        objects = {
-            key.rpartition("/")[2]: size for key, size in self._area(census, "objects").items()
-        }
-        results = census.results()
-        for result in results:
-            result.size = space.on_disk(result.size)
+        objects = {key.rpartition("/")[2]: n for key, n in self._area(census, "objects").items()}
+        results = [replace(each, size=space.on_disk(each.size)) for each in census.results()]
         runs = census.runs()
-        unfinished = [
-            *checkpoints(self._store, space, runs),
-            *working_folders(self._store, space, runs),
-        ]
+        unfinished = [*checkpoints(store, space, runs), *working_folders(store, space, runs)]
         driven = {run.record.id for run in runs if run.record and run.record.status == "running"}
         active = self._active() | driven
         chosen = Selection(runs, results, objects, lambda run: space.release(self._files_of(run)))
@@ -94,14 +88,13 @@ class Collector:
         code = {} if active else unneeded_code(self._volume, self._area(census, "exports"))
         leftovers = self._lone_copies() | ({} if active else self._reachable(census.leftovers))
         waste = sum(objects[each] for each in orphans) + sum((code | leftovers).values())
-        before = [] if policy.max_size is None else self._all_files(runs)
+        files = [] if policy.max_size is None else self._all_files(runs)
         # The trash and the orphans go once no run is going on, so no run is dropped in their place.
-        size = total(file for file in before if not file.key.startswith(f"{self._trash.folder}/"))
+        size = total(file for file in files if not file.key.startswith(f"{self._trash.folder}/"))
         size -= waste + sum(objects[each] for each in chosen.orphans - orphans)
         idle = [each for each in unfinished if not self._is_in_use(each, active)]
         chosen.apply(policy, active | self._behind_links(runs), idle, size)
-        doomed = chosen.freed | orphans
-        remains = Counter(each.kind for each in chosen.remains)
+        doomed, remains = chosen.freed | orphans, Counter(each.kind for each in chosen.remains)
         report = Collected(
             runs=[run_id_of(run.folder) for run in chosen.runs],
             results=len(chosen.results),
@@ -112,45 +105,50 @@ class Collector:
             waits_for=sorted(active),
             driverless=sorted(active - driven),
         )
-        records = self._reachable({each.name: each.size for each in chosen.results})
-        keys = [*records, *map(self._store.objects.key, doomed), *code]
+        records = [each.name for each in chosen.results if not space.is_behind_link(each.name)]
+        keys = [*records, *map(store.objects.key, doomed), *code]
         if not dry:
             self._remove(chosen, keys, leftovers)
         if policy.max_size is not None:
-            left = (
-                self._without(before, chosen, [*keys, *leftovers]) if dry else self._all_files(runs)
-            )
+            left = self._left(files, chosen, [*keys, *leftovers]) if dry else self._all_files(runs)
             report.size = total(left)
             if report.size > policy.max_size:
-                report.kept = explain(
-                    left, labelled=any(map(policy.protects, runs)), active=bool(active)
-                )
+                labelled = any(map(policy.protects, runs))
+                report.kept = explain(left, labelled=labelled, active=bool(active))
         report.linked, report.unreadable = sorted(space.links), sorted(space.unreadable)
         return report
 
     def _remove(self, chosen: Selection, keys: list[str], leftovers: dict[str, int]) -> None:
         for run in chosen.runs:
             self._drop(run)
+        active = self._active() if chosen.remains else set()
         for each in chosen.remains:
-            with suppress(StorageError):  # another user's, which the report then shows as kept
-                self._volume.remove_tree(each.key)
-            if each.kind == "checkpoint" and not self._store.folder:
-                self._store.checkpoints.discard_run(each.key.rpartition("/")[2])
+            if not self._is_in_use(each, active):
+                with suppress(StorageError):  # another user's, which the report then shows as kept
+                    self._remove_remains(each)
         self._throw(keys)
         self._empty_trash()
         self._store.objects.each(self._volume.delete, list(self._lone_copies()))
         if not self._active():
             remove_leftovers(self._store, self._space, leftovers)
 
-    def _without(self, files: list[Usage], chosen: Selection, keys: list[str]) -> list[Usage]:
-        """Give the files that would be left."""
+    def _remove_remains(self, remains: Remains) -> None:
+        key = remains.key
+        if not self._store.folder:
+            self._store.checkpoints.discard_run(key.rpartition("/")[2])
+            return
+        aside = f"{LOCAL}/scratch/{process_mark()}{os.urandom(4).hex()}"
+        if remains.kind == "checkpoint" and not self._space.is_behind_link(aside):
+            self._volume.move(key, aside)  # so that no run ever finds half of it
+            key = aside
+        self._volume.remove_tree(key)
+
+    def _left(self, files: list[Usage], chosen: Selection, keys: list[str]) -> list[Usage]:
+        """Give the files that would be left. Shared copies count with their step folders."""
         gone = {*keys, *(file.key for run in chosen.runs for file in self._files_of(run))}
-        folders = (
-            *(f"{each.key}/" for each in chosen.remains),
-            f"{self._trash.folder}/",
-            f"{_COPIES}/",
-        )
-        return [file for file in files if file.key not in gone and not file.key.startswith(folders)]
+        folders = (*(each.key for each in chosen.remains), self._trash.folder, _COPIES)
+        starts = tuple(f"{folder}/" for folder in folders)
+        return [file for file in files if file.key not in gone and not file.key.startswith(starts)]
 
     def _area(self, census: Census, name: str) -> dict[str, int]:
         return self._reachable(census.area(name))
