@@ -1,5 +1,6 @@
 """Files and folders that steps take and return."""
 
+import io
 import os
 from collections.abc import Callable, Iterator
 from pathlib import Path, PurePath
@@ -10,17 +11,22 @@ from stepwell.authoring.context import current_task
 from stepwell.authoring.references import Reference
 from stepwell.model.urls import is_url, last_part, without_credentials
 
+_TEXT_OPTIONS = {"encoding", "errors", "newline"}
+
 
 class Binding(Protocol):
     """Ties a File or Dir to the exact content that the run resolved for it."""
 
     def fetch(self) -> str: ...
 
+    def reveal(self) -> None:
+        """Note that the reader gets to see the local path, and so the folders that it names."""
+
     def url(self) -> str: ...
 
 
 class Data:
-    """Identified by name and content, not by location."""
+    """Identified by name and content. Its place counts too for a step that takes its path."""
 
     def __init__(self, where: "str | os.PathLike[str]") -> None:
         if isinstance(where, Reference):
@@ -61,6 +67,12 @@ class Data:
 
     def __fspath__(self) -> str:
         if self._binding:
+            self._binding.reveal()
+        return self._local()
+
+    def _local(self) -> str:
+        """The local path, for code that keeps it from the step."""
+        if self._binding:
             return self._binding.fetch()
         if not is_url(self._where):
             return os.path.expanduser(self._where)
@@ -95,6 +107,22 @@ class Data:
         return self._where, self._binding
 
 
+class _Reader(io.FileIO):
+    """An open file whose name counts as the path having been taken."""
+
+    def __init__(self, data: Data) -> None:
+        self._data = data
+        super().__init__(data._local())
+
+    @property
+    def name(self) -> str:
+        return os.fspath(self._data)
+
+    @name.setter
+    def name(self, _: object) -> None:
+        """FileIO sets it as it opens the file."""
+
+
 class File(Data):
     """A file, by path or by `s3://`, `az://`, `gs://` or `https://` URL."""
 
@@ -107,13 +135,21 @@ class File(Data):
         return PurePath(self.name).suffix
 
     def open(self, mode: str = "r", **options: Any) -> IO[Any]:
-        return open(self, mode, **options)
+        known = {"r": _TEXT_OPTIONS, "rt": _TEXT_OPTIONS, "rb": set()}
+        if not self._binding or mode not in known or options.keys() - known[mode]:
+            return open(self, mode, **options)
+        reader = io.BufferedReader(_Reader(self))
+        if mode == "rb":
+            return reader
+        text = io.TextIOWrapper(reader, **options)
+        text.mode = mode  # type: ignore[misc]
+        return text
 
     def read_text(self, encoding: str = "utf-8-sig") -> str:
-        return self.path.read_text(encoding)
+        return Path(self._local()).read_text(encoding)
 
     def read_bytes(self) -> bytes:
-        return self.path.read_bytes()
+        return Path(self._local()).read_bytes()
 
 
 class Dir(Data):

@@ -16,8 +16,12 @@ from stepwell.model.errors import StepwellError, UsageError
 from stepwell.model.graph import Graph, Node, NodeKind, references
 from stepwell.model.names import StepIds
 from stepwell.model.options import Options
-from stepwell.model.values import HELD, REFERENCE, SOURCE_DIR, SOURCE_FILE, Value
+from stepwell.model.values import HELD, LIST, REFERENCE, SOURCE_DIR, SOURCE_FILE, Value
+from stepwell.store import trees
+from stepwell.store.encoding.linking import pack_linked
 from stepwell.store.encoding.packing import Packer
+from stepwell.store.encoding.paths import Anchors
+from stepwell.worker.origins import Origins
 from stepwell.worker.program import Program
 from stepwell.worker.sharing import Calls
 
@@ -29,7 +33,10 @@ def source_value(data: Data, where: str) -> Value:
 
 
 class Tracer:
-    """`bound` is for a dynamic pipeline: it gives the value of data that came as an argument."""
+    """`bound` is for a dynamic pipeline: it gives the value of data that came as an argument.
+
+    So is `anchors`, which gives the data that the body's plain paths may lead into.
+    """
 
     def __init__(
         self,
@@ -37,6 +44,7 @@ class Tracer:
         folder: Path,
         bound: Callable[[Data], Value] | None = None,
         shared_generators: Sequence[object] = (),
+        anchors: Callable[[], Anchors] | None = None,
     ) -> None:
         self.dynamic = bound is not None
         self.packer = Packer(str(program.root), folder, self._external, open_formats=False)
@@ -46,6 +54,8 @@ class Tracer:
         self._ids = StepIds()
         self._listings: dict[int, tuple[Listing, str]] = {}
         self._folder = folder
+        self._anchors = anchors
+        self._origins = Origins()
         self._calls = Calls(shared_generators)
 
     def trace(self, body: Callable[[], object]) -> Graph:
@@ -56,6 +66,8 @@ class Tracer:
                     returned.close()
                     raise UsageError("a pipeline can't be async", "Remove `async` from it.")
                 self._calls.close()
+                self._origins.close()
+                self.packer.anchors = self._anchors and self._anchors()
                 return Graph(self._nodes, self._freeze(returned, "the pipeline's result"))
         finally:
             self.packer.close()
@@ -72,10 +84,33 @@ class Tracer:
         frozen: dict[str, Value] = {}
         generators: dict[str, list[object]] = {}
         known = len(self._nodes)
+        self.packer.anchors = self._anchors and self._anchors()
+        first = next(iter(arguments), "")
+        items: Any = arguments[first] if kind == "map" and type(arguments[first]) is list else None
+        # What is ignored can't affect the result, and mustn't get into the key through a link.
+        fixed = [n for n in arguments if n not in options.ignore and (items is None or n != first)]
+        in_groups = self.packer.generators = []
+        linked = pack_linked(
+            self.packer,
+            f"{options.name} {known}",
+            [arguments[name] for name in fixed],
+            items if items and first not in options.ignore else (),
+            None if self.dynamic else self._hold,
+        )
         for name, argument in arguments.items():
-            are_items = kind == "map" and not frozen and type(argument) is list
+            what = f"the argument '{name}'"
             self.packer.generators = generators[name] = []
-            frozen[name] = self._freeze(argument, f"the argument '{name}'", are_items)
+            if items is not None and name == first:
+                parts = (
+                    linked.get(n) or self._freeze(i, what) for n, i in enumerate(items, len(fixed))
+                )
+                frozen[name] = trees.sealed(Value(LIST, parts=list(parts)))
+            elif name in fixed and fixed.index(name) in linked:
+                frozen[name] = linked[fixed.index(name)]
+                generators[name] += in_groups
+                in_groups = []
+            else:
+                frozen[name] = self._freeze(argument, what)
         self.packer.generators = []
         waits = [node for each in after for node in self._awaited(each)]
         if not self.dynamic:
@@ -88,6 +123,7 @@ class Tracer:
             listing.after = [name for name in node.needs() if name not in listings]
         self._listings.clear()
         self._nodes.append(node)
+        self._origins.add(node, arguments)
         self._calls.add(node, definition.__wrapped__, generators)
         return node.id
 
@@ -99,25 +135,27 @@ class Tracer:
             "Call the step first, and pass what the call gives: after=[prepare()].",
         )
 
-    def _freeze(self, argument: Any, what: str, are_items: bool = False) -> Value:
+    def _freeze(self, argument: object, what: str) -> Value:
         """The argument as it is now. The body may go on to change it."""
         try:
-            return self.packer.pack_items(argument) if are_items else self.packer.pack(argument)
+            return self.packer.pack(argument)
         except UsageError:
             raise
         except StepwellError as error:
-            if are_items:
-                return Value("list", parts=[self._freeze(item, what) for item in argument])
             if self.dynamic:
                 raise mistake(f"{what} can't be passed on. {error.message}", error.hint) from None
-            self._program.held.append(argument)
-            return Value(
-                HELD,
-                os.urandom(32).hex(),
-                summary=type(argument).__name__,
-                size=len(self._program.held) - 1,
-                unhashable=error.message.partition(": ")[2] or error.message,
-            )
+            return self._hold(argument, error)
+
+    def _hold(self, argument: object, error: StepwellError) -> Value:
+        """Keep an argument that can't be stored, for tasks to inherit."""
+        self._program.held.append(argument)
+        return Value(
+            HELD,
+            os.urandom(32).hex(),
+            summary=type(argument).__name__,
+            size=len(self._program.held) - 1,
+            unhashable=error.message.partition(": ")[2] or error.message,
+        )
 
     def _external(self, part: object) -> Value | None:
         if isinstance(part, Reference):

@@ -7,6 +7,7 @@ from stepwell.model.errors import StepwellError
 from stepwell.model.urls import is_url, without_credentials
 from stepwell.model.values import DIR, FILE, Value
 from stepwell.storage.mirror import inside
+from stepwell.store.encoding.paths import relative_place
 from stepwell.store.store import Store
 
 
@@ -20,10 +21,13 @@ class StoredData:
 
     def fetch(self) -> str:
         if not self._path:
-            target = inside(self._store.scratch / os.urandom(4).hex(), self.value.name)
+            target = inside(self._store.scratch / os.urandom(4).hex(), relative_place(self.value))
             self._store.materialise(self.value, target)
             self._path = str(target)
         return self._path
+
+    def reveal(self) -> None:
+        """No step is running, so there is no read to note."""
 
     def url(self) -> str:
         if self.value.object:

@@ -9,12 +9,18 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from msgspec.structs import replace
+
 from stepwell.authoring.context import TaskScope
 from stepwell.authoring.data import Data, Dir, File
 from stepwell.model.errors import StepwellError
 from stepwell.model.metrics import storable
-from stepwell.model.urls import is_url
-from stepwell.model.values import ARGUMENT, DIR, Value
+from stepwell.model.urls import is_url, without_credentials
+from stepwell.model.values import ARGUMENT, DIR, HELD, IN_PROJECT, SOURCE_DIR, Value
+from stepwell.reuse.tasks import places
+from stepwell.store import trees
+from stepwell.store.encoding.packing import unpack
+from stepwell.store.encoding.paths import OWN_TOKEN, Anchors, below_copies, token_of
 from stepwell.store.objects import object_path
 from stepwell.worker.messages import (
     NOTES_FILE,
@@ -79,13 +85,27 @@ class _Argument:
         self.place = place
         self.value = value
         self.path = "" if is_url(value.location) else value.location
+        self.is_revealed = False
         self._scope = scope
         self._lock = threading.Lock()
 
     def fetch(self) -> str:
         with self._lock:
-            self.path = self.path or self._scope.request(place=self.place)
+            self.path = self.path or self._scope.copy_of(self.value, self.place)
         return self.path
+
+    def reveal(self) -> None:
+        if not self.is_revealed:
+            self.is_revealed = True
+            self._scope.note("url", (self.place,))
+            self._scope.revealed.append(self)
+
+    def anchor(self) -> Value:
+        """What stands for it in a result with plain paths into it."""
+        value = self.value
+        if (where := value.origin or value.location) and not is_url(where):
+            return trees.in_project(self._scope.relative(where))
+        return Value(ARGUMENT, location=self.place)
 
     def url(self) -> str:
         self._scope.note("url", (self.place,))
@@ -123,6 +143,9 @@ class RunningTask(TaskScope):
         self._links = links
         self._noted: set[tuple[str, str]] = set()
         self.is_used = False
+        self.revealed: list[_Argument] = []  # since the anchors were last asked for
+        self._anchors = Anchors()
+        self._path_copies: dict[str, str] = {}  # of the data that plain paths lead into, by token
 
     @cached_property
     def metrics(self) -> Mapping[str, Mapping[str, object]]:
@@ -156,10 +179,11 @@ class RunningTask(TaskScope):
         return self._links.muted()
 
     def take(self, data: "os.PathLike[str]", target: Path) -> None:
-        if (path := Path(data)).is_relative_to(self._links.folder):
+        path = Path(data._local() if isinstance(data, Data) else data)
+        if path.is_relative_to(self._links.folder):
             path.rename(target)  # the host made it for this task
         else:
-            super().take(data, target)
+            super().take(path, target)
 
     def publish(self, folder: Path, where: str) -> None:
         self._links.fetch(Fetch(self._task.index, url=where, source=str(folder)))
@@ -167,20 +191,88 @@ class RunningTask(TaskScope):
     def request(self, place: str = "", url: str = "", is_folder: bool = False) -> str:
         return self._links.fetch(Fetch(self._task.index, place, url, is_folder))
 
-    def bind(self, place: str, value: Value) -> Data:
-        kind = Dir if value.codec == DIR else File
-        return kind._bound(value.name, _Argument(self, place, value))
+    def load(
+        self,
+        arguments: Mapping[str, Value],
+        locate: Callable[[str], Path],
+        held: Callable[[Value], object],
+    ) -> dict[str, Any]:
+        """The task's own copies of its arguments. `held` gives those that it has inherited."""
+        # The same File may stand in two places, and each place is fetched by itself.
+        unbound = iter(places(arguments).items())
+
+        def live(part: Value) -> object:
+            if part.codec == HELD:
+                return held(part)
+            place, value = next(unbound)
+            kind = Dir if value.codec == DIR else File
+            return kind._bound(value.name, _Argument(self, place, value))
+
+        groups: dict[str, object] = {}
+        return {n: unpack(v, locate, live, self._path_of, groups) for n, v in arguments.items()}
+
+    def copy_of(self, data: Value, place: str) -> str:
+        """Data that plain paths lead into is that very copy, so that the paths compare equal."""
+        known = self._path_copies and self._path_copies.get(token_of(data))
+        return known or self.request(place=place)
+
+    def _path_of(self, data: Value) -> str:
+        token = token_of(data)
+        if token not in self._path_copies:
+            if data.codec == IN_PROJECT:
+                path, anchor = os.path.normpath(os.path.join(self.root, data.place)), data
+            else:
+                path, anchor = self.request(place=token), Value(ARGUMENT, location=token)
+            self._path_copies[token] = path
+            self._anchors.add(path, token, anchor)
+        return self._path_copies[token]
+
+    def anchors(self) -> Anchors:
+        """The data that the plain paths which the task knows by now may lead into."""
+        while self.revealed:
+            if (argument := self.revealed.pop()).path:
+                anchor = argument.anchor()
+                token = token_of(anchor if anchor.codec == IN_PROJECT else argument.value)
+                self._anchors.add(argument.path, token, anchor)
+        if folder := self._folders.get("out"):
+            anchor = Value(SOURCE_DIR, location=str(folder), place=folder.name)
+            for path in (str(folder), os.path.relpath(folder, self.root)):
+                self._anchors.add(path, OWN_TOKEN, anchor)
+        return self._anchors
+
+    def relative(self, path: str) -> str:
+        return "." if path == self.root else path.removeprefix(self.root + os.sep)
 
     def handed_on(self, data: Data) -> Value:
         """The value for data that the task returns, or that a dynamic pipeline passes on."""
         argument = data._binding
         if isinstance(argument, _Argument):
+            self.note("url", (argument.place,))  # the result says where it lay
+            place = self.relative(without_credentials(argument.value.where))
             # A private copy may have been edited, so it is stored as it now is.
             if argument.path in ("", argument.value.location):
-                return Value(ARGUMENT, location=argument.place)
-            return source_value(data, argument.path)
-        where = data._where
-        return source_value(data, where if is_url(where) else os.path.abspath(data))
+                return Value(ARGUMENT, location=argument.place, place=place)
+            return replace(source_value(data, argument.path), place=place)
+        if is_url(data._where):
+            return source_value(data, data._where)
+        path = os.path.abspath(data)
+        return replace(source_value(data, path), place=self._place_of(path))
+
+    def _place_of(self, path: str) -> str:
+        """The folders that a file lies in, without those whose names differ from run to run."""
+        own = f"{self._outputs}{os.sep}", f"{self._links.folder}{os.sep}"
+        if inner := below_copies(path):
+            return inner
+        for top in own:
+            if path.startswith(top):
+                return path.removeprefix(top).partition(os.sep)[2]
+        if path.startswith(self.root + os.sep):
+            return self.relative(path)
+        import tempfile
+
+        if path.startswith(top := tempfile.gettempdir() + os.sep):
+            return path.removeprefix(top).partition(os.sep)[2]
+        return path
 
     def add_notes(self, report: TaskReport) -> None:
         """What the task and its forks read of their context, logged, and made folders for."""

@@ -1,27 +1,27 @@
 """The host's answers to a task process that wants data."""
 
 import os
-import shutil
 import threading
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from pathlib import Path
 
-from stepwell.fingerprint.files import signature
+from msgspec.structs import replace
+
+from stepwell.model.effects import Effects
 from stepwell.model.errors import StepwellError, StorageError
 from stepwell.model.reads import Read
-from stepwell.model.urls import without_credentials
-from stepwell.model.values import Value
+from stepwell.model.urls import is_url, without_credentials
+from stepwell.model.values import ARGUMENT, DIR, PATHS, SOURCE_DIR, SOURCE_FILE, Value
 from stepwell.reuse.tasks import Task
-from stepwell.storage.mirror import inside
+from stepwell.store import trees
+from stepwell.store.encoding.paths import token_of
 from stepwell.store.store import Store
+from stepwell.worker.hosting.copies import Copies, Copy
 from stepwell.worker.messages import Fetch, Metrics, frame, write_all
 
-
-def _stamp(top: Path) -> list[object]:
-    paths = [top, *top.rglob("*")] if top.is_dir() else [top]
-    return [signature(path.lstat()) for path in paths]
+_FEW_FILES = 16
 
 
 def remote_value(store: Store, url: str, is_folder: bool) -> tuple[Value, Read]:
@@ -33,14 +33,14 @@ def remote_value(store: Store, url: str, is_folder: bool) -> tuple[Value, Read]:
 
 
 class Supply:
-    """Each task gets private copies. One that an earlier task left untouched serves again."""
+    """Serves the tasks of one batch."""
 
     def __init__(self, store: Store, folder: Path, tasks: Mapping[int, Task]) -> None:
         self._store = store
-        self._folder = folder / "in"
+        self._copies = Copies(store, folder)
         self._tasks = tasks
-        self._copies: dict[tuple[str, str], tuple[Path, list[object]]] = {}
-        self._locks: dict[str, threading.Lock] = {}
+        self._given: dict[int, dict[str, Copy]] = defaultdict(dict)  # by task and place
+        self._manifests: dict[str, Value] = {}
         self.reads: dict[int, list[Read]] = defaultdict(list)
         self.opened: dict[int, list[Value]] = defaultdict(list)
         self._data: dict[int, dict[str, Value]] = {}
@@ -77,24 +77,79 @@ class Supply:
             value, read = remote_value(self._store, request.url, request.is_folder)
             self.reads[request.task].append(read)
         else:
-            if request.task not in self._data:
-                self._data[request.task] = self._tasks[request.task].data()
-            value = self._data[request.task][request.place]
+            value = self.data_of(request.task)[request.place]
             self.opened[request.task].append(value)
-        with self._locks.setdefault(value.digest, threading.Lock()):
-            if known := self._copies.get((request.place, value.digest)):
-                with suppress(OSError):
-                    if _stamp(known[0]) == known[1]:
-                        return known[0]
-            target = inside(self._folder / os.urandom(4).hex(), value.name)
-            try:
-                self._store.materialise(value, target)
-            except BaseException:
-                shutil.rmtree(target.parent, ignore_errors=True)
-                raise
-            # With an old time on it, even an edit in the same clock tick changes the stamp.
-            for path in [target, *target.rglob("*")] if target.is_dir() else [target]:
-                status = path.stat()
-                os.utime(path, (status.st_atime, status.st_mtime - 2))
-            self._copies[request.place, value.digest] = target, _stamp(target)
-            return target
+        is_for_paths = request.place.startswith("/")
+        copy = self._copies.take(value, request.place, request.task, lasting=is_for_paths)
+        self._given[request.task][request.place] = copy
+        return copy.path
+
+    def data_of(self, index: int) -> dict[str, Value]:
+        """A task's files and folders by their places, and what its paths lead into by token."""
+        if index not in self._data:
+            task = self._tasks[index]
+            values = (part for value in task.arguments.values() for part in value.walk())
+            anchors = (each for part in values if part.codec == PATHS for each in part.parts[1:])
+            self._data[index] = task.data() | {token_of(each): each for each in anchors}
+        return self._data[index]
+
+    def with_data(self, value: Value, task: Task, store: Callable[[Value], Value]) -> Value:
+        """A task's result, with the data that its paths lead into. `store` stores data in it."""
+
+        def settled(part: Value) -> Value | None:
+            if part.codec != PATHS:
+                return None
+            anchors = (self._anchor(each, task) for each in part.parts[1:])
+            return replace(part, parts=[part.parts[0], *anchors])
+
+        def compact(part: Value) -> Value | None:
+            if part.codec != PATHS:
+                return None
+            return replace(part, parts=[part.parts[0], *map(self._compact, part.parts[1:])])
+
+        return trees.rebuilt(store(trees.rebuilt(value, settled, "")), compact, "")
+
+    def _anchor(self, anchor: Value, task: Task) -> Value:
+        if anchor.codec != ARGUMENT:
+            return anchor
+        data = self.data_of(task.index)[anchor.location]
+        given = self._given[task.index]
+        copy = given.get(anchor.location) or given.get(token_of(data))
+        place = without_credentials(data.where)
+        if copy and not copy.is_intact(anchor.keys, thorough=len(self._tasks) == 1):
+            codec = SOURCE_DIR if copy.path.is_dir() else SOURCE_FILE
+            return (
+                Value(codec, location=str(copy.path), place=place) if copy.path.exists() else data
+            )
+        # A URL with credentials can't be stored, and the snapshot then stores the content.
+        return (
+            replace(anchor, place=place, keys=[])
+            if is_url(data.location) and place != data.location
+            else data
+        )
+
+    def _compact(self, data: Value) -> Value:
+        """Each of many items may have a path into one large folder, so its list is kept apart."""
+        if data.codec != DIR or len(data.parts) <= _FEW_FILES:
+            return data
+        if data.digest not in self._manifests:
+            self._manifests[data.digest] = self._store.values.manifest(data)
+        manifest = self._manifests[data.digest]
+        return replace(manifest, name=data.name, place=without_credentials(data.where))
+
+    def with_edits(self, effects: Effects | None, task: Task) -> Effects | None:
+        """A task's effects, with the arguments whose files it has edited in its private copies."""
+        for place, copy in self._given.get(task.index, {}).items():
+            names = (name for name in task.call.node.watched if _is_in(place, name, task))
+            for name in names if place else ():
+                if copy.path.exists() and not copy.is_intact((), thorough=len(self._tasks) == 1):
+                    effects = effects or Effects()
+                    effects.changed.setdefault(name, [])
+        return effects
+
+
+def _is_in(place: str, name: str, task: Task) -> bool:
+    if not place.startswith("/"):
+        return place.partition("[")[0] == name
+    parts = task.arguments[name].walk() if name in task.arguments else ()
+    return any(token_of(each) == place for p in parts if p.codec == PATHS for each in p.parts[1:])

@@ -1,0 +1,349 @@
+"""Telling the user where a step's own copies make the run differ from the plain script.
+
+A task reports what it changed and what its result holds. The graph says who else has those.
+"""
+
+import math
+import re
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+from stepwell.engine.loading.traced import Traced
+from stepwell.engine.session.effects import StepEffects
+from stepwell.engine.session.outcomes import Outcomes
+from stepwell.engine.session.wiring import Wiring
+from stepwell.fingerprint.values.holdings import may_hold
+from stepwell.fingerprint.values.namespaces import MISSING, global_value
+from stepwell.model.effects import (
+    EMPTY,
+    GLOBAL,
+    RESULT,
+    SETTING,
+    Marks,
+    common_marks,
+)
+from stepwell.model.errors import UsageError
+from stepwell.model.graph import Graph, Node
+from stepwell.model.values import REFERENCE, Selector, Value
+from stepwell.reuse.code import Code, CodeBook
+
+_MOST_SHARES = 200
+_TABLES = ("dict ", "DataFrame ")
+_Order = tuple[float, ...]
+
+
+class _Share(NamedTuple):
+    """A subject's share in the objects of a result, of an argument of the body, or of a global."""
+
+    root: str
+    path: tuple[str, ...] = ()
+    marks: Marks = None
+    is_whole: bool = True
+    via: str = ""  # objects that reach a call by the same way stay linked
+    trains: bool = False  # it is an optimizer of those objects
+
+    def meets(self, other: "_Share") -> Marks:
+        """The marks of the objects that both have: none if they have nothing in common."""
+        shorter = min(len(self.path), len(other.path))
+        if self.root != other.root or self.path[:shorter] != other.path[:shorter]:
+            return []
+        return common_marks(self.marks, other.marks)
+
+
+class _Twins(NamedTuple):
+    """Two subjects of one call that would have objects in common in the plain script."""
+
+    subject: str
+    share: _Share
+    other: str
+    other_share: _Share
+    marks: Marks
+
+
+class Changes:
+    """Follows the steps of one run, each of which is prepared and then reviewed."""
+
+    def __init__(
+        self,
+        traced: Traced,
+        wiring: Wiring,
+        book: CodeBook,
+        warn: Callable[[str], None],
+    ) -> None:
+        self._program, self._wiring, self._book, self._warn = traced.program, wiring, book, warn
+        self._orders: dict[str, _Order] = {}
+        # By root: who is given it, in the order of the calls, with what they go by in messages.
+        self._users: dict[str, list[tuple[_Order, str, _Share]]] = defaultdict(list)
+        self._last_use: dict[str, _Order] = {}
+        self._last_calls: dict[str, Node] = {}  # by the digest of their code
+        self._globals: dict[str, dict[str, str]] = {}  # by the same, the root of each global
+        self._held: dict[str, list[tuple[str, _Share]]] = {}  # by node and part of its result
+        self._indexed: set[str] = set()
+        self._told: set[tuple[str, str]] = set()
+        self._index(traced.graph, (), "the pipeline's result")
+
+    def prepare(self, node: Node) -> None:
+        """Say what its tasks must watch closely. Fail if it would train a model in vain."""
+        for name in [name for name in self._wiring.expansions if name not in self._indexed]:
+            self._indexed.add(name)
+            self._index(self._wiring.expansions[name], self._orders[name], f"the result of {name}")
+        if not node.is_step:
+            return
+        shares, order = self._all_shares(node), self._orders[node.id]
+        wanted = {s for s, share in shares if self._last_use.get(share.root, ()) > order}
+        for twins in self._twins(shares):
+            wanted.add(twins.subject)
+            if twins.share.trains and twins.other_share.is_whole:
+                raise self._broken_link(node, twins)
+        node.watched = sorted(wanted)
+
+    def review(self, node: Node, outcomes: Outcomes | None) -> None:
+        """Warn or fail once all the tasks of a step have ended, whether they ran or were reused."""
+        if not outcomes or sum(outcomes.counts().values()) < len(outcomes.tasks):
+            return
+        effects, tasks = outcomes.effects, len(outcomes.tasks)
+        self._note_holds(node, effects)
+        if not (effects.changed or effects.trained):
+            return
+        self._review_links(node, effects)
+        for subject, marks in effects.changed.items():
+            user, does_it_too = self._later_user(node, subject, marks)
+            if not user and tasks > 1 and subject != next(iter(node.arguments)):
+                user, does_it_too = "its next item", True
+            is_filling = subject not in effects.altered
+            if not user or (is_filling and does_it_too):
+                continue
+            message, remedy = _lost_change(node, subject, user, does_it_too)
+            if not (effects.has_others or does_it_too):
+                raise UsageError(f"{message} The step has no other effect.", remedy)
+            self._tell(node, subject, f"{message} {remedy}")
+
+    def _code_of(self, node: Node) -> Code:
+        return self._book.of_task(self._program.function(node.callee), ())
+
+    def _sources_of(self, node: Node) -> dict[str, str]:
+        return self._book.of_function(self._program.function(node.callee)).sources
+
+    def _value_of(self, node: Node, name: str) -> object:
+        return global_value(name, self._program.function(node.callee))
+
+    def _tell(self, node: Node, subject: str, text: str) -> None:
+        if (node.name, subject) not in self._told:
+            self._told.add((node.name, subject))
+            self._warn(f"{node.where}: {text}")
+
+    def _index(self, graph: Graph, parent: _Order, result_name: str) -> None:
+        for position, node in enumerate(graph.nodes):
+            order = self._orders[node.id] = (*parent, position + node.on_exit * len(graph.nodes))
+            for name in node.arguments:
+                self._add_user(order, node.id, self._given(node, name))
+            if node.is_step:
+                digest = self._code_of(node).digest
+                last = self._last_calls.setdefault(digest, node)
+                self._last_calls[digest] = node if order > self._orders[last.id] else last
+        for node in self._last_calls.values():
+            for root in self._globals_of(node).values():
+                self._last_use[root] = max(self._orders[node.id], self._last_use.get(root, ()))
+        self._add_user((*parent, math.inf), result_name, self._referenced(graph.result))
+
+    def _add_user(self, order: _Order, name: str, shares: list[_Share]) -> None:
+        for share in shares:
+            self._users[share.root].append((order, name, share))
+            self._last_use[share.root] = max(order, self._last_use.get(share.root, ()))
+
+    def _globals_of(self, node: Node) -> dict[str, str]:
+        code = self._code_of(node)
+        if code.digest not in self._globals:
+            names = (part for part in code.parts if part.startswith(GLOBAL))
+            self._globals[code.digest] = {name: self._root_of(node, name) for name in names}
+        return self._globals[code.digest]
+
+    def _root_of(self, node: Node, name: str) -> str:
+        """One object goes by several names once another module imports it."""
+        value = self._value_of(node, name.removeprefix(GLOBAL))
+        return f"{GLOBAL}{id(value)}" if may_hold(value) else name
+
+    def _referenced(self, value: Value) -> list[_Share]:
+        parts = (part for part in value.walk() if part.codec == REFERENCE)
+        return [_Share(part.location, _steps(part.path), via=part.location) for part in parts]
+
+    def _given(self, node: Node, subject: str) -> list[_Share]:
+        """What the body gave it, or the global that it reads."""
+        if subject.startswith(GLOBAL):
+            return [_Share(self._root_of(node, subject), via=GLOBAL)]
+        if subject not in node.arguments:
+            return []
+        shares = self._referenced(node.arguments[subject]) if self._wiring.needs_of(node) else []
+        parent = self._wiring.parents.get(node.id)
+        for each in node.origins.get(subject, ()):
+            is_global = each.name.startswith(GLOBAL)
+            root = (
+                self._root_of(node, each.name)
+                if is_global
+                else f"{parent and parent.id} {each.name}"
+            )
+            shares.append(_Share(root, (), each.marks, each.is_whole, "the body"))
+        return shares
+
+    def _shares(self, node: Node, subject: str) -> list[_Share]:
+        """What it is given, and what those results hold of earlier ones."""
+        shares = self._given(node, subject)
+        for share in shares:
+            if made := self._wiring.results.get(share.root):  # by a dynamic pipeline
+                shares += self._referenced(_part_of(made, share.path))
+        return shares + [
+            held._replace(via=share.via, is_whole=held.is_whole and len(share.path) == bool(part))
+            for share in shares
+            for part, held in self._held.get(share.root, ())
+            if not part or share.path[:1] in ((), (part,))
+        ]
+
+    def _all_shares(self, node: Node) -> list[tuple[str, _Share]]:
+        given = [(name, share) for name in node.arguments for share in self._shares(node, name)]
+        return given + [(n, _Share(root, via=GLOBAL)) for n, root in self._globals_of(node).items()]
+
+    def _note_holds(self, node: Node, effects: StepEffects) -> None:
+        held: list[tuple[str, _Share]] = []
+        for hold in effects.holds:
+            own = [_Share(f"{node.id} {RESULT}")] if hold.subject == RESULT else []
+            trains = hold.trains and hold.subject not in effects.changed
+            for share in own or self._shares(node, hold.subject):
+                if (marks := common_marks(share.marks, hold.marks)) != []:
+                    is_whole = share.is_whole and hold.is_whole
+                    found = share._replace(marks=marks, is_whole=is_whole, trains=trains)
+                    held.append((hold.part if node.kind == "step" else "", found))
+        self._held[node.id] = held[:_MOST_SHARES]
+
+    @staticmethod
+    def _twins(shares: list[tuple[str, _Share]]) -> Iterator[_Twins]:
+        by_root: dict[str, list[tuple[str, _Share]]] = defaultdict(list)
+        for subject, share in shares:
+            by_root[share.root].append((subject, share))
+        for found in by_root.values():
+            # Of a long list of results, a few from each end tell as much as all.
+            found = found if len(found) <= 16 else [*found[:8], *found[-8:]]
+            for subject, share in found:
+                for other, other_share in found:
+                    if share.via != other_share.via and (marks := share.meets(other_share)) != []:
+                        yield _Twins(subject, share, other, other_share, marks)
+
+    def _review_links(self, node: Node, effects: StepEffects) -> None:
+        for twins in self._twins(self._all_shares(node)):
+            subject = twins.subject
+            changed = common_marks(effects.changed.get(subject, []), twins.marks) or []
+            changed = changed if subject in effects.altered else []
+            trained = common_marks(effects.trained.get(subject, []), twins.marks)
+            if not (changed or trained):
+                continue
+            # Data that was only handed on, or settings that were noted, are seldom read back.
+            is_data = twins.share.is_whole and all(mark.startswith(_TABLES) for mark in changed)
+            is_unsure = len(twins.marks or ()) > len(changed) and all(
+                mark.endswith(EMPTY) for mark in changed
+            )
+            is_one = twins.share.is_whole and twins.other_share.is_whole
+            if not is_one and (trained or not (is_data or is_unsure)):
+                raise self._broken_link(node, twins)
+            if changed:
+                error = self._broken_link(node, twins)
+                self._tell(node, f"link {subject}", f"{error.message} {error.hint}")
+
+    @staticmethod
+    def _broken_link(node: Node, twins: _Twins) -> UsageError:
+        one, other = _named(twins.subject), _named(twins.other)
+        both = f"two parts of {one}" if one == other else f"{one} and {other}"
+        is_global = GLOBAL in (twins.share.via, twins.other_share.via)
+        return UsageError(
+            f"{node.id} gets {both} as separate copies, though they share objects in a plain "
+            "script, so a change to one doesn't reach the other.",
+            "Pass both as arguments and use only those, or make both inside the step."
+            if is_global
+            else "Return both from one step, as in `model, optimizer = build()`, or make the "
+            f"second inside {node.name}.",
+        )
+
+    def _later_user(self, node: Node, subject: str, marks: list[str]) -> tuple[str, bool]:
+        """Who would see the change in a plain script, and whether that can make it by itself."""
+        order = self._orders[node.id]
+        later = [each for each in self._last_calls.values() if self._orders[each.id] > order]
+        later.sort(key=lambda each: self._orders[each.id])
+        if subject.startswith(SETTING):
+            return (later[0].id if later else ""), False
+        roots = set()
+        for share in self._shares(node, subject) if marks or subject in node.arguments else ():
+            changed = share._replace(marks=common_marks(share.marks, marks or None))
+            roots |= {share.root} if changed.marks != [] else set()
+            for used, name, other in self._users.get(share.root, ()):
+                if used > order and changed.meets(other) != []:
+                    return name, False
+        users = [each for each in later if self._uses(each, subject, roots)]
+        setters = self._naming(node, subject)
+        for user in users:
+            if not (setters and setters <= self._code_of(user).parts.keys()):
+                return user.id, False
+        return (users[0].id, True) if users else ("", False)
+
+    def _uses(self, node: Node, subject: str, roots: set[str]) -> bool:
+        if not roots.isdisjoint(self._globals_of(node).values()):
+            return True
+        if not subject.startswith(GLOBAL):
+            return False
+        parts, name = self._code_of(node).parts, subject.removeprefix(GLOBAL)
+        if subject in parts or f"code:{name}" in parts:
+            return True
+        # A global that only a step defines is in no print.
+        module = f"code:{name.rpartition('.')[0]}."
+        naming = (part for part in self._naming(node, subject) if part.startswith(module))
+        return self._value_of(node, name) is MISSING and any(naming)
+
+    def _naming(self, node: Node, subject: str) -> set[str]:
+        """The functions and classes that a step reaches and that spell the global's name."""
+        if not subject.startswith(GLOBAL):
+            return set()
+        word = re.compile(rf"\b{re.escape(subject.rpartition('.')[2])}\b")
+        return {part for part, text in self._sources_of(node).items() if word.search(text)}
+
+
+def _steps(path: list[Selector]) -> tuple[str, ...]:
+    """As much of a reference's path as names one part for sure."""
+    steps = []
+    for kind, key in path:
+        if kind == "view" or isinstance(key, list) or (isinstance(key, int) and key < 0):
+            break
+        steps.append(repr(key))
+    return tuple(steps)
+
+
+def _part_of(value: Value, path: tuple[str, ...]) -> Value:
+    keys = map(repr, value.keys or range(len(value.parts)))
+    parts = dict(zip(keys, value.parts, strict=False)) if path and not value.summary else {}
+    return parts.get(path[0], value) if parts else value
+
+
+def _named(subject: str) -> str:
+    if subject.startswith(SETTING):
+        return subject.removeprefix(SETTING)
+    if subject.startswith(GLOBAL):
+        return f"the global {subject.removeprefix(GLOBAL)}"
+    return f"the argument {subject}"
+
+
+def _lost_change(node: Node, subject: str, user: str, does_it_too: bool) -> tuple[str, str]:
+    name = node.name
+    if subject.startswith(SETTING):
+        return (
+            f"{node.id} sets {_named(subject)}, but only in its own copy of the process, so "
+            f"{user} doesn't get it.",
+            "Set it at the top of the file, or in the pipeline's body.",
+        )
+    message = (
+        f"{node.id} changes {_named(subject)}, but only its own copy, so {user} doesn't see "
+        "the change."
+    )
+    if not subject.startswith(GLOBAL):
+        return message, (
+            f"Return it from {name}, and pass that result on. If the change is for {name} "
+            "alone, make it in a copy."
+        )
+    remedy = f"Return the new value from {name}, and pass that on as an argument."
+    return message, remedy + " For a cache, use functools.cache." * does_it_too
