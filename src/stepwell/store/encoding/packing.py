@@ -143,9 +143,6 @@ class Packer:
             return trees.combined(_CONTAINERS[type(value)], parts, self._root, keys)
         return self._leaf(value)
 
-    def pack_items(self, items: Sequence[object]) -> Value:
-        return trees.sealed(Value(LIST, parts=[self.pack(item) for item in items]))
-
     def pack_together(self, members: tuple[object, ...], common: int) -> list[Value]:
         """Values that share objects. A task gets the first `common`, and at most one other."""
         from stepwell.fingerprint.code.kinds import texts_in

@@ -202,14 +202,14 @@ class RunningTask(TaskScope):
         unbound = iter(places(arguments).items())
 
         def live(part: Value) -> object:
-            if part.codec == HELD:
-                return held(part)
-            place, value = next(unbound)
-            kind = Dir if value.codec == DIR else File
-            return kind._bound(value.name, _Argument(self, place, value))
+            return held(part) if part.codec == HELD else self.bind(*next(unbound))
 
         groups: dict[str, object] = {}
         return {n: unpack(v, locate, live, self._path_of, groups) for n, v in arguments.items()}
+
+    def bind(self, place: str, value: Value) -> Data:
+        kind = Dir if value.codec == DIR else File
+        return kind._bound(value.name, _Argument(self, place, value))
 
     def copy_of(self, data: Value, place: str) -> str:
         """Data that plain paths lead into is that very copy, so that the paths compare equal."""
