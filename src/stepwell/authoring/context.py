@@ -36,7 +36,7 @@ class TaskScope:
         self.attempt = 1
         self.labels: Mapping[str, str] = {}
         self.resources: Mapping[str, float] = {}
-        self.store = ""
+        self.store = self.root = ""
         self.index = 0  # among a map's items
         self.container: Container | None = None
         self._folders: dict[str, Path] = {}

@@ -7,12 +7,14 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from msgspec.structs import replace
+
 from stepwell.authoring.callsite import mistake
-from stepwell.authoring.context import current_task
+from stepwell.authoring.context import TaskScope, current_task
 from stepwell.authoring.pipeline import Pipeline
 from stepwell.authoring.tracing import active_trace
 from stepwell.backends.registry import target_type
-from stepwell.config.settings import find_root, find_runs_root, load_settings
+from stepwell.config.settings import Settings, find_root, find_runs_root, load_settings
 from stepwell.display.choose import choose_progress
 from stepwell.engine.driving.running import run_traced
 from stepwell.engine.loading.request import Request
@@ -77,21 +79,45 @@ def run(
         until=until,
         jobs=jobs,
     )
-    root = _root_of(pipeline)
-    settings = load_settings(root, profile, store, target_type)
-    pin_sources(Project(root))
-    try:
-        with trace(pipeline, Program(root), settings, request) as traced:
-            done = run_traced(traced, choose_progress(quiet))
-    finally:
-        forget_sources()
-    _last_store = settings.store, root
+    if (step := current_task()).store:
+        done, settings = _run_in_step(step, pipeline, request, profile, store, quiet)
+    else:
+        settings = load_settings(_root_of(pipeline), profile, store, target_type)
+        pin_sources(Project(settings.root))
+        try:
+            with trace(pipeline, Program(settings.root), settings, request) as traced:
+                done = run_traced(traced, choose_progress(quiet))
+        finally:
+            forget_sources()
+    _last_store = settings.store, settings.root
     atexit.register(done._store.close)
     if done.status == "cancelled":
         raise KeyboardInterrupt
     if not quiet and "ipykernel" in sys.modules:
         _show_pictures(done)
     return done
+
+
+def _run_in_step(
+    step: TaskScope,
+    pipeline: Pipeline[..., Any],
+    request: Request,
+    profile: str | None,
+    store: "str | os.PathLike[str] | None",
+    quiet: bool,
+) -> tuple[Run, Settings]:
+    """The inner run has the outer one's root, and its store unless it names another."""
+    from stepwell.engine.nesting import InnerRun
+
+    inner = InnerRun(step, pipeline.name)
+    request = replace(request, parent=step.facts["run_id"])
+    with inner.unwatched():
+        where = store or (step.store if profile is None else None)
+        settings = load_settings(Path(step.root), profile, where, target_type)
+        with trace(pipeline, Program(settings.root), settings, request, inner.watched()) as traced:
+            done = run_traced(traced, choose_progress(quiet), inner.new_session)
+    inner.report(done)
+    return done, settings
 
 
 def _show_pictures(done: Run) -> None:

@@ -21,13 +21,19 @@ def _is_harmless(thread: threading.Thread) -> bool:
     )
 
 
+def has_users_threads() -> bool:
+    """Whether another thread of Python may be doing the project's work."""
+    current = threading.current_thread()
+    return not all(each is current or _is_harmless(each) for each in threading.enumerate())
+
+
 def fork_is_safe() -> bool:
     """Ask just after a fork: libraries that survive one, like OpenBLAS, end their threads."""
     if sys.platform != "linux":
         return False
-    threads = threading.enumerate()
-    if not all(t is threading.current_thread() or _is_harmless(t) for t in threads):
+    if has_users_threads():
         return False
+    threads = threading.enumerate()
     # In a fork, Python 3.11 still has the parent's number for the current thread.
     known = {str(threading.get_native_id()), *(str(thread.native_id) for thread in threads)}
     try:

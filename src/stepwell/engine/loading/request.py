@@ -17,4 +17,5 @@ class Request(Struct, frozen=True):
     jobs: int | None = None
     launch: Launch | None = None  # if it comes from the command line
     resumes: RunRecord | None = None
+    parent: str = ""  # the run whose step has called `sw.run`
     checked: bool = True  # for its targets, data and mirrors; not if it is only drawn or exported

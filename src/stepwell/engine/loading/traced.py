@@ -3,7 +3,7 @@
 import os
 import tempfile
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -74,7 +74,11 @@ def _shown(value: object) -> str:
 
 @contextmanager
 def trace(
-    pipeline: Pipeline[..., Any], program: Program, settings: Settings, request: Request
+    pipeline: Pipeline[..., Any],
+    program: Program,
+    settings: Settings,
+    request: Request,
+    around_body: AbstractContextManager[None] | None = None,
 ) -> Iterator[Traced]:
     _check_request(request)
     if request.checked:
@@ -89,7 +93,8 @@ def trace(
     ):
         tracer = Tracer(program, Path(folder))
         recording = program.states.recording(pipeline, params.values())
-        with recording, users_mistakes(project, f"tracing '{pipeline.name}'"):
+        mistakes = users_mistakes(project, f"tracing '{pipeline.name}'")
+        with recording, mistakes, around_body or nullcontext():
             graph = tracer.trace(lambda: checks.called(caller(pipeline)(params), pipeline))
         # In a script or a notebook, steps of other pipelines and older cells are still around.
         program.register(defined() if program.entry or _has_dynamic(graph) else ())

@@ -164,6 +164,7 @@ class Describer:
             described = self._code(function) or self._value(function)
             self._facts.step_links += self._facts.links[start:]
             del self._facts.links[start:]
+            self._note_options(value, function)
             self._known.clear()  # their links have just been moved
             return described
         if issubclass(type(value), ModuleType):
@@ -178,8 +179,16 @@ class Describer:
             if module.is_project and not is_binary(module):
                 self._facts.link(Kind.DEFINITION, module, value)
             self._note_module(module)
+            self._facts.runs_pipelines |= (module.name, qualname) == ("stepwell.engine.api", "run")
             return f"{module.name}.{qualname}"
         return self._anonymous(value)
+
+    def _note_options(self, step: Any, function: object) -> None:
+        """These say when an inner run reuses a step, and so when the step around it may be."""
+        if options := getattr(step, "_options", None):
+            chosen = options.cache, options.max_age, options.env, options.ignore
+            name = getattr(function, "__qualname__", self._name)
+            self._facts.options.append((self._module.part("code", name), digest_of(chosen)))
 
     def _anonymous(self, value: object) -> str | None:
         if isinstance(value, FunctionType):

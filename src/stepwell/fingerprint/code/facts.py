@@ -68,6 +68,8 @@ class Facts:
         self.step_links: list[Link] = []
         # These count only when some reachable code looks at such things.
         self.docstrings: list[tuple[str, str]] = []
+        self.options: list[tuple[str, str]] = []  # of steps, for code that calls `sw.run`
+        self.runs_pipelines = False
         self.latent: list[Link] = []
         self.wants: set[Kind] = set()
         self.wants_docstrings = False

@@ -40,6 +40,7 @@ def follow(facts: Facts, module: Module, found: References) -> None:
 def read_name(facts: Facts, module: Module, chain: Chain) -> None:
     if not module.is_project:
         note_library(facts, module)
+        facts.runs_pipelines |= (module.name, *chain[:1]) == ("stepwell", "run")
         if (module.name, *chain[:1]) == ("sys", "argv"):
             count_arguments(facts)
     elif chain[:1] in ((), ("__dict__",)) or is_binary(module):

@@ -225,6 +225,8 @@ def _summarise(
     parts = [part for facts in everything for part in facts.parts] + named
     if any(facts.wants_docstrings for facts in used):
         parts += [(name, digest_of(text)) for facts in used for name, text in facts.docstrings]
+    if any(facts.runs_pipelines for facts in running):
+        parts += [part for facts in running for part in facts.options]
     mentioned = dict.fromkeys(path_like(text for facts in used for text in facts.strings))
     sources = _grouped(source for facts in everything for source in facts.sources)
     watching = running + causes
