@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 
 from stepwell.model.records import MetricPoint
 
-_NOT_FINITE = ("nan", "inf", "-inf")
+NOT_FINITE = ("nan", "inf", "-inf")
 
 
 def storable(value: bool | float | str) -> bool | float | str:
@@ -13,7 +13,7 @@ def storable(value: bool | float | str) -> bool | float | str:
 
 
 def _loaded(value: object) -> object:
-    return float(value) if isinstance(value, str) and value in _NOT_FINITE else value
+    return float(value) if isinstance(value, str) and value in NOT_FINITE else value
 
 
 def last_values(points: Iterable[MetricPoint]) -> dict[str, object]:

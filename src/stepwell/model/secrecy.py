@@ -1,23 +1,76 @@
-"""Keeping secrets out of the text that is stored."""
+"""Keeping secrets out of the text that is stored.
+
+Secrets are known in two ways. Those of variables, and the *declared* ones, are known before any key
+is made. Others are *noted* along the way, so they only ever change text that is shown.
+"""
 
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
 
-from stepwell.model import serial
-from stepwell.model.urls import without_credentials
+from stepwell.model import credentials, serial
+from stepwell.model.credentials import SHORTEST_SECRET, is_telling, names_secret
 
-_SECRET_NAME = re.compile(r"TOKEN|SECRET|PASSW|CREDENTIAL|CONNECTION_STRING|(^|_)(KEY|PASS|DSN)$")
-_SHORTEST_SECRET = 6
+BLANK = "***"
+_SECRET_VARIABLE = r"TOKEN(?!I[SZ])|SECRET|PASSW|CREDENTIAL|CONNECTION_STRING|(^|_)(KEY|PASS|DSN)$"
+_SETTINGS_FILE = (
+    r"(?i).*\.(ya?ml|toml|ini|cfg|conf|env|properties)|\.env(rc|\..*)?|credentials"
+    r"|.*(auth|conf|cred|key|secret|service|setting|token).*\.json"
+)
+_LARGEST_SETTINGS = 1 << 16
+_SHORTEST_LINE = 16  # of a secret that has several
 
-_declared_values: list[str] = []
+_declared_values: dict[str, None] = {}
 _declared_paths: set[str] = set()
+_noted: dict[str, None] = {}
 
 
 def declare_secrets(values: Iterable[str] = (), paths: Iterable[str] = ()) -> None:
-    """For secrets that come from elsewhere than a variable, and the files that hold them."""
-    _declared_values.extend(value for value in values if len(value) >= _SHORTEST_SECRET)
+    """Declare secrets that come from elsewhere than a variable, and the files that hold them."""
+    _declared_values.update((value, None) for value in values if len(value) >= SHORTEST_SECRET)
     _declared_paths.update(map(os.path.realpath, paths))
+
+
+def declare_named(values: Mapping[str, object]) -> list[str]:
+    """Find the secrets in parameters, labels or arguments, and give them in every spelling."""
+    found = [each for pair in values.items() for each in credentials.secrets_in_value(*pair)]
+    declare_secrets(each.value for each in found if each.is_certain and is_telling(each.value))
+    note_secrets(each.value for each in found)
+    return _spellings(each.value for each in found)
+
+
+def note_secrets(values: Iterable[str]) -> None:
+    _noted.update(dict.fromkeys(_spellings(filter(is_telling, values))))
+
+
+def may_hold_settings(path: str) -> bool:
+    """Whether a file's name suggests settings, or a single secret as in `/run/secrets/token`."""
+    name = os.path.basename(path)
+    return bool(re.fullmatch(_SETTINGS_FILE, name)) or _is_named_secret(name)
+
+
+def _is_named_secret(file: str) -> bool:
+    return names_secret(file.removesuffix(".txt"), "a1b2c3d4")
+
+
+def note_file(path: str) -> None:
+    """Note the secrets in a file of settings or of source, as a step may print or raise them."""
+    with suppress(OSError):
+        if os.path.isfile(path) and os.path.getsize(path) <= _LARGEST_SETTINGS:
+            with open(path, encoding="utf-8-sig", errors="replace") as file:
+                text = file.read()
+            note_secrets(credentials.secrets_in_text(text, quoted_only=path.endswith(".py")))
+            if _is_named_secret(os.path.basename(path)) and len(text.split()) == 1:
+                note_secrets(text.split())
+            elif re.search(r"\.env\b|\.envrc", os.path.basename(path)):
+                note_secrets(s for pair in variables_in(text) for s in variable_secrets(*pair))
+
+
+def variables_in(text: str) -> list[tuple[str, str]]:
+    """The names and values in the text of a `.env` file."""
+    line = r"""(?m)^[ \t]*(?:export +)?(\w+) *= *(["']?)(.*?)\2(?:\s+#.*)?[ \t\r]*$"""
+    return [(name, value) for name, _, value in re.findall(line, text)]
 
 
 def holds_secrets(path: "str | os.PathLike[str]") -> bool:
@@ -26,19 +79,70 @@ def holds_secrets(path: "str | os.PathLike[str]") -> bool:
 
 def is_secret(name: str, value: str) -> bool:
     """Whether a variable's name says so."""
-    return len(value) >= _SHORTEST_SECRET and bool(_SECRET_NAME.search(name.upper()))
+    if len(value) < SHORTEST_SECRET or name == "PWD":
+        return False
+    return bool(re.search(_SECRET_VARIABLE, name.upper())) or names_secret(name, value)
+
+
+def variable_secrets(name: str, value: str) -> list[str]:
+    """The value if the name says that it is a secret, and the passwords of the URLs in it."""
+    passwords = filter(is_telling, credentials.url_passwords(value))
+    return [value, *passwords] if is_secret(name, value) else list(passwords)
 
 
 def secret_values() -> list[str]:
-    """The values of variables whose names say so, and the declared ones. Also in quoted form."""
-    values = [value for name, value in os.environ.items() if is_secret(name, value)]
-    values += _declared_values
-    spellings = (s for v in values for s in (v, serial.dumps(v).decode()[1:-1], repr(v)[1:-1]))
-    return list(dict.fromkeys(spellings))
+    """The secrets of variables and the declared ones, in every spelling."""
+    values = [secret for pair in os.environ.items() for secret in variable_secrets(*pair)]
+    return _spellings([*values, *_declared_values])
+
+
+def _spellings(values: Iterable[str]) -> list[str]:
+    found: list[str] = []
+    for value in values:
+        found += value, serial.dumps(value).decode()[1:-1], repr(value)[1:-1]
+        if not value.isalnum():
+            from urllib.parse import quote_plus
+
+            found.append(quote_plus(value, errors="replace"))
+        # A log is stored line by line.
+        found += (line for line in value.splitlines() if len(line) >= _SHORTEST_LINE)
+    return list(dict.fromkeys(found))
 
 
 def redact(text: str, secrets: list[str]) -> str:
-    for secret in secrets:
-        text = text.replace(secret, "***")
-    text = without_credentials(text) if "://" in text else text
+    """Blank these secrets, and those that the text itself marks. Noted ones make no difference."""
+    return _encodable(_without(text, secrets))
+
+
+def blank(text: str, secrets: list[str], name: str = "") -> str:
+    """Blank the noted secrets too. Text that has a secret's `name` goes as a whole."""
+    if name and text[:1] not in "[{" and names_secret(name, text.removeprefix('"').rstrip('"')):
+        return f'"{BLANK}"' if text.startswith('"') else BLANK
+    return _encodable(_without(text, [*secrets, *_noted]))
+
+
+def is_public(name: str, text: str) -> bool:
+    """Whether a parameter may be stored as it was typed."""
+    return not declare_named({name: text}) and blank(text, secret_values()) == _encodable(text)
+
+
+def blank_bytes(data: bytes, secrets: list[str]) -> bytes:
+    """Blank a log. All its other bytes stay as they are."""
+    text = _without(data.decode(errors="surrogateescape"), [*secrets, *_noted])
+    return text.encode(errors="surrogateescape")
+
+
+def _without(text: str, secrets: list[str]) -> str:
+    # One secret may be a part of another.
+    for secret in sorted((each for each in secrets if each in text), key=len, reverse=True):
+        text = text.replace(secret, BLANK)
+    pieces, done = [], 0
+    for start, end in sorted(credentials.secret_spans(text)):
+        if start >= done:
+            pieces += text[done:start], BLANK
+        done = max(done, end)
+    return "".join([*pieces, text[done:]])
+
+
+def _encodable(text: str) -> str:
     return text if text.isascii() else text.encode(errors="backslashreplace").decode()

@@ -10,10 +10,15 @@ CLOUD_OF_SCHEME = {
     **dict.fromkeys(("az", "azure", "abfs", "abfss", "wasb", "wasbs"), "az"),
 }
 
+# A pasted password may hold slashes. Only digits after the colon would make it a port.
+_PASTED_LOGIN = r"://([^\s/:@\[]+:(?!\d*[/?#,\"'])[^\s@]*)@"
+# A bucket has no port.
+_BUCKET_LOGIN = r"(?i)(?:(?<=\bs3)|(?<=\bs3a))://([^\s/:@]+:[^\s@]*)@"
+
 _SIGNATURE = r"sig|(x-amz-|x-goog-)?signature"
 _SECRET = (
     rf"{_SIGNATURE}|x-(amz|goog)-(credential|security-token)|auth|authorization|jwt"
-    r"|.*(secret|password|passwd)|pwd|((access|auth|api|id|private|refresh|session)[-_]?)?token"
+    r"|[^&=]*(secret|password|passwd)|pwd|((access|auth|api|id|private|refresh|session)[-_]?)?token"
     r"|(api|access|account|secret)[-_]?key"
 )
 # Harmless alone, but they change each time that the same object is signed.
@@ -36,11 +41,23 @@ def without_credentials(text: str) -> str:
     """The text, with user names, passwords, signatures and tokens gone from each URL in it."""
     if "://" not in text:
         return text
-    # A pasted password may hold slashes. Only digits after the colon would make it a port.
-    text = re.sub(r"://[^\s/:@\[]+:(?!\d*[/?#,\"'])[^\s@]*@", "://", text)
-    text = re.sub(r"(?i)\b(s3a?://)[^\s/:@]+:[^\s@]*@", r"\1", text)  # a bucket has no port
+    text = re.sub(_BUCKET_LOGIN, "://", re.sub(_PASTED_LOGIN, "://", text))
     text = re.sub(r"(?<=[A-Za-z0-9])://([^\s/?#]*)@", _without_user, text)
     return re.sub(rf"\b({_SCHEME}[^?\n]*)\?([^\s#\"'<>()]*)", _without_secret_parameters, text)
+
+
+def credential_spans(text: str) -> list[tuple[int, int]]:
+    """Where the URLs in the text have a login, a signature or a token."""
+    if "://" not in text:
+        return []
+    # Over HTTP, a user name that stands alone is usually a token.
+    logins = (_PASTED_LOGIN, _BUCKET_LOGIN, r"://([^\s/?#]*:[^\s/?#]*)@", r"tps?://([^\s/?#]+)@")
+    patterns = logins if "@" in text else ()
+    spans = [found.span(1) for pattern in patterns for found in re.finditer(pattern, text)]
+    for url in re.finditer(r"://[^\s?]{0,2000}\?[^\s#\"'<>()]*", text) if "?" in text else ():
+        pairs = re.finditer(rf"(?i)[?&](?=[\w-]+=)(?:{_SECRET})=(?P<value>[^&]+)", url[0])
+        spans += ((url.start() + p.start("value"), url.start() + p.end()) for p in pairs)
+    return spans
 
 
 def last_part(where: str) -> str:

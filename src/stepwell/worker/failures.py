@@ -7,9 +7,11 @@ from stepwell.authoring.callsite import is_ours
 from stepwell.model.durations import format_seconds
 from stepwell.model.errors import DamagedError, StepwellError, StorageError
 from stepwell.model.records import Failure
-from stepwell.model.secrecy import redact, secret_values
+from stepwell.model.secrecy import blank, secret_values
 
 _LOG_TAIL_LINES = 15
+_LONGEST_MESSAGE = 4_000
+_LONGEST_TRACEBACK = 64_000
 _MEMORY_HINT = "Give it more memory, work on less at once, or run fewer steps together with -j."
 
 
@@ -30,11 +32,18 @@ def fit_to_store(failure: Failure, log: bytes) -> Failure:
     tail = b"\n".join(log[-20_000:].splitlines()[-_LOG_TAIL_LINES:]).decode(errors="replace")
     return Failure(
         failure.kind,
-        redact(failure.message, secrets),
-        redact(failure.traceback, secrets),
-        failure.hint,
-        "" if failure.traceback else redact(failure.log_tail or tail, secrets),
+        _bounded(blank(failure.message, secrets), _LONGEST_MESSAGE),
+        _bounded(blank(failure.traceback, secrets), _LONGEST_TRACEBACK),
+        _bounded(blank(failure.hint, secrets), _LONGEST_MESSAGE),
+        "" if failure.traceback else blank(failure.log_tail or tail, secrets),
     )
+
+
+def _bounded(text: str, limit: int) -> str:
+    """Keep the start and the end of too long a text."""
+    if (cut := len(text) - limit) <= 0:
+        return text
+    return f"{text[: limit // 2]} [Stepwell cut {cut:,} characters here] {text[-(limit // 2) :]}"
 
 
 def from_error(error: BaseException) -> Failure:

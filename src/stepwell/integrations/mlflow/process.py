@@ -17,7 +17,7 @@ from stepwell.integrations.mlflow.messages import Report, RunEnded, Start, StepC
 from stepwell.integrations.mlflow.tracking import RefusedError, Tracking, is_server, open_tracking
 from stepwell.model import serial
 from stepwell.model.errors import StepwellError
-from stepwell.model.secrecy import redact, secret_values
+from stepwell.model.secrecy import blank, secret_values
 from stepwell.model.urls import scheme_of
 
 _TIMEOUT_VARIABLE = "MLFLOW_HTTP_REQUEST_TIMEOUT"
@@ -136,7 +136,7 @@ class Mirroring:
 
 
 def _public(text: str) -> str:
-    return redact(text, secret_values())
+    return blank(text, secret_values())
 
 
 def usable_uri(uri: str) -> str:

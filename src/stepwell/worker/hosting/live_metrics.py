@@ -8,9 +8,12 @@ from typing import Any, BinaryIO
 
 from stepwell.model import serial
 from stepwell.model.errors import StepwellError
+from stepwell.model.metrics import NOT_FINITE
 from stepwell.model.records import MetricPoint
+from stepwell.model.secrecy import secret_values
 from stepwell.store.folders import LIVE_METRICS, LiveLog
 from stepwell.store.store import Store
+from stepwell.worker.hosting.blanking import blank_metrics
 from stepwell.worker.messages import take_frames
 
 INTERVAL_SECONDS = 1
@@ -41,7 +44,7 @@ class LiveMetrics:
     def _follow(self) -> None:
         with suppress(StepwellError, OSError), self._notes.open("rb", buffering=0) as notes:
             while not self._closed.is_set():
-                if points := list(self._news(notes)):
+                if points := self._news(notes):
                     if self._log is None:
                         self._volume.delete(self._key)  # a killed attempt's
                         self._log = LiveLog(self._volume, self._key)
@@ -50,8 +53,11 @@ class LiveMetrics:
                     self._log.upload_if_due()
                 self._closed.wait(INTERVAL_SECONDS)
 
-    def _news(self, notes: BinaryIO) -> Iterator[MetricPoint]:
+    def _news(self, notes: BinaryIO) -> list[MetricPoint]:
         self._buffer += notes.read()
         frames: Iterator[Any] = take_frames(self._buffer)
         # The process may have served other steps before.
-        return (note for kind, note, *marks in frames if marks == [self._marker])
+        points = (note for kind, note, *marks in frames if marks == [self._marker])
+        # Text makes no curve, and may hold a secret that the host has yet to learn of.
+        numbers = [each for each in points if type(each[1]) is not str or each[1] in NOT_FINITE]
+        return blank_metrics(numbers, secret_values()) if numbers else []

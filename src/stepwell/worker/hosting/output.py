@@ -6,10 +6,13 @@ from collections import deque
 from collections.abc import Callable
 
 from stepwell.authoring.callsite import is_ours
+from stepwell.model.secrecy import note_secrets
+from stepwell.worker.calling.announcing import ANNOUNCEMENT
 
 MAX_LOG_BYTES = 32 << 20
 _KEPT_END = 1 << 20
 _LONGEST_LINE = 1 << 16
+_LONGEST_SECRET = 1 << 13
 # As `faulthandler` writes a frame. A traceback has a comma after the line's number.
 _CRASH_FRAME = re.compile(rb'  File "(.*)", line \d+ in (\S+)\n')
 
@@ -17,7 +20,13 @@ _CRASH_FRAME = re.compile(rb'  File "(.*)", line \d+ in (\S+)\n')
 class Output:
     """Calls `on_lines` with a task's position in the batch and whole lines, as they come."""
 
-    def __init__(self, marker: bytes, on_lines: Callable[[int, bytes], None]) -> None:
+    def __init__(
+        self,
+        marker: bytes,
+        on_lines: Callable[[int, bytes], None],
+        blank: Callable[[bytes], bytes] = bytes,
+    ) -> None:
+        self._blank = blank
         self._marker = marker
         self._on_lines = on_lines
         self._position = 0
@@ -29,7 +38,9 @@ class Output:
         self.finished: deque[bytes] = deque()
 
     def feed(self, data: bytes) -> None:
-        *ended, rest = (self._partial + data).split(self._marker)
+        pieces = ANNOUNCEMENT.split(self._partial + data)
+        note_secrets(os.fsdecode(bytes.fromhex(each.decode())) for each in pieces[1::2])
+        *ended, rest = b"".join(pieces[::2]).split(self._marker)
         for text in ended:
             self._emit(text)
             self._close_cut()
@@ -39,7 +50,9 @@ class Output:
         # A progress bar ends its lines with a carriage return.
         cut = max(rest.rfind(b"\n"), rest.rfind(b"\r", 0, -1)) + 1
         if len(rest) - cut > _LONGEST_LINE:
-            cut = len(rest) - len(self._marker)
+            # A cut at a space goes through no secret.
+            cut = len(rest) - _LONGEST_SECRET
+            cut = rest.rfind(b" ", cut - _LONGEST_SECRET, cut) + 1 or cut
         self._emit(rest[:cut])
         self._partial = rest[cut:]
 
@@ -66,6 +79,7 @@ class Output:
         if self._beneath_the_step or _CRASH_FRAME.search(text):
             lines = text.splitlines(keepends=True)
             text = b"".join([line for line in lines if self._is_the_users(line)])
+        text = self._blank(text)
         if len(self._current) + len(text) > MAX_LOG_BYTES - _KEPT_END or self._cut:
             self._cut += len(text)
             self._end += text

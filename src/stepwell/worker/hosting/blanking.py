@@ -1,0 +1,73 @@
+"""Learning the secrets that a task loads, in time to blank them in all that is kept of it."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+from stepwell.model import secrecy
+from stepwell.model.credentials import secrets_in_text
+from stepwell.model.records import MetricPoint
+from stepwell.observe.hooks.journal import Journal, Op
+from stepwell.reuse.tasks import Task
+from stepwell.worker.messages import TaskReport
+
+# A folder of thousands of YAML files holds data, and no settings.
+_MOST_FILES = 50
+_LONGEST_ARGUMENT = 1 << 16
+
+
+class Blanker:
+    """It serves one batch, and looks for secrets only when there is text to keep."""
+
+    def __init__(self, secrets: list[str], tasks: Sequence[Task]) -> None:
+        self._secrets = secrets
+        self._tasks = tasks[:1]
+        self._journal_path: Path | None = None
+        self._journal: Journal | None = None
+        self._files: set[str] = set()
+
+    def follow(self, journal: Path) -> None:
+        """The observer notes each file there before the task gets to read it."""
+        self._journal_path = journal
+
+    def close(self) -> None:
+        if self._journal:
+            self._journal.close()
+        self._journal = self._journal_path = None
+
+    def log(self, text: bytes) -> bytes:
+        if not text:
+            return text
+        self._catch_up()
+        return secrecy.blank_bytes(text, self._secrets)
+
+    def report(self, report: TaskReport) -> None:
+        """Blank its skip reason and its metrics. A failure is blanked as it is stored."""
+        if report.failure or report.skip_reason or report.metrics:
+            self._catch_up()
+            report.skip_reason = secrecy.blank(report.skip_reason, self._secrets)
+            report.metrics = blank_metrics(report.metrics, self._secrets)
+
+    def _catch_up(self) -> None:
+        for task in self._tasks:
+            # A step upstream or a dynamic pipeline may have made these arguments.
+            for part in (
+                part for value in task.call.fixed.values() for part in value.parts or [value]
+            ):
+                secrecy.note_secrets(secrets_in_text((part.text or part.shown)[:_LONGEST_ARGUMENT]))
+        self._tasks = ()
+        if not self._journal and self._journal_path and os.path.exists(self._journal_path):
+            self._journal = Journal(str(self._journal_path), private=True)
+        for op, path, _ in self._journal.news() if self._journal else ():
+            is_new = op == Op.READ and len(self._files) < _MOST_FILES and path not in self._files
+            if is_new and secrecy.may_hold_settings(path):
+                self._files.add(path)
+                secrecy.note_file(path)
+
+
+def blank_metrics(points: list[MetricPoint], secrets: list[str]) -> list[MetricPoint]:
+    names = {name: secrecy.blank(name, secrets) for name in {point[0] for point in points}}
+    return [
+        (names[name], secrecy.blank(value, secrets, name) if type(value) is str else value, at)
+        for name, value, at in points
+    ]

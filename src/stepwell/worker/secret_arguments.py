@@ -1,0 +1,27 @@
+"""Keeping the arguments that hold secrets out of the store's objects."""
+
+from collections.abc import Mapping
+from pathlib import Path
+
+from stepwell.model.secrecy import declare_named, secret_values
+from stepwell.model.values import JSON, Value
+
+_LARGEST = 4 << 20
+
+
+def shield(arguments: Mapping[str, object], frozen: Mapping[str, Value], folder: Path) -> None:
+    """Declare the secrets in a call's arguments, and take the parts that hold them into memory.
+
+    A large argument waits in the folder, and would go to its task through the store.
+    """
+    found = declare_named(arguments)
+    parts = (part for value in frozen.values() for part in value.walk())
+    large = [part for part in parts if part.object and part.size <= _LARGEST]
+    known = [*found, *secret_values()] if large else []
+    secrets = [each.encode(errors="surrogatepass") for each in known]
+    for part in large if secrets else ():
+        if (folder / part.object).exists():
+            data = (folder / part.object).read_bytes()
+            if any(secret in data for secret in secrets):
+                part.text, part.blob = (data.decode(), b"") if part.codec == JSON else ("", data)
+                part.object = ""
