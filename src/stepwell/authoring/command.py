@@ -124,7 +124,8 @@ class Command:
         if scope.container:
             named = [name for name in self.script.variables if name in os.environ]
             shell = [*_container(scope.container, values.values(), [*own, *named]), *shell]
-        status = subprocess.run(shell, env={**os.environ, **own}, check=False).returncode
+        # After Ctrl-C, `subprocess.run` would kill a program that is still saving its work.
+        status = subprocess.Popen(shell, env={**os.environ, **own}).wait()
         check_status(status, scope)
         return Dir(scope.folder("out"))
 
