@@ -93,7 +93,9 @@ class Settlement:
         )
 
     def _settle(self, path: str, history: History) -> None:
-        if history.cleared_at is not None and path not in self._fleeting:
+        if path in self._fleeting:
+            self._settle_fleeting(path, history)
+        elif history.cleared_at is not None:
             self.cleared.add(path)
             if not os.path.lexists(path):
                 self.removed.add(path)
@@ -113,6 +115,15 @@ class Settlement:
             self._keep_decisive(path, history)
         elif not self._settle_program(path, history):
             self._settle_input(path, history)
+
+    def _settle_fleeting(self, path: str, history: History) -> None:
+        """The task made this and removed it again, as it would remove one that was there."""
+        if not path.startswith(self._scope.root + "/"):
+            return
+        if history.cleared_at is not None:
+            self.reads.add(Read("path", path, ABSENT))  # what it read in there isn't counted
+        elif history.gone and not (history.wanted_folder or history.examined):
+            self.removed.add(path)
 
     def _is_all_own(self, folder: str, listing: Listing) -> bool:
         """Whether it had cleared the folder, so that the listing shows only what it has done."""
