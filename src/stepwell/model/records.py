@@ -4,6 +4,7 @@ from typing import Literal
 
 from msgspec import Struct
 
+from stepwell.model.effects import Effects
 from stepwell.model.reads import Read, Uncheckable
 from stepwell.model.values import Value
 
@@ -88,6 +89,7 @@ class Result(Struct, omit_defaults=True):
     log: Value | None = None
     outputs: list[StoredFile] = []  # in output_dir
     written: list[StoredFile] = []  # elsewhere
+    effects: Effects | None = None
     rules: int = 1  # the version of the reuse rules that it was stored under
 
 

@@ -76,7 +76,7 @@ class Present:
             case "library":
                 return self.libraries.state(subject)
             case "module":
-                return self.book.of_module(subject).digest
+                return self.book.of_module(subject, task.call.node.callee).digest
             case "root":
                 return digest_of(str(self.root))
             case "remote":
@@ -86,7 +86,8 @@ class Present:
             case "output":
                 return file_state(subject)
             case "env" if subject in task.call.vantage.env:
-                return self._store.conceal(task.call.vantage.env[subject])
+                value = task.call.vantage.env[subject]
+                return ABSENT if value is None else self._store.conceal(value)
             case _ if kind in KINDS:
                 return self.surroundings.state(kind, subject)
         return self._fit_to_store(self._of_run(kind, subject, task))
@@ -139,5 +140,5 @@ class Present:
 
     def place_of(self, data: Value) -> str:
         """Where the user has a file, relative to the root if it lies in that."""
-        location = without_credentials(data.origin or data.location)
+        location = without_credentials(data.where)
         return location.removeprefix(f"{self.root}{os.sep}")

@@ -291,11 +291,6 @@ def bring_back(files: Sequence[StoredFile], root: Path, store: Store, origin: Or
     restore(replay.changes, root, store)
 
 
-def condition(file: StoredFile, root: Path, store: Store) -> str:
-    is_whole = file.digest and not (file.appended or file.link)
-    return CHANGED if is_whole and store.digests.digest(root / file.path) != file.digest else ""
-
-
 def restore(changes: Iterable[StoredFile], root: Path, store: Store) -> None:
     for file in changes:
         path = root / file.path

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable
 
+from stepwell.engine.session.effects import StepEffects
 from stepwell.model.records import Failure, MetricPoint, Reason, Result, StoredFile
 from stepwell.model.values import LIST, TUPLE, Value
 from stepwell.reuse import written
@@ -23,8 +24,8 @@ class Outcomes:
         self.failures: dict[int, Failure] = {}
         self.metrics: dict[str, list[MetricPoint]] = {}
         self.reasons: dict[Reason, None] = {}
-        self.written: dict[str, StoredFile] = {}
         self.files: list[StoredFile] = []  # what its tasks did to paths, in turn
+        self.effects = StepEffects()
         self.used_generators: set[str] = set()
         self.files_read: set[str] = set()
         self.files_written: set[tuple[str, str]] = set()  # with their digests
@@ -42,8 +43,8 @@ class Outcomes:
             self._values[task.index] = result.value
         self.set_metrics(task, result.metrics)
         self.files += result.written
+        self.effects.add(result)
         for file in result.written:
-            self.written[file.path] = file
             if file.appended:
                 self.files_appended.add(file.path)
             elif file.digest:
