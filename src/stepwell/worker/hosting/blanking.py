@@ -43,10 +43,16 @@ class Blanker:
 
     def report(self, report: TaskReport) -> None:
         """Blank its skip reason and its metrics. A failure is blanked as it is stored."""
-        if report.failure or report.skip_reason or report.metrics:
+        if report.failure or report.skip_reason:
             self._catch_up()
             report.skip_reason = secrecy.blank(report.skip_reason, self._secrets)
-            report.metrics = blank_metrics(report.metrics, self._secrets)
+        report.metrics = self.metrics(report.metrics)
+
+    def metrics(self, points: list[MetricPoint]) -> list[MetricPoint]:
+        if not points:
+            return points
+        self._catch_up()
+        return blank_metrics(points, self._secrets)
 
     def _catch_up(self) -> None:
         for task in self._tasks:
