@@ -237,6 +237,11 @@ _GLOBALS: dict[str, tuple[str, str, type[GlobalGenerator]]] = {
     "numpy.random": ("numpy.random.mtrand", "_rand", _GlobalNumpy),
     "torch": ("torch", "default_generator", _GlobalTorch),
 }
+GLOBAL_NAMES = tuple(_GLOBALS)
+# The names by which a function makes a generator of its own.
+CONSTRUCTORS = frozenset(
+    {"Random", "default_rng", "RandomState", "Generator", "SeedSequence", "seed_instance"}
+)
 # By package and class. Libraries move classes between their private modules.
 _CLASSES: dict[tuple[str, str], type[Generator] | None] = {
     ("random", "SystemRandom"): None,  # it has no state

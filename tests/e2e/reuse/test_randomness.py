@@ -340,3 +340,43 @@ def test_calls_that_turn_out_equal_keep_their_results_whichever_comes_first(proj
     (project.root / "tried").unlink()
     assert are_distinct(first)
     assert project.run("-j", "2", env={"LAST": "b"})["result"] == first
+
+
+def test_a_generator_that_is_made_on_first_use_is_shared(project):
+    project.pipeline("""
+        import functools, random
+        RNG, TABLE, OWN = None, {}, None
+
+        @functools.cache
+        def cached(seed): return random.Random(seed)
+
+        def by_name(name):
+            if name not in TABLE:
+                TABLE[name] = random.Random(2)
+            return TABLE[name]
+
+        class Sampler:
+            rng = None
+            @classmethod
+            def draw(cls):
+                if cls.rng is None:
+                    cls.rng = random.Random(3)
+                return cls.rng.random()
+
+        @sw.step
+        def draw(_):
+            global RNG, OWN
+            if RNG is None:
+                RNG = random.Random(4)
+            OWN = random.Random(5)
+            lazy = [cached(1).random(), by_name("a").random(), Sampler.draw(), RNG.random()]
+            return lazy, OWN.random()
+
+        @sw.pipeline
+        def main(): return [draw(0), draw(1), draw.map([1, 1, 2])]
+    """)
+    first, second, items = project.run()["result"]
+    assert first == plain(project)[0]
+    assert are_distinct([lazy for lazy, _ in [first, second, *items]])
+    assert {own for _, own in [first, second, *items]} == {random.Random(5).random()}
+    assert project.run("--no-cache", "-j", "1")["result"] == [first, second, items]

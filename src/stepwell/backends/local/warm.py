@@ -95,10 +95,12 @@ def _warm_up(program: Program) -> None:
         from stepwell.store.encoding import codecs, pickling, unpickling  # noqa: F401
         from stepwell.worker import resources
         from stepwell.worker.calling import task  # noqa: F401
+        from stepwell.worker.calling.lazy_generators import process_makers
 
         supervise.choose_observer("auto")
         resources.loaded_pools()
         process_generators()
+        process_makers()
         watch.prepare(program.root)
         gc.freeze()
         gc.set_threshold(min(gc.get_threshold()[0], _USUAL_THRESHOLD))

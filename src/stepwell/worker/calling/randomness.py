@@ -16,6 +16,7 @@ from blake3 import blake3
 from stepwell.fingerprint import generators as g
 from stepwell.fingerprint.code.sources import imported_count
 from stepwell.model.randomness import COPIES, OBJECTS, Seed, Stream
+from stepwell.worker.calling.lazy_generators import LazyGenerators, makers_in, process_makers
 
 
 class _Use:
@@ -56,6 +57,7 @@ class Generators:
         self._import_depth = 0
         self._before_import: tuple[int, set[str], dict[str, tuple[bool, Any]]] = 0, set(), {}
         self._watched_types: set[type] = set()
+        self._lazy = LazyGenerators(self._share)
         os.register_at_fork(before=self._note_fork)
 
     def begin(self, stream: Stream) -> None:
@@ -67,6 +69,7 @@ class Generators:
             label = self._label(name) if seed else None
             self._uses.append(_Use(name, generator, label, seed.digest if seed else ""))
         self._share(self._objects)
+        self._lazy.watch(process_makers())
 
     def share_arguments(self, arguments: Mapping[str, object]) -> None:
         if self._stream.shared:
@@ -84,6 +87,7 @@ class Generators:
 
     def end(self) -> list[tuple[str, str]]:
         """Put the generators back as they were, and give the task's reads of them."""
+        self._lazy.stop()
         reads = {("seed", name) for name, seed in self._seeds.items() if seed.is_from_body}
         if self._has_copied:
             reads.add(("stream", COPIES))
@@ -125,6 +129,7 @@ class Generators:
                 self._uses.append(_Use(OBJECTS, generator, self._label(OBJECTS)))
         fresh = {name: each for name, each in g.project_modules().items() if name not in modules}
         self._share(g.generators_of(fresh))
+        self._lazy.watch(makers_in(fresh.values()))
 
     def _label(self, name: str) -> str | None:
         return None if name in self._stream.kept else self._stream.label
@@ -135,12 +140,14 @@ class Generators:
         else:
             self._globals[name].unseed()
 
-    def _share(self, generators: Iterable[g.Generator]) -> None:
+    def _share(self, generators: Iterable[g.Generator]) -> bool:
+        """Give the task its own stream of each. False if it had them all already."""
         known = {id(use.generator.source) for use in self._uses}
-        for generator in generators:
-            if id(generator.source) not in known:
-                self._uses.append(_Use(OBJECTS, generator, self._label(OBJECTS)))
-                self._watch_copies(type(generator.source))
+        new = [each for each in generators if id(each.source) not in known]
+        for generator in new:
+            self._uses.append(_Use(OBJECTS, generator, self._label(OBJECTS)))
+            self._watch_copies(type(generator.source))
+        return bool(new)
 
     def _watch_copies(self, kind: type) -> None:
         """A copy can be drawn from unseen, as scikit-learn's `clone` does."""
