@@ -49,7 +49,11 @@ def _print_value(store: Store, value: Value, files: dict[str, Value]) -> None:
     elif value.codec == DIR:
         say(*files)
     elif value.codec in (JSON, LIST, TUPLE, DICT) or value.shown:
-        sys.stdout.buffer.write(serial.readable(store.values.shown(value)))
+        shown = store.values.shown(value)
+        if isinstance(shown, str):
+            print(shown)  # as `run` prints it
+        else:
+            sys.stdout.buffer.write(serial.readable(shown))
     else:
         say(trees.summary(value))
     if value.codec != FILE and set(files) != {"value.json"} and not value.shown:

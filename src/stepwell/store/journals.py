@@ -170,6 +170,13 @@ class Journals:
         self._volume.put(f"{folder}/run.json", seal(first))
         return journal
 
+    def has_succeeded(self, run: RunRecord) -> bool:
+        """Whether this exported run has, so that a task which comes again must leave it alone."""
+        if (first := self.joined(run.id)) is None or first.export != run.export:
+            return False
+        now = unseal(self._volume.get(f"{self._folder(first)}/run.json"), RunRecord)
+        return now is not None and now.status == "succeeded"
+
     def joined(self, run_id: str) -> RunRecord | None:
         """An exported run as it began."""
         return unseal(self._volume.get(self._start(run_id)), RunRecord)

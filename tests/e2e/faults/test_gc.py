@@ -68,7 +68,7 @@ def test_gc_takes_what_only_dropped_results_needed(project):
     assert stored(project, "variants")
     project.cli("gc", "--older-than", "0s", "--keep-label", "keep")
     assert not paths[0].exists()
-    assert Path(json.loads(project.cli("get").stdout)).read_text() == "b"
+    assert Path(project.cli("get").stdout.removesuffix("\n")).read_text() == "b"
     assert (len(stored(project, "history")), stored(project, "variants")) == (1, [])
 
 
