@@ -102,7 +102,9 @@ def _drive(driver: Driver, session: Session, record: RunRecord) -> None:
     try:
         record.status = driver.run()
         if record.status == "succeeded":
-            keep_result(session, record, session.resolver.resolve(session.traced.graph.result))
+            result = session.resolver.result("", session.traced.graph.result)
+            keep_result(session, record, result)
+            session.store.paths.bring_all(result)
     except StepwellError as error:
         record.status, record.failure = "failed", Failure("storage", error.message, hint=error.hint)
     except BaseException:
