@@ -10,7 +10,7 @@ import pytest
 WAYS = {
     "forks": "",
     # With a thread that a fork would miss, each task process is a fresh interpreter.
-    "fresh": "from threading import Thread\nThread(target=time.sleep, args=[99], daemon=True).start()",
+    "fresh": "import threading as t\nt.Thread(target=time.sleep, args=[600], daemon=True).start()",
     "job": "",
 }
 
