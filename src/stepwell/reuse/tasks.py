@@ -9,7 +9,7 @@ from msgspec import Struct, field
 from stepwell.model.graph import Node
 from stepwell.model.randomness import Stream
 from stepwell.model.records import Input
-from stepwell.model.secrecy import redact
+from stepwell.model.secrecy import blank
 from stepwell.model.values import JSON, Value
 from stepwell.reuse.code import Code, CodeBook
 from stepwell.reuse.vantage import Vantage
@@ -103,14 +103,15 @@ class Keys:
 
     def digest(self, value: Value) -> str:
         """A quick digest of a weak secret could be reversed by trying candidates."""
-        is_secret = value.codec == JSON and any(secret in value.text for secret in self._secrets)
-        return self._conceal(value.digest) if is_secret else value.digest
+        text = value.text if value.codec == JSON else ""
+        slow = sorted(self._conceal(secret) for secret in self._secrets if secret in text)
+        return trees.digest_of(value.digest, slow) if slow else value.digest
 
     def inputs(self, arguments: Mapping[str, Value]) -> dict[str, Input]:
         return {
-            name: Input(self.digest(value), self.summary(value))
+            name: Input(self.digest(value), self.summary(value, name))
             for name, value in arguments.items()
         }
 
-    def summary(self, value: Value) -> str:
-        return redact(trees.summary(value), self._secrets)
+    def summary(self, value: Value, name: str = "") -> str:
+        return blank(trees.summary(value), self._secrets, name if value.codec == JSON else "")

@@ -17,7 +17,7 @@ from stepwell.model.graph import Node
 from stepwell.model.metrics import step_metrics
 from stepwell.model.names import new_run_id
 from stepwell.model.records import MetricPoint, RunStatus, StoredFile
-from stepwell.model.secrecy import redact, secret_values
+from stepwell.model.secrecy import blank, secret_values
 from stepwell.model.values import LIST, Value
 from stepwell.reuse import written
 from stepwell.reuse.code import Code
@@ -40,7 +40,9 @@ class Session:
         self.nodes = traced.graph.nodes  # those that this process drives
         secrets = secret_values()
         # As they are stored. Steps get them as they were given.
-        self.labels = {key: redact(text, secrets) for key, text in traced.request.labels.items()}
+        self.labels = {
+            key: blank(text, secrets, key) for key, text in traced.request.labels.items()
+        }
         self.wiring = Wiring(traced.graph)
         self.outcomes: dict[str, Outcomes] = {}
         # The nodes whose results others may use. Listings and dynamic pipelines have just a value.

@@ -33,6 +33,7 @@ from stepwell.store.store import concealer
 from stepwell.worker import failures
 from stepwell.worker import messages as m
 from stepwell.worker.calling import streams
+from stepwell.worker.calling.announcing import announce_secret_variables
 from stepwell.worker.calling.ending import Ending
 from stepwell.worker.calling.entering import failing_batch
 from stepwell.worker.calling.randomness import Generators
@@ -67,7 +68,10 @@ def run_batch(program: Program, launch: Launch) -> NoReturn:
         program.enter(batch.callee)
     # bash looks for OLDPWD as it starts, which would make a read of where the user was before.
     os.environ["PWD"] = os.environ["OLDPWD"] = os.getcwd()
+    # The arguments may hold secrets, and a killed run leaves this folder behind.
+    os.truncate(launch.folder / m.SPEC_FILE, 0)
     apply_variables(batch.setting.variables)
+    announce_secret_variables(launch.output)
     try:
         _TaskProcess(program, batch, launch).run()
     except OSError as error:

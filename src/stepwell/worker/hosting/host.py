@@ -19,6 +19,7 @@ from stepwell.reuse.tasks import Task
 from stepwell.worker import failures
 from stepwell.worker import messages as m
 from stepwell.worker.hosting import terminal
+from stepwell.worker.hosting.blanking import Blanker
 from stepwell.worker.hosting.checkpointing import checkpoint_name, checkpoints_kept
 from stepwell.worker.hosting.filing import Filed, Filer
 from stepwell.worker.hosting.lines import BLOCK, Lines, Starter
@@ -48,7 +49,7 @@ class Listener(Protocol):
 class Services(Struct, frozen=True):
     specs: SpecWriter
     filer: Filer
-    secrets: list[bytes] = field(default_factory=lambda: list(map(os.fsencode, secret_values())))
+    secrets: list[str] = field(default_factory=secret_values)
 
 
 class Host:
@@ -68,7 +69,8 @@ class Host:
         self._store = services.filer.store
         self._outputs = self._store.local / "outputs" / os.urandom(6).hex()
         self._marker = b"\0" + os.urandom(12).hex().encode() + b"\0"
-        self._output = Output(self._marker, self._on_lines)
+        self._blanker = Blanker(services.secrets, tasks)
+        self._output = Output(self._marker, self._on_lines, self._blanker.log)
         self._buffer = bytearray()
         self._reports: deque[m.TaskReport] = deque()
         self._reported = 0
@@ -99,6 +101,7 @@ class Host:
         except (StepwellError, OSError) as error:
             self._fail_current(failures.from_error(error))
         finally:
+            self._blanker.close()
             if self._live_metrics:
                 self._live_metrics.close()
             if os.path.lexists(self._outputs):
@@ -128,6 +131,7 @@ class Host:
 
     def _supervise(self, lines: Lines, release: Callable[[], None]) -> None:
         self._folder = lines.folder
+        self._blanker.follow(lines.folder / m.JOURNAL_FILE)
         self._supply = Supply(self._store, lines.folder, {t.index: t for t in self._tasks})
         self._follow(lines)
         code = 0 if lines.is_waiting else lines.exit_code()
@@ -235,12 +239,7 @@ class Host:
 
     def _on_lines(self, position: int, text: bytes) -> None:
         last = self._reported - 1 if self._ending else len(self._tasks) - 1
-        self._listener.output(self._tasks[min(position, last)], self._blanked(text))
-
-    def _blanked(self, text: bytes) -> bytes:
-        for secret in self._services.secrets if text else ():
-            text = text.replace(secret, b"***")
-        return text
+        self._listener.output(self._tasks[min(position, last)], text)
 
     def _file(self, ended: bool) -> list[Filed]:
         """The last task is filed once nothing that it started can write any more."""
@@ -249,7 +248,8 @@ class Host:
             report = self._reports.popleft()
             log = self._output.finished.popleft() if self._output.finished else b""
             log += self._output.rest() if report.last else b""
-            done.append((self._tasks[self._filed + len(done)], report, self._blanked(log)))
+            self._blanker.report(report)
+            done.append((self._tasks[self._filed + len(done)], report, log))
         filed = self._services.filer.file(done, self._folder, self._supply) if done else []
         self._filed += len(done)
         for each in filed:
@@ -272,7 +272,7 @@ class Host:
             report = m.TaskReport(task.index, "failed", terminal.clock() - self._task_began)
             report.failure = failure
             log = b"".join(self._output.finished) + self._output.rest()
-            self._listener.filed([Filed(task, report, self._blanked(log))])
+            self._listener.filed([Filed(task, report, log)])
 
 
 def _drain(read: Callable[[], bytes], take: Callable[[bytes], None], fully: bool) -> bool:
