@@ -165,3 +165,263 @@ def test_so_does_each_call_of_a_dynamic_pipeline(project, kind, way):
     assert run(project, way)["result"] == expected
     if way == "command":
         assert statuses(project.json("plan", "pipeline.py")) == {"reused"}
+
+
+def test_a_sweep_over_a_global_is_keyed_by_each_value(project):
+    project.pipeline("""
+        CFG = {"lr": None}
+
+        @sw.step
+        def train():
+            executed(CFG["lr"])
+            return CFG["lr"]
+
+        @sw.pipeline
+        def main(rates: list[int]):
+            results = []
+            for rate in rates:
+                CFG["lr"] = rate
+                def local(): return rate
+                results.append([train(), sw.step(local)()])
+            return results
+    """)
+    assert project.run("-p", "rates=1,2")["result"] == [[1, 1], [2, 2]]
+    assert project.executions() == {"1": 1, "2": 1}
+    assert project.run("-p", "rates=3,2,1")["result"] == [[3, 3], [2, 2], [1, 1]]
+    assert project.executions() == {"3": 1}
+
+
+GUARD = """
+    import logging
+    import settings
+    from settings import CFG
+
+    settings.EARLY = 5
+    import model
+
+    def guard():
+        CFG.update(name=sys.argv[2])
+        settings.Options.depth = 3
+        os.environ["STAGE"] = "guard"
+        os.chdir("folder")
+        logging.basicConfig(level=logging.INFO, format="[%(message)s]", force=True)
+
+    @sw.step
+    def show():
+        logging.info("from the step")
+        CFG["seen"] = True
+        return [*model.look(), os.environ["STAGE"], sys.argv[2:], Path("here.txt").read_text()]
+
+    @sw.pipeline
+    def main():
+        return show()
+"""
+MODEL = """
+    import settings
+
+    DOUBLE = 2 * settings.EARLY
+
+    def look():
+        return [DOUBLE, dict(settings.CFG), settings.Options.depth, settings.DB.total_changes]
+"""
+
+
+@pytest.mark.parametrize("kind", ["fresh", pytest.param("job", marks=slow)])
+def test_a_step_sees_what_the_script_and_its_guard_have_set(project, kind):
+    project.write("folder/here.txt", "in the folder")
+    project.write("model.py", MODEL)
+    project.write(
+        "settings.py",
+        "import sqlite3\nCFG, EARLY, DB = {}, 1, sqlite3.connect(':memory:')\n"
+        "class Options: depth = 0",
+    )
+    write(project, kind, GUARD)
+    for name, status in [("one", "ran"), ("two", "ran"), ("one", "reused")]:
+        done = project.call(sys.executable, "pipeline.py", "run", name)
+        report = json.loads(done.stdout)
+        assert (report["result"], statuses(report)) == (script(project, "plain", name), {status})
+        assert ("[from the step]" in done.stderr) == (status == "ran")
+
+
+def test_fresh_interpreters_share_what_differs_in_each_import(project):
+    write(
+        project,
+        "fresh",
+        """
+    import tempfile
+    STAMP, FOLDER = time.time(), Path(tempfile.mkdtemp(dir="."))
+    IDS = {word: n for n, word in enumerate(set("abcdefghijkl"))}
+
+    @sw.step
+    def save(): return (FOLDER / "note").write_text("saved"), STAMP, IDS
+
+    @sw.step
+    def load(saved): return (FOLDER / "note").read_text(), saved[1:] == (STAMP, IDS)
+
+    @sw.pipeline
+    def main(): return load(save())
+    """,
+    )
+    assert project.run()["result"] == ["saved", True]
+
+
+CONNECTIONS = """
+    import sqlite3
+    DB = LAZY = None
+
+    def lazy():
+        global LAZY
+        LAZY = LAZY or sqlite3.connect(":memory:")
+        return LAZY
+
+    @sw.step
+    def needs(): return DB is not None
+
+    @sw.step
+    def makes(): return lazy().execute("select 1").fetchone()[0]
+
+    @sw.pipeline
+    def main():
+        global DB
+        DB = sqlite3.connect(":memory:")
+        lazy()
+        return needs(), makes()
+"""
+
+
+@pytest.mark.parametrize("kind", ["fresh", pytest.param("job", marks=slow)])
+def test_what_can_not_be_carried_fails_only_the_step_that_needs_it(project, kind):
+    write(project, kind, CONNECTIONS)
+    report = project.run(code=1)
+    assert report.statuses == {"needs": "failed", "makes": "ran"}
+    error = report.step("needs")["error"]
+    assert "pipeline.DB" in error["message"]
+    assert "sqlite3.Connection" in error["message"]
+    assert "inside the step" in error["hint"]
+
+
+@slow
+def test_a_secret_that_the_body_sets_stays_out_of_the_store(project):
+    text = """
+    CFG = {}
+
+    @sw.step
+    def variable(): return len(os.environ["API_TOKEN"])
+
+    @sw.step
+    def other(): return 1
+
+    @sw.pipeline
+    def main():
+        CFG["token"] = os.environ["API_TOKEN"] = "hunter2"[::-1] * 2
+        return variable(), other()
+    """
+    write(project, "job", text)
+    report = project.run(code=1)
+    assert report.statuses == {"variable": "failed", "other": "ran"}
+    assert "under `env`" in report.step("variable")["error"]["hint"]
+    stored = (path for path in (project.root / ".stepwell").rglob("*") if path.is_file())
+    assert not any(b"2retnuh" in path.read_bytes() for path in stored)
+
+
+FOLDERS = """
+    os.chdir("experiment")
+
+    @sw.step
+    def load(file, listed):
+        Path("out.txt").write_text(text := Path("config.txt").read_text())
+        return [text, file.read_text(), [each.read_text() for each in listed]]
+
+    @sw.pipeline
+    def main():
+        return load(sw.File("data.csv"), sw.files("*.csv"))
+"""
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("way", ["command", pytest.param("script", marks=slow)])
+def test_a_chdir_at_import_holds_for_steps(project, kind, way):
+    for name in ("config.txt", "data.csv", "experiment/config.txt", "experiment/data.csv"):
+        project.write(name, name)
+    write(project, kind, FOLDERS)
+    data, out = "experiment/data.csv", project.root / "experiment/out.txt"
+    assert run(project, way)["result"] == ["experiment/config.txt", data, [data]]
+    out.unlink()
+    project.write("config.txt", "edited")
+    assert statuses(run(project, way)) == {"reused"}
+    assert out.read_text() == "experiment/config.txt"
+    project.write("experiment/config.txt", "edited")
+    assert run(project, way)["result"][0] == out.read_text() == "edited"
+    assert not (project.root / "out.txt").exists()
+
+
+LIBRARIES = """
+    import matplotlib, numpy as np, pandas as pd, sklearn, torch
+
+    FRAME, WEIGHTS, RNG = pd.DataFrame({"x": [1, 2]}), np.zeros(3), None
+    NET = torch.nn.Sequential(torch.nn.Linear(1, 1), torch.nn.Dropout())
+    NET[0].weight.data.fill_(0), NET[0].bias.data.fill_(0)
+
+    @sw.step
+    def show():
+        return [
+            list(FRAME), WEIGHTS.tolist(), NET.training, NET[0].weight.item(),
+            pd.get_option("display.max_rows"), np.geterr()["divide"], str(torch.zeros(1).dtype),
+            torch.backends.cudnn.benchmark, sklearn.get_config()["transform_output"],
+            matplotlib.rcParams["font.size"],
+        ]
+
+    @sw.step
+    def draw(n): return RNG.random()
+
+    @sw.step
+    def count(numbers): return len(set(numbers))
+
+    @sw.pipeline
+    def main():
+        global RNG
+        RNG = np.random.default_rng(1)
+        before, drawn = show(), count(draw.map([1, 2]))
+        RNG = None
+        FRAME["y"] = WEIGHTS[1] = 7
+        NET.eval()[0].weight.data.fill_(2)
+        pd.set_option("display.max_rows", 3)
+        np.seterr(divide="raise")
+        torch.set_default_dtype(torch.float64)
+        torch.backends.cudnn.benchmark = True
+        sklearn.set_config(transform_output="pandas")
+        matplotlib.rcParams["font.size"] = 5
+        return [before, drawn, show()]
+"""
+
+
+@slow
+@pytest.mark.parametrize("kind", ["fork", "fresh", pytest.param("job", marks=pytest.mark.long)])
+def test_data_and_options_of_real_libraries(project, kind):
+    write(project, kind, LIBRARIES)
+    assert project.run()["result"] == [
+        [["x"], [0, 0, 0], True, 0, 60, "warn", "torch.float32", False, "default", 10],
+        2,
+        [["x", "y"], [0, 7, 0], False, 2, 3, "raise", "torch.float64", True, "pandas", 5],
+    ]
+    assert statuses(project.run()) == {"reused"}
+
+
+@slow
+def test_a_large_array_that_changes_between_calls_is_refused(project):
+    project.pipeline("""
+        import numpy as np
+        DATA = np.zeros(1_000_000)
+
+        @sw.step
+        def first(): return DATA[0]
+
+        @sw.pipeline
+        def main(early: bool):
+            before = first() if early else None
+            DATA[0] = 1
+            return before, first()
+    """)
+    refusal = project.cli("run", "pipeline.py", "-p", "early=yes", code=2).stderr
+    assert "changes the ndarray in pipeline.DATA in place" in refusal
+    assert project.run("-p", "early=no")["result"] == [None, 1]
