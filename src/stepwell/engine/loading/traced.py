@@ -19,6 +19,7 @@ from stepwell.engine.loading import checks
 from stepwell.engine.loading.mistakes import users_mistakes
 from stepwell.engine.loading.params import convert_params
 from stepwell.engine.loading.request import Request
+from stepwell.engine.loading.secret_files import note_project_secrets
 from stepwell.engine.loading.target_checks import check_targets
 from stepwell.engine.sites import Sites
 from stepwell.fingerprint.project import Project
@@ -26,7 +27,7 @@ from stepwell.fingerprint.state.states import States
 from stepwell.model import serial
 from stepwell.model.errors import UsageError
 from stepwell.model.graph import Graph
-from stepwell.model.secrecy import redact, secret_values
+from stepwell.model.secrecy import blank, declare_named, secret_values
 from stepwell.reuse.code import Name
 from stepwell.worker.program import Program
 from stepwell.worker.tracer import Tracer
@@ -59,7 +60,7 @@ def _check_request(request: Request) -> None:
         raise UsageError("a label has no key", "Write it like --label build=41.")
 
 
-def _shown(value: object) -> str:
+def _shown(name: str, value: object) -> str:
     if isinstance(value, Data):
         value = value.url
     if not isinstance(value, str | int | float | None):
@@ -69,7 +70,10 @@ def _shown(value: object) -> str:
             value = jsonable(value)
         except ValueError:
             value = describe(value)
-    return redact(serial.dumps(value).decode(), secret_values())
+    text = blank(serial.dumps(value).decode(), secret_values(), name)
+    # A secret may have been a number, and the text must still be JSON.
+    is_broken = text != "null" and serial.loads_or_none(text.encode(), object) is None
+    return serial.dumps(text).decode() if is_broken else text
 
 
 @contextmanager
@@ -87,6 +91,9 @@ def trace(
         settings = settings._replace(known_tags=frozenset())
     project = Project(program.root)
     params = convert_params(pipeline, request.params)
+    declare_named(params)
+    declare_named(request.labels)
+    note_project_secrets(program)
     with (
         tempfile.TemporaryDirectory(prefix="stepwell-") as folder,
         closing(Sites(settings)) as sites,
@@ -118,7 +125,7 @@ def trace(
             project=project,
             program=program,
             graph=graph,
-            params={name: _shown(value) for name, value in params.items()},
+            params={name: _shown(name, value) for name, value in params.items()},
             literals=Path(os.path.realpath(folder)),
             anonymous=tracer.packer.anonymous,
         )
