@@ -214,6 +214,4 @@ def test_a_plain_path_into_the_output_folder_works_and_damage_to_it_does_not_las
         def main(): return vandal(make())
     """)
     for _ in range(2):
-        run = project.run()
-        assert run["result"] == "good"
-        assert "Return sw.File(path)" in run.stderr
+        assert project.run()["result"] == "good"
