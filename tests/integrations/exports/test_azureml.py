@@ -257,7 +257,7 @@ def test_tasks_that_fail_die_are_retried_or_cancelled(project):
     report = run.run("train", "publish").report()
     assert (report["status"], report["result"], report["counts"]) == ("succeeded", 3, {"ran": 2})
     assert "has other parameters" in refusal("retried", size=3)
-    assert run.report() == report
+    assert run.run("train").report() == report  # a task that comes again changes nothing
     project.cli("verify")
 
     project.edit("job.yaml", "stepwell.task ", "stepwell.task 9.")

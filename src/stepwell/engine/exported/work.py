@@ -99,6 +99,10 @@ def _take_part(order: Order, given: Given, traced: Traced) -> int:
         session, backend = made
         record = new_record(session)
         record.platform, record.export = order.platform, _identity(order, given, session.store)
+        if session.store.journals.has_succeeded(record):
+            progress.notice(f"Run {record.id} has succeeded, so nothing runs.")
+            _write_output(given, 0)
+            return 0
         waiting = [Ledger(session, node).refresh() for node in traced.graph.nodes if node.is_step]
         journal = session.store.journals.join(record, waiting, _task_name(order, given))
         run = journal.run
