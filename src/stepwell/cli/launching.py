@@ -13,7 +13,7 @@ from stepwell.cli.options import F, json_option, pairs, store_options
 from stepwell.cli.output import project_output_to_stderr, say_json, show_error
 from stepwell.model.errors import StepwellError, UsageError
 from stepwell.model.records import Launch, RunRecord
-from stepwell.model.secrecy import redact, secret_values
+from stepwell.model.secrecy import is_public
 
 if TYPE_CHECKING:
     from stepwell.display.progress import Progress
@@ -128,8 +128,7 @@ def traced_from(
             loading.enter_context(second_import(target.root, goes_on=False))
         given = options.get("format_options")
         pipeline, program = load(target, settings, params, given, will_run=will_run)
-        secrets = secret_values()
-        public = {name: text for name, text in params.items() if redact(text, secrets) == text}
+        public = {name: text for name, text in params.items() if is_public(name, text)}
         file, withheld = os.path.relpath(target.path, target.root), sorted(params.keys() - public)
         launch = Launch(file, target.pipeline, str(target.root), public, withheld, **flags)
         launch.options = program.format.given if program.format else {}

@@ -31,6 +31,7 @@ from stepwell.model import serial
 from stepwell.model.errors import UsageError
 from stepwell.model.graph import Node
 from stepwell.model.names import DEFAULT_STORE
+from stepwell.model.secrecy import is_public
 from stepwell.model.urls import is_url
 from stepwell.worker.program import Program
 
@@ -59,7 +60,7 @@ class Planner:
     def plan(self, pipeline: Pipeline[..., Any], program: Program, settings: Settings) -> Plan:
         wish, platform = self._wish, self._platform
         for flag, given in (("-p", wish.params), ("--label", wish.labels)):
-            for name in (name for name, text in given.items() if holds_secret(text)):
+            for name in (name for name, text in given.items() if not is_public(name, text)):
                 message = f"{flag} {name} holds a secret, which would stand in {wish.out.name}"
                 raise UsageError(message, _SECRET_HINT)
         request = Request(wish.params, wish.labels, wish.experiment, checked=False)
@@ -95,7 +96,7 @@ class Planner:
                 why = f"it shapes the graph ({short_path(shaping[name])})"
             elif (parameter := known.describe(name)) is None:
                 why = "its default can't be written as text"
-            elif holds_secret(parameter.text or ""):
+            elif not is_public(name, parameter.text or ""):
                 why = "its default holds a secret"
             else:
                 parameters.append(parameter)
