@@ -39,6 +39,7 @@ PIPELINE = """
         Path("pyproject.toml").read_text()
         sw.log_metric("loss", [2, rate])
         (sw.context().output_dir / "notes").write_text("kept")
+        (sw.context().output_dir / "notes").chmod(0o600)
         return rate + 1
 
     @sw.step(allow_failures=1)
@@ -54,6 +55,7 @@ PIPELINE = """
 
     @sw.step
     def constant():
+        sw.log_metric("loss", [0.5] * 1001)
         return 1
 
     @sw.step

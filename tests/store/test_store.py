@@ -6,6 +6,7 @@ from contextlib import closing
 import pytest
 from msgspec.structs import replace
 
+from stepwell.fingerprint import files
 from stepwell.model.errors import DamagedError, StorageError, UsageError
 from stepwell.model.records import Driver, RunRecord, StoredFile
 from stepwell.store.journals import TakenOverError
@@ -81,3 +82,30 @@ def test_a_driver_that_wakes_after_a_takeover_writes_nothing(store):
     assert store.journals.find("latest").status == "succeeded"
     with pytest.raises(UsageError, match="has succeeded"):
         store.journals.take_over(run)
+
+
+def test_a_new_objects_digest_is_not_trusted_after_a_restart(store, tmp_path, monkeypatch):
+    (source := tmp_path / "model").write_bytes(data := b"M" * (2 << 20))
+    store.objects.put_file(source, digest := files.digest_bytes(data))
+    # A power cut leaves zeros with the times that the index has.
+    (path := store.folder / store.objects.key(digest)).write_bytes(bytes(len(data)))
+    store.digests.remember(path, digest)
+    assert store.objects.faults({digest: len(data)}) == {}
+    monkeypatch.setattr(files, "_boot", lambda: b"the next start")
+    assert store.objects.faults({digest: len(data)}) == {digest: "altered"}
+
+
+@pytest.mark.parametrize("size", [10, 2 << 20])
+def test_a_private_file_stays_private_in_a_groups_store(tmp_path, size):
+    (tmp_path / "team").mkdir()
+    (tmp_path / "team").chmod(0o2770)
+    (source := tmp_path / "key").write_bytes(data := b"K" * size)
+    with closing(Store("team", tmp_path, create=True)) as store:
+        store.objects.put_file(source, digest := files.digest_bytes(data), private=True)
+        store.trash.throw("heap", store.objects.key(digest))
+        for folder in "made", "reused":
+            store.folders.write(folder, {}, [StoredFile("key", digest, size, private=True)])
+        copies = [p for p in store.folder.rglob("*") if p.is_file() and p.read_bytes() == data]
+        assert len(copies) >= 4 and {path.stat().st_mode & 0o077 for path in copies} == {0}
+        store.objects.put_file(source, digest)
+        assert (store.folder / store.objects.key(digest)).stat().st_mode & 0o060 == 0o060

@@ -70,5 +70,8 @@ def find_file(store: Store, step: StepRecord, path: str) -> Content:
     if not file.object:
         return in_memory(name, file.text.encode() or file.blob)
     if content := stored(store, name, store.objects.key(file.object), file.object):
+        # A preview reads only a part, and so couldn't tell.
+        if fault := store.objects.faults({file.object: content.size}).get(file.object):
+            raise DamagedError(f"{path} is {fault} in the store", "Run the pipeline again.")
         return content
     raise DamagedError(f"{path} is missing from the store", "`stepwell verify` lists all damage.")
