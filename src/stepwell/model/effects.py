@@ -28,7 +28,7 @@ class Effects(Struct, omit_defaults=True):
     """What a task's result alone doesn't tell of it."""
 
     changed: dict[str, list[str]] = {}  # by subject, the marks of the objects that it changed
-    filled: list[str] = []  # the subjects in which it only set what was private or None
+    filled: list[str] = []  # the subjects whose change may be no more than filling a cache
     trained: dict[str, list[str]] = {}  # by subject, the marks of the tensors that got gradients
     holds: list[Hold] = []
 

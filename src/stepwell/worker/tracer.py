@@ -12,6 +12,7 @@ from stepwell.authoring.definitions import Definition
 from stepwell.authoring.listing import Listing
 from stepwell.authoring.references import Reference
 from stepwell.authoring.tracing import tracing
+from stepwell.fingerprint.generators import generators_in
 from stepwell.model.errors import StepwellError, UsageError
 from stepwell.model.graph import Graph, Node, NodeKind, references
 from stepwell.model.names import StepIds
@@ -107,10 +108,12 @@ class Tracer:
                 frozen[name] = trees.sealed(Value(LIST, parts=list(parts)))
             elif name in fixed and fixed.index(name) in linked:
                 frozen[name] = linked[fixed.index(name)]
-                generators[name] += in_groups
-                in_groups = []
             else:
                 frozen[name] = self._freeze(argument, what)
+            if in_groups:  # each of these counts once, for the first argument that holds it
+                own = {id(each.source) for each in generators_in([argument])}
+                generators[name] += [each for each in in_groups if id(each) in own]
+                in_groups = [each for each in in_groups if id(each) not in own]
         self.packer.generators = []
         waits = [node for each in after for node in self._awaited(each)]
         if not self.dynamic:

@@ -1,4 +1,3 @@
-import itertools
 import random
 from collections import Counter, deque
 from functools import cached_property
@@ -47,24 +46,29 @@ def test_changes_are_seen_and_reads_are_none(limit):
     for case in (*CHANGES, *NO_CHANGES):
         held = Holdings(value := case[0](), limit, watched=True)
         exec(case[1], {"v": value})
-        assert bool(held.changed()) == (case in CHANGES), case[1]
+        assert bool(held.changed()[0]) == (case in CHANGES), case[1]
 
 
 def test_one_element_of_a_large_value_is_seen_without_a_limit():
     value = [np.zeros(100_000), [{"n": n} for n in range(1000)]]
     held = Holdings(value, watched=True)
     value[0][1], value[1][1]["n"] = 1, -1
-    assert len(held.changed()) == 2
+    assert len(held.changed()[0]) == 2
 
 
 def test_a_filled_cache_is_told_from_other_changes():
     class Data:
         size = cached_property(lambda self: 1)
 
+        def __init__(self):
+            self._seen, self._model, self.rows = {}, None, []
+
     held = Holdings(data := Data(), watched=True)
-    assert data.size and held.changed() and held.was_only_filled()
-    data.count = itertools.count()
-    assert not held.was_only_filled()
+    assert data.size and not held.changed()[0]
+    data._seen["a"] = data._model = 1
+    assert held.changed() == (["Data", "dict (empty)"], True)
+    data.rows.append(1)
+    assert not held.changed()[1]
 
 
 def test_views_come_back_as_views_and_count_as_such(tmp_path):

@@ -9,6 +9,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
+from stepwell.authoring.command import Command
 from stepwell.engine.loading.traced import Traced
 from stepwell.engine.session.effects import StepEffects
 from stepwell.engine.session.outcomes import Outcomes
@@ -20,6 +21,7 @@ from stepwell.model.effects import (
     GLOBAL,
     RESULT,
     SETTING,
+    Hold,
     Marks,
     common_marks,
 )
@@ -30,6 +32,7 @@ from stepwell.reuse.code import Code, CodeBook
 
 _MOST_SHARES = 200
 _TABLES = ("dict ", "DataFrame ")
+_TENSORS = ("Parameter ", "Tensor ")
 _Order = tuple[float, ...]
 
 
@@ -77,7 +80,8 @@ class Changes:
         self._users: dict[str, list[tuple[_Order, str, _Share]]] = defaultdict(list)
         self._last_use: dict[str, _Order] = {}
         self._last_calls: dict[str, Node] = {}  # by the digest of their code
-        self._globals: dict[str, dict[str, str]] = {}  # by the same, the root of each global
+        self._dynamic: dict[int, Node] = {}  # the last call of each dynamic pipeline
+        self._globals: dict[str, dict[str, str]] = {}  # by a code's digest, each global's root
         self._held: dict[str, list[tuple[str, _Share]]] = {}  # by node and part of its result
         self._indexed: set[str] = set()
         self._told: set[tuple[str, str]] = set()
@@ -103,7 +107,7 @@ class Changes:
         if not outcomes or sum(outcomes.counts().values()) < len(outcomes.tasks):
             return
         effects, tasks = outcomes.effects, len(outcomes.tasks)
-        self._note_holds(node, effects)
+        self.note_holds(node, effects.holds)
         if not (effects.changed or effects.trained):
             return
         self._review_links(node, effects)
@@ -112,15 +116,19 @@ class Changes:
             if not user and tasks > 1 and subject != next(iter(node.arguments)):
                 user, does_it_too = "its next item", True
             is_filling = subject not in effects.altered
-            if not user or (is_filling and does_it_too):
+            # A global that was None, and that each step sets on first use, is a cache for sure.
+            if not user or (is_filling and does_it_too and not marks):
                 continue
             message, remedy = _lost_change(node, subject, user, does_it_too)
-            if not (effects.has_others or does_it_too):
+            if not (effects.has_others or does_it_too or (is_filling and marks)):
                 raise UsageError(f"{message} The step has no other effect.", remedy)
             self._tell(node, subject, f"{message} {remedy}")
 
     def _code_of(self, node: Node) -> Code:
         return self._book.of_task(self._program.function(node.callee), ())
+
+    def _is_command(self, node: Node) -> bool:
+        return isinstance(self._program.function(node.callee), Command)
 
     def _sources_of(self, node: Node) -> dict[str, str]:
         return self._book.of_function(self._program.function(node.callee)).sources
@@ -138,7 +146,9 @@ class Changes:
             order = self._orders[node.id] = (*parent, position + node.on_exit * len(graph.nodes))
             for name in node.arguments:
                 self._add_user(order, node.id, self._given(node, name))
-            if node.is_step:
+            if node.kind == "dynamic":
+                self._dynamic[id(self._program.function(node.callee))] = node
+            elif node.is_step:
                 digest = self._code_of(node).digest
                 last = self._last_calls.setdefault(digest, node)
                 self._last_calls[digest] = node if order > self._orders[last.id] else last
@@ -203,15 +213,15 @@ class Changes:
         given = [(name, share) for name in node.arguments for share in self._shares(node, name)]
         return given + [(n, _Share(root, via=GLOBAL)) for n, root in self._globals_of(node).items()]
 
-    def _note_holds(self, node: Node, effects: StepEffects) -> None:
+    def note_holds(self, node: Node, holds: list[Hold]) -> None:
+        """Follow what a step's result holds back to where it came from."""
         held: list[tuple[str, _Share]] = []
-        for hold in effects.holds:
+        for hold in holds:
             own = [_Share(f"{node.id} {RESULT}")] if hold.subject == RESULT else []
-            trains = hold.trains and hold.subject not in effects.changed
             for share in own or self._shares(node, hold.subject):
                 if (marks := common_marks(share.marks, hold.marks)) != []:
                     is_whole = share.is_whole and hold.is_whole
-                    found = share._replace(marks=marks, is_whole=is_whole, trains=trains)
+                    found = share._replace(marks=marks, is_whole=is_whole, trains=hold.trains)
                     held.append((hold.part if node.kind == "step" else "", found))
         self._held[node.id] = held[:_MOST_SHARES]
 
@@ -242,9 +252,15 @@ class Changes:
                 mark.endswith(EMPTY) for mark in changed
             )
             is_one = twins.share.is_whole and twins.other_share.is_whole
-            if not is_one and (trained or not (is_data or is_unsure)):
+            # A model that is built around a global may well be the only way in which that is used.
+            is_wrapper = (
+                twins.other_share.via == GLOBAL
+                and subject in effects.trained
+                and not all(mark.startswith(_TENSORS) for mark in twins.marks or [""])
+            )
+            if not (is_one or is_wrapper) and (trained or not (is_data or is_unsure)):
                 raise self._broken_link(node, twins)
-            if changed:
+            if changed or not is_one:
                 error = self._broken_link(node, twins)
                 self._tell(node, f"link {subject}", f"{error.message} {error.hint}")
 
@@ -265,10 +281,14 @@ class Changes:
     def _later_user(self, node: Node, subject: str, marks: list[str]) -> tuple[str, bool]:
         """Who would see the change in a plain script, and whether that can make it by itself."""
         order = self._orders[node.id]
-        later = [each for each in self._last_calls.values() if self._orders[each.id] > order]
+        # The steps of a dynamic pipeline may be unknown yet, but its code leads to them.
+        callers = [*self._last_calls.values(), *self._dynamic.values()]
+        later = [each for each in callers if self._orders[each.id] > order]
         later.sort(key=lambda each: self._orders[each.id])
         if subject.startswith(SETTING):
-            return (later[0].id if later else ""), False
+            # A command's program has the variables, but none of Python's seeds and options.
+            readers = (e.id for e in later if "variable" in subject or not self._is_command(e))
+            return next(readers, ""), False
         roots = set()
         for share in self._shares(node, subject) if marks or subject in node.arguments else ():
             changed = share._replace(marks=common_marks(share.marks, marks or None))

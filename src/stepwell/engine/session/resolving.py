@@ -65,6 +65,22 @@ def _is_changeable(value: Value) -> bool:
     return value.codec not in (FILE, DIR, "bytes")
 
 
+def _are_apart(value: Value, members: list[_Member]) -> bool:
+    """Whether the references are slices and items of a list that have no part in common."""
+    keys = [path[0][1] if path and path[0][0] == "item" else "" for _, path in members]
+    if value.codec not in (LIST, TUPLE) or any(isinstance(key, str) for key in keys):
+        return False
+    size = len(value.parts)
+    taken = [
+        position
+        for key in keys
+        for position in (
+            range(size)[slice(*key)] if isinstance(key, list) else [int(key) % (size or 1)]
+        )
+    ]
+    return len(set(taken)) == len(taken)
+
+
 def _clusters(value: Value, references: list[Value]) -> Iterator[tuple[Value, list[_Member]]]:
     """The parts of a result that several references lead to or into, with the rest of each path.
 
@@ -76,7 +92,7 @@ def _clusters(value: Value, references: list[Value]) -> Iterator[tuple[Value, li
             continue
         keys = [path[0][1] if path and path[0][0] == "item" else None for _, path in members]
         if part.codec not in (LIST, TUPLE, DICT) or not all(isinstance(k, int | str) for k in keys):
-            yield part, members
+            yield from () if _are_apart(part, members) else [(part, members)]
             continue
         size = len(part.parts)
         positions: dict[object, int] = {key: n for n, key in enumerate(part.keys)}
@@ -132,7 +148,9 @@ class Resolver:
         for (node, view), references in by_source.items():
             if references[1:] and (whole := self._outputs(node, view)):
                 for number, (value, members) in enumerate(_clusters(whole, references)):
-                    if all_kinds or all(path for _, path in members):
+                    if all_kinds or (
+                        value.summary and value.codec != JSON and all(p for _, p in members)
+                    ):
                         linked |= self._link(
                             f"{name} {node} {view} {number}", value, members, items
                         )

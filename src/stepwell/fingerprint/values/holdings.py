@@ -8,11 +8,12 @@ from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from enum import Enum, auto
+from functools import cached_property
 from itertools import chain, compress, islice
 from operator import is_, not_
 from pathlib import PurePath
 from types import BuiltinFunctionType, FunctionType, ModuleType
-from typing import Any
+from typing import Any, cast
 from zlib import crc32
 
 from stepwell.fingerprint.values import buffers
@@ -25,6 +26,7 @@ from stepwell.fingerprint.values.names import (
     origin,
     per_class,
 )
+from stepwell.fingerprint.values.namespaces import MISSING
 from stepwell.fingerprint.values.objects import own_attributes
 from stepwell.fingerprint.values.opaque import nature
 from stepwell.fingerprint.values.text import SCALARS
@@ -42,6 +44,8 @@ _GENERATORS = {
     *("random.Random", "torch.Generator", "numpy.SeedSequence"),
     *("numpy.Generator", "numpy.RandomState", "numpy.BitGenerator"),
 }
+
+_State = tuple[object, ...]
 
 
 class _Role(Enum):
@@ -76,7 +80,7 @@ def may_hold(value: object) -> bool:
     return type(value) not in SCALARS and _role(type(value)) is not _Role.CONSTANT
 
 
-def _members(value: Any) -> tuple[object, ...]:
+def _members(value: Any) -> _State:
     kind = type(value)
     if kind is FunctionType:
         # A function with a name is found again by that, and any other is copied with its cells.
@@ -101,7 +105,7 @@ def _is_client(attributes: Iterable[object]) -> bool:
     return any(nature(kind) not in (None, "logger") for kind in set(map(type, attributes)))
 
 
-def _sample(value: Any) -> tuple[object, ...]:
+def _sample(value: Any) -> _State:
     stride = len(value) // _SAMPLED_MEMBERS + 1
     if type(value) is dict:
         return len(value), *chain.from_iterable(islice(value.items(), 0, None, stride))
@@ -109,7 +113,7 @@ def _sample(value: Any) -> tuple[object, ...]:
     return len(value), *members
 
 
-def _contents(kind: type, group: list[Any], sampled: bool) -> list[tuple[object, ...]]:
+def _contents(kind: type, group: list[Any], sampled: bool) -> list[_State]:
     """The members of each of some objects of one class."""
     if kind not in (dict, list, tuple, set, frozenset):
         return list(map(_members, group))
@@ -118,7 +122,7 @@ def _contents(kind: type, group: list[Any], sampled: bool) -> list[tuple[object,
     return [(*each, *each.values()) for each in group] if kind is dict else list(map(tuple, group))
 
 
-def _state(value: object, sampled: bool) -> tuple[object, ...]:
+def _state(value: object, sampled: bool) -> _State:
     if buffers.is_buffer(type(value)):
         return buffers.state(value, sampled)
     with suppress(UnhashableError):
@@ -166,7 +170,7 @@ class Holdings:
             for kind, group in groups.items():
                 level += chain.from_iterable(self._take(kind, group, watched))
 
-    def _take(self, kind: type, group: list[Any], watched: bool) -> list[tuple[object, ...]]:
+    def _take(self, kind: type, group: list[Any], watched: bool) -> list[_State]:
         role, sampled = _role(kind), self._sampled
         if role is _Role.CONSTANT:
             return []
@@ -197,63 +201,84 @@ class Holdings:
             common.update(map(id, buffers.overlapping(self.buffers, other.buffers)))
         return [each for key, each in self.objects.items() if key in common] if common else []
 
-    def changed(self) -> list[str]:
-        """The marks that the objects which have changed had at first."""
+    def changed(self) -> tuple[list[str], bool]:
+        """The marks that the changed objects had at first, and if a cache may explain it all."""
         marks: dict[str, None] = {}
+        changes = list(islice(self._changes(), _MOST_MARKS * 20))
+        for value, old, _ in changes:
+            marks[self._shapes.get(id(value)) or self._earlier_mark(value, old)] = None
+        private = self._private() if changes else set()
+        is_filled = all(
+            (id(value) in private and len(new) >= len(old) and not buffers.is_buffer(type(value)))
+            or _set_only(value, old, new, _is_private)
+            for value, old, new in changes
+        )
+        return list(islice(marks, _MOST_MARKS)), is_filled
+
+    def _changes(self) -> Iterator[tuple[object, _State, _State]]:
         for group, read, before in self._states:
             after = read(group)
             is_same = list(map(len, before)) == list(map(len, after)) and all(
                 map(is_, chain.from_iterable(before), chain.from_iterable(after))
             )
             for each, old, new in () if is_same else zip(group, before, after, strict=True):
-                if not are_same(old, new):
-                    marks[self._shapes.get(id(each)) or self._earlier_mark(each, old)] = None
-                    if len(marks) == _MOST_MARKS:
-                        return list(marks)
-        return list(marks)
+                if not (are_same(old, new) or _set_only(each, old, new, _is_cached_property)):
+                    yield each, old, new
 
-    def was_only_filled(self) -> bool:
-        """Whether objects have only set private attributes that were None, as caches do."""
-        return all(
-            are_same(old, new) or _is_filling(each, old, new)
-            for group, read, before in self._states
-            for each, old, new in zip(group, before, read(group), strict=True)
-        )
+    def _private(self) -> set[int]:
+        """The ids of the dicts and sets that objects keep to themselves."""
+        return {
+            id(member)
+            for owner in self.objects.values()
+            for name, member in getattr(owner, "__dict__", {}).items()
+            if isinstance(member, dict | set) and _is_private(type(owner), str(name))
+        }
 
-    def _earlier_mark(self, value: object, state: tuple[object, ...]) -> str:
+    def _earlier_mark(self, value: object, state: _State) -> str:
         kind = type(value)
-        if kind not in (dict, list, set):
+        if kind in (dict, list, set) and self._sampled:
+            return _container_mark(kind, cast(int, state[0]), state[1::2])
+        if not isinstance(value, dict | list | set):
             return _mark(value)
-        size: Any = state[0] if self._sampled else len(state) // (1 + (kind is dict))
-        keys = state[1::2] if self._sampled else state[:size]
-        return _container_mark(kind, size, keys)
+        size = (len(state) - 2 * len(own_attributes(value))) // (1 + isinstance(value, dict))
+        return _container_mark(kind, size, state[:size])
 
 
-def _is_filling(value: object, before: tuple[object, ...], after: tuple[object, ...]) -> bool:
+def _is_private(kind: type, name: str) -> bool:
+    return name.startswith("_") or "cache" in name.lower() or _is_cached_property(kind, name)
+
+
+def _is_cached_property(kind: type, name: str) -> bool:
+    return isinstance(getattr(kind, name, None), cached_property)
+
+
+def _set_only(value: object, old: _State, new: _State, test: Callable[[type, str], bool]) -> bool:
+    """Whether an object has only set attributes that were None or missing, and pass the test."""
     kind = type(value)
-    if not kind.__dictoffset__ or isinstance(value, (dict, *_SEQUENCES)) or len(before) % 2:
+    is_plain = kind.__dictoffset__ and not isinstance(value, (dict, *_SEQUENCES))
+    if not is_plain or _role(kind) is not _Role.HOLDER or len(old) % 2 or len(new) % 2:
         return False
-    if _role(kind) is not _Role.HOLDER or len(after) % 2:
-        return False
-    old, new = (dict(zip(s[: len(s) // 2], s[len(s) // 2 :], strict=True)) for s in (before, after))
-    return all(
-        old.get(name) is member
-        or (old.get(name) is None and (str(name).startswith("_") or hasattr(kind, str(name))))
-        for name, member in new.items()
+    before, after = (
+        dict(zip(state[: len(state) // 2], state[len(state) // 2 :], strict=True))
+        for state in (old, new)
+    )
+    return before.keys() <= after.keys() and all(
+        before.get(name, MISSING) is member or (before.get(name) is None and test(kind, str(name)))
+        for name, member in after.items()
     )
 
 
 def _container_mark(kind: type, size: int, keys: Iterable[object]) -> str:
     if not size:
         return kind.__name__ + EMPTY
-    named = islice(keys, _MARKED_KEYS if kind is dict and size < _SAMPLED_MEMBERS else 0)
+    named = islice(keys, _MARKED_KEYS if issubclass(kind, dict) and size < _SAMPLED_MEMBERS else 0)
     texts = ascii([key for key in named if type(key) is str])
     return f"{kind.__name__} {size} {crc32(texts.encode()):x}"
 
 
 def _mark(value: Any) -> str:
     kind = type(value)
-    if kind in (dict, list, set):
+    if isinstance(value, dict | list | set):
         return _container_mark(kind, len(value), value)
     return f"{kind.__name__} {buffers.shape(value)}" if buffers.is_buffer(kind) else kind.__name__
 

@@ -4,11 +4,14 @@ import inspect
 import os
 import sys
 from collections import Counter
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import ExitStack
 from types import FunctionType, ModuleType
 from typing import Any
 
+from msgspec.structs import replace
+
+from stepwell.fingerprint.code.sources import imported_count
 from stepwell.fingerprint.generators import global_generators
 from stepwell.fingerprint.settings import library_options
 from stepwell.fingerprint.values import buffers
@@ -29,18 +32,42 @@ _GLANCE = 200
 
 
 class Changes:
-    """Serves the tasks of one process. `code` names the parts of the function's print."""
+    """Serves the tasks of one process. `code` names the parts of the function's print.
+
+    Enter it around each import, as a step may import a module and then change its globals.
+    """
 
     def __init__(self, function: object, code: Collection[str]) -> None:
-        function = inspect.unwrap(function)  # type: ignore[arg-type]
+        self._function = inspect.unwrap(function)  # type: ignore[arg-type]
+        self._unloaded = list(code)
         self._globals: dict[str, tuple[dict[str, Any], str]] = {}
         # By name, the modules and classes whose own members the task may set.
         self._namespaces: dict[str, Mapping[str, Any]] = {}
         self._classes: set[str] = set()
-        for part in code:
+        self._held: dict[str, Holdings] = {}
+        self._bindings: dict[str, dict[str, Any]] = {}
+        self._limit_of: Callable[[str], int | None] | None = None  # while a task runs
+        self._hooks = ExitStack()
+        self._import_depth, self._imports = 0, imported_count()
+        self._find_namespaces()
+
+    def __enter__(self) -> None:
+        self._import_depth += 1
+
+    def __exit__(self, *_: object) -> None:
+        self._import_depth -= 1
+        if not self._import_depth and self._imports != imported_count():
+            self._imports = imported_count()
+            self._find_namespaces()
+            self._watch_globals()
+
+    def _find_namespaces(self) -> None:
+        parts, self._unloaded = self._unloaded, []
+        for part in parts:
             kind, _, dotted = part.partition(":")
             module, _, name = dotted.rpartition(".")
-            if not (namespace := namespace_of(module, function)) or name not in namespace:
+            if name not in (namespace := namespace_of(module, self._function)):
+                self._unloaded.append(part)
                 continue
             self._namespaces[module] = namespace
             if kind == "global":
@@ -52,22 +79,29 @@ class Changes:
         for value in [each for names in self._namespaces.values() for each in names.values()]:
             if type(value) is ModuleType and origin(value.__name__) == "project":
                 self._namespaces.setdefault(portable_name(value.__name__), vars(value))
-        self._hooks = ExitStack()
+
+    def _watch_globals(self) -> None:
+        if not self._limit_of:
+            return
+        for subject, value in self._global_values():
+            if subject not in self._held:
+                self._held[subject] = Holdings(value, self._limit_of(subject), watched=True)
+        for name, namespace in self._namespaces.items():
+            if name not in self._bindings:
+                self._bindings[name] = dict(namespace)
 
     def begin(
         self, arguments: Mapping[str, object], wanted: Collection[str], item: int | None
     ) -> None:
         """The `wanted` subjects are looked at whole, and the others by a sample."""
         self._hooks.close()
-        self._held: dict[str, Holdings] = {}
+        self._held, self._bindings = {}, {}
         for position, (name, value) in enumerate(arguments.items()):
             is_whole = name in wanted and not (item and position)
             if may_hold(value):
                 self._held[name] = Holdings(value, None if is_whole else SAMPLE, watched=True)
-        for subject, value in self._global_values():
-            limit = _GLANCE if item else None if subject in wanted else SAMPLE
-            self._held[subject] = Holdings(value, limit, watched=True)
-        self._bindings = {name: dict(each) for name, each in self._namespaces.items()}
+        self._limit_of = lambda name: _GLANCE if item else None if name in wanted else SAMPLE
+        self._watch_globals()
         trainable = buffers.trainable(
             each for name, held in self._held.items() if name in wanted for each in held.buffers
         )
@@ -76,21 +110,27 @@ class Changes:
 
     def end(self, result: object) -> Effects | None:
         self._hooks.close()
-        effects = Effects(holds=list(self._holds(result)))
+        effects = Effects()
         for subject, held in self._held.items():
-            if marks := held.changed():
+            marks, is_filled = held.changed()
+            if marks:
                 effects.changed[subject] = marks
-                effects.filled += [subject] if held.was_only_filled() else []
+                effects.filled += [subject] if is_filled else []
             trainable = buffers.trainable(held.buffers)
             if trained := [t for t in trainable if id(t) in self._reached or t.grad is not None]:
                 effects.trained[subject] = marks_of(trained)
+        effects.holds = [
+            # An optimizer that has done its work may be returned just for the record.
+            replace(hold, trains=False) if hold.subject in effects.changed else hold
+            for hold in self._holds(result)
+        ]
         for subject, was_none in self._rebound():
             effects.filled += [subject] if was_none and subject not in effects.changed else []
             effects.changed.setdefault(subject, [])
         # A step that gives a real result has made its settings for itself.
         if self._settings and (result is None or type(result) in (bool, str)):
             effects.changed |= {SETTING + name: [] for name in self._settings.changed()}
-        self._held, self._bindings = {}, {}
+        self._held, self._bindings, self._limit_of = {}, {}, None
         return effects if effects.changed or effects.holds or effects.trained else None
 
     def _global_values(self) -> Iterator[tuple[str, object]]:
