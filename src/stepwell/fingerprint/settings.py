@@ -15,6 +15,7 @@ Options = dict[str, Any]
 
 _SCREEN = "backend"  # Matplotlib's choice of one changes no result
 _DECIMAL_FIELDS = ("prec", "rounding", "Emin", "Emax", "capitals", "clamp")
+_LOCALE_CATEGORIES = ("LC_COLLATE", "LC_MONETARY", "LC_NUMERIC", "LC_TIME")
 _NUMPY_ERRORS = {"divide": "warn", "over": "warn", "under": "ignore", "invalid": "warn"}
 _NUMPY_PRINTING = {
     "edgeitems": 3,
@@ -115,7 +116,23 @@ def _write_torch(torch: Any, options: Options) -> None:
         setters[name](value)
 
 
+def _locale_options(locale: Any) -> Options:
+    return {name: locale.setlocale(getattr(locale, name)) for name in _LOCALE_CATEGORIES}
+
+
 _ADAPTERS = {
+    "csv": _Adapter(
+        lambda csv: {"limit": csv.field_size_limit()},
+        lambda _: {"limit": 128 * 1024},
+        lambda csv, options: csv.field_size_limit(options["limit"]),
+    ),
+    "locale": _Adapter(
+        _locale_options,
+        lambda _: dict.fromkeys(_LOCALE_CATEGORIES, "C"),
+        lambda locale, options: [
+            locale.setlocale(getattr(locale, n), v) for n, v in options.items()
+        ],
+    ),
     "decimal": _Adapter(
         lambda decimal: _decimal_options(decimal.getcontext()),
         lambda decimal: _decimal_options(decimal.DefaultContext),

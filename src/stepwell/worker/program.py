@@ -63,8 +63,8 @@ class Program(Struct, dict=True):
     def portable(
         self,
         callee: Callee,
-        book: "CodeBook | None" = None,
-        codes: "Collection[Code]" = (),
+        book: "CodeBook",
+        codes: "Collection[Code]",
         target: Collection[str] | None = None,
     ) -> Callee:
         """Make the callee for a process that inherited nothing, and that runs these codes.
@@ -82,7 +82,7 @@ class Program(Struct, dict=True):
     def _packed(
         self,
         callee: Callee,
-        book: "CodeBook | None",
+        book: "CodeBook",
         codes: "Collection[Code]",
         target: Collection[str] | None,
     ) -> Callee:
@@ -90,7 +90,7 @@ class Program(Struct, dict=True):
 
         definition = self.definition(callee)
         function, carried = definition.__wrapped__, callee.carried
-        settings = book.of_settings(function, callee) if book else {}
+        settings = book.of_settings(function, callee)
         # A plain function goes with the state, so that both refer to the same objects.
         goes_along = type(function) is FunctionType
         with self.states.entered(callee) as state:

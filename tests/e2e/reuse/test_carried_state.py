@@ -265,6 +265,45 @@ def test_fresh_interpreters_share_what_differs_in_each_import(project):
     assert project.run()["result"] == ["saved", True]
 
 
+LATE = """
+    import config, tiny
+
+    @sw.step
+    def show(): return [config.CFG["lr"], tiny.table()]
+
+    @sw.pipeline
+    def main():
+        first = show()
+        from tuning import tune
+        tune()
+        tiny.configure("prod")
+        return [first, show()]
+"""
+TINY = """
+    _SETTINGS, _stage = {"schema": "none"}, None
+
+    def configure(stage):
+        global _stage
+        _SETTINGS["schema"] = _stage = stage
+
+    def table(): return f"{_stage}.{_SETTINGS['schema']}"
+"""
+
+
+@pytest.mark.parametrize("kind", ["fork", *(pytest.param(k, marks=slow) for k in ("fresh", "job"))])
+def test_a_module_that_the_body_imports_and_a_librarys_setter(project, kind):
+    project.write("config.py", "CFG = {'lr': 0}")
+    project.write("tuning.py", "import config\ndef tune(): config.CFG['lr'] = 1")
+    library = project.write("../site-packages/tiny.py", TINY)
+    project.env["PYTHONPATH"] = str(library.resolve().parent)
+    write(project, kind, LATE)
+    assert project.run()["result"] == [[0, "None.none"], [1, "prod.prod"]]
+    project.edit("pipeline.py", "prod", "dev")
+    report = project.run()
+    assert report["result"][1] == [1, "dev.dev"]
+    assert report.statuses == {"show": "reused", "show-2": "ran"}
+
+
 CONNECTIONS = """
     import sqlite3
     DB = LAZY = None
@@ -396,7 +435,9 @@ LIBRARIES = """
 
 
 @slow
-@pytest.mark.parametrize("kind", ["fork", "fresh", pytest.param("job", marks=pytest.mark.long)])
+@pytest.mark.parametrize(
+    "kind", ["fork", *(pytest.param(each, marks=pytest.mark.long) for each in ("fresh", "job"))]
+)
 def test_data_and_options_of_real_libraries(project, kind):
     write(project, kind, LIBRARIES)
     assert project.run()["result"] == [

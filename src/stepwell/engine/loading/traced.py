@@ -23,11 +23,11 @@ from stepwell.engine.loading.secret_files import note_project_secrets
 from stepwell.engine.loading.target_checks import check_targets
 from stepwell.engine.sites import Sites
 from stepwell.fingerprint.project import Project
-from stepwell.fingerprint.state.states import States
 from stepwell.model import serial
 from stepwell.model.errors import UsageError
 from stepwell.model.graph import Graph
 from stepwell.model.secrecy import blank, declare_named, secret_values
+from stepwell.model.urls import is_url
 from stepwell.reuse.code import Name
 from stepwell.worker.program import Program
 from stepwell.worker.tracer import Tracer
@@ -46,10 +46,6 @@ class Traced(Struct, frozen=True):
     literals: Path  # holds the larger arguments until a task needs them
     anonymous: dict[Name, list[object]]
 
-    @property
-    def inherited(self) -> States:
-        return self.program.states
-
 
 def _check_request(request: Request) -> None:
     if request.jobs is not None and request.jobs < 1:
@@ -58,6 +54,15 @@ def _check_request(request: Request) -> None:
         raise UsageError("the experiment's name is empty", "Give a name, or leave it out.")
     if "" in request.labels:
         raise UsageError("a label has no key", "Write it like --label build=41.")
+
+
+def _from_root(value: Any, root: Path) -> object:
+    """A path on the command line starts at the root, also if the import has left that folder."""
+    if type(value) in (list, tuple, set):
+        return type(value)(_from_root(each, root) for each in value)
+    if isinstance(value, Data) and not is_url(value._where):
+        return type(value)(root / value)
+    return root / value if isinstance(value, Path) else value
 
 
 def _shown(name: str, value: object) -> str:
@@ -91,6 +96,8 @@ def trace(
         settings = settings._replace(known_tags=frozenset())
     project = Project(program.root)
     params = convert_params(pipeline, request.params)
+    if program.entry and Path.cwd() != program.root:
+        params |= {name: _from_root(params[name], program.root) for name in request.params}
     declare_named(params)
     declare_named(request.labels)
     note_project_secrets(program)

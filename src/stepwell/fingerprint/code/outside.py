@@ -6,6 +6,7 @@ from functools import cached_property
 
 from stepwell.fingerprint.code.facts import Facts, digest_of
 from stepwell.fingerprint.code.statements import Statement
+from stepwell.fingerprint.state.imports import working_folder
 from stepwell.model.reads import Uncheckable
 
 ImportReads = Mapping[str, Sequence[tuple[int, str, str]]]
@@ -60,7 +61,7 @@ class Outside:
     def named_paths(self, strings: Iterable[str], near: str) -> Iterator[str]:
         """What exists when the strings are read as paths, from the root or from near a file."""
         here = os.path.dirname(near or os.path.join(self.root, ""))
-        folders = dict.fromkeys([self.root, here])
+        folders = dict.fromkeys([self.root, here, working_folder() or here])
         if here != self.root:
             folders[os.path.dirname(here)] = None
         for text in strings:

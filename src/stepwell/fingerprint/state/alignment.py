@@ -30,12 +30,12 @@ class _Leaf(NamedTuple):
     data: bytes
 
 
-def dump(reached: Snapshot, only: Snapshot | None, root: str) -> bytes:
+def dump(reached: Snapshot, only: Snapshot | None, carried: set[int], root: str) -> bytes:
     """With `only`, it leaves out all leaves, and the holders that aren't among those."""
     leaves: dict[int, _Leaf] = {}
     budget = _MOST_BYTES
     for leaf in () if only else sorted(reached.leaves, key=size_of):
-        if size_of(leaf) <= budget and (digest := digest_of_leaf(leaf)):
+        if id(leaf) not in carried and size_of(leaf) <= budget and (digest := digest_of_leaf(leaf)):
             data = pickled_leaf(leaf)
             if 0 < len(data) <= budget and b"__main__" not in data:
                 leaves[id(leaf)], budget = _Leaf(digest, data), budget - len(data)

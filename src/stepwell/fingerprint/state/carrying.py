@@ -14,12 +14,13 @@ from types import ModuleType
 from typing import Any
 
 from stepwell.authoring.definitions import Definition
+from stepwell.fingerprint.settings import LIBRARIES
 from stepwell.fingerprint.state import alignment, process
 from stepwell.fingerprint.state.changes import picklable, picklable_settings
 from stepwell.fingerprint.state.imports import Import, log, project_namespaces
 from stepwell.fingerprint.state.objects import Edit, Mark, apply_edits, module_named
 from stepwell.fingerprint.state.pickling import Reader, Writer, unsendable
-from stepwell.fingerprint.state.process import FOLDER, SYS, VARIABLES, Settings
+from stepwell.fingerprint.state.process import FOLDER, SYS, VARIABLES, WARNINGS, Settings
 from stepwell.fingerprint.state.reach import Reach
 from stepwell.fingerprint.state.snapshots import Snapshot, digest_of_leaf
 from stepwell.fingerprint.state.states import States, reached_by, source_of
@@ -82,14 +83,26 @@ class Cargo:
                 writer.known = known[:position]
                 writer.dump(picklable(writer, self._edits_before(each, writer.known))[0])
         writer.known = known
+        # A job's target may lack a library that the driver has set up, and then has no use for it.
+        optional = [
+            writer.trial({group: {name: value}})
+            for group in (WARNINGS, *LIBRARIES, *process.NAMED)
+            for name, value in reversed(settings.pop(group, {}).items())
+        ]
         try:
-            writer.dump((edits, settings, self._states.folder_of(self._settings), parts, parcel))
+            writer.dump(
+                (edits, settings, optional, self._states.folder_of(self._settings), parts, parcel)
+            )
         except Exception as error:  # any class's own code may run here
             raise unsendable(self._definition, error) from error
         # A job keeps what its own import has made, but for what the script's code holds.
+        carried = by_value.union(id(edit.value) for edit in edits)
         only = None if self._target is None else self._of_script
         return pickle.dumps(
-            (writer.buffer.getvalue(), alignment.dump(self._reached, only, self._states.root))
+            (
+                writer.buffer.getvalue(),
+                alignment.dump(self._reached, only, carried, self._states.root),
+            )
         )
 
     @cached_property
@@ -171,6 +184,15 @@ class Cargo:
     def _keep_private(self, step: str, changes: Settings, target: Collection[str]) -> None:
         """Leave out what a job has no use for, and what must not pass through the store."""
         sources = {module: source_of(module) for module in project_namespaces()}
+        for group in process.NAMED:
+            for name, value in list(changes.get(group, {}).items()):
+                is_unused = name.partition(":")[0].partition(".")[0] not in self._step.names
+                if (
+                    is_unused
+                    and isinstance(value, str)
+                    and _is_private(name.rpartition(":")[2], value)
+                ):
+                    del changes[group][name]
         system = changes.get(SYS, {})
         system.pop("path", None)
         elsewhere = (text for module, text in sources.items() if module != "__main__")
@@ -222,7 +244,10 @@ def take_over(states: States, carried: bytes) -> Any:
             with suppress(ModuleNotFoundError):  # if the step needs it, it will say so
                 module_named(name)
             apply_edits(undo)
-        edits, settings, folder, states.carried_parts, parcel = reader.load()
+        edits, settings, optional, folder, states.carried_parts, parcel = reader.load()
+        for each in optional:
+            with suppress(ModuleNotFoundError):
+                process.write_settings(Reader(each, states.root).load())
         apply_edits(edits)
         alignment.apply(aligning, states.root)
         if folder.startswith(states.root + os.sep):

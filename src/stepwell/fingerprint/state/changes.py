@@ -42,7 +42,7 @@ def load_changes(data: bytes, root: str) -> Any:
 def fault_of(writer: Writer, value: object) -> str:
     """Say why a value can't be pickled. It is empty if it can be."""
     try:
-        writer.trial(value)
+        writer.check(value)
     except Exception as error:  # any class's own code may run here
         return str(error) or type(error).__name__
     return ""

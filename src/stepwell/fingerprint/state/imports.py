@@ -6,8 +6,9 @@ to be carried there. `import stepwell` loads this file, so it imports next to no
 
 import os
 import sys
+from collections.abc import Iterator
 from importlib.machinery import ModuleSpec
-from types import ModuleType
+from types import FrameType, ModuleType
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from stepwell.fingerprint.values.names import _origin, origin
@@ -55,6 +56,7 @@ class ImportLog:
         self.first_variables = dict(os.environb)
         # The entries that an import, and not the script, has put into another module's objects.
         self.registered: set[tuple[int, object, int]] = set()
+        self._follows = False
         self._beginning: tuple[str, str, list[Edit]] = "", self.first_folder, []
 
     def __set__(self, spec: ModuleSpec, is_starting: bool) -> None:
@@ -62,12 +64,12 @@ class ImportLog:
         if not (self.is_on and spec.has_location):
             return
         if is_starting:
-            if (
-                _origin(spec.name.partition(".")[0], str(spec.origin)) == "project"
-                and not self._is_busy()
-            ):
+            package = spec.name.partition(".")[0]
+            if _origin(package, str(spec.origin)) == "project" and not _is_busy():
+                # A test runner may import hundreds of modules, and sets nothing in between.
+                self._follows = _is_asked_by_project()
                 self._beginning = spec.name, working_folder(), self._edits()
-        elif is_project_module(spec.name) and not self._is_busy():
+        elif is_project_module(spec.name) and not _is_busy():
             if spec.name == self._beginning[0]:
                 earlier = {edit.identity for edit in self._beginning[2]}
                 self.registered |= {edit.identity for edit in self._edits()} - earlier
@@ -95,17 +97,28 @@ class ImportLog:
     def stop(self) -> None:
         self.is_on = False
 
-    def _is_busy(self) -> bool:
-        """Whether a project module is in the middle of its import."""
-        frame: Any = sys._getframe()
-        while frame := frame.f_back:
-            name = frame.f_globals.get("__name__") if frame.f_code.co_name == "<module>" else None
-            if isinstance(name, str) and _is_loading(name) and is_project_module(name):
-                return True
-        return False
-
     def _edits(self) -> "list[Edit]":
-        return [edit for each in self.imports for edit in each.snapshot.entry_edits()]
+        snapshots = (each.snapshot for each in self.imports if self._follows)
+        return [e for each in snapshots if not each.has_same_entries() for e in each.entry_edits()]
+
+
+def _callers() -> Iterator[FrameType]:
+    frame: FrameType | None = sys._getframe()
+    while frame and (frame := frame.f_back):
+        yield frame
+
+
+def _is_busy() -> bool:
+    """Whether a project module is in the middle of its import."""
+    running = (each.f_globals for each in _callers() if each.f_code.co_name == "<module>")
+    names = (str(each.get("__name__")) for each in running)
+    return any(_is_loading(name) and is_project_module(name) for name in names)
+
+
+def _is_asked_by_project() -> bool:
+    names = (str(frame.f_globals.get("__name__")) for frame in _callers())
+    machinery = ("stepwell.", "importlib", "_frozen_importlib")
+    return is_project_module(next((each for each in names if not each.startswith(machinery)), ""))
 
 
 def _is_loading(name: str) -> bool:

@@ -3,6 +3,7 @@
 Reading runs none of the objects' own code.
 """
 
+import gc
 import sys
 from collections import OrderedDict, deque
 from collections.abc import Iterable, Iterator, Mapping
@@ -144,6 +145,14 @@ def has_room(holder: object) -> bool:
     return issubclass(kind, (*_CONTAINERS, ModuleType, type, FunctionType, CellType)) or bool(
         _slots(kind)
     )
+
+
+def table_of(holder: Any) -> dict[Any, Any] | None:
+    """The dict in which a holder has its entries, if there is one."""
+    if issubclass(type(holder), type):
+        table: dict[Any, Any] = gc.get_referents(vars(holder))[0]
+        return table
+    return holder if issubclass(type(holder), dict) else None
 
 
 def content_of(holder: Any) -> Content:

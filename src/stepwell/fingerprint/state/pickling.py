@@ -76,9 +76,15 @@ class Writer(_Pickler):
     The other process has what `known` has, apart from the objects `by_value`.
     """
 
-    def __init__(self, root: str, known: Sequence[Snapshot], by_value: Collection[int]) -> None:
+    def __init__(
+        self,
+        root: str,
+        known: Sequence[Snapshot],
+        by_value: Collection[int],
+        on_buffer: Callable[[object], bool] | None = None,
+    ) -> None:
         self.buffer = io.BytesIO()
-        super().__init__(self.buffer, pickle.HIGHEST_PROTOCOL)
+        super().__init__(self.buffer, pickle.HIGHEST_PROTOCOL, on_buffer)
         self.known = known
         self._root = root
         self._inside = root.rstrip(os.sep) + os.sep
@@ -94,6 +100,10 @@ class Writer(_Pickler):
         writer = Writer(self._root, self.known, self._by_value)
         writer.dump(value)
         return writer.buffer.getvalue()
+
+    def check(self, value: object) -> None:
+        """Like `trial`, but it spares itself the copies of arrays."""
+        Writer(self._root, self.known, self._by_value, lambda _: False).dump(value)
 
     def persistent_id(self, value: Any) -> object:
         kind = type(value)

@@ -13,6 +13,8 @@ from typing import Any
 from stepwell.fingerprint import settings as libraries
 from stepwell.fingerprint.state.imports import working_folder
 from stepwell.fingerprint.state.objects import Mark, is_same
+from stepwell.fingerprint.state.reach import Reach
+from stepwell.fingerprint.state.setters import read_setters, write_setters
 from stepwell.fingerprint.values.names import origin
 from stepwell.model.errors import StepwellError
 
@@ -27,12 +29,15 @@ FOLDER, VARIABLES, SYS, LOGGING, WARNINGS, PATCHES = (
     "warnings",
     "patches",
 )
+SET_UP = "what setters of libraries keep"
+# These groups have only the entries that some code names, so a missing entry says nothing.
+NAMED = (PATCHES, SET_UP)
 # Each process has its own, also where a script has replaced them.
 _OWN_ATTRIBUTES = ("sys:", "os:environ")
 
 
-def read_settings(patched: Collection[str]) -> Settings:
-    """`patched` names the attributes of libraries that are of interest."""
+def read_settings(code: Reach) -> Settings:
+    """Of libraries' own attributes, it reads those that the code may set."""
     return {
         FOLDER: {"": working_folder()},
         VARIABLES: vars(os.environ)["_data"].copy(),
@@ -40,8 +45,13 @@ def read_settings(patched: Collection[str]) -> Settings:
         **libraries.read_options(),
         LOGGING: _read_logging(),
         WARNINGS: dict.fromkeys(filter(_is_users_filter, warnings.filters), True),
-        PATCHES: read_patches(patched),
+        **read_named(code),
     }
+
+
+def read_named(code: Reach) -> Settings:
+    patched, setters = code.in_libraries()
+    return {PATCHES: _read_patches(patched), SET_UP: read_setters(setters)}
 
 
 def changes_between(old: Settings, new: Settings) -> Settings:
@@ -56,7 +66,7 @@ def changes_between(old: Settings, new: Settings) -> Settings:
             continue
         else:
             found = {n: v for n, v in after.items() if before.get(n, Mark.ABSENT) != v}
-        if group not in (*libraries.LIBRARIES, PATCHES):
+        if group not in (*libraries.LIBRARIES, *NAMED):
             found |= dict.fromkeys(before.keys() - after.keys(), Mark.ABSENT)
         if found:
             changes[group] = found
@@ -80,7 +90,7 @@ def write_settings(changes: Settings) -> None:
 
 
 def _group(settings: Settings, group: str) -> dict[Any, Any]:
-    if group not in settings and group in libraries.LIBRARIES:
+    if group not in settings and group in libraries.LIBRARIES and group in sys.modules:
         return libraries.default_options(group)
     return settings.get(group, {})
 
@@ -167,7 +177,7 @@ def _owner(name: str) -> tuple[Any, str]:
     return resolve_name(f"{module}:{inner}"), last
 
 
-def read_patches(patched: Collection[str]) -> dict[str, Any]:
+def _read_patches(patched: Collection[str]) -> dict[str, Any]:
     found = {}
     for name in patched:
         if not name.startswith(_OWN_ATTRIBUTES):
@@ -196,4 +206,5 @@ _WRITERS: dict[str, Callable[[Any], None]] = {
     LOGGING: _write_logging,
     WARNINGS: _write_warnings,
     PATCHES: _write_patches,
+    SET_UP: write_setters,
 }

@@ -8,17 +8,21 @@ import re
 import sys
 from collections.abc import Iterable
 from functools import lru_cache
+from importlib.machinery import PathFinder
 from types import CodeType, ModuleType
 from typing import Any, NamedTuple
 
 from stepwell.fingerprint.state.imports import is_project_module, project_namespaces
+from stepwell.fingerprint.state.setters import Setter, setter_of
 from stepwell.fingerprint.state.snapshots import Snapshot
 from stepwell.fingerprint.values.functions import nested_code
+from stepwell.fingerprint.values.names import _origin
 
 Source = tuple[CodeType, dict[str, Any]]  # code, and its globals
 
 _OPEN_OWN_MODULE = frozenset({"globals", "eval", "exec", "modules"})
 _OPEN_NAMED_MODULES = frozenset({"setattr", "delattr", "getattr", "vars", "__dict__"})
+_IMPORTS_BY_NAME = frozenset({"import_module", "__import__", "exec_module", "run_path"})
 _DOTTED_NAME = re.compile(r"[A-Za-z_][\w.]{0,200}")
 
 
@@ -27,11 +31,14 @@ class _Spelling(NamedTuple):
     assigned: frozenset[str]  # globals and attributes
     targets: frozenset[tuple[str, ...]]  # such as ("np", "random", "seed") for an assignment to it
     modules: frozenset[tuple[str, str]]  # each name that an import binds, and what it stands for
+    imports: frozenset[str]  # modules, and `module.member`
+    chains: frozenset[tuple[str, ...]]  # a name, and the attributes that are taken from it
 
 
 @lru_cache(maxsize=4096)
 def _spelling(code: CodeType) -> _Spelling:
     names, assigned, targets, modules = set(), set(), set(), set()
+    imports, chains = set(), set()
     chain: tuple[str, ...] = ()
     imported = member = ""
     for each in dis.get_instructions(code):
@@ -40,9 +47,11 @@ def _spelling(code: CodeType) -> _Spelling:
             continue
         if operation == "IMPORT_NAME":
             imported, member = name, name.partition(".")[0]
+            imports.add(name)
         elif operation == "IMPORT_FROM":
             member = imported if imported.endswith(f".{name}") else f"{imported}.{name}"
             names.add(name)
+            imports.add(member)
         elif member and operation.startswith("STORE_"):
             modules.add((name, member))
             member = ""
@@ -65,9 +74,9 @@ def _spelling(code: CodeType) -> _Spelling:
             names.update(chain if operation in ("LOAD_GLOBAL", "LOAD_NAME") else ())
         else:
             chain = ()
-    return _Spelling(
-        frozenset(names | assigned), frozenset(assigned), frozenset(targets), frozenset(modules)
-    )
+        chains.add(chain)
+    found: Any = names | assigned, assigned, targets, modules, imports, chains - {()}
+    return _Spelling(*map(frozenset, found))
 
 
 def _sets_by_name(code: CodeType) -> bool:
@@ -84,9 +93,12 @@ class Reach:
         self.assigned: set[str] = set()
         self.codes: set[CodeType] = set()
         self._into_steps = into_steps
-        self._targets: list[tuple[dict[str, Any], str, str, str]] = []
         self._values = list(values)
         self._named: set[str] = set()  # the modules that the code has a name for
+        self._homes: set[str] = set()  # those that the code is in
+        self._imports_more = False  # of the project, whose code can't be known yet
+        self._uses: list[tuple[dict[str, Any], dict[str, str], _Spelling]] = []
+        self._libraries: tuple[object, set[str], list[Setter]] = None, set(), []
         self._whole: set[str] = set()  # those in which it may touch any global
         self._namespaces: dict[str, dict[str, Any]] = {}
         self._module_count = 0
@@ -103,24 +115,49 @@ class Reach:
             snapshot = Snapshot(into_steps=self._into_steps)
             # Globals come first, so that an object has a path if there is one to it.
             for name, namespace in self._namespaces.items():
-                if name in self._whole:
+                if name in self._whole or self._imports_more:
                     snapshot.add_globals(name, None)
-                elif self.assigned or not self.names.isdisjoint(namespace):
+                elif self._may_touch(name, namespace):
                     snapshot.add_globals(name, self.names)
             snapshot.add_objects([*self._values, *more])
             for function in snapshot.functions:
                 for code in nested_code(function.__code__):
                     self._read(code, function.__globals__)
             if known == len(self.codes):
+                snapshot.seal()
                 return snapshot
 
-    def patched(self) -> set[str]:
-        """The attributes of loaded libraries that the code assigns to, as `module:name.name`."""
-        return {
-            f"{start}{'.' if ':' in start else ':'}{rest}"
-            for namespace, first, imported, rest in self._targets
-            if (start := _library_name(namespace.get(first), imported))
-        }
+    def _may_touch(self, module: str, namespace: dict[str, Any]) -> bool:
+        is_named = module in self._named or module.rpartition(".")[2] in self.names
+        is_own = module in self._homes
+        return bool(self.assigned and (is_named or is_own)) or not self.names.isdisjoint(namespace)
+
+    def in_libraries(self) -> tuple[set[str], list[Setter]]:
+        """Return what the code sets in loaded libraries.
+
+        These are the attributes that it assigns to, as `module:name.name`, and the setters.
+        """
+        if (key := (len(sys.modules), len(self.codes))) != self._libraries[0]:
+            patched: set[str] = set()
+            setters: list[Setter] = []
+            for namespace, imported, found in self._uses:
+                for first, *rest in found.targets:
+                    is_global = first in namespace or first in imported or first in found.names
+                    start = _library_name(namespace.get(first), imported.get(first, first))
+                    if start and is_global:
+                        patched.add(f"{start}{'.' if ':' in start else ':'}{'.'.join(rest)}")
+                for first, *rest in found.chains:
+                    path = (
+                        [*imported[first].split("."), *rest]
+                        if first in imported
+                        else [first, *rest]
+                    )
+                    value: Any = (sys.modules if first in imported else namespace).get(path[0])
+                    for name in path[1:]:
+                        value = vars(value).get(name) if isinstance(value, ModuleType) else None
+                    setters += filter(None, [setter_of(value)])
+            self._libraries = key, patched, setters
+        return self._libraries[1:]
 
     def _read(self, code: CodeType, namespace: dict[str, Any]) -> None:
         if code in self.codes:
@@ -131,15 +168,34 @@ class Reach:
         self.assigned |= found.assigned
         if not _OPEN_OWN_MODULE.isdisjoint(found.names):
             self._whole.add(str(namespace.get("__name__")))
+        self._homes.add(str(namespace.get("__name__")))
+        self._imports_more |= not _IMPORTS_BY_NAME.isdisjoint(found.names) or any(
+            _is_unloaded_project_module(name, namespace) for name in found.imports
+        )
         imported = dict(found.modules)
+        self._uses.append((namespace, imported, found))
         held = (namespace.get(name) for name in found.names)
         self._named |= {each.__name__ for each in held if type(each) is ModuleType}
         self._named.update(imported.values())
         if not _OPEN_NAMED_MODULES.isdisjoint(self.names):
             self._whole |= self._named
-        for first, *rest in found.targets:
-            if first in namespace or first in imported or first in found.names:
-                self._targets.append((namespace, first, imported.get(first, first), ".".join(rest)))
+
+
+def _is_unloaded_project_module(name: str, namespace: dict[str, Any]) -> bool:
+    """`name` may be relative, and its last part may be a member of a module."""
+    for each in (name.lstrip("."), f"{namespace.get('__package__')}.{name.lstrip('.')}"):
+        parent, _, last = each.rpartition(".")
+        if each in sys.modules or last in vars(sys.modules.get(parent, object)):
+            return False
+    package = name.partition(".")[0]
+    if package in sys.modules or package in sys.stdlib_module_names:
+        return is_project_module(package) or (
+            package in sys.modules
+            and not hasattr(sys.modules[package], "__file__")
+            and package not in sys.stdlib_module_names
+        )
+    spec = PathFinder.find_spec(package) if package else None
+    return spec is None or _origin(package, str(spec.origin)) == "project"
 
 
 def _library_name(value: Any, imported: str) -> str:

@@ -42,7 +42,7 @@ class Recorder:
         return self._reach.names
 
     def settings(self) -> Settings:
-        return process.read_settings(self._reach.patched())
+        return process.read_settings(self._reach)
 
     def at_call(self, function: object) -> int:
         """Return the number of the present moment, which is a new one if anything has changed."""

@@ -1,12 +1,12 @@
 """The content of live objects at one moment, and the edits between then and now."""
 
+import gc
 import pickle
 import sys
 from collections.abc import Callable, Collection, Iterable, Iterator
-from functools import cached_property
 from itertools import chain, repeat
 from operator import is_
-from types import FunctionType
+from types import FunctionType, ModuleType
 from typing import Any, NamedTuple
 
 from stepwell.fingerprint.state import objects as o
@@ -18,7 +18,7 @@ Path = tuple[Any, ...]
 SMALL_BYTES = 1 << 20
 # An import must stay quick, so a leaf beyond this size isn't hashed then.
 _HASHED_AT_IMPORT_BYTES = 32 << 20
-_MOST_OBJECTS_AT_IMPORT = 100_000
+_MOST_OBJECTS_AT_IMPORT = 20_000  # for each module
 
 
 class _Place(NamedTuple):
@@ -65,6 +65,10 @@ class Snapshot:
         self._contents: dict[int, o.Content] = {}
         self._names: dict[int, set[str] | None] = {}  # that are covered in each module; None is all
         self._copies: dict[int, bytes] = {}
+        self._unwalked: set[int] = set()  # holders beyond the limit, which stand as leaves
+        self._tables: list[dict[Any, Any]] = []
+        self._holders: list[object] = []
+        self._seal: list[object] = []
 
     @classmethod
     def of_modules(cls, names: Iterable[str]) -> "Snapshot":
@@ -72,7 +76,10 @@ class Snapshot:
         for name in names:
             snapshot.add_globals(name, None, _MOST_OBJECTS_AT_IMPORT)
         small = (each for each in snapshot.leaves if size_of(each) <= _HASHED_AT_IMPORT_BYTES)
-        snapshot.digests = {id(each): digest_of_leaf(each) for each in small}
+        snapshot.digests = {
+            id(each): digest_of_leaf(each) for each in small if id(each) not in snapshot._unwalked
+        }
+        snapshot.seal()
         return snapshot
 
     def add_globals(self, name: str, names: Collection[str] | None, limit: int = 0) -> None:
@@ -99,20 +106,31 @@ class Snapshot:
             elif found and size_of(leaf) <= SMALL_BYTES:
                 self._copies[key] = pickled_leaf(leaf)
 
-    def has_same_entries(self) -> bool:
-        """It is asked at each call of a body, so plain dicts and lists are compared in bulk."""
-        dicts, lists, members, others = self._layout
-        now = _flattened(dicts, lists)
-        if len(now) != len(members) or not all(map(is_, now, members)):
-            return False
-        return not any(o.edits_between(h, content, self._content(h)) for h, content in others)
+    def seal(self) -> None:
+        """Call it once the snapshot is whole, to let `has_same_entries` compare in bulk."""
+        holders = [holder for holder, _ in self.entries()]
+        tables = (o.table_of(each) for each in holders if id(each) not in self._names)
+        self._tables = [each for each in tables if each is not None]
+        others = (e for e in holders if not issubclass(type(e), dict | type | ModuleType))
+        # An empty tuple leads to nothing, so one in a list marks where each holder's part ends.
+        parts = zip([*self._tables, *filter(o.has_room, others)], repeat([()]))
+        self._holders = [*chain.from_iterable(parts)]
+        self._seal = self._flattened()
 
-    @cached_property
-    def _layout(self) -> tuple[list[Any], list[Any], list[Any], list[tuple[Any, o.Content]]]:
-        dicts, lists = ([e for e in self.entries() if type(e[0]) is kind] for kind in (dict, list))
-        members = _flattened([each for _, each in dicts], [each for _, each in lists])
-        others = [e for e in self.entries() if type(e[0]) not in (dict, list) and o.has_room(e[0])]
-        return [each for each, _ in dicts], [each for each, _ in lists], members, others
+    def has_same_entries(self) -> bool:
+        """It is asked at each call of a body. False may also mean a change of no consequence."""
+        now = self._flattened()
+        if len(now) != len(self._seal) or not all(map(is_, now, self._seal)):
+            return False
+        modules = ((self.places[key].value, self._contents[key]) for key in self._names)
+        return not any(o.edits_between(each, then, self._content(each)) for each, then in modules)
+
+    def _flattened(self) -> list[object]:
+        """The garbage collector lists what objects hold, apart from the keys of some dicts."""
+        return [
+            *gc.get_referents(*self._holders),
+            *chain.from_iterable(map(dict.keys, self._tables)),
+        ]
 
     def path_of(self, value: object) -> Path | None:
         steps, place = [], self.places.get(id(value))
@@ -193,10 +211,12 @@ class Snapshot:
         return edits, lost
 
     def _content(self, holder: object) -> o.Content:
-        content, names = o.content_of(holder), self._names.get(id(holder))
-        if names is None or isinstance(content, list):
-            return content
-        return {name: value for name, value in content.items() if name in names}
+        if (names := self._names.get(id(holder))) is None:
+            return o.content_of(holder)
+        namespace = vars(holder)
+        return {
+            name: namespace[name] for name in sorted(namespace.keys() & names) if name[:2] != "__"
+        }
 
     def _members(self, key: int, content: o.Content, is_inside: bool = False) -> list[Any]:
         if SCALARS.issuperset(map(type, o.members_of(content))):
@@ -214,7 +234,10 @@ class Snapshot:
             if sort is Sort.HOLDER and not is_inside and o.is_client(value):
                 sort = Sort.OPAQUE
             elif sort is Sort.HOLDER and limit and len(self.places) > limit:
+                if callable(value):
+                    continue
                 sort = Sort.LEAF
+                self._unwalked.add(key)
             elif (sort is Sort.OPAQUE and o.is_namespace(value)) or (
                 sort is Sort.FROZEN and not o.fixed_links(value)
             ):
@@ -234,12 +257,6 @@ class Snapshot:
 
 def _is_step(value: object) -> bool:
     return type(value).__name__ == "Step" and type(value).__module__.startswith("stepwell.")
-
-
-def _flattened(dicts: list[Any], lists: list[Any]) -> list[Any]:
-    parts = [*dicts, *map(dict.values, dicts), *lists]
-    # An empty tuple is one object, so it shows by identity where each part ends.
-    return list(chain.from_iterable(chain.from_iterable(zip(parts, repeat([()])))))
 
 
 def pickled_leaf(leaf: object) -> bytes:

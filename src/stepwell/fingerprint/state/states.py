@@ -79,7 +79,8 @@ class States:
             self.script = Reach([], script_sources())
         recorder = self._recorder = Recorder(body, arguments, lambda: len(log.imports))
         self.start = recorder.start.settings
-        if self.script and not _chooses_folder({*self.script.names, *recorder.names}):
+        is_elsewhere = self.script and log.first_folder != self.root
+        if self.script and is_elsewhere and not _chooses_folder(self.script.names | recorder.names):
             self._launch_folder = log.first_folder
         if self.has_entry:
             loaded = frozenset(imports.project_namespaces())
@@ -102,7 +103,7 @@ class States:
         with ExitStack() as stack:
             if undo:
                 state = stack.enter_context(self.entered(parent))
-                before = process.read_settings(self.final[PATCHES])
+                stack.callback(process.write_settings, self._undoing(state.settings))
                 self._write(state.settings)
             recorder = self._recorder = Recorder(body, arguments, lambda: 0)
             self._parent, self._changes = parent, []
@@ -112,11 +113,9 @@ class States:
                 self._recorder = self._parent = None
                 if undo:
                     recorder.close()
-                    start = recorder.start
-                    apply_edits(start.snapshot.undo(recorder.changed_leaves(start.snapshot))[0])
-                    before[PATCHES] = start.settings[PATCHES] | before[PATCHES]
-                    now = process.read_settings(before[PATCHES])
-                    process.write_settings(process.changes_between(now, before))
+                    snapshot, settings, _ = recorder.start
+                    apply_edits(snapshot.undo(recorder.changed_leaves(snapshot))[0])
+                    process.write_settings(process.changes_between(recorder.settings(), settings))
 
     def at_call(self, function: object) -> tuple[int, tuple[bytes, ...]]:
         """Return the `state` and the `changes` of a callee that is called now."""
@@ -192,14 +191,19 @@ class States:
 
     def changes_since_import(self, settings: Settings) -> Settings:
         """What a process that has only imported the project lacks of these settings of a call."""
-        call = process.merged(self.final, settings)
-        for group in settings.keys() - {PATCHES}:
-            call[group] = {n: v for n, v in call[group].items() if v is not Mark.ABSENT}
-        start = {**self.start, PATCHES: {}}
+        call, start = self._of_call(settings), self.start
         if self.script:
-            call[PATCHES] = process.read_patches(self.script.patched()) | call[PATCHES]
+            call = process.merged(process.read_named(self.script), call)
             start = {VARIABLES: log.first_variables, SYS: {"recursion": 1000}}
-        return process.changes_between(start, call)
+        changes = process.changes_between(start, call)
+        # That an attribute is missing only matters if the import has made it.
+        known = self.start[PATCHES]
+        changes[PATCHES] = {
+            name: value
+            for name, value in changes.get(PATCHES, {}).items()
+            if value is not Mark.ABSENT or known.get(name, value) is not Mark.ABSENT
+        }
+        return changes
 
     def parts(
         self, settings: Settings, conceal: Callable[[str], str]
@@ -211,12 +215,25 @@ class States:
         parts = option_parts({name: changes[name] for name in LIBRARIES.intersection(changes)})
         if (folder := self.folder_of(settings)) != self.root:
             parts[FOLDER_PART] = digest_of(self._relative(folder))
-        patches = process.merged(self.final, settings)[PATCHES]
-        values = {f"global:{name.replace(':', '.')}": each for name, each in patches.items()}
+        named = (self._of_call(settings)[group].items() for group in process.NAMED)
+        values = {
+            f"global:{name.replace(':', '.')}": each for group in named for name, each in group
+        }
         # The driver's own variables are checked as reads. These differ from call to call.
         for name, value in settings.get(VARIABLES, {}).items():
             parts[f"env:{os.fsdecode(name)}"] = conceal(ascii(value))
         return parts, {name: None if each is Mark.ABSENT else each for name, each in values.items()}
+
+    def _undoing(self, settings: Settings) -> Settings:
+        """Return the changes that lead from a call's settings back to the driver's."""
+        back = process.changes_between(self._of_call(settings), self.final)
+        return {**back, FOLDER: self.final[FOLDER]}
+
+    def _of_call(self, settings: Settings) -> Settings:
+        call = process.merged(self.final, settings)
+        for group in settings.keys() - {PATCHES}:
+            call[group] = {n: v for n, v in call[group].items() if v is not Mark.ABSENT}
+        return call
 
     def _write(self, settings: Settings) -> None:
         process.write_settings({**settings, FOLDER: {"": self.folder_of(settings)}})
@@ -280,13 +297,11 @@ def _chooses_folder(names: set[str]) -> bool:
 
 
 def source_of(module: str) -> str:
-    from stepwell.fingerprint.code.sources import read_source
-
     namespace = vars(sys.modules[module])
     if isinstance(cells := namespace.get("_ih"), list):
         return "\n".join(cells)
     try:
-        return read_source(namespace.get("__file__") or "").decode(errors="replace")
+        return Path(namespace.get("__file__") or "").read_text(errors="replace")
     except OSError:
         return ""
 
