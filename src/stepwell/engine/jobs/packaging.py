@@ -8,6 +8,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from stepwell.engine.jobs.mailbox import JobSpec, JobTask, ShippedCode
+from stepwell.engine.jobs.path_data import with_path_data
 from stepwell.engine.jobs.porting import Porter
 from stepwell.engine.jobs.screening import Screen
 from stepwell.engine.session.session import Session
@@ -15,7 +16,7 @@ from stepwell.engine.sites import Site
 from stepwell.fingerprint.values.names import main_name
 from stepwell.model import serial
 from stepwell.model.errors import UsageError
-from stepwell.model.records import CodeDescription
+from stepwell.model.records import CodeDescription, StoredFile
 from stepwell.model.values import HELD, Value
 from stepwell.reuse.code import Code
 from stepwell.reuse.tasks import Task
@@ -45,7 +46,8 @@ class Packager:
         tasks = [task for batch in batches for task in batch]
         codes = {code: n for n, code in enumerate(dict.fromkeys(task.code for task in tasks))}
         item_name = next(iter(node.arguments), "")
-        self._porter.upload([*call.fixed.values(), *(task.item for task in tasks if task.item)])
+        values = [*call.fixed.values(), *(task.item for task in tasks if task.item)]
+        self._porter.upload(values)
         callee = program.portable(node.callee, session.kit.book, codes, site.target.env)
         # The changes of dynamic pipelines are in what is carried, as far as the step needs them.
         callee = replace(callee, changes=())
@@ -69,7 +71,7 @@ class Packager:
             codes=list(map(_shipped, codes)),
             expects_same_code=call.vantage.same_globals,
             root=str(root),
-            files=None if self._in_place else site.shipment().upload(self._store),
+            files=None if self._in_place else self._files(values),
             path=self._import_path(),
             entry=entry,
             script=main_name(),
@@ -81,6 +83,10 @@ class Packager:
             return JobTask(task.index, attempt, item, code, task.repeat, task.stream)
 
         return spec, [list(map(job_task, batch)) for batch in batches]
+
+    def _files(self, arguments: list[Value]) -> list[StoredFile]:
+        shipped, root = self._site.shipment().upload(self._store), self._session.root
+        return with_path_data(shipped, arguments, root, self._store, self._porter.upload)
 
     def _import_path(self) -> list[str]:
         project = self._session.traced.project
