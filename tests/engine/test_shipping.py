@@ -1,3 +1,5 @@
+import json
+import subprocess
 from contextlib import closing
 
 import pytest
@@ -9,6 +11,7 @@ from stepwell.engine.jobs import shipping
 from stepwell.engine.jobs.shipping import Shipment
 from stepwell.engine.sites import Sites
 from stepwell.model.errors import UsageError
+from stepwell.reuse.left_behind import MANIFEST, shipping_rule
 from stepwell.store.store import Store
 from stepwell.worker.program import Program
 
@@ -21,7 +24,8 @@ def store(project):
 
 
 def shipped(project, store):
-    return {file.path for file in Shipment(project.root, store.own).upload(store) if file.digest}
+    files = Shipment(project.root, store.own).upload(store)
+    return {file.path for file in files if file.digest} - {MANIFEST}
 
 
 def test_ignore_files_are_honoured_and_secrets_stay_behind(project, store):
@@ -40,6 +44,61 @@ def test_ignore_files_are_honoured_and_secrets_stay_behind(project, store):
     assert not (faithful("build/a.py", False) or faithful("pkg", True) or faithful(".", True))
 
 
+def test_what_goes_is_what_git_does_not_ignore(project, store, monkeypatch):
+    rules = project.write("../my rules", "*.bak\nscratch/\n")
+    config = project.write("../gitconfig", f'[core]\nexcludesFile = "{rules}"\n')
+    monkeypatch.setenv("GIT_CONFIG_GLOBAL", str(config))
+    subprocess.run(["git", "init", "-q"], cwd=project.root, check=True)
+    project.write(".git/info/exclude", "mine.txt\n")
+    project.write(".gitignore", "# data\n\n*.csv\n!keep.bak\nout/*\n!out/.keep\n!a/\n")
+    project.write("a/.gitignore", "!*/\n!b/one.csv\n")
+    for folder in ("", "a/", "a/b/", "out/", "scratch/"):
+        for name in ("one.csv", "x.bak", "keep.bak", "mine.txt", ".keep", "code.py"):
+            project.write(folder + name, "")
+    asked = ["git", "ls-files", "--others", "--exclude-standard"]
+    assert shipped(project, store) == set(
+        subprocess.check_output(asked, cwd=project.root, text=True).split()
+    )
+
+
+def test_credentials_go_only_if_they_are_named(project, store):
+    key = f"-----BEGIN PRIVATE KEY-----\n{'A' * 200}\n"
+    private = {"prod.env", ".envrc", "conf/.netrc", ".aws/config", "conf/tls.pem", "deploy"}
+    for name in private:
+        project.write(name, key if name == "deploy" else "")
+    project.write("conf/account.json", json.dumps({"private_key": key}))
+    project.write("conf/.git/HEAD", "")
+    (project.root / "settings").symlink_to("prod.env")
+    project.write(".gitignore", "!*")
+    project.write(".stepwellignore", "!conf/\n!*.json")
+    plain = {".gitignore", ".stepwellignore", "pyproject.toml"}
+    assert shipped(project, store) == plain
+    project.write(".stepwellignore", "!.aws/\n!*.pem\n!deploy")
+    assert shipped(project, store) == plain | {".aws/config", "conf/tls.pem", "deploy"}
+
+
+def test_a_file_comes_back_from_an_ignored_folder(project, store):
+    project.write(".gitignore", "data/\n*.csv")
+    project.write(".stepwellignore", f"{shipping_rule('data/a/[1].csv')}\n!data/b/")
+    for name in ("a/[1].csv", "a/1.csv", "b/c/2.csv", "3.txt"):
+        project.write(f"data/{name}", "")
+    data = {path for path in shipped(project, store) if path.startswith("data/")}
+    assert data == {"data/a/[1].csv", "data/b/c/2.csv"}
+
+
+def test_a_linked_folder_goes_as_a_copy_unless_it_is_large(project, store, monkeypatch):
+    monkeypatch.setattr(shipping, "MAX_LINKED_BYTES", 1000)
+    package = project.write("../shared/lib/a.py", "").parent
+    (package / "loop").symlink_to("..")
+    (project.root / "lib").symlink_to(package)
+    (project.root / "big").symlink_to(project.write("../big/b.py", "#" * 2000).parent)
+    assert shipped(project, store) == {"lib/a.py", "pyproject.toml"}
+    shipment = Shipment(project.root, store.own)
+    shipment.check([str(project.root / "lib/a.py")], only_the_root=True)
+    with pytest.raises(UsageError, match="big, a linked folder that isn't shipped"):
+        shipment.check([str(project.root / "big/b.py")], only_the_root=True)
+
+
 def test_a_pattern_that_git_would_pass_over_is_passed_over(project, store):
     project.write(".gitignore", "!\nbuild\\\n[z-a]\n*.csv\n")
     project.write("big.csv", "")
@@ -50,7 +109,7 @@ def test_a_file_that_vanishes_meanwhile_is_left_out(project, store):
     passing = project.write("passing.tmp", "")
     shipment = Shipment(project.root, store.own)
     passing.unlink()
-    assert [file.path for file in shipment.upload(store)] == ["pyproject.toml"]
+    assert [file.path for file in shipment.upload(store) if file.digest] == ["pyproject.toml"]
 
 
 def test_a_link_to_an_ignored_folder_leads_nowhere(project, store):

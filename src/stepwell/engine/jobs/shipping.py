@@ -1,81 +1,43 @@
 """The project's files, as a job that doesn't run in the project's folder gets them."""
 
 import os
-import re
 import stat
-from codecs import BOM_UTF8
 from collections.abc import Collection, Iterable
 from contextlib import suppress
+from itertools import islice
 from pathlib import Path
 
 from msgspec.structs import replace
-from pathspec import GitIgnoreSpec
 
+from stepwell.engine.jobs.ignoring import Rules
 from stepwell.fingerprint.code.sources import loaded_sources, read_source
+from stepwell.model import serial
 from stepwell.model.errors import UsageError
 from stepwell.model.records import StoredFile
-from stepwell.model.secrecy import holds_secrets
+from stepwell.model.secrecy import holds_secrets, is_secret, variables_in
 from stepwell.model.sizes import format_bytes
+from stepwell.reuse.left_behind import IGNORE_FILE, MANIFEST, Manifest, is_dotenv, shipping_rule
 from stepwell.store.objects import Objects
 from stepwell.store.store import Store
 
-IGNORE_FILE = ".stepwellignore"
 MAX_BYTES = 512 << 20
-# The config and `.env` files may hold secrets, and a job needs neither.
-_BY_DEFAULT = [
-    ".git",
-    ".hg",
-    ".env",
-    ".env.*",
-    "/stepwell.yaml",
-    ".*_cache/",
-    ".ipynb_checkpoints/",
-]
+# A linked folder that is larger holds data, and goes as a link.
+MAX_LINKED_BYTES = 64 << 20
+MAX_LINKED_FILES = 5000
+# A job is told this many names of what stayed behind, and takes the rest to be there.
+MAX_NAMES = 10_000
+MAX_NAMES_IN_FOLDER = 2000
 _UNLISTED = ("__pycache__", ".stepwell")  # no step's listing shows them either
-
-_Rules = list[tuple[Path, GitIgnoreSpec]]
-
-
-def _is_valid(pattern: str) -> bool:
-    """For git, one that isn't matches nothing."""
-    try:
-        GitIgnoreSpec.from_lines([pattern])
-    except (ValueError, re.error):
-        return False
-    return True
+# No step misses what tools leave in these, and an empty one would mislead them.
+_LITTER = (".dist-info", ".egg-info", ".pyc", "/node_modules", "/wandb")
 
 
-def _rules_in(folder: Path, *names: str) -> _Rules:
-    rules = []
-    for name in names:
-        if (folder / name).is_file():
-            data = (folder / name).read_bytes()
-            wide = data[:2] in (b"\xff\xfe", b"\xfe\xff")
-            text = (
-                data.decode("utf-16", "replace")
-                if wide
-                else os.fsdecode(data.removeprefix(BOM_UTF8))
-            )
-            rules.append((folder, GitIgnoreSpec.from_lines(filter(_is_valid, text.splitlines()))))
-    return rules
+class _TooLarge(Exception):
+    """A linked folder can't be shipped."""
 
 
-def _is_ignored(path: Path, is_folder: bool, rules: _Rules) -> bool:
-    """The last rule that speaks of the path decides."""
-    for base, spec in reversed(rules):
-        verdict = spec.check_file(f"{path.relative_to(base)}{'/' if is_folder else ''}").include
-        if verdict is not None:
-            return verdict
-    return False
-
-
-def _outer_rules(root: Path) -> _Rules:
-    top = next((each for each in [root, *root.parents] if (each / ".git").exists()), root)
-    rules = _rules_in(top, ".git/info/exclude")
-    for folder in reversed([each for each in root.parents if each.is_relative_to(top)]):
-        rules += _rules_in(folder, ".gitignore")
-    # A project may well live in a folder that a repository around it ignores.
-    return [each for each in rules if each[0] == root or not _is_ignored(root, True, [each])]
+def _is_environment(folder: Path) -> bool:
+    return any(os.path.exists(folder / marker) for marker in ("pyvenv.cfg", "conda-meta"))
 
 
 class Shipment:
@@ -87,15 +49,18 @@ class Shipment:
         self._files: dict[str, os.stat_result] = {}
         self._others: list[StoredFile] = []
         self._left_out: set[str] = set()
-        self._walk(root, [(root, GitIgnoreSpec.from_lines(_BY_DEFAULT)), *_outer_rules(root)], [])
+        self._missed: list[str] = []  # those of them that a step might look for
+        self._links: list[str] = []  # to folders outside the project
+        self._room: list[int] = []  # the bytes and files that the current linked folder may add
+        self._walk(root, Rules.around(root).inside(root))
         self._thinned = {os.path.dirname(path) for path in self._left_out}
 
     def is_faithful(self, relative: str, listed: bool) -> bool:
         """Whether a job finds the path, and with `listed` its entries, as they are here."""
         path, real = Path(relative), Path(os.path.realpath(self._root / relative))
-        if not real.is_relative_to(self._root):
+        if self._link_over(relative):
             return False
-        target = real.relative_to(self._root)
+        target = real.relative_to(self._root) if real.is_relative_to(self._root) else path
         # A link to a file is shipped as a copy, and one to a folder as a link.
         crossed = () if relative in self._files else (path, *path.parents, target, *target.parents)
         if any(str(each) in self._left_out for each in crossed):
@@ -117,10 +82,16 @@ class Shipment:
                     "and so isn't shipped",
                     "Take the secret out, and give it to the target as a variable.",
                 )
+            elif link := self._link_over(os.path.relpath(module, self._root)):
+                raise UsageError(
+                    f"the steps need a module in {link}, a linked folder that isn't shipped: it "
+                    f"has over {format_bytes(MAX_LINKED_BYTES)} or {MAX_LINKED_FILES:,} files",
+                    f"Name its data in {IGNORE_FILE}, or link only to the package.",
+                )
             elif not self.is_faithful(relative := os.path.relpath(module, self._root), False):
                 raise UsageError(
                     f"the steps need {relative}, which is ignored and so wouldn't be shipped",
-                    f"Stop ignoring it, or add `!{relative}` to {IGNORE_FILE}.",
+                    f"Stop ignoring it, or add `{shipping_rule(relative)}` to {IGNORE_FILE}.",
                 )
         total = sum(status.st_size for status in self._files.values())
         if total > MAX_BYTES:
@@ -160,32 +131,104 @@ class Shipment:
                 files[file.path] = replace(file, digest=into.put(data), size=len(data))
 
         into.each(put, [file for file in files.values() if file.digest in lacking])
-        return [*self._others, *files.values()]
+        manifest, folders = self._manifest()
+        if manifest != Manifest():
+            data = serial.dumps(manifest)
+            files[MANIFEST] = StoredFile(MANIFEST, into.put(data), len(data))
+        return [*self._others, *(StoredFile(f, folder=True) for f in folders), *files.values()]
 
-    def _walk(self, folder: Path, git: _Rules, ours: _Rules) -> None:
-        git, ours = git + _rules_in(folder, ".gitignore"), ours + _rules_in(folder, IGNORE_FILE)
+    def _link_over(self, relative: str) -> str:
+        return next((link for link in self._links if f"{relative}/".startswith(f"{link}/")), "")
+
+    def _manifest(self) -> tuple[Manifest, list[str]]:
+        """Name what stays behind. Its folders go, so that a step can write into them."""
+        manifest, folders = Manifest(links=self._links), []
+        pending = [each for each in self._missed if each not in self._files]
+        for relative in pending:
+            path = self._root / relative
+            if relative.endswith(_LITTER) or path.name in _UNLISTED or holds_secrets(path):
+                continue
+            if not os.path.isdir(path):
+                if relative not in self._files and os.path.exists(path):
+                    manifest.files.append(relative)
+                    self._note_variables(manifest, relative)
+            elif path not in self._own and not _is_environment(path):
+                folders.append(relative)
+                names = _few_names(path) if len(pending) < MAX_NAMES else None
+                if names is None:
+                    manifest.unlisted.append(relative)
+                pending += (f"{relative}/{name}" for name in names or ())
+        return manifest, folders
+
+    def _note_variables(self, manifest: Manifest, relative: str) -> None:
+        with suppress(OSError):
+            if is_dotenv(os.path.basename(relative)) and (self._root / relative).is_file():
+                found = variables_in((self._root / relative).read_text("utf-8-sig", "replace"))
+                manifest.settings[relative] = [n for n, text in found if not is_secret(n, text)]
+                manifest.loaded |= {n: relative for n, text in found if os.getenv(n) == text}
+
+    def _walk(self, folder: Path, rules: Rules) -> None:
         for path in sorted(folder.iterdir()):
             if path.name not in _UNLISTED and path not in self._own:
                 with suppress(FileNotFoundError):  # a step that runs here has just removed it
-                    self._sort_in(path, git, ours)
+                    self._sort_in(path, rules)
 
-    def _sort_in(self, path: Path, git: _Rules, ours: _Rules) -> None:
+    def _sort_in(self, path: Path, rules: Rules) -> None:
         relative, is_folder = str(path.relative_to(self._root)), os.path.isdir(path)
-        is_environment = is_folder and any(
-            os.path.exists(path / marker) for marker in ("pyvenv.cfg", "conda-meta")
-        )
         readable = os.access(path, os.R_OK | os.X_OK if is_folder else os.R_OK)
-        stays = is_environment or not readable or holds_secrets(path)
-        if stays or _is_ignored(path, is_folder, git + ours):
+        can_go = readable and (not _is_environment(path) if is_folder else path.is_file())
+        stays = not can_go or holds_secrets(path) or rules.stays(path, is_folder)
+        if stays and not (can_go and is_folder and rules.asks_within(path)):
             self._left_out.add(relative)
-        elif is_folder and path.is_symlink():
-            real = Path(os.path.realpath(path))
-            link = os.path.relpath(real, path.parent) if real.is_relative_to(self._root) else real
-            self._others.append(StoredFile(relative, link=str(link)))
-        elif is_folder:
+            self._missed += () if rules.is_tooling(path, is_folder) else [relative]
+        elif not is_folder:
+            self._files[relative] = status = path.stat()
+            self._spend(status.st_size)
+        elif not (path.is_symlink() and self._went_as_link(path, relative, rules, stays)):
             self._others.append(StoredFile(relative, folder=True))
-            self._walk(path, git, ours)
-        elif path.is_file():
-            self._files[relative] = path.stat()
-        else:
-            self._left_out.add(relative)
+            if not path.is_symlink():
+                self._spend(0)
+                self._walk(path, rules.inside(path, stays))
+
+    def _went_as_link(self, path: Path, relative: str, rules: Rules, stays: bool) -> bool:
+        """A folder outside the project goes as a copy if it is small."""
+        real = Path(os.path.realpath(path))
+        if real.is_relative_to(self._root):
+            self._others.append(StoredFile(relative, link=os.path.relpath(real, path.parent)))
+            return True
+        is_loop = any(Path(os.path.realpath(e)).is_relative_to(real) for e in path.parents)
+        if not is_loop and self._copy(path, rules.inside(path, stays)):
+            return False
+        self._others.append(StoredFile(relative, link=str(real)))
+        self._links.append(relative)
+        return True
+
+    def _copy(self, folder: Path, rules: Rules) -> bool:
+        before = dict(self._files), [*self._others], {*self._left_out}, [*self._missed]
+        links, outer = [*self._links], self._room
+        self._room = outer or [MAX_LINKED_BYTES, MAX_LINKED_FILES]
+        try:
+            self._walk(folder, rules)
+        except _TooLarge:
+            if outer:
+                raise
+            self._files, self._others, self._left_out, self._missed = before
+            self._links = links
+            return False
+        finally:
+            self._room = outer
+        return True
+
+    def _spend(self, size: int) -> None:
+        if self._room:
+            self._room[:] = self._room[0] - size, self._room[1] - 1
+            if min(self._room) < 0:
+                raise _TooLarge
+
+
+def _few_names(folder: Path) -> list[str] | None:
+    """The names in a folder, or None if they are too many or can't be told."""
+    with suppress(OSError), os.scandir(folder) as entries:
+        names = sorted(entry.name for entry in islice(entries, MAX_NAMES_IN_FOLDER + 1))
+        return names if len(names) <= MAX_NAMES_IN_FOLDER else None
+    return None

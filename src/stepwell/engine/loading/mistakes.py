@@ -9,6 +9,7 @@ from stepwell.authoring.control import Skip
 from stepwell.fingerprint.project import Project
 from stepwell.model.errors import StepwellError, UsageError
 from stepwell.model.names import did_you_mean
+from stepwell.reuse.left_behind import LeftBehind
 
 # By the error's class, and words in its message.
 _HINTS: list[tuple[type[BaseException], str, str]] = [
@@ -60,4 +61,5 @@ def users_mistakes(project: Project, doing: str) -> Iterator[None]:
     except (Exception, SystemExit) as error:
         cause = error.msg if isinstance(error, SyntaxError) else str(error)
         message = f"{type(error).__name__}: {cause} (while {doing})"
-        raise UsageError(message, _hint(error), _users_line(error, project)) from error
+        hint = f"{_hint(error)} {LeftBehind(project.root).hint(cause)}".strip()
+        raise UsageError(message, hint, _users_line(error, project)) from error

@@ -1,0 +1,22 @@
+"""Failing a task that looked for something which stayed behind when the project was shipped."""
+
+from msgspec.structs import replace
+
+from stepwell.model.errors import UsageError
+from stepwell.model.records import Failure
+from stepwell.reuse.present import Present
+from stepwell.worker.messages import TaskReport
+
+
+def fail_if_missed(report: TaskReport, present: Present) -> None:
+    """A task that has failed by itself keeps its error, and gains the likely cause."""
+    if not (present.left_behind and report.observation):
+        return
+    found = present.surroundings.settle(report.observation)
+    try:
+        present.left_behind.check(found.reads, present.surroundings.state, found.cleared)
+    except UsageError as error:
+        own = report.failure or Failure("input", "")
+        message = f"{error.message}: {own.message}" if own.message else error.message
+        report.outcome, report.graph = "failed", None
+        report.failure = replace(own, message=message, hint=error.hint)
