@@ -3,7 +3,6 @@
 import dataclasses
 import enum
 import inspect
-import json
 import os
 import types
 import typing
@@ -19,6 +18,7 @@ from stepwell.authoring.annotations import UNKNOWN, evaluated
 from stepwell.authoring.binding import named_parameters, takes_any_keyword
 from stepwell.authoring.data import Data
 from stepwell.authoring.definitions import Definition
+from stepwell.engine.loading import literals
 from stepwell.model.durations import to_seconds
 from stepwell.model.errors import UsageError
 from stepwell.model.names import suggest
@@ -56,7 +56,9 @@ def convert_params(pipeline: Definition, given: Mapping[str, object]) -> dict[st
         parameter = signature.parameters[name] if name in known else None
         default = parameter.default if parameter else inspect.Parameter.empty
         kind = evaluated(parameter.annotation, pipeline.__wrapped__) if parameter else UNKNOWN
-        if name in given:
+        if _means_none(given.get(name), kind, default):
+            values[name] = None
+        elif name in given:
             values[name] = _parameter(name, given[name], _guessed(kind, default), where)
         elif default is inspect.Parameter.empty:
             hint = f"Give it with -p {name}=VALUE, or give it a default."
@@ -65,6 +67,12 @@ def convert_params(pipeline: Definition, given: Mapping[str, object]) -> dict[st
             # So that `alpha: float = 1` and `-p alpha=1` are the same argument.
             values[name] = _coerced(default, kind)
     return values
+
+
+def _means_none(given: object, kind: object, default: object) -> bool:
+    """Without an annotation nothing rules None out, and `depth: int = None` allows it too."""
+    is_open = kind is inspect.Parameter.empty or kind is UNKNOWN or default is None
+    return is_open and type(given) is str and given == "None"
 
 
 def _guessed(kind: object, default: object) -> object:
@@ -121,22 +129,17 @@ def _from_text(text: str, kind: Any) -> object:
     if len(members) > 1:
         return _from_union(text, members)
     if choices := _choices(kind):
-        if text not in choices:
+        name = text if text in choices else str(literals.literal_or_text(text))
+        if name not in choices:
             raise ValueError(text)
-        return choices[text]
+        return choices[name]
     if (typing.get_origin(kind) or kind) in _COLLECTIONS:
         return _collection(text, kind)
     if kind in (Any, object):
-        try:
-            return json.loads(text)
-        except ValueError:
-            return text
+        return literals.literal_or_text(text)
     if typing.get_origin(kind) is None and (scalar := _scalar(text, kind)) is not UNKNOWN:
         return scalar
-    try:
-        plain = json.loads(text) if text.lstrip().startswith(("{", "[")) else text
-    except ValueError as error:
-        raise ValueError(f"Give JSON, as in {_JSON_EXAMPLE}. {error}") from None
+    plain = literals.literal(text) if text.lstrip().startswith(("{", "[", "(")) else text
     return _from_plain(plain, kind)
 
 
@@ -159,6 +162,8 @@ def _from_union(text: str, members: tuple[Any, ...]) -> object:
         return None
     # Text always converts to str, so that goes last.
     *others, last = sorted((m for m in members if m is not type(None)), key=lambda m: m is str)
+    if last is str and any((typing.get_origin(m) or m) in (*_COLLECTIONS, dict) for m in others):
+        literals.literal_or_text(text)  # A mistyped list must not pass for text.
     for member in others:
         try:
             return _from_text(text, member)
@@ -168,16 +173,12 @@ def _from_union(text: str, members: tuple[Any, ...]) -> object:
 
 
 def _collection(text: str, kind: Any) -> object:
-    """A JSON list, or entries with commas between them."""
+    """A literal, or entries with commas between them."""
     origin, inner = typing.get_origin(kind) or kind, typing.get_args(kind)
-    text = text.strip()
-    try:
-        entries = json.loads(text) if text.startswith("[") else None
-    except ValueError:
-        entries, text = None, text.removeprefix("[").removesuffix("]")
-    convert = _from_text if entries is None else _from_plain
-    if entries is None:
-        entries = [entry.strip() for entry in text.split(",")] if text else []
+    if text == "None":
+        raise ValueError("To allow None, add `| None` to its annotation")
+    entries, are_words = literals.entries(text)
+    convert: Any = _from_text if are_words else _from_plain
     kinds = list(inner) if origin is tuple and inner and ... not in inner else None
     if kinds and len(kinds) != len(entries):
         raise ValueError(f"Give {len(kinds)} values")
@@ -187,6 +188,8 @@ def _collection(text: str, kind: Any) -> object:
 
 
 def _from_plain(plain: object, kind: Any) -> object:
+    if isinstance(plain, str) and (_choices(kind) or kind is timedelta):
+        return _from_text(plain, kind)
     has_fields = dataclasses.is_dataclass(kind) or (typing.get_origin(kind) or kind) is dict
     if has_fields and not isinstance(plain, dict):
         raise ValueError(f"Give a JSON object, as in {_JSON_EXAMPLE}")
