@@ -17,7 +17,7 @@ WRITERS = """
     late = logging.FileHandler("late.txt", "w", delay=True)
     logging.root.addHandler(logging.handlers.MemoryHandler(100, target=late))
     logging.info("head")
-    TABLE, ROWS = open("out/table.csv", "w"), open("rows.txt", "a")
+    TABLE, ROWS = open("out/table.csv", "w"), open("rows.log", "a")
     PACKED, SQUEEZED = gzip.open("rows.gz", "wt"), bz2.open("rows.bz2", "wt")
     for file in (TABLE, ROWS, PACKED, SQUEEZED):
         file.write("head\\n")
@@ -41,7 +41,7 @@ WRITERS = """
 
 def written(project):
     root = project.root
-    names = ("train.log", "late.txt", "out/table.csv", "rows.txt")
+    names = ("train.log", "late.txt", "out/table.csv", "rows.log")
     found = {name: (root / name).read_bytes() for name in names}
     found["rows.gz"] = gzip.decompress((root / "rows.gz").read_bytes())
     found["rows.bz2"] = bz2.decompress((root / "rows.bz2").read_bytes())
@@ -50,7 +50,7 @@ def written(project):
 
 def once_each(count):
     lines = [*map(str, range(count)), "head"]
-    names = ("train.log", "late.txt", "rows.txt", "rows.gz", "rows.bz2")
+    names = ("train.log", "late.txt", "rows.log", "rows.gz", "rows.bz2")
     return dict.fromkeys(names, lines) | {"out/table.csv": sorted([*lines, "foot"])}
 
 
@@ -75,7 +75,7 @@ def test_what_is_opened_at_import_gets_each_line_once(project, start, config):
     project.cli("check", "pipeline.py")
     assert written(project) == once_each(4)
 
-    (project.root / "rows.txt").unlink()
+    (project.root / "rows.log").unlink()
     assert project.run("-p", "count=5").step("item")["items"]["reused"] == 4
     assert written(project) == once_each(5)
 
@@ -153,3 +153,84 @@ def test_a_step_is_finished_before_it_is_stored(project):
             assert archive.read("a") == b"whole"
         for path in (*project.root.glob("*.txt"), *project.root.glob("packed.*")):
             path.unlink()
+
+
+def test_lines_stay_whole_and_queues_are_drained(project):
+    project.pipeline("""
+        import atexit, logging, logging.handlers, queue
+
+        class Rows(list):
+            def flush(self):
+                with open("rows.txt", "a") as file:
+                    file.writelines(self)
+                self.clear()
+
+        ROWS, LARGE, records = Rows(), open("large.txt", "w"), queue.Queue()
+        atexit.register(ROWS.flush)
+        logging.root.addHandler(logging.handlers.QueueHandler(records))
+        logging.handlers.QueueListener(records, logging.FileHandler("queued.txt", "w")).start()
+
+        @sw.step
+        def item(n):
+            ROWS.append(f"{n} 0\\n")
+            for line in range(5000):
+                print(n, line, file=LARGE)
+            for line in range(100):
+                logging.warning("%s %s", n, line)
+
+        @sw.pipeline
+        def main(): item.map(range(3))
+    """)
+    for status in ("ran", "reused"):
+        assert project.run("-j", "2").statuses == {"item": status}
+        for name, count in {"rows.txt": 1, "large.txt": 5000, "queued.txt": 100}.items():
+            wanted = [f"{n} {line}" for n in range(3) for line in range(count)]
+            assert sorted((project.root / name).read_text().splitlines()) == sorted(wanted)
+        (project.root / "rows.txt").unlink()
+
+
+@pytest.mark.slow
+def test_libraries_pools_end_and_their_writers_are_closed(project):
+    project.pipeline("""
+        from concurrent.futures import ProcessPoolExecutor
+
+        def save(name):
+            time.sleep(0.2)
+            Path(name).write_text("whole")
+
+        @sw.step
+        def pools():
+            import joblib, pandas
+
+            ProcessPoolExecutor(1).submit(save, "pool.txt")
+            column = joblib.Parallel(2)(joblib.delayed(abs)(-n) for n in range(4)) * 500
+            return pandas.DataFrame(dict.fromkeys("abcd", column))  # encoding it takes a pool
+
+        @sw.step
+        def parquet():
+            import pyarrow, pyarrow.parquet
+
+            table = pyarrow.table({"x": [7]})
+            held = [pyarrow.parquet.ParquetWriter("left.parquet", table.schema)]
+            held.append(held)
+            held[0].write_table(table)
+
+        @sw.step
+        def loader():
+            from torch.utils.data import DataLoader
+
+            held = [DataLoader(range(4), batch_size=2, num_workers=1, persistent_workers=True)]
+            held.append(held)
+            return [int(batch.sum()) for batch in held[0]]
+
+        @sw.step
+        def check(frame, _):
+            import pandas
+
+            left = pandas.read_parquet("left.parquet").x.tolist()
+            return [len(frame), left, Path("pool.txt").read_text()]
+
+        @sw.pipeline
+        def main(): return check(pools(), parquet()), loader()
+    """)
+    assert project.run("-j", "2")["result"] == [[2000, [7], "whole"], [1, 5]]

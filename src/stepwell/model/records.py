@@ -63,6 +63,7 @@ class StoredFile(Struct, frozen=True, omit_defaults=True):
     folder: bool = False
     private: bool = False  # only its owner may read it, and not just because of the umask
     appended: bool = False  # the content is what the step added to the file's end
+    data: bytes | None = None  # those bytes, in place of an object, if they are few
     removed: bool = False  # the step left nothing here
     cleared: bool = False  # the step removed all that this folder held
     wary: bool = False  # the step looked first, and may do otherwise if something else is there

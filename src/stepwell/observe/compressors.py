@@ -4,7 +4,6 @@ gzip, bzip2 and xz all read a file of several whole members as one stream. So ea
 compresses for itself, and adds a member in one write.
 """
 
-import io
 import sys
 from collections.abc import Iterable
 from typing import Any
@@ -49,24 +48,30 @@ def _held(target: Any, closes: bool) -> "_Member":
     return target if isinstance(target, _Member) else _Member(target, closes)
 
 
-class _Member(io.BytesIO):
-    """Holds a member back until it is whole."""
+class _Member:
+    """Holds a member back until it is whole. It has no finalizer, which might run too early."""
 
     def __init__(self, target: Any, closes: bool) -> None:
         self._target, self._closes = target, closes
+        self._held = bytearray()
+
+    def write(self, data: bytes) -> int:
+        self._held += data
+        return len(data)
+
+    def flush(self) -> None:
+        """Part of a member would be in the way of other processes' members."""
+
+    def fileno(self) -> Any:
+        return self._target.fileno()
 
     def hand_on(self) -> None:
-        self._target.write(self.getvalue())
+        self._target.write(self._held)
         self._target.flush()
-        self.seek(0)
-        self.truncate()
+        self._held = bytearray()
 
     def close(self) -> None:
-        if not self.closed and not self._target.closed:
+        if not self._target.closed:
             self.hand_on()
             if self._closes:
                 self._target.close()
-        super().close()
-
-    def __del__(self) -> None:
-        """Its compressor closes it, once that has written the member's end."""

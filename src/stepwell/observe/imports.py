@@ -48,6 +48,7 @@ def record_import_reads(root: Path) -> Iterator[ImportReads]:
         modules.start_afresh()
     for (module, line), events in statements.items():
         open_writers.begun.update(path for op, path, _ in events if op in (Op.CREATE, Op.REMOVE))
+        open_writers.created.update(p for op, p, state in events if op == Op.APPEND and not state)
         for kind, subject in sorted(_reads_in(events, scope)):
             reads.setdefault(module, []).append((line, kind, subject))
 

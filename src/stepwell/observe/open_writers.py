@@ -11,33 +11,48 @@ import io
 import os
 import stat
 import sys
+import threading
+import time
+import weakref
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from typing import Any
 
 from stepwell.observe import compressors
 from stepwell.observe.hooks import appends
-from stepwell.observe.hooks.patches import Patches
+from stepwell.observe.hooks.patches import Instead, Patches
 from stepwell.observe.hooks.paths import path_of
 from stepwell.observe.hooks.places import is_noise
 
 _LAYERS = (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom)
+_LISTENER_SECONDS = 0.5  # for one record
 
 begun: set[str] = set()  # the paths that the project has emptied or removed in this process
+created: set[str] = set()  # the files that its import made by appending
 _flushes: list[Callable[[], object]] = []  # that the project wants called at exit
 _buffers: list[Any] = []
 _compressors: list[Any] = []
 _files: list[tuple[io.FileIO, str, bool]] = []  # with its path, and whether we made it append
+_to_finish: weakref.WeakSet[Any] = weakref.WeakSet()
+
+
+@atexit.register
+def _finish_compressors() -> None:
+    """Left to Python's teardown, a last member may be cut short, and spoil the whole file."""
+    flush_buffers(buffers_among(_to_finish))
+    for compressor in compressors.among(_to_finish):
+        compressor.close()
 
 
 def note_flushes(patches: Patches) -> None:
     """Notice writers of the project's own, which it has asked `atexit` to flush."""
 
-    def registering(function: Any, /, *args: Any, **kwargs: Any) -> None:
+    def register(call: Callable[..., Any], function: Any, /, *args: Any, **kwargs: Any) -> Any:
         if getattr(function, "__name__", "") == "flush" and not (args or kwargs):
             _flushes.append(function)
+        return call(function, *args, **kwargs)
 
-    patches.precede(atexit, "register", registering)
+    patches.precede(atexit, "register", register, Instead)
 
 
 def writable_files() -> dict[int, str]:
@@ -63,13 +78,17 @@ def lend() -> None:
                 handler.stream = handler._open()
     paths = writable_files()
     objects = gc.get_objects() if paths else []
-    _compressors[:] = compressors.among(objects)
+    _compressors[:] = (each for each in compressors.among(objects) if _descriptor(each) in paths)
     _buffers[:] = buffers_among(objects)
+    if _compressors:
+        _to_finish.update([*_buffers, *_compressors])
     flush()
     for raw in [each for each in objects if type(each) is io.FileIO]:
         if not raw.closed and (path := paths.get(fd := raw.fileno())):
             if fcntl.fcntl(fd, fcntl.F_GETFL) & os.O_APPEND:
                 _files.append((raw, path, raw in lent))
+                if path in created or not os.fstat(fd).st_size:
+                    begun.add(path)
             elif raw.tell() == os.fstat(fd).st_size:
                 appends.set_appending(fd, True)
                 _files.append((raw, path, True))
@@ -88,6 +107,10 @@ def take_back() -> None:
 
 def tap() -> None:
     """Have the observer see what a task process writes to them."""
+    for buffer in _buffers:
+        with suppress(ValueError):  # it is closed
+            if not buffer.readable():
+                appends.keep_lines_whole(buffer)
     for raw, path, is_lent in _files:
         if not raw.closed:
             appends.Tap(raw, path_of(raw.fileno()) or path, is_lent)
@@ -98,6 +121,7 @@ def flush() -> None:
         with suppress(ValueError):  # its file is closed
             function()
     for handler in _log_handlers():
+        _await_listener(vars(handler).get("queue"))
         with suppress(OSError, ValueError):  # as in `logging.shutdown`
             handler.flush()
     flush_buffers(_buffers)
@@ -129,6 +153,23 @@ def _is_on_a_file(buffer: Any) -> bool:
         return raw.writable() and stat.S_ISREG(os.fstat(io.FileIO.fileno(raw)).st_mode)
     except (ValueError, OSError):
         return False
+
+
+def _descriptor(file: Any) -> int | None:
+    try:
+        return int(file.fileno())
+    except (OSError, ValueError, AttributeError):  # it writes to memory
+        return None
+
+
+def _await_listener(queue: Any) -> None:
+    """A `QueueListener` writes from a thread. It may have been stopped, so the wait is bounded."""
+    while waiting := getattr(queue, "unfinished_tasks", 0):
+        deadline = time.monotonic() + _LISTENER_SECONDS
+        while queue.unfinished_tasks >= waiting:
+            if time.monotonic() > deadline or threading.active_count() == 1:
+                return
+            time.sleep(0.001)
 
 
 def _log_handlers() -> list[Any]:

@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any
 
 from stepwell.observe import open_writers
-from stepwell.observe.hooks.patches import Hooked, Patches
+from stepwell.observe.hooks.patches import Instead, Patches
 from stepwell.observe.hooks.paths import FILE, look
 from stepwell.observe.hooks.recorder import absolute, recorder
 from stepwell.observe.scope import Scope, ancestors
@@ -35,8 +35,8 @@ def rehearsal(root: Path, *, goes_on: bool) -> Iterator[None]:
     hooks |= dict.fromkeys(("remove", "unlink", "rmdir"), stage.remove)
     hooks |= dict.fromkeys(("rename", "replace"), stage.rename)
     for name, hook in hooks.items():
-        patches.precede(os, name, hook, _Instead)
-    patches.precede(io, "open", stage.open, _Instead)
+        patches.precede(os, name, hook, Instead)
+    patches.precede(io, "open", stage.open, Instead)
     for module, name in _OPENS:
         if module in sys.modules:
             patches.replace(sys.modules[module], name, io.open)
@@ -47,13 +47,6 @@ def rehearsal(root: Path, *, goes_on: bool) -> Iterator[None]:
     finally:
         patches.undo()
         stage.close(goes_on)
-
-
-class _Instead(Hooked):
-    """Its hook gets the original, and makes the call itself."""
-
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        return self._before(self.__wrapped__, *args, **kwargs)
 
 
 class _Stage:

@@ -327,6 +327,8 @@ class Settlement:
 
     def _drop_implied(self) -> None:
         """That a folder exists goes without saying if something in it was read or written."""
+        if not self.reads:
+            return
         used = [path for path, each in self._histories.items() if each.first or each.replaced]
         implied = {folder for path in [*used, *self.written] for folder in ancestors(path)}
         implied.update(path for path, history in self._histories.items() if history.listings)

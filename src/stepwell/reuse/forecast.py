@@ -11,6 +11,7 @@ from stepwell.model.records import StoredFile
 from stepwell.observe import rehearsal, states
 from stepwell.observe.hooks.paths import FILE, FOLDER, look
 from stepwell.reuse.present import Present
+from stepwell.reuse.written import added_bytes
 from stepwell.store.store import Store
 
 _OF_A_PATH = ("file", "path", "size", "filled", "link")
@@ -82,7 +83,7 @@ class Forecast:
                 parts = [b"" if base.removed else self._imported.get(name, b"")]
             else:
                 parts = [get(base.digest)]
-            parts += (get(each.digest) for each in self._added[name])
+            parts += (added_bytes(each, self._store) for each in self._added[name])
         except (OSError, StepwellError):
             return StoredFile(name, "unknown")
         for part in parts:

@@ -7,6 +7,7 @@ the step might not do what it did before, the step runs.
 import errno
 import functools
 import os
+import shutil
 import stat
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
@@ -27,6 +28,7 @@ Origin = Literal["ran", "reused", "upstream"]
 _UMASK = os.umask(0o077)
 os.umask(_UMASK)
 _MOST_OBSTACLES = 5
+_BLOCK = 1 << 26
 # What stands in the way, as the detail of an `output` reason.
 CHANGED, MISSING, STRAY, UNKEPT = "changed", "missing", "stray", "unkept"
 
@@ -143,16 +145,16 @@ class Replay:
         path = self._root / file.path
         if _is_log(file) and not (is_begun(path) or self._logs):
             return
-        if not file.digest:
+        if not file.digest and file.data is None:
             self._refuse(file.path, UNKEPT)
-        elif _is_blocked(path) or path.is_dir():
+        elif not path.is_file() and (_is_blocked(path) or path.is_dir()):
             self._refuse(file.path, MISSING)
         elif not (self._once and self._has(path, file)):
             self.changes.append(file)
 
     def _has(self, path: Path, file: StoredFile) -> bool:
         try:
-            return self._store.objects.get(file.digest) in _content(path, signature(path.stat()))
+            return added_bytes(file, self._store) in _content(path, signature(path.stat()))
         except (OSError, DamagedError):
             return False
 
@@ -211,6 +213,10 @@ class Replay:
         if stat.S_ISDIR(found.st_mode):
             return "", 0
         return self._store.digests.digest(path), found.st_size
+
+
+def added_bytes(file: StoredFile, store: Store) -> bytes:
+    return store.objects.get(file.digest) if file.data is None else file.data
 
 
 def lacks(store: Store, sizes: dict[str, int]) -> set[str]:
@@ -302,9 +308,7 @@ def restore(changes: Iterable[StoredFile], root: Path, store: Store) -> None:
                 if file.private:
                     path.chmod(0o700)
             elif file.appended:
-                path.parent.mkdir(parents=True, exist_ok=True)
-                with open(path, "ab", buffering=max(file.size, 2)) as target:  # in one write
-                    target.write(store.objects.get(file.digest))
+                _append(file, path, store)
             else:
                 _replace(file, path, store)
         except OSError as error:
@@ -321,6 +325,20 @@ def _remove(path: Path) -> None:
         # A folder may have got a file since, from a step that runs beside this one.
         if error.errno not in (errno.ENOENT, errno.ENOTEMPTY):
             raise
+
+
+def _append(file: StoredFile, path: Path, store: Store) -> None:
+    if not path.exists():
+        path.parent.mkdir(parents=True, exist_ok=True)
+        if file.private:
+            make_private(path)
+    with open(path, "ab") as target:
+        if file.data is not None:
+            target.write(file.data)
+            return
+        # Large blocks keep its lines apart from those of steps that run meanwhile.
+        with open(store.objects.local(file.digest), "rb") as source:
+            shutil.copyfileobj(source, target, min(file.size, _BLOCK))
 
 
 def _replace(file: StoredFile, path: Path, store: Store) -> None:

@@ -15,6 +15,7 @@ from .places import is_noise
 from .recorder import absolute, caller, recorder
 
 _MARKED_ENCODINGS = ("utf8sig", "utf16", "utf32")  # they begin an empty file with a mark
+_CHUNK_BYTES = 1 << 20
 _HARMLESS = frozenset({"fsync", "fdatasync", "flock", "lockf"})  # uses of a descriptor
 
 # The file objects that this process has opened to append.
@@ -57,9 +58,16 @@ def _opened(file: Any) -> None:
         return
     recorder.emit(Op.TAPPED, path)
     opened.add(file)
+    keep_lines_whole(file)
     Tap(raw, path)
     if "".join(filter(str.isalnum, getattr(file, "encoding", ""))).lower() in _MARKED_ENCODINGS:
         raw.tell()
+
+
+def keep_lines_whole(file: Any) -> None:
+    """A full buffer is written in mid-line, and another task's lines may follow at once."""
+    if type(file) is io.TextIOWrapper:
+        file._CHUNK_SIZE = _CHUNK_BYTES  # type: ignore[attr-defined]
 
 
 class Tap:

@@ -44,6 +44,13 @@ class Hooked:
         return resolve_name, (f"{'os' if module == 'posix' else module}:{self.__name__}",)
 
 
+class Instead(Hooked):
+    """Its hook gets the original, and makes the call itself."""
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self._before(self.__wrapped__, *args, **kwargs)
+
+
 class Patches:
     def __init__(self) -> None:
         self._undo: list[tuple[Any, str, Any]] = []

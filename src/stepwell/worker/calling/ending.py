@@ -57,6 +57,7 @@ class Ending:
         threads = set(_threads())
         if threads <= self._earlier_threads and not any(map(_is_a_pools, threads)):
             return False
+        open_writers.flush()  # the step may be killed while it waits
         notice = threading.Timer(_PATIENCE_SECONDS, self._say_what_runs)
         notice.daemon = True
         notice.start()

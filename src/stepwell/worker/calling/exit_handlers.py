@@ -55,8 +55,9 @@ class _Sorter:
         frame = sys._getframe(1)
         while frame.f_back and frame.f_code.co_filename.startswith(f"{STEPWELL}/observe/"):
             frame = frame.f_back
-        if function == _finalize._exitfunc:
-            _register(function)
+        removes_own = self.repeats and function is _rmtree and args and _is_fresh(args[0])
+        if removes_own or function == _finalize._exitfunc:
+            _register(function, *args, **kwargs)
         elif self.repeats and is_users_code(frame.f_code.co_filename) and not _stops(function):
             pass
         elif self.repeats or _is_a_librarys_own(frame):
@@ -66,6 +67,12 @@ class _Sorter:
         else:
             _register(_remove_tree if function is _rmtree else function, *args, **kwargs)
         return function
+
+
+def _is_fresh(folder: Any) -> bool:
+    """Whether it is named as `tempfile` names what it makes, and so is this import's own."""
+    parent, name = os.path.split(os.fsdecode(folder))
+    return parent == tempfile.gettempdir() and name.startswith(tempfile.gettempprefix())
 
 
 def _stops(function: Any) -> bool:

@@ -11,7 +11,7 @@ import marshal
 import os
 import threading
 import weakref
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
@@ -55,7 +55,8 @@ class _Batch:
 
     def claims(self) -> set[_Claim]:
         real = _resolver()
-        self._claims.update((op, real(path)) for op, path, _ in self.tail.news() if op in _WRITING)
+        news = {(op, path) for op, path, _ in self.tail.news() if op in _WRITING}
+        self._claims.update((op, real(path)) for op, path in news)
         return self._claims
 
 
@@ -96,22 +97,12 @@ class Claims:
                 if goes_on:
                     self._offsets[folder] = batch.tail.offset
 
-    def disputed(self, folder: Path, root: Path, footprint: Footprint) -> list[str]:
-        """Those of a task's files that may not be as it left them. Ask after copying them."""
-        threats: dict[str, Collection[str]] = dict.fromkeys(footprint.lost, (Op.REMOVE,))
-        for name, appended in footprint.appended.items():
-            if not is_log(name):
-                threats[name] = _REPLACING if appended.is_exact else _WRITING
-        links = (name for name in footprint.made if (root / name).is_symlink())
-        threats |= dict.fromkeys([*footprint.written, *links], _WRITING)
-        return self._threatened(folder, root, threats) if threats else []
-
-    def _threatened(
-        self, folder: Path, root: Path, threats: Mapping[str, Collection[str]]
-    ) -> list[str]:
+    def disputed(self, folder: Path, root: Path, tasks: Sequence[Footprint]) -> list[list[str]]:
+        """For each task, the files that may not be as it left them. Ask after copying them."""
+        threats = list(map(_threats, tasks))
         with self._lock:
-            if (began := self._began.get(folder)) is None:
-                return []
+            if not any(threats) or (began := self._began.get(folder)) is None:
+                return [[] for _ in tasks]
             self._hear()
             own = self._name, str(folder / JOURNAL_FILE)
             running = [each.claims() for key, each in self._running.items() if key != own]
@@ -125,15 +116,14 @@ class Claims:
             def has_moved(place: str, op: str) -> bool:
                 return any(is_rivalled((op, each)) for each in (place, *ancestors(place)))
 
-            return [
-                name
-                for name, ops in threats.items()
-                if (path := real(os.path.join(root, name)))
-                and (
-                    any(is_rivalled((op, path)) for op in ops)
-                    or has_moved(os.path.dirname(path), Op.ARRIVE if len(ops) > 1 else Op.REMOVE)
-                )
-            ]
+            @cache
+            def is_disputed(name: str, ops: tuple[str, ...]) -> bool:
+                path = real(os.path.join(root, name))
+                move = Op.ARRIVE if Op.ARRIVE in ops else Op.REMOVE
+                is_hit = any(is_rivalled((op, path)) for op in ops)
+                return is_hit or has_moved(os.path.dirname(path), move)
+
+            return [[name for name in each if is_disputed(name, each[name])] for each in threats]
 
     def _join(self) -> None:
         """Start this process's list. If no other is in use, nobody needs those that are left."""
@@ -175,6 +165,15 @@ class Claims:
         assert self._fd is not None
         body = marshal.dumps((journal, news), 4)
         os.write(self._fd, len(body).to_bytes(4, "little") + body)
+
+
+def _threats(footprint: Footprint) -> dict[str, tuple[str, ...]]:
+    """By path, what another task must not have done to it."""
+    threats: dict[str, tuple[str, ...]] = dict.fromkeys(footprint.lost, (Op.REMOVE,))
+    for name, appended in footprint.appended.items():
+        if not is_log(name):
+            threats[name] = _REPLACING if appended.is_exact else _WRITING
+    return threats | dict.fromkeys([*footprint.written, *footprint.made], _WRITING)
 
 
 def _is_in_use(path: Path) -> bool:

@@ -72,7 +72,7 @@ class Filer:
         self, done: Sequence[tuple[Task, TaskReport, bytes]], folder: Path, supply: Supply
     ) -> list[Filed]:
         filed = [Filed(*each) for each in done]
-        reusable: list[Result] = []
+        candidates: list[tuple[Filed, list[Result], Footprint]] = []
         unchanged: dict[int, bool] = {}
 
         def file_one(each: Filed) -> None:
@@ -80,21 +80,36 @@ class Filer:
                 if each.report.graph:
                     self._adopt_graph(each.report.graph, each.task, folder)
                 elif each.report.outcome != "failed" and each.task.call.node.is_step:
-                    results = self._make_result(each, folder, supply, unchanged)
-                    each.keys = [result.key for result in results]
-                    reusable.extend(results)
+                    observation = each.report.observation or Observation()
+                    footprint = self._present.surroundings.settle(observation)
+                    results = self._make_result(each, footprint, folder, supply, unchanged)
+                    candidates.append((each, results, footprint))
             except (StepwellError, OSError) as error:
                 _fail(each, error)
 
         self.store.objects.each(file_one, filed)
         try:
-            self.store.results.put(reusable)
+            self.store.results.put(self._undisputed(candidates, folder))
             for each in filed:
                 self._withdraw_clashes(each)
         except StorageError as error:
             for each in filed:
                 _fail(each, error)
         return filed
+
+    def _undisputed(
+        self, candidates: Sequence[tuple[Filed, list[Result], Footprint]], folder: Path
+    ) -> list[Result]:
+        """The results whose files no other task can have written."""
+        disputes = self.claims.disputed(folder, self._present.root, [c[2] for c in candidates])
+        reusable = []
+        for (filed, results, _), disputed in zip(candidates, disputes, strict=True):
+            if not disputed:
+                filed.keys = [result.key for result in results]
+                reusable += results
+            elif not never_reused(filed.task.call.node.options):
+                filed.notes.append(_DISPUTED_NOTE.format(disputed[0]))
+        return reusable
 
     def _withdraw_clashes(self, filed: Filed) -> None:
         if filed.result and filed.result.written:
@@ -118,12 +133,16 @@ class Filer:
         graph.result = adopted(graph.result)
 
     def _make_result(
-        self, filed: Filed, folder: Path, supply: Supply, unchanged: dict[int, bool]
+        self,
+        filed: Filed,
+        footprint: Footprint,
+        folder: Path,
+        supply: Supply,
+        unchanged: dict[int, bool],
     ) -> list[Result]:
         """Set the task's result, and give it once for each key under which it can be reused."""
         task, report, store = filed.task, filed.report, self.store
         observation = report.observation or Observation()
-        footprint = self._present.surroundings.settle(observation)
         snapshots = Snapshots(store, self._present, task, footprint, folder)
         store.objects.put(task.code.description)
         opened = [part for data in supply.opened.get(task.index, ()) for part in data.walk()]
@@ -162,10 +181,7 @@ class Filer:
         filed.notes = _notes(task, result, changed, unhashable)
         if filed.names_output_dir:
             filed.notes.append(_OUTPUT_PATH_NOTE)
-        disputed = self.claims.disputed(folder, self._present.root, footprint)
-        if not never_reused(task.call.node.options):
-            filed.notes += map(_DISPUTED_NOTE.format, disputed[:1])
-        if changed or disputed or unhashable or report.debugged:
+        if changed or unhashable or report.debugged:
             return []
         other_key = content_key(task, self._keys, store.remote_files.fetched)
         return [result, replace(result, key=other_key)] if other_key else [result]

@@ -3,6 +3,8 @@
 import os
 import stat
 import tempfile
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -27,7 +29,7 @@ from stepwell.worker.hosting.supply import remote_value
 from stepwell.worker.messages import SPEC_FILE
 
 _SEARCHED_BYTES = 1 << 20
-_MOST_APPENDED_BYTES = 1 << 30
+_INLINE_BYTES = 1 << 10
 
 
 class Snapshots:
@@ -97,20 +99,31 @@ class Snapshots:
         return StoredFile(name, file.own, file.size, file.executable, private=private)
 
     def _appended(self, name: str, appended: Appended) -> StoredFile:
-        """Without a digest if the bytes can't be kept. A hit that needs them runs the step."""
-        try:
-            with open(self._present.root / name, "rb") as file:
-                private = is_private(os.fstat(file.fileno()))
-                size = sum(end - start for start, end in appended.spans)
-                if size > _MOST_APPENDED_BYTES:
-                    return StoredFile(name, appended=True)
-                data = b"".join(os.pread(file.fileno(), b - a, a) for a, b in appended.spans)
-        except OSError:
-            return StoredFile(name, appended=True)
-        if len(data) < size or private or self._present.holds_secret(data):
-            return StoredFile(name, appended=True)
-        self.contains_root = self.contains_root or (not is_log(name) and self._names_root(data))
-        return StoredFile(name, self._store.objects.put(data), size, appended=True)
+        """It has no content if the bytes can't be kept. A hit that needs them runs the step."""
+        size = sum(end - start for start, end in appended.spans)
+        with suppress(OSError, EOFError), open(self._present.root / name, "rb", 0) as file:
+            blocks = _blocks(file.fileno(), appended.spans)
+            private = is_private(os.fstat(file.fileno()))
+            if private or size > _SEARCHED_BYTES:
+                digest = self._put_blocks(blocks, private)
+                return StoredFile(name, digest, size, private=private, appended=True)
+            if not self._present.holds_secret(data := b"".join(blocks)):
+                self.contains_root |= not is_log(name) and self._names_root(data)
+                if size <= _INLINE_BYTES:
+                    return StoredFile(name, size=size, appended=True, data=data)
+                return StoredFile(name, self._store.objects.put(data), size, appended=True)
+        return StoredFile(name, appended=True)
+
+    def _put_blocks(self, blocks: Iterable[bytes], private: bool) -> str:
+        copy = self._folder / f"snapshot-{os.urandom(6).hex()}"
+        if private:
+            make_private(copy)
+        with open(copy, "wb") as file:
+            file.writelines(blocks)
+        digest = digest_file(copy)
+        self._store.objects.put_file(copy, digest, consume=True, private=private, afresh=True)
+        copy.unlink(missing_ok=True)
+        return digest
 
     def _handed_on(self, place: str, data: Value) -> Value:
         if not data.location:
@@ -185,3 +198,12 @@ class Snapshots:
 
     def _names_root(self, data: bytes) -> bool:
         return trees.spells_root(data, str(self._present.root))
+
+
+def _blocks(fd: int, spans: list[list[int]]) -> Iterator[bytes]:
+    for start, end in spans:
+        while start < end:
+            if not (block := os.pread(fd, min(end - start, _SEARCHED_BYTES), start)):
+                raise EOFError
+            start += len(block)
+            yield block
