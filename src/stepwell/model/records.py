@@ -185,6 +185,7 @@ class RunRecord(Struct, omit_defaults=True):
     params: dict[str, str] = {}  # as JSON text
     profile: str | None = None
     launch: Launch | None = None
+    parent: str = ""  # the run whose step has called `sw.run`
     platform: str = ""  # what runs an exported pipeline, in place of a driver
     export: str = ""  # a slow digest of the export and the parameters, equal for all its tasks
     survivors: list[str] = []  # jobs whose end couldn't be confirmed

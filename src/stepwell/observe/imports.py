@@ -21,13 +21,13 @@ ImportReads = dict[str, list[tuple[int, str, str]]]
 
 
 @contextmanager
-def record_import_reads(root: Path) -> Iterator[ImportReads]:
+def record_import_reads(root: Path, *, in_functions: bool = False) -> Iterator[ImportReads]:
     """Gives, once it ends: module name -> (line of the statement, kind, subject)."""
     reads: ImportReads = {}
     statements: dict[tuple[str, int], list[Event]] = {}
 
     def sink(op: str, subject: str, detail: Any) -> None:
-        frame = _statement(sys._getframe(1))
+        frame = _statement(sys._getframe(1), in_functions)
         if frame is not None:
             place = (str(frame.f_globals.get("__name__")), frame.f_lineno)
             statements.setdefault(place, []).append((op, subject, detail))
@@ -53,13 +53,13 @@ def record_import_reads(root: Path) -> Iterator[ImportReads]:
             reads.setdefault(module, []).append((line, kind, subject))
 
 
-def _statement(frame: FrameType | None) -> FrameType | None:
+def _statement(frame: FrameType | None, in_functions: bool) -> FrameType | None:
     """The innermost project module that is being run, unless a library is being imported."""
     while frame is not None:
         code = frame.f_code
         if code.co_filename.startswith("<frozen importlib") and code.co_name == "_find_and_load":
             return None
-        is_module = code.co_name == "<module>" and code.co_filename != "<string>"
+        is_module = (in_functions or code.co_name == "<module>") and code.co_filename != "<string>"
         if is_module and recorder.is_project(code.co_filename):
             return frame
         frame = frame.f_back

@@ -143,6 +143,12 @@ class Scope:
             return "/.stepwell/" in rest or rest.endswith("/pyvenv.cfg/")
         return _system().fullmatch(path) is not None
 
+    def is_in_step_folder(self, path: str) -> bool:
+        """A step may load what an earlier run left there, which a user can edit or remove."""
+        if "/_store/" in path or not any(own.endswith("/_store/local/") for own in self.own):
+            return False
+        return path.startswith(self.own)
+
     def is_on_the_way(self, path: str) -> bool:
         """Whether this is a folder whose mere existence says nothing."""
         return path in self._on_the_way

@@ -39,6 +39,7 @@ class Sieve:
         self._copies: dict[str, list[str]] = {}
         self._connections: set[str] = set()
         self._listening: set[str] = set()
+        self._pauses = 0
 
     def take(self, events: Iterable[Event]) -> None:
         by_subject = {
@@ -49,6 +50,9 @@ class Sieve:
             Op.LISTEN: self._listening,
         }
         for op, subject, detail in events:
+            self._pauses += (op == Op.PAUSE) - (op == Op.RESUME)
+            if op == Op.RESUME or (self._pauses and detail != "nested"):
+                continue
             self.count += 1
             if op in by_subject:
                 by_subject[op].add(subject)
@@ -84,12 +88,17 @@ class Sieve:
             return
         if op == Op.REMOVE:
             self._links.pop(path, None)
-        if self._scope.ignores(path) and not (op == Op.LIST and path.endswith("-packages")):
+        if self._scope.ignores(path) and not self._counts_anyway(op, path):
             return
         if op in _LOOKS and self._scope.is_on_the_way(path):
             return
         if op not in _READS or not self._is_declared(op, path):
             self.events.append((op, path, detail))
+
+    def _counts_anyway(self, op: str, path: str) -> bool:
+        if op == Op.READ:
+            return self._scope.is_in_step_folder(path) and not os.path.isdir(path)
+        return op == Op.LIST and path.endswith("-packages")
 
     def _through_links(self, path: str, follow: bool) -> str:
         """A link that the task made may be gone by the end, but what it led to was still read."""

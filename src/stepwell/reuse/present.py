@@ -16,6 +16,7 @@ from stepwell.model.urls import is_url, without_credentials
 from stepwell.model.values import Value
 from stepwell.observe.footprint import KINDS, Surroundings
 from stepwell.reuse.code import CodeBook
+from stepwell.reuse.left_behind import LeftBehind
 from stepwell.reuse.outputs import OUTPUT, file_state, is_intact
 from stepwell.reuse.tasks import Task
 from stepwell.store.store import Store
@@ -56,12 +57,15 @@ class Present:
     ) -> None:
         self.root = root
         self.surroundings = surroundings
+        self.left_behind = LeftBehind(root)
         self.libraries = Libraries()
         self.book = book
         self._store = store
         self._secrets = secret_values()
 
     def holds(self, read: Read, task: Task, outputs: Collection[str] = ()) -> bool:
+        if self.left_behind.missed(read.kind, read.subject):
+            return False
         if read.kind in KINDS and read.kind != "env":
             return self.surroundings.holds(read, outputs)
         if read.kind == OUTPUT and not is_url(read.subject):

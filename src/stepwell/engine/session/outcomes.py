@@ -27,6 +27,7 @@ class Outcomes:
         self.files: list[StoredFile] = []  # what its tasks did to paths, in turn
         self.effects = StepEffects()
         self.used_generators: set[str] = set()
+        self.results: list[tuple[Task, Result]] | None = None  # if somebody wants them kept
         self.files_read: set[str] = set()
         self.files_written: set[tuple[str, str]] = set()  # with their digests
         self.files_appended: set[str] = set()
@@ -41,6 +42,8 @@ class Outcomes:
         self._counts["skipped" if result.value is None else "reused" if reused else "ran"] += 1
         if result.value is not None:
             self._values[task.index] = result.value
+        if self.results is not None:
+            self.results.append((task, result))
         self.set_metrics(task, result.metrics)
         self.files += result.written
         self.effects.add(result)

@@ -53,6 +53,8 @@ class Op:
     FORK = "fork"
     WORKER = "worker"  # a pool's fresh interpreter, which imports the project from disk
     UNCHECKABLE = "uncheckable"  # detail: its kind
+    PAUSE = "pause"  # until RESUME, events are those of a run that the step has started
+    RESUME = "resume"
     COST = "cost"  # detail: seconds
 
 
@@ -67,6 +69,8 @@ WHOLE = "os.environ"  # in place of a variable's name: all of them
 # Calls on these paths fail harmlessly, and tell the tracer to ignore the calling thread.
 MUTE = "/proc/stepwell/mute"
 UNMUTE = "/proc/stepwell/unmute"
+# One on this path tells it to let go of the calling process, which another keeper will trace.
+RELEASE = "/proc/stepwell/release"
 # As the folder of a stat on an absolute path it has no effect, and the filter lets that call pass.
 UNSTOPPED = -0x53570000
 

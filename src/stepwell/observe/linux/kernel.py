@@ -11,6 +11,7 @@ from stepwell.observe.linux import syscalls
 EVENT_EXEC, EVENT_SECCOMP, EVENT_STOP = 4, 7, 128
 
 _CONT, _GETEVENTMSG, _SEIZE, _LISTEN, _GET_SYSCALL_INFO = 7, 0x4201, 0x4206, 0x4208, 0x420E
+_DETACH = 17
 # Follow fork, vfork and clone; report exec and seccomp; kill the tracees if the tracer dies.
 _OPTIONS = 0x2 | 0x4 | 0x8 | 0x10 | 0x80 | 0x100000
 _SET_PDEATHSIG, _SET_CHILD_SUBREAPER, _SET_NO_NEW_PRIVS = 1, 36, 38
@@ -55,6 +56,10 @@ def install_filter() -> None:
 
 def seize(pid: int) -> None:
     _checked(_ptrace(_SEIZE, pid, 0, _OPTIONS))
+
+
+def detach(tid: int) -> None:
+    _checked(_ptrace(_DETACH, tid, 0, 0))
 
 
 def resume(tid: int, signal: int = 0) -> None:

@@ -6,7 +6,7 @@ import signal
 import sys
 from collections.abc import Callable, Iterable, Sequence
 
-from stepwell.observe.hooks.journal import MUTE, UNMUTE, Event, Journal, Op
+from stepwell.observe.hooks.journal import MUTE, RELEASE, UNMUTE, Event, Journal, Op
 from stepwell.observe.hooks.paths import FILE, FOLDER, PathEvents, tidy
 from stepwell.observe.hooks.places import is_noise
 from stepwell.observe.linux import kernel, sockets, syscalls
@@ -205,6 +205,9 @@ class Tracer:
     def _access(self, path: str) -> None:
         if path == MUTE:
             self._muted.add(self._tid)
+        elif path == RELEASE:
+            self.exited(self._tid)
+            kernel.detach(self._tid)
         elif path == UNMUTE:
             self._muted.discard(self._tid)
         elif self._tid not in self._muted:

@@ -28,6 +28,7 @@ from stepwell.store.remote_files import is_remote
 from stepwell.store.store import Store
 from stepwell.worker import failures
 from stepwell.worker.hosting.claims import Claims
+from stepwell.worker.hosting.missing import fail_if_missed
 from stepwell.worker.hosting.snapshots import Snapshots
 from stepwell.worker.hosting.supply import Supply
 from stepwell.worker.hosting.writers import Writers
@@ -77,6 +78,7 @@ class Filer:
 
         def file_one(each: Filed) -> None:
             try:
+                fail_if_missed(each.report, self._present)
                 if each.report.graph:
                     self._adopt_graph(each.report.graph, each.task, folder)
                 elif each.report.outcome != "failed" and each.task.call.node.is_step:
