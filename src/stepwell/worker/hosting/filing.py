@@ -16,7 +16,7 @@ from stepwell.model.reads import Read, Uncheckable
 from stepwell.model.records import Reason, Result
 from stepwell.model.urls import is_url
 from stepwell.model.values import ARGUMENT, Value
-from stepwell.observe.footprint import KINDS, Footprint
+from stepwell.observe.footprint import Footprint
 from stepwell.observe.observation import Observation
 from stepwell.reuse import wording
 from stepwell.reuse.contents import content_key
@@ -40,10 +40,6 @@ _DISPUTED_NOTE = (
     "Its result isn't kept for reuse: another step, job or run wrote {} at the same time. "
     "Write it to sw.context().output_dir, which is each one's own."
 )
-_OUTPUT_PATH_NOTE = (
-    "Its result holds a path in output_dir, which exists on this machine only. "
-    "Return sw.File(path) or sw.Dir(path) to pass on the data itself."
-)
 
 
 class Filed(Struct):
@@ -53,7 +49,6 @@ class Filed(Struct):
     result: Result | None = None
     notes: list[str] = []
     keys: list[str] = []  # under which the result is stored
-    names_output_dir: bool = False
     # From a job, which makes the decision again where it runs.
     reasons: list[Reason] | None = None
     reused: bool = False
@@ -80,7 +75,7 @@ class Filer:
             try:
                 fail_if_missed(each.report, self._present)
                 if each.report.graph:
-                    self._adopt_graph(each.report.graph, each.task, folder)
+                    self._adopt_graph(each.report.graph, supply.data_of(each.task.index), folder)
                 elif each.report.outcome != "failed" and each.task.call.node.is_step:
                     observation = each.report.observation or Observation()
                     footprint = self._present.surroundings.settle(observation)
@@ -119,9 +114,7 @@ class Filer:
             self.store.results.withdraw({key for keys in clashes.values() for key in keys})
             filed.notes += map(_DISPUTED_NOTE.format, list(clashes)[:1] if filed.keys else ())
 
-    def _adopt_graph(self, graph: Graph, task: Task, folder: Path) -> None:
-        data = task.data()
-
+    def _adopt_graph(self, graph: Graph, data: dict[str, Value], folder: Path) -> None:
         def adopted(value: Value) -> Value:
             self.store.values.adopt(value, folder)
             return trees.rebuilt(
@@ -158,7 +151,8 @@ class Filer:
             step_id=task.call.node.id,
             finished=time.time(),
             seconds=report.seconds,
-            value=report.value and snapshots.value(report.value),
+            value=report.value and supply.with_data(report.value, task, snapshots.value),
+            effects=supply.with_edits(report.effects, task),
             skip_reason=report.skip_reason,
             image=task.call.vantage.image,
             fetched=[store.remote_files.fetched(p) or "" for p in opened if is_remote(p)],
@@ -169,20 +163,13 @@ class Filer:
         )
         reads = {*snapshots.reads, *supply.reads.get(task.index, ())}
         reads.update(self._reads(task, report, footprint), self._code_reads(task, observation))
-        reads.update(self._location_reads(filed, footprint, snapshots.contains_root))
-        if report.output_dir and self._mentions(filed, report.output_dir):
-            # The path is of use only for as long as the folder stays.
-            filed.names_output_dir = True
-            reads.add(self._present.read("path", report.output_dir, task))
-            kept = (f"{report.output_dir}/{file.path}" for file in result.outputs)
-            reads.update(self._present.read("file", path, task) for path in kept)
+        if report.contains_root or snapshots.contains_root:
+            reads.add(self._present.read("root", "", task))
         result.reads = sorted(reads)
         result.uncheckable = sorted(self._uncheckable(task, report, footprint, observation))
         changed = [*footprint.changed, *self._changed_inputs(task, report, unchanged)]
         unhashable = {n: v.unhashable for n, v in task.keyed().items() if v.unhashable}
         filed.notes = _notes(task, result, changed, unhashable)
-        if filed.names_output_dir:
-            filed.notes.append(_OUTPUT_PATH_NOTE)
         if changed or unhashable or report.debugged:
             return []
         other_key = content_key(task, self._keys, store.remote_files.fetched)
@@ -210,30 +197,6 @@ class Filer:
                 modules |= self._present.book.of_module(name).modules
                 yield self._present.read("module", name, task)
         yield from self._present.libraries.reads(modules)
-
-    def _location_reads(self, filed: Filed, footprint: Footprint, in_files: bool) -> Iterator[Read]:
-        """Where things lie counts once a result may depend on it."""
-        task, report, root = filed.task, filed.report, self._present.root
-        if report.contains_root or in_files:
-            yield self._present.read("root", "", task)
-        looked_at = [str(root / read.subject) for read in footprint.reads if read.kind in _ON_PATHS]
-        for place, data in task.data().items():
-            if data.location and not is_url(data.location):
-                beside = os.path.dirname(data.location) + os.sep
-                if (
-                    any((path + os.sep).startswith(beside) for path in looked_at)
-                    or self._mentions(filed, data.location)
-                    or (report.contains_root or in_files or task.code.names_folders)
-                ):
-                    yield self._present.read("url", place, task)
-
-    def _mentions(self, filed: Filed, text: str) -> bool:
-        value = filed.result.value if filed.result else None
-        return value is not None and any(
-            trees.spells_root(part.blob or part.text.encode(), text)
-            or any(text in each for each in part.texts)
-            for part in value.walk()
-        )
 
     def _uncheckable(
         self, task: Task, report: TaskReport, footprint: Footprint, observation: Observation
@@ -271,9 +234,6 @@ class Filer:
             return self.store.digests.digest(path) != digest
         except OSError:
             return True
-
-
-_ON_PATHS = KINDS - {"env", "program"}
 
 
 def _pinned_digest(path: str) -> str:

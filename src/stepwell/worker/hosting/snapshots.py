@@ -32,6 +32,10 @@ _SEARCHED_BYTES = 1 << 20
 _INLINE_BYTES = 1 << 10
 
 
+def _placed(stored: Value, wanted: Value) -> Value:
+    return replace(stored, place=wanted.place)
+
+
 class Snapshots:
     """Serves one task. Returning data that the task didn't make is a read of it."""
 
@@ -53,9 +57,9 @@ class Snapshots:
 
         def stored(part: Value) -> Value | None:
             if part.codec == ARGUMENT:
-                return self._handed_on(part.location, arguments[part.location])
+                return _placed(self._handed_on(arguments[part.location]), part)
             if part.codec in (SOURCE_FILE, SOURCE_DIR):
-                return self._source(part.location, part.codec == SOURCE_DIR)
+                return _placed(self._source(part.location, part.codec == SOURCE_DIR), part)
             return None
 
         return trees.rebuilt(value, stored, str(self._present.root))
@@ -125,12 +129,11 @@ class Snapshots:
         copy.unlink(missing_ok=True)
         return digest
 
-    def _handed_on(self, place: str, data: Value) -> Value:
+    def _handed_on(self, data: Value) -> Value:
         if not data.location:
             return data
         if not is_url(data.location):
             return self._local(Path(data.location), data.codec == DIR)
-        self.reads.append(self._present.read("url", place, self._task))
         return self._source(data.location, data.codec == DIR)
 
     def _source(self, where: str, is_folder: bool) -> Value:
