@@ -84,6 +84,13 @@ class Checkpoints:
         if self._indexes.pop(name, None) is not None:
             self._volume.remove_tree(f"{self._prefix}/{name}")
 
+    def tidy(self, run_id: str) -> None:
+        """Remove the empty folders that a run's checkpoints have left."""
+        for top in (self.folder(run_id), self._volume.local_path(f"{self._prefix}/{run_id}")):
+            for folder in (*top.glob("*"), top) if top else ():
+                with suppress(OSError):
+                    folder.rmdir()
+
     def discard_run(self, run_id: str) -> None:
         shutil.rmtree(self.folder(run_id), ignore_errors=True)
         self._volume.remove_tree(f"{self._prefix}/{run_id}")

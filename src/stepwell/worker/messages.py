@@ -10,10 +10,11 @@ import msgspec
 from msgspec import Struct
 
 from stepwell.authoring.context import Container
+from stepwell.model.attempts import Attempt
 from stepwell.model.effects import Effects
 from stepwell.model.graph import Callee, Graph
 from stepwell.model.randomness import Seed, Stream
-from stepwell.model.records import Failure, MetricPoint
+from stepwell.model.records import Failure, MetricPoint, StoredFile
 from stepwell.model.values import Value
 from stepwell.observe.observation import Observation
 
@@ -21,6 +22,7 @@ from stepwell.observe.observation import Observation
 SPEC_FILE = "batch"
 JOURNAL_FILE = "reads"
 NOTES_FILE = "notes"
+FETCHED_FILE = "fetched"  # touched whenever the task asks for remote data by its URL
 LAST_OUTPUT_FILE = "output"  # what was printed after the host had died
 _LENGTH_BYTES = 8
 _BRIEF_SECONDS = 0.05
@@ -39,7 +41,7 @@ class TaskSpec(Struct):
     attempt: int
     item: Value | None
     folder_url: str
-    checkpoint: str
+    checkpoint: str  # its folder, which ends in its name
     stream: Stream
 
 
@@ -91,6 +93,8 @@ class TaskReport(Struct):
     noted: list[tuple[str, str]] = []  # reads of the context
     output_dir: str = ""
     used_checkpoint: bool = False
+    earlier: Attempt | None = None  # the host adds the attempts that it has gone on from
+    outputs: list[StoredFile] = []  # the host adds what a failed task has left in `output_dir`
     contains_root: bool = False
     sources: dict[str, str] = {}  # digests of the project files that its process read for itself
     drifted: list[str] = []  # parts of its code that aren't what the key says

@@ -15,6 +15,7 @@ from stepwell.engine.driving.interrupts import Interrupted, Interrupts
 from stepwell.engine.driving.ledger import Ledger
 from stepwell.engine.driving.preparing import prepare
 from stepwell.engine.session.session import Session
+from stepwell.model.attempts import Remains
 from stepwell.model.durations import format_seconds
 from stepwell.model.errors import DamagedError, StepwellError
 from stepwell.model.graph import Graph, Node, references
@@ -225,6 +226,11 @@ class Driver:
     def _filed(self, news: n.TasksFiled) -> None:
         ledger = self._ledgers[news.submit.node]
         if ledger.record.status != "running":
+            for filed in news.filed:
+                outputs = filed.result.outputs if filed.result else filed.report.outputs
+                remains = Remains(filed.task.index, filed.report.metrics, outputs)
+                if remains.metrics or remains.outputs:
+                    self._stopped(n.Stopped(filed.task, remains))
             return
         taken = news.filed
         if news.inherited:
@@ -255,6 +261,14 @@ class Driver:
         # Less often as a map goes on, since on a bucket each line may cost a segment.
         now = time.time()
         self._uncounted.setdefault(ledger, now + max(1, (now - ledger.record.started) / 50))
+
+    def _stopped(self, news: n.Stopped) -> None:
+        ledger = self._ledgers[news.task.call.node.id]
+        if ledger.node.is_step:
+            ledger.add_remains(news.task, news.remains)
+            if ledger.record.status != "running":  # a step is ended before its tasks have stopped
+                ledger.write_folder()
+                self._record(ledger)
 
     def _refused(self, news: n.Refused) -> None:
         ledger = self._ledgers[news.node]
@@ -301,6 +315,7 @@ _NEWS: dict[type, Callable[[Driver, Any], None]] = {
     n.Printed: Driver._printed,
     n.Debugging: Driver._debugging,
     n.TasksFiled: Driver._filed,
+    n.Stopped: Driver._stopped,
     n.Crashed: Driver._crashed,
     n.Refused: Driver._refused,
     n.Notice: Driver._notice,

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 
 from msgspec import Struct
 
+from stepwell.model.attempts import Remains
 from stepwell.model.records import Failure
 from stepwell.reuse.tasks import Task
 from stepwell.scheduler.messages import BatchEnded, BatchStarted, Submit
@@ -28,6 +29,13 @@ class TasksFiled(Struct, frozen=True):
     inherited: bool = False  # their job was started by an earlier driver
 
 
+class Stopped(Struct, frozen=True):
+    """A task that was told to end has left this."""
+
+    task: Task
+    remains: Remains
+
+
 class Refused(Struct, frozen=True):
     """The target can't run the step at all."""
 
@@ -45,4 +53,14 @@ class Crashed(Struct, frozen=True):
     error: BaseException
 
 
-News = Printed | Debugging | TasksFiled | Refused | Notice | Crashed | BatchStarted | BatchEnded
+News = (
+    Printed
+    | Debugging
+    | TasksFiled
+    | Stopped
+    | Refused
+    | Notice
+    | Crashed
+    | BatchStarted
+    | BatchEnded
+)
