@@ -212,7 +212,7 @@ class Journals:
     def find(self, wanted: str) -> RunRecord:
         """A run by its id, a unique prefix of that, or `latest`."""
         if wanted == "latest":
-            if run := next(self.newest_first(), None):
+            if run := next((each for each in self.newest_first() if not each.parent), None):
                 return run
             raise UsageError(
                 f"there are no runs in {self._volume.url()}",

@@ -50,12 +50,16 @@ def prepared(
         yield session, backend
 
 
-def run_traced(traced: Traced, progress: Progress) -> Run:
+def run_traced(
+    traced: Traced,
+    progress: Progress,
+    new_session: Callable[[Traced, Store, Callable[[str], None]], Session] = Session,
+) -> Run:
     settings, cores = traced.settings, machine.usable_cores()
     slots = traced.request.jobs or cores
     capacity = Capacity(slots, cores, machine.usable_memory(), machine.usable_gpus())
     with ExitStack() as stack:
-        preparing = prepared(traced, progress, Session, interactive=slots == 1)
+        preparing = prepared(traced, progress, new_session, interactive=slots == 1)
         session, backend = stack.enter_context(preparing)
         store, record = session.store, new_record(session)
         turn = store.journals.take_over(record) if traced.request.resumes else 0
@@ -87,6 +91,7 @@ def new_record(session: Session) -> RunRecord:
         params=traced.params,
         profile=traced.settings.profile,
         launch=traced.request.launch,
+        parent=traced.request.parent,
     )
 
 
