@@ -102,3 +102,21 @@ def test_the_projects_own_folder_is_refused_as_a_store(project):
     project.pipeline("@sw.pipeline\ndef main(): return 1")
     assert "project's own folder" in project.cli("run", "pipeline.py", "--store=.", code=2).stderr
     assert not (project.root / "_store").exists()
+
+
+def test_a_step_that_loads_from_a_step_folder_runs_again_after_an_edit_there(project):
+    project.pipeline("""
+        @sw.step
+        def train(start):
+            weights = Path(start).read_text() if start else ""
+            (sw.context().output_dir / "model.txt").write_text(weights + "w")
+            return weights, len(list(Path().rglob("*.py")))
+
+        @sw.pipeline
+        def main(start: str = ""): return train(start)
+    """)
+    model = project.run().folder("train") / "model.txt"
+    assert project.run("-p", f"start={model}")["result"] == ["w", 1]
+    assert project.run("-p", f"start={model}").statuses == {"train": "reused"}
+    model.write_text("edited")
+    assert project.run("-p", f"start={model}")["result"] == ["edited", 1]
