@@ -149,6 +149,8 @@ def has_room(holder: object) -> bool:
 
 def table_of(holder: Any) -> dict[Any, Any] | None:
     """The dict in which a holder has its entries, if there is one."""
+    if issubclass(type(holder), ModuleType):
+        return vars(holder)
     if issubclass(type(holder), type):
         table: dict[Any, Any] = gc.get_referents(vars(holder))[0]
         return table
@@ -186,7 +188,7 @@ def fixed_links(value: Any) -> dict[Any, Any]:
     """The objects that belong to it for good, apart from its content."""
     kind: Any = type(value)
     if issubclass(kind, tuple):
-        return dict(enumerate(tuple.__iter__(value)))
+        return {"__class__": kind, **dict(enumerate(tuple.__iter__(value)))}
     if kind in _WRAPPERS:
         return {name: getattr(value, name) for name in _WRAPPERS[kind]}
     if issubclass(kind, type):

@@ -109,7 +109,7 @@ class Snapshot:
     def seal(self) -> None:
         """Call it once the snapshot is whole, to let `has_same_entries` compare in bulk."""
         holders = [holder for holder, _ in self.entries()]
-        tables = (o.table_of(each) for each in holders if id(each) not in self._names)
+        tables = (o.table_of(each) for each in holders if self._names.get(id(each)) is None)
         self._tables = [each for each in tables if each is not None]
         others = (e for e in holders if not issubclass(type(e), dict | type | ModuleType))
         # An empty tuple leads to nothing, so one in a list marks where each holder's part ends.
@@ -122,7 +122,8 @@ class Snapshot:
         now = self._flattened()
         if len(now) != len(self._seal) or not all(map(is_, now, self._seal)):
             return False
-        modules = ((self.places[key].value, self._contents[key]) for key in self._names)
+        partly = (key for key, names in self._names.items() if names is not None)
+        modules = ((self.places[key].value, self._contents[key]) for key in partly)
         return not any(o.edits_between(each, then, self._content(each)) for each, then in modules)
 
     def _flattened(self) -> list[object]:
