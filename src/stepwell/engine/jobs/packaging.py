@@ -90,7 +90,9 @@ class Packager:
 
     def _import_path(self) -> list[str]:
         project = self._session.traced.project
-        folders = (Path(os.path.realpath(entry)) for entry in sys.path)
+        # A link in the project keeps its name, since it is shipped under that.
+        named = (Path(os.path.abspath(entry)) for entry in sys.path)
+        folders = (each if each.is_relative_to(project.root) else each.resolve() for each in named)
         return [
             os.path.relpath(folder, project.root)
             if folder.is_relative_to(project.root)

@@ -18,6 +18,7 @@ from stepwell.backends.local.backend import LocalBackend
 from stepwell.backends.local.process import LEASH_VARIABLE
 from stepwell.backends.protocol import INDEX_VARIABLE
 from stepwell.engine.jobs.arrival import WORK_FILE
+from stepwell.engine.jobs.import_checks import check_globals
 from stepwell.engine.jobs.mailbox import (
     LABELS_VARIABLE,
     Done,
@@ -116,6 +117,7 @@ class _Job:
         self, spec: JobSpec, store: Store, project: Project, program: Program, backend: LocalBackend
     ) -> None:
         self._spec, self._store, self._backend = spec, store, backend
+        self._import_reads = program.import_reads
         self._kit = kit = Kit(store, project, program.import_reads, {}, program.states)
         specs = SpecWriter(
             store, program, kit.book, observe=spec.observe, forks=backend.forks, interactive=False
@@ -211,6 +213,7 @@ class _Job:
             if name.startswith("global:") or (name in comparable and not self._spec.entry)
             if self._spec.entry or not name.startswith(script)
         }
+        check_globals(self._kit.present.root, self._import_reads, other)
         notes = [_OTHER_GLOBALS.format(name.partition(":")[2]) for name in other]
         if self._spec.entry is None:
             # A script's or a notebook's code came by value, without the source that names it.
