@@ -466,3 +466,27 @@ def test_a_large_array_that_changes_between_calls_is_refused(project):
     refusal = project.cli("run", "pipeline.py", "-p", "early=yes", code=2).stderr
     assert "changes the ndarray in pipeline.DATA in place" in refusal
     assert project.run("-p", "early=no")["result"] == [None, 1]
+
+
+def test_a_dynamic_pipeline_that_sets_a_global_for_later_steps_is_refused(project):
+    project.pipeline("""
+        CFG = {"lr": 0}
+
+        @sw.step
+        def train(*_): return CFG["lr"]
+
+        @sw.pipeline(dynamic=True)
+        def tune(lr):
+            CFG["lr"] = lr
+            return train()
+
+        @sw.pipeline
+        def main(anew: bool):
+            tuned = [tune(1), tune(2)]
+            if anew:
+                CFG["lr"] = 3
+            return [*tuned, train(tuned)]
+    """)
+    assert project.run("-p", "anew=yes")["result"] == [1, 2, 3]
+    refusal = project.run("-p", "anew=no", code=1).stderr
+    assert "'tune' changes pipeline.CFG, which the later call of 'train' wouldn't see" in refusal

@@ -32,7 +32,7 @@ class Recorder:
         self._budget = _MOST_BYTES_HASHED_AGAIN
         self._large: dict[int, tuple[object, str]] = {}  # the latest digest of each large leaf
         self._now: dict[int, str] = {}
-        self._is_thorough = True
+        self._is_thorough, self._is_closed = True, False
         self.moments: list[Moment] = []
         self._reach.first.hash_leaves(self._digest)
         self.start = Moment(self._reach.first, self.settings(), count_imports())
@@ -47,7 +47,7 @@ class Recorder:
     def at_call(self, function: object) -> int:
         """Return the number of the present moment, which is a new one if anything has changed."""
         self._now.clear()
-        self._is_thorough = not self.moments
+        self._is_thorough = self._is_closed or not self.moments
         last = self.moments[-1] if self.moments else self.start
         snapshot, settings, imports = last.snapshot, self.settings(), self._count_imports()
         # A step that the body has defined shares variables with the body.
@@ -69,7 +69,7 @@ class Recorder:
     def close(self) -> None:
         """From now on, `changed_leaves` compares with the state at the body's end."""
         self._now.clear()
-        self._is_thorough = True
+        self._is_thorough = self._is_closed = True
 
     def changed_leaves(self, snapshot: Snapshot) -> list[Any]:
         return snapshot.changed_leaves(self._digest)

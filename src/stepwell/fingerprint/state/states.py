@@ -132,6 +132,13 @@ class States:
         own = self._changes[number]
         return parent.state, (*parent.changes, own) if own else parent.changes
 
+    def changes_by_now(self) -> bytes:
+        """Return what the dynamic pipeline that is being recorded has changed so far."""
+        assert self._recorder
+        self._recorder.close()
+        self.at_call(None)
+        return self._changes[-1]
+
     def anchored(self, path: str) -> str:
         """Turn a path that the body gives now into one that starts at the root."""
         folder = self._folder(working_folder())
