@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal, NoReturn
 
-from stepwell.observe.hooks.journal import Journal
+from stepwell.observe.hooks.journal import RELEASE, Journal
 
 if TYPE_CHECKING:
     from stepwell.observe.linux.tracer import Tracer
@@ -28,6 +28,8 @@ ENDINGS = (signal.SIGTERM, signal.SIGINT, signal.SIGQUIT)
 _SIGNALS = (*ENDINGS, signal.SIGALRM)
 _PARENT, _IGNORED_SIGNALS = 4, 33
 _WAIT_ALL = 0x40000000 if _LINUX else 0  # threads too
+
+is_nested = False  # this run was started by a step, so its processes may have a tracer already
 
 
 def choose_observer(requested: str) -> tuple[Observer, str]:
@@ -138,6 +140,7 @@ def _fork(start: Callable[[], NoReturn], traced: bool) -> int:
         from stepwell.observe.linux import kernel
 
     wait, go = os.pipe()
+    released, telling = os.pipe() if traced and is_nested else (0, 0)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", DeprecationWarning)  # the probe may run beside threads
         pid = os.fork()
@@ -146,6 +149,10 @@ def _fork(start: Callable[[], NoReturn], traced: bool) -> int:
             os.close(go)
             if _LINUX:
                 kernel.die_with_parent()
+            if telling:
+                os.close(released)
+                os.access(RELEASE, os.F_OK)
+                os.close(telling)
             if os.read(wait, 1):
                 os.close(wait)
                 if traced:
@@ -159,6 +166,10 @@ def _fork(start: Callable[[], NoReturn], traced: bool) -> int:
             os._exit(1)
     try:
         os.setpgid(pid, pid)
+        if telling:
+            os.close(telling)
+            os.read(released, 1)
+            os.close(released)
         if traced:
             kernel.seize(pid)
         os.write(go, b"!")

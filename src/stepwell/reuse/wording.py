@@ -51,6 +51,10 @@ _UNCHECKABLE = {
     ),
     "path": ("it reads {}, which can't be checked", f"Read a regular file, or {_ACCEPT}."),
     "runs": ("it reads the run {}", f"Pass what it needs as an argument, or {_ACCEPT}."),
+    "nested": (
+        "it runs the pipeline {}",
+        "The inner steps are reused as usual. Set cache=True to reuse this one too.",
+    ),
     "import": (
         "it imports {}, which can't be found before sys.path is changed",
         f"Change sys.path at the top of the file, or {_ACCEPT}.",
