@@ -17,7 +17,7 @@ from stepwell.engine.driving.preparing import prepare
 from stepwell.engine.session.session import Session
 from stepwell.model.attempts import Remains
 from stepwell.model.durations import format_seconds
-from stepwell.model.errors import DamagedError, StepwellError
+from stepwell.model.errors import DamagedError, StepwellError, UsageError
 from stepwell.model.graph import Graph, Node, references
 from stepwell.model.records import Failure, FailureKind, RunStatus, StepRecord
 from stepwell.scheduler import messages as m
@@ -140,7 +140,9 @@ class Driver:
         if ledger.record.status == "cancelled":
             return
         try:
-            self._tell(prepare(self._session, ledger, self._batches, self._interrupts))
+            prepared = prepare(self._session, ledger, self._batches, self._interrupts)
+            self._session.changes.review(ledger.node, self._session.outcomes.get(command.node))
+            self._tell(prepared)
         except Interrupted:
             self._cancel(m.Cancel())
         except StepwellError as error:
@@ -239,7 +241,8 @@ class Driver:
             taken = [f for f in taken if not (f.result and is_outdated(f.result, f.task))]
         try:
             ledger.add_filed(taken, news.submit.attempts)
-        except DamagedError as error:
+            self._session.changes.review(ledger.node, self._session.outcomes[ledger.node.id])
+        except (DamagedError, UsageError) as error:
             self._break_off(ledger, error)
             return
         site = self._session.site(ledger.node)

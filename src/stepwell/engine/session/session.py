@@ -7,6 +7,7 @@ from functools import cache
 from stepwell.config.layout import step_folder
 from stepwell.config.routing import target_of
 from stepwell.engine.loading.traced import Traced
+from stepwell.engine.session.changes import Changes
 from stepwell.engine.session.outcomes import Outcomes
 from stepwell.engine.session.repeats import Repeats
 from stepwell.engine.session.resolving import Resolver
@@ -57,12 +58,14 @@ class Session:
         self._is_dynamic = any(node.kind == "dynamic" for node in traced.graph.nodes)
         # This reads the code before any step can edit a source file, or what a global came from.
         self._calls = Counter(self._code_of(node) for node in traced.graph.nodes if node.is_step)
+        self.changes = Changes(traced, self.wiring, self.kit.book, warn)
 
     def start_over(self) -> None:
         """Like `resume`, it keeps what this run has finished."""
         self.resumed = True
         self.wiring = Wiring(self.traced.graph)
         self.streams = Streams(self.wiring, self._used_generators)
+        self.changes = Changes(self.traced, self.wiring, self.kit.book, self._warn)
         self.outcomes.clear()
         self.usable.clear()
         self.store.objects.forget()
@@ -103,12 +106,12 @@ class Session:
         if node.kind == "files":
             self.usable[node.id] = self._listed(node)
         elif node.id in self.wiring.results:
-            self.usable[node.id] = self.resolver.resolve(self.wiring.results[node.id])
+            self.usable[node.id] = self.resolver.result(node.id, self.wiring.results[node.id])
         return node.id in self.usable
 
     def tasks(self, node: Node) -> Outcomes:
-        arguments = {name: self.resolver.resolve(each) for name, each in node.arguments.items()}
-        items = arguments.pop(next(iter(arguments))) if node.kind == "map" else None
+        self.changes.prepare(node)
+        arguments, items = self.resolver.arguments(node)
         call = self.call(node, arguments)
         if site := self.site(node):
             self._place(call, site)
@@ -119,7 +122,7 @@ class Session:
         elif items is None:
             tasks = [self.keys.task(call)]
         else:
-            tasks = [self.keys.task(call, *each) for each in enumerate(self.resolver.items(items))]
+            tasks = [self.keys.task(call, *each) for each in enumerate(items)]
         if items is None:
             tasks[0].stream = self.streams.of_step(node, arguments)
         else:

@@ -67,14 +67,14 @@ class Handover:
         """In the user's own folder, data is read where it lies, under watch."""
         if entry.versioned:
             # The argument is the version to load, whatever it is called and whatever else is there.
-            innermost(dataset)._get_load_path = lambda: PurePosixPath(data)
+            innermost(dataset)._get_load_path = lambda: PurePosixPath(data._local())
             return
         with recorder:
             # A link may lead from a job's copy back to the user's data.
             is_private = self._project.is_copy and self._project.path in path.resolve().parents
             if path.exists() and not is_private:
                 return
-        source = os.fspath(data)
+        source = data._local()
         with recorder:
             path.parent.mkdir(parents=True, exist_ok=True)
             if isinstance(data, Dir):

@@ -34,6 +34,7 @@ from stepwell.worker import failures
 from stepwell.worker import messages as m
 from stepwell.worker.calling import streams
 from stepwell.worker.calling.announcing import announce_secret_variables
+from stepwell.worker.calling.changes import Changes
 from stepwell.worker.calling.ending import Ending
 from stepwell.worker.calling.entering import failing_batch
 from stepwell.worker.calling.randomness import Generators
@@ -105,6 +106,7 @@ class _TaskProcess:
             self._watch.surround_imports(self._traces.ambience)
         self._links = Links(launch.folder, launch.requests, self._watch.muted)
         self._packer = Packer(str(program.root), launch.folder, self._external)
+        self._changes = Changes(self._function, batch.code)
         self._debugged = False
         terminal = launch.terminal if batch.interactive else None
         streams.route_breakpoints(terminal, self._enter_debugger, self._watch.muted)
@@ -180,7 +182,7 @@ class _TaskProcess:
         )
         try:
             try:
-                self._execute(arguments, data, report)
+                self._execute(arguments, task, report)
             finally:
                 self._leave_if_forked()
                 report.observation = report.observation or self._ending.end()
@@ -199,23 +201,21 @@ class _TaskProcess:
         report.debugged = self._debugged
         return report
 
-    def _execute(
-        self, arguments: dict[str, Value], data: dict[str, Value], report: m.TaskReport
-    ) -> None:
-        # The same File may stand in two places, and each place is fetched by itself.
-        unbound = iter(data.items())
-        live = {
-            name: unpack(value, self._locate, lambda part: self._live(part, unbound))
-            for name, value in arguments.items()
-        }
+    def _execute(self, arguments: dict[str, Value], task: m.TaskSpec, report: m.TaskReport) -> None:
+        scope = self._scope
+        live = scope.load(arguments, self._locate, self._held)
         self._generators.share_arguments(live)
         if self._batch.expands:
             shared = self._generators.shared_objects()
-            tracer = Tracer(self._program, self._launch.folder, self._scope.handed_on, shared)
+            tracer = Tracer(
+                self._program, self._launch.folder, scope.handed_on, shared, scope.anchors
+            )
             states, callee = self._program.states, self._batch.callee
             with states.recording_dynamic(callee, self._function, live.values()):
                 report.graph = tracer.trace(lambda: self._call(live))
             return
+        with self._watch.muted():
+            self._changes.begin(live, self._batch.watched, task.index if task.item else None)
         result = self._call(live)
         if inspect.iscoroutine(result):
             import asyncio
@@ -227,14 +227,14 @@ class _TaskProcess:
         if isinstance(result, Listing):
             result = list(result)
         report.observation = self._ending.end()
+        report.effects = self._changes.end(result)
         self._generators.after_call()
+        self._packer.anchors = scope.anchors()
         self._packer.contains_root, self._packer.generators = False, []
         report.value = self._packer.pack(result)
         report.contains_root = self._packer.contains_root
 
-    def _live(self, part: Value, unbound: Iterator[tuple[str, Value]]) -> object:
-        if part.codec != HELD:
-            return self._scope.bind(*next(unbound))
+    def _held(self, part: Value) -> object:
         if part.size >= len(self._program.held):
             raise StepwellError(
                 f"a {part.summary} can't be sent to the step's process: {part.unhashable}",
