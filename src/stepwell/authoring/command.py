@@ -48,6 +48,15 @@ def _word(value: object) -> str:
     return os.path.abspath(value) if isinstance(value, os.PathLike) else str(value)
 
 
+def _spelt(text: str) -> str:
+    """Text that the locale's encoding can't spell goes to the command as UTF-8."""
+    try:
+        os.fsencode(text)
+    except UnicodeEncodeError:
+        return os.fsdecode(text.encode(errors="surrogateescape"))
+    return text
+
+
 def _read_only(path: str) -> str:
     """As fields of CSV, since a path may hold the colons and commas that separate the options."""
     quoted = path.replace('"', '""')
@@ -124,8 +133,9 @@ class Command:
         if scope.container:
             named = [name for name in self.script.variables if name in os.environ]
             shell = [*_container(scope.container, values.values(), [*own, *named]), *shell]
+        env = {**os.environ, **{name: _spelt(text) for name, text in own.items()}}
         # After Ctrl-C, `subprocess.run` would kill a program that is still saving its work.
-        status = subprocess.Popen(shell, env={**os.environ, **own}).wait()
+        status = subprocess.Popen(list(map(_spelt, shell)), env=env).wait()
         check_status(status, scope)
         return Dir(scope.folder("out"))
 

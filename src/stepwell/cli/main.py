@@ -103,6 +103,11 @@ def _status() -> int:
 
         show_error(error)
         return EXIT_MISTAKE
+    except UnicodeEncodeError as error:
+        from stepwell.cli.output import show_error, unspellable
+
+        show_error(unspellable(error))
+        return EXIT_MISTAKE
     except (click.Abort, KeyboardInterrupt):
         return EXIT_CANCELLED
     except BrokenPipeError:
@@ -110,7 +115,18 @@ def _status() -> int:
         return 0
 
 
+def _leave_ascii() -> None:
+    """Start again in UTF-8 mode, which reads ASCII alike and can spell every name.
+
+    Another encoding stays, since the project's own files and their names may be in it.
+    """
+    if sys.getfilesystemencoding() == "ascii" and not sys.flags.utf8_mode:
+        os.environ["PYTHONUTF8"] = "1"
+        os.execv(sys.executable, [sys.executable, "-X", "utf8", *sys.orig_argv[1:]])
+
+
 def main() -> NoReturn:
+    _leave_ascii()
     for name in ("stdin", "stdout", "stderr"):
         if getattr(sys, name) is None:  # it was closed, and the next file would take its number
             setattr(sys, name, open(os.devnull, "r+"))  # noqa: SIM115

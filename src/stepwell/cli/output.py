@@ -9,7 +9,7 @@ from contextlib import contextmanager, suppress
 
 from stepwell.display.text import printable, short_path
 from stepwell.model import serial
-from stepwell.model.errors import StepwellError
+from stepwell.model.errors import StepwellError, UsageError
 from stepwell.model.urls import without_credentials
 
 
@@ -44,6 +44,15 @@ def show_error(error: StepwellError) -> None:
         lines += (f"    {source}" for source in _source(file, int(number)))
     lines += filter(None, [error.hint])
     print(printable(without_credentials("\n".join(lines))), file=sys.stderr)
+
+
+def unspellable(error: UnicodeEncodeError) -> UsageError:
+    """Explain a name that can't be handed to the system. The text around it may be secret."""
+    return UsageError(
+        f"a name or a command has {error.object[error.start : error.end]!a}, "
+        f"which can't be written in {error.encoding}",
+        "Rename it, or use a UTF-8 locale, as with LC_ALL=C.UTF-8.",
+    )
 
 
 def error_json(error: StepwellError) -> dict[str, str]:

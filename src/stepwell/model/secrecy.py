@@ -104,6 +104,8 @@ def _spellings(values: Iterable[str]) -> list[str]:
             from urllib.parse import quote_plus
 
             found.append(quote_plus(value, errors="replace"))
+        with suppress(UnicodeError):  # This is how a log has it in a locale other than UTF-8.
+            found.append(os.fsencode(value).decode(errors="surrogateescape"))
         # A log is stored line by line.
         found += (line for line in value.splitlines() if len(line) >= _SHORTEST_LINE)
     return list(dict.fromkeys(found))

@@ -16,7 +16,7 @@ class _Representer(SafeRepresenter):
         return True
 
     def text(self, text: str) -> Any:
-        is_block = "\n" in text and text.replace("\n", "").isprintable()
+        is_block = "\n" in text and text.isascii() and text.replace("\n", "").isprintable()
         style = "|" if is_block else None if re.fullmatch(_PLAIN, text, re.ASCII) else '"'
         return self.represent_scalar(f"{_TAG}str", text, style=style)
 
@@ -31,6 +31,7 @@ _Representer.add_representer(float, _Representer.number)
 def yaml_text(*documents: object) -> str:
     writer = YAML(typ="safe", pure=True)
     writer.Representer, writer.default_flow_style, writer.width = _Representer, False, 1 << 20
+    writer.allow_unicode = False  # The SDKs read the file in the locale's encoding.
     writer.sort_base_mapping_type_on_output = False  # type: ignore[assignment]
     writer.dump_all(documents, stream := io.StringIO())
     return stream.getvalue()
