@@ -57,3 +57,4 @@ class Graph(Struct):
     nodes: list[Node]  # each after those that it needs
     result: Value
     used_generators: list[str] = []  # by the body of a dynamic pipeline
+    left: bytes = b""  # what that body has changed by its end

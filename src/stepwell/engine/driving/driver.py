@@ -14,6 +14,7 @@ from stepwell.engine.driving.batches import Batches
 from stepwell.engine.driving.interrupts import Interrupted, Interrupts
 from stepwell.engine.driving.ledger import Ledger
 from stepwell.engine.driving.preparing import prepare
+from stepwell.engine.session.leftovers import check_leftovers
 from stepwell.engine.session.session import Session
 from stepwell.model.attempts import Remains
 from stepwell.model.durations import format_seconds
@@ -284,6 +285,7 @@ class Driver:
 
     def _expand(self, ledger: Ledger, graph: Graph) -> None:
         try:
+            check_leftovers(self._session, ledger.node, graph)
             self._session.wiring.expand(ledger.node, graph)
             works = self._enter(graph.nodes)
         except StepwellError as error:
