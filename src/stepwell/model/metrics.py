@@ -37,3 +37,27 @@ def step_metrics(by_item: Mapping[str, list[MetricPoint]]) -> dict[str, object]:
         for name, value in last_values(by_item[index]).items():
             lists.setdefault(name, []).append(value)
     return dict(lists)
+
+
+def continued(earlier: list[MetricPoint], later: list[MetricPoint]) -> list[MetricPoint]:
+    """Join the points of two attempts, leaving out those that the later one has logged again."""
+    before, after = _by_name(earlier), _by_name(later)
+    kept = (_not_repeated(points, after.get(name, [])) for name, points in before.items())
+    return [*(point for points in kept for point in points), *later]
+
+
+def _by_name(points: Iterable[MetricPoint]) -> dict[str, list[MetricPoint]]:
+    found: dict[str, list[MetricPoint]] = {}
+    for point in points:
+        found.setdefault(point[0], []).append(point)
+    return found
+
+
+def _not_repeated(earlier: list[MetricPoint], later: list[MetricPoint]) -> list[MetricPoint]:
+    if len(earlier) == 1 and earlier == later:  # every attempt logs it, as it does a row count
+        return []
+    positions = [position for _, _, position in earlier if position is not None]
+    restart = later[0][2] if later else None
+    if restart is None or len(positions) < len(earlier) or positions != sorted(positions):
+        return earlier
+    return [point for point, at in zip(earlier, positions, strict=True) if at < restart]
