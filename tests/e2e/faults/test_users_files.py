@@ -76,13 +76,17 @@ def test_a_run_has_one_driver_and_never_changes_once_it_has_succeeded(project):
 @pytest.mark.parametrize("store", ["data", "..", "link/.stepwell"])
 def test_a_store_among_the_data_hides_no_read(project, store):
     project.pipeline("""
-        @sw.step
-        def read():
-            return [path.read_text() for path in sorted(Path("data").rglob("*.csv"))]
+        from glob import glob
+
+        def texts(folder):
+            paths = glob(f"{folder}/**/*.csv", recursive=True)
+            return sorted(Path(path).read_text() for path in paths)
 
         @sw.step
-        def given(folder):
-            return sorted(path.read_text() for path in Path(folder).rglob("*.csv"))
+        def read(): return texts("data")
+
+        @sw.step
+        def given(folder): return texts(os.fspath(folder))
 
         @sw.pipeline
         def main(): return read(), given(sw.Dir("data"))
