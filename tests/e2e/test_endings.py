@@ -102,7 +102,7 @@ def test_a_script_goes_on_writing_after_its_steps(project):
 
 def test_a_step_is_finished_before_it_is_stored(project):
     project.pipeline("""
-        import atexit, gzip, multiprocessing, shutil, tempfile, threading, zipfile
+        import atexit, gzip, multiprocessing, shutil, tempfile, threading, weakref, zipfile
         from concurrent.futures import ThreadPoolExecutor
 
         def save(name):
@@ -127,6 +127,7 @@ def test_a_step_is_finished_before_it_is_stored(project):
         @sw.step
         def handler(n):
             atexit.register(save, f"handler{n}.txt")
+            weakref.finalize(sys, save, f"finalizer{n}.txt")
             folder = tempfile.mkdtemp()
             atexit.register(lambda: shutil.rmtree(folder))
             Path(folder, "model").write_text("fitted")
@@ -141,7 +142,7 @@ def test_a_step_is_finished_before_it_is_stored(project):
             return read(handler.map([0, 1]))
     """)
     project.env["TMPDIR"] = str(project.write("../temp/_", "").parent.resolve())
-    texts = ["thread", "pool", "process", "buffer", "handler0", "handler1"]
+    texts = ["thread", "pool", "process", "buffer", "handler0", "handler1", "finalizer1"]
     for status in ("ran", "reused"):
         run = project.run("-j", "2")
         assert run["result"] == ["fitted", "fitted"]

@@ -1,15 +1,16 @@
 """Turns an observation into reads that can be checked again, and checks them."""
 
 import os
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from pathlib import Path
 
 from msgspec import Struct
 
 from stepwell.fingerprint.files import FileDigests
 from stepwell.model.reads import ABSENT, Read, Uncheckable
+from stepwell.model.records import StoredFile
 from stepwell.observe import states
-from stepwell.observe.hooks.paths import FOLDER, UNREADABLE, look, names_in
+from stepwell.observe.hooks.paths import FOLDER, UNREADABLE, State, look, names_in
 from stepwell.observe.observation import Appended, Observation
 from stepwell.observe.scope import Scope, ancestors
 from stepwell.observe.variables import value_of
@@ -31,6 +32,7 @@ class Footprint(Struct):
     removed: list[str] = []
     cleared: list[str] = []  # folders that it removed whole, and may have made again
     wary: list[str] = []  # outputs that it looked for first, and didn't find
+    consumed: list[str] = []  # those of `changed` that it changed or removed itself
     lost: list[str] = []  # what it made and didn't remove, and yet isn't there
 
 
@@ -43,6 +45,16 @@ class Surroundings:
         self._scope = Scope(root, own)
         self._files = files
         self._conceal = conceal
+        self._known: dict[str, tuple[State, str]] = {}
+
+    def note_left(self, files: Iterable[StoredFile]) -> None:
+        """A step has just left these, and a later one may read one and then move or replace it."""
+        for file in files:
+            path = self._scope.locate(file.path)
+            if file.digest and not (file.link or file.appended):
+                self._known[path] = look(path), file.digest
+            else:
+                self._known.pop(path, None)
 
     def state(self, kind: str, subject: str) -> str:
         """What a read of this would find now."""
@@ -80,7 +92,8 @@ class Surroundings:
             return footprint
         from stepwell.observe.settlement import Settlement
 
-        found, name = Settlement(observation, self._scope, self._files), self._scope.subject
+        found = Settlement(observation, self._scope, self._files, self._known)
+        name = self._scope.subject
         reads = {Read(read.kind, name(read.subject), read.state) for read in found.reads}
         unsure = {Uncheckable(each.kind, name(each.subject)) for each in found.uncheckable}
         return Footprint(
@@ -93,6 +106,7 @@ class Surroundings:
             removed=sorted(map(name, found.removed)),
             cleared=sorted(map(name, found.cleared)),
             wary=sorted(map(name, found.wary)),
+            consumed=sorted(map(name, found.consumed)),
             lost=sorted(map(name, found.lost)),
         )
 

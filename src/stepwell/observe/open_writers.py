@@ -16,19 +16,21 @@ import time
 import weakref
 from collections.abc import Callable, Iterable
 from contextlib import suppress
+from types import FunctionType
 from typing import Any
 
 from stepwell.observe import compressors
 from stepwell.observe.hooks import appends
 from stepwell.observe.hooks.patches import Instead, Patches
 from stepwell.observe.hooks.paths import path_of
-from stepwell.observe.hooks.places import is_noise
+from stepwell.observe.hooks.places import is_noise, is_users_code
 
 _LAYERS = (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom)
 _LISTENER_SECONDS = 0.5  # for one record
 
 begun: set[str] = set()  # the paths that the project has emptied or removed in this process
 created: set[str] = set()  # the files that its import made by appending
+exit_handlers: list[FunctionType] = []  # of the project, which run in the driver alone
 _flushes: list[Callable[[], object]] = []  # that the project wants called at exit
 _buffers: list[Any] = []
 _compressors: list[Any] = []
@@ -45,11 +47,13 @@ def _finish_compressors() -> None:
 
 
 def note_flushes(patches: Patches) -> None:
-    """Notice writers of the project's own, which it has asked `atexit` to flush."""
+    """Notice what the project gives to `atexit`. A `flush` method is called for every task too."""
 
     def register(call: Callable[..., Any], function: Any, /, *args: Any, **kwargs: Any) -> Any:
         if getattr(function, "__name__", "") == "flush" and not (args or kwargs):
             _flushes.append(function)
+        elif isinstance(function, FunctionType) and is_users_code(function.__code__.co_filename):
+            exit_handlers.append(function)
         return call(function, *args, **kwargs)
 
     patches.precede(atexit, "register", register, Instead)

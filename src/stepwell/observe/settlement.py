@@ -5,7 +5,7 @@ The test for each rule is the next run: it must be reused only if running would 
 
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import cache, cached_property
 
 from stepwell.fingerprint.files import FileDigests
@@ -14,7 +14,7 @@ from stepwell.observe import states
 from stepwell.observe.guards import Purpose, is_sweep, purpose_of_test
 from stepwell.observe.guesses import resembles_path
 from stepwell.observe.history import Histories, History, Listing
-from stepwell.observe.hooks.paths import FILE, FOLDER, LINK, SPECIAL, UNREADABLE, look, names_in
+from stepwell.observe.hooks.paths import FILE, FOLDER, LINK, SPECIAL, UNREADABLE, State, look, names_in
 from stepwell.observe.observation import Appended, Observation
 from stepwell.observe.scope import Scope, ancestors
 from stepwell.observe.states import is_log, kind_of
@@ -23,7 +23,15 @@ from stepwell.observe.states import is_log, kind_of
 class Settlement:
     """Its reads have absolute subjects."""
 
-    def __init__(self, observation: Observation, scope: Scope, files: FileDigests) -> None:
+    def __init__(
+        self,
+        observation: Observation,
+        scope: Scope,
+        files: FileDigests,
+        known: Mapping[str, tuple[State, str]],
+    ) -> None:
+        """`known` has the digests of the files that earlier steps left, with their states then."""
+        self._known = known
         self.reads: set[Read] = set()
         self.uncheckable: set[Uncheckable] = set()
         self.written: set[str] = set()
@@ -34,6 +42,7 @@ class Settlement:
         self.cleared: set[str] = set()
         self.wary: set[str] = set()
         self.lost: set[str] = set()
+        self.consumed: set[str] = set()
         self._spans = observation.appended
         self._scope, self._files = scope, files
         self._search_path = [
@@ -213,7 +222,7 @@ class Settlement:
             history.replaced = True
         elif history.read and not is_lock:
             if first is not None:
-                self.changed.add(path)  # what it read is gone
+                self._settle_consumed(path, history, is_gone=now is None)
                 return
             self.reads.add(Read("file", path, ABSENT))  # had it been there, it would have been read
         if now is None:
@@ -229,11 +238,28 @@ class Settlement:
         if history.appended and asks and not (is_log(path) or self._is_cleared(history)):
             self.reads.add(Read("filled", path, states.fill_of(history.first)))
 
+    def _settle_consumed(self, path: str, history: History, is_gone: bool) -> None:
+        """What it read is no longer there, so only an earlier step can tell what that was."""
+        state, digest = self._known.get(path, (None, ""))
+        if state != history.first or history.updated:
+            self.changed.add(path)
+            self.consumed.add(path)
+            if is_gone and kind_of(history.first) == FOLDER:
+                self.cleared.add(path)
+            return
+        self.reads.add(Read("file", path, digest))
+        if is_gone:
+            self.removed.add(path)
+        elif history.replaced:
+            self._add_output(path, history)
+        elif path in self._spans:
+            self.appended[path] = self._spans[path]
+
     def _settle_removal(self, path: str, history: History) -> None:
         if history.first is None:
             self._keep_decisive(path, history)
         elif self._is_decisive(history):
-            self.changed.add(path)
+            self._settle_consumed(path, history, is_gone=True)
         elif self._histories.cleared_at(path) is None:
             self.removed.add(path)
 

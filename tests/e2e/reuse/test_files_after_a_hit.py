@@ -66,6 +66,7 @@ STEPS = """
     @sw.step
     def tidies(_):
         os.remove("scratch.bin")
+        shutil.move("serve.sh", "final.sh")
 
     @sw.step
     def reads(_):

@@ -54,6 +54,8 @@ def reuse(
             outcomes.add_reasons(decision.reasons)
             written.restore(decision.restore, session.root, session.store)
             touched.add(decision.restore)
+            if decision.result:
+                session.kit.present.surroundings.note_left(decision.result.written)
         ledger.add_reused([(task, each.result) for task, each in decided if each.result])
         to_run += (task for task, decision in decided if not decision.result)
     return to_run

@@ -105,10 +105,22 @@ class ExitHandlers:
         atexit.register = _Sorter(repeats=False)
         for finalizer in list(_finalize._registry):
             finalizer.atexit = False
+        self._finalizers: list[Any] = []  # that project code has made
+        make = _finalize.__init__
+
+        def make_and_note(finalizer: Any, /, *args: Any, **kwargs: Any) -> None:
+            make(finalizer, *(_remove_tree if a is _rmtree else a for a in args), **kwargs)
+            if is_users_code(sys._getframe(1).f_code.co_filename):
+                self._finalizers.append(finalizer)
+
+        _finalize.__init__ = make_and_note
         _finalize._registered_with_atexit = True  # `run_late` sees to those of this process
 
     def run_the_steps(self) -> bool:
         """Run those that the step registered. False if there were none."""
+        for finalizer in (each for each in self._finalizers if each.atexit):
+            _register(finalizer)
+        self._finalizers.clear()
         if not atexit._ncallbacks():
             return False
         with _sparing(self._is_temporary):

@@ -57,7 +57,9 @@ class Filed(Struct):
 class Filer:
     """Safe to share between threads."""
 
-    def __init__(self, store: Store, present: Present, keys: Keys) -> None:
+    def __init__(self, store: Store, present: Present, keys: Keys, *, is_copy: bool = False) -> None:
+        """`is_copy` says that the project was shipped here, so that every change has to go back."""
+        self._is_copy = is_copy
         self.store = store
         self._present = present
         self._keys = keys
@@ -101,10 +103,11 @@ class Filer:
         disputes = self.claims.disputed(folder, self._present.root, [c[2] for c in candidates])
         reusable = []
         for (filed, results, _), disputed in zip(candidates, disputes, strict=True):
-            if not disputed:
+            if filed.result and not disputed:
+                self._present.surroundings.note_left(filed.result.written)
                 filed.keys = [result.key for result in results]
                 reusable += results
-            elif not never_reused(filed.task.call.node.options):
+            elif disputed and not never_reused(filed.task.call.node.options):
                 filed.notes.append(_DISPUTED_NOTE.format(disputed[0]))
         return reusable
 
@@ -159,7 +162,7 @@ class Filer:
             metrics=report.metrics,
             log=store.values.of_bytes(filed.log) if filed.log else None,
             outputs=snapshots.outputs(Path(report.output_dir)) if report.output_dir else [],
-            written=snapshots.written(),
+            written=snapshots.written() + (snapshots.consumed() if self._is_copy else []),
         )
         reads = {*snapshots.reads, *supply.reads.get(task.index, ())}
         reads.update(self._reads(task, report, footprint), self._code_reads(task, observation))

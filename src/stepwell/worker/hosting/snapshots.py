@@ -87,6 +87,14 @@ class Snapshots:
                 files.append(replace(file, cleared=is_cleared, wary=name in wary))
         return files + [self._appended(*each) for each in sorted(footprint.appended.items())]
 
+    def consumed(self) -> list[StoredFile]:
+        """What became of the inputs that the task changed or removed."""
+        cleared = self._footprint.cleared
+        return [
+            self._left_at(name) or StoredFile(name, removed=True, cleared=name in cleared)
+            for name in filter(is_in_project, self._footprint.consumed)
+        ]
+
     def _left_at(self, name: str) -> StoredFile | None:
         path = self._present.root / name
         if path.is_symlink():
