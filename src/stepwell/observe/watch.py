@@ -120,7 +120,7 @@ class Watch:
         self._news.clear()
         self._events += sieve.count
         self._libraries |= sieve.libraries
-        self._imported |= {_portable(name) for name in sieve.imported}
+        self._imported |= {portable_import(name) for name in sieve.imported}
         if not recorder.traced:
             clients = guesses.NETWORK_CLIENTS & self._libraries
             sieve.uncheckable.update(Uncheckable("connection", name) for name in clients)
@@ -168,7 +168,7 @@ class Watch:
         )
 
 
-def _portable(imported: str) -> str:
+def portable_import(imported: str) -> str:
     module, colon, name = imported.partition(":")
     return portable_name(module) + colon + name
 

@@ -126,9 +126,9 @@ class Journal:
         if os.write(self._descriptor(), record) < len(record):
             raise OSError(f"no room to note what the step reads, in {self.path}")
 
-    def skip(self) -> None:
-        """Pass over what has been written so far."""
-        self._offset = os.lseek(self._descriptor(), 0, os.SEEK_END)
+    def skip(self, to: int | None = None) -> None:
+        """Pass over what has been written so far, or up to this offset."""
+        self._offset = os.lseek(self._descriptor(), 0, os.SEEK_END) if to is None else to
 
     def news(self) -> Iterator[Event]:
         """The records since the last `skip` or `news`."""

@@ -12,6 +12,7 @@ from stepwell.observe.hooks.places import is_noise
 from stepwell.observe.linux import kernel, sockets, syscalls
 from stepwell.observe.linux.pairing import REVEALING, Pairing
 from stepwell.observe.linux.programs import SHELLS, Program, name_of
+from stepwell.observe.linux.saves import Saves
 
 _ENCODING = sys.getfilesystemencoding()
 _CWD = -100 & 0xFFFFFFFF
@@ -34,7 +35,7 @@ class Tracer:
     def __init__(self, journal: Journal, part_after: Callable[[float], bool]) -> None:
         self.pairing = Pairing(part_after)
         self._journal = journal
-        self._paths = PathEvents(journal.add)
+        self._paths = PathEvents(Saves(journal.add).add)
         self._memory = kernel.Memory()
         self._muted: set[int] = set()
         self._programs: dict[int, Program | None] = {}

@@ -61,7 +61,7 @@ class Filer:
         """`is_copy` says that the project was shipped here, so that every change has to go back."""
         self._is_copy = is_copy
         self.store = store
-        self._present = present
+        self._present = self.present = present
         self._keys = keys
         self._writers = Writers()
         self.claims = Claims(store.local / "claims")
@@ -140,8 +140,7 @@ class Filer:
     ) -> list[Result]:
         """Set the task's result, and give it once for each key under which it can be reused."""
         task, report, store = filed.task, filed.report, self.store
-        observation = report.observation or Observation()
-        snapshots = Snapshots(store, self._present, task, footprint, folder)
+        snapshots = Snapshots(store, self._present, task, _with_earlier(footprint, report), folder)
         store.objects.put(task.code.description)
         opened = [part for data in supply.opened.get(task.index, ()) for part in data.walk()]
         result = filed.result = Result(
@@ -164,19 +163,31 @@ class Filer:
             outputs=snapshots.outputs(Path(report.output_dir)) if report.output_dir else [],
             written=snapshots.written() + (snapshots.consumed() if self._is_copy else []),
         )
-        reads = {*snapshots.reads, *supply.reads.get(task.index, ())}
-        reads.update(self._reads(task, report, footprint), self._code_reads(task, observation))
+        reads, uncheckable, changed = self.reads_of(task, report, footprint, unchanged)
+        reads.update(snapshots.reads, supply.reads.get(task.index, ()))
         if report.contains_root or snapshots.contains_root:
             reads.add(self._present.read("root", "", task))
         result.reads = sorted(reads)
-        result.uncheckable = sorted(self._uncheckable(task, report, footprint, observation))
-        changed = [*footprint.changed, *self._changed_inputs(task, report, unchanged)]
+        result.uncheckable = sorted(uncheckable)
         unhashable = {n: v.unhashable for n, v in task.keyed().items() if v.unhashable}
         filed.notes = _notes(task, result, changed, unhashable)
         if changed or unhashable or report.debugged:
             return []
         other_key = content_key(task, self._keys, store.remote_files.fetched)
         return [result, replace(result, key=other_key)] if other_key else [result]
+
+    def reads_of(
+        self, task: Task, report: TaskReport, footprint: Footprint, unchanged: dict[int, bool]
+    ) -> tuple[set[Read], set[Uncheckable], list[str]]:
+        """What the task read, what of that can't be checked, and what changed while it ran."""
+        observation = report.observation or Observation()
+        reads = {*self._reads(task, report, footprint), *self._code_reads(task, observation)}
+        uncheckable = self._uncheckable(task, report, footprint, observation)
+        if report.earlier:  # its checkpoint came of these
+            reads.update(report.earlier.reads)
+            uncheckable.update(report.earlier.uncheckable)
+        changed = [*footprint.changed, *self._changed_inputs(task, report, unchanged)]
+        return reads, uncheckable, changed
 
     def _reads(self, task: Task, report: TaskReport, footprint: Footprint) -> Iterator[Read]:
         call = task.call
@@ -237,6 +248,16 @@ class Filer:
             return self.store.digests.digest(path) != digest
         except OSError:
             return True
+
+
+def _with_earlier(footprint: Footprint, report: TaskReport) -> Footprint:
+    """Add the files that the attempts before its checkpoint wrote, unless it has used them."""
+    if not report.earlier:
+        return footprint
+    used = {*footprint.appended, *footprint.removed, *(read.subject for read in footprint.reads)}
+    return replace(
+        footprint, written=sorted({*report.earlier.written} - used | {*footprint.written})
+    )
 
 
 def _pinned_digest(path: str) -> str:
