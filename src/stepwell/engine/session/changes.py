@@ -260,7 +260,7 @@ class Changes:
             )
             if not (is_one or is_wrapper) and (trained or not (is_data or is_unsure)):
                 raise self._broken_link(node, twins)
-            if changed or not is_one:
+            if trained if is_wrapper else changed:
                 error = self._broken_link(node, twins)
                 self._tell(node, f"link {subject}", f"{error.message} {error.hint}")
 
@@ -289,9 +289,11 @@ class Changes:
             # A command's program has the variables, but none of Python's seeds and options.
             readers = (e.id for e in later if "variable" in subject or not self._is_command(e))
             return next(readers, ""), False
-        roots = set()
+        roots, given = set(), self._given(node, subject)
         for share in self._shares(node, subject) if marks or subject in node.arguments else ():
-            changed = share._replace(marks=common_marks(share.marks, marks or None))
+            # Of what an argument holds of earlier results, only a shape is evidence enough.
+            sure = marks if share.is_whole or share in given else list(filter(_has_shape, marks))
+            changed = share._replace(marks=common_marks(share.marks, sure if marks else None))
             roots |= {share.root} if changed.marks != [] else set()
             for used, name, other in self._users.get(share.root, ()):
                 if used > order and changed.meets(other) != []:
@@ -322,6 +324,10 @@ class Changes:
             return set()
         word = re.compile(rf"\b{re.escape(subject.rpartition('.')[2])}\b")
         return {part for part, text in self._sources_of(node).items() if word.search(text)}
+
+
+def _has_shape(mark: str) -> bool:
+    return " " in mark and not mark.endswith(EMPTY)
 
 
 def _steps(path: list[Selector]) -> tuple[str, ...]:
