@@ -112,6 +112,23 @@ def test_the_same_bytes_again_or_elsewhere_repeat_no_work(bucket, checkout):
     assert downloads(bucket) == []
 
 
+def test_a_copy_of_a_buckets_file_has_its_folders_and_a_plain_path_to_it_works(bucket, checkout):
+    project = checkout()
+    project.pipeline("""
+        @sw.step
+        def path_of(file): return str(file)
+
+        @sw.step
+        def read(path): return [Path(path).parent.name, Path(path).read_text()]
+
+        @sw.pipeline
+        def main(where: str): return read.map(path_of.map(sw.files(where)))
+    """)
+    for day in ("day=1", "day=2"):
+        bucket.put(f"t/{day}/part.csv", "same")
+        assert project.run("-p", f"where={bucket.url}/t/{day}")["result"] == [[day, "same"]]
+
+
 def test_a_listing_costs_what_it_matches(bucket, checkout):
     project = checkout()
     for number in range(60):
