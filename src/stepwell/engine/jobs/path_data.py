@@ -22,7 +22,9 @@ def with_path_data(
     paths = [root / place for place in places if not os.path.isabs(place)]
     local = store.local_files
     data = [local.folder(p) if p.is_dir() else local.file(p) for p in paths if p.exists()]
-    files = {os.path.relpath(f.location, root): f for d in data for f in d.walk() if f.codec == FILE}
+    files = {
+        os.path.relpath(f.location, root): f for d in data for f in d.walk() if f.codec == FILE
+    }
     known = {file.path for file in shipped if not file.folder}
     # What lies behind a link that is shipped has gone with the link's target.
     added = {
