@@ -203,6 +203,12 @@ class StepFolders:
         allowance = allowance or self.allowance()
         files = {place_of(file.path): file for file in outputs if file.digest}
         files |= {POINTS: points} if points else {}
+        if outputs and "files" not in description:  # they were left by a step that gave no result
+            own = {place: file for place, file in files.items() if file is not points}
+            description = {**description, "files": {p: file.digest for p, file in own.items()}}
+            description |= (
+                {"private": private} if (private := [p for p in own if own[p].private]) else {}
+            )
         places = sorted(files, key=lambda place: files[place].size)
         small = {place for place in places if allowance.covers(files[place].size)}
         if reused and not self._copies and len(small) < len(files):

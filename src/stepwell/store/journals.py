@@ -232,6 +232,15 @@ class Journals:
             )
         return self.with_true_status(self._read(f"{self._prefix}/{names[0]}"))
 
+    def amend(self, run: RunRecord, steps: Sequence[StepRecord]) -> None:
+        """Add to the journal of a run whose driver has died. A later driver's lines come after."""
+        folder = self._folder(run)
+        if last := max(
+            (n for n in self._volume.children(folder) if n.endswith(".jsonl")), default=""
+        ):
+            lines = b"".join(seal(without_points(step)) for step in steps)
+            self._volume.create(f"{folder}/{last.removesuffix('.jsonl')}a.jsonl", lines)
+
     def reread(self, run: RunRecord) -> RunRecord:
         return self.with_true_status(self._read(self._folder(run)))
 

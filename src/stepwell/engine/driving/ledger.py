@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 from stepwell.engine.driving.descriptions import describe_item, describe_step
 from stepwell.engine.session.outcomes import Outcomes
 from stepwell.engine.session.session import Session
+from stepwell.model.attempts import Remains
 from stepwell.model.errors import DamagedError
 from stepwell.model.graph import Node
 from stepwell.model.records import (
@@ -47,6 +48,7 @@ class Ledger:
         self.earlier: StepRecord | None = None  # before the run met damage and started over
         self.met_damage = False
         self._used: set[str] = set()
+        self._left: dict[int, list[StoredFile]] = {}  # by task, the outputs of failed attempts
         self._heard_reasons = False
         self._key = ""  # of a stored result, for later runs to compare theirs with
 
@@ -113,11 +115,28 @@ class Ledger:
                 self._used.update(f"{key} {each.result.run_id}\n" for key in each.keys)
             elif report.failure:
                 self._outcomes.failures[task.index] = fit_to_store(report.failure, each.log)
-                self._outcomes.set_metrics(task, report.metrics)
+                self._keep(task, Remains(task.index, report.metrics, report.outputs))
             self.record.notes = list(dict.fromkeys([*self.record.notes, *each.notes]))[:_MOST_NOTES]
         self._write_items(
             [(f.task, f.result, f.log, "ran" if f.result else "failed") for f in filed]
         )
+
+    def add_remains(self, task: Task, remains: Remains) -> None:
+        """Keep what a task has left that was told to end. The step may have ended already."""
+        self._keep(task, remains)
+        store_points(self.record, self._store.values)
+        self._write_items([(task, None, b"", "cancelled")])
+
+    def _keep(self, task: Task, remains: Remains) -> None:
+        """An attempt that got less far takes nothing away from an earlier one."""
+        assert self._outcomes
+        if remains.metrics:
+            self._outcomes.set_metrics(task, remains.metrics)
+        if remains.outputs:
+            files = [*self._left.get(task.index, ()), *remains.outputs]
+            self._left[task.index] = list({file.path: file for file in files}.values())
+            if task.item is None:
+                self.record.files = self._left[task.index]
 
     def _take_reasons(self, reasons: list[Reason]) -> None:
         """A job can check all reads, so its reasons replace the driver's."""
@@ -215,17 +234,20 @@ class Ledger:
             )
 
     def _write_items(self, items: Sequence[Item]) -> None:
+        def outputs(item: Item) -> list[StoredFile]:
+            return item[1].outputs if item[1] else self._left.get(item[0].index, [])
+
         def write(item: Item) -> None:
             task, result, log, status = item
             described = describe_item(self._session, self.record, task, result, status)
             self._store.folders.write(
                 task.folder,
                 described,
-                result.outputs if result else [],
+                outputs(item),
                 log,
                 allowance=self._allowance,
                 reused=status == "reused",
             )
 
-        wanted = [i for i in items if i[0].item is not None and (i[2] or (i[1] and i[1].outputs))]
+        wanted = [i for i in items if i[0].item is not None and (i[2] or outputs(i))]
         self._store.objects.each(write, wanted)

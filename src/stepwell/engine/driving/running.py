@@ -100,7 +100,7 @@ def keep_result(session: Session, record: RunRecord, result: Value) -> None:
     store = session.store
     store.values.adopt(result, session.traced.literals)
     record.result = store.values.embeddable(result)
-    store.checkpoints.discard_run(record.id)
+    store.checkpoints.tidy(record.id)
 
 
 def _drive(driver: Driver, session: Session, record: RunRecord) -> None:

@@ -94,9 +94,16 @@ def explained(step: StepRun, describe: Describe) -> dict[str, Any]:
 
 
 def steps_so_far(store: Store, run: RunRecord) -> dict[str, StepRecord]:
-    """By id. Those that are running have the metrics that they have published."""
+    """By id. Those that haven't ended have the metrics that they have published."""
+    # The record of a run that was cancelled after its driver had died has no counts.
+    has_died = run.status == "interrupted" or (run.status == "cancelled" and not run.counts)
+    if has_died:
+        from stepwell.engine.reading.recovery import recover
+
+        recover(store, run)
     steps = store.journals.steps(run)
-    running = {s.folder: s for s in steps if s.status == "running" and s.items is None}
+    unfinished = "cancelled" if has_died else "running"
+    running = {s.folder: s for s in steps if s.status == unfinished and s.items is None}
     for folder, points in store.folders.live_metrics([*running]).items():
         running[folder].metrics = {"": points}
     return {step.id: step for step in steps}
@@ -222,4 +229,4 @@ class Run:
 
 def read_run(store: Store, wanted: str) -> Run:
     record = store.journals.find(wanted)
-    return Run(store, record, store.journals.steps(record))
+    return Run(store, record, list(steps_so_far(store, record).values()))
