@@ -2,6 +2,7 @@
 
 import os
 import re
+import sys
 from collections.abc import Iterable
 
 DEFAULT_STORE = ".stepwell"
@@ -13,6 +14,8 @@ _MAX_NAME_BYTES = 150
 def folder_name(name: str) -> str:
     """The name, changed only as far as one path component requires."""
     safe = _UNSAFE.sub("_", name)
+    if not safe.isascii():  # The locale's encoding may lack some of its letters.
+        safe = os.fsdecode(safe.encode(sys.getfilesystemencoding(), "xmlcharrefreplace"))
     if len(encoded := safe.encode()) > _MAX_NAME_BYTES:
         from hashlib import blake2b
 
