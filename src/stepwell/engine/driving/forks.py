@@ -10,6 +10,7 @@ from stepwell.backends.local.backend import LocalBackend
 from stepwell.engine.driving import news as n
 from stepwell.engine.session.session import Session
 from stepwell.engine.sites import Site
+from stepwell.model.attempts import Remains
 from stepwell.model.errors import StepwellError
 from stepwell.reuse.tasks import Task
 from stepwell.scheduler.messages import BatchEnded, Submit
@@ -34,6 +35,9 @@ class _Listener:
 
     def filed(self, filed: Sequence[Filed]) -> None:
         self._post(n.TasksFiled(self._submit, filed))
+
+    def stopped(self, task: Task, remains: Remains) -> None:
+        self._post(n.Stopped(task, remains))
 
 
 class Forks:

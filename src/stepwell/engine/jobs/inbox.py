@@ -14,6 +14,7 @@ from stepwell.reuse.tasks import Task
 from stepwell.scheduler.messages import BatchStarted, Submit
 from stepwell.store.store import Store
 from stepwell.worker.hosting.filing import Filed
+from stepwell.worker.hosting.remains import remains_of_job
 from stepwell.worker.messages import TaskReport
 
 _SLOWEST_SECONDS = 3
@@ -47,7 +48,7 @@ def filed_from(done: Done, task: Task, store: Store) -> Filed:
     report = TaskReport(
         done.index, done.outcome, done.seconds, done.watched_seconds, failure=done.failure
     )
-    report.metrics = done.metrics
+    report.metrics, report.outputs = done.metrics, done.outputs
     stored = done.result.log if done.result else done.log
     try:
         log = store.values.read_bytes(stored) if stored else b""
@@ -86,6 +87,8 @@ class Inbox:
     def fail_current(self, job: Job, failure: Failure) -> None:
         task = next(iter(job.tasks.values()))
         report = TaskReport(task.index, "failed", time.monotonic() - job.born, failure=failure)
+        remains = remains_of_job(self._store, task)
+        report.metrics, report.outputs = remains.metrics, remains.outputs
         self._report(job, [Filed(task, report, b"")])
 
     def _take(self, job: Job, news: News) -> None:
@@ -103,6 +106,9 @@ class Inbox:
         for index, text in news.output:
             if index in job.tasks:
                 self._post(n.Printed(job.tasks[index], text))
+        for remains in news.stopped:
+            if remains.index in job.tasks:
+                self._post(n.Stopped(job.tasks[remains.index], remains))
         self._report(job, filed)
 
     def _report(self, job: Job, filed: list[Filed]) -> None:

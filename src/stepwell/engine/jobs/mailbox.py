@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Literal
 from msgspec import Struct
 
 from stepwell.model import serial
+from stepwell.model.attempts import Remains
 from stepwell.model.errors import StorageError
 from stepwell.model.graph import Node
 from stepwell.model.randomness import Stream
@@ -81,6 +82,7 @@ class Done(Struct, omit_defaults=True):
     notes: list[str] = []
     keys: list[str] = []
     log: Value | None = None  # of a task that failed
+    outputs: list[StoredFile] = []  # likewise
 
     @classmethod
     def of(cls, filed: "Filed", store: Store) -> "Done":
@@ -91,7 +93,7 @@ class Done(Struct, omit_defaults=True):
         done.result, done.notes, done.keys = filed.result, filed.notes, filed.keys
         if report.failure:
             done.failure, done.metrics = fit_to_store(report.failure, filed.log), report.metrics
-            done.log = store.values.of_bytes(filed.log)
+            done.log, done.outputs = store.values.of_bytes(filed.log), report.outputs
         return done
 
 
@@ -99,6 +101,7 @@ class News(Struct, omit_defaults=True):
     started: Whereabouts | None = None
     output: list[tuple[int, bytes]] = []
     done: list[Done] = []
+    stopped: list[Remains] = []
     terminated: bool = False  # it got SIGTERM, and has saved what it could
 
 
@@ -139,11 +142,19 @@ class Mailbox:
     def news_key(self, job: int, number: int) -> str:
         return f"{self._folder}/news-{job}-{number}"
 
-    def ended_tasks(self) -> set[int]:
-        names = (name for name in self._volume.children(self._folder) if name.startswith("news-"))
+    def step_id(self) -> str:
+        spec = serial.loads_or_none(self._volume.get(f"{self._folder}/spec"), JobSpec)
+        return spec.node.id if spec else ""
+
+    def all_news(self) -> list[News]:
+        """Each job's news is in the order in which it was sent."""
+        names = [name for name in self._volume.children(self._folder) if name.startswith("news-")]
+        names.sort(key=lambda name: (len(name), name))
         found = self._volume.get_many([f"{self._folder}/{name}" for name in names])
-        news = (serial.loads_or_none(data, News) or News() for data in found)
-        return {done.index for each in news for done in each.done}
+        return [serial.loads_or_none(data, News) or News() for data in found]
+
+    def ended_tasks(self) -> set[int]:
+        return {done.index for each in self.all_news() for done in each.done}
 
     def refresh(self) -> None:
         """NFS remembers that a file was missing, until its folder is listed."""
@@ -156,6 +167,10 @@ class Mailbox:
 
 def remove_all(volume: Volume, run_id: str) -> None:
     volume.remove_tree(f"{_JOBS}/{run_id}")
+
+
+def mailboxes(volume: Volume, run_id: str) -> list[Mailbox]:
+    return [Mailbox(volume, run_id, name) for name in volume.children(f"{_JOBS}/{run_id}")]
 
 
 def tickets(volume: Volume, run_id: str) -> list[Ticket]:

@@ -5,6 +5,7 @@ from contextlib import suppress
 
 from stepwell.engine.jobs.mailbox import Done, Mailbox, News
 from stepwell.model import serial
+from stepwell.model.attempts import Remains
 from stepwell.model.errors import StorageError
 from stepwell.storage.volume import Volume
 
@@ -35,6 +36,10 @@ class Outbox:
     def done(self, done: Done) -> None:
         with self._lock:
             self._open.done.append(done)
+
+    def stopped(self, remains: Remains) -> None:
+        with self._lock:
+            self._open.stopped.append(remains)
 
     def flush(self) -> None:
         with suppress(StorageError):  # it stays queued, and `close` reports a fault that lasts

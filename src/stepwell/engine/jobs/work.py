@@ -35,6 +35,7 @@ from stepwell.fingerprint.code.sources import pin_sources
 from stepwell.fingerprint.project import Project
 from stepwell.fingerprint.state import imports
 from stepwell.model import serial
+from stepwell.model.attempts import Remains
 from stepwell.observe.imports import record_import_reads
 from stepwell.observe.supervise import ENDINGS
 from stepwell.reuse.code import Code
@@ -176,6 +177,9 @@ class _Job:
     def output(self, task: Task, text: bytes) -> None:
         self._outbox.output(task.index, text)
 
+    def stopped(self, task: Task, remains: Remains) -> None:
+        self._outbox.stopped(remains)
+
     def debugging(self) -> None:
         """A job has no terminal."""
 
@@ -185,6 +189,7 @@ class _Job:
             if report.failure and not report.failure.traceback:
                 time.sleep(_SIGNAL_SECONDS)
             if self.terminated and not result:
+                self._outbox.stopped(Remains(report.index, report.metrics, report.outputs))
                 continue
             _, decision, notes = self._open.pop(report.index)
             done = Done.of(each, self._store)
