@@ -36,6 +36,10 @@ from stepwell.worker.messages import TaskReport
 from stepwell.worker.resources import is_granted
 
 _MOST_NOTES = 3
+_DRIFT_NOTE = (
+    "Its result isn't kept for reuse: {} was different in its process, which imported the "
+    "project afresh. Make that in a step, and pass it as an argument."
+)
 _DISPUTED_NOTE = (
     "Its result isn't kept for reuse: another step, job or run wrote {} at the same time. "
     "Write it to sw.context().output_dir, which is each one's own."
@@ -171,7 +175,8 @@ class Filer:
         result.uncheckable = sorted(uncheckable)
         unhashable = {n: v.unhashable for n, v in task.keyed().items() if v.unhashable}
         filed.notes = _notes(task, result, changed, unhashable)
-        if changed or unhashable or report.debugged:
+        filed.notes += map(_DRIFT_NOTE.format, report.drifted[:1])
+        if changed or report.drifted or unhashable or report.debugged:
             return []
         other_key = content_key(task, self._keys, store.remote_files.fetched)
         return [result, replace(result, key=other_key)] if other_key else [result]
@@ -227,7 +232,6 @@ class Filer:
         self, task: Task, report: TaskReport, unchanged: dict[int, bool]
     ) -> Iterator[str]:
         """What the key describes, but the task may not have seen."""
-        yield from report.drifted
         for value in task.keyed().values():
             for data in value.data():
                 if data.location and not is_url(data.location):
