@@ -101,6 +101,8 @@ def gc(
         say(*(f"  {format_bytes(each.bytes)}: {each.reason}" for each in report.kept))
     say(*(f"{path} is a link, so nothing there is counted or removed." for path in report.linked))
     say(*(f"You may not read {path}, so its owner has to run `gc`." for path in report.unreadable))
+    for run in report.ahead if older_than else ():
+        say(f"Run {run} is dated in the future, so its age is unknown. --max-size drops it first.")
     if report.waits_for:
         going = ", ".join(report.waits_for)
         say(f"Some space is freed only by a `gc` after these runs have ended: {going}")

@@ -3,6 +3,7 @@
 import re
 import threading
 import time
+from bisect import bisect
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING
@@ -11,7 +12,7 @@ from stepwell.model.errors import DamagedError, StorageError, UsageError
 from stepwell.model.records import RunRecord, StepRecord
 from stepwell.storage.folder import FolderVolume
 from stepwell.storage.volume import Volume
-from stepwell.store.liveness import HEARTBEAT_SECONDS, is_alive
+from stepwell.store.liveness import HEARTBEAT_SECONDS, SILENT_SECONDS, is_alive
 from stepwell.store.sealing import seal, unseal
 from stepwell.store.series import load_points, without_points
 from stepwell.store.turns import claim_key, claim_turn, last_turn
@@ -31,6 +32,10 @@ class TakenOverError(StorageError):
 
 def run_id_of(folder: str) -> str:
     return folder.rpartition("/")[2].partition("-")[2]
+
+
+def _stamp(moment: float) -> str:
+    return time.strftime("%Y%m%dT%H%M%S", time.gmtime(moment))
 
 
 def read_segment(data: bytes) -> tuple[list[StepRecord], bool]:
@@ -68,7 +73,7 @@ class Journal:
 
     def require_turn(self) -> None:
         """A driver that was suspended may wake to find that another has resumed its run."""
-        if (now := time.time()) - self._turn_checked > HEARTBEAT_SECONDS:
+        if abs((now := time.time()) - self._turn_checked) > HEARTBEAT_SECONDS:
             if self._volume.get(self._next_claim) is not None:
                 raise TakenOverError(
                     f"run {self.run.id} was taken over while this driver was silent",
@@ -119,7 +124,7 @@ class Journal:
         while not self._closed.wait(_FLUSH_SECONDS):
             try:
                 self.flush()
-                if time.time() - self.run.heartbeat > HEARTBEAT_SECONDS:
+                if abs(time.time() - self.run.heartbeat) > HEARTBEAT_SECONDS:
                     self._write_run()
                 must_end = self.on_cancel is not None and self._is_asked_to_cancel()
             except StorageError as error:
@@ -189,8 +194,10 @@ class Journals:
         self._volume.put(f"{self._folder(run)}/{_CANCEL}", b"")
 
     def names(self) -> list[str]:
-        """One for each run, oldest first."""
-        return self._volume.children(self._prefix)
+        """One for each run, oldest first. One that is dated in the future counts as old."""
+        names = self._volume.children(self._prefix)
+        future = bisect(names, _stamp(time.time() + SILENT_SECONDS))
+        return names[future:] + names[:future]
 
     def named(self, names: Sequence[str]) -> list[RunRecord | None]:
         """None for a run whose record is missing or damaged."""
@@ -309,5 +316,4 @@ class Journals:
     def _folder(self, run: RunRecord) -> str:
         """Names sort by time, so the newest runs are found without reading the others."""
         seconds, microseconds = divmod(round(run.started * 1e6), 1_000_000)
-        stamp = time.strftime("%Y%m%dT%H%M%S", time.gmtime(seconds))
-        return f"{self._prefix}/{stamp}.{microseconds:06}Z-{run.id}"
+        return f"{self._prefix}/{_stamp(seconds)}.{microseconds:06}Z-{run.id}"

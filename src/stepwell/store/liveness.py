@@ -11,7 +11,7 @@ from stepwell.fingerprint.files import digest_bytes
 from stepwell.model.records import Driver, RunRecord, TaskRecord
 
 HEARTBEAT_SECONDS = 20
-_SILENT_SECONDS = 6 * HEARTBEAT_SECONDS
+SILENT_SECONDS = 6 * HEARTBEAT_SECONDS
 
 
 @cache
@@ -56,7 +56,12 @@ def has_ended(name: str) -> bool | None:
     return _birth(int(mark[1])) is None if mark else None
 
 
+def is_ahead(moment: float) -> bool:
+    """Whether a clock that was far ahead gave this time, which then says nothing about age."""
+    return moment > time.time() + SILENT_SECONDS
+
+
 def is_alive(run: RunRecord | TaskRecord) -> bool:
     if run.driver.machine == _machine():
         return _birth(run.driver.pid) in (run.driver.born, "")
-    return time.time() - run.heartbeat < _SILENT_SECONDS
+    return abs(time.time() - run.heartbeat) < SILENT_SECONDS

@@ -60,5 +60,5 @@ def status_so_far(tasks: Sequence[TaskRecord], heard: float, cancelled: bool) ->
         return "cancelled"
     if "failed" in statuses:
         return "failed"  # a platform may start nothing more after a failure
-    is_lost = "running" in statuses or time.time() - heard > _QUEUE_SECONDS
+    is_lost = "running" in statuses or abs(time.time() - heard) > _QUEUE_SECONDS
     return "interrupted" if is_lost else "running"

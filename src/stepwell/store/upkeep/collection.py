@@ -10,14 +10,14 @@ from pathlib import Path
 from stepwell.model import serial
 from stepwell.model.errors import StorageError
 from stepwell.store.journals import run_id_of
-from stepwell.store.liveness import process_mark
+from stepwell.store.liveness import is_ahead, process_mark
 from stepwell.store.store import INTERNAL, Store
 from stepwell.store.upkeep.census import Census, RunEntry
 from stepwell.store.upkeep.exports import unneeded_code
 from stepwell.store.upkeep.job_folders import abandoned_job_folders, remove_job_folders
 from stepwell.store.upkeep.kept import Kept, explain
 from stepwell.store.upkeep.leftovers import ABANDONED_SECONDS, remove_leftovers
-from stepwell.store.upkeep.retention import Policy, Remains, Selection, usage, usages
+from stepwell.store.upkeep.retention import Policy, Remains, Selection, ended, usage, usages
 from stepwell.store.upkeep.space import Space, Usage, total
 from stepwell.store.upkeep.unfinished import LOCAL, checkpoints, working_folders
 
@@ -36,6 +36,7 @@ class Collected:
     bytes: int = 0
     waits_for: list[str] = field(default_factory=list)  # runs after whose end more can go
     driverless: list[str] = field(default_factory=list)  # those of them that only have jobs left
+    ahead: list[str] = field(default_factory=list)  # kept runs that are dated in the future
     size: int | None = None  # of what is left, if a size was asked for
     kept: list[Kept] = field(default_factory=list)  # if that is still too large
     linked: list[str] = field(default_factory=list)  # folders that were left, as a link leads there
@@ -115,6 +116,8 @@ class Collector:
             if report.size > policy.max_size:
                 labelled = any(map(policy.protects, runs))
                 report.kept = explain(left, labelled=labelled, active=bool(active))
+        ahead = {run_id_of(run.folder) for run in runs if is_ahead(ended(run))}
+        report.ahead = sorted(ahead - {*report.runs})
         report.linked, report.unreadable = sorted(space.links), sorted(space.unreadable)
         return report
 
@@ -245,7 +248,7 @@ class Collector:
         if (named := serial.loads_or_none(data, list[str])) is not None:
             return named
         made = heap.partition("-")[0]
-        is_abandoned = not made.isdigit() or time.time() - int(made) > ABANDONED_SECONDS
+        is_abandoned = not made.isdigit() or abs(time.time() - int(made)) > ABANDONED_SECONDS
         return self._name_witnesses(heap) if is_abandoned else None
 
     def _restore(self, heap: str, key: str) -> None:

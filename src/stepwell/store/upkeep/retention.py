@@ -4,6 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Literal, NamedTuple
 
+from stepwell.store.liveness import is_ahead
 from stepwell.store.upkeep.census import ResultEntry, RunEntry
 
 
@@ -91,10 +92,12 @@ class Selection:
         for used, results in self._results.items():
             if not self._users[used] and not any(each.run_id in active for each in results):
                 candidates.append((max(each.finished for each in results), used))
-        for moment, candidate in sorted(candidates, key=lambda pair: pair[0]):
+        # What is dated in the future would else outlast all that is newer.
+        candidates.sort(key=lambda pair: (not is_ahead(pair[0]), pair[0]))
+        for moment, candidate in candidates:
             too_old = policy.cutoff is not None and moment < policy.cutoff
             if not too_old and (policy.max_size is None or size - self.bytes <= policy.max_size):
-                break
+                continue
             if isinstance(candidate, RunEntry):
                 self._drop_run(candidate, active)
             elif isinstance(candidate, Remains):

@@ -2,6 +2,7 @@
 
 import os
 import stat
+import time
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
@@ -87,4 +88,4 @@ def total(files: Iterable[Usage]) -> int:
 def changed_at(path: str | os.PathLike[str]) -> float:
     with suppress(OSError):
         return os.lstat(path).st_mtime
-    return float("inf")
+    return time.time()

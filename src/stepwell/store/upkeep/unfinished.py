@@ -42,7 +42,7 @@ def working_folders(store: Store, space: Space, runs: Sequence[RunEntry]) -> Ite
         for name in store.volume.children(f"{LOCAL}/{area}"):
             key = f"{LOCAL}/{area}/{name}"
             made, is_dead = changed_at(store.volume.url(key)), has_ended(name)
-            is_old = time.time() - made > ABANDONED_SECONDS
+            is_old = abs(time.time() - made) > ABANDONED_SECONDS
             is_idle = is_old if is_dead is None else is_dead
             if space.is_behind_link(key) or (area == "scratch" and not is_idle):
                 continue
