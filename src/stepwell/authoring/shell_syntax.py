@@ -42,6 +42,7 @@ class ShellCommand:
     blocks: list[Block] = field(default_factory=list)
     is_compound: bool = False
     defines: str = ""
+    output: str = ""  # where its standard output is redirected to
 
     @property
     def program(self) -> str:
@@ -110,7 +111,9 @@ class Parser:
     def _document(self, operator: str, word: str, command: ShellCommand) -> None:
         delimiter = re.sub(r"""['"\\]""", "", word)
         indent = r"\t*" if operator == "<<-" else ""
-        closing = re.compile(rf"^{indent}{re.escape(delimiter)}$\n?", re.MULTILINE)
+        # Unless the delimiter is quoted, a backslash joins the next line to its own.
+        unjoined = r"(?<![^\\]\\\n)" if delimiter == word else ""
+        closing = re.compile(rf"^{unjoined}{indent}{re.escape(delimiter)}$\n?", re.MULTILINE)
         found, limit = closing.search(self._text, self._at, self._limit), self._limit
         if delimiter == word:
             self._limit = found.start() if found else limit
@@ -157,7 +160,9 @@ class Parser:
             if redirection := self._match(_REDIRECTION):
                 self._at = redirection.end()
                 word = self._word(command)
-                if redirection[1] in ("<<", "<<-"):
+                if redirection[0].removeprefix("1") in (">", ">>", ">|", "&>", "&>>"):
+                    command.output = word
+                elif redirection[1] in ("<<", "<<-"):
                     self._documents.append((redirection[1], word, command))
             elif command.is_compound and token in _CLOSERS:
                 break
@@ -198,12 +203,7 @@ class Parser:
         elif self._peek() == "[[" and (end := _END_OF_TEST.search(self._text, self._at)):
             command.words, self._at = ["[["], end.end()
         elif self._peek() == "if":
-            while self._accept("if", "elif"):
-                read("condition", "then")
-                read("body")
-            if self._accept("else"):
-                read("body")
-            self._expect("fi")
+            self._branches(command)
         elif self._accept("while", "until"):
             read("condition", "do")
             read("body", "done")
@@ -215,6 +215,15 @@ class Parser:
         else:
             return False
         return True
+
+    def _branches(self, command: ShellCommand) -> None:
+        while self._accept("if", "elif"):
+            command.blocks.append(self._block("condition"))
+            self._expect("then")
+            command.blocks.append(self._block("body"))
+        if self._accept("else"):
+            command.blocks.append(self._block("body"))
+        self._expect("fi")
 
     def _is_arithmetic(self) -> bool:
         """`((` opens two subshells unless they close together."""

@@ -71,8 +71,15 @@ def strict(script: str) -> str:
         ) from None
 
 
-def _is_question(command: ShellCommand) -> bool:
-    return bool(_QUESTIONS.match(" ".join([command.program, *command.words[1:2]])))
+def _is_question(pipe: Pipe) -> bool:
+    """Whether only an answer is wanted of it. A `grep` whose output is used is a filter."""
+    last = pipe.commands[-1]
+    if not _QUESTIONS.match(" ".join([last.program, *last.words[1:2]])):
+        return False
+    is_quiet = any(re.fullmatch(r"-\w*q\w*|--quiet|--silent", word) for word in last.words)
+    if is_quiet or last.output == "/dev/null" or last.program == "cmp":
+        return True
+    return not last.output and len(pipe.commands) == 1
 
 
 class _Checks:
@@ -125,7 +132,9 @@ class _Checks:
             self._insert(pipes[0].start, "{ ")
         for position, pipe in enumerate(pipes):
             has_fallback = any(each.operator == "||" for each in pipes[position:])
-            is_condition = pipe.operator == "&&" and self._asks(pipe)
+            # In `fetch && break`, the loop around it tries again.
+            is_retried = last.commands[0].program == "break"
+            is_condition = pipe.operator == "&&" and (is_retried or self._asks(pipe))
             self._pipe(pipe, tested or has_fallback or is_condition, final and pipe is last)
         if passes:
             self._insert(last.end, "; @pass $?; }")
@@ -134,7 +143,7 @@ class _Checks:
 
     def _asks(self, pipe: Pipe) -> bool:
         command = pipe.commands[-1]
-        if pipe.is_negated or _is_question(command):
+        if pipe.is_negated or _is_question(pipe):
             return True
         if not command.is_compound:
             # A flag, as in `$verbose && echo`.
@@ -152,7 +161,7 @@ class _Checks:
         if checked:
             self._insert(pipe.start, "{ ")
         tested |= pipe.is_negated
-        if others and not (tested and _is_question(others[-1])):
+        if others and not (tested and _is_question(pipe)):
             self._members(pipe.commands, tested, final)
         else:
             for command in pipe.commands:
