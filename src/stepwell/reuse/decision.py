@@ -18,6 +18,7 @@ from stepwell.reuse.present import Present
 from stepwell.reuse.reasons import Explainer, read_reason, unsure_reason
 from stepwell.reuse.tasks import Call, Keys, Task
 from stepwell.storage.concurrency import concurrently
+from stepwell.store.liveness import is_ahead
 from stepwell.store.results import Damaged
 from stepwell.store.store import Store
 from stepwell.store.values import objects_of
@@ -200,13 +201,12 @@ class Judge:
             return
         if not accepts_uncheckable(options):
             yield from map(unsure_reason, sorted({*result.uncheckable, *task.code.uncheckable}))
-        if (
-            options.max_age is not None
-            and (age := time.time() - result.finished) >= options.max_age
-        ):
-            yield Reason(
-                "expired", f"max_age={format_seconds(options.max_age)}", format_seconds(age)
-            )
+        if options.max_age is not None:
+            setting = f"max_age={format_seconds(options.max_age)}"
+            if is_ahead(result.finished):
+                yield Reason("expired", setting, "dated in the future, and so may be")
+            elif (age := time.time() - result.finished) >= options.max_age:
+                yield Reason("expired", setting, format_seconds(age))
         for name in options.env:
             if not any(read.kind == "env" and read.subject == name for read in result.reads):
                 yield Reason("env", name, "was added to `env`")
