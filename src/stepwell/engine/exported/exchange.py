@@ -5,6 +5,7 @@ from typing import TypeVar
 
 from msgspec import Struct
 
+from stepwell.model.effects import Hold
 from stepwell.model.errors import DamagedError
 from stepwell.model.records import MetricPoint, StepStatus, StoredFile
 from stepwell.model.values import Value
@@ -25,6 +26,7 @@ class Ending(Struct, omit_defaults=True):
     written: list[StoredFile] = []  # into its copy of the project
     used_generators: list[str] = []
     drawn: list[tuple[str, int]] = []  # the generators that it or a part upstream drew from
+    holds: list[Hold] = []  # what its result has in common with its arguments
 
 
 def file_name(*parts: object) -> str:

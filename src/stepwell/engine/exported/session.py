@@ -85,10 +85,14 @@ class TaskSession(Session):
             [file for file in files if written.is_in_project(file.path)],
             sorted(self._used_generators(name)),
             sorted(self._drawn_by_now(name)),
+            steps[name].effects.holds if name in steps else [],
         )
 
     def tasks(self, node: Node) -> Outcomes:
         self._recall_draws()
+        for each in self.traced.graph.nodes if node is self.part.node else ():
+            if each.id in self.endings:
+                self.changes.note_holds(each, self.endings[each.id].holds)
         return super().tasks(node)
 
     def settle(self, status: RunStatus) -> None:

@@ -107,6 +107,7 @@ class _TaskProcess:
         self._links = Links(launch.folder, launch.requests, self._watch.muted)
         self._packer = Packer(str(program.root), launch.folder, self._external)
         self._changes = Changes(self._function, batch.code)
+        self._watch.surround_imports(self._changes)
         self._debugged = False
         terminal = launch.terminal if batch.interactive else None
         streams.route_breakpoints(terminal, self._enter_debugger, self._watch.muted)
