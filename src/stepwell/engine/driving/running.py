@@ -8,6 +8,7 @@ from typing import TypeVar
 
 from stepwell.backends.local import machine
 from stepwell.backends.local.backend import LocalBackend
+from stepwell.backends.local.descriptors import affordable_slots
 from stepwell.display.progress import Progress
 from stepwell.engine.driving.driver import Driver
 from stepwell.engine.driving.mirroring import mirrored
@@ -56,7 +57,7 @@ def run_traced(
     new_session: Callable[[Traced, Store, Callable[[str], None]], Session] = Session,
 ) -> Run:
     settings, cores = traced.settings, machine.usable_cores()
-    slots = traced.request.jobs or cores
+    slots = affordable_slots(traced.request.jobs or cores)
     capacity = Capacity(slots, cores, machine.usable_memory(), machine.usable_gpus())
     with ExitStack() as stack:
         preparing = prepared(traced, progress, new_session, interactive=slots == 1)
