@@ -63,15 +63,18 @@ def _read_only(path: str) -> str:
     return f'type=bind,"source={quoted}","target={quoted}",readonly'
 
 
-def _container(container: Container, values: Iterable[Any], variables: Iterable[str]) -> list[str]:
+def _container(
+    container: Container, root: str, values: Iterable[Any], variables: Iterable[str]
+) -> list[str]:
     """The project and our own folders are mounted already, and data elsewhere is added."""
     entries = [e for v in values for e in (v if isinstance(v, list | tuple) else [v])]
     paths = {_word(entry) for entry in entries if isinstance(entry, Data)}
-    outside = sorted(path for path in paths if not Path(path).is_relative_to(os.getcwd()))
+    outside = sorted(path for path in paths if not Path(path).is_relative_to(root))
     mounts = [word for path in outside for word in ("--mount", _read_only(path))]
     passed = [name for name in variables if name not in ("PATH", "HOME")]
     named = (word for name in passed for word in ("--env", name))
-    return [*container.start, *mounts, *named, container.image]
+    folder = [] if os.getcwd() == root else [f"--workdir={os.getcwd()}"]  # after a chdir
+    return [*container.start, *folder, *mounts, *named, container.image]
 
 
 def _list_file(name: str, entries: Any, folder: Path) -> str:
@@ -132,7 +135,10 @@ class Command:
         own = _run_variables(scope)
         if scope.container:
             named = [name for name in self.script.variables if name in os.environ]
-            shell = [*_container(scope.container, values.values(), [*own, *named]), *shell]
+            shell = [
+                *_container(scope.container, scope.root, values.values(), [*own, *named]),
+                *shell,
+            ]
         env = {**os.environ, **{name: _spelt(text) for name, text in own.items()}}
         # After Ctrl-C, `subprocess.run` would kill a program that is still saving its work.
         status = subprocess.Popen(list(map(_spelt, shell)), env=env).wait()
