@@ -1,9 +1,12 @@
 """The `stepwell` command. Each subcommand is imported only when it is used."""
 
+import errno
 import gc
 import importlib
 import os
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import NoReturn
 
 import click
@@ -15,6 +18,7 @@ EXIT_FAILED = 1
 EXIT_MISTAKE = 2
 EXIT_CANCELLED = 130
 
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _RARELY = 200_000
 _MODULES = {
     "init": "init",
@@ -91,7 +95,9 @@ def _takes_params(ctx: click.Context) -> bool:
 
 def _status() -> int:
     try:
-        return int(cli.main(prog_name="stepwell", standalone_mode=False) or 0)
+        status = int(cli.main(prog_name="stepwell", standalone_mode=False) or 0)
+        sys.stdout.flush()
+        return status
     except click.ClickException as error:
         error.show()
         if isinstance(error, click.NoSuchOption) and error.ctx and _takes_params(error.ctx):
@@ -110,9 +116,39 @@ def _status() -> int:
         return EXIT_MISTAKE
     except (click.Abort, KeyboardInterrupt):
         return EXIT_CANCELLED
-    except BrokenPipeError:
+    except OSError as error:
+        # A fault of the store or of a named file has the file's name, or is a StepwellError.
+        if error.filename or error.errno not in (errno.EPIPE, *_NO_ROOM):
+            raise
         os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
-        return 0
+        return 0 if error.errno == errno.EPIPE else _no_room(error)
+
+
+def _no_room(error: OSError) -> int:
+    from stepwell.cli.output import show_error
+
+    hint = (
+        "Make room, or send it elsewhere. The run is kept, and `stepwell show` has its result."
+    )
+    show_error(StepwellError(f"can't write the output: {error.strerror}", hint))
+    return EXIT_FAILED
+
+
+@contextmanager
+def _patient_output() -> Iterator[None]:
+    """Wait for a slow reader, even if the program that made the pipe has set it not to block."""
+    hasty = [descriptor for descriptor in (1, 2) if not os.get_blocking(descriptor)]
+    for descriptor in hasty:
+        os.set_blocking(descriptor, True)
+    try:
+        yield
+    finally:
+        for descriptor in hasty:
+            os.set_blocking(descriptor, False)
+        try:
+            sys.stderr.flush()
+        except OSError:  # Python would try again at exit, and then change the status.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
 
 
 def _leave_ascii() -> None:
@@ -135,6 +171,7 @@ def main() -> NoReturn:
             stream.reconfigure(errors="backslashreplace")
     # A run makes many objects and few cycles, so collecting is mostly wasted, above all at exit.
     gc.set_threshold(_RARELY)
-    status = _status()
+    with _patient_output():
+        status = _status()
     gc.freeze()
     sys.exit(status)

@@ -43,7 +43,8 @@ def show_error(error: StepwellError) -> None:
     if number.isdigit() and file.endswith(".py"):
         lines += (f"    {source}" for source in _source(file, int(number)))
     lines += filter(None, [error.hint])
-    print(printable(without_credentials("\n".join(lines))), file=sys.stderr)
+    with suppress(OSError):  # The exit status still tells.
+        print(printable(without_credentials("\n".join(lines))), file=sys.stderr)
 
 
 def unspellable(error: UnicodeEncodeError) -> UsageError:

@@ -11,7 +11,8 @@ from stepwell.model.secrecy import blank, secret_values
 
 _LOG_TAIL_LINES = 15
 _LONGEST_MESSAGE = 4_000
-_LONGEST_TRACEBACK = 64_000
+_LONGEST_TRACEBACK = 32_000
+_ROUGH_CUT = 1 << 20
 _MEMORY_HINT = "Give it more memory, work on less at once, or run fewer steps together with -j."
 
 
@@ -23,7 +24,7 @@ def users_traceback(error: BaseException) -> str:
         each = pending.pop()
         each.stack[:] = [frame for frame in each.stack if not is_ours(frame.filename)]
         pending += filter(None, [each.__cause__, each.__context__, *(each.exceptions or ())])
-    return "".join(top.format())
+    return _bounded("".join(top.format()), _ROUGH_CUT)
 
 
 def fit_to_store(failure: Failure, log: bytes) -> Failure:
@@ -32,18 +33,23 @@ def fit_to_store(failure: Failure, log: bytes) -> Failure:
     tail = b"\n".join(log[-20_000:].splitlines()[-_LOG_TAIL_LINES:]).decode(errors="replace")
     return Failure(
         failure.kind,
-        _bounded(blank(failure.message, secrets), _LONGEST_MESSAGE),
-        _bounded(blank(failure.traceback, secrets), _LONGEST_TRACEBACK),
-        _bounded(blank(failure.hint, secrets), _LONGEST_MESSAGE),
+        storable_text(failure.message, secrets),
+        storable_text(failure.traceback, secrets, _LONGEST_TRACEBACK),
+        storable_text(failure.hint, secrets),
         "" if failure.traceback else blank(failure.log_tail or tail, secrets),
     )
 
 
+def storable_text(text: str, secrets: list[str], limit: int = _LONGEST_MESSAGE) -> str:
+    # The rough cut spares the search, and the second takes away any secret that it has split.
+    return _bounded(blank(_bounded(text, _ROUGH_CUT), secrets), limit)
+
+
 def _bounded(text: str, limit: int) -> str:
     """Keep the start and the end of too long a text."""
-    if (cut := len(text) - limit) <= 0:
+    if len(text) <= limit:
         return text
-    return f"{text[: limit // 2]} [Stepwell cut {cut:,} characters here] {text[-(limit // 2) :]}"
+    return f"{text[: limit // 2]} [Stepwell cut the text here] {text[-(limit // 2) :]}"
 
 
 def from_error(error: BaseException) -> Failure:
@@ -56,6 +62,7 @@ def from_error(error: BaseException) -> Failure:
     # Only the lines that quote a syntax error's source are indented.
     lines = traceback.format_exception_only(error)
     message = next((line for line in lines if not line.startswith(" ")), "").strip()
+    message = _bounded(message, _ROUGH_CUT)
     if isinstance(error, MemoryError):
         return Failure("memory", message, users_traceback(error), _MEMORY_HINT)
     if isinstance(error, SystemExit):

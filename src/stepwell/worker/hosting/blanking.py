@@ -9,6 +9,7 @@ from stepwell.model.credentials import secrets_in_text
 from stepwell.model.records import MetricPoint
 from stepwell.observe.hooks.journal import Journal, Op
 from stepwell.reuse.tasks import Task
+from stepwell.worker.failures import storable_text
 from stepwell.worker.messages import TaskReport
 
 # A folder of thousands of YAML files holds data, and no settings.
@@ -45,7 +46,7 @@ class Blanker:
         """Blank its skip reason and its metrics. A failure is blanked as it is stored."""
         if report.failure or report.skip_reason:
             self._catch_up()
-            report.skip_reason = secrecy.blank(report.skip_reason, self._secrets)
+            report.skip_reason = storable_text(report.skip_reason, self._secrets)
         report.metrics = self.metrics(report.metrics)
 
     def metrics(self, points: list[MetricPoint]) -> list[MetricPoint]:
@@ -57,9 +58,8 @@ class Blanker:
     def _catch_up(self) -> None:
         for task in self._tasks:
             # A step upstream or a dynamic pipeline may have made these arguments.
-            for part in (
-                part for value in task.call.fixed.values() for part in value.parts or [value]
-            ):
+            parts = (part for value in task.call.fixed.values() for part in value.parts or [value])
+            for part in parts:
                 secrecy.note_secrets(secrets_in_text((part.text or part.shown)[:_LONGEST_ARGUMENT]))
         self._tasks = ()
         if not self._journal and self._journal_path and os.path.exists(self._journal_path):
