@@ -5,6 +5,8 @@ from msgspec import Struct
 # A subject is an argument's name, or one of these prefixes and a name.
 GLOBAL = "global:"
 SETTING = "setting:"
+# Starts the name of an origin that is an argument of the dynamic pipeline which made the call.
+INHERITED = "inherited:"
 # Stands for a result's own parts, where they share objects with each other.
 RESULT = "<result>"
 

@@ -8,8 +8,10 @@ from types import FunctionType
 from stepwell.fingerprint.generators import project_modules
 from stepwell.fingerprint.values.holdings import SAMPLE, Holdings, marks_of, may_hold
 from stepwell.fingerprint.values.names import portable_name
-from stepwell.model.effects import GLOBAL, Origin, common_marks
+from stepwell.model.effects import GLOBAL, INHERITED, Origin, common_marks
 from stepwell.model.graph import Node
+
+_LATEST_HOLDERS = 2
 
 
 class Origins:
@@ -18,23 +20,38 @@ class Origins:
     def __init__(self) -> None:
         # By id. Each object is held, since its id could otherwise be used again.
         self._objects: dict[int, object] = {}
-        self._holders: dict[int, tuple[str, bool]] = {}  # the first argument, and if it is all that
+        # By id, the first and the latest arguments that hold it, and whether it is all of each.
+        self._holders: dict[int, tuple[tuple[str, bool], ...]] = {}
         self._recent: deque[list[int]] = deque(maxlen=2)
         self._nodes: list[Node] = []
+
+    def inherit(self, arguments: Mapping[str, object]) -> None:
+        """Take the arguments of a dynamic pipeline, before its body runs."""
+        for name, argument in arguments.items():
+            self._origins(INHERITED + name, argument, [])
 
     def add(self, node: Node, arguments: Mapping[str, object]) -> None:
         self._release()
         added: list[int] = []
         for name, argument in arguments.items():
-            if may_hold(argument) and (held := Holdings(argument, SAMPLE)).objects:
-                own = f"{node.id} {name}"
-                node.origins[name] = [Origin(own), *self._earlier(held)]
-                for key in (key for key in held.objects if key not in self._objects):
-                    self._objects[key] = held.objects[key]
-                    self._holders[key] = own, key == id(argument)
-                    added.append(key)
+            if origins := self._origins(f"{node.id} {name}", argument, added):
+                node.origins[name] = origins
         self._recent.append(added)
         self._nodes += [node] if node.origins else []
+
+    def _origins(self, own: str, argument: object, added: list[int]) -> list[Origin]:
+        if not (may_hold(argument) and (held := Holdings(argument, SAMPLE)).objects):
+            return []
+        earlier = self._earlier(held)
+        is_again = any(each.is_whole for each in earlier)
+        for key, each in held.objects.items():
+            if key not in self._objects:
+                self._objects[key], self._holders[key] = each, ((own, each is argument),)
+                added.append(key)
+            elif not is_again:
+                first, *others = self._holders[key]
+                self._holders[key] = first, *others[-_LATEST_HOLDERS:], (own, each is argument)
+        return [Origin(own), *earlier]
 
     def close(self) -> None:
         """Add the globals that hold objects of the arguments."""
@@ -57,10 +74,11 @@ class Origins:
     def _earlier(self, held: Holdings) -> list[Origin]:
         shared: dict[str, list[object]] = defaultdict(list)
         for key in (key for key in held.objects if key in self._objects):
-            shared[self._holders[key][0]].append(held.objects[key])
+            for name, _ in self._holders[key]:
+                shared[name].append(held.objects[key])
         return [
             Origin(name)
-            if self._holders.get(id(held.value)) == (name, True)
+            if (name, True) in self._holders.get(id(held.value), ())
             else Origin(name, marks_of(objects), is_whole=False)
             for name, objects in shared.items()
         ]

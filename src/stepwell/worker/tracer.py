@@ -59,7 +59,9 @@ class Tracer:
         self._origins = Origins()
         self._calls = Calls(shared_generators)
 
-    def trace(self, body: Callable[[], object]) -> Graph:
+    def trace(self, body: Callable[[], object], arguments: Mapping[str, object] = {}) -> Graph:
+        """`arguments` are those that a dynamic pipeline has from its caller."""
+        self._origins.inherit(arguments)
         try:
             with tracing(self):
                 returned = body()

@@ -34,7 +34,17 @@ CHANGES = [
     (table, "v.columns = list('abcdef')"),
     (table, "v.index = [5, 6]"),
 ]
+
+
+class Unbound:
+    """It is like the proxy for a web request, outside any request."""
+
+    def __getattribute__(self, name):
+        raise RuntimeError(name)
+
+
 NO_CHANGES = [
+    (lambda: [Unbound()], "len(v)"),
     (lambda: {"a": "some text"}, "v['a'] = ' '.join(['some', 'text'])"),
     (lambda: [random.Random(), np.random.default_rng()], "v[0].random(), v[1].random()"),
     (table, "v.describe(), v.text.str.len(), v.groupby('kind').size(), v.loc[1], v.values, v.T"),

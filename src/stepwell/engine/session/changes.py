@@ -19,6 +19,7 @@ from stepwell.fingerprint.values.namespaces import MISSING, global_value
 from stepwell.model.effects import (
     EMPTY,
     GLOBAL,
+    INHERITED,
     RESULT,
     SETTING,
     Hold,
@@ -33,6 +34,7 @@ from stepwell.reuse.code import Code, CodeBook
 _MOST_SHARES = 200
 _TABLES = ("dict ", "DataFrame ")
 _TENSORS = ("Parameter ", "Tensor ")
+_BODY = "the body"
 _Order = tuple[float, ...]
 
 
@@ -187,13 +189,21 @@ class Changes:
         shares = self._referenced(node.arguments[subject]) if self._wiring.needs_of(node) else []
         parent = self._wiring.parents.get(node.id)
         for each in node.origins.get(subject, ()):
-            is_global = each.name.startswith(GLOBAL)
-            root = (
-                self._root_of(node, each.name)
-                if is_global
-                else f"{parent and parent.id} {each.name}"
+            if each.name.startswith(GLOBAL):
+                sources = [_Share(self._root_of(node, each.name), via=_BODY)]
+            elif parent and each.name.startswith(INHERITED):
+                sources = self._shares(parent, each.name.removeprefix(INHERITED))
+            else:
+                sources = [_Share(f"{parent and parent.id} {each.name}", via=_BODY)]
+            # Two parts of one value may look alike, so each is told apart by who has it.
+            part = () if each.marks is None else (f"{node.id} {subject}",)
+            shares += (
+                source._replace(
+                    path=source.path + part, marks=marks, is_whole=source.is_whole and each.is_whole
+                )
+                for source in sources
+                if (marks := common_marks(source.marks, each.marks)) != []
             )
-            shares.append(_Share(root, (), each.marks, each.is_whole, "the body"))
         return shares
 
     def _shares(self, node: Node, subject: str) -> list[_Share]:

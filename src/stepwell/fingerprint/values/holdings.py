@@ -31,7 +31,6 @@ from stepwell.fingerprint.values.objects import own_attributes
 from stepwell.fingerprint.values.opaque import nature
 from stepwell.fingerprint.values.text import SCALARS
 from stepwell.model.effects import EMPTY
-from stepwell.model.errors import UnhashableError
 
 # A sample takes so many members of each container, and at most so many objects.
 _SAMPLED_MEMBERS = 128
@@ -71,6 +70,8 @@ def _role(kind: type) -> _Role:
         return _Role.FROZEN
     if kind.__dictoffset__ or kind.__hash__ is None or hasattr(kind, "__slots__"):
         is_frozen = getattr(getattr(kind, "__dataclass_params__", None), "frozen", False)
+        # Of Python's own classes, those that hash by value can't change.
+        is_frozen |= origin(package) == "python" and kind.__hash__ not in (None, object.__hash__)
         return _Role.FROZEN if is_frozen or issubclass(kind, tuple(SCALARS)) else _Role.HOLDER
     return _Role.ITERATOR if hasattr(kind, "__next__") else _Role.FROZEN
 
@@ -81,12 +82,19 @@ def may_hold(value: object) -> bool:
 
 
 def _members(value: Any) -> _State:
+    try:
+        return _inner_objects(value)
+    except Exception:  # a proxy's own code may run here
+        return ()
+
+
+def _inner_objects(value: Any) -> _State:
     kind = type(value)
     if kind is FunctionType:
         # A function with a name is found again by that, and any other is copied with its cells.
         return () if is_importable(value) else (value.__closure__, value.__defaults__)
     inner: Iterable[object] = ()
-    if isinstance(value, dict):
+    if issubclass(kind, dict):
         inner = (*dict.keys(value), *dict.values(value))
     elif base := next((each for each in _SEQUENCES if issubclass(kind, each)), None):
         inner = base.__iter__(value)
@@ -123,9 +131,9 @@ def _contents(kind: type, group: list[Any], sampled: bool) -> list[_State]:
 
 
 def _state(value: object, sampled: bool) -> _State:
-    if buffers.is_buffer(type(value)):
-        return buffers.state(value, sampled)
-    with suppress(UnhashableError):
+    with suppress(Exception):  # it can't be hashed, or a subclass's own code has failed
+        if buffers.is_buffer(type(value)):
+            return buffers.state(value, sampled)
         return (digest_value(value, root="").digest,)
     return ()
 
@@ -227,20 +235,21 @@ class Holdings:
 
     def _private(self) -> set[int]:
         """The ids of the dicts and sets that objects keep to themselves."""
-        return {
-            id(member)
-            for owner in self.objects.values()
-            for name, member in getattr(owner, "__dict__", {}).items()
-            if isinstance(member, dict | set) and _is_private(type(owner), str(name))
-        }
+        private = set()
+        for owner in self.objects.values():
+            with suppress(Exception):  # a proxy's own code may run here
+                members = getattr(owner, "__dict__", {}).items()
+                tables = (each for each in members if issubclass(type(each[1]), dict | set))
+                private |= {id(t) for name, t in tables if _is_private(type(owner), str(name))}
+        return private
 
     def _earlier_mark(self, value: object, state: _State) -> str:
         kind = type(value)
         if kind in (dict, list, set) and self._sampled:
             return _container_mark(kind, cast(int, state[0]), state[1::2])
-        if not isinstance(value, dict | list | set):
+        if not issubclass(kind, dict | list | set):
             return _mark(value)
-        size = (len(state) - 2 * len(own_attributes(value))) // (1 + isinstance(value, dict))
+        size = (len(state) - 2 * len(own_attributes(value))) // (1 + issubclass(kind, dict))
         return _container_mark(kind, size, state[:size])
 
 
@@ -255,7 +264,7 @@ def _is_cached_property(kind: type, name: str) -> bool:
 def _set_only(value: object, old: _State, new: _State, test: Callable[[type, str], bool]) -> bool:
     """Whether an object has only set attributes that were None or missing, and pass the test."""
     kind = type(value)
-    is_plain = kind.__dictoffset__ and not isinstance(value, (dict, *_SEQUENCES))
+    is_plain = kind.__dictoffset__ and not issubclass(kind, (dict, *_SEQUENCES))
     if not is_plain or _role(kind) is not _Role.HOLDER or len(old) % 2 or len(new) % 2:
         return False
     before, after = (
@@ -278,8 +287,8 @@ def _container_mark(kind: type, size: int, keys: Iterable[object]) -> str:
 
 def _mark(value: Any) -> str:
     kind = type(value)
-    if isinstance(value, dict | list | set):
-        return _container_mark(kind, len(value), value)
+    if base := next((each for each in (dict, list, set) if issubclass(kind, each)), None):
+        return _container_mark(kind, base.__len__(value), base.__iter__(value))
     return f"{kind.__name__} {buffers.shape(value)}" if buffers.is_buffer(kind) else kind.__name__
 
 

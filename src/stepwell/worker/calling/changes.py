@@ -72,7 +72,10 @@ class Changes:
             self._namespaces[module] = namespace
             if kind == "global":
                 self._globals[part] = namespace, name
-            if isinstance(cls := namespace[name], type) and origin(module_of(cls)) == "project":
+            if (
+                issubclass(type(cls := namespace[name]), type)
+                and origin(module_of(cls)) == "project"
+            ):
                 dotted = f"{portable_name(module_of(cls))}.{cls.__qualname__}"
                 self._namespaces[dotted] = vars(cls)
                 self._classes.add(dotted)
@@ -139,7 +142,7 @@ class Changes:
                 yield subject, value
         for name in self._classes:
             members = [each for key, each in self._namespaces[name].items() if key[:2] != "__"]
-            if held := tuple(e for e in members if may_hold(e) and not hasattr(e, "__get__")):
+            if held := tuple(e for e in members if may_hold(e) and not hasattr(type(e), "__get__")):
                 yield GLOBAL + name, held
 
     def _rebound(self) -> Iterator[tuple[str, bool]]:

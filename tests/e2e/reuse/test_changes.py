@@ -1,0 +1,186 @@
+"""A step changes only its own copies, and the run says so where a later step could tell."""
+
+import re
+
+import pytest
+
+
+def losses(report):
+    """Each change that the run told of: who made it, to what, and who doesn't see it."""
+    told = " ".join(report.stderr.split())
+    found = re.findall(r"(\S+) (?:changes|sets) (.+?), but only .*?copy.*?, so (.+?) doesn't", told)
+    return set(found)
+
+
+def test_a_change_that_a_later_step_would_see_is_named_also_on_reuse(project):
+    project.write("settings.py", "SEEN = []\nRATE = 1")
+    project.write("helpers.py", "from settings import SEEN\ndef count(): return len(SEEN)")
+    project.write("late.py", "NAMES = {}")
+    project.pipeline("""
+        import functools, random
+        import helpers, settings
+        from settings import SEEN
+
+        class Config:
+            epochs = 1
+
+        VOCABULARY, GENERATOR = None, random.Random(0)
+
+        @functools.cache
+        def table():
+            return {"a": 1}
+
+        def vocabulary():
+            global VOCABULARY
+            VOCABULARY = VOCABULARY or table()
+            return VOCABULARY
+
+        @sw.step
+        def load():
+            (sw.context().output_dir / "a").touch()
+            return list(range(20)), {"kept": [1]}, sw.Dir(sw.context().output_dir)
+
+        @sw.step
+        def first(rows, extra, folder, own, generator):
+            import late
+
+            late.NAMES["a"] = 1
+            random.shuffle(rows)
+            (folder / "b").touch()
+            own["inner"].append(generator.random() + GENERATOR.random())
+            SEEN.append(extra)
+            settings.RATE, Config.epochs = 2, 2
+            return rows
+
+        @sw.step
+        def check():
+            assert vocabulary()
+
+        @sw.step
+        def last(rows, extra, folder, inner, generator):
+            from late import NAMES
+
+            rows[:] = NAMES
+            return helpers.count(), settings.RATE, Config.epochs, vocabulary(), GENERATOR.random()
+
+        @sw.pipeline
+        def main():
+            data, own, generator = load(), {"inner": []}, random.Random(1)
+            check()
+            first(data[0], data[1], data[2], own, generator)
+            return last(data[0], data[1], data[2], own["inner"], generator)
+    """)
+    changed = [f"the argument {name}" for name in ("rows", "folder", "own")]
+    changed += [
+        f"the global {name}"
+        for name in ("pipeline.SEEN", "late.NAMES", "settings.RATE", "pipeline.Config")
+    ]
+    for status in ("ran", "reused"):
+        report = project.run()
+        assert report.statuses["first"] == status
+        assert losses(report) == {("first", each, "last") for each in changed}
+
+
+def test_a_step_whose_only_effect_is_lost_fails(project):
+    project.pipeline("""
+        import decimal, random
+
+        STATE = {}
+
+        @sw.step
+        def load():
+            return [1, None]
+
+        @sw.step
+        def clean(rows):
+            rows.remove(None)
+
+        @sw.step
+        def fit():
+            STATE["mean"] = 1
+
+        @sw.step
+        def seed():
+            random.seed(0)
+
+        @sw.step
+        def precision():
+            decimal.getcontext().prec = 3
+
+        @sw.step
+        def use(rows):
+            return len(rows), STATE.get("mean")
+
+        @sw.pipeline(dynamic=True)
+        def inner(rows):
+            return use(rows)
+
+        @sw.pipeline
+        def main(used: bool = True):
+            rows = load()
+            if not used:
+                return clean(rows), fit()
+            return seed(), precision(), clean(rows), fit(), inner(rows)
+    """)
+    assert not losses(project.run("-p", "used=false"))
+    report = project.run(code=1)
+    assert {(step, subject) for step, subject, _ in losses(report)} == {
+        ("seed", "the seed of random"),
+        ("precision", "an option of decimal"),
+        ("clean", "the argument rows"),
+        ("fit", "the global pipeline.STATE"),
+    }
+    failed = {step for step, status in report.statuses.items() if status == "failed"}
+    assert failed == {"seed", "precision", "clean", "fit"}
+    assert "Return it from clean" in " ".join(report.stderr.split())
+
+
+@pytest.mark.slow
+def test_the_habits_of_pandas_and_scikit_learn(project):
+    project.pipeline("""
+        import numpy as np, pandas as pd
+        from sklearn.feature_extraction.text import TfidfVectorizer
+        from sklearn.pipeline import make_pipeline
+        from sklearn.preprocessing import StandardScaler
+        from sklearn.svm import SVC
+
+        @sw.step
+        def load():
+            table = pd.DataFrame({"x": np.arange(8.0), "text": ["b a cc", "dd cc"] * 4})
+            return table, np.arange(8) % 2, TfidfVectorizer().fit_transform(table["text"])
+
+        @sw.step
+        def fit(model, table, y):
+            model.fit(table[["x"]], y)
+
+        @sw.step
+        def fitted(table, y, words):
+            table.describe(), table.groupby("text").size(), SVC().fit(words, y)
+            return make_pipeline(StandardScaler(), SVC()).fit(table[["x"]], y)
+
+        @sw.step
+        def feature(table):
+            table["double"] = table["x"] * 2
+            return table
+
+        @sw.step
+        def score(model, table, y):
+            return model.score(table[["x"]], y)
+
+        @sw.step
+        def keep(*values):
+            return len(values)
+
+        @sw.pipeline
+        def main():
+            data, unfitted = load(), make_pipeline(StandardScaler(), SVC())
+            table, y, words = data[0], data[1], data[2]
+            model = fitted(table, y, words)
+            score(model, table, y), feature(table), fit(unfitted, table, y)
+            return keep(model, table, y, words, unfitted)
+    """)
+    report = project.run(code=1)
+    assert losses(report) == {
+        ("feature", "the argument table", "fit"),
+        ("fit", "the argument model", "keep"),
+    }
