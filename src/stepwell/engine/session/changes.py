@@ -29,6 +29,7 @@ from stepwell.model.effects import (
 from stepwell.model.errors import UsageError
 from stepwell.model.graph import Graph, Node
 from stepwell.model.values import REFERENCE, Selector, Value
+from stepwell.observe import open_writers
 from stepwell.reuse.code import Code, CodeBook
 
 _MOST_SHARES = 200
@@ -88,6 +89,13 @@ class Changes:
         self._indexed: set[str] = set()
         self._told: set[tuple[str, str]] = set()
         self._index(traced.graph, (), "the pipeline's result")
+        # The project's exit handlers run in the driver, after every step.
+        self._at_exit = {
+            name: f"the exit handler {getattr(handler, '__name__', 'of the project')}"
+            for handler in open_writers.exit_handlers
+            for name in book.of_task(handler, ()).parts
+            if name.startswith(GLOBAL)
+        }
 
     def prepare(self, node: Node) -> None:
         """Say what its tasks must watch closely. Fail if it would train a model in vain."""
@@ -98,6 +106,7 @@ class Changes:
             return
         shares, order = self._all_shares(node), self._orders[node.id]
         wanted = {s for s, share in shares if self._last_use.get(share.root, ()) > order}
+        wanted.update(subject for subject, _ in shares if subject in self._at_exit)
         for twins in self._twins(shares):
             wanted.add(twins.subject)
             if twins.share.trains and twins.other_share.is_whole:
@@ -115,6 +124,7 @@ class Changes:
         self._review_links(node, effects)
         for subject, marks in effects.changed.items():
             user, does_it_too = self._later_user(node, subject, marks)
+            user = user or self._at_exit.get(subject, "")
             if not user and tasks > 1 and subject != next(iter(node.arguments)):
                 user, does_it_too = "its next item", True
             is_filling = subject not in effects.altered
