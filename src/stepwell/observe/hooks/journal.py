@@ -99,7 +99,8 @@ class Journal:
         low = os.open(self.path, os.O_RDWR | os.O_APPEND | os.O_CREAT, 0o600)
         try:
             # Out of the way of code that expects the lowest descriptors to be free.
-            self.fd = fcntl.fcntl(low, fcntl.F_DUPFD_CLOEXEC, 100)
+            floor = min(100, abs(os.sysconf("SC_OPEN_MAX")) // 2)
+            self.fd = fcntl.fcntl(low, fcntl.F_DUPFD_CLOEXEC, floor)
         finally:
             os.close(low)
         self._identity = os.fstat(self.fd)
