@@ -147,7 +147,7 @@ class Scope:
         """A step may load what an earlier run left there, which a user can edit or remove."""
         if "/_store/" in path or not any(own.endswith("/_store/local/") for own in self.own):
             return False
-        return path.startswith(self.own)
+        return path.startswith(self.own) and os.path.dirname(path) + "/" not in self.own
 
     def is_on_the_way(self, path: str) -> bool:
         """Whether this is a folder whose mere existence says nothing."""
