@@ -138,7 +138,8 @@ def _without(text: str, secrets: list[str]) -> str:
     # One secret may be a part of another.
     for secret in sorted((each for each in secrets if each in text), key=len, reverse=True):
         text = text.replace(secret, BLANK)
-    pieces, done = [], 0
+    pieces: list[str] = []
+    done = 0
     for start, end in sorted(credentials.secret_spans(text)):
         if start >= done:
             pieces += text[done:start], BLANK

@@ -50,7 +50,8 @@ def _guessed(name: str, root: Path) -> Iterator[tuple[str, str]]:
     module = sys.modules.get(home)
     if not (module and (file := getattr(module, "__file__", None))):
         return
-    wanted, texts = {bound}, []
+    wanted = {bound}
+    texts: list[str] = []
     for statement in reversed(ast.parse(read_source(file)).body):
         nodes = list(ast.walk(statement))
         names = [node for node in nodes if isinstance(node, ast.Name)]

@@ -51,7 +51,7 @@ def convert_params(pipeline: Definition, given: Mapping[str, object]) -> dict[st
             if whole in known:
                 hint = f"""Give all of it as JSON: -p '{whole}={{"{entry}": ...}}'."""
             raise UsageError(f"'{pipeline.name}' has no parameter '{name}'", hint, where)
-    values = {}
+    values: dict[str, object] = {}
     for name in dict.fromkeys([*known, *given]):
         parameter = signature.parameters[name] if name in known else None
         default = parameter.default if parameter else inspect.Parameter.empty
