@@ -68,7 +68,8 @@ def test_retries_back_off_and_keep_the_checkpoint(project):
     run = project.run(code=1)
     assert run.statuses == {"flaky": "ran", "hopeless": "failed"}
     assert project.executions() == {"hopeless": 2}
-    assert (run.step("flaky")["attempts"], run.step("flaky")["metrics"]) == (3, {"attempt-3": 1})
+    assert run.step("flaky")["attempts"] == 3
+    assert run.step("flaky")["metrics"] == {"attempt-1": 1, "attempt-2": 1, "attempt-3": 1}
     assert [path.name for path in run.folder("flaky").glob("attempt-*")] == ["attempt-3"]
     assert "passing fault" in (run.folder("flaky") / "log.txt").read_text()
     first, second = (b - a for a, b in pairwise(project.json("get", "flaky")["result"]))

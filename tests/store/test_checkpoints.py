@@ -21,7 +21,7 @@ def test_empty_folders_and_links_to_folders_reach_the_next_node(tmp_path):
         (folder / epoch / "weights").write_text(epoch)
         (folder / "latest").unlink(missing_ok=True)
         (folder / "latest").symlink_to(epoch)
-        first.sync(NAME)
+        first.sync(NAME, folder, lambda: None)
 
     second.restore(NAME)
     folder = second.folder(NAME)

@@ -1,24 +1,35 @@
-"""Checkpoint folders. A folder store holds them in place, and a bucket holds copies."""
+"""Checkpoint folders. A folder store holds them in place, and a bucket holds copies.
+
+A checkpoint is named `run/step/task` after the run that began it. Later runs go on in the same
+folder, since checkpoints often hold their own paths. `NAME.out` has the task's `output_dir`
+between attempts, and `NAME.attempts` has a record for each attempt.
+"""
 
 import os
 import shutil
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
-from stepwell.fingerprint.files import digest_file, signature
+from stepwell.fingerprint.files import digest_bytes, digest_file, signature
 from stepwell.model import serial
+from stepwell.model.attempts import Attempt
+from stepwell.model.records import TaskRecord
 from stepwell.storage.folder import clone_file
 from stepwell.storage.mirror import inside
 from stepwell.storage.volume import Volume
+from stepwell.store.liveness import is_alive
 
 _INDEX = "index.json"
 _Index = dict[str, str]  # by relative path: a file's digest, `_FOLDER`, or `_LINK` and a target
 _FOLDER = "folder"
 _LINK = "link:"
+OUTPUTS = ".out"
+_ATTEMPTS = ".attempts"
 
 
 class Checkpoints:
-    """A checkpoint's name is `run/step/task`."""
+    """Safe to share between threads that have different checkpoints."""
 
     def __init__(self, volume: Volume, prefix: str, local: Path) -> None:
         self._volume = volume
@@ -31,17 +42,50 @@ class Checkpoints:
     def folder(self, name: str) -> Path:
         return self._local / name
 
-    def saved(self, step: str) -> set[str]:
-        """The names under `run/step` that `restore` can bring."""
-        children = self._volume.children(f"{self._prefix}/{step}") if self.are_copied else ()
-        return {f"{step}/{child}" for child in children}
+    def location(self, name: str) -> str:
+        """Where a person finds it."""
+        is_here = self.folder(name).is_dir()
+        return str(self.folder(name)) if is_here else self._volume.url(f"{self._prefix}/{name}")
 
-    def restore(self, name: str) -> None:
+    def names(self, step: str = "") -> set[str]:
+        """All checkpoints, or those that were begun under `run/step`."""
+        if self.are_copied:
+            keys = self._volume.walk(f"{self._prefix}/{step}".rstrip("/"))
+            found = {"/".join(key.removeprefix(f"{self._prefix}/").split("/")[:3]) for key in keys}
+        elif step:
+            found = {f"{step}/{each.name}" for each in self.folder(step).glob("*")}
+        else:
+            found = {str(each.relative_to(self._local)) for each in self._local.glob("*/*/*")}
+        return {name for name in found if "." not in name.rpartition("/")[2]}
+
+    def attempt(self, name: str) -> Attempt | None:
+        """The latest attempt that has had this checkpoint."""
+        folder = f"{self._prefix}/{name}{_ATTEMPTS}"
+        numbers = [each for each in self._volume.children(folder) if each.isdecimal()]
+        data = self._volume.get(f"{folder}/{max(numbers, key=int)}") if numbers else None
+        return serial.loads_or_none(data, Attempt)
+
+    def claim(self, name: str, attempt: Attempt) -> bool:
+        """Take the checkpoint for this attempt. False if another run has been quicker."""
+        data = serial.dumps(attempt)
+        return self._volume.create(self._attempt_key(name, attempt), data) == data
+
+    def note(self, name: str, attempt: Attempt) -> None:
+        self._volume.put(self._attempt_key(name, attempt), serial.dumps(attempt))
+
+    def is_in_use(self, run_id: str) -> bool:
+        """Whether a task goes on from a checkpoint that this run began."""
+        names = (name for name in self.names() if name.startswith(f"{run_id}/"))
+        return any(attempt and is_running(attempt) for attempt in map(self.attempt, names))
+
+    def restore(self, name: str) -> bool:
+        """Bring a copy to this machine. False if there is none, or if it is damaged."""
         key, folder = f"{self._prefix}/{name}", self.folder(name)
         index = serial.loads_or_none(self._volume.get(f"{key}/{_INDEX}"), _Index)
-        if index is None or index == self._indexes.get(name):
-            return
+        if index is None:
+            return False
         shutil.rmtree(folder, ignore_errors=True)
+        folder.mkdir(parents=True)
         for path, held in index.items():
             target = inside(folder, path)
             if held == _FOLDER:
@@ -51,38 +95,45 @@ class Checkpoints:
             elif not self._volume.download(f"{key}/{held}", target) or digest_file(target) != held:
                 # Starting afresh is slower than going on, but half a checkpoint would be wrong.
                 shutil.rmtree(folder, ignore_errors=True)
-                return
+                return False
         self._indexes[name] = index
+        return True
 
-    def sync(self, name: str) -> None:
-        """Copy the folder as it is at one moment. If it changes meanwhile, the next call does."""
-        folder, key = self.folder(name), f"{self._prefix}/{name}"
-        if not self.are_copied or not folder.is_dir():
-            return
+    def sync(self, name: str, folder: Path, vouch: Callable[[], None]) -> None:
+        """Copy the folder as it is at one moment. If it changes meanwhile, the next call does.
+
+        `vouch` is called between taking the copy and publishing it.
+        """
+        key, staging = f"{self._prefix}/{name}", Path(f"{self.folder(name)}.staged")
         before = self._indexes.get(name, {})
         staged: dict[str, Path] = {}
         try:
             with suppress(FileNotFoundError):
                 stamps = _stamps(folder)
                 index = {
-                    str(path.relative_to(folder)): self._stage(path, stamp, before, staged, folder)
+                    str(path.relative_to(folder)): self._stage(path, stamp, before, staged, staging)
                     for path, stamp in stamps.items()
                 }
                 if index != before and _stamps(folder) == stamps:
                     for digest, copy in staged.items():
                         self._volume.upload(f"{key}/{digest}", copy)
+                    vouch()
                     self._volume.put(f"{key}/{_INDEX}", serial.dumps(index))
                     self._indexes[name] = index
                     for held in {*before.values()} - {*index.values(), _FOLDER}:
                         if not held.startswith(_LINK):
                             self._volume.delete(f"{key}/{held}")
         finally:
-            shutil.rmtree(f"{folder}.staged", ignore_errors=True)
+            shutil.rmtree(staging, ignore_errors=True)
 
-    def discard(self, name: str) -> None:
-        shutil.rmtree(self.folder(name), ignore_errors=True)
-        if self._indexes.pop(name, None) is not None:
-            self._volume.remove_tree(f"{self._prefix}/{name}")
+    def discard(self, name: str, *, was_noted: bool) -> None:
+        """`was_noted` says that an attempt has been recorded, and that there may be a copy."""
+        for part in (name, name + OUTPUTS):
+            shutil.rmtree(self.folder(part), ignore_errors=True)
+            self._indexes.pop(part, None)
+        if was_noted:
+            for part in (name, name + OUTPUTS, name + _ATTEMPTS):
+                self._volume.remove_tree(f"{self._prefix}/{part}")
 
     def tidy(self, run_id: str) -> None:
         """Remove the empty folders that a run's checkpoints have left."""
@@ -95,6 +146,9 @@ class Checkpoints:
         shutil.rmtree(self.folder(run_id), ignore_errors=True)
         self._volume.remove_tree(f"{self._prefix}/{run_id}")
 
+    def _attempt_key(self, name: str, attempt: Attempt) -> str:
+        return f"{self._prefix}/{name}{_ATTEMPTS}/{attempt.number}"
+
     def _stage(
         self, path: Path, stamp: tuple[int, ...], stored: _Index, staged: dict[str, Path], top: Path
     ) -> str:
@@ -102,12 +156,26 @@ class Checkpoints:
             return f"{_LINK}{os.readlink(path)}" if path.is_symlink() else _FOLDER
         digest = self._digests.get((path, stamp))
         if digest is None or digest not in stored.values():
-            copy = inside(Path(f"{top}.staged"), os.urandom(6).hex())
+            copy = inside(top, os.urandom(6).hex())
             clone_file(path, copy)
             digest = self._digests[path, stamp] = digest_file(copy)
             if digest not in stored.values():
                 staged[digest] = copy
         return digest
+
+
+def is_running(attempt: Attempt) -> bool:
+    return not attempt.ended and is_alive(TaskRecord("running", attempt.heartbeat, attempt.driver))
+
+
+def stamp_of(*folders: Path) -> str:
+    """A word for each folder, which changes whenever a file in it does."""
+    return " ".join(
+        digest_bytes(
+            ascii([(os.path.relpath(p, each), s) for p, s in _stamps(each).items()]).encode()
+        )
+        for each in folders
+    )
 
 
 def _stamps(folder: Path) -> dict[Path, tuple[int, ...]]:

@@ -41,6 +41,7 @@ class TaskSpec(Struct):
     attempt: int
     item: Value | None
     folder_url: str
+    key: str
     checkpoint: str  # its folder, which ends in its name
     stream: Stream
 
@@ -73,6 +74,8 @@ class BatchSpec(Struct):
     resources: dict[str, float]
     seeds: dict[str, Seed]
     watched: list[str]
+    checkpoints: str  # the folder that holds them all
+    circumstances: dict[str, str]  # for the logbook
     setting: Setting = msgspec.field(default_factory=Setting)
     stays: bool = False  # the process may serve further tasks, and so looks for traces
 

@@ -134,15 +134,18 @@ def _run_batch(
     script: _Script,
 ) -> None:
     from stepwell.observe.supervise import choose_observer, supervise
+    from stepwell.store.liveness import this_driver
     from stepwell.worker.calling import spawned, streams
     from stepwell.worker.calling.task import Launch, run_batch
-    from stepwell.worker.messages import JOURNAL_FILE, LAST_OUTPUT_FILE
+    from stepwell.worker.messages import JOURNAL_FILE
 
     folder, observe, forks, grace = pickle.loads(message)
     # While the keeper has the host's end of the pipe, a step can still print if the host dies.
     reports, output, requests, unread = descriptors
     observer = choose_observer(observe)[0]
-    launch = Launch(Path(folder), observer, reports, output, requests, script.terminal)
+    launch = Launch(
+        Path(folder), observer, reports, output, requests, script.terminal, this_driver()
+    )
 
     def start() -> NoReturn:
         channel.close()
@@ -165,8 +168,9 @@ def _run_batch(
         try:
             _say(channel, code)
         except ConnectionError:
-            with suppress(OSError):
-                (launch.folder / LAST_OUTPUT_FILE).write_bytes(rest.read() or b"")
+            from stepwell.worker.hosting.remains import keep_last_output
+
+            keep_last_output(launch.folder, rest.read() or b"")
             raise
 
 

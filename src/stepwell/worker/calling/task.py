@@ -21,6 +21,7 @@ from stepwell.fingerprint.code.reader import CodePrint, CodeReader
 from stepwell.fingerprint.code.sources import loaded_sources
 from stepwell.fingerprint.files import FileDigests
 from stepwell.model.errors import DamagedError, StepwellError
+from stepwell.model.records import Driver
 from stepwell.model.urls import is_url
 from stepwell.model.values import HELD, JSON, Value
 from stepwell.observe.footprint import Surroundings
@@ -40,6 +41,7 @@ from stepwell.worker.calling.entering import failing_batch
 from stepwell.worker.calling.randomness import Generators
 from stepwell.worker.calling.scope import Links, RunningTask
 from stepwell.worker.calling.traces import Traces
+from stepwell.worker.logbook import LogbookFile
 from stepwell.worker.program import Program
 from stepwell.worker.resources import apply_variables
 from stepwell.worker.tracer import Tracer
@@ -57,6 +59,7 @@ class Launch(NamedTuple):
     output: int
     requests: int
     terminal: tuple[int, int]
+    keeper: Driver
 
 
 def run_batch(program: Program, launch: Launch) -> NoReturn:
@@ -108,6 +111,7 @@ class _TaskProcess:
         self._packer = Packer(str(program.root), launch.folder, self._external)
         self._changes = Changes(self._function, batch.code)
         self._watch.surround_imports(self._changes)
+        self._logbook = LogbookFile(launch.folder, launch.keeper)
         self._debugged = False
         terminal = launch.terminal if batch.interactive else None
         streams.route_breakpoints(terminal, self._enter_debugger, self._watch.muted)
@@ -156,6 +160,8 @@ class _TaskProcess:
         return reader.fingerprint(self._function)
 
     def _can_go_on(self, task: m.TaskSpec, report: m.TaskReport) -> bool:
+        if report.failure and report.used_checkpoint:  # the host needs this task's logbook
+            return False
         if any(value.codec == HELD for value in self._batch.fixed.values()):
             return False
         return self._traces is not None and not self._traces.are_left_by(
@@ -173,9 +179,11 @@ class _TaskProcess:
         enter_task(self._scope)
         self._generators.begin(task.stream)
         _forget_warnings()
+        declared = [d.location for d in data.values() if d.location and not is_url(d.location)]
+        self._logbook.begin(batch, task, declared, [d.origin or d.location for d in data.values()])
         began = time.perf_counter()
         self._watch.begin(
-            declared=[d.location for d in data.values() if d.location and not is_url(d.location)],
+            declared=declared,
             env=batch.env,
             mentioned=self._mentioned(arguments),
             modules=batch.modules,

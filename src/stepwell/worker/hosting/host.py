@@ -10,8 +10,7 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from typing import Protocol
 
-from msgspec import Struct, field
-
+from stepwell.model.attempts import Remains
 from stepwell.model.errors import StepwellError
 from stepwell.model.records import Failure
 from stepwell.model.secrecy import secret_values
@@ -20,7 +19,7 @@ from stepwell.worker import failures
 from stepwell.worker import messages as m
 from stepwell.worker.hosting import terminal
 from stepwell.worker.hosting.blanking import Blanker
-from stepwell.worker.hosting.checkpointing import checkpoint_name, checkpoints_kept
+from stepwell.worker.hosting.checkpoint_finder import CheckpointFinder
 from stepwell.worker.hosting.filing import Filed, Filer
 from stepwell.worker.hosting.lines import BLOCK, Lines, Starter
 from stepwell.worker.hosting.live_metrics import INTERVAL_SECONDS, LiveMetrics
@@ -28,6 +27,7 @@ from stepwell.worker.hosting.output import Output
 from stepwell.worker.hosting.specs import SpecWriter
 from stepwell.worker.hosting.standby import Standby, kind_of
 from stepwell.worker.hosting.supply import Supply
+from stepwell.worker.hosting.unfinished import UnfinishedWork
 
 _POLL_SECONDS = 0.2
 _GATHER_MILLISECONDS = 4
@@ -45,11 +45,17 @@ class Listener(Protocol):
 
     def filed(self, filed: Sequence[Filed]) -> None: ...
 
+    def stopped(self, task: Task, remains: Remains) -> None:
+        """The task was told to end, and has left this."""
 
-class Services(Struct, frozen=True):
-    specs: SpecWriter
-    filer: Filer
-    secrets: list[str] = field(default_factory=secret_values)
+
+class Services:
+    """What all the hosts of a run or a job share."""
+
+    def __init__(self, specs: SpecWriter, filer: Filer) -> None:
+        self.specs, self.filer = specs, filer
+        self.finder = CheckpointFinder(filer)
+        self.secrets = secret_values()
 
 
 class Host:
@@ -71,11 +77,11 @@ class Host:
         self._marker = b"\0" + os.urandom(12).hex().encode() + b"\0"
         self._blanker = Blanker(services.secrets, tasks)
         self._output = Output(self._marker, self._on_lines, self._blanker.log)
+        self._work = UnfinishedWork(self._store, self._say)
         self._buffer = bytearray()
         self._reports: deque[m.TaskReport] = deque()
         self._reported = 0
         self._filed = 0
-        self._succeeded = 0
         self._brief = 0
         self._task_began = terminal.clock()
         self._limit: float | None = None
@@ -92,19 +98,19 @@ class Host:
     def run(self, start: Starter, standby: Standby | None = None) -> None:
         """With `standby`, the process may come from an earlier batch and serve a later one."""
         try:
-            spec = self._services.specs.write(
-                self._tasks, self._attempts, self._outputs, self._marker
-            )
+            services, tasks, outputs = self._services, self._tasks, self._outputs
+            found = self._work.checkpoints = services.finder.checkpoints(tasks, outputs, self._say)
+            spec = services.specs.write(tasks, self._attempts, found, outputs, self._marker)
             spec.setting = self._setting
-            with checkpoints_kept(self._store.checkpoints, self._tasks, self._unfinished):
-                self._run(spec, start, standby)
+            self._run(spec, start, standby)
         except (StepwellError, OSError) as error:
             self._fail_current(failures.from_error(error))
         finally:
+            self._work.close()
             self._blanker.close()
             if self._live_metrics:
                 self._live_metrics.close()
-            if os.path.lexists(self._outputs):
+            if not self._work.is_stranded and os.path.lexists(self._outputs):
                 shutil.rmtree(self._outputs, ignore_errors=True)
 
     def _run(self, spec: m.BatchSpec, start: Starter, standby: Standby | None) -> None:
@@ -126,13 +132,15 @@ class Host:
             holding.callback(self._services.filer.claims.end, folder)
             self._supervise(lines, holding.close)
 
-    def _unfinished(self) -> Sequence[Task]:
-        return self._tasks[self._succeeded : self._reported + 1]
+    def _say(self, task: Task, text: str) -> None:
+        """Add a line to the task's log in this run. Its stored result doesn't get the line."""
+        self._listener.output(task, self._blanker.log(os.fsencode(f"[Stepwell] {text}\n")))
 
     def _supervise(self, lines: Lines, release: Callable[[], None]) -> None:
         self._folder = lines.folder
         self._blanker.follow(lines.folder / m.JOURNAL_FILE)
         self._supply = Supply(self._store, lines.folder, {t.index: t for t in self._tasks})
+        self._work.follow(lines.folder, self._supply.reads)
         self._follow(lines)
         code = 0 if lines.is_waiting else lines.exit_code()
         filed = self._file(ended=True)
@@ -142,11 +150,10 @@ class Host:
         self._tell(filed)
         if self._aborted:
             self._output.rest()
-        if self._timed_out == self._filed and self._limit:
+            self._stop_current()
+        elif self._timed_out == self._filed and self._limit:
             self._fail_current(failures.timed_out(self._limit))
-        elif self._filed < len(self._tasks) and not (
-            self._ending or self._aborted or self._timed_out is not None
-        ):
+        elif self._filed < len(self._tasks) and not (self._ending or self._timed_out is not None):
             self._fail_current(failures.from_exit(code, failures.memory_kills() > lines.kills))
 
     def _follow(self, lines: Lines) -> None:
@@ -175,16 +182,16 @@ class Host:
                 lines.process.terminate()
             self._tell(self._file(ended=False))
             self._let_reports_gather(lines)
-            if self._tasks[0].item is None:
-                self._publish_metrics_if_long()
+            if self._is_started and terminal.clock() - self._task_began > INTERVAL_SECONDS:
+                self._follow_long_task()
 
     def _is_through(self) -> bool:
         """Whether the process has done all tasks, and is fit for more."""
         return self._reported == len(self._tasks) and not self._ending
 
-    def _publish_metrics_if_long(self) -> None:
-        is_long = self._is_started and terminal.clock() - self._task_began > INTERVAL_SECONDS
-        if is_long and not self._live_metrics and self._tasks[0].call.node.is_step:
+    def _follow_long_task(self) -> None:
+        self._work.keep_saving()
+        if not self._live_metrics and self._tasks[0].call.node.kind == "step":
             notes = self._folder / m.NOTES_FILE
             self._live_metrics = LiveMetrics(
                 self._store, self._tasks[0].folder, notes, self._marker
@@ -235,6 +242,8 @@ class Host:
         data, (reply,), _, _ = socket.recv_fds(lines.requests, BLOCK, 1)
         (request,) = m.take_frames(bytearray(data))
         assert isinstance(request, m.Fetch | m.Metrics)
+        if isinstance(request, m.Fetch) and request.url:
+            (lines.folder / m.FETCHED_FILE).touch()
         self._supply.answer(request, reply)
 
     def _on_lines(self, position: int, text: bytes) -> None:
@@ -249,13 +258,12 @@ class Host:
             log = self._output.finished.popleft() if self._output.finished else b""
             log += self._output.rest() if report.last else b""
             self._blanker.report(report)
+            self._work.add_earlier(report)
             done.append((self._tasks[self._filed + len(done)], report, log))
         filed = self._services.filer.file(done, self._folder, self._supply) if done else []
         self._filed += len(done)
         for each in filed:
-            self._succeeded += each.report.outcome != "failed"
-            if each.result and each.report.used_checkpoint:
-                self._store.checkpoints.discard(checkpoint_name(each.task))
+            self._work.settle(each)
         return filed
 
     def _tell(self, filed: Sequence[Filed]) -> None:
@@ -272,7 +280,15 @@ class Host:
             report = m.TaskReport(task.index, "failed", terminal.clock() - self._task_began)
             report.failure = failure
             log = b"".join(self._output.finished) + self._output.rest()
-            self._listener.filed([Filed(task, report, log)])
+            filed = Filed(task, report, log)
+            if task.index in self._work.checkpoints:
+                self._work.settle(filed)
+            self._listener.filed([filed])
+
+    def _stop_current(self) -> None:
+        if self._filed < len(self._tasks):
+            task = self._tasks[self._filed]
+            self._listener.stopped(task, self._work.salvage(task))
 
 
 def _drain(read: Callable[[], bytes], take: Callable[[bytes], None], fully: bool) -> bool:

@@ -12,7 +12,8 @@ from stepwell.reuse.code import CodeBook
 from stepwell.reuse.tasks import Task
 from stepwell.store.store import Store
 from stepwell.store.values import encoded_objects
-from stepwell.worker.hosting.checkpointing import checkpoint_name
+from stepwell.worker.hosting.attempts import circumstances
+from stepwell.worker.hosting.checkpoint import Checkpoint
 from stepwell.worker.messages import BatchSpec, TaskSpec
 from stepwell.worker.program import Program
 
@@ -51,7 +52,12 @@ class SpecWriter:
         self._interactive = interactive
 
     def write(
-        self, tasks: Sequence[Task], attempts: Mapping[int, int], outputs: Path, marker: bytes
+        self,
+        tasks: Sequence[Task],
+        attempts: Mapping[int, int],
+        checkpoints: Mapping[int, Checkpoint],
+        outputs: Path,
+        marker: bytes,
     ) -> BatchSpec:
         """Also brings the objects that the tasks will load to this machine."""
         store, call = self._store, tasks[0].call
@@ -68,7 +74,7 @@ class SpecWriter:
             else self._program.portable(node.callee, self._book, codes),
             item_parameter=next(iter(node.arguments), ""),
             fixed={name: _for_task(value) for name, value in call.fixed.items()},
-            tasks=[self._task(task, attempts[task.index]) for task in tasks],
+            tasks=[self._task(t, attempts[t.index], checkpoints[t.index].name) for t in tasks],
             facts=call.facts,
             labels=dict(call.labels),
             root=str(self._program.root),
@@ -89,14 +95,17 @@ class SpecWriter:
             resources=dict(call.resources),
             seeds=node.sharing.seeds,
             watched=node.watched,
+            checkpoints=self._checkpoints,
+            circumstances=circumstances(call),
         )
 
-    def _task(self, task: Task, attempt: int) -> TaskSpec:
+    def _task(self, task: Task, attempt: int, checkpoint: str) -> TaskSpec:
         return TaskSpec(
             task.index,
             attempt,
             task.item and _for_task(task.item),
             self._store.volume.url(task.folder),
-            f"{self._checkpoints}/{checkpoint_name(task)}",
+            task.key,
+            f"{self._checkpoints}/{checkpoint}",
             task.stream,
         )

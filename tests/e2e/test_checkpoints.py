@@ -1,0 +1,267 @@
+"""However a step ends, its work stays with the run, and the next attempt goes on from it."""
+
+import os
+import re
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from projects import is_running, wait_until
+
+from stepwell.model.metrics import continued
+
+# What ends the first attempt lies in the checkpoint, where it is no read.
+TRAINING = """
+    import json, signal
+
+    def end(how):
+        if how == "error":
+            raise OSError("the disk is full")
+        if how == "crash":
+            os.kill(os.getpid(), signal.SIGKILL)
+        Path("pid").write_text(str(os.getpid()))
+        time.sleep(100)
+
+    @sw.step(OPTIONS)
+    def train(how):
+        saved, out = sw.context().checkpoint_dir / "model.json", sw.context().output_dir
+        rows = Path("data.txt").read_text().split()
+        is_new = not saved.exists()
+        model = [Path("start.txt").read_text()] if is_new else json.loads(saved.read_text())
+        sw.log_metric("rows", len(rows))
+        for epoch in range(len(model) - 1, 4):
+            sw.log_metric("loss", 1 / (epoch + 1), step=epoch)
+            print("epoch", epoch)
+            if epoch == 2 and is_new and how:
+                end(how)
+            model.append(rows[epoch])
+            (out / f"epoch-{epoch}.txt").write_text(rows[epoch])
+            saved.write_text(json.dumps(model))
+            executed(epoch)
+        return " ".join(model)
+
+    @sw.pipeline
+    def main(how: str = "error"): return train(how)
+"""
+JOB = "compute: {__default__: {env: {WHERE: job}}}"
+
+
+def prepare(project, options="", config=""):
+    project.write("data.txt", "1 2 3 4")
+    project.write("start.txt", "0")
+    project.write("stepwell.yaml", config)
+    project.pipeline(TRAINING.replace("OPTIONS", options))
+
+
+def break_off(project, how):
+    if how in ("error", "crash", "timeout"):
+        project.run("-p", f"how={how}", code=1)
+        return
+    driver, pid = project.start("run", "pipeline.py", "-p", f"how={how}"), project.root / "pid"
+    wait_until(pid.exists)
+    processes = tree_of(driver.pid)
+    if how == "cancel":
+        project.cli("cancel", "latest")
+    elif how == "machine":
+        for each in processes:
+            os.kill(each, signal.SIGKILL)
+    else:
+        driver.send_signal({"ctrl-c": signal.SIGINT, "driver": signal.SIGKILL}[how])
+    driver.communicate(timeout=30)
+    wait_until(lambda: not any(map(is_running, processes)))
+
+
+def tree_of(pid):
+    listed = subprocess.run(["pgrep", "-P", str(pid)], capture_output=True, text=True).stdout
+    return [pid, *(each for child in listed.split() for each in tree_of(int(child)))]
+
+
+def losses(project):
+    code = "import stepwell as sw; print(sw.get_run().steps['train'].series)"
+    series = eval(project.call(sys.executable, "-c", code).stdout)
+    assert series["rows"] == [(0, 4)]
+    return [position for position, _ in series["loss"]]
+
+
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.slow)
+
+
+@pytest.mark.parametrize(
+    ("how", "config"),
+    [
+        ("error", ""),
+        ("driver", ""),
+        *(slow(how, "") for how in ("crash", "timeout", "cancel", "ctrl-c", "machine")),
+        *(slow(how, JOB) for how in ("error", "ctrl-c", "driver", "machine")),
+    ],
+)
+def test_the_work_stays_with_the_run_and_the_same_command_goes_on(project, how, config):
+    prepare(project, 'timeout="3s"' if how == "timeout" else "", config)
+    break_off(project, how)
+    first = project.json("show")
+    assert first["steps"][0]["metrics"] == {"rows": 4, "loss": 1 / 3}
+    assert losses(project) == [0, 1, 2]
+    assert project.cli("get", "latest", "train", "epoch-1.txt").stdout == "2"
+    assert Path(first["steps"][0]["output_url"], "epoch-0.txt").read_text() == "1"
+    if how != "machine":  # the last lines may die on their way to the store
+        assert "epoch 1" in project.cli("logs", "latest", "train").stdout
+
+    again = project.run("-p", f"how={how}")
+    assert again["result"] == "0 1 2 3 4"
+    assert f"goes on from the checkpoint of run {first['id']}" in again.stderr
+    assert project.executions() == {"0": 1, "1": 1, "2": 1, "3": 1}
+    assert losses(project) == [0, 1, 2, 3]
+    assert len(list(again.folder("train").glob("epoch-*"))) == 4
+    assert project.cli("get", first["id"], "train", "epoch-1.txt").stdout == "2"
+    assert not list(project.root.glob(".stepwell/**/model.json"))
+
+    # Only the first attempt read this file.
+    assert project.json("plan", "pipeline.py", "-p", f"how={how}")["steps"][0]["reasons"] == []
+    project.write("start.txt", "9")
+    planned = project.json("plan", "pipeline.py", "-p", f"how={how}")["steps"][0]
+    assert [reason["subject"] for reason in planned["reasons"]] == ["start.txt"]
+
+
+@pytest.mark.parametrize(
+    ("how", "command"), [("error", "resume"), slow("error", "run"), slow("driver", "run")]
+)
+def test_a_checkpoint_of_other_data_is_kept_aside(project, how, command):
+    prepare(project)
+    break_off(project, how)
+    project.write("data.txt", "5 6 7 8")
+    project.executions()
+    (project.root / "pid").unlink(missing_ok=True)
+    words = ["resume", "latest"] if command == "resume" else ["run", "pipeline.py", f"-phow={how}"]
+    driver = project.start(*words)
+    if how == "driver":
+        wait_until((project.root / "pid").exists)
+        driver.terminate()
+    said = driver.communicate(timeout=30)[1]
+    assert project.executions() == {"0": 1, "1": 1}
+    assert "data.txt" in said
+    aside = Path(re.search(r"is kept in (.*)\.\n", said)[1], "model.json")
+    assert project.run("-p", f"how={how}")["result"] == "0 5 6 7 8"
+    assert aside.read_text() == '["0", "1", "2"]'
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("flags", [["--no-cache"], ["--refresh", "train"]])
+def test_a_forced_run_starts_afresh_and_its_retries_go_on(project, flags):
+    prepare(project)
+    break_off(project, "error")
+    prepare(project, "retries=1")
+    project.executions()
+    assert project.run(*flags)["result"] == "0 1 2 3 4"
+    assert project.executions() == {"0": 1, "1": 1, "2": 1, "3": 1}
+
+
+@pytest.mark.slow
+def test_changed_code_starts_afresh_and_says_where_the_checkpoint_is(project):
+    prepare(project)
+    break_off(project, "error")
+    project.edit("pipeline.py", "if epoch == 2 and", "if False and")
+    (note,) = project.run().step("train")["notes"]
+    assert "its code or arguments have changed" in note
+    assert Path(re.search(r"is kept in (.*)\.$", note)[1], "model.json").exists()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("save", ["saved.write_text('trained')", "rename(saved)"])
+def test_a_read_after_the_last_save_does_not_lead_to_the_checkpoint(project, save):
+    project.pipeline(f"""
+        def rename(saved):
+            saved.with_suffix(".new").write_text("trained")
+            saved.with_suffix(".new").rename(saved)
+
+        @sw.step
+        def train():
+            saved = sw.context().checkpoint_dir / "model"
+            if not saved.exists():
+                executed("training")
+                {save}
+            return Path("test.txt").read_text()
+
+        @sw.pipeline
+        def main(): return train()
+    """)
+    project.run(code=1)
+    project.write("test.txt", "found")
+    assert project.run()["result"] == "found"
+    assert project.executions() == {"training": 1}
+
+
+@pytest.mark.slow
+def test_a_read_while_the_checkpoint_is_open_leads_to_it(project):
+    project.write("shard", "old")
+    project.pipeline("""
+        @sw.step
+        def gather():
+            saved = sw.context().checkpoint_dir / "rows"
+            if saved.exists():
+                return saved.read_text()
+            with saved.open("w") as rows:
+                rows.write(Path("shard").read_text())
+            raise OSError
+
+        @sw.pipeline
+        def main(): return gather()
+    """)
+    project.run(code=1)
+    project.write("shard", "new")
+    project.run(code=1)
+    assert project.run()["result"] == "new"
+
+
+@pytest.mark.slow
+def test_only_its_own_run_goes_on_after_a_read_that_cannot_be_checked(project):
+    prepare(project)
+    project.edit("pipeline.py", "is_new = ", "import datetime; datetime.date.today(); is_new = ")
+    first = project.run(code=1)
+    second = project.run(code=1)
+    assert f"`stepwell resume {first['id']}` goes on" in second.step("train")["notes"][0]
+    assert project.cli("resume", first["id"]).stdout == "0 1 2 3 4\n"
+
+
+@pytest.mark.slow
+def test_a_checkpoint_that_a_run_is_using_is_left_to_it(project):
+    prepare(project)
+    drivers = []
+    for _ in range(2):
+        drivers.append(project.start("run", "pipeline.py", "-p", "how=wait"))
+        wait_until((project.root / "pid").exists)
+        (project.root / "pid").unlink()
+    for driver in drivers:
+        driver.terminate()
+        driver.communicate(timeout=30)
+    assert project.executions() == {"0": 2, "1": 2}
+
+
+def test_failed_items_of_a_map_keep_their_files_and_checkpoints(project):
+    project.pipeline("""
+        @sw.step
+        def score(number):
+            saved = sw.context().checkpoint_dir / "half"
+            if saved.exists() or number == 1:
+                return number
+            (sw.context().output_dir / "scores.txt").write_text(f"of {number}")
+            saved.touch()
+            raise ValueError
+
+        @sw.pipeline
+        def main(): return score.map([0, 1, 2])
+    """)
+    project.run(code=1)
+    assert project.cli("get", "latest", "score", "items/2/scores.txt").stdout == "of 2"
+    assert project.run()["result"] == [0, 1, 2]
+
+
+def test_points_that_are_logged_again_replace_the_earlier_ones():
+    def points(name, *positions):
+        return [(name, 0.5, position) for position in positions]
+
+    earlier = points("loss", 0, 1, 2) + points("batch", 0, 1, 0) + points("plain", None, None)
+    later = points("loss", 1, 2, 3) + points("batch", 0) + points("plain", None)
+    assert continued(earlier, later) == [earlier[0], *earlier[3:], *later]
