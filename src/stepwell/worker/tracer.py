@@ -24,6 +24,7 @@ from stepwell.store.encoding.packing import Packer
 from stepwell.store.encoding.paths import Anchors
 from stepwell.worker.origins import Origins
 from stepwell.worker.program import Program
+from stepwell.worker.secret_arguments import shield
 from stepwell.worker.sharing import Calls
 
 LISTING_NAME = "sw.files"
@@ -117,6 +118,7 @@ class Tracer:
                 generators[name] += [each for each in in_groups if id(each) in own]
                 in_groups = [each for each in in_groups if id(each) not in own]
         self.packer.generators = []
+        shield(arguments, frozen, self._folder)
         waits = [node for each in after for node in self._awaited(each)]
         if not self.dynamic:
             self._program.register([definition])
