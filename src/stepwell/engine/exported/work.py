@@ -20,6 +20,7 @@ from stepwell.engine.exported.exchange import Ending, Exchange, file_name
 from stepwell.engine.exported.order import Given, Order
 from stepwell.engine.exported.parts import shape_of
 from stepwell.engine.exported.session import TaskSession
+from stepwell.engine.jobs.import_checks import checked_body
 from stepwell.engine.loading.locating import load, locate
 from stepwell.engine.loading.mistakes import users_mistakes
 from stepwell.engine.loading.request import Request
@@ -41,7 +42,9 @@ def work(order: Order, given: Given, root: Path) -> int:
     try:
         target = locate(str(root / order.file))._replace(pipeline=order.pipeline, root=root)
         loaded = load(target, settings, params, order.options, will_run=True, is_shipped=True)
-        with trace(*loaded, settings, request) as traced:
+        # A format loads its own files, and says itself what a task does without.
+        checked = None if target.format else checked_body(root, loaded[1].import_reads)
+        with trace(*loaded, settings, request, checked) as traced:
             _check_shape(order, traced)
             code = _take_part(order, given, traced)
     except StepwellError as error:
