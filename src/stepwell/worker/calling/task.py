@@ -221,7 +221,7 @@ class _TaskProcess:
             )
             states, callee = self._program.states, self._batch.callee
             with states.recording_dynamic(callee, self._function, live.values()):
-                report.graph = tracer.trace(lambda: self._call(live))
+                report.graph = tracer.trace(lambda: self._call(live), live)
                 report.graph.left = states.changes_by_now()
             return
         with self._watch.muted():
