@@ -61,6 +61,11 @@ def is_ahead(moment: float) -> bool:
     return moment > time.time() + SILENT_SECONDS
 
 
+def has_died(run: RunRecord) -> bool:
+    """Whether its driver never ended it. A run that was cancelled after that has no counts."""
+    return run.status == "interrupted" or (run.status == "cancelled" and not run.counts)
+
+
 def is_alive(run: RunRecord | TaskRecord) -> bool:
     if run.driver.machine == _machine():
         return _birth(run.driver.pid) in (run.driver.born, "")

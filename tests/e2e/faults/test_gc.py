@@ -156,6 +156,17 @@ def test_a_size_counts_checkpoints_and_what_a_killed_run_left(project):
     assert disk_use(store) < 1_000_000
 
 
+def test_a_checkpoint_stays_while_a_kept_run_has_gone_on_from_it(project):
+    project.pipeline(UNFINISHED)
+    first = project.run(*flags(seed=1), code=1)
+    project.run("--label", "keep=1", *flags(seed=1), code=1)
+    report = project.json("gc", "--older-than", "0s", "--keep-label", "keep")
+    assert (report["runs"], report["checkpoints"]) == ([first["id"]], 0)
+    assert len(list(project.root.glob(f".stepwell/**/{first['id']}/**/last.pt"))) == 1
+    assert project.json("gc", "--older-than", "0s")["checkpoints"] == 1
+    assert stored(project, "checkpoints") == stored(project, "local/checkpoints") == []
+
+
 def test_gc_follows_no_link_out_of_the_store(project):
     project.pipeline(PIPELINE)
     store, mine = project.root / ".stepwell", project.root / "mine"

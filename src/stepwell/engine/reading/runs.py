@@ -11,6 +11,7 @@ from stepwell.model.records import Failure, RunRecord, StepRecord
 from stepwell.model.values import Value
 from stepwell.reuse.diffs import Describe, reason_diff
 from stepwell.reuse.wording import reason_json
+from stepwell.store.liveness import has_died
 from stepwell.store.store import Store
 
 _MOST_WORDS = 10
@@ -95,14 +96,12 @@ def explained(step: StepRun, describe: Describe) -> dict[str, Any]:
 
 def steps_so_far(store: Store, run: RunRecord) -> dict[str, StepRecord]:
     """By id. Those that haven't ended have the metrics that they have published."""
-    # The record of a run that was cancelled after its driver had died has no counts.
-    has_died = run.status == "interrupted" or (run.status == "cancelled" and not run.counts)
-    if has_died:
+    if died := has_died(run):
         from stepwell.engine.reading.recovery import recover
 
         recover(store, run)
     steps = store.journals.steps(run)
-    unfinished = "cancelled" if has_died else "running"
+    unfinished = "cancelled" if died else "running"
     running = {s.folder: s for s in steps if s.status == unfinished and s.items is None}
     for folder, points in store.folders.live_metrics([*running]).items():
         running[folder].metrics = {"": points}

@@ -49,6 +49,10 @@ def _step_folders(run: RunEntry) -> list[str]:
     return [f for f in run.step_folders if run_id in f and not {"", ".."} & set(f.split("/"))]
 
 
+def _first_run(checkpoints: Remains) -> str:
+    return checkpoints.keys[0].rpartition("/")[2]
+
+
 class Collector:
     def __init__(self, store: Store) -> None:
         self._store = store
@@ -136,20 +140,21 @@ class Collector:
             remove_leftovers(self._store, self._space, leftovers)
 
     def _remove_remains(self, remains: Remains) -> None:
-        key = remains.key
         if not self._store.folder:
-            self._store.checkpoints.discard_run(key.rpartition("/")[2])
+            self._store.checkpoints.discard_run(_first_run(remains))
             return
-        aside = f"{LOCAL}/scratch/{process_mark()}{os.urandom(4).hex()}"
-        if remains.kind == "checkpoint" and not self._space.is_behind_link(aside):
-            self._volume.move(key, aside)  # so that no run ever finds half of it
-            key = aside
-        self._volume.remove_tree(key)
+        for key in reversed(remains.keys):
+            aside = f"{LOCAL}/scratch/{process_mark()}{os.urandom(4).hex()}"
+            if remains.kind == "checkpoint" and not self._space.is_behind_link(aside):
+                self._volume.move(key, aside)  # so that no run ever finds half of it
+                self._volume.remove_tree(aside)
+            else:
+                self._volume.remove_tree(key)
 
     def _left(self, files: list[Usage], chosen: Selection, keys: list[str]) -> list[Usage]:
         """Give the files that would be left. Shared copies count with their step folders."""
         gone = {*keys, *(file.key for run in chosen.runs for file in self._files_of(run))}
-        folders = (*(each.key for each in chosen.remains), self._trash.folder, _COPIES)
+        folders = (*(k for each in chosen.remains for k in each.keys), self._trash.folder, _COPIES)
         starts = tuple(f"{folder}/" for folder in folders)
         return [file for file in files if file.key not in gone and not file.key.startswith(starts)]
 
@@ -169,8 +174,9 @@ class Collector:
         return {file.key: file.size for file in files if file.links == 1 and file.key != _COPIES}
 
     def _is_in_use(self, remains: Remains, active: set[str]) -> bool:
-        # Nothing tells which of the runs that are going on has it.
-        return bool(active)
+        if remains.kind == "checkpoint":
+            return bool(active) and self._store.checkpoints.is_in_use(_first_run(remains))
+        return bool(active)  # any run that is going on may have it
 
     def _own_folders(self, run: RunEntry) -> list[str]:
         jobs = f"{INTERNAL}/jobs/{run_id_of(run.folder)}"

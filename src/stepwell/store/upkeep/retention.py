@@ -9,10 +9,10 @@ from stepwell.store.upkeep.census import ResultEntry, RunEntry
 
 
 class Remains(NamedTuple):
-    """A folder of unfinished work. It is dropped by its own age, as it may outlive its run."""
+    """Folders of unfinished work. They go by their own age, as they may outlive their run."""
 
     kind: Literal["checkpoint", "leftover"]
-    key: str
+    keys: list[str]
     size: int
     moment: float
     owners: Sequence[RunEntry]  # the runs that may need it
