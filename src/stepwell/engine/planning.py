@@ -15,7 +15,7 @@ from stepwell.engine.session.session import Session
 from stepwell.model.errors import StepwellError
 from stepwell.model.graph import Node, references
 from stepwell.model.records import Reason
-from stepwell.model.values import Value
+from stepwell.model.values import DICT, Value
 from stepwell.reuse.decision import setting_reason
 from stepwell.store.store import Store
 from stepwell.worker.tracer import Tracer, source_value
@@ -98,6 +98,7 @@ class _Planner:
             outcomes.add_reasons(decision.reasons)
             if decision.result:
                 outcomes.add(task, decision.result, reused=True)
+        session.changes.review(node, outcomes)
         misses = sum(not decision.result for decision in decisions)
         if outcomes.is_map:
             planned.items = {"will_run": misses, "reused": len(decisions) - misses}
@@ -115,7 +116,8 @@ class _Planner:
 
         session, traced = self._session, self._session.traced
         (task,) = session.tasks(node).tasks
-        arguments = {name: session.resolver.load(each) for name, each in task.arguments.items()}
+        together = Value(DICT, parts=list(task.arguments.values()), keys=list(task.arguments))
+        arguments = session.resolver.load(together, brings=True)
 
         def bound(data: Data) -> Value:
             return stored_data.bound_value(data) or source_value(data, data._where)
@@ -123,7 +125,8 @@ class _Planner:
         generators = Generators(node.sharing.seeds)
         generators.begin(task.stream)
         generators.share_arguments(arguments)
-        tracer = Tracer(traced.program, traced.literals, bound, generators.shared_objects())
+        shared, anchors = generators.shared_objects(), session.resolver.anchors
+        tracer = Tracer(traced.program, traced.literals, bound, shared, lambda: anchors)
         recording = traced.program.states.recording_dynamic(
             node.callee, task.call.function, arguments.values(), undo=True
         )

@@ -38,7 +38,6 @@ class Code:
         self.covered = {module for each in prints for module in each.covered}
         self.uncheckable = {unsure for each in prints for unsure in each.uncheckable}
         self.mentioned = [text for each in prints for text in each.mentioned]
-        self.names_folders = any(each.names_folders for each in prints)
         self.descriptors = {number for each in prints for number in each.descriptors}
 
     @cached_property

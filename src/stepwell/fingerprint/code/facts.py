@@ -63,7 +63,6 @@ class Facts:
         self.strings: list[str] = []
         self.descriptors: set[int] = set()
         self.reads_environment = False
-        self.names_folders = False
         # Steps and pipelines are followed from running code, but not from set-up statements.
         self.step_links: list[Link] = []
         # These count only when some reachable code looks at such things.

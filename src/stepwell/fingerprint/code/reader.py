@@ -65,8 +65,6 @@ class CodePrint(Struct, frozen=True):
     mentioned: tuple[str, ...]
     # Open files and sockets that can be reached through globals.
     descriptors: frozenset[int]
-    # Whether it may take a folder's name from a path, as a label for the files in it.
-    names_folders: bool = False
     # The parts that are the same wherever the same objects are, with or without the script.
     comparable: frozenset[str] = frozenset()
     # Getters of the state that a task could change; None if there is state that has none.
@@ -240,7 +238,6 @@ def _summarise(
         uncheckable=tuple(sorted({each for facts in everything for each in facts.uncheckable})),
         mentioned=tuple(islice(mentioned, _MOST_MENTIONS)),
         descriptors=frozenset(number for facts in used for number in facts.descriptors),
-        names_folders=any(facts.names_folders for facts in running),
         comparable=frozenset(digests.keys() - _of_the_script(visits) - {name for name, _ in named}),
         _watched=None if any(facts.unwatchable for facts in watching) else watched,
     )

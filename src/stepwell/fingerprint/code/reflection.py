@@ -33,7 +33,6 @@ _READS_ANNOTATIONS = {
     *("singledispatch", "TypeAdapter", "validate_call"),
 }
 _READS_ENVIRONMENT = {"environ", "environb", "getenv"}
-_NAMES_FOLDERS = {"parent", "parents", "parts", "dirname", "relative_to", "relpath", "sep"}
 _DOTTED = re.compile(r"[^\W\d]\w*(?:\.[^\W\d]\w*)*")
 
 
@@ -53,8 +52,6 @@ def follow_reflection(facts: Facts, module: Module, found: References) -> None:
     facts.wants_docstrings |= bool(quoted & _READS_DOCSTRINGS)
     facts.reads_environment |= bool(words & _READS_ENVIRONMENT)
     facts.uncheckable.update(dates_in_code(words, found.strings))
-    splits = "/" in found.strings and not words.isdisjoint(("split", "rsplit"))
-    facts.names_folders |= splits or bool(words & _NAMES_FOLDERS)
     wanted = {
         Kind.ANNOTATIONS: quoted & _READS_ANNOTATIONS,
         Kind.SUBCLASSES: "__subclasses__" in quoted,
