@@ -123,7 +123,8 @@ class _Job:
         specs = SpecWriter(
             store, program, kit.book, observe=spec.observe, forks=backend.forks, interactive=False
         )
-        self._services = Services(specs, Filer(store, kit.present, kit.keys))
+        filer = Filer(store, kit.present, kit.keys, is_copy=spec.files is not None)
+        self._services = Services(specs, filer)
         self._call = Call(
             node=spec.node,
             function=program.function(spec.node.callee),
