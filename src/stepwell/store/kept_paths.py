@@ -26,12 +26,12 @@ class KeptPaths:
 
     def path(self, data: Value) -> str:
         """Where the data lies once it is brought."""
-        from stepwell.store.encoding.paths import relative_place, token_of
+        from stepwell.store.encoding.paths import COPIES, relative_place, token_of
 
         if data.codec == IN_PROJECT:
             return os.path.normpath(self._root / data.place)
-        name = token_of(data).strip("/{}").partition(":")[2]
-        return str(self._store.local / "outputs" / name / relative_place(data))
+        name = COPIES + token_of(data).strip("/{}").partition(":")[2]
+        return str(self._store.local / "outputs" / name / "0" / relative_place(data))
 
     def bring(self, data: Value) -> str:
         """Put the data at its path, unless it lies there as it was stored."""

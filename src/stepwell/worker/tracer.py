@@ -6,6 +6,8 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from msgspec.structs import replace
+
 from stepwell.authoring.callsite import call_site, mistake
 from stepwell.authoring.data import Data, Dir
 from stepwell.authoring.definitions import Definition
@@ -21,7 +23,7 @@ from stepwell.model.values import HELD, LIST, REFERENCE, SOURCE_DIR, SOURCE_FILE
 from stepwell.store import trees
 from stepwell.store.encoding.linking import pack_linked
 from stepwell.store.encoding.packing import Packer
-from stepwell.store.encoding.paths import Anchors
+from stepwell.store.encoding.paths import Anchors, below_copies
 from stepwell.worker.origins import Origins
 from stepwell.worker.program import Program
 from stepwell.worker.secret_arguments import shield
@@ -178,7 +180,7 @@ class Tracer:
             if part._binding and self._bound:
                 return self._bound(part)
             where = os.fspath(part) if part._binding else self._program.states.anchored(part._where)
-            return source_value(part, where)
+            return replace(source_value(part, where), place=below_copies(where))
         return None
 
     def _listing(self, listing: Listing) -> str:

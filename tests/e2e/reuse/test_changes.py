@@ -26,6 +26,9 @@ def test_a_change_that_a_later_step_would_see_is_named_also_on_reuse(project):
 
         VOCABULARY, GENERATOR = None, random.Random(0)
 
+        def note(text, notes=[]):
+            notes.append(text)
+
         @functools.cache
         def table():
             return {"a": 1}
@@ -48,7 +51,7 @@ def test_a_change_that_a_later_step_would_see_is_named_also_on_reuse(project):
             random.shuffle(rows)
             (folder / "b").touch()
             own["inner"].append(generator.random() + GENERATOR.random())
-            SEEN.append(extra)
+            SEEN.append(extra), note("first")
             settings.RATE, Config.epochs = 2, 2
             return rows
 
@@ -61,6 +64,7 @@ def test_a_change_that_a_later_step_would_see_is_named_also_on_reuse(project):
             from late import NAMES
 
             rows[:] = NAMES
+            note("last")
             return helpers.count(), settings.RATE, Config.epochs, vocabulary(), GENERATOR.random()
 
         @sw.pipeline
@@ -73,7 +77,13 @@ def test_a_change_that_a_later_step_would_see_is_named_also_on_reuse(project):
     changed = [f"the argument {name}" for name in ("rows", "folder", "own")]
     changed += [
         f"the global {name}"
-        for name in ("pipeline.SEEN", "late.NAMES", "settings.RATE", "pipeline.Config")
+        for name in (
+            "pipeline.SEEN",
+            "late.NAMES",
+            "pipeline.note",
+            "settings.RATE",
+            "pipeline.Config",
+        )
     ]
     for status in ("ran", "reused"):
         report = project.run()

@@ -7,6 +7,7 @@ import math
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator
+from types import FunctionType
 from typing import NamedTuple
 
 from stepwell.authoring.command import Command
@@ -184,7 +185,7 @@ class Changes:
     def _root_of(self, node: Node, name: str) -> str:
         """One object goes by several names once another module imports it."""
         value = self._value_of(node, name.removeprefix(GLOBAL))
-        return f"{GLOBAL}{id(value)}" if may_hold(value) else name
+        return f"{GLOBAL}{id(value)}" if value is not MISSING and may_hold(value) else name
 
     def _referenced(self, value: Value) -> list[_Share]:
         parts = (part for part in value.walk() if part.codec == REFERENCE)
@@ -315,15 +316,26 @@ class Changes:
             sure = marks if share.is_whole or share in given else list(filter(_has_shape, marks))
             changed = share._replace(marks=common_marks(share.marks, sure if marks else None))
             roots |= {share.root} if changed.marks != [] else set()
-            for used, name, other in self._users.get(share.root, ()):
+            for used, who, other in self._users.get(share.root, ()):
                 if used > order and changed.meets(other) != []:
-                    return name, False
+                    return who, False
         users = [each for each in later if self._uses(each, subject, roots)]
-        setters = self._naming(node, subject)
         for user in users:
-            if not (setters and setters <= self._code_of(user).parts.keys()):
+            if not self._can_repeat(node, subject, user):
                 return user.id, False
         return (users[0].id, True) if users else ("", False)
+
+    def _can_repeat(self, node: Node, subject: str, user: Node) -> bool:
+        """Whether a later step reaches the code that made a change, as it does with a cache."""
+        function, name = self._program.function(node.callee), subject.removeprefix(GLOBAL)
+        if subject.startswith(GLOBAL) and function is self._program.function(user.callee):
+            return True
+        setters = self._naming(node, subject, r"\bglobal [\w, ]*") or self._naming(node, subject)
+        if type(self._value_of(node, name)) is FunctionType:  # it keeps a default or a closure
+            setters = {f"code:{name}"}
+        own = f".{getattr(function, '__qualname__', '')}"
+        is_shared = bool(setters) and setters <= self._code_of(user).parts.keys()
+        return is_shared and not any(setter.endswith(own) for setter in setters)
 
     def _uses(self, node: Node, subject: str, roots: set[str]) -> bool:
         if not roots.isdisjoint(self._globals_of(node).values()):
@@ -338,11 +350,11 @@ class Changes:
         naming = (part for part in self._naming(node, subject) if part.startswith(module))
         return self._value_of(node, name) is MISSING and any(naming)
 
-    def _naming(self, node: Node, subject: str) -> set[str]:
+    def _naming(self, node: Node, subject: str, after: str = "") -> set[str]:
         """The functions and classes that a step reaches and that spell the global's name."""
         if not subject.startswith(GLOBAL):
             return set()
-        word = re.compile(rf"\b{re.escape(subject.rpartition('.')[2])}\b")
+        word = re.compile(rf"{after}\b{re.escape(subject.rpartition('.')[2])}\b")
         return {part for part, text in self._sources_of(node).items() if word.search(text)}
 
 

@@ -189,6 +189,8 @@ class Resolver:
         def resolved(part: Value) -> Value | None:
             if part.codec == REFERENCE:
                 return linked.get(id(part)) or self._referenced(part)
+            if part.codec in (SOURCE_FILE, SOURCE_DIR) and part.place:
+                return self._stored(part)
             if part.codec == SOURCE_FILE:
                 return remote.get(part.location) or self._store.local_files.file(self._path(part))
             if part.codec == SOURCE_DIR:
@@ -271,6 +273,18 @@ class Resolver:
         if gives == "folder":
             return [trees.folder_value("files", entries)] if entries else [], prefix
         return [trees.sealed(replace(file, name=path)) for path, file in entries], prefix
+
+    def _stored(self, source: Value) -> Value:
+        """Data in a dynamic pipeline's private copy, whose path is another in each run."""
+        files, path = self._store.local_files, Path(source.location)
+
+        def file(each: Path) -> Value:
+            found = files.file(each)
+            self._store.objects.put_file(each, found.own)
+            return replace(found, object=found.own, location="", version="")
+
+        data = files.folder(path, file) if source.codec == SOURCE_DIR else file(path)
+        return replace(data, location="", place=source.place)
 
     def _path(self, source: Value) -> Path:
         path = local_path(source.location, self._root)

@@ -23,7 +23,7 @@ _TOKEN = re.compile(r"/\{stepwell:[0-9a-f]{16}\}")
 OWN_TOKEN = "/{stepwell:0000000000000000}"  # for the output folder of the step that gave the value
 # Starts the name of a folder in which private copies lie, each under its own folder names.
 COPIES = "copies-"
-_BELOW_COPIES = re.compile(rf".*/{COPIES}[0-9a-f]{{8}}/[^/]+/(.+)", re.DOTALL)
+_BELOW_COPIES = re.compile(rf".*/{COPIES}[0-9a-f]{{8,}}/[^/]+/(.+)", re.DOTALL)
 _NAME_GOES_ON = re.compile(r"[\w.-]")
 _FEW_PREFIXES = 8
 _LONGEST_NAME = 200

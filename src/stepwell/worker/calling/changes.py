@@ -44,6 +44,7 @@ class Changes:
         # By name, the modules and classes whose own members the task may set.
         self._namespaces: dict[str, Mapping[str, Any]] = {}
         self._classes: set[str] = set()
+        self._functions: dict[str, tuple[object, ...]] = {}  # by subject, what each keeps
         self._held: dict[str, Holdings] = {}
         self._bindings: dict[str, dict[str, Any]] = {}
         self._limit_of: Callable[[str], int | None] | None = None  # while a task runs
@@ -79,6 +80,8 @@ class Changes:
                 dotted = f"{portable_name(module_of(cls))}.{cls.__qualname__}"
                 self._namespaces[dotted] = vars(cls)
                 self._classes.add(dotted)
+            elif kind == "code" and (state := _state_of(namespace[name])):
+                self._functions[GLOBAL + dotted] = state
         for value in [each for names in self._namespaces.values() for each in names.values()]:
             if type(value) is ModuleType and origin(value.__name__) == "project":
                 self._namespaces.setdefault(portable_name(value.__name__), vars(value))
@@ -140,6 +143,7 @@ class Changes:
         for subject, (namespace, name) in self._globals.items():
             if may_hold(value := namespace.get(name)):
                 yield subject, value
+        yield from self._functions.items()
         for name in self._classes:
             members = [each for key, each in self._namespaces[name].items() if key[:2] != "__"]
             if held := tuple(e for e in members if may_hold(e) and not hasattr(type(e), "__get__")):
@@ -179,6 +183,14 @@ class Changes:
     def _hold(part: str, held: Holdings, subject: str, shared: list[Any], is_whole: bool) -> Hold:
         trains = buffers.is_optimizer_of(held.objects.values(), shared)
         return Hold(part, subject, marks_of(shared), is_whole, trains)
+
+
+def _state_of(function: Any) -> tuple[object, ...]:
+    """The changeable defaults of a function, and its closure."""
+    if type(function) is not FunctionType:
+        return ()
+    defaults = *(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()
+    return *filter(may_hold, defaults), *(function.__closure__ or ())
 
 
 class _Settings:

@@ -138,7 +138,7 @@ class RunningTask(TaskScope):
         self.resources, self.container = batch.resources, batch.setting.container
         self.attempt, self.index = task.attempt, task.index
         self.root = batch.root
-        self._task = task
+        self._task, self._expands = task, batch.expands
         self._outputs, self._marker = batch.outputs, batch.marker
         self._links = links
         self._noted: set[tuple[str, str]] = set()
@@ -250,7 +250,7 @@ class RunningTask(TaskScope):
             self.note("url", (argument.place,))  # the result says where it lay
             place = self.relative(without_credentials(argument.value.where))
             # A private copy may have been edited, so it is stored as it now is.
-            if argument.path in ("", argument.value.location):
+            if self._expands or argument.path in ("", argument.value.location):
                 return Value(ARGUMENT, location=argument.place, place=place)
             return replace(source_value(data, argument.path), place=place)
         if is_url(data._where):

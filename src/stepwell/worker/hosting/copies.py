@@ -9,7 +9,7 @@ from pathlib import Path, PurePosixPath
 from weakref import WeakKeyDictionary
 
 from stepwell.fingerprint.files import signature
-from stepwell.model.values import FILE, Value
+from stepwell.model.values import Value
 from stepwell.storage.mirror import inside
 from stepwell.store.encoding.paths import COPIES, relative_place, token_of
 from stepwell.store.store import Store
@@ -50,7 +50,7 @@ class Copy:
             return False
 
 
-# By token, the copies of folders that plain paths lead into. Many batches may want the same.
+# By token, the copies of the data that plain paths lead into. Many batches may want the same.
 _lasting: WeakKeyDictionary[Store, dict[str, list[Copy]]] = WeakKeyDictionary()
 _lasting_lock = threading.Lock()
 
@@ -74,7 +74,7 @@ class Copies:
         with self._locks.setdefault(key, threading.Lock()):
             known = self._copies.get(key)
             if not (known and known.is_intact(thorough=not lasting)):
-                if lasting and data.codec != FILE:
+                if lasting:
                     known = self._borrow(data)
                 else:
                     known = Copy(self._store, data, self._free_path(data, task), self._folder)
