@@ -380,3 +380,25 @@ def test_a_generator_that_is_made_on_first_use_is_shared(project):
     assert are_distinct([lazy for lazy, _ in [first, second, *items]])
     assert {own for _, own in [first, second, *items]} == {random.Random(5).random()}
     assert project.run("--no-cache", "-j", "1")["result"] == [first, second, items]
+
+
+def test_runs_inside_the_items_of_a_map_draw_numbers_of_their_own(project):
+    project.pipeline("""
+        import random
+        random.seed(1)
+        RNG = random.Random(2)
+
+        @sw.step
+        def shared(): return random.random()
+        @sw.step
+        def own(): return RNG.random()
+        @sw.pipeline
+        def inner(): return [own(), shared()]
+
+        @sw.step
+        def trial(_): return sw.run(inner).result
+
+        @sw.pipeline
+        def main(): return trial.map([1, 2])
+    """)
+    assert are_distinct(project.run("-j", "1")["result"])

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
 
+from stepwell.authoring.context import current_task
 from stepwell.engine.session.wiring import Wiring
 from stepwell.model.graph import Node, references
 from stepwell.model.randomness import OBJECTS, Stream
@@ -18,13 +19,14 @@ class Streams:
     def __init__(self, wiring: Wiring, used: Callable[[str], Collection[str]]) -> None:
         self._wiring = wiring
         self._used = used
+        self._outer = _outer_position()
         # By node that has ended: what it and the nodes upstream of it have drawn from.
         self.drawn: dict[str, frozenset[Draw]] = {}
         self._kept: dict[str, tuple[str, ...]] = {}
 
     def of_step(self, node: Node, arguments: Mapping[str, Value]) -> Stream:
         self._kept[node.id] = kept = self._keeps(node)
-        return Stream(node.id, kept, self._shared(node, arguments))
+        return Stream(self._outer + node.id, kept, self._shared(node, arguments))
 
     def of_items(
         self, node: Node, fixed: Mapping[str, Value], items: Sequence[Value]
@@ -37,7 +39,8 @@ class Streams:
         counts: Counter[str] = Counter()
         streams = []
         for item in items:
-            streams.append(Stream(f"{node.id} {item.digest} {counts[item.digest]}", (), shared))
+            label = f"{self._outer}{node.id} {item.digest} {counts[item.digest]}"
+            streams.append(Stream(label, (), shared))
             counts[item.digest] += 1
         return streams
 
@@ -75,7 +78,7 @@ class Streams:
             OBJECTS in self._kept[parent.id]
             and OBJECTS not in self._wiring.expansions[parent.id].used_generators
         )
-        kept += [OBJECTS] if sharing.follows_all and is_inherited else []
+        kept += [OBJECTS] if sharing.follows_all and is_inherited and not self._outer else []
         return tuple(name for name in kept if _draw(node, name) not in drawn)
 
     def _shared(self, node: Node, arguments: Mapping[str, Value]) -> tuple[str, ...]:
@@ -98,6 +101,15 @@ class Streams:
         sources = (self._wiring.nodes[each] for each in references(node.arguments[name]))
         states = [state for item in items for state in item.generators]
         return any(each.kind == "step" for each in sources) and len(set(states)) < len(states)
+
+
+def _outer_position() -> str:
+    """For a run inside a step, what tells its generators from those of the step's other calls."""
+    if not current_task().store:
+        return ""
+    from stepwell.worker.calling.randomness import Generators
+
+    return Generators.current.position() if Generators.current else ""
 
 
 def _draw(node: Node, generator: str) -> Draw:

@@ -43,6 +43,8 @@ class Generators:
     Enter it around each import, as a module that a step imports may seed or make a generator.
     """
 
+    current: "Generators | None" = None  # of the task that this process is running
+
     def __init__(self, seeds: Mapping[str, Seed]) -> None:
         self._seeds = seeds
         for name in seeds:  # the pipeline's body may have imported it, in another process
@@ -61,7 +63,7 @@ class Generators:
         os.register_at_fork(before=self._note_fork)
 
     def begin(self, stream: Stream) -> None:
-        self._stream = stream
+        Generators.current, self._stream = self, stream
         self._has_forked = self._has_copied = False
         self._uses = []
         for name, generator in self._globals.items():
@@ -77,6 +79,16 @@ class Generators:
 
     def shared_objects(self) -> list[object]:
         return [use.generator.source for use in self._uses if use.name == OBJECTS]
+
+    def position(self) -> str:
+        """How far the task's generator objects are from where the script made them, as a word.
+
+        It is empty if they are just there. A run inside the task adds it to its streams' labels.
+        """
+        objects = [use for use in self._uses if use.name == OBJECTS]
+        drawn = sorted(str(use.generator.state()) for use in objects if use.has_drawn())
+        label = self._label(OBJECTS) if objects else None
+        return blake3(f"{label} {drawn}".encode()).hexdigest(8) if label or drawn else ""
 
     def after_call(self) -> None:
         """A result that holds a generator shouldn't depend on a stream that wasn't used."""
