@@ -15,7 +15,8 @@ def shield(arguments: Mapping[str, object], frozen: Mapping[str, Value], folder:
     A large argument waits in the folder, and would go to its task through the store.
     """
     found = declare_named(arguments)
-    parts = (part for value in frozen.values() for part in value.walk())
+    # Linked arguments have a part in common.
+    parts = {id(part): part for value in frozen.values() for part in value.walk()}.values()
     large = [part for part in parts if part.object and part.size <= _LARGEST]
     known = [*found, *secret_values()] if large else []
     secrets = [each.encode(errors="surrogatepass") for each in known]
