@@ -61,6 +61,11 @@ def test_other_text_stays(text):
     assert redact(text, []) == text
 
 
+@pytest.mark.parametrize("name", ["token", "db_pass", "openai_key", "apiKey", "hf_token"])
+def test_a_made_up_secret_counts_by_its_name(name):
+    assert [each.value for each in secrets_in_value(name, "my-own-71")] == ["my-own-71"]
+
+
 def test_secrets_are_found_in_settings_objects():
     @dataclasses.dataclass(slots=True)
     class Login:

@@ -38,6 +38,7 @@ _ORDINARY = (
     r"(?!.*(secret|passw))([A-Z]?[a-z]{1,15}(ID|[A-Z][a-z]{2,15}|[_.-]([a-z]{1,15}|\d+))*\d?"
     r"|[\d_.:T-]+|.*[^!-~].*|[a-z0-9_=.-]*(/[a-z0-9_=.-]*)+|.*/.*\.\w{1,8})|.{0,5}"
 )
+_WORD = r"(?!.*(secret|passw|token))[A-Z]?[a-z]{1,11}|[\d.]+|.*[^!-~].*"
 # Test databases have these, and they are words that must stay readable elsewhere.
 _WELL_KNOWN = {"airflow", "default", "example", "mlflow", "password", "postgres", "secret"}
 
@@ -72,8 +73,14 @@ def names_secret(name: str, value: str) -> bool:
         return False
     if kind == "password":
         return True
-    is_token = len(name) > len("token") and name.lower().endswith("token")
-    return len(value) >= SHORTEST_SECRET if is_token else not re.fullmatch(_ORDINARY, value[:200])
+    name = name.lower().lstrip("-")
+    if len(value) < SHORTEST_SECRET or (name.endswith("token") and name != "token"):
+        return len(value) >= SHORTEST_SECRET
+    if name.endswith(("token", "pass")):
+        return not re.fullmatch(_WORD, value)
+    # People make up keys such as `my-test-key`, and name columns with underscores.
+    is_made_up = name != "key" and re.fullmatch(r"[A-Za-z]+(-\w+)+", value)
+    return bool(is_made_up) or not re.fullmatch(_ORDINARY, value[:200])
 
 
 def is_telling(secret: str) -> bool:

@@ -132,7 +132,7 @@ def _remedy(names: list[str]) -> str:
     first = names[0].partition(" (for ")[0]
     if is_dotenv(os.path.basename(first)):
         return f"Give its variables to the target under `env`, or add `!{first}` to {IGNORE_FILE}."
-    folder = os.path.dirname(first)
+    folder = os.path.commonpath([os.path.dirname(n) for n in names]) or os.path.dirname(first)
     rule = shipping_rule(f"{folder}/" if folder and len(names) > 1 else first)
     return (
         f"Pass data as sw.File or sw.Dir, or add `{rule}` to {IGNORE_FILE} to ship it. "

@@ -1,5 +1,9 @@
 """A secret counts like any other value, and never enters the store."""
 
+import json
+import re
+from pathlib import Path
+
 from blake3 import blake3
 
 PIPELINE = """
@@ -43,3 +47,58 @@ def test_secrets_count_but_are_not_stored(project):
     for path in (project.root / ".stepwell").rglob("*"):
         text = path.read_text(errors="replace") if path.is_file() else ""
         assert [each for each in (*secrets, *quick) if each in text + path.name] == [], path
+
+
+LEAKY = """
+    import argparse, json, tomllib
+
+    IN_SOURCE_PASSWORD = "planted-source"
+
+    @sw.step
+    def loads():
+        os.environ["SERVICE_TOKEN"] = "-".join(["planted", "variable"])
+        print("with", os.environ["SERVICE_TOKEN"], IN_SOURCE_PASSWORD)
+        sw.log_metric("used", os.environ["SERVICE_TOKEN"])
+        raise sw.Skip("refused " + os.environ["SERVICE_TOKEN"])
+
+    @sw.step
+    def reads():
+        if not os.path.exists("mended"):
+            raise ValueError(tomllib.loads(Path("conf/db.toml").read_text())["db"]["password"])
+
+    @sw.step
+    def takes(value, pin=None, password=None):
+        print(value, os.environ["DATABASE_URL"])
+        return len(repr(value)), pin, len(password or "")
+
+    sources = sw.command('. conf/prod.env; echo "$MAIL_PASS"', name="sources")
+
+    @sw.pipeline
+    def main(api_key: str, db: dict, pad_token: str = "<pad>"):
+        large = {"columns": list(range(1000)), "auth": {"secret": "-".join(["planted", "large"])}}
+        space = argparse.Namespace(rows="x" * 3000, password="-".join(["planted", "object"]))
+        loads(), reads(), sources()
+        short = takes(0, password="".join(["z", "q9"]))
+        return [takes(api_key, pad_token), takes(db), takes(large), takes(space), short]
+"""
+
+
+def test_no_record_holds_a_secret_and_steps_get_the_real_ones(project):
+    project.pipeline(LEAKY)
+    project.write("conf/db.toml", '[db]\npassword = "planted-file"')
+    project.write("conf/prod.env", "export MAIL_PASS=planted-shell")
+    project.env["DATABASE_URL"] = "postgres://me:planted-url@host/db"
+    db = {"host": "h", "password": "planted-nested"}
+    given = "-p", "api_key=planted-parameter", "-p", f"db={json.dumps(db)}"
+    label = "--label", "deploy_token=planted-label"
+    failed = project.run(*given, *label, code=1)
+    assert failed.step("reads")["error"]["message"] == "ValueError: ***"
+    assert (failed.folder("loads") / "log.txt").read_text() == "with *** ***\n"
+    assert "-p api_key=... -p db=..." in project.cli("resume", code=2).stderr
+    project.write("mended", "")
+    resumed = project.json("resume", *given, *label)
+    first, second, *_, last = resumed["result"]
+    assert (first, second[0], last[2]) == ([19, "<pad>", 0], len(repr(db)), 3)
+    assert resumed["params"]["pad_token"] == "<pad>"
+    for path in filter(Path.is_file, (project.root / ".stepwell").rglob("*")):
+        assert not re.search(rb'planted-|"zq9', path.read_bytes()), path

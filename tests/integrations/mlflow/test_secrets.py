@@ -22,7 +22,9 @@ def test_no_secret_is_mirrored(project, tracked):
             return skips(api_key), fails(db)
     """)
     given = "-p", "api_key=planted-key", "-p", "db={'url': 'db://me:planted-url@host/a'}"
-    run = project.run(*given, "--label", "password=planted-label", code=1)
+    run = project.run(
+        *given, "--experiment", tracked.experiment, "--label", "password=planted-label", code=1
+    )
     runs = tracked.runs()
     assert runs[run["id"]]["params"] == {"api_key": "***", "db": '{"url":"db://***@host/a"}'}
     assert runs["fails"]["tags"]["stepwell.error"] == "ConnectionError: db://***@host/a"
