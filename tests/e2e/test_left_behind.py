@@ -169,3 +169,22 @@ def test_an_exported_task_names_what_it_lacks(project, body, who):
     run = PipelineRun(project, "first").run()
     assert any(run.codes.values())
     assert f"{who} looked for data/a.csv" in "".join(run.logs.values())
+
+
+@pytest.mark.parametrize("read", ["open('data/a.csv').read()", "getoutput('cat data/*.csv')"])
+def test_an_import_that_opens_or_starts_a_program_names_what_it_lacks(project, read):
+    project.pipeline(f"""
+        from subprocess import getoutput
+
+        TEXT = {read}
+
+        @sw.step
+        def use():
+            return TEXT
+
+        @sw.pipeline
+        def main():
+            return use()
+    """)
+    error = project.run(code=1).step("use")["error"]
+    assert "stayed behind" in error["message"] and "`!data/a.csv`" in error["hint"]

@@ -82,6 +82,7 @@ def converted(annotation, given=NOTHING, default=NOTHING):
         (list[tuple[int, float]], "[(1, 2)]", [(1, 2.0)]),
         (tuple[int, ...], "(64,)", (64,)),
         (tuple, "()", ()),
+        (tuple[int, str], "1, 'valid'", (1, "valid")),
         (set[int], "{2, 1}", {1, 2}),
         (dict[int, float], "{0: 1, 1: .5}", {0: 1.0, 1: 0.5}),
         (dict, "{'a': (1, None), 'b': [true, -inf]}", {"a": (1, None), "b": [True, -1e999]}),

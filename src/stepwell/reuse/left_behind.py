@@ -18,6 +18,7 @@ IGNORE_FILE = ".stepwellignore"
 # It travels with the project's files, in a folder that no listing shows.
 MANIFEST = ".stepwell/left-behind.json"
 _MOST_NAMED = 3
+_STAYED = "stayed behind when the project was shipped"
 
 
 class Manifest(Struct, omit_defaults=True):
@@ -73,11 +74,11 @@ class LeftBehind:
                 missed += reached if has_changed else filter(self._is_lacking, reached)
         refuse("it", missed)
 
-    def hint(self, error: str) -> str:
-        """Name what stayed behind, for an error whose cause can't be told."""
+    def explain(self, error: str) -> tuple[str, str]:
+        """Give words to add to an error of the import, and a remedy, as its reads aren't known."""
         names = [*self._manifest.files, *(folder + "/" for folder in self._unlisted)]
         names = [name for name in names if name in error] or names
-        return f"These stayed behind: {_some(names)}. {_remedy(names)}" if names else ""
+        return (f"; {_some(names)} {_STAYED}", _remedy(names)) if names else ("", "")
 
     def _is_lacking(self, path: str) -> bool:
         return path.endswith("/") or not os.path.lexists(f"{self._root}/{path}")
@@ -143,6 +144,6 @@ def _remedy(names: list[str]) -> str:
 def refuse(who: str, missed: Iterable[str]) -> None:
     if names := sorted(dict.fromkeys(missed), key=lambda name: is_dotenv(os.path.basename(name))):
         raise UsageError(
-            f"{who} looked for {_some(names)}, which stayed behind when the project was shipped",
+            f"{who} looked for {_some(names)}, which {_STAYED}",
             _remedy(names),
         )

@@ -7,7 +7,7 @@ from stepwell.model.errors import UsageError
 
 @pytest.fixture(autouse=True)
 def nothing_declared(monkeypatch):
-    monkeypatch.setattr(secrecy, "_declared_values", [])
+    monkeypatch.setattr(secrecy, "_declared_values", {})
     monkeypatch.setattr(secrecy, "_declared_paths", set())
 
 

@@ -2,6 +2,7 @@
 
 import ast
 import os
+import re
 import sys
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
@@ -61,7 +62,8 @@ def _guessed(name: str, root: Path) -> Iterator[tuple[str, str]]:
             values = [node.value for node in nodes if isinstance(node, ast.Constant)]
             values += (vars(module).get(each.id) for each in names)
             texts += (str(each) for each in values if isinstance(each, str | PurePath))
-    # SQL has its paths in quotes.
-    for text in (piece for each in texts for piece in each.split("'") if "\0" not in piece):
-        if text.strip("./*") and Path(root, text) != root:
+    # SQL has its paths in quotes, and a command between spaces.
+    pieces = (p for each in texts for p in (each, *each.split("'"), *re.split(r"[\s\"<>|;]", each)))
+    for text in dict.fromkeys(pieces):
+        if text.strip("./*") and "\0" not in text and Path(root, text) != root:
             yield "glob" if "*" in text else "listing" if os.path.isdir(text) else "file", text

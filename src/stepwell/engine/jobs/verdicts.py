@@ -1,6 +1,7 @@
 """What it means when a job ends with tasks left over."""
 
 import os
+import re
 import signal
 
 from stepwell.backends.protocol import JobState
@@ -46,6 +47,7 @@ def job_failure(state: JobState, target: str, handle: str, terminated: bool) -> 
     said = f": {state.message}" if state.message else ""
     tail = "\n".join(state.log.splitlines()[-_LOG_LINES:])
     if state.cause == "exit" and not said:
-        said = next((f": {line[7:]}" for line in tail.splitlines() if line[:7] == "error: "), "")
+        found = re.search(r"(?m)^error: (.*)\n?(.*)", tail)
+        said, hint = (f": {found[1]}", hint or found[2]) if found else ("", hint)
     message = f"its job {handle} on '{target}' {what}{said}"
     return Failure(kind, message, hint=state.hint or hint, log_tail=tail)

@@ -65,7 +65,7 @@ def entries(text: str) -> tuple[list[object], bool]:
     """The entries of a collection, and whether they are bare words that are still to be read."""
     text = text.strip()
     cause = Malformed("An entry has a stray quote or bracket")
-    if text.startswith((*"[({", *_QUOTES, "set()")):
+    if text.startswith((*"[({", "set()")) or any(quote in text for quote in _QUOTES):
         try:
             found = literal(text)
         except Malformed as error:

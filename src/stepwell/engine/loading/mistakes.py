@@ -61,5 +61,6 @@ def users_mistakes(project: Project, doing: str) -> Iterator[None]:
     except (Exception, SystemExit) as error:
         cause = error.msg if isinstance(error, SyntaxError) else str(error)
         message = f"{type(error).__name__}: {cause} (while {doing})"
-        hint = f"{_hint(error)} {LeftBehind(project.root).hint(cause)}".strip()
+        lacking, remedy = LeftBehind(project.root).explain(cause)
+        message, hint = message + lacking, f"{_hint(error)} {remedy}".strip()
         raise UsageError(message, hint, _users_line(error, project)) from error
