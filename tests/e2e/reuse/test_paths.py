@@ -199,7 +199,7 @@ def test_a_job_with_its_own_copy_of_the_project_has_the_folders_and_the_paths(pr
         def main():
             there = {"tags": ["away"]}
             return [
-                read.options(**there).map(sw.files("img/*/*")),
+                read.options(**there).map(sw.files("img/*/*.txt")),
                 read.options(**there).map(listed(sw.Dir("img"))),
                 read.map(listed.options(**there, name="far")(sw.Dir("img"))),
             ]
@@ -207,3 +207,10 @@ def test_a_job_with_its_own_copy_of_the_project_has_the_folders_and_the_paths(pr
     assert project.run()["result"] == [["catsa"]] * 3
     (project.root / "img/cats").rename(project.root / "img/dogs")
     assert project.run()["result"] == [["dogsa"]] * 3
+
+    project.write("img/dogs/.env", "made-up-password")
+    project.write("img/dogs/1.txt", "b")
+    project.edit("pipeline.py", 'listed.options(**there, name="far")', "listed")
+    assert project.run()["result"] == [["dogsb"]] * 3
+    stored = (each for each in (project.root / ".stepwell").rglob("*") if each.is_file())
+    assert not any(b"made-up-password" in each.read_bytes() for each in stored)

@@ -4,7 +4,9 @@ import os
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
+from stepwell.engine.jobs.ignoring import holds_credentials
 from stepwell.model.records import StoredFile
+from stepwell.model.secrecy import holds_secrets
 from stepwell.model.values import FILE, IN_PROJECT, Value
 from stepwell.store.store import Store
 
@@ -16,7 +18,7 @@ def with_path_data(
     store: Store,
     upload: Callable[[Iterable[Value]], None],
 ) -> list[StoredFile]:
-    """The files of a job's copy of the project, with that data among them."""
+    """The files of a job's copy of the project, with that data but for its credentials."""
     parts = (part for value in arguments for part in value.walk())
     places = {part.place for part in parts if part.codec == IN_PROJECT}
     paths = [root / place for place in places if not os.path.isabs(place)]
@@ -31,6 +33,7 @@ def with_path_data(
         path: file
         for path, file in files.items()
         if path not in known and known.isdisjoint(map(str, Path(path).parents))
+        if not (holds_secrets(file.location) or holds_credentials(Path(file.location), root))
     }
     upload(added.values())
     return [*shipped, *(StoredFile(p, f.own, f.size, f.executable) for p, f in added.items())]
