@@ -7,7 +7,7 @@ away meanwhile, and is then told what the inner steps have read, whether they ra
 import os
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 from stepwell.authoring.context import TaskScope
@@ -38,41 +38,39 @@ _BY_NAME = frozenset({"library", "module", "program", "remote", "root"})
 _STABLE_FACTS = ("step_id", "step_name", "experiment")
 
 
-class _Blinds:
-    """Keeps Stepwell's own work out of the step's reads. Runs in several threads share it."""
+class _Turns:
+    """The runs of a step's threads take turns, as each would hold the other's sockets open."""
 
     def __init__(self) -> None:
-        self._lock = threading.Lock()
-        self._depth = 0
+        self.lock = threading.RLock()
         self._hidden: tuple[Any, list[Any]] = None, []
 
-    def move(self, by: int) -> None:
-        with self._lock:
-            was_down, self._depth = self._depth > 0, self._depth + by
-            if self._depth > 0 and not was_down:
-                recorder.emit(Op.PAUSE, "")
-                self._hidden = recorder.sink, recorder.around_imports
-                recorder.sink, recorder.around_imports = None, []
-            elif was_down and self._depth <= 0:
-                recorder.sink, recorder.around_imports = self._hidden
-                recorder.emit(Op.RESUME, "")
+    def pause(self) -> None:
+        """Keep Stepwell's own work out of the step's reads."""
+        recorder.emit(Op.PAUSE, "")
+        self._hidden = recorder.sink, recorder.around_imports
+        recorder.sink, recorder.around_imports = None, []
+
+    def resume(self) -> None:
+        recorder.sink, recorder.around_imports = self._hidden
+        recorder.emit(Op.RESUME, "")
 
     def forget(self) -> None:
         """A fork may become a task, and run a pipeline in its turn."""
-        self._lock, self._depth = threading.Lock(), 0
+        self.lock = threading.RLock()
 
 
-_blinds = _Blinds()
-os.register_at_fork(after_in_child=_blinds.forget)
+_turns = _Turns()
+os.register_at_fork(after_in_child=_turns.forget)
 
 
 @contextmanager
-def _moved(by: int) -> Iterator[None]:
-    _blinds.move(by)
+def _between(first: Callable[[], None], last: Callable[[], None]) -> Iterator[None]:
+    first()
     try:
         yield
     finally:
-        _blinds.move(-by)
+        last()
 
 
 class _Session(Session):
@@ -94,7 +92,7 @@ class _Session(Session):
 
 
 class InnerRun:
-    """One call of `sw.run` in a step. Enter `unwatched` around all of it, and then `report`."""
+    """One call of `sw.run` in a step."""
 
     def __init__(self, step: TaskScope, name: str) -> None:
         self._step = step
@@ -103,26 +101,26 @@ class InnerRun:
 
     @contextmanager
     def unwatched(self) -> Iterator[None]:
-        if has_users_threads() or os.getpgid(0) != os.getpid():
-            self._doubt("beside other threads or processes")
-        log.first_folder = ""  # inner steps stay in the folder of the outer one
-        supervise.is_nested = True
-        # The step may have made generators since its warm process listed them.
-        known = {id(each.source) for each in process_generators()}
-        made = process_generators.__wrapped__()
-        process_generators().extend(each for each in made if id(each.source) not in known)
-        try:
-            with _moved(1):
-                yield
-        except BaseException:
-            self._doubt("which didn't start or was broken off")
-            raise
+        """Enter it around all of the run."""
+        with _turns.lock:
+            if has_users_threads() or os.getpgid(0) != os.getpid():
+                self._doubt("beside other threads or processes")
+            log.first_folder = ""  # inner steps stay in the folder of the outer one
+            supervise.is_nested = True
+            # The step may have made generators since its warm process listed them.
+            known = {id(each.source) for each in process_generators()}
+            made = process_generators.__wrapped__()
+            process_generators().extend(each for each in made if id(each.source) not in known)
+            try:
+                with _between(_turns.pause, _turns.resume):
+                    yield
+            except BaseException:
+                self._doubt("which didn't start or was broken off")
+                raise
 
-    @contextmanager
-    def watched(self) -> Iterator[None]:
+    def watched(self) -> AbstractContextManager[None]:
         """Enter it around the pipeline's body, whose reads are the step's own."""
-        with _moved(-1):
-            yield
+        return _between(_turns.resume, _turns.pause)
 
     def new_session(self, traced: Traced, store: Store, warn: Callable[[str], None]) -> Session:
         self._session = _Session(traced, store, warn)
@@ -132,11 +130,15 @@ class InnerRun:
         """Make the reads of the inner run those of the step."""
         session = self._session
         assert session
-        with _moved(1):
-            doubt = next(self._doubts(session, run), None)
-        if doubt:
-            self._doubt(doubt)
-            return
+        with _turns.lock:
+            with _between(_turns.pause, _turns.resume):
+                doubt = next(self._doubts(session, run), None)
+            if doubt:
+                self._doubt(doubt)
+            else:
+                self._repeat_all(session, run)
+
+    def _repeat_all(self, session: _Session, run: Run) -> None:
         for node in session.listings:
             session.resolver.listing(node.arguments)
         for read in {read for _, result in session.results for read in result.reads}:

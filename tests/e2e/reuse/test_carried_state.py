@@ -265,6 +265,42 @@ def test_fresh_interpreters_share_what_differs_in_each_import(project):
     assert project.run()["result"] == ["saved", True]
 
 
+MISCELLANY = """
+    import contextvars, functools, threading
+    from words import IDS, held, put
+
+    RATE, LOCAL = contextvars.ContextVar("rate"), threading.local()
+
+    @functools.cache
+    def fibonacci(n): return n if n < 2 else fibonacci(n - 1) + fibonacci(n - 2)
+
+    @sw.step
+    def show(ids): return [list(IDS) == ids, held(), fibonacci(6), RATE.get(), LOCAL.rate]
+
+    @sw.pipeline
+    def main():
+        seen = []
+        for n in (1, 2):
+            put(n), RATE.set(n)
+            LOCAL.rate = n
+            seen.append(show(list(IDS)))
+        return seen
+"""
+WORDS = """
+    IDS = {word: n for n, word in enumerate(set("abcdefghijkl"))}
+    put, held = (lambda found: (found.append, lambda: found[:]))([])
+"""
+
+
+@slow
+@pytest.mark.parametrize("kind", ["fork", "fresh", "job"])
+@pytest.mark.parametrize("way", ["command", "script"])
+def test_caches_context_variables_and_the_order_of_a_set(project, kind, way):
+    project.write("words.py", WORDS)
+    write(project, kind, MISCELLANY)
+    assert run(project, way)["result"] == [[True, [1], 8, 1, 1], [True, [1, 2], 8, 2, 2]]
+
+
 LATE = """
     import config, tiny
 

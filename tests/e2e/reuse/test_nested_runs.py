@@ -102,3 +102,27 @@ def test_it_works_in_every_kind_of_process(project, way):
         else:
             assert project.run()["result"] == 1 + extra
     assert project.executions() == {"outer": 2, "read": 1, "total": 2}
+
+
+@pytest.mark.slow
+def test_threads_of_a_step_each_run_a_pipeline(project):
+    project.pipeline("""
+        from concurrent.futures import ThreadPoolExecutor
+
+        @sw.step
+        def double(n): return 2 * n
+
+        @sw.pipeline
+        def inner(n: int): return double(n)
+
+        @sw.step
+        def outer():
+            with ThreadPoolExecutor(2) as pool:
+                return list(pool.map(lambda n: sw.run(inner, {"n": n}).result, [1, 2]))
+
+        @sw.pipeline
+        def main(): return outer()
+    """)
+    report = project.run()
+    assert report["result"] == [2, 4]
+    assert "beside other threads" in report.stderr

@@ -6,14 +6,17 @@ script, and all of its steps see the same.
 
 import os
 import pickle
+from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
+from stepwell.fingerprint.code.facts import digest_of
 from stepwell.fingerprint.state import objects as o
 from stepwell.fingerprint.state.objects import SCALARS, Edit, Mark, Sort
 from stepwell.fingerprint.state.pickling import Reader, Writer
 from stepwell.fingerprint.state.snapshots import (
     Finder,
+    Path,
     Snapshot,
     digest_of_leaf,
     pickled_leaf,
@@ -30,8 +33,46 @@ class _Leaf(NamedTuple):
     data: bytes
 
 
-def dump(reached: Snapshot, only: Snapshot | None, carried: set[int], root: str) -> bytes:
-    """With `only`, it leaves out all leaves, and the holders that aren't among those."""
+class _Order(NamedTuple):
+    """Tells a process that has the same members how to arrange them, and gives none away."""
+
+    digest: str  # of the members, sorted
+    ranks: list[int]
+
+
+def _order_of(holder: object, content: o.Content) -> _Order | None:
+    """A list or a dict that was made from a set of strings has another order in each process."""
+    members = _members(content)
+    if not isinstance(holder, list | dict) or len(content) < 2 or not _is_plain(content):
+        return None
+    if str not in map(type, members):
+        return None
+    texts = sorted(map(ascii, members))
+    ranks = {text: rank for rank, text in enumerate(texts)}
+    return _Order(digest_of(texts), [ranks[ascii(each)] for each in members])
+
+
+def _members(content: o.Content) -> list[Any]:
+    return [*content, *content.values()] if isinstance(content, dict) else content
+
+
+def _arranged(content: o.Content, order: _Order) -> o.Content:
+    members = sorted(_members(content), key=ascii) if _is_plain(content) else []
+    if digest_of(list(map(ascii, members))) != order.digest:
+        return content
+    members, size = [members[rank] for rank in order.ranks], len(content)
+    is_dict = isinstance(content, dict)
+    return dict(zip(members[:size], members[size:], strict=True)) if is_dict else members
+
+
+def dump(
+    reached: Snapshot,
+    known: Sequence[Snapshot],
+    only: Snapshot | None,
+    carried: set[int],
+    root: str,
+) -> bytes:
+    """With `only`, it leaves out all leaves, and gives other holders than those just an order."""
     leaves: dict[int, _Leaf] = {}
     budget = _MOST_BYTES
     for leaf in () if only else sorted(reached.leaves, key=size_of):
@@ -39,12 +80,15 @@ def dump(reached: Snapshot, only: Snapshot | None, carried: set[int], root: str)
             data = pickled_leaf(leaf)
             if 0 < len(data) <= budget and b"__main__" not in data:
                 leaves[id(leaf)], budget = _Leaf(digest, data), budget - len(data)
-    found = []
+    found: list[tuple[Path, object, bool]] = []
     for holder, content in reached.entries():
         path = reached.path_of(holder)
-        if path is None or path[0] == "__main__":  # a script's globals go with its functions
+        # A script's own objects go with its functions, and those that it has imported don't.
+        if path is None or (path[0] == "__main__" and not any(e.covers(holder) for e in known)):
             continue
         if only and not only.covers(holder):
+            if order := _order_of(holder, content):
+                found.append((path, order, True))
             continue
         # A library's own strings and numbers may be addresses or handles.
         is_foreign = reached.places[id(holder)].is_foreign
@@ -64,8 +108,7 @@ def dump(reached: Snapshot, only: Snapshot | None, carried: set[int], root: str)
 def _is_plain(value: Any, *, nested: bool = False) -> bool:
     """Whether a content, or with `nested` a value in one, is data that never changes."""
     if not nested:
-        members = [*value, *value.values()] if isinstance(value, dict) else value
-        return SCALARS.issuperset(map(type, members))
+        return SCALARS.issuperset(map(type, _members(value)))
     if type(value) in (tuple, frozenset):
         return all(_is_plain(each, nested=True) for each in value)
     return type(value) in SCALARS or o.sort_of(value) is Sort.CONSTANT
@@ -80,7 +123,9 @@ def apply(data: bytes, root: str) -> None:
             holder = finder.find(path)
             own = o.content_of(holder)
             pairs = own if isinstance(own, dict) else dict(enumerate(own))
-            if is_whole and type(own) is type(entries):
+            if type(entries) is _Order:
+                edits += o.edits_between(holder, own, _arranged(own, entries))
+            elif is_whole and type(own) is type(entries):
                 found = o.edits_between(holder, own, entries)
                 edits += (each for each in found if not _is_descriptor(pairs.get(each.key)))
             elif not is_whole:

@@ -101,7 +101,7 @@ class Cargo:
         return pickle.dumps(
             (
                 writer.buffer.getvalue(),
-                alignment.dump(self._reached, only, carried, self._states.root),
+                alignment.dump(self._reached, known, only, carried, self._states.root),
             )
         )
 

@@ -108,7 +108,7 @@ def _sort_of_class(kind: type) -> Sort:
         return Sort.HOLDER
     if kind in _WRAPPERS or kind.__name__ == _CACHE_WRAPPER or issubclass(kind, tuple):
         return Sort.FROZEN
-    if package == "stepwell":
+    if package == "stepwell" or kind is BuiltinFunctionType:
         return Sort.FROZEN
     if issubclass(kind, ModuleType | Enum) or nature(kind) or package in ("typing", "weakref"):
         return Sort.OPAQUE
@@ -149,11 +149,9 @@ def has_room(holder: object) -> bool:
 
 def table_of(holder: Any) -> dict[Any, Any] | None:
     """The dict in which a holder has its entries, if there is one."""
-    if issubclass(type(holder), ModuleType):
-        return vars(holder)
-    if issubclass(type(holder), type):
-        table: dict[Any, Any] = gc.get_referents(vars(holder))[0]
-        return table
+    if is_namespace(holder):
+        table: dict[Any, Any] = vars(holder)
+        return table if type(table) is dict else gc.get_referents(table)[0]  # a class has a proxy
     return holder if issubclass(type(holder), dict) else None
 
 
@@ -191,6 +189,8 @@ def fixed_links(value: Any) -> dict[Any, Any]:
         return {"__class__": kind, **dict(enumerate(tuple.__iter__(value)))}
     if kind in _WRAPPERS:
         return {name: getattr(value, name) for name in _WRAPPERS[kind]}
+    if kind is BuiltinFunctionType:  # such as a list's `append`
+        return {"__self__": value.__self__} if type(value.__self__) in _CONTAINERS else {}
     if issubclass(kind, type):
         return dict(enumerate(value.__bases__))
     if kind in (*_CONTAINERS, CellType, ModuleType):

@@ -8,6 +8,8 @@ import pickle
 import sys
 import threading
 from collections.abc import Callable, Collection, Sequence
+from contextvars import Context, ContextVar
+from functools import lru_cache
 from pathlib import PurePath
 from types import CellType, CodeType, FunctionType
 from typing import Any
@@ -26,6 +28,7 @@ _LOCKS: dict[type, Callable[[], object]] = {
     type(threading.Lock()): threading.Lock,
     type(threading.RLock()): threading.RLock,
 }
+_CACHED = type(lru_cache(len))
 _STREAMS = ("stdout", "stderr", "__stdout__", "__stderr__")
 _FUNCTION_FIELDS = (
     "__defaults__",
@@ -47,6 +50,13 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             raise TypeError("it holds the result of a step, which doesn't exist yet")
         if issubclass(kind, Definition) and value.__module__ == "__main__":
             return value._by_value()
+        if kind is _CACHED and not _has_home(value):
+            parameters = value.cache_parameters()
+            return _cached, (value.__wrapped__, parameters["maxsize"], parameters["typed"])
+        if kind is ContextVar:
+            return _context_variable, (value.name, Context().run(_default_of, value))
+        if kind is threading.local:
+            return threading.local, ()
         if issubclass(kind, logging.Handler):
             return _reduce_handler(value)
         for name in _STREAMS:
@@ -142,6 +152,25 @@ class Reader(pickle.Unpickler):
         except LookupError:
             name = ".".join([path[0], *(str(label) for _, label in path[1:2])])
             raise LookupError(f"importing the project here gave another {name}") from None
+
+
+def _has_home(cached: Any) -> bool:
+    return cached.__module__ != "__main__" and is_importable(cached)
+
+
+def _cached(function: Callable[..., Any], size: int | None, typed: bool) -> object:
+    return lru_cache(size, typed)(function)
+
+
+def _default_of(variable: ContextVar[Any]) -> dict[str, Any]:
+    try:
+        return {"default": variable.get()}
+    except LookupError:
+        return {}
+
+
+def _context_variable(name: str, default: dict[str, Any]) -> object:
+    return ContextVar(name, **default)
 
 
 def _script() -> dict[str, Any]:

@@ -11,6 +11,7 @@ from pkgutil import resolve_name
 from typing import Any
 
 from stepwell.fingerprint import settings as libraries
+from stepwell.fingerprint.state.contexts import read_contexts, write_contexts
 from stepwell.fingerprint.state.imports import working_folder
 from stepwell.fingerprint.state.objects import Mark, is_same
 from stepwell.fingerprint.state.reach import Reach
@@ -29,9 +30,10 @@ FOLDER, VARIABLES, SYS, LOGGING, WARNINGS, PATCHES = (
     "warnings",
     "patches",
 )
+CONTEXTS = "context variables"
 SET_UP = "what setters of libraries keep"
 # These groups have only the entries that some code names, so a missing entry says nothing.
-NAMED = (PATCHES, SET_UP)
+NAMED = (PATCHES, SET_UP, CONTEXTS)
 # Each process has its own, also where a script has replaced them.
 _OWN_ATTRIBUTES = ("sys:", "os:environ")
 
@@ -51,7 +53,11 @@ def read_settings(code: Reach) -> Settings:
 
 def read_named(code: Reach) -> Settings:
     patched, setters = code.in_libraries()
-    return {PATCHES: _read_patches(patched), SET_UP: read_setters(setters)}
+    return {
+        PATCHES: _read_patches(patched),
+        SET_UP: read_setters(setters),
+        CONTEXTS: read_contexts(code.contexts),
+    }
 
 
 def changes_between(old: Settings, new: Settings) -> Settings:
@@ -207,4 +213,5 @@ _WRITERS: dict[str, Callable[[Any], None]] = {
     WARNINGS: _write_warnings,
     PATCHES: _write_patches,
     SET_UP: write_setters,
+    CONTEXTS: write_contexts,
 }

@@ -12,6 +12,7 @@ from importlib.machinery import PathFinder
 from types import CodeType, ModuleType
 from typing import Any, NamedTuple
 
+from stepwell.fingerprint.state.contexts import contexts_in
 from stepwell.fingerprint.state.imports import is_project_module, project_namespaces
 from stepwell.fingerprint.state.setters import Setter, setter_of
 from stepwell.fingerprint.state.snapshots import Snapshot
@@ -105,6 +106,7 @@ class Reach:
         for code, namespace in sources:
             self._read(code, namespace)
         self.first = self.snapshot()
+        self.contexts = contexts_in(self.first)
 
     def snapshot(self, *more: object) -> Snapshot:
         """Take one of all that it leads to now."""

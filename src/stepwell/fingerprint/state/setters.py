@@ -71,7 +71,7 @@ def read_setters(setters: list[Setter]) -> dict[str, Any]:
     for module, names in setters:
         namespace = vars(sys.modules[module])
         values = {f"{module}:{name}": namespace.get(name) for name in names}
-        if all(map(_is_plain, values.values())):
+        if all(map(is_plain, values.values())):
             found |= deepcopy(values)
     return found
 
@@ -86,9 +86,9 @@ def write_setters(values: dict[str, Any]) -> None:
         apply_edits([Edit(own, Mark.WHOLE, value) if is_table else Edit(module, key, value)])
 
 
-def _is_plain(value: Any, depth: int = 4) -> bool:
+def is_plain(value: Any, depth: int = 4) -> bool:
     if type(value) not in (*_TABLES, tuple):
         return type(value) in SCALARS
     members = [*value, *value.values()] if type(value) is dict else value
     is_small = depth > 0 and len(value) <= _MOST_ENTRIES
-    return is_small and all(_is_plain(each, depth - 1) for each in members)
+    return is_small and all(is_plain(each, depth - 1) for each in members)

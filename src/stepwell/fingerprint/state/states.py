@@ -21,7 +21,15 @@ from stepwell.fingerprint.settings import LIBRARIES, option_parts
 from stepwell.fingerprint.state import imports, process
 from stepwell.fingerprint.state.imports import Import, log, working_folder
 from stepwell.fingerprint.state.objects import Edit, Mark, apply_edits
-from stepwell.fingerprint.state.process import FOLDER, PATCHES, SYS, VARIABLES, Settings
+from stepwell.fingerprint.state.process import (
+    CONTEXTS,
+    FOLDER,
+    PATCHES,
+    SYS,
+    VARIABLES,
+    WARNINGS,
+    Settings,
+)
 from stepwell.fingerprint.state.reach import Reach, script_sources
 from stepwell.fingerprint.state.recording import Moment, Recorder
 from stepwell.fingerprint.state.snapshots import Snapshot
@@ -59,6 +67,7 @@ class States:
         self.carried = False  # this process has taken over the state of one call
         self.carried_parts: dict[str, str] = {}
         self.carried_folder = ""
+        self._of_script: Settings = {}  # what it may have set before the body began
         self._states: list[State] = []
         self._recorder: Recorder | None = None
         self._parent: Callee | None = None
@@ -77,6 +86,7 @@ class States:
         if not self.has_entry:
             log.catch_up()
             self.script = Reach([], script_sources())
+            self._of_script = process.read_named(self.script)
         recorder = self._recorder = Recorder(body, arguments, lambda: len(log.imports))
         self.start = recorder.start.settings
         is_elsewhere = self.script and log.first_folder != self.root
@@ -200,7 +210,7 @@ class States:
         """What a process that has only imported the project lacks of these settings of a call."""
         call, start = self._of_call(settings), self.start
         if self.script:
-            call = process.merged(process.read_named(self.script), call)
+            call = process.merged(self._of_script, call)
             start = {VARIABLES: log.first_variables, SYS: {"recursion": 1000}}
         changes = process.changes_between(start, call)
         # That an attribute is missing only matters if the import has made it.
@@ -222,7 +232,15 @@ class States:
         parts = option_parts({name: changes[name] for name in LIBRARIES.intersection(changes)})
         if (folder := self.folder_of(settings)) != self.root:
             parts[FOLDER_PART] = digest_of(self._relative(folder))
-        named = (self._of_call(settings)[group].items() for group in process.NAMED)
+        if any(
+            action == "error" and each is True
+            for (action, *_), each in changes.get(WARNINGS, {}).items()
+        ):
+            filters = [entry for entry, each in changes[WARNINGS].items() if each is True]
+            parts["global:warnings.<filters>"] = digest_of(filters)
+        call = self._of_call(settings)
+        call[CONTEXTS] = self._of_script.get(CONTEXTS, {}) | call[CONTEXTS]
+        named = (call[group].items() for group in process.NAMED)
         values = {
             f"global:{name.replace(':', '.')}": each for group in named for name, each in group
         }
