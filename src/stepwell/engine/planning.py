@@ -131,7 +131,7 @@ class _Planner:
             node.callee, task.call.function, arguments.values(), undo=True
         )
         with recording, users_mistakes(traced.project, f"tracing '{node.name}'"):
-            graph = tracer.trace(lambda: caller(task.call.function)(arguments))
+            graph = tracer.trace(lambda: caller(task.call.function)(arguments), arguments)
         graph.used_generators = [name for kind, name in generators.end() if kind == "stream"]
         session.wiring.expand(node, graph)
         self._pending.extendleft(reversed([*graph.nodes, node]))
