@@ -182,3 +182,12 @@ def test_gc_follows_no_link_out_of_the_store(project):
     report = project.json("gc", "--older-than", "0s")
     assert len(report["runs"]) == 2 and str(store / "_store/objects") in report["linked"]
     assert contents(mine) == before
+
+
+def test_a_size_counts_a_buckets_checkpoints(bucket, project):
+    project.env |= bucket.env | {"STEPWELL_STORE": bucket.url}
+    project.pipeline(UNFINISHED)
+    project.run(*flags(seed=1), code=1)
+    assert project.json("gc", "--max-size", "1GB")["size"] > 6 << 20
+    report = project.json("gc", "--max-size", "1MB")
+    assert (report["checkpoints"], report["kept"]) == (1, []) and report["size"] < 10_000
