@@ -13,7 +13,7 @@ from projects import wait_until
 pytestmark = pytest.mark.skipif(not os.path.exists("/proc/self/cwd"), reason="needs /proc")
 
 EPOCHS = 6
-TOKEN, PASSWORD, LOADED = "tk9Xq2Lm71ZpV4w8", "planted-password-72", "planted-key-73"
+TOKEN, PASSWORD, LOADED = "planted-token-71", "planted-password-72", "planted-key-73"
 TRAINING = f"""
     import json, signal
 
