@@ -58,7 +58,7 @@ def test_it_gives_what_kedro_gives_and_runs_only_what_changed(project, tmp_path)
     project.write("data/02_intermediate/joined.parquet", "edited")
     project.edit("src/rents/nodes.py", "flats.dropna()", "flats.dropna().copy()")
     back = project.run()
-    assert ran(back) == {"clean", "join", "weak.evaluate"}
+    assert ran(back) == {"clean", "join"}
     assert back.reasons("clean") == [("code", "rents.nodes.clean")]
     assert back.reasons("join") == [("output", "data/02_intermediate/joined.parquet")]
     assert outputs(project) == expected
