@@ -194,7 +194,7 @@ def test_a_sweep_over_a_global_is_keyed_by_each_value(project):
 GUARD = """
     import logging
     import settings
-    from settings import CFG
+    from settings import CFG, RATE
 
     settings.EARLY = 5
     import model
@@ -202,6 +202,7 @@ GUARD = """
     def guard():
         CFG.update(name=sys.argv[2])
         settings.Options.depth = 3
+        RATE.set(4)
         os.environ["STAGE"] = "guard"
         os.chdir("folder")
         logging.basicConfig(level=logging.INFO, format="[%(message)s]", force=True)
@@ -222,7 +223,8 @@ MODEL = """
     DOUBLE = 2 * settings.EARLY
 
     def look():
-        return [DOUBLE, dict(settings.CFG), settings.Options.depth, settings.DB.total_changes]
+        seen = [DOUBLE, dict(settings.CFG), settings.Options.depth, settings.RATE.get()]
+        return [*seen, settings.DB.total_changes]
 """
 
 
@@ -233,7 +235,7 @@ def test_a_step_sees_what_the_script_and_its_guard_have_set(project, kind):
     project.write(
         "settings.py",
         "import sqlite3\nCFG, EARLY, DB = {}, 1, sqlite3.connect(':memory:')\n"
-        "class Options: depth = 0",
+        "import contextvars\nRATE = contextvars.ContextVar('rate')\nclass Options: depth = 0",
     )
     write(project, kind, GUARD)
     for name, status in [("one", "ran"), ("two", "ran"), ("one", "reused")]:

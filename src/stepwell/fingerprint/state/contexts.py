@@ -8,6 +8,7 @@ import threading
 from contextlib import suppress
 from contextvars import ContextVar
 from copy import deepcopy
+from types import ModuleType
 from typing import Any
 
 from stepwell.fingerprint.state.setters import is_plain
@@ -15,13 +16,14 @@ from stepwell.fingerprint.state.snapshots import Snapshot
 
 
 def contexts_in(snapshot: Snapshot) -> dict[str, Any]:
-    """Return those that are globals, by `module:name`."""
-    found = {}
-    for place in snapshot.places.values():
-        is_context = issubclass(type(place.value), ContextVar | threading.local)
-        if is_context and (path := snapshot.path_of(place.value)) and len(path) == 2:
-            found[f"{path[0]}:{path[1][1]}"] = place.value
-    return found
+    """Return those that are globals, by each `module:name` that they have."""
+    return {
+        f"{holder.__name__}:{name}": value
+        for holder, content in snapshot.entries()
+        if type(holder) is ModuleType and isinstance(content, dict)
+        for name, value in content.items()
+        if issubclass(type(value), ContextVar | threading.local)
+    }
 
 
 def read_contexts(contexts: dict[str, Any]) -> dict[str, Any]:
