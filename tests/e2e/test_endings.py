@@ -80,6 +80,32 @@ def test_what_is_opened_at_import_gets_each_line_once(project, start, config):
     assert written(project) == once_each(5)
 
 
+def test_items_that_share_a_process_and_an_open_file_each_get_their_lines_back(project):
+    project.pipeline("""
+        import logging
+
+        logging.root.addHandler(logging.FileHandler("late.txt", delay=True))
+
+        @sw.step
+        def logs(n): logging.warning(n)
+
+        @sw.step
+        def native(n):
+            own = logging.getLogger("own")
+            if not hasattr(own, "fd"):
+                own.fd = os.open("native.txt", os.O_WRONLY | os.O_APPEND | os.O_CREAT)
+            os.write(own.fd, b"%d\\n" % n)
+
+        @sw.pipeline
+        def main(): logs.map(range(6)), native.map(range(6))
+    """)
+    for status in ("ran", "reused"):
+        assert set(project.run("-j", "1").statuses.values()) == {status}
+        for path in (project.root / "late.txt", project.root / "native.txt"):
+            assert path.read_text().split() == list("012345")
+            path.unlink()
+
+
 def test_a_script_goes_on_writing_after_its_steps(project):
     project.pipeline("""
         OUT = open("out.txt", "w")

@@ -111,6 +111,9 @@ def take_back() -> None:
 
 def tap() -> None:
     """Have the observer see what a task process writes to them."""
+    for handler in _log_handlers():
+        if "_builtin_open" in vars(handler):  # it may open its file later, as after a rollover
+            handler._builtin_open = io.open
     for buffer in _buffers:
         with suppress(ValueError):  # it is closed
             if not buffer.readable():

@@ -14,7 +14,16 @@ from stepwell.observe import states
 from stepwell.observe.guards import Purpose, is_sweep, purpose_of_test
 from stepwell.observe.guesses import resembles_path
 from stepwell.observe.history import Histories, History, Listing
-from stepwell.observe.hooks.paths import FILE, FOLDER, LINK, SPECIAL, UNREADABLE, State, look, names_in
+from stepwell.observe.hooks.paths import (
+    FILE,
+    FOLDER,
+    LINK,
+    SPECIAL,
+    UNREADABLE,
+    State,
+    look,
+    names_in,
+)
 from stepwell.observe.observation import Appended, Observation
 from stepwell.observe.scope import Scope, ancestors
 from stepwell.observe.states import is_log, kind_of

@@ -9,6 +9,12 @@ from stepwell.observe.hooks.paths import FILE, look
 from stepwell.observe.observation import Appended
 
 
+def opens_untapped(events: Iterable[Event]) -> bool:
+    """Whether a file was opened to append where no hook sees the writes, now or in a later task."""
+    counts = Counter(op for op, _, _ in events)
+    return counts[Op.APPEND] > counts[Op.TAPPED]
+
+
 def appended_by(events: Iterable[Event]) -> dict[str, Appended]:
     """Call it as the task ends, before the next one in its process can append."""
     starts: dict[str, int] = {}

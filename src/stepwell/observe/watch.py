@@ -22,7 +22,7 @@ from stepwell.observe.inherited import note_inherited, reopen_inherited
 from stepwell.observe.observation import Observation
 from stepwell.observe.scope import Scope
 from stepwell.observe.sieve import Sieve
-from stepwell.observe.spans import appended_by
+from stepwell.observe.spans import appended_by, opens_untapped
 from stepwell.observe.supervise import Observer
 from stepwell.observe.variables import value_of
 
@@ -108,9 +108,11 @@ class Watch:
         self._guessed = 0 if inherited else len(self._sieve.events)
 
     def has_opened_to_write(self) -> bool:
-        """Whether the call may have left a file open, other than to append to it."""
+        """Whether the call may have left a file open, other than one whose appends are seen."""
         self._news += self._journal.news()
-        return any(op in (Op.CREATE, Op.UPDATE) for op, _, _ in self._news)
+        return any(op in (Op.CREATE, Op.UPDATE) for op, _, _ in self._news) or opens_untapped(
+            self._news
+        )
 
     def end(self) -> Observation:
         appends.report()
@@ -160,6 +162,7 @@ class Watch:
         return (
             not (sieve.uncheckable or sieve.forked)
             and all(op in APPENDING for op, _, _ in sieve.events[self._guessed :])
+            and not opens_untapped(sieve.events)
             and sieve.env.issubset(self._declared_env)
             and self._events < BUSY
             and self._environ == self._before

@@ -61,7 +61,9 @@ class Filed(Struct):
 class Filer:
     """Safe to share between threads."""
 
-    def __init__(self, store: Store, present: Present, keys: Keys, *, is_copy: bool = False) -> None:
+    def __init__(
+        self, store: Store, present: Present, keys: Keys, *, is_copy: bool = False
+    ) -> None:
         """`is_copy` says that the project was shipped here, so that every change has to go back."""
         self._is_copy = is_copy
         self.store = store
