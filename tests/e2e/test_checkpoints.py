@@ -265,3 +265,81 @@ def test_points_that_are_logged_again_replace_the_earlier_ones():
     earlier = points("loss", 0, 1, 2) + points("batch", 0, 1, 0) + points("plain", None, None)
     later = points("loss", 1, 2, 3) + points("batch", 0) + points("plain", None)
     assert continued(earlier, later) == [earlier[0], *earlier[3:], *later]
+
+
+OWN_CHANGES = """
+    import glob
+
+    @sw.step
+    def train(how):
+        saved = sw.context().checkpoint_dir / "model"
+        if saved.exists():
+            return saved.read_text()
+        model = ""
+        BODY
+        saved.write_text(model)
+        executed("training")
+        if how == "driver":
+            Path("pid").touch()
+            time.sleep(100)
+        raise OSError
+
+    @sw.pipeline
+    def main(how: str): return train(how)
+"""
+
+
+def prepare_own_changes(project, how, *lines):
+    project.write("data/a.txt", "old")
+    project.pipeline(OWN_CHANGES.replace("BODY", "; ".join(lines)))
+    break_off(project, how)
+
+
+@pytest.mark.parametrize(
+    ("how", "is_tidied"), [("error", False), slow("error", True), slow("driver", False)]
+)
+def test_what_a_step_has_added_or_rotated_does_not_outdate_its_checkpoint(project, how, is_tidied):
+    project.write("logs/version_0/metrics.csv", "")
+    project.write("best/epoch-1.pt", "")
+    prepare_own_changes(
+        project,
+        how,
+        """os.mkdir(f"logs/version_{len(os.listdir('logs'))}")""",
+        "model = ' '.join(glob.glob('data/*'))",
+        "os.path.exists('data/index') or Path('data/index').write_text('made')",
+        "model += Path('data/index').read_text()",
+        "[os.remove(path) for path in sorted(glob.glob('best/*.pt'))[:1]]",
+    )
+    if is_tidied:
+        (project.root / "logs/version_1").rmdir()
+        (project.root / "data/index").unlink()
+    assert project.run(f"-phow={how}")["result"] == "data/a.txtmade"
+    assert project.executions() == {"training": 1}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("how", ["error", "driver"])
+@pytest.mark.parametrize("edited", ["data/b.txt", "data/a.txt"])
+def test_an_edit_where_the_step_has_written_too_outdates_its_checkpoint(project, how, edited):
+    prepare_own_changes(
+        project,
+        how,
+        "model = ' '.join(Path('data', name).read_text() for name in os.listdir('data'))",
+        "Path('data/index').touch()",
+        "Path('data/a.txt').write_text('tidied')",
+        "how = how if model == 'old' else 'error'",
+    )
+    project.write(edited, "new")
+    assert "starts afresh" in project.run(f"-phow={how}", code=1).stderr
+    assert project.executions() == {"training": 2}
+
+
+@pytest.mark.slow
+def test_a_result_counts_an_input_that_an_earlier_attempt_rewrote(project):
+    prepare_own_changes(
+        project, "error", "model = Path('data/a.txt').read_text()", "Path('data/a.txt').unlink()"
+    )
+    assert project.run("-phow=error")["result"] == "old"
+    project.write("data/a.txt", "new")
+    project.run("-phow=error", code=1)
+    assert project.run("-phow=error")["result"] == "new"

@@ -18,6 +18,7 @@ from stepwell.worker import messages as m
 
 _FILE = "task"
 _PATIENCE_SECONDS = 5
+_UNSEEN_SECONDS = 1
 
 
 class Logbook(Struct):
@@ -54,6 +55,14 @@ class Logbook(Struct):
         with closing(Journal(str(self.journal), private=True)) as journal:
             journal.skip(self.journal_start)
             return list(journal.news())
+
+    def end(self, checkpoint: Path) -> float:
+        """When its processes ended. If the keeper died with them, their last files tell roughly."""
+        with suppress(FileNotFoundError):
+            return Path(self.folder, m.LAST_OUTPUT_FILE).stat().st_ctime
+        folders = Path(self.folder), Path(self.output_dir), checkpoint
+        moments = (path.lstat().st_ctime for folder in folders for path in folder.rglob("*"))
+        return max(moments, default=self.began) + _UNSEEN_SECONDS
 
     def has_ended(self) -> bool:
         """Whether its processes are gone. They get a moment to save their work."""

@@ -3,7 +3,7 @@
 import os
 import sys
 import time
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -11,13 +11,14 @@ from msgspec.structs import replace
 from stepwell.fingerprint.code.sources import loaded_sources
 from stepwell.fingerprint.generators import GLOBAL_NAMES
 from stepwell.model.attempts import Attempt
-from stepwell.model.reads import ABSENT, Read
+from stepwell.model.reads import Read
 from stepwell.model.records import Reason
 from stepwell.model.urls import without_credentials
 from stepwell.observe import so_far
 from stepwell.observe.footprint import KINDS, Surroundings
 from stepwell.observe.hooks.journal import WHOLE
 from stepwell.observe.observation import Observation
+from stepwell.observe.own_changes import OwnChanges, place_of
 from stepwell.observe.scope import Scope
 from stepwell.observe.variables import value_of
 from stepwell.reuse.decision import accepts_uncheckable, never_reused
@@ -76,25 +77,25 @@ class Attempts:
         self, before: Attempt, task: Task, logbook: Logbook, report: TaskReport
     ) -> Attempt:
         """Add what the report has seen to the reads of an attempt."""
-        observation, store = report.observation or Observation(), self._store
-        around = Surroundings(Path(logbook.root), store.digests, store.conceal, store.own)
-        footprint = around.settle(observation)
+        observation = report.observation or Observation()
+        footprint = self._surroundings(logbook).settle(observation)
         reads, uncheckable, changed = self._filer.reads_of(task, report, footprint, {})
-        subject = self._scope(logbook).subject
-        touched = {subject(path) for op, path, _ in observation.events if op in so_far.WRITES}
+        own = OwnChanges(observation.events, self._scope(logbook))
+        consumed, holds = own.consumed(changed), self._surroundings(logbook).holds
         reads.update(before.reads)
-        altered = touched & {*changed, *(read.subject for read in reads if read.state == ABSENT)}
-        altered.update(read.subject for read in before.altered if read.subject in touched)
+        outdated = {read for read in reads if own.may_explain(read) and not holds(read)}
+        left = [Read(own.kind_to_check(read), read.subject, "") for read in (*outdated, *consumed)]
+        known = {read.subject for read in before.altered}
+        subjects = {read.subject for read in consumed}
         return replace(
             before,
             seen=seen_in(report),
-            reads=sorted(read for read in reads if read.subject not in altered),
+            reads=sorted(reads - outdated),
             uncheckable=sorted({*before.uncheckable, *uncheckable}),
-            changed=sorted({*before.changed, *changed} - altered),
-            altered=[
-                *(read for read in before.altered if read.subject not in altered),
-                *(Read("file", each, around.state("file", each)) for each in sorted(altered)),
-            ],
+            changed=sorted({*before.changed, *changed} - subjects),
+            altered=self._as_left([*before.altered, *left], logbook, own.may_explain),
+            found=sorted({*before.found, *(r for r in outdated if r.subject not in known)}),
+            consumed=sorted({*before.consumed, *subjects}),
             written=sorted({*before.written, *footprint.written}),
         )
 
@@ -102,12 +103,15 @@ class Attempts:
         """Complete an attempt whose host has died. `task` is the one that would go on from it."""
         folder = self._store.checkpoints.folder(logbook.checkpoint)
         report, _ = self.observe(noted, task, logbook, stamp_of(folder, Path(logbook.output_dir)))
-        attempt = noted
-        if seen_in(report) != noted.seen:
+        if seen_in(report) == noted.seen:
+            own = OwnChanges((report.observation or Observation()).events, self._scope(logbook))
+            attempt = replace(noted, altered=self._as_left(noted.altered, logbook, own.has_written))
+        else:
             attempt = self.with_reads(noted, task, logbook, report)
             known = {(read.kind, read.subject) for read in noted.reads}
             late = [read for read in attempt.reads if (read.kind, read.subject) not in known]
             attempt.changed += self._unsure(late, noted, task, logbook)
+        attempt.changed = [*attempt.changed, *self._edited_since(attempt, noted, logbook)]
         fetched = Path(logbook.folder, FETCHED_FILE)
         if not _is_retry(noted, task) and _any_changed([fetched], noted.heartbeat):
             attempt = replace(attempt, changed=[*attempt.changed, "a remote file"])
@@ -118,7 +122,10 @@ class Attempts:
         call, present = task.call, self._present
         for subject in attempt.changed:
             yield Reason("file", subject, "may have changed since it was read")
-        for read in attempt.reads if _is_retry(attempt, task) else attempt.reads + attempt.altered:
+        # What it changed itself may be as it left it, or as it found it, as on a fresh machine.
+        undone = {read.subject for read in attempt.found if present.holds(read, task)}
+        altered = [read for read in attempt.altered if read.subject not in undone]
+        for read in attempt.reads if _is_retry(attempt, task) else attempt.reads + altered:
             if not present.holds(read, task):
                 yield read_reason(read, present.state(read.kind, read.subject, task))
         if attempt.run_id == call.facts["run_id"]:
@@ -136,6 +143,26 @@ class Attempts:
 
     def _scope(self, logbook: Logbook) -> Scope:
         return Scope(Path(logbook.root), self._store.own)
+
+    def _surroundings(self, logbook: Logbook) -> Surroundings:
+        store = self._store
+        return Surroundings(Path(logbook.root), store.digests, store.conceal, store.own)
+
+    def _as_left(
+        self, reads: list[Read], logbook: Logbook, is_own: Callable[[Read], bool]
+    ) -> list[Read]:
+        """Give the reads that the task has outdated the states that they have now."""
+        state = self._surroundings(logbook).state
+        return sorted(
+            {Read(r.kind, r.subject, state(r.kind, r.subject)) if is_own(r) else r for r in reads}
+        )
+
+    def _edited_since(self, attempt: Attempt, noted: Attempt, logbook: Logbook) -> list[str]:
+        """What the task changed itself, and something else has changed since its death."""
+        checkpoint = self._store.checkpoints.folder(logbook.checkpoint)
+        end, scope = logbook.end(checkpoint), self._scope(logbook)
+        late = {*attempt.altered} - {*noted.altered}
+        return sorted(read.subject for read in late if _any_changed([place_of(read, scope)], end))
 
     def _unsure(self, late: list[Read], noted: Attempt, task: Task, logbook: Logbook) -> list[str]:
         """The subjects of reads that nobody noted in time, and that may have found another state.

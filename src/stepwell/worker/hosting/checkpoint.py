@@ -120,6 +120,8 @@ class Checkpoint:
                     attempt = self._attempts.with_reads(before, task, logbook, report)
                 attempt.reads, attempt.events = sorted({*attempt.reads, *progress.fetches}), events
             attempt.stamp, attempt.ended, attempt.metrics = stamp, ended, progress.metrics
+        elif not noted.stamp.startswith(stamp_of(self._saved.folder(self.name))):
+            attempt.changed = ["an input"]  # nothing tells what led to its latest files
         if attempt != noted or time.time() - noted.heartbeat > HEARTBEAT_SECONDS:
             attempt.heartbeat = time.time()
             self._saved.note(self.name, attempt)

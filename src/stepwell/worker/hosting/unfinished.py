@@ -5,6 +5,8 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from stepwell.model.attempts import Remains
 from stepwell.model.errors import StepwellError
 from stepwell.model.reads import Read
@@ -42,7 +44,9 @@ class UnfinishedWork:
     def add_earlier(self, report: TaskReport) -> None:
         """Make the report cover the attempts that the task has gone on from."""
         checkpoint = self.checkpoints[report.index]
-        report.earlier, report.metrics = checkpoint.earlier, checkpoint.all_metrics(report.metrics)
+        report.metrics = checkpoint.all_metrics(report.metrics)
+        if earlier := checkpoint.earlier:
+            report.earlier = replace(earlier, reads=[*earlier.reads, *earlier.altered])
 
     def settle(self, filed: Filed) -> None:
         report = filed.report
