@@ -26,7 +26,7 @@ class ShellSyntaxError(Exception):
 class Block:
     """A list of statements inside a command."""
 
-    role: str  # "condition", "body", "subshell" or "substitution"
+    role: str  # "condition", "body", "loop", "subshell" or "substitution"
     start: int
     end: int = 0
     statements: list["Statement"] = field(default_factory=list)
@@ -206,10 +206,10 @@ class Parser:
             self._branches(command)
         elif self._accept("while", "until"):
             read("condition", "do")
-            read("body", "done")
+            read("loop", "done")
         elif self._accept("for", "select"):
             self._loop_head(command)
-            read("body", "done")
+            read("loop", "done")
         elif self._accept("case"):
             self._cases(command)
         else:

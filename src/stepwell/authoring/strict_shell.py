@@ -19,7 +19,7 @@ from stepwell.authoring.shell_syntax import (
 
 # `asking` is set in a function whose status the script tests, `lax` after `set +e`, and `piped`
 # where the output goes to a program that may stop reading. A status of 141 stands for SIGPIPE.
-_VARIABLES = "@asking= @lax= @piped= @jobs=;"
+_VARIABLES = "@asking= @lax= @piped= @jobs= @tried=0;"
 _FUNCTIONS = {
     "@check": """{
         case $1:$@piped:$@asking$@lax in 0:* | 141:1:*) return 0;; *:*:?*) return $1;; esac;
@@ -39,6 +39,13 @@ _FUNCTIONS = {
             case "$failed " in *" $at:141 "*) [ $at = $1 ] || continue;; esac;
             [ $at -lt $last ] || { last=$at; status=${each#*:}; };
         done; exit $status )""",
+    # They bring the status of an attempt to the end of its loop.
+    "@try": "{ @tried=$1; return $1; }",
+    "@give_up": "{ set -- $1 $@tried; @tried=0; [ $1 = 0 ] || return $1; return $2; }",
+    # Of several jobs, the shell's own `wait` gives only the status of the last.
+    "@each": """{
+        shift; @status=0; [ $# != 0 ] || wait;
+        for @job; do wait "$@job" || @status=$?; done; return $@status; }""",
     "@wait": """{
         @status=0;
         while [ -n "$@jobs" ]; do wait "${@jobs%%,*}" || @status=$?; @jobs=${@jobs#*,}; done;
@@ -97,8 +104,10 @@ class _Checks:
         # A script that kills jobs or waits for certain ones looks after them itself.
         control = {tuple(c.words) for c in parser.commands if c.program in ("wait", "kill")}
         self._follows_jobs = control == {("wait",)}
+        self._kills = any(words[0] != "wait" for words in control)
         free = [n for n in "9876543" if not re.search(rf"{n}[<>]|&{n}", script)]
         self._statuses, self._output = [*free, "8", "9"][:2]
+        self._attempts: set[int] = set()  # the starts of the pipes that a loop tries again
         last = parser.script.statements[-1:]
         self._last_pipe = last[0][-1] if last else None
         self._block(parser.script, tested=False, final=True)
@@ -132,10 +141,13 @@ class _Checks:
             self._insert(pipes[0].start, "{ ")
         for position, pipe in enumerate(pipes):
             has_fallback = any(each.operator == "||" for each in pipes[position:])
-            # In `fetch && break`, the loop around it tries again.
+            # In `fetch && break`, the loop around it tries again, and fails if it runs out.
             is_retried = last.commands[0].program == "break"
             is_condition = pipe.operator == "&&" and (is_retried or self._asks(pipe))
+            is_attempt = pipe.start in self._attempts
+            self._insert(pipe.start, "{ " * is_attempt)
             self._pipe(pipe, tested or has_fallback or is_condition, final and pipe is last)
+            self._insert(pipe.end, "; @try $?; }" * is_attempt)
         if passes:
             self._insert(last.end, "; @pass $?; }")
         if last.operator == "&" and self._follows_jobs:
@@ -215,11 +227,27 @@ class _Checks:
         spelled = " ".join(command.words)
         if tested and command.program in self._functions:
             return "{ @ask $? && :; ", "; @answer $?; }"
-        if switch := re.match(r"set\b.* ([+-])(\w*e\w*|o errexit)\b", spelled):
+        if switch := re.match(r"set(?! -- ) (?:.* )?([+-])(\w*e\w*|o errexit)\b", spelled):
             return "{ ", f"; @lax={'1' if switch[1] == '+' else ''}; }}"
         if spelled == "wait" and self._follows_jobs:
             return "{ @wait && ", "; }"
+        if re.match(r'wait "?\$', spelled) and not (command.blocks or self._kills):
+            return "@each ", ""
+        if attempts := [] if tested else self._attempts_in(command):
+            self._attempts.update(pipe.start for pipe in attempts)
+            return "{ ", "; @give_up $?; }"
         return "", ""
+
+    def _attempts_in(self, command: ShellCommand) -> list[Pipe]:
+        """The programs before `&& break`, if the command is a loop."""
+        return [
+            pipe
+            for block in command.blocks
+            for *pipes, last in (block.statements if block.role == "loop" else ())
+            if last.commands[0].words == ["break"] and all(each.operator == "&&" for each in pipes)
+            for pipe in pipes
+            if not self._asks(pipe)
+        ]
 
     def _substitution(self, block: Block, command: ShellCommand, tested: bool) -> None:
         if not block.statements or self._script[block.start : block.end].lstrip().startswith("<"):
