@@ -10,6 +10,7 @@ import pydantic
 import pytest
 
 import stepwell as sw
+from stepwell.engine.loading.literals import literal_or_text
 from stepwell.engine.loading.params import convert_params
 
 NOTHING = inspect.Parameter.empty
@@ -157,3 +158,8 @@ def test_a_wrong_parameter_gets_a_suggestion(annotation, given, words):
     with pytest.raises(sw.UsageError, match=words) as raised:
         converted(annotation, given)
     assert raised.value.where.startswith(__file__)
+
+
+@pytest.mark.parametrize(("text", "value"), [("1.e-3", 0.001), (".5E+2", 50), ("1_000.5", 1000.5)])
+def test_a_float_without_a_type_reads_as_in_python(text, value):
+    assert literal_or_text(text) == value

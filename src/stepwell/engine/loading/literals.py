@@ -10,7 +10,7 @@ _WORDS = {**_JSON_WORDS, "inf": float("inf"), "nan": float("nan")}
 _BRACKETS = ("[]", "()", "{}")
 _QUOTES = "'\"\u2018\u2019\u201c\u201d"
 # Other text that Python would read, such as `2024_01`, `1,5` or `3j`, is more often a name.
-_SCALAR = r"None|True|False|set\(\)|[+-]?(\d{1,3}(_\d{3})+|\d*\.\d+(e-?\d+)?|\d+\.)"
+_SCALAR = r"None|True|False|set\(\)|[+-]?(\d{1,3}(_\d{3})+(\.\d*)?|(\d*\.\d+|\d+\.)([eE][+-]?\d+)?)"
 # A pattern such as `[0-9]+`, or a template such as `{name}.csv`, starts otherwise.
 _SURELY_MEANT = rf"([\[({{]\s*)+([{_QUOTES}]|(-?[\d.]+|None|True|False)\s*[,:])"
 
