@@ -64,6 +64,8 @@ def test_what_goes_is_what_git_does_not_ignore(project, store, monkeypatch):
 def test_credentials_go_only_if_they_are_named(project, store):
     key = f"-----BEGIN PRIVATE KEY-----\n{'A' * 200}\n"
     private = {"prod.env", ".envrc", "conf/.netrc", ".aws/config", "conf/tls.pem", "deploy"}
+    private |= {".env_prod", "secrets/db", "conf/credentials_dev.yml", "hf_token.txt", "token.json"}
+    project.write("secrets/load.py", "")
     for name in private:
         project.write(name, key if name == "deploy" else "")
     project.write("conf/account.json", json.dumps({"private_key": key}))
@@ -71,7 +73,7 @@ def test_credentials_go_only_if_they_are_named(project, store):
     (project.root / "settings").symlink_to("prod.env")
     project.write(".gitignore", "!*")
     project.write(".stepwellignore", "!conf/\n!*.json")
-    plain = {".gitignore", ".stepwellignore", "pyproject.toml"}
+    plain = {".gitignore", ".stepwellignore", "pyproject.toml", "secrets/load.py"}
     assert shipped(project, store) == plain
     project.write(".stepwellignore", "!.aws/\n!*.pem\n!deploy")
     assert shipped(project, store) == plain | {".aws/config", "conf/tls.pem", "deploy"}

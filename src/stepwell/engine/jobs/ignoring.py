@@ -17,11 +17,14 @@ from stepwell.reuse.left_behind import IGNORE_FILE
 # The config may hold secrets, and a job needs none of these.
 _TOOLING = [".git", ".hg", "/stepwell.yaml", ".*_cache/", ".ipynb_checkpoints/"]
 _CREDENTIALS = r"""(?xi)(^|/)(
-    \.env(rc|\..*)? | [^/]*\.(env|pem|key|p12|pfx|ppk|jks|keytab|tfstate|kubeconfig)
+    \.env(rc|[._-][^/]*)? | [^/]*\.(env|pem|key|p12|pfx|ppk|jks|keytab|tfstate|kubeconfig)
   | id_(rsa|dsa|ecdsa|ed25519)(_sk)? | \.(aws|azure|gnupg|kube|ssh)(/.*)? | \.config/gcloud(/.*)?
   | [._]netrc | \.(boto|databrickscfg|git-credentials|my\.cnf|npmrc|pgpass|pypirc|s3cfg|vault-token)
   | \.docker/config\.json | \.dvc/config\.local | kaggle\.json | kubeconfig | rclone\.conf
   | \.?(credentials|secrets?)(\.(json|ya?ml|toml|ini|cfg))? | client_secret[^/]*\.json
+  | (credentials|secrets)[._-][^/]*\.(json|ya?ml|toml|ini|cfg) | (credentials|[^/]*accessKeys)\.csv
+  | \.?(credentials|secrets)/[^/]*(?<!\.py) | [^/]*(api_?key|[._-]token)\.txt | token\.json
+  | \.?huggingface/(stored_)?tokens? | \.(dockercfg|htpasswd|token|(\w+_)token)
 )$"""
 _PRIVATE_KEY = rb"-----BEGIN [A-Z ]*PRIVATE KEY( BLOCK)?-----(\s|\\n)+[\w+/:-]{8}"
 _KEY_BYTES = range(100, 16_000)
