@@ -5,8 +5,17 @@ from types import SimpleNamespace
 
 import pytest
 
+from stepwell.engine.jobs.screening import Screen
+from stepwell.model import secrecy
 from stepwell.model.credentials import secrets_in_value
-from stepwell.model.secrecy import redact, secret_values
+from stepwell.model.errors import UsageError
+from stepwell.model.secrecy import blank, redact, secret_values
+from stepwell.worker.hosting.blanking import blank_metrics
+
+
+@pytest.fixture(autouse=True)
+def nothing_noted(monkeypatch):
+    monkeypatch.setattr(secrecy, "_noted", {})
 
 
 @pytest.mark.parametrize("secret", ["hunter2", 'hun"ter2', "hun\\ter2", "two\nlines", "geheim-ß"])
@@ -54,6 +63,11 @@ def test_text_marks_its_own_secrets(text):
         "password: ${DB_PASSWORD}\npassword_file: /run/secrets/db\nsecret_name: prod-db-1",
         "ssh://git@github.com/a abfs://box@account/a http://host:8080/a@b?page=2",
         "KeyError: 'feature_12a'",
+        "secret_ratio=0.123456 secret_bits: 128000 password_strength: strong num_passwords=5000",
+        "loss_per_token: 0.123456, max_token=100000, ms/token: 12.3456, backward_pass=12.3ms",
+        "pred_token: running, initializer_token='painting', token: ##ing12, PWD=/home/Me/a",
+        "key='layer1.0.conv1.weight' key=ROC_AUC key: val/acc@1 query_key=bfloat16",
+        "model_key='bert-base-uncased', dataset_key='cifar-10', task-sk-" + "Ab1" * 12,
         "columns = ['password', 'username']",
     ],
 )
@@ -81,3 +95,60 @@ def test_secrets_are_found_in_settings_objects():
     found = {each.value for each in secrets_in_value("config", settings)}
     assert found >= {"open sesame", "sk-a1b2c3d4", "p@ssword1", "123456"}
     assert found.isdisjoint({"someone", "eu-west-1"})
+
+
+@pytest.mark.parametrize("start", ["hf_", "sk-", "ghp_", "Bearer ", "hooks.slack.com/services/"])
+def test_a_token_with_a_known_start_needs_no_name(start):
+    assert redact(f'Client("{start}{"Ab1" * 12}")', []) == f'Client("{start}***")'
+    assert ("Ab1" * 12, True) in secrets_in_value("x", start + "Ab1" * 12)
+
+
+def test_rows_do_not_hide_the_settings_beside_them():
+    rows = [{"n": n} for n in range(5000)]
+    config = {"train": rows, "db": {"login": {"password": "x9Tq4-Lm2"}}, "test": rows}
+    assert secrets_in_value("config", config) == [("x9Tq4-Lm2", True)]
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "is_secret"),
+    [
+        ("MAX_NEW_TOKENS", "128000", False),
+        ("PAD_TOKEN", "<|pad|>", False),
+        ("SORT_KEY", "timestamp", False),
+        ("POSTGRES_PASSWORD", "postgres", False),
+        ("COSMOS_PRIMARY_KEY", "x9Tq4Lm2aB7", True),
+        ("MAX_API_KEY", "swordfish", True),
+    ],
+)
+def test_a_variable_that_is_a_setting_blanks_nothing(monkeypatch, name, value, is_secret):
+    monkeypatch.setenv(name, value)
+    assert (value in secret_values()) == is_secret
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "secret"),
+    [
+        ("a.yaml", "db:\n  password: open sesame now  # why\n", "open sesame now"),
+        ("a.yaml", "secret: >-\n  x9Tq4-Lm2\n", "x9Tq4-Lm2"),
+        ("a.ini", "[db]\npassword = x9(Tq4);Lm2\n", "x9(Tq4);Lm2"),
+        ("db.json", '{"password": "x9Tq4\\u00e9Lm2"}', "x9Tq4éLm2"),
+        (".netrc", "machine a login me password x9Tq4-Lm2", "x9Tq4-Lm2"),
+        (".pgpass", "host:5432:db:me:x9Tq4-Lm2\n", "x9Tq4-Lm2"),
+    ],
+)
+def test_a_file_gives_its_whole_secret(tmp_path, name, text, secret):
+    (tmp_path / name).write_text(text)
+    secrecy.note_file(str(tmp_path / name))
+    assert blank(f"using {secret}", []) == "using ***"
+
+
+def test_a_password_that_is_a_word_or_a_number_spares_names_numbers_and_jobs(monkeypatch):
+    monkeypatch.setenv("DB_PASSWORD", "training")
+    monkeypatch.setenv("PIN_PASSWORD", "123456")
+    points = [("training/loss", 0.5, 1), ("used", "training", 1)]
+    assert blank_metrics(points, secret_values()) == [points[0], ("used", "***", 1)]
+    assert blank("0.123456 1234567 123456.", secret_values()) == "0.123456 1234567 ***."
+    Screen().check(b'["data/training.csv", "training_loss", 0.123456]', "it")
+    for data in (b'["me", "training"]', b"db://me:123456@host"):
+        with pytest.raises(UsageError, match="holds the value of a secret"):
+            Screen().check(data, "it")

@@ -13,37 +13,60 @@ from stepwell.model.urls import credential_spans
 SHORTEST_SECRET = 6  # Shorter text turns up by chance, so only a name beside it marks it.
 _SHORTEST_TOKEN = 16
 _MOST_MEMBERS = 2000
+_FEW = 100  # A container with more members is a table.
 
 # These match a name's words in lower case, with underscores between them.
 _PASSWORD = (
     r"(^|_)([a-z]*pass(word|wd|phrase)|secret|pwd?$|authorization$|connection_string$"
-    r"|(api|access|account|auth|encryption|licen[cs]e|private|secret|signing|subscription)_?key)"
-    r"s?\d*(_|$)"
+    r"|(api|access|account|auth|encryption|licen[cs]e|private|secret|signing|subscription)_?key"
+    r"|(api|access|auth|bearer|bot|git(hub|lab)|hf|hub|refresh|sas|session)_?token"
+    r"|(azure|devops|gh|git(hub|lab))_pat$)s?"
 )
-_MAYBE = r"(^|_)([a-z]*token|key|pass|auth|cookie|credentials?|dsn)(_?\d+|_prod|_dev|_test)?$"
-# The first kind says where a secret is or what it is like. The others belong to data.
-_HARMLESS = (
-    r"_(arn|col|column|dir|env|field|file|header|id|label|len|length|name|path|prompt|ref|type|url"
-    r"|user|var)$"
-    r"|(^|_)(bos|cls|end|eos|image|last|mask|next|oov|pad|sep|special|start|stop|unk)_token$"
-    r"|(^|_)(batch|blob|cache|data|file|foreign|group|id|index|input|join|label|merge|metric"
-    r"|object|output|partition|primary|public|run|s3|sort|target|text)_key$"
+_MAYBE = r"(^|_)([a-z]*token|key|pass|auth|cookie|creds|credentials?|dsn)"
+_END = r"(_?\d+|_prod|_dev|_test)?$"
+# These say where a secret is, whose it is, or what it is like.
+_ABOUT_A_SECRET = (
+    r"(^|_)(arn|col|column|count|dir|env|field|file|header|host|(?<!secret_)id|label|len|length"
+    r"|name|path|policy|project|prompt|ref|region|strength|type|url|user|username|var)$"
+)
+_OF_DATA = (
+    r"(^|_)(max|min|n|num|per|total)_([a-z]+_)?tokens?$"
+    r"|(^|_)(bos|cls|end|eos|first|image|initializer|last|mask|next|oov|pad|placeholder|pred"
+    r"|predicted|prefix|sample|scene|sep|special|start|stop|target|top|unk)_token$"
+    r"|(^|_)(batch|blob|cache|column|data|dataset|feature|file|foreign|group|id|image|index|input"
+    r"|join|label|layer|loss|merge|metric|model|monitor|object|output|partition|primary|public"
+    r"|run|s3|score|sort|split|target|task|text)_key$|(back|for)ward_pass$"
 )
 _NO_SECRET = (
-    r"(?s)\W*|(?i:none|null|true|false)|\$\w+|\$?\{.*\}|<.*>|\[[A-Z_]+\]|%\(?\w*\)?s"  # a stand-in
+    r"(?s)\W*|(?i:none|null|true|false)"
+    r"|\$([A-Z\d_]+|[a-z_]+)|\$?\{.*\}|<.*>|\[[A-Z_]+\]|%\(?\w*\)?s"  # a stand-in
     r"|[\w./~-]*\.(json|ya?ml|pem|txt|key|env|toml|ini)|[~.]*/[a-z0-9_./-]*"  # a file
+    r"|/(home|Users|tmp|mnt)/.*"
 )
-# Words, the name of a column, a date or a path. No service hands out such a key.
+_NUMBER = r"[+-]?(\d{1,7}|\d*\.\d+)(e[+-]?\d+)?([a-z%]{0,2}|/\d+)"
+# Words, the name of a column or a layer, a date or a path. No service hands out such a key.
 _ORDINARY = (
-    r"(?!.*(secret|passw))([A-Z]?[a-z]{1,15}(ID|[A-Z][a-z]{2,15}|[_.-]([a-z]{1,15}|\d+))*\d?"
+    r"(?!sk_|.*(secret|passw))([A-Z]?[a-z]{1,15}(ID|[A-Z][a-z]{2,15}|[_.-]([a-z]{1,15}|\d+))*\d?"
+    r"|((?>[A-Z]?[a-z]{1,15}(Id)?|[A-Z]{1,8}|)\d{0,2}+([_./@]|$))++"
     r"|[\d_.:T-]+|.*[^!-~].*|[a-z0-9_=.-]*(/[a-z0-9_=.-]*)+|.*/.*\.\w{1,8})|.{0,5}"
 )
-_WORD = r"(?!.*(secret|passw|token))[A-Z]?[a-z]{1,11}|[\d.]+|.*[^!-~].*"
+_WORD = r"(?!.*(secret|passw|token))[A-Z]?[a-z]{1,11}|[\d.]+|##.*|.*[^!-~].*"
+# Services start their tokens like this, so these need no name beside them.
+_ISSUED = (
+    r"hf_(?<!\whf_)([A-Za-z0-9]{30,})",
+    r"sk-(?<![\w-]sk-)(?=[\w-]{0,40}[A-Z])([\w-]{32,})",
+    r"gh[pousr]_([A-Za-z0-9]{30,})",
+    r"github_pat_(\w{30,})",
+    r"glpat-([\w-]{20,})",
+    r"xox[abps]-([\w-]{20,})",
+    r"Bearer (?=[\w.~+/-]{0,40}\d)([\w.~+/-]{16,})",
+    r"hooks\.slack\.com/services/([\w/]{20,})",
+)
 # Test databases have these, and they are words that must stay readable elsewhere.
 _WELL_KNOWN = {"airflow", "default", "example", "mlflow", "password", "postgres", "secret"}
 
 # A search that starts with fixed text is many times faster than one with alternatives.
-_CUES = (b"pass", b"pw", b"secret", b"token", b"key", b"auth", b"cookie", b"credential", b"_string")
+_CUES = (b"pass", b"pw", b"secret", b"token", b"key", b"auth", b"cookie", b"cred", b"_string")
 _REST_OF_NAME = rb"""[\w-]{0,40}(?=[\\"'\]]*[ \t]*[:=,]| [^ -])"""
 _AFTER_NAME = r"""(?x)
     (?P<closed>\\?["'])? \]? (?: :\ [\w |]{3,20}(?=\ =) )? (?P<between>[ \t]*[:=,][ \t]*|\ )
@@ -57,30 +80,57 @@ class Found(NamedTuple):
     is_certain: bool  # An uncertain one is blanked, but is no reason to refuse work.
 
 
+def _words(name: str) -> str:
+    return "_".join(re.findall(r"[A-Z]?[a-z]+\d*|[A-Z]+\d*(?![a-z])|\d+", name)).lower()
+
+
+def is_data(name: str, value: str) -> bool:
+    """Whether it is like `SORT_KEY=date`, and unlike a `PRIMARY_KEY` that a service has issued."""
+    is_plain = re.fullmatch(_ORDINARY, value[:200]) or re.fullmatch(_NO_SECRET, value)
+    return _kind(name) == "data" and bool(is_plain)
+
+
 @lru_cache(maxsize=4096)
 def _kind(name: str) -> str:
-    words = "_".join(re.findall(r"[A-Z]?[a-z]+\d*|[A-Z]+\d*(?![a-z])|\d+", name)).lower()
-    if re.search(_HARMLESS, words):
-        return ""
-    if re.search(_PASSWORD, words):
+    """How sure the name is: "password", "maybe", "data", "about", or "" if it says nothing."""
+    words = _words(name)
+    if re.search(_ABOUT_A_SECRET, words):
+        return "about"
+    if re.search(_OF_DATA, words):
+        return "data"
+    if re.search(_PASSWORD + _END, words):
         return "password"
-    return "maybe" if re.search(_MAYBE, words) else ""
+    # With a word after it, it may be `api_key_openai` or `secret_ratio`.
+    return "maybe" if re.search(rf"{_MAYBE}{_END}|{_PASSWORD}\d*_", words) else ""
+
+
+def _may_name_secret(name: str) -> bool:
+    return _kind(name) in ("password", "maybe")
 
 
 def names_secret(name: str, value: str) -> bool:
     """Whether a parameter, a setting or a variable of this name and value is a secret."""
-    if not (kind := _kind(name)) or re.fullmatch(_NO_SECRET, value):
+    if _kind(name) == "data":  # Azure calls its passwords `primary_key` and `batch_key`.
+        return re.fullmatch(r"[A-Za-z0-9+/]{40,}==?", value) is not None
+    if not _may_name_secret(name) or re.fullmatch(_NO_SECRET, value):
         return False
-    if kind == "password":
-        return True
+    if _kind(name) == "password":
+        return not (re.match(r"(has|is|max|min|n|num)_", name) and value.isdigit())
+    if len(value) < SHORTEST_SECRET or re.fullmatch(_NUMBER, value):
+        return False
     name = name.lower().lstrip("-")
-    if len(value) < SHORTEST_SECRET or (name.endswith("token") and name != "token"):
-        return len(value) >= SHORTEST_SECRET
+    if re.search(r".token$|passw|(api|secret)_?key", name):
+        return value.isascii()
     if name.endswith(("token", "pass")):
         return not re.fullmatch(_WORD, value)
     # People make up keys such as `my-test-key`, and name columns with underscores.
     is_made_up = name != "key" and re.fullmatch(r"[A-Za-z]+(-\w+)+", value)
     return bool(is_made_up) or not re.fullmatch(_ORDINARY, value[:200])
+
+
+def is_word(secret: str) -> bool:
+    """Whether ordinary text may well have the secret in it."""
+    return re.fullmatch(r"[A-Z]?[a-z]{1,11}|\d{1,9}", secret) is not None
 
 
 def is_telling(secret: str) -> bool:
@@ -89,14 +139,19 @@ def is_telling(secret: str) -> bool:
 
 
 def secret_spans(text: str, *, quoted_only: bool = False) -> list[tuple[int, int]]:
-    """Where the text has the credentials of a URL, or gives a value to a secret's name."""
-    spans = credential_spans(text)
+    """Where the text has a URL's credentials or a token, or gives a value to a secret's name."""
+    spans = credential_spans(text) + _issued_spans(text)
     lower = text.encode("ascii", "replace").lower()  # It keeps every position.
     for cue in _CUES:
         for name in re.finditer(cue + _REST_OF_NAME, lower) if cue in lower else ():
             if span := _value_after(text, *name.span(), quoted_only):
                 spans.append(span)
     return spans
+
+
+def _issued_spans(text: str) -> list[tuple[int, int]]:
+    starts = (pattern for pattern in _ISSUED if pattern[:2] in text)
+    return [found.span(1) for pattern in starts for found in re.finditer(pattern, text)]
 
 
 def _value_after(text: str, cue: int, end: int, quoted_only: bool) -> tuple[int, int] | None:
@@ -146,22 +201,34 @@ def url_passwords(text: str) -> Iterator[str]:
 
 def secrets_in_value(name: str, value: object) -> list[Found]:
     """Search a value and the settings in it. Of a large one, only the top is searched."""
-    found: list[Found] = []
-    pending: list[tuple[str, Any]] = [(name, value)]
+    # Tables wait, or their rows would crowd out the settings beside them.
+    tables: list[tuple[str, Any]] = []
+    return [*_search([(name, value)], tables), *_search(tables, None)]
+
+
+def _search(
+    pending: list[tuple[str, Any]], tables: list[tuple[str, Any]] | None
+) -> Iterator[Found]:
     for key, each in pending:
-        if isinstance(each, str) or (type(each) is int and _kind(key) == "password"):
-            found += _secrets_in_setting(key, str(each))
+        if isinstance(each, str):
+            yield from _secrets_in_setting(key, each)
+        elif type(each) is int and _kind(key) == "password":
+            yield Found(str(each), is_certain=False)  # A vocabulary has such entries.
+        elif tables is not None and type(each) in (list, tuple, dict) and len(each) > _FEW:
+            tables.append((key, each))
         elif len(pending) < _MOST_MEMBERS and not isinstance(each, int | float | None):
             with suppress(Exception):  # A mapping or a proxy may run any code.
                 pending += _members(key, each)
-    return found
 
 
 def _secrets_in_setting(name: str, text: str) -> Iterator[Found]:
     if names_secret(name, text):
-        is_token = len(text) >= _SHORTEST_TOKEN and not re.fullmatch(_ORDINARY, text[:200])
-        yield Found(text, _kind(name) == "password" or (is_token and name.lower() != "key"))
-    elif len(text) < 4096 and ("=" in text or ":" in text):
+        is_long = len(text) >= _SHORTEST_TOKEN and not re.fullmatch(_ORDINARY, text[:200])
+        is_token = name.lower().endswith(("token", "pass")) and not is_word(text)
+        is_certain = _kind(name) == "password" or is_token or (is_long and name.lower() != "key")
+        yield Found(text, is_certain)
+    elif len(text) < 4096 and re.search(r"[=:]|\S{30}", text):
+        yield from (Found(text[start:end], True) for start, end in _issued_spans(text))
         yield from (Found(each, True) for each in url_passwords(text))
         yield from (Found(each, False) for each in secrets_in_text(text))
 
@@ -180,4 +247,4 @@ def _members(name: str, value: Any) -> Iterator[tuple[str, object]]:
         members = ((k, v) for k, v in fields.items() if type(v) is str or not k.startswith("_"))
     for key, member in islice(members, _MOST_MEMBERS):
         # In `secrets: {openai: ...}` the entry's own name says nothing.
-        yield ("key" if _kind(name) and not _kind(key) else key), member
+        yield ("key" if _may_name_secret(name) and not _kind(key) else key), member

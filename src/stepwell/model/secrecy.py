@@ -4,9 +4,10 @@ Secrets are known in two ways. Those of variables, and the *declared* ones, are 
 is made. Others are *noted* along the way, so they only ever change text that is shown.
 """
 
+import json
 import os
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 
 from stepwell.model import credentials, serial
@@ -15,8 +16,13 @@ from stepwell.model.credentials import SHORTEST_SECRET, is_telling, names_secret
 BLANK = "***"
 _SECRET_VARIABLE = r"TOKEN(?!I[SZ])|SECRET|PASSW|CREDENTIAL|CONNECTION_STRING|(^|_)(KEY|PASS|DSN)$"
 _SETTINGS_FILE = (
-    r"(?i).*\.(ya?ml|toml|ini|cfg|conf|env|properties)|\.env(rc|\..*)?|credentials"
+    r"(?i).*\.(ya?ml|toml|ini|cfg|conf|env|properties)|\.env(rc|\..*)?|credentials|[._]netrc|\.pgpass"
     r"|.*(auth|conf|cred|key|secret|service|setting|token).*\.json"
+)
+# A value without quotes goes to the end of its line, or in YAML is on the next one.
+_SETTING = (
+    r"""(?m)^[ \t-]*+(?:export +)?([\w.-]++)[ \t]*[:=][ \t]*+(?:[>|][+-]?\r?\n[ \t]+)?+"""
+    r"""([^\s"'#].*?)(?:[ \t]+#.*)?[ \t\r]*$"""
 )
 _LARGEST_SETTINGS = 1 << 16
 _SHORTEST_LINE = 16  # of a secret that has several
@@ -56,15 +62,29 @@ def _is_named_secret(file: str) -> bool:
 
 def note_file(path: str) -> None:
     """Note the secrets in a file of settings or of source, as a step may print or raise them."""
-    with suppress(OSError):
+    with suppress(OSError, ValueError, RecursionError):
         if os.path.isfile(path) and os.path.getsize(path) <= _LARGEST_SETTINGS:
             with open(path, encoding="utf-8-sig", errors="replace") as file:
-                text = file.read()
-            note_secrets(credentials.secrets_in_text(text, quoted_only=path.endswith(".py")))
-            if _is_named_secret(os.path.basename(path)) and len(text.split()) == 1:
-                note_secrets(text.split())
-            elif re.search(r"\.env\b|\.envrc", os.path.basename(path)):
-                note_secrets(s for pair in variables_in(text) for s in variable_secrets(*pair))
+                note_secrets(_secrets_in_file(os.path.basename(path), file.read()))
+
+
+def _secrets_in_file(name: str, text: str) -> Iterator[str]:
+    if name.endswith(".json") and not may_hold_settings(name):  # It may as well hold data.
+        has_cue = re.search("passw|secret|token|key|://", text.lower())
+        found = credentials.secrets_in_value("", json.loads(text)) if has_cue else []
+        yield from (each.value for each in found if each.is_certain)
+        return
+    yield from credentials.secrets_in_text(text, quoted_only=name.endswith(".py"))
+    if _is_named_secret(name) and len(text.split()) == 1:
+        yield text.strip()
+    elif re.search(r"\.env\b|\.envrc", name):
+        yield from (each for pair in variables_in(text) for each in variable_secrets(*pair))
+    elif name.endswith("netrc"):
+        yield from re.findall(r'\bpassword\s+"?([^\s"]+)', text)
+    elif name == ".pgpass":
+        yield from re.findall(r"(?m)^(?:[^:\n]*:){4}(.+)", text)
+    elif not name.endswith(".py"):
+        yield from (value for key, value in re.findall(_SETTING, text) if names_secret(key, value))
 
 
 def variables_in(text: str) -> list[tuple[str, str]]:
@@ -81,13 +101,15 @@ def is_secret(name: str, value: str) -> bool:
     """Whether a variable's name says so."""
     if len(value) < SHORTEST_SECRET or name == "PWD":
         return False
-    return bool(re.search(_SECRET_VARIABLE, name.upper())) or names_secret(name, value)
+    if re.search(_SECRET_VARIABLE, name.upper()) and not credentials.is_data(name, value):
+        return True
+    return names_secret(name, value)
 
 
 def variable_secrets(name: str, value: str) -> list[str]:
     """The value if the name says that it is a secret, and the passwords of the URLs in it."""
-    passwords = filter(is_telling, credentials.url_passwords(value))
-    return [value, *passwords] if is_secret(name, value) else list(passwords)
+    own = [value] if is_secret(name, value) else []
+    return list(filter(is_telling, [*own, *credentials.url_passwords(value)]))
 
 
 def secret_values() -> list[str]:
@@ -123,6 +145,12 @@ def blank(text: str, secrets: list[str], name: str = "") -> str:
     return _encodable(_without(text, [*secrets, *_noted]))
 
 
+def blank_name(name: str, secrets: list[str]) -> str:
+    """Blank a name by which something is looked up. A password that is a word leaves it alone."""
+    known = (each for each in (*secrets, *_noted) if each in name)
+    return redact(name, [each for each in known if not credentials.is_word(each)])
+
+
 def is_public(name: str, text: str) -> bool:
     """Whether a parameter may be stored as it was typed."""
     return not declare_named({name: text}) and blank(text, secret_values()) == _encodable(text)
@@ -137,7 +165,10 @@ def blank_bytes(data: bytes, secrets: list[str]) -> bytes:
 def _without(text: str, secrets: list[str]) -> str:
     # One secret may be a part of another.
     for secret in sorted((each for each in secrets if each in text), key=len, reverse=True):
-        text = text.replace(secret, BLANK)
+        if secret.isdigit():  # The same digits turn up in longer numbers.
+            text = re.sub(rf"{secret}(?<!\d{secret})(?<!\d\.{secret})(?!\d)", BLANK, text)
+        else:
+            text = text.replace(secret, BLANK)
     pieces: list[str] = []
     done = 0
     for start, end in sorted(credentials.secret_spans(text)):

@@ -3,10 +3,13 @@
 from collections.abc import Mapping
 from pathlib import Path
 
+from stepwell.model.credentials import is_telling
 from stepwell.model.secrecy import declare_named, secret_values
 from stepwell.model.values import JSON, Value
 
+# A larger part is searched only if a secret is known to be in the call.
 _LARGEST = 4 << 20
+_LARGEST_WITH_SECRET = 256 << 20
 
 
 def shield(arguments: Mapping[str, object], frozen: Mapping[str, Value], folder: Path) -> None:
@@ -17,7 +20,8 @@ def shield(arguments: Mapping[str, object], frozen: Mapping[str, Value], folder:
     found = declare_named(arguments)
     # Linked arguments have a part in common.
     parts = {id(part): part for value in frozen.values() for part in value.walk()}.values()
-    large = [part for part in parts if part.object and part.size <= _LARGEST]
+    limit = _LARGEST_WITH_SECRET if any(map(is_telling, found)) else _LARGEST
+    large = [part for part in parts if part.object and part.size <= limit]
     known = [*found, *secret_values()] if large else []
     secrets = [each.encode(errors="surrogatepass") for each in known]
     for part in large if secrets else ():

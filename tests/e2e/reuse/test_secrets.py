@@ -63,6 +63,7 @@ LEAKY = """
 
     @sw.step
     def reads():
+        print(*json.loads(Path("conf/db.json").read_text()).values())
         if not os.path.exists("mended"):
             raise ValueError(tomllib.loads(Path("conf/db.toml").read_text())["db"]["password"])
 
@@ -71,6 +72,10 @@ LEAKY = """
         print(value, os.environ["DATABASE_URL"])
         return len(repr(value)), pin, len(password or "")
 
+    @sw.step
+    def sizes(value):
+        return len(value)
+
     sources = sw.command('. conf/prod.env; echo "$MAIL_PASS"', name="sources")
 
     @sw.pipeline
@@ -78,6 +83,7 @@ LEAKY = """
         large = {"columns": list(range(1000)), "auth": {"secret": "-".join(["planted", "large"])}}
         space = argparse.Namespace(rows="x" * 3000, password="-".join(["planted", "object"]))
         loads(), reads(), sources()
+        sizes({"rows": "x" * 5_000_000, "password": "-".join(["planted", "huge"])})
         short = takes(0, password="".join(["z", "q9"]))
         return [takes(api_key, pad_token), takes(db), takes(large), takes(space), short]
 """
@@ -86,6 +92,7 @@ LEAKY = """
 def test_no_record_holds_a_secret_and_steps_get_the_real_ones(project):
     project.pipeline(LEAKY)
     project.write("conf/db.toml", '[db]\npassword = "planted-file"')
+    project.write("conf/db.json", '{"password": "planted-json"}')
     project.write("conf/prod.env", "export MAIL_PASS=planted-shell")
     project.env["DATABASE_URL"] = "postgres://me:planted-url@host/db"
     db = {"host": "h", "password": "planted-nested"}

@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 
-from stepwell.model import serial
+from stepwell.model.credentials import is_word
 from stepwell.model.errors import UsageError
 from stepwell.model.graph import Node
 from stepwell.model.secrecy import secret_values
@@ -16,14 +16,16 @@ _HINT = "Give it to the target under `env`, and read the variable inside the ste
 class Screen:
     def __init__(self) -> None:
         secrets = secret_values()
-        # As they stand in a pickle, and in JSON.
-        self._secrets = {each.encode(errors="surrogateescape") for each in secrets}
-        self._secrets.update(serial.dumps(each)[1:-1] for each in secrets)
+        # A password that is a word counts only where it stands alone, not in `training_loss`.
+        self._words = [each.encode() for each in secrets if is_word(each)]
+        self._others = [e.encode(errors="surrogateescape") for e in secrets if not is_word(e)]
 
     def check(self, data: bytes, what: str) -> None:
-        if any(secret in data for secret in self._secrets):
+        alone = (rb"%s(?<![\w/.]%s)(?![\w/-]|\.\w)" % (word, word) for word in self._words)
+        if any(each in data for each in self._others) or any(re.search(e, data) for e in alone):
             raise UsageError(
-                f"{what} holds the value of a secret variable, and would pass through the store",
+                f"{what} holds the value of a secret variable or setting, "
+                "and would pass through the store",
                 _HINT,
             )
 

@@ -1,6 +1,7 @@
 """Learning the secrets that a task loads, in time to blank them in all that is kept of it."""
 
 import os
+from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -12,8 +13,9 @@ from stepwell.reuse.tasks import Task
 from stepwell.worker.failures import storable_text
 from stepwell.worker.messages import TaskReport
 
-# A folder of thousands of YAML files holds data, and no settings.
-_MOST_FILES = 50
+# A folder of thousands of YAML files holds data, which mustn't crowd out the settings elsewhere.
+_MOST_FILES = 200
+_MOST_IN_FOLDER = 30
 _LONGEST_ARGUMENT = 1 << 16
 
 
@@ -26,6 +28,7 @@ class Blanker:
         self._journal_path: Path | None = None
         self._journal: Journal | None = None
         self._files: set[str] = set()
+        self._folders: Counter[tuple[str, str]] = Counter()
 
     def follow(self, journal: Path) -> None:
         """The observer notes each file there before the task gets to read it."""
@@ -66,13 +69,16 @@ class Blanker:
             self._journal = Journal(str(self._journal_path), private=True)
         for op, path, _ in self._journal.news() if self._journal else ():
             is_new = op == Op.READ and len(self._files) < _MOST_FILES and path not in self._files
-            if is_new and secrecy.may_hold_settings(path):
-                self._files.add(path)
-                secrecy.note_file(path)
+            if is_new and (path.endswith(".json") or secrecy.may_hold_settings(path)):
+                place = os.path.dirname(path), os.path.splitext(path)[1]
+                if self._folders[place] < _MOST_IN_FOLDER:
+                    self._folders[place] += 1
+                    self._files.add(path)
+                    secrecy.note_file(path)
 
 
 def blank_metrics(points: list[MetricPoint], secrets: list[str]) -> list[MetricPoint]:
-    names = {name: secrecy.blank(name, secrets) for name in {point[0] for point in points}}
+    names = {name: secrecy.blank_name(name, secrets) for name in {point[0] for point in points}}
     return [
         (names[name], secrecy.blank(value, secrets, name) if type(value) is str else value, at)
         for name, value, at in points
