@@ -11,7 +11,7 @@ from stepwell.observe.linux import syscalls
 EVENT_EXEC, EVENT_SECCOMP, EVENT_STOP = 4, 7, 128
 
 _CONT, _GETEVENTMSG, _SEIZE, _LISTEN, _GET_SYSCALL_INFO = 7, 0x4201, 0x4206, 0x4208, 0x420E
-_DETACH = 17
+_DETACH, _GETSIGINFO = 17, 0x4202
 # Follow fork, vfork and clone; report exec and seccomp; kill the tracees if the tracer dies.
 _OPTIONS = 0x2 | 0x4 | 0x8 | 0x10 | 0x80 | 0x100000
 _SET_PDEATHSIG, _SET_CHILD_SUBREAPER, _SET_NO_NEW_PRIVS = 1, 36, 38
@@ -74,6 +74,13 @@ def former_id(tid: int) -> int:
     """The id that a thread had before its exec gave it the process's."""
     _checked(_ptrace(_GETEVENTMSG, tid, 0, _BUFFER))
     return int.from_bytes(_buffer[:8], "little")  # type: ignore[arg-type]
+
+
+def sender(tid: int) -> int:
+    """The process that sent the signal at which a thread is stopped. 0 if it can't be told."""
+    info = ctypes.create_string_buffer(128)
+    _ptrace(_GETSIGINFO, tid, 0, ctypes.addressof(info))
+    return int.from_bytes(info.raw[16:20], "little")
 
 
 def pending_call(tid: int) -> tuple[int, ...]:
