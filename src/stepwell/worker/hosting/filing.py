@@ -190,10 +190,11 @@ class Filer:
         observation = report.observation or Observation()
         reads = {*self._reads(task, report, footprint), *self._code_reads(task, observation)}
         uncheckable = self._uncheckable(task, report, footprint, observation)
+        changed = [*footprint.changed, *self._changed_inputs(task, report, unchanged)]
         if report.earlier:  # its checkpoint came of these
             reads.update(report.earlier.reads)
             uncheckable.update(report.earlier.uncheckable)
-        changed = [*footprint.changed, *self._changed_inputs(task, report, unchanged)]
+            changed += report.earlier.consumed
         return reads, uncheckable, changed
 
     def _reads(self, task: Task, report: TaskReport, footprint: Footprint) -> Iterator[Read]:
