@@ -171,7 +171,8 @@ class Settlement:
             return last is not None and last[1:3] == log.first[1:3]
         if log is not None and (last := look(path + "-wal")) and last[1]:
             return False
-        if first and now and history.hardlinked:
+        # A run that reuses a step links to its folder's files, which moves their ctime too.
+        if first and now and (history.hardlinked or self._scope.is_in_step_folder(path)):
             return first[:3] == now[:3]
         return first == now
 
