@@ -3,7 +3,9 @@
 No library is imported here. One that the project hasn't loaded has no generators.
 """
 
+import ctypes
 import gc
+import os
 import random
 import sys
 from abc import ABC, abstractmethod
@@ -40,6 +42,10 @@ class Generator(ABC):
     @abstractmethod
     def reseed(self, entropy: bytes) -> None:
         """Start a stream that follows from the entropy alone."""
+
+    def mark(self) -> object:
+        """Something that differs after a draw. It holds only while there is no spare number."""
+        return self.state()
 
     def may_have_drawn_elsewhere(self) -> bool:
         """Whether its seed may have been used in a way that its state doesn't show."""
@@ -139,6 +145,13 @@ class _NumpyLegacy(Generator):
         state = _numpy_state(self.source._bit_generator, entropy)
         self.source.set_state({**state, "has_gauss": 0, "gauss": 0.0})
 
+    def mark(self) -> object:
+        bits = self.source._bit_generator
+        if type(bits).__name__ != "MT19937":
+            return self.state()
+        # NumPy copies the pool word by word, which takes longer than a brief item of a map.
+        return ctypes.string_at(bits.ctypes.state_address, 4 * (_POOL_WORDS + 1))
+
 
 class _GlobalNumpy(_NumpyLegacy, GlobalGenerator):
     # NumPy takes 128 bits from the system, and people choose smaller seeds.
@@ -164,8 +177,9 @@ class _GlobalNumpy(_NumpyLegacy, GlobalGenerator):
         )
 
     def unseed(self) -> None:
-        self.source._bit_generator.__init__()
-        self.source.set_state({**self.source._bit_generator.state, "has_gauss": 0, "gauss": 0.0})
+        if self.is_seeded():
+            self.source._bit_generator.__init__()
+        self.reseed(os.urandom(32))
 
 
 class _Torch(Generator):

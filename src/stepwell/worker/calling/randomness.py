@@ -9,6 +9,7 @@ import json
 import os
 import sys
 from collections.abc import Callable, Iterable, Mapping
+from functools import cache
 from typing import Any
 
 from blake3 import blake3
@@ -18,23 +19,34 @@ from stepwell.fingerprint.code.sources import imported_count
 from stepwell.model.randomness import COPIES, OBJECTS, Seed, Stream
 from stepwell.worker.calling.lazy_generators import LazyGenerators, makers_in, process_makers
 
+_parsed = cache(json.loads)
+
 
 class _Use:
     """One generator, while one task has it."""
 
     def __init__(
-        self, name: str, generator: g.Generator, label: str | None, digest: str = ""
+        self, name: str, generator: g.Generator, label: str | None, seed: Seed | None = None
     ) -> None:
         """Without a label, the task goes on from the state that the generator has."""
         self.name = name
         self.generator = generator
-        self.found = self.given = generator.state()
-        if label is not None:
-            generator.reseed(blake3(f"{digest or self.found}\0{label}".encode()).digest())
-            self.given = generator.state()
+        # A global generator goes back to its seed, and an object to the state that it had.
+        self.found = generator.state() if name == OBJECTS else None
+        self.is_moved = label is not None
+        if self.is_moved:
+            origin = seed.digest if seed else self.found
+            generator.reseed(blake3(f"{origin}\0{label}".encode()).digest())
+        has_no_spare = self.is_moved or (seed is None and name != OBJECTS)
+        self._look: Callable[[], object] = generator.mark if has_no_spare else generator.state
+        self._given = self._look()
 
     def has_drawn(self) -> bool:
-        return bool(self.generator.state() != self.given)
+        return self._look() != self._given
+
+    def put_back(self) -> None:
+        self.generator.restore(self.found)
+        self.is_moved, self._given = False, self._look()
 
 
 class Generators:
@@ -69,7 +81,7 @@ class Generators:
         for name, generator in self._globals.items():
             seed = self._seeds.get(name)
             label = self._label(name) if seed else None
-            self._uses.append(_Use(name, generator, label, seed.digest if seed else ""))
+            self._uses.append(_Use(name, generator, label, seed))
         self._share(self._objects)
         self._lazy.watch(process_makers())
 
@@ -93,9 +105,8 @@ class Generators:
     def after_call(self) -> None:
         """A result that holds a generator shouldn't depend on a stream that wasn't used."""
         for use in self._uses:
-            if use.name == OBJECTS and use.given is not use.found and not use.has_drawn():
-                use.generator.restore(use.found)
-                use.given = use.found
+            if use.name == OBJECTS and use.is_moved and not use.has_drawn():
+                use.put_back()
 
     def end(self) -> list[tuple[str, str]]:
         """Put the generators back as they were, and give the task's reads of them."""
@@ -110,11 +121,10 @@ class Generators:
                     reads.add(("seed", use.name))
                 if use.name == OBJECTS or use.name in self._seeds:
                     reads.add(("stream", use.name))
-            if use.name != OBJECTS and use.name not in self._seeds:
-                if has_drawn:  # the task may have seeded it
-                    self._reset(use.name)
-            elif has_drawn or use.given is not use.found:
-                generator.restore(use.found)
+            if use.name == OBJECTS and (has_drawn or use.is_moved):
+                use.put_back()
+            elif has_drawn:  # the task may have seeded it
+                self._reset(use.name)
         loaded = g.global_generators()
         # What the task drew from a library that it imported itself can't be told.
         reads.update(("seed", name) for name in loaded.keys() - self._globals.keys())
@@ -148,7 +158,7 @@ class Generators:
 
     def _reset(self, name: str) -> None:
         if seed := self._seeds.get(name):
-            self._globals[name].restore(json.loads(seed.state))
+            self._globals[name].restore(_parsed(seed.state))
         else:
             self._globals[name].unseed()
 
