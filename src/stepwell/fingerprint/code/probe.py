@@ -51,16 +51,6 @@ class Probe:
         return self._misses != before
 
 
-def shared_generators() -> object:
-    """The states of the generators that a seed at import time applies to."""
-    random, numpy, torch = map(sys.modules.get, ("random", "numpy.random", "torch"))
-    return [
-        random and hash(random.getstate()[1]),
-        numpy and numpy.get_state(),
-        torch and torch.get_rng_state(),
-    ]
-
-
 def _try_snapshot(getters: Sequence[Getter]) -> list[object] | None:
     try:
         return _snapshot(getters)

@@ -13,7 +13,6 @@ from stepwell.fingerprint.code.imports import note_library
 from stepwell.fingerprint.code.loaded import executed_code
 from stepwell.fingerprint.code.modules import Module
 from stepwell.fingerprint.code.names import count_arguments, follow
-from stepwell.fingerprint.code.probe import shared_generators
 from stepwell.fingerprint.code.sources import imported_code
 from stepwell.fingerprint.code.statements import Statement
 from stepwell.model.reads import Uncheckable
@@ -28,7 +27,6 @@ def read_effects(facts: Facts, module: Module, function: str) -> None:
     if effects := finder.of_module(Scope(module), function):
         _count_effects(facts, part, effects)
         if seeds_generator(effects):
-            facts.watched.append(shared_generators)
             facts.wants.add(Kind.DRAWS)
     if finder.saw_draws:
         facts.latent.append(Link(Kind.DRAWS, module))
