@@ -86,7 +86,6 @@ def test_hooks_run_and_count_as_far_as_a_node_meets_them(project):
     assert scaled["result"]["y"] == 21 and scaled["result"]["draw"] != first["result"]["draw"]
     assert set(scaled.reasons("add")) == {
         ("global", "app.settings.Hooks.factor"),
-        ("global", "kedro.seeds_and_options"),
         ("global", "kedro.start_up.params:factor"),
         ("global", "kedro.start_up.params:seed"),
     }

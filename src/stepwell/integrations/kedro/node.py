@@ -66,7 +66,7 @@ class NodeStep(Composite):
         if reach.tags:
             yield Ingredient("kedro", "node.tags", sorted(node.tags))
         if project.library_settings:
-            yield Ingredient("kedro", "seeds_and_options", project.library_settings)
+            yield Ingredient("kedro", "library_options", project.library_settings)
         for name, value in project.other_configuration.items():
             yield Ingredient("kedro", f"conf.{name}", value, secret=True)
         for name, value in project.start_up.read.items():
