@@ -1,6 +1,7 @@
 """Faults around jobs, on a backend that needs no engine."""
 
 import json
+import shutil
 import sys
 
 import pytest
@@ -278,3 +279,31 @@ def test_a_shipped_job_on_a_bucket_goes_on_from_its_checkpoint(s3_bucket, projec
     """)
     assert project.run()["result"] == ["7", 1]
     assert project.json("verify")["ok"]
+
+
+@pytest.mark.slow
+def test_cancel_keeps_what_the_job_of_a_killed_driver_has_saved(project):
+    outside = on_target(project, backend="lasting")
+    project.pipeline(f"""
+        @sw.step
+        def train():
+            Path("{outside}/began").touch()
+            while not os.path.exists("{outside}/go"):
+                time.sleep(0.02)
+            (sw.context().output_dir / "model.txt").write_text("epoch 1")
+            sw.log_metric("loss", 0.5)
+            raise ValueError
+
+        @sw.pipeline
+        def main(): train()
+    """)
+    with project.start("run", "pipeline.py") as driver:
+        wait_until((outside / "began").exists)
+        driver.kill()
+    (outside / "go").touch()
+    wait_until((outside / "ended").exists)
+    assert project.json("cancel") | {"id": ""} == {"id": "", "status": "cancelled", "survivors": []}
+    shutil.rmtree(project.root / ".stepwell/_store/local")  # as if the job ran on another machine
+    project.cli("gc")
+    assert project.cli("get", "train", "model.txt").stdout == "epoch 1"
+    assert project.json("show")["steps"][0]["metrics"] == {"loss": 0.5}

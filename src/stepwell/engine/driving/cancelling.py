@@ -7,6 +7,7 @@ from contextlib import closing
 from stepwell.config.settings import Settings
 from stepwell.engine.jobs.mailbox import tickets
 from stepwell.engine.jobs.orphans import Orphans
+from stepwell.engine.reading.recovery import recover
 from stepwell.engine.sites import Sites
 from stepwell.model.errors import StepwellError
 from stepwell.model.records import RunRecord
@@ -37,7 +38,8 @@ def cancel_run(store: Store, run: RunRecord, settings: Callable[[], Settings]) -
         run.survivors = []
         if tickets(store.volume, run.id):
             with closing(Sites(settings())) as sites:
-                run.survivors = Orphans(store.volume, run.id, sites).end_unclaimed()
+                orphans = Orphans(store.volume, run.id, sites)
+                run.survivors = orphans.end_unclaimed(lambda: recover(store, run))
         run.status = "cancelled" if run.status == "interrupted" else run.status
         run.finished = run.finished or time.time()
         store.journals.begin(run, turn).close()

@@ -1,7 +1,7 @@
 """Jobs whose driver has died: attached to on `resume`, and otherwise ended."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 
 from stepwell.backends.protocol import CONFIRM_SECONDS
@@ -54,8 +54,11 @@ class Orphans:
             if (ticket.name, number) not in self._claimed
         ]
 
-    def end_unclaimed(self) -> list[str]:
-        """Cancel them and wait for the engine to confirm it. Gives those that may still run."""
+    def end_unclaimed(self, read_news: Callable[[], None] = lambda: None) -> list[str]:
+        """Cancel them and wait for the engine to confirm it. Gives those that may still run.
+
+        `read_news` is called once they have ended, before their mailboxes are removed.
+        """
         waiting: dict[str, list[str]] = {}
         survivors = []
         for ticket in self._tickets:
@@ -68,6 +71,7 @@ class Orphans:
                 survivors.append(f"{ticket.name} on '{ticket.target}' ({error.message})")
         for target, handles_left in waiting.items():
             survivors += (f"{each} on '{target}'" for each in self._end(target, handles_left))
+        read_news()
         for ticket in () if survivors else self._tickets:
             with suppress(StepwellError):
                 self._sites.backend(ticket.target).release(ticket.handles)
