@@ -1,5 +1,6 @@
 import json
 import os
+import shutil
 from pathlib import Path
 
 from faulty import PIPELINE, contents, disk_use, expected, flags, processes_in, stored
@@ -150,7 +151,7 @@ def test_a_size_counts_checkpoints_and_what_a_killed_run_left(project):
     planned, done = project.json(*asked, "--dry-run"), project.json(*asked)
     assert (len(done["runs"]), done["checkpoints"]) == (2, 2)
     assert abs(planned["size"] - done["size"]) < 50_000
-    assert abs(disk_use(store) - done["size"]) < 300_000  # folders themselves don't count
+    assert abs(disk_use(store) - done["size"]) < 300_000  # the folders in _store don't count
     assert "--keep-label spares" in project.cli(*asked).stdout
     assert project.json("gc", "--max-size", "1MB")["kept"] == []
     assert disk_use(store) < 1_000_000
@@ -191,3 +192,41 @@ def test_a_size_counts_a_buckets_checkpoints(bucket, project):
     assert project.json("gc", "--max-size", "1GB")["size"] > 6 << 20
     report = project.json("gc", "--max-size", "1MB")
     assert (report["checkpoints"], report["kept"]) == (1, []) and report["size"] < 10_000
+
+
+def test_a_kept_run_keeps_what_its_failed_items_wrote(project):
+    project.pipeline("""
+        @sw.step
+        def fold(number):
+            (sw.context().output_dir / "model.txt").write_text(f"fold {number}")
+            assert number
+
+        @sw.pipeline
+        def main(): fold.options(allow_failures=1).map([0, 1])
+    """)
+    project.run()
+    project.cli("gc")
+    assert project.cli("get", "fold", "items/0/model.txt").stdout == "fold 0"
+
+
+def test_a_size_counts_items_folders_and_goes_by_no_link_from_outside(project):
+    project.pipeline("""
+        @sw.step
+        def train(seed):
+            (sw.context().output_dir / "model.bin").write_bytes(bytes([seed]) * 1_000_000)
+
+        @sw.step
+        def report(number): print(number)
+
+        @sw.pipeline
+        def main(seed: int): train(seed), report.map(range(50))
+    """)
+    store = project.root / ".stepwell"
+    ids = [project.run(*flags(seed=seed))["id"] for seed in (1, 1, 2)]
+    shutil.copytree(store / "runs", project.root / "backup", copy_function=os.link)
+    size = project.json("gc", "--max-size", "1GB")["size"]
+    fixed = sum(path.stat().st_blocks * 512 for path in store.glob("_store/**/"))
+    assert abs(disk_use(store) - fixed - size) < 100_000
+    report = project.json("gc", "--max-size", f"{size - 3_000_000}B")
+    assert (report["runs"], report["kept"]) == (ids[:2], [])
+    assert len(stored(project, "copies")) == 1

@@ -21,8 +21,10 @@ class RunEntry:
     folder: str
     record: RunRecord | None = None
     step_folders: set[str] = field(default_factory=set)
+    maps: set[str] = field(default_factory=set)  # those of them that are maps'
     objects: set[str] = field(default_factory=set)
-    descriptions: set[str] = field(default_factory=set)  # of code, for `why`'s diffs
+    # These are kept too, but may be missing: code for `why`'s diffs, and what a map's items wrote.
+    extras: set[str] = field(default_factory=set)
     results: set[tuple[str, str]] = field(default_factory=set)  # by key, and the run that made each
     damaged: list[str] = field(default_factory=list)
 
@@ -96,7 +98,12 @@ class Census:
                 run.damaged += [name] if is_damaged else []
                 for step in steps:
                     self._add_step(run, step)
+        folders = self._store.folders
         for run in runs.values():
+            # No result names the files of an item that failed, or whose result was replaced.
+            for folder in run.maps:
+                files = folders.item_files(folder, folders.items(folder))
+                run.extras.update(file.object for file in files.values())
             if run.record is None:
                 run.damaged.append(f"{run.folder}/run.json")
             else:
@@ -107,7 +114,9 @@ class Census:
     def _add_step(self, run: RunEntry, step: StepRecord) -> None:
         run.step_folders.add(step.folder)
         run.objects.update(file.digest for file in step.files if file.digest)
-        run.descriptions.update(d for each in step.reasons for d in (each.before, each.after) if d)
+        run.extras.update(d for each in step.reasons for d in (each.before, each.after) if d)
+        if step.items is not None:
+            run.maps.add(step.folder)
         self._add_value(run, step.value)
         self._add_value(run, step.results)
         self._add_value(run, step.series)

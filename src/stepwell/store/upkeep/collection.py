@@ -60,6 +60,7 @@ class Collector:
         self._trash = store.trash
         self._space = Space(store.volume)
         self._files: dict[str, list[Usage]] = {}
+        self._names: Counter[object] = Counter()  # that each linked file has in the kept runs
 
     def collect(self, policy: Policy, *, dry: bool) -> Collected:
         probes = self._collect_probes(dry)
@@ -87,7 +88,7 @@ class Collector:
         unfinished = [*checkpoints(store, space, runs), *working_folders(store, space, runs)]
         driven = {run.record.id for run in runs if run.record and run.record.status == "running"}
         active = self._active() | driven
-        chosen = Selection(runs, results, objects, lambda run: space.release(self._files_of(run)))
+        chosen = Selection(runs, results, objects, lambda run: self._release(run, runs))
         # A running run's newest objects have no record yet, and look like anybody's leftovers.
         orphans = set() if active else chosen.orphans
         code = {} if active else unneeded_code(self._volume, self._area(census, "exports"))
@@ -171,7 +172,23 @@ class Collector:
     def _lone_copies(self) -> dict[str, int]:
         """Give the shared copies that no step folder has. A run that misses one makes another."""
         files = self._space.files([_COPIES]) if self._store.folder else []
-        return {file.key: file.size for file in files if file.links == 1 and file.key != _COPIES}
+        lone = (file for file in files if file.links == 1 or self._names.get(file.identity) == 0)
+        return {file.key: file.size for file in lone if file.key != _COPIES}
+
+    def _release(self, run: RunEntry, runs: list[RunEntry]) -> int:
+        """Give the bytes that the store loses with the run's files, after those released before.
+
+        A file's count of links can't tell, since a backup may have linked to it too.
+        """
+        freed = 0
+        for file in self._files_of(run):
+            if file.links > 1:
+                if not self._names:
+                    self._names.update(f.identity for each in runs for f in self._files_of(each))
+                self._names[file.identity] -= 1
+            if file.links == 1 or not self._names[file.identity]:
+                freed += file.size
+        return freed
 
     def _is_in_use(self, remains: Remains, active: set[str]) -> bool:
         if remains.kind == "checkpoint":
@@ -230,7 +247,7 @@ class Collector:
         census = Census(self._store)
         runs = census.runs()
         used = usages(runs)
-        needed = {digest for run in runs for digest in run.objects | run.descriptions}
+        needed = {digest for run in runs for digest in run.objects | run.extras}
         contents = {heap: census.area(f"trash/{heap}") for heap in witnesses}
         for heap, keys in contents.items():
             records = {k: size for k, size in keys.items() if "/results/" in k or "/variants/" in k}

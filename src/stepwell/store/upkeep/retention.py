@@ -67,7 +67,7 @@ class Selection:
         for result in results:
             self._results[usage(result)].append(result)
         self._holders = Counter(d for each in results for d in each.objects)
-        self._holders.update(d for run in runs for d in run.objects | run.descriptions)
+        self._holders.update(d for run in runs for d in run.objects | run.extras)
         self.orphans = sizes.keys() - self._holders.keys()
 
     def apply(
@@ -113,7 +113,7 @@ class Selection:
     def _drop_run(self, run: RunEntry, active: set[str]) -> None:
         self.runs.append(run)
         self.bytes += self._release_files(run)
-        self._release(run.objects | run.descriptions)
+        self._release(run.objects | run.extras)
         released = usages([run])
         self._users.subtract(released)
         for used in released:

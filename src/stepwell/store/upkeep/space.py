@@ -3,13 +3,13 @@
 import os
 import stat
 import time
-from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from functools import cache
 from typing import NamedTuple
 
 from stepwell.storage.volume import Volume
+from stepwell.store.store import INTERNAL
 
 _BLOCK_BYTES = 4096
 
@@ -29,7 +29,6 @@ class Space:
         self._volume = volume
         self._is_folder = volume.local_path("") is not None
         self._real = cache(os.path.realpath)
-        self._unlinked: Counter[object] = Counter()
         self.links: set[str] = set()  # those that were met on the way to a key
         self.unreadable: set[str] = set()
 
@@ -53,16 +52,6 @@ class Space:
             return [Usage(key, size, key) for key, size in found]
         return [f for key in prefixes if not self.is_behind_link(key) for f in self._scan(key)]
 
-    def release(self, files: Iterable[Usage]) -> int:
-        """Give the bytes that removing these frees, after all that was released before."""
-        freed = 0
-        for file in files:
-            self._unlinked[file.identity] += 1
-            # The last name of a shared file is the one in `copies`, which then goes too.
-            if self._unlinked[file.identity] == max(1, file.links - 1):
-                freed += file.size
-        return freed
-
     def _scan(self, key: str) -> Iterator[Usage]:
         path = self._volume.url(key)
         try:
@@ -72,6 +61,9 @@ class Space:
                 yield Usage(key, size, identity, status.st_nlink, status.st_mtime)
                 return
             names = os.listdir(path)
+            # A map has a folder for each item. The store's own are few, and stay when empty.
+            if key.partition("/")[0] != INTERNAL:
+                yield Usage(key, status.st_blocks * 512, key)
         except PermissionError:
             self.unreadable.add(path)
             return
