@@ -172,6 +172,9 @@ class FolderVolume:
     def link(self, source_key: str, target_key: str) -> bool:
         """Give a file a second name. False if the file system won't."""
         source, target = self.url(source_key), self.url(target_key)
+        with suppress(OSError):  # nearly always enough
+            os.link(source, target)
+            return True
         partial = _partial_beside(target)
         try:
             _in_folder(partial, self.group, lambda path: os.link(source, path))

@@ -1,6 +1,6 @@
-"""The files in step folders. Equal ones share their space, as hard links to one copy.
+"""The files in step folders. A reused step's are hard links to those of the run that made them.
 
-That copy is never the object itself, so no edit in a step folder can reach a result.
+None is ever a link to the object itself, so no edit in a step folder can reach a result.
 """
 
 import os
@@ -22,9 +22,11 @@ class SharedCopies:
         self._prefix = prefix
         self._digests = digests
 
-    def place(self, key: str, digest: str, fill: Callable[[str], None], private: bool) -> None:
-        """Link the key to the shared copy. If that is missing or was edited, `fill` makes one."""
-        if not self._link(key, digest, private):
+    def place(
+        self, key: str, digest: str, fill: Callable[[str], None], *, private: bool, reused: bool
+    ) -> None:
+        """Link a reused file to the shared copy, if that is intact. Else `fill` makes a new one."""
+        if not (reused and self._link(key, digest, private)):
             self._volume.place(key, fill, private=private)
             self._offer(key, digest, private)
 
@@ -54,9 +56,10 @@ class SharedCopies:
         """Where there are no hard links, the file stays a plain copy."""
         path = self._volume.url(key)
         with suppress(OSError):
-            # With an old time, even an edit in this very moment is sure to show.
-            os.utime(path, (time.time() - _BACKDATED_SECONDS,) * 2)
-            before = os.stat(path)
+            if (before := os.stat(path)).st_size > _REMEMBERED_BYTES:
+                # With an old time, even an edit in this very moment is sure to show.
+                os.utime(path, (time.time() - _BACKDATED_SECONDS,) * 2)
+                before = os.stat(path)
             if self._volume.link(key, self._key(digest, private)):
                 # An edit in place would show in other runs' folders too. A group keeps its right
                 # to write, since Linux lets nobody else link to a file without it.

@@ -235,11 +235,11 @@ class StepFolders:
 
     def _copy(self, file: StoredFile, key: str, is_small: bool, reused: bool) -> None:
         def fill(partial: str) -> None:
-            Path(partial).touch()  # so that a missing folder is made, and not taken for damage
+            os.stat(os.path.dirname(partial))  # so that a missing folder is made, and is no damage
             self._objects.copy_to(file.digest, Path(partial))
 
         if self._copies and not is_small:
-            self._copies.place(key, file.digest, fill, file.private)
+            self._copies.place(key, file.digest, fill, private=file.private, reused=reused)
         elif isinstance(self._volume, FolderVolume):
             self._volume.place(key, fill, private=file.private)
         elif reused:

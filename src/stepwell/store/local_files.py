@@ -16,7 +16,10 @@ _NEVER_DATA = ("__pycache__", ".stepwell")
 
 
 def version_of(status: os.stat_result) -> str:
-    return "-".join(map(str, signature(status)))
+    """Leave out the ctime of a step folder's shared file, which each reused run moves."""
+    size, mtime, ctime, *place = signature(status)
+    is_shared = status.st_nlink > 1 and not status.st_mode & stat.S_IWUSR
+    return "-".join(map(str, (size, mtime, 0 if is_shared else ctime, *place)))
 
 
 def require(path: Path, is_folder: bool) -> None:

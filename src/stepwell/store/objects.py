@@ -122,7 +122,10 @@ class Objects:
         try:
             if not self._download(digest, target):
                 raise self._damage(digest, "missing")
-            self._check(digest, self.folder / object_path(digest) if self._recalls else target)
+            if self._recalls and target.stat().st_size > _SMALL_BYTES:
+                self._check(digest, self.folder / object_path(digest))
+            elif digest_file(target) != digest:
+                raise self._damage(digest, "altered")
         except StorageError:
             target.unlink(missing_ok=True)
             raise

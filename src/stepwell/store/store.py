@@ -87,8 +87,8 @@ class Store:
             self.local = _machine_folder()
         self._scratch = self.local / "scratch" / (process_mark() + os.urandom(4).hex())
         self.group = self.volume.group if isinstance(self.volume, FolderVolume) else None
-        member = "" if self.group is None else f"-{os.getuid()}"
-        self.digests = FileDigests(self.local / f"digests-{os.uname().nodename}{member}.sqlite")
+        index = f"digests-{os.uname().nodename}-{os.getuid()}.sqlite"
+        self.digests = FileDigests(self.local / index)
         if create and self.group is not None and self.local == local_folder(self.folder):
             with suppress(OSError):  # what needs one of them reports its fault
                 make_folder(self.local, self.group)

@@ -66,7 +66,8 @@ def test_damage_that_only_a_load_finds_is_mended_in_the_same_run(project):
 
 
 def test_a_damaged_index_and_leftovers_are_no_damage(project):
-    project.write(f".stepwell/_store/local/digests-{os.uname().nodename}.sqlite", "junk" * 999)
+    index = f"digests-{os.uname().nodename}-{os.getuid()}.sqlite"
+    project.write(f".stepwell/_store/local/{index}", "junk" * 999)
     partial = project.write(".stepwell/_store/objects/00/.half.partial", "half")
     with open(stored(project, "journals")[-1], "ab") as journal:
         journal.write(b'{"sum":"12')

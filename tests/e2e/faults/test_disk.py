@@ -49,6 +49,9 @@ def test_a_reused_run_adds_little_and_an_edit_in_its_folder_reaches_no_result(pr
         points = place / json.loads((place / "step.json").read_text())["points"]
         assert len(json.loads(points.read_text())[item]) == count
 
+    made = json.loads((first.folder("train") / "step.json").read_text())
+    assert len(made["series"]["loss"]) == 5000
+
     for name in "model.bin", "note.txt", "metric-points.json", "log.txt":
         status = (folder / name).stat()
         (folder / name).chmod(0o644)
@@ -62,6 +65,9 @@ def test_a_reused_run_adds_little_and_an_edit_in_its_folder_reaches_no_result(pr
     project.cli("gc")
     assert project.cli("get", second["id"], "train", "model.bin").stdout == MODEL.decode()
     assert project.json("show", second["id"])["steps"] == second["steps"]
+    # A run that makes the same file again has its own.
+    fresh = project.run("--no-cache").folder("train") / "model.bin"
+    assert not fresh.samefile(third.folder("train") / "model.bin")
 
 
 def test_a_large_object_that_turned_to_zeros_is_made_again(project):

@@ -71,9 +71,9 @@ def _execution(session: Session, task: Task, result: Result | None) -> dict[str,
         return described
     if private := [place_of(file.path) for file in result.outputs if file.private]:
         described["private"] = private
-    if is_long(result.metrics, of_item=task.item is not None):
+    if long := is_long(result.metrics, of_item=task.item is not None):
         described["points"] = POINTS if task.item is None else f"../../{POINTS}"
-    else:
+    if not long or result.run_id == session.run_id:
         described["series"] = {n: each for n, each in series(result.metrics).items() if each[1:]}
     return described | {
         "origin": {
