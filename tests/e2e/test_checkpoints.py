@@ -27,6 +27,8 @@ TRAINING = """
     @sw.step(OPTIONS)
     def train(how):
         saved, out = sw.context().checkpoint_dir / "model.json", sw.context().output_dir
+        (out / "first-path").exists() or (out / "first-path").write_text(str(out))
+        assert (out / "first-path").read_text() == str(out)
         rows = Path("data.txt").read_text().split()
         is_new = not saved.exists()
         model = [Path("start.txt").read_text()] if is_new else json.loads(saved.read_text())
@@ -343,3 +345,46 @@ def test_a_result_counts_an_input_that_an_earlier_attempt_rewrote(project):
     project.write("data/a.txt", "new")
     project.run("-phow=error", code=1)
     assert project.run("-phow=error")["result"] == "new"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "step", ["sw.step(lambda: trainer.train(), name='train')", "sw.command('python trainer.py')"]
+)
+def test_what_a_step_returns_after_a_signal_from_outside_is_not_its_result(project, step):
+    project.write(
+        "trainer.py",
+        """
+        import os, signal, time
+        from pathlib import Path
+        import stepwell as sw
+
+        def train():
+            saved = Path(os.getenv("STEPWELL_CHECKPOINT_DIR") or sw.context().checkpoint_dir, "m")
+            told = []
+            signal.signal(signal.SIGTERM, lambda *_: told.append(True))
+            if saved.exists():
+                signal.raise_signal(signal.SIGTERM)  # its own signals are its own affair
+                return
+            saved.touch()
+            Path("pid").write_text(str(os.getpid()))
+            while not told:
+                time.sleep(0.01)
+
+        if __name__ == "__main__":
+            train()
+        """,
+    )
+    project.pipeline(f"""
+        import trainer
+        train = {step}
+
+        @sw.pipeline
+        def main(): return train()
+    """)
+    driver, pid = project.start("run", "pipeline.py"), project.root / "pid"
+    wait_until(lambda: pid.exists() and pid.read_text())
+    os.kill(int(pid.read_text()), signal.SIGTERM)
+    assert "it was sent SIGTERM from outside" in driver.communicate(timeout=30)[1]
+    assert driver.returncode == 1
+    assert "goes on from the checkpoint" in project.run().stderr

@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal, NoReturn
 
+from stepwell.observe import outside_signals
 from stepwell.observe.hooks.journal import RELEASE, Journal
 
 if TYPE_CHECKING:
@@ -91,7 +92,7 @@ def supervise(
     tree, which is killed `grace` seconds later.
     """
     with contextlib.ExitStack() as stack:
-        tree = _Tree(grace)
+        tree = _Tree(grace, journal.parent)
         if _LINUX:
             from stepwell.observe.linux import kernel
 
@@ -186,7 +187,9 @@ def _fork(start: Callable[[], NoReturn], traced: bool) -> int:
 class _Tree:
     """A task process and everything that it starts."""
 
-    def __init__(self, grace: float | None) -> None:
+    def __init__(self, grace: float | None, folder: Path) -> None:
+        self._folder = folder
+        self._members = {0, os.getpid()}  # all that it has ever had, and its keeper
         self._grace = _GRACE_SECONDS if grace is None else grace
         self.pid = 0
         self.tracer: Tracer | None = None
@@ -218,12 +221,21 @@ class _Tree:
         while True:
             pid, status = os.waitpid(-1, _WAIT_ALL)
             if tracer and os.WIFSTOPPED(status):
+                self._members.add(pid)
+                if status >> 8 in ENDINGS:
+                    self._note_sender(pid, status >> 8)
                 tracer.stopped(pid, status)
                 continue
             if tracer:
                 tracer.exited(pid)
             if pid == until:
                 return os.waitstatus_to_exitcode(status)
+
+    def _note_sender(self, pid: int, number: int) -> None:
+        from stepwell.observe.linux import kernel
+
+        if kernel.sender(pid) not in self._members:
+            outside_signals.note(self._folder, number, is_child=pid != self.pid)
 
     def tick_after(self, seconds: float) -> bool:
         """False while the tree is being ended, as that goes by ticks of its own."""
@@ -234,6 +246,8 @@ class _Tree:
     def signalled(self, number: int, _: object) -> None:
         if self.tracer:
             self.tracer.pairing.part()
+        if number in ENDINGS:
+            outside_signals.note(self._folder, number)
         if number == signal.SIGQUIT:
             self._hurry()
         elif number in ENDINGS:

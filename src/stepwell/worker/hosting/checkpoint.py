@@ -4,6 +4,7 @@ import os
 import shutil
 import time
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -43,11 +44,12 @@ def holds_files(folder: Path) -> bool:
 class Checkpoint:
     """The checkpoint of one task, whether it has begun it or goes on from it."""
 
-    def __init__(self, filer: Filer, task: Task, outputs: Path) -> None:
+    def __init__(self, filer: Filer, task: Task, outputs: Path, *, is_alone: bool) -> None:
+        """`outputs` holds the batch's output folders. A task that `is_alone` may choose another."""
         facts = task.call.facts
         self._attempts, self._saved = Attempts(filer), filer.store.checkpoints
-        self._task, self._outputs = task, outputs
-        own = f"{task.index}-{task.key[:KEY_LENGTH]}-{outputs.name[-6:]}"
+        self._task, self.outputs, self._is_alone = task, outputs, is_alone
+        own = f"{task.index}-{task.key[:KEY_LENGTH]}-{outputs.name}"
         self.name = f"{facts['run_id']}/{facts['step_id']}/{own}"
         self.earlier: Attempt | None = None  # all that led to it before this attempt
         self.note = ""  # on a checkpoint that was passed over
@@ -55,7 +57,7 @@ class Checkpoint:
 
     @property
     def output_dir(self) -> Path:
-        return self._outputs / str(self._task.index) / "out"
+        return self.outputs / str(self._task.index) / "out"
 
     def go_on(self, name: str, earlier: Attempt, outputs: Path | None) -> bool:
         """Take an earlier checkpoint. `outputs` is the output_dir of an attempt that was killed."""
@@ -75,10 +77,26 @@ class Checkpoint:
             return False
         saved.note(name, attempt)
         self.name, self.earlier, self._noted = name, attempt, attempt
-        if outputs.is_dir():
-            self.output_dir.parent.mkdir(parents=True, exist_ok=True)
-            shutil.move(outputs, self.output_dir)
+        self._take_outputs(outputs)
         return True
+
+    def _take_outputs(self, left: Path) -> None:
+        """Checkpoints record paths in `output_dir`, so it keeps its first path if that is free."""
+        first = self.outputs.with_name(self.name.rpartition("-")[2])
+        parked = self._saved.folder(self.name + OUTPUTS)
+        if left != parked:
+            shutil.rmtree(parked, ignore_errors=True)
+            shutil.move(left, parked)
+            with suppress(OSError):
+                left.parent.rmdir()
+                left.parent.parent.rmdir()
+        if self._is_alone:
+            with suppress(FileExistsError):
+                first.mkdir(parents=True)
+                self.outputs = first
+        if parked.is_dir():
+            self.output_dir.parent.mkdir(parents=True, exist_ok=True)
+            shutil.move(parked, self.output_dir)
 
     def all_metrics(self, points: list[MetricPoint]) -> list[MetricPoint]:
         return continued(self.earlier.earlier_metrics, points) if self.earlier else points

@@ -60,7 +60,8 @@ class CheckpointFinder:
         self, tasks: Sequence[Task], outputs: Path, say: Callable[[Task, str], None]
     ) -> dict[int, Checkpoint]:
         """Give each task of a batch its checkpoint. `outputs` holds their output folders."""
-        checkpoints = {task.index: Checkpoint(self._filer, task, outputs) for task in tasks}
+        filer, is_alone = self._filer, len(tasks) == 1
+        checkpoints = {t.index: Checkpoint(filer, t, outputs, is_alone=is_alone) for t in tasks}
         if not tasks[0].call.node.is_step:
             return checkpoints
         facts = tasks[0].call.facts

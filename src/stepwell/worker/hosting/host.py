@@ -14,6 +14,7 @@ from stepwell.model.attempts import Remains
 from stepwell.model.errors import StepwellError
 from stepwell.model.records import Failure
 from stepwell.model.secrecy import secret_values
+from stepwell.observe import outside_signals
 from stepwell.reuse.tasks import Task
 from stepwell.worker import failures
 from stepwell.worker import messages as m
@@ -100,6 +101,7 @@ class Host:
         try:
             services, tasks, outputs = self._services, self._tasks, self._outputs
             found = self._work.checkpoints = services.finder.checkpoints(tasks, outputs, self._say)
+            outputs = self._outputs = found[tasks[0].index].outputs
             spec = services.specs.write(tasks, self._attempts, found, outputs, self._marker)
             spec.setting = self._setting
             self._run(spec, start, standby)
@@ -222,7 +224,10 @@ class Host:
 
     def _on_reports(self, data: bytes) -> None:
         self._buffer += data
-        for message in m.take_frames(self._buffer):
+        messages = list(m.take_frames(self._buffer))
+        has_report = any(isinstance(message, m.TaskReport) for message in messages)
+        received = outside_signals.take(self._folder) if has_report else None
+        for message in messages:
             self._task_began = terminal.clock()
             if isinstance(message, m.Started):
                 self._begin()
@@ -233,6 +238,8 @@ class Host:
             elif (
                 isinstance(message, m.TaskReport) and self._timed_out is None and not self._aborted
             ):
+                if received and message.outcome != "failed":
+                    message.outcome, message.failure = "failed", _signalled(received.name)
                 self._reports.append(message)
                 self._reported += 1
                 self._ending = message.last
@@ -289,6 +296,10 @@ class Host:
         if self._filed < len(self._tasks):
             task = self._tasks[self._filed]
             self._listener.stopped(task, self._work.salvage(task))
+
+
+def _signalled(name: str) -> Failure:
+    return Failure("crash", f"it was sent {name} from outside, so its work may be unfinished")
 
 
 def _drain(read: Callable[[], bytes], take: Callable[[bytes], None], fully: bool) -> bool:
