@@ -58,3 +58,4 @@ class Graph(Struct):
     result: Value
     used_generators: list[str] = []  # by the body of a dynamic pipeline
     left: bytes = b""  # what that body has changed by its end
+    origins: list[Origin] = []  # who else has the objects that the body made and returned
