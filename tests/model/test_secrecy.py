@@ -152,3 +152,8 @@ def test_a_password_that_is_a_word_or_a_number_spares_names_numbers_and_jobs(mon
     for data in (b'["me", "training"]', b"db://me:123456@host"):
         with pytest.raises(UsageError, match="holds the value of a secret"):
             Screen().check(data, "it")
+
+
+def test_only_a_connection_string_is_reason_to_refuse_work():
+    assert secrets_in_value("db", "host=h password=x9Tq4-Lm2") == [("x9Tq4-Lm2", True)]
+    assert secrets_in_value("ticket", "my password: forgotten") == [("forgotten", False)]

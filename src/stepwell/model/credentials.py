@@ -230,7 +230,10 @@ def _secrets_in_setting(name: str, text: str) -> Iterator[Found]:
     elif len(text) < 4096 and re.search(r"[=:]|\S{30}", text):
         yield from (Found(text[start:end], True) for start, end in _issued_spans(text))
         yield from (Found(each, True) for each in url_passwords(text))
-        yield from (Found(each, False) for each in secrets_in_text(text))
+        for each in secrets_in_text(text):
+            # A connection string has `password=...`, while prose may have `password: forgotten`.
+            is_set = re.search(rf"(?i)(password|pwd|accountkey)={re.escape(each)}", text)
+            yield Found(each, bool(is_set))
 
 
 def _members(name: str, value: Any) -> Iterator[tuple[str, object]]:

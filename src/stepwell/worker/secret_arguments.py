@@ -3,13 +3,22 @@
 from collections.abc import Mapping
 from pathlib import Path
 
-from stepwell.model.credentials import is_telling
-from stepwell.model.secrecy import declare_named, secret_values
+from stepwell.model.credentials import is_telling, secrets_in_text
+from stepwell.model.secrecy import declare_named, note_secrets, secret_values
 from stepwell.model.values import JSON, Value
 
 # A larger part is searched only if a secret is known to be in the call.
 _LARGEST = 4 << 20
 _LARGEST_WITH_SECRET = 256 << 20
+_LONGEST_TEXT = 1 << 16
+
+
+def note_arguments(arguments: Mapping[str, Value]) -> None:
+    """Note the secrets in arguments that another process has made, such as a step upstream."""
+    for name, value in arguments.items():
+        for part in value.parts or [value]:
+            text = (part.text or part.shown)[:_LONGEST_TEXT]
+            note_secrets(secrets_in_text(f"{name}={text}" if text[:1] == '"' else text))
 
 
 def shield(arguments: Mapping[str, object], frozen: Mapping[str, Value], folder: Path) -> None:

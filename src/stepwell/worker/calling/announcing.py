@@ -8,7 +8,7 @@ import re
 from contextlib import suppress
 from typing import Any
 
-from stepwell.model.secrecy import variable_secrets
+from stepwell.model.secrecy import note_secrets, variable_secrets
 from stepwell.worker.messages import write_all
 
 _START = b"\0stepwell-secret "
@@ -21,6 +21,7 @@ def announce_secret_variables(output: int) -> None:
     def putenv(name: Any, value: Any, /) -> None:
         put(name, value)
         for secret in variable_secrets(os.fsdecode(name), os.fsdecode(value)):
+            note_secrets([secret])  # The task blanks its own metrics.
             with suppress(OSError):
                 # A step may have closed the descriptor, and a file of its own may have the number.
                 if os.path.samestat(os.fstat(output), pipe):

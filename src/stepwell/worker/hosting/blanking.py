@@ -6,17 +6,16 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from stepwell.model import secrecy
-from stepwell.model.credentials import secrets_in_text
 from stepwell.model.records import MetricPoint
 from stepwell.observe.hooks.journal import Journal, Op
 from stepwell.reuse.tasks import Task
 from stepwell.worker.failures import storable_text
 from stepwell.worker.messages import TaskReport
+from stepwell.worker.secret_arguments import note_arguments
 
 # A folder of thousands of YAML files holds data, which mustn't crowd out the settings elsewhere.
 _MOST_FILES = 200
 _MOST_IN_FOLDER = 30
-_LONGEST_ARGUMENT = 1 << 16
 
 
 class Blanker:
@@ -60,10 +59,7 @@ class Blanker:
 
     def _catch_up(self) -> None:
         for task in self._tasks:
-            # A step upstream or a dynamic pipeline may have made these arguments.
-            parts = (part for value in task.call.fixed.values() for part in value.parts or [value])
-            for part in parts:
-                secrecy.note_secrets(secrets_in_text((part.text or part.shown)[:_LONGEST_ARGUMENT]))
+            note_arguments(task.call.fixed)
         self._tasks = ()
         if not self._journal and self._journal_path and os.path.exists(self._journal_path):
             self._journal = Journal(str(self._journal_path), private=True)
