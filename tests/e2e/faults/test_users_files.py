@@ -124,3 +124,34 @@ def test_a_step_that_loads_from_a_step_folder_runs_again_after_an_edit_there(pro
     assert project.run("-p", f"start={model}").statuses == {"train": "reused"}
     model.write_text("edited")
     assert project.run("-p", f"start={model}")["result"] == ["edited", 1]
+
+
+def test_a_step_folders_file_has_not_changed_because_a_reused_step_links_to_it(project):
+    project.pipeline("""
+        def load(path, name):
+            size = len(Path(path).read_bytes())
+            Path(f"../{name}").touch()
+            while not os.path.exists("../linked"):
+                time.sleep(0.02)
+            return size
+
+        @sw.step
+        def pretrain(): (sw.context().output_dir / "model.bin").write_bytes(b"M" * 100_000)
+
+        @sw.step
+        def given(model: sw.File): return load(model, "given")
+
+        @sw.step
+        def opened(path: str): return load(path, "opened")
+
+        @sw.pipeline
+        def main(model: str = ""):
+            return (given(sw.File(model)), opened(model)) if model else pretrain()
+    """)
+    model, outside = project.run().folder("pretrain") / "model.bin", project.root.parent
+    with project.start("run", "pipeline.py", "-j", "2", "-p", f"model={model}") as tuning:
+        wait_until(lambda: (outside / "given").exists() and (outside / "opened").exists())
+        assert (project.run().folder("pretrain") / "model.bin").samefile(model)
+        (outside / "linked").touch()
+        assert "model.bin changed" not in tuning.communicate()[1]
+    assert tuning.returncode == 0
