@@ -9,8 +9,8 @@ from stepwell.fingerprint.files import FileDigests, signature
 from stepwell.model.errors import StorageError, UsageError
 from stepwell.model.names import did_you_mean
 from stepwell.model.values import DIR, Value
+from stepwell.storage.territory import IGNORE_FILE
 from stepwell.store import trees
-from stepwell.store.territory import IGNORE_FILE
 
 _NEVER_DATA = ("__pycache__", ".stepwell")
 

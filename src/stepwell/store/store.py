@@ -18,22 +18,22 @@ from stepwell.storage.folder import FolderVolume, clone_file
 from stepwell.storage.locate import open_volume
 from stepwell.storage.mirror import inside
 from stepwell.storage.permissions import hand_down, make_folder, make_private
+from stepwell.storage.territory import IGNORE_ALL, IGNORE_FILE, own_paths
+from stepwell.storage.territory import INTERNAL as INTERNAL
 from stepwell.store.checkpoints import Checkpoints
 from stepwell.store.copies import SharedCopies
 from stepwell.store.folders import StepFolders
-from stepwell.store.journals import Journals, run_id_of
+from stepwell.store.journals import Journals
 from stepwell.store.kept_paths import KeptPaths
 from stepwell.store.liveness import process_mark
 from stepwell.store.local_files import LocalFiles
 from stepwell.store.objects import Objects
 from stepwell.store.remote_files import RemoteFiles, is_remote
 from stepwell.store.results import Results
-from stepwell.store.territory import IGNORE_ALL, IGNORE_FILE, own_paths
 from stepwell.store.trash import Trash
 from stepwell.store.values import Values
 
 FORMAT = 1
-INTERNAL = "_store"
 _FORMAT_KEY = f"{INTERNAL}/format.json"
 _WORKING_FOLDERS = ("scratch", "outputs", "checkpoints")
 
@@ -125,8 +125,7 @@ class Store:
             return [self.local]
         if os.path.basename(os.path.realpath(self.folder)) == DEFAULT_STORE:
             return [self.folder, self.local]
-        run_ids = set(map(run_id_of, self.journals.names()))
-        return [*own_paths(self.folder, INTERNAL, run_ids), self.local]
+        return [*own_paths(self.folder), self.local]
 
     @cached_property
     def local_files(self) -> LocalFiles:
