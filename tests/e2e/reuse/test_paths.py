@@ -153,6 +153,33 @@ def test_plain_paths_lead_to_their_data_wherever_they_are_used(project, compute)
     assert project.executions() == {}
 
 
+def test_a_path_beside_a_private_copy_works_in_the_next_step(project):
+    project.pipeline("""
+        @sw.step
+        def make(as_file):
+            (path := sw.context().output_dir / "a.txt").write_text("a")
+            return sw.File(path) if as_file else sw.Dir(path.parent)
+
+        @sw.step
+        def convert(data):
+            executed("convert")
+            (path := data.path.with_suffix(".up")).write_text("A")
+            return path, str(path.parent)
+
+        @sw.step
+        def read(paths, salt):
+            return paths[0].read_text(), sorted(os.listdir(paths[1]))
+
+        @sw.pipeline
+        def main(salt: int = 0):
+            return [read(convert(make(as_file)), salt) for as_file in (True, False)]
+    """)
+    for salt in range(2):
+        found = project.run("-p", f"salt={salt}")["result"]
+        assert found == [["A", ["a.txt", "a.up"]], ["A", ["out", "out.up"]]]
+    assert project.executions() == {"convert": 2}
+
+
 def test_an_item_that_reads_one_of_the_projects_files_depends_on_that_file_alone(project):
     project.pipeline("""
         @sw.step

@@ -66,6 +66,9 @@ class Anchors:
     def __bool__(self) -> bool:
         return bool(self._by_path)
 
+    def __contains__(self, path: str) -> bool:
+        return path in self._by_path
+
     def add(self, path: str, token: str, data: Value) -> None:
         for spelling in {path, os.path.realpath(path)} if os.path.isabs(path) else {path}:
             self._by_path[spelling] = token, data

@@ -225,7 +225,15 @@ class RunningTask(TaskScope):
                 path, anchor = self.request(place=token), Value(ARGUMENT, location=token)
             self._path_copies[token] = path
             self._anchors.add(path, token, anchor)
+            self._anchor_folder(path, token)
         return self._path_copies[token]
+
+    def _anchor_folder(self, path: str, name: str) -> None:
+        """A step may write beside a private copy, as with `file.path.with_suffix(".json")`."""
+        folder = os.path.dirname(path)
+        if below_copies(path) and folder not in self._anchors:
+            anchor = Value(SOURCE_DIR, name, location=folder, place=below_copies(folder) or ".")
+            self._anchors.add(folder, token_of(replace(anchor, location="")), anchor)
 
     def anchors(self) -> Anchors:
         """The data that the plain paths which the task knows by now may lead into."""
@@ -234,6 +242,7 @@ class RunningTask(TaskScope):
                 anchor = argument.anchor()
                 token = token_of(anchor if anchor.codec == IN_PROJECT else argument.value)
                 self._anchors.add(argument.path, token, anchor)
+                self._anchor_folder(argument.path, argument.place)
         if folder := self._folders.get("out"):
             anchor = Value(SOURCE_DIR, location=str(folder), place=folder.name)
             for path in (str(folder), os.path.relpath(folder, self.root)):
