@@ -5,6 +5,7 @@ from msgspec import Struct
 # A subject is an argument's name, or one of these prefixes and a name.
 GLOBAL = "global:"
 SETTING = "setting:"
+CLOSURE = "closure:"  # a variable of the function that the step is defined in
 # Starts the name of an origin that is an argument of the dynamic pipeline which made the call.
 INHERITED = "inherited:"
 # Stands for a result's own parts, where they share objects with each other.
@@ -30,7 +31,7 @@ class Effects(Struct, omit_defaults=True):
     """What a task's result alone doesn't tell of it."""
 
     changed: dict[str, list[str]] = {}  # by subject, the marks of the objects that it changed
-    filled: list[str] = []  # the subjects whose change may be no more than filling a cache
+    filled: list[str] = []  # the subjects whose change may be no more than a cache or a mode
     trained: dict[str, list[str]] = {}  # by subject, the marks of the tensors that got gradients
     holds: list[Hold] = []
 

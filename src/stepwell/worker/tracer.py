@@ -15,6 +15,7 @@ from stepwell.authoring.listing import Listing
 from stepwell.authoring.references import Reference
 from stepwell.authoring.tracing import tracing
 from stepwell.fingerprint.generators import generators_in
+from stepwell.fingerprint.values.namespaces import closure_of
 from stepwell.model.errors import StepwellError, UsageError
 from stepwell.model.graph import Graph, Node, NodeKind, references
 from stepwell.model.names import StepIds
@@ -72,9 +73,10 @@ class Tracer:
                     returned.close()
                     raise UsageError("a pipeline can't be async", "Remove `async` from it.")
                 self._calls.close()
-                self._origins.close()
+                origins = self._origins.close(returned)
                 self.packer.anchors = self._anchors and self._anchors()
-                return Graph(self._nodes, self._freeze(returned, "the pipeline's result"))
+                result = self._freeze(returned, "the pipeline's result")
+                return Graph(self._nodes, result, origins=origins)
         finally:
             self.packer.close()
 
@@ -132,7 +134,7 @@ class Tracer:
             listing.after = [name for name in node.needs() if name not in listings]
         self._listings.clear()
         self._nodes.append(node)
-        self._origins.add(node, arguments)
+        self._origins.add(node, {**arguments, **closure_of(definition.__wrapped__)})
         self._calls.add(node, definition.__wrapped__, generators)
         return node.id
 

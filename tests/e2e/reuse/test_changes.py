@@ -145,6 +145,134 @@ def test_a_step_whose_only_effect_is_lost_fails(project):
     assert "Return it from clean" in " ".join(report.stderr.split())
 
 
+def test_printing_is_no_effect_and_every_way_of_sharing_counts(project):
+    project.pipeline("""
+        HISTORY = []
+
+        @sw.step
+        def load():
+            return list(range(9))
+
+        @sw.step
+        def trial(rows):
+            rows.reverse(), print("done")
+
+        @sw.step
+        def measure(rows):
+            rows.reverse(), sw.log_metric("first", rows[0])
+
+        @sw.step
+        def note():
+            HISTORY.append(1)
+
+        @sw.step
+        def count(rows):
+            return len(rows)
+
+        @sw.pipeline
+        def main():
+            def named(step, name):
+                return step.options(name=name)
+
+            @sw.step
+            def add():
+                seen.append(1)
+
+            @sw.step
+            def total():
+                return len(seen)
+
+            seen, kept, (one, two, three, four) = [], [1, 2], (load() for _ in range(4))
+            named(trial, "printing")(one), trial(one), count(one)
+            named(trial, "repeated")(two), named(trial, "again")(two)
+            named(trial, "apart")(three[:-2]), count(three[-2:])
+            measure(four[:5]), count(four[4:])
+            named(trial, "returned")(kept), note(), add(), total()
+            return {"kept": kept, "history": HISTORY}
+    """)
+    report = project.run(code=1)
+    failed = {step for step, status in report.statuses.items() if status == "failed"}
+    assert failed == {"printing", "trial", "returned", "note", "add"}
+    assert losses(report) == {
+        ("printing", "the argument rows", "count"),
+        ("trial", "the argument rows", "count"),
+        ("repeated", "the argument rows", "again"),
+        ("measure", "the argument rows", "count-3"),
+        ("returned", "the argument rows", "the pipeline's result"),
+        ("note", "the global pipeline.HISTORY", "the pipeline's result"),
+        ("add", "the variable seen", "total"),
+    }
+
+
+def test_a_small_edit_is_known_when_a_later_step_is_added(project):
+    project.pipeline("""
+        @sw.step
+        def load():
+            return list(range(1000))
+
+        @sw.step
+        def clean(rows):
+            rows[1] = 0
+
+        @sw.step
+        def total(rows):
+            return sum(rows)
+
+        @sw.pipeline
+        def main(whole: bool = False):
+            clean(rows := load())
+            return total(rows) if whole else None
+    """)
+    project.run()
+    report = project.run("-p", "whole=true", code=1)
+    assert losses(report) == {("clean", "the argument rows", "total")}
+
+
+@pytest.mark.slow
+def test_a_model_that_is_trained_in_vain_fails_and_one_that_is_evaluated_does_not(project):
+    project.pipeline("""
+        import numpy as np, torch
+
+        @sw.step
+        def train(model, optimizer):
+            (loss := model(torch.ones(2)).sum()).backward()
+            optimizer.step()
+            sw.log_metric("loss", loss.item())
+
+        @sw.step
+        def evaluate(model, backbone):
+            print(model.eval()(torch.ones(2)))
+
+        @sw.step
+        def wrap(backbone):
+            return torch.nn.Sequential(backbone, torch.nn.Dropout())
+
+        @sw.step
+        def fill(column):
+            column[:] = 1
+
+        @sw.step
+        def keep(*values):
+            return len(values)
+
+        @sw.pipeline
+        def main():
+            model, backbone, table = torch.nn.Linear(2, 1), torch.nn.Linear(2, 1), np.zeros((3, 3))
+            train(model, torch.optim.SGD(model.parameters(), lr=0.1))
+            evaluate(wrapped := wrap(backbone), backbone)
+            fill(table[:, 0])
+            keep.options(name="beside")(table[:, 1])
+            fill(first := table[:, 2])
+            return keep(model.state_dict(), wrapped, table[1:, 2:], first.shape)
+    """)
+    report = project.run(code=1)
+    failed = {step for step, status in report.statuses.items() if status == "failed"}
+    assert failed == {"train", "fill-2"}
+    assert {(step, user) for step, _, user in losses(report)} == {
+        (step, "keep") for step in ("train", "evaluate", "fill-2")
+    }
+
+
 @pytest.mark.slow
 def test_the_habits_of_pandas_and_scikit_learn(project):
     project.pipeline("""

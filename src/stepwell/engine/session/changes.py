@@ -3,11 +3,15 @@
 A task reports what it changed and what its result holds. The graph says who else has those.
 """
 
+import dis
+import inspect
 import math
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from types import FunctionType
+from functools import cache
+from itertools import pairwise
+from types import CodeType, FunctionType
 from typing import NamedTuple
 
 from stepwell.authoring.command import Command
@@ -18,6 +22,7 @@ from stepwell.engine.session.wiring import Wiring
 from stepwell.fingerprint.values.holdings import may_hold
 from stepwell.fingerprint.values.namespaces import MISSING, global_value
 from stepwell.model.effects import (
+    CLOSURE,
     EMPTY,
     GLOBAL,
     INHERITED,
@@ -25,11 +30,12 @@ from stepwell.model.effects import (
     SETTING,
     Hold,
     Marks,
+    Origin,
     common_marks,
 )
 from stepwell.model.errors import UsageError
 from stepwell.model.graph import Graph, Node
-from stepwell.model.values import REFERENCE, Selector, Value
+from stepwell.model.values import REFERENCE, Value
 from stepwell.observe import open_writers
 from stepwell.reuse.code import Code, CodeBook
 
@@ -38,6 +44,7 @@ _TABLES = ("dict ", "DataFrame ")
 _TENSORS = ("Parameter ", "Tensor ")
 _BODY = "the body"
 _Order = tuple[float, ...]
+_Span = tuple[int | None, int | None]
 
 
 class _Share(NamedTuple):
@@ -49,12 +56,17 @@ class _Share(NamedTuple):
     is_whole: bool = True
     via: str = ""  # objects that reach a call by the same way stay linked
     trains: bool = False  # it is an optimizer of those objects
+    span: _Span = (None, None)  # the bounds of a slice at the end of the path
 
     def meets(self, other: "_Share") -> Marks:
         """The marks of the objects that both have: none if they have nothing in common."""
         shorter = min(len(self.path), len(other.path))
         if self.root != other.root or self.path[:shorter] != other.path[:shorter]:
             return []
+        for end, start in ((self.span[1], other.span[0]), (other.span[1], self.span[0])):
+            is_before = end and start and end <= start and (end < 0) == (start < 0)
+            if is_before and self.path == other.path:
+                return []
         return common_marks(self.marks, other.marks)
 
 
@@ -89,7 +101,7 @@ class Changes:
         self._held: dict[str, list[tuple[str, _Share]]] = {}  # by node and part of its result
         self._indexed: set[str] = set()
         self._told: set[tuple[str, str]] = set()
-        self._index(traced.graph, (), "the pipeline's result")
+        self._index(traced.graph, None)
         # The project's exit handlers run in the driver, after every step.
         self._at_exit = {
             name: f"the exit handler {getattr(handler, '__name__', 'of the project')}"
@@ -102,12 +114,16 @@ class Changes:
         """Say what its tasks must watch closely. Fail if it would train a model in vain."""
         for name in [name for name in self._wiring.expansions if name not in self._indexed]:
             self._indexed.add(name)
-            self._index(self._wiring.expansions[name], self._orders[name], f"the result of {name}")
+            self._index(self._wiring.expansions[name], self._wiring.nodes[name])
         if not node.is_step:
             return
         shares, order = self._all_shares(node), self._orders[node.id]
         wanted = {s for s, share in shares if self._last_use.get(share.root, ()) > order}
         wanted.update(subject for subject, _ in shares if subject in self._at_exit)
+        function = inspect.unwrap(self._program.function(node.callee))
+        # A later pipeline may reuse its result, and has to fail if a change was all that it did.
+        if node.kind == "step" and type(function) is FunctionType and _is_void(function.__code__):
+            wanted.update(subject for subject, _ in shares)
         for twins in self._twins(shares):
             wanted.add(twins.subject)
             if twins.share.trains and twins.other_share.is_whole:
@@ -133,9 +149,22 @@ class Changes:
             if not user or (is_filling and does_it_too and not marks):
                 continue
             message, remedy = _lost_change(node, subject, user, does_it_too)
-            if not (effects.has_others or does_it_too or (is_filling and marks)):
-                raise UsageError(f"{message} The step has no other effect.", remedy)
+            is_harmless = does_it_too or (is_filling and marks)
+            if not (is_harmless or self._has_other_purpose(node, effects, subject, user)):
+                raise UsageError(f"{message} It returns nothing and writes no file.", remedy)
             self._tell(node, subject, f"{message} {remedy}")
+
+    def _has_other_purpose(self, node: Node, effects: StepEffects, subject: str, user: str) -> bool:
+        """Printing is none, as most steps print. Nor are the metrics of a model that is lost."""
+        if effects.has_others or (effects.has_metrics and not effects.trained):
+            return True
+        # A report sets options for its own output, and trials that report start from one model.
+        is_for_itself = subject.startswith(SETTING) or self._is_same_step(node, user)
+        return is_for_itself and (effects.has_log or effects.has_metrics)
+
+    def _is_same_step(self, node: Node, user: str) -> bool:
+        other, function_of = self._wiring.nodes.get(user), self._program.function
+        return other is not None and function_of(other.callee) is function_of(node.callee)
 
     def _code_of(self, node: Node) -> Code:
         return self._book.of_task(self._program.function(node.callee), ())
@@ -146,18 +175,19 @@ class Changes:
     def _sources_of(self, node: Node) -> dict[str, str]:
         return self._book.of_function(self._program.function(node.callee)).sources
 
-    def _value_of(self, node: Node, name: str) -> object:
-        return global_value(name, self._program.function(node.callee))
+    def _value_of(self, node: Node | None, name: str) -> object:
+        return global_value(name, node and self._program.function(node.callee))
 
     def _tell(self, node: Node, subject: str, text: str) -> None:
         if (node.name, subject) not in self._told:
             self._told.add((node.name, subject))
             self._warn(f"{node.where}: {text}")
 
-    def _index(self, graph: Graph, parent: _Order, result_name: str) -> None:
+    def _index(self, graph: Graph, parent: Node | None) -> None:
+        start = self._orders[parent.id] if parent else ()
         for position, node in enumerate(graph.nodes):
-            order = self._orders[node.id] = (*parent, position + node.on_exit * len(graph.nodes))
-            for name in node.arguments:
+            order = self._orders[node.id] = (*start, position + node.on_exit * len(graph.nodes))
+            for name in _subjects_of(node):
                 self._add_user(order, node.id, self._given(node, name))
             if node.kind == "dynamic":
                 self._dynamic[id(self._program.function(node.callee))] = node
@@ -168,7 +198,9 @@ class Changes:
         for node in self._last_calls.values():
             for root in self._globals_of(node).values():
                 self._last_use[root] = max(self._orders[node.id], self._last_use.get(root, ()))
-        self._add_user((*parent, math.inf), result_name, self._referenced(graph.result))
+        returned = self._referenced(graph.result) + self._made(graph.origins, parent, RESULT)
+        name = f"the result of {parent.id}" if parent else "the pipeline's result"
+        self._add_user((*start, math.inf), name, returned)
 
     def _add_user(self, order: _Order, name: str, shares: list[_Share]) -> None:
         for share in shares:
@@ -182,32 +214,40 @@ class Changes:
             self._globals[code.digest] = {name: self._root_of(node, name) for name in names}
         return self._globals[code.digest]
 
-    def _root_of(self, node: Node, name: str) -> str:
+    def _root_of(self, node: Node | None, name: str) -> str:
         """One object goes by several names once another module imports it."""
         value = self._value_of(node, name.removeprefix(GLOBAL))
         return f"{GLOBAL}{id(value)}" if value is not MISSING and may_hold(value) else name
 
     def _referenced(self, value: Value) -> list[_Share]:
-        parts = (part for part in value.walk() if part.codec == REFERENCE)
-        return [_Share(part.location, _steps(part.path), via=part.location) for part in parts]
+        return [_share_of(part) for part in value.walk() if part.codec == REFERENCE]
 
     def _given(self, node: Node, subject: str) -> list[_Share]:
         """What the body gave it, or the global that it reads."""
         if subject.startswith(GLOBAL):
             return [_Share(self._root_of(node, subject), via=GLOBAL)]
-        if subject not in node.arguments:
-            return []
-        shares = self._referenced(node.arguments[subject]) if self._wiring.needs_of(node) else []
-        parent = self._wiring.parents.get(node.id)
-        for each in node.origins.get(subject, ()):
+        parent, origins = self._wiring.parents.get(node.id), node.origins.get(subject, [])
+        shares = self._made(origins, parent, f"{node.id} {subject}", node)
+        if subject.startswith(CLOSURE):  # it comes with the step's code, as a global does
+            return [share._replace(via=GLOBAL) for share in shares]
+        if subject in node.arguments and self._wiring.needs_of(node):
+            return self._referenced(node.arguments[subject]) + shares
+        return shares
+
+    def _made(
+        self, origins: list[Origin], parent: Node | None, holder: str, node: Node | None = None
+    ) -> list[_Share]:
+        """The shares in objects that a body made, or that a dynamic `parent` was given."""
+        shares: list[_Share] = []
+        for each in origins:
             if each.name.startswith(GLOBAL):
-                sources = [_Share(self._root_of(node, each.name), via=_BODY)]
+                sources = [_Share(self._root_of(node or parent, each.name), via=_BODY)]
             elif parent and each.name.startswith(INHERITED):
                 sources = self._shares(parent, each.name.removeprefix(INHERITED))
             else:
                 sources = [_Share(f"{parent and parent.id} {each.name}", via=_BODY)]
             # Two parts of one value may look alike, so each is told apart by who has it.
-            part = () if each.marks is None else (f"{node.id} {subject}",)
+            part = () if each.marks is None else (holder,)
             shares += (
                 source._replace(
                     path=source.path + part, marks=marks, is_whole=source.is_whole and each.is_whole
@@ -231,7 +271,7 @@ class Changes:
         ]
 
     def _all_shares(self, node: Node) -> list[tuple[str, _Share]]:
-        given = [(name, share) for name in node.arguments for share in self._shares(node, name)]
+        given = [(n, share) for n in _subjects_of(node) for share in self._shares(node, n)]
         return given + [(n, _Share(root, via=GLOBAL)) for n, root in self._globals_of(node).items()]
 
     def note_holds(self, node: Node, holds: list[Hold]) -> None:
@@ -310,20 +350,24 @@ class Changes:
             # A command's program has the variables, but none of Python's seeds and options.
             readers = (e.id for e in later if "variable" in subject or not self._is_command(e))
             return next(readers, ""), False
-        roots, given = set(), self._given(node, subject)
+        roots, given, next_call = set(), self._given(node, subject), ""
         for share in self._shares(node, subject) if marks or subject in node.arguments else ():
             # Of what an argument holds of earlier results, only a shape is evidence enough.
             sure = marks if share.is_whole or share in given else list(filter(_has_shape, marks))
             changed = share._replace(marks=common_marks(share.marks, sure if marks else None))
             roots |= {share.root} if changed.marks != [] else set()
             for used, who, other in self._users.get(share.root, ()):
-                if used > order and changed.meets(other) != []:
-                    return who, False
+                if used > order and not (next_call and self._is_same_step(node, who)):
+                    if changed.meets(other) == []:
+                        continue
+                    if not self._is_same_step(node, who):
+                        return who, False
+                    next_call = who
         users = [each for each in later if self._uses(each, subject, roots)]
         for user in users:
             if not self._can_repeat(node, subject, user):
                 return user.id, False
-        return (users[0].id, True) if users else ("", False)
+        return (users[0].id, True) if users and not next_call else (next_call, False)
 
     def _can_repeat(self, node: Node, subject: str, user: Node) -> bool:
         """Whether a later step reaches the code that made a change, as it does with a cache."""
@@ -362,14 +406,30 @@ def _has_shape(mark: str) -> bool:
     return " " in mark and not mark.endswith(EMPTY)
 
 
-def _steps(path: list[Selector]) -> tuple[str, ...]:
-    """As much of a reference's path as names one part for sure."""
-    steps = []
-    for kind, key in path:
-        if kind == "view" or isinstance(key, list) or (isinstance(key, int) and key < 0):
+@cache
+def _is_void(code: CodeType) -> bool:
+    """Whether the function can only return None."""
+    return all(
+        last.opname != "RETURN_VALUE" or (before.opname, before.argval) == ("LOAD_CONST", None)
+        for before, last in pairwise(dis.get_instructions(code))
+    )
+
+
+def _subjects_of(node: Node) -> list[str]:
+    """Its arguments, and the variables of its closure."""
+    return list({**node.arguments, **node.origins})
+
+
+def _share_of(reference: Value) -> _Share:
+    """It keeps as much of the reference's path as names one part for sure."""
+    share = _Share(reference.location, via=reference.location)
+    for kind, key in reference.path:
+        if isinstance(key, list):
+            return share if key[2] else share._replace(span=(key[0], key[1]))
+        if kind == "view" or (isinstance(key, int) and key < 0):
             break
-        steps.append(repr(key))
-    return tuple(steps)
+        share = share._replace(path=(*share.path, repr(key)))
+    return share
 
 
 def _part_of(value: Value, path: tuple[str, ...]) -> Value:
@@ -383,6 +443,8 @@ def _named(subject: str) -> str:
         return subject.removeprefix(SETTING)
     if subject.startswith(GLOBAL):
         return f"the global {subject.removeprefix(GLOBAL)}"
+    if subject.startswith(CLOSURE):
+        return f"the variable {subject.removeprefix(CLOSURE)}"
     return f"the argument {subject}"
 
 
@@ -398,7 +460,7 @@ def _lost_change(node: Node, subject: str, user: str, does_it_too: bool) -> tupl
         f"{node.id} changes {_named(subject)}, but only its own copy, so {user} doesn't see "
         "the change."
     )
-    if not subject.startswith(GLOBAL):
+    if not subject.startswith((GLOBAL, CLOSURE)):
         return message, (
             f"Return it from {name}, and pass that result on. If the change is for {name} "
             "alone, make it in a copy."

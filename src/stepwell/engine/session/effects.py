@@ -14,7 +14,9 @@ class StepEffects:
         self.trained: dict[str, list[str]] = {}
         self.altered: set[str] = set()  # the subjects in which more was done than to fill a gap
         self.holds: list[Hold] = []
-        self.has_others = False  # it gave, printed, logged or wrote something
+        self.has_others = False  # it returned or wrote something
+        self.has_metrics = False
+        self.has_log = False
 
     def add(self, result: Result) -> None:
         effects = result.effects or Effects()
@@ -23,11 +25,11 @@ class StepEffects:
                 own[subject] = list(dict.fromkeys([*own.get(subject, ()), *marks]))[:_MOST_KEPT]
         self.altered.update(effects.changed.keys() - effects.filled)
         self.holds += islice((h for h in effects.holds if h not in self.holds), self._room())
+        self.has_metrics |= bool(result.metrics)
+        self.has_log |= bool(result.log)
         self.has_others = self.has_others or bool(
             result.value is None
             or result.value.text != "null"
-            or result.metrics
-            or result.log
             or result.outputs
             or result.written
             or result.uncheckable

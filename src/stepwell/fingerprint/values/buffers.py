@@ -149,6 +149,11 @@ def is_optimizer_of(objects: Iterable[object], shared: Sequence[object]) -> bool
     return any("torch.Optimizer" in lineage(kind) for kind in set(map(type, objects)))
 
 
+def is_mode(kind: type, name: str) -> bool:
+    """Whether the attribute is the flag of `model.eval()`, which each user sets for itself."""
+    return name == "training" and "torch.Module" in lineage(kind)
+
+
 @contextmanager
 def gradients_of(tensors: Iterable[Any]) -> Iterator[set[int]]:
     """Gives the ids of those that get a gradient meanwhile, even if that is cleared again."""
@@ -198,6 +203,11 @@ def _view(value: Any) -> View | None:
     spans = [(length - 1) * stride for length, stride in zip(value.shape, strides, strict=True)]
     start = first + sum(span for span in spans if span < 0)
     return View(key, start, first + sum(span for span in spans if span > 0) + size, value)
+
+
+def owner_of(value: object) -> int | None:
+    """A number that all the views of one piece of memory have in common."""
+    return view.owner if (view := _view(value)) else None
 
 
 def _by_owner(values: Iterable[object]) -> dict[int, list[View]]:

@@ -210,7 +210,7 @@ class Holdings:
         return [each for key, each in self.objects.items() if key in common] if common else []
 
     def changed(self) -> tuple[list[str], bool]:
-        """The marks that the changed objects had at first, and if a cache may explain it all."""
+        """The marks that the changed objects had at first, and if caches and modes explain it."""
         marks: dict[str, None] = {}
         changes = list(islice(self._changes(), _MOST_MARKS * 20))
         for value, old, _ in changes:
@@ -218,7 +218,7 @@ class Holdings:
         private = self._private() if changes else set()
         is_filled = all(
             (id(value) in private and len(new) >= len(old) and not buffers.is_buffer(type(value)))
-            or _set_only(value, old, new, _is_private)
+            or _set_only(value, old, new, _is_incidental)
             for value, old, new in changes
         )
         return list(islice(marks, _MOST_MARKS)), is_filled
@@ -257,12 +257,16 @@ def _is_private(kind: type, name: str) -> bool:
     return name.startswith("_") or "cache" in name.lower() or _is_cached_property(kind, name)
 
 
-def _is_cached_property(kind: type, name: str) -> bool:
-    return isinstance(getattr(kind, name, None), cached_property)
+def _is_cached_property(kind: type, name: str, old: object = None) -> bool:
+    return old is None and isinstance(getattr(kind, name, None), cached_property)
 
 
-def _set_only(value: object, old: _State, new: _State, test: Callable[[type, str], bool]) -> bool:
-    """Whether an object has only set attributes that were None or missing, and pass the test."""
+def _is_incidental(kind: type, name: str, old: object) -> bool:
+    return (old is None and _is_private(kind, name)) or buffers.is_mode(kind, name)
+
+
+def _set_only(value: object, old: _State, new: _State, test: Callable[..., bool]) -> bool:
+    """Whether each attribute that was set passes the test, which gets its name and old value."""
     kind = type(value)
     is_plain = kind.__dictoffset__ and not issubclass(kind, (dict, *_SEQUENCES))
     if not is_plain or _role(kind) is not _Role.HOLDER or len(old) % 2 or len(new) % 2:
@@ -272,7 +276,7 @@ def _set_only(value: object, old: _State, new: _State, test: Callable[[type, str
         for state in (old, new)
     )
     return before.keys() <= after.keys() and all(
-        before.get(name, MISSING) is member or (before.get(name) is None and test(kind, str(name)))
+        before.get(name, MISSING) is member or test(kind, str(name), before.get(name))
         for name, member in after.items()
     )
 

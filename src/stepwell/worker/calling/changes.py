@@ -23,7 +23,7 @@ from stepwell.fingerprint.values.holdings import (
     may_hold,
 )
 from stepwell.fingerprint.values.names import module_of, origin, portable_name
-from stepwell.fingerprint.values.namespaces import MISSING, namespace_of
+from stepwell.fingerprint.values.namespaces import MISSING, closure_of, namespace_of
 from stepwell.model.effects import GLOBAL, RESULT, SETTING, Effects, Hold
 from stepwell.store.encoding.splitting import MAX_PARTS
 
@@ -144,6 +144,7 @@ class Changes:
             if may_hold(value := namespace.get(name)):
                 yield subject, value
         yield from self._functions.items()
+        yield from closure_of(self._function).items()
         for name in self._classes:
             members = [each for key, each in self._namespaces[name].items() if key[:2] != "__"]
             if held := tuple(e for e in members if may_hold(e) and not hasattr(type(e), "__get__")):
