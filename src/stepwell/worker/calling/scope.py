@@ -15,6 +15,7 @@ from stepwell.authoring.context import TaskScope
 from stepwell.authoring.data import Data, Dir, File
 from stepwell.model.errors import StepwellError
 from stepwell.model.metrics import storable
+from stepwell.model.secrecy import blank, secret_values
 from stepwell.model.urls import is_url, without_credentials
 from stepwell.model.values import ARGUMENT, DIR, HELD, IN_PROJECT, SOURCE_DIR, Value
 from stepwell.reuse.tasks import places
@@ -33,6 +34,7 @@ from stepwell.worker.messages import (
     read_frame,
     take_frames,
 )
+from stepwell.worker.secret_arguments import note_arguments
 from stepwell.worker.tracer import source_value
 
 
@@ -137,7 +139,7 @@ class RunningTask(TaskScope):
         self.store, self.objects_url = batch.store, batch.objects_url
         self.resources, self.container = batch.resources, batch.setting.container
         self.attempt, self.index = task.attempt, task.index
-        self.root = batch.root
+        self.root, self._fixed = batch.root, batch.fixed
         self._task, self._expands = task, batch.expands
         self._outputs, self._marker = batch.outputs, batch.marker
         self._links = links
@@ -158,7 +160,15 @@ class RunningTask(TaskScope):
             self._noted.add(read)
             self._links.note("read", read)
 
+    @cached_property
+    def _secrets(self) -> list[str]:
+        with self._links.muted():
+            note_arguments(self._fixed)
+            return secret_values()
+
     def log(self, name: str, value: bool | float | str, position: float | None) -> None:
+        if isinstance(value, str):  # After a kill, whoever finds the notes may not know the secret.
+            value = blank(value, self._secrets, name)
         self._links.note("metric", (name, storable(value), position), self._marker)
 
     def output_url(self) -> str:
