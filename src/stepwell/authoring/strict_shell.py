@@ -46,6 +46,8 @@ _FUNCTIONS = {
     "@each": """{
         shift; @status=0; [ $# != 0 ] || wait;
         for @job; do wait "$@job" || @status=$?; done; return $@status; }""",
+    # A job that the script itself has ended by SIGTERM, such as a server, hasn't failed.
+    "@stopped": "{ [ $1 = 143 ] || return $1; }",
     "@wait": """{
         @status=0;
         while [ -n "$@jobs" ]; do wait "${@jobs%%,*}" || @status=$?; @jobs=${@jobs#*,}; done;
@@ -231,8 +233,9 @@ class _Checks:
             return "{ ", f"; @lax={'1' if switch[1] == '+' else ''}; }}"
         if spelled == "wait" and self._follows_jobs:
             return "{ @wait && ", "; }"
-        if re.match(r'wait "?\$', spelled) and not (command.blocks or self._kills):
-            return "@each ", ""
+        if re.match(r'wait "?\$', spelled) and not command.blocks:
+            is_stopped = self._kills and not tested
+            return ("{ @each ", " || @stopped $?; }") if is_stopped else ("@each ", "")
         if attempts := [] if tested else self._attempts_in(command):
             self._attempts.update(pipe.start for pipe in attempts)
             return "{ ", "; @give_up $?; }"
