@@ -10,7 +10,7 @@ import random
 import sys
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
-from functools import cache
+from functools import cache, lru_cache
 from itertools import islice
 from types import FunctionType, ModuleType
 from typing import Any
@@ -21,6 +21,7 @@ from stepwell.fingerprint.values.names import global_generator, module_of, origi
 from stepwell.model.entropy import random_was_seeded, unseed_random
 
 _POOL_WORDS = 624  # of a Mersenne Twister
+_TWISTER_BYTES = random.Random.__mro__[1].__basicsize__ - object.__basicsize__
 _ARRAY_SEEDED = 0x80000000  # the first word of a pool that was made from an array of seeds
 _SCALARS = frozenset({str, bytes, int, float, bool, type(None)})
 # Searching the project's globals stops here, as they may hold a whole data set.
@@ -67,6 +68,12 @@ class GlobalGenerator(Generator):
         """Give it a new state from the system, as a new process would."""
 
 
+@lru_cache(maxsize=64)
+def _memory(address: int, size: int) -> Any:
+    """A view of a generator's pool, as asking for its state takes longer than a brief task."""
+    return (ctypes.c_char * size).from_address(address)
+
+
 class _Python(Generator):
     def state(self) -> Any:
         return random.Random.getstate(self.source)
@@ -77,6 +84,9 @@ class _Python(Generator):
 
     def reseed(self, entropy: bytes) -> None:
         random.Random.seed(self.source, int.from_bytes(entropy))
+
+    def mark(self) -> object:
+        return _memory(id(self.source) + object.__basicsize__, _TWISTER_BYTES).raw
 
 
 class _GlobalPython(_Python, GlobalGenerator):
@@ -149,8 +159,7 @@ class _NumpyLegacy(Generator):
         bits = self.source._bit_generator
         if type(bits).__name__ != "MT19937":
             return self.state()
-        # NumPy copies the pool word by word, which takes longer than a brief item of a map.
-        return ctypes.string_at(bits.ctypes.state_address, 4 * (_POOL_WORDS + 1))
+        return _memory(bits.ctypes.state_address, 4 * (_POOL_WORDS + 1)).raw
 
 
 class _GlobalNumpy(_NumpyLegacy, GlobalGenerator):

@@ -39,7 +39,8 @@ class _Adapter(NamedTuple):
 
 
 def _decimal_options(context: Any) -> Options:
-    traps = sorted(each.__name__ for each, is_on in context.traps.items() if is_on)
+    # Its table of traps is slow to go through, and each item of a map reads the options.
+    traps = sorted(repr(context).rpartition("[")[2].rstrip("])").replace(",", "").split())
     return {name: getattr(context, name) for name in _DECIMAL_FIELDS} | {"traps": traps}
 
 
@@ -202,9 +203,10 @@ def settings_made() -> Iterator[dict[str, str]]:
     parts |= option_parts(changes)
 
 
-def library_options() -> dict[str, str]:
-    """Return a text for the options of each loaded library, which shows changes in place too."""
-    return {
-        library: ascii([each for each in options.items() if each[0] != _SCREEN])
-        for library, options in read_options().items()
-    }
+def library_options() -> dict[str, Options]:
+    """Return the options of each loaded library, for comparing them with a later state."""
+    found = read_options()
+    if options := found.get("matplotlib"):  # its lists may be changed in place
+        del options[_SCREEN]
+        options |= {name: each.copy() for name, each in options.items() if type(each) is list}
+    return found

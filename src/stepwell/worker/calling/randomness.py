@@ -128,7 +128,7 @@ class Generators:
         loaded = g.global_generators()
         # What the task drew from a library that it imported itself can't be told.
         reads.update(("seed", name) for name in loaded.keys() - self._globals.keys())
-        self._globals |= loaded
+        self._globals = loaded | self._globals
         self._uses = []
         return sorted(reads)
 

@@ -7,7 +7,7 @@ import pickle
 import time
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
 
@@ -112,7 +112,7 @@ class _TaskProcess:
         self._changes = Changes(self._function, batch.code)
         self._watch.surround_imports(self._changes)
         self._logbook = LogbookFile(launch.folder, launch.keeper)
-        self._debugged = False
+        self._debugged = self._has_called = False
         terminal = launch.terminal if batch.interactive else None
         streams.route_breakpoints(terminal, self._enter_debugger, self._watch.muted)
         self._ending = Ending(self._watch, program.root)
@@ -224,8 +224,10 @@ class _TaskProcess:
                 report.graph = tracer.trace(lambda: self._call(live), live)
                 report.graph.left = states.changes_by_now()
             return
-        with self._watch.muted():
+        # Muting stops the process twice. Only its first look at the values may load anything.
+        with nullcontext() if self._has_called else self._watch.muted():
             self._changes.begin(live, self._batch.watched, task.index if task.item else None)
+        self._has_called = True
         result = self._call(live)
         if inspect.iscoroutine(result):
             import asyncio
