@@ -1,7 +1,7 @@
 """Publishing what a step has logged while it still runs, so that its curves can be watched."""
 
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -22,7 +22,16 @@ INTERVAL_SECONDS = 1
 class LiveMetrics:
     """It has a thread, as a slow bucket mustn't hold up the step. A fault only ends the curves."""
 
-    def __init__(self, store: Store, folder: str, notes: Path, marker: bytes) -> None:
+    def __init__(
+        self,
+        store: Store,
+        folder: str,
+        notes: Path,
+        marker: bytes,
+        join: Callable[[list[MetricPoint]], list[MetricPoint]] = list,
+    ) -> None:
+        """`join` puts the points of earlier attempts before the first ones."""
+        self._join = join
         self._volume = store.volume
         self._key = f"{folder}/{LIVE_METRICS}"
         self._notes = notes
@@ -47,7 +56,7 @@ class LiveMetrics:
                 if points := self._news(notes):
                     if self._log is None:
                         self._volume.delete(self._key)  # a killed attempt's
-                        self._log = LiveLog(self._volume, self._key)
+                        self._log, points = LiveLog(self._volume, self._key), self._join(points)
                     self._log.append(serial.dumps(points) + b"\n")
                 if self._log:
                     self._log.upload_if_due()
