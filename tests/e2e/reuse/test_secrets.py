@@ -109,3 +109,31 @@ def test_no_record_holds_a_secret_and_steps_get_the_real_ones(project):
     assert resumed["params"]["pad_token"] == "<pad>"
     for path in filter(Path.is_file, (project.root / ".stepwell").rglob("*")):
         assert not re.search(rb'planted-|"zq9', path.read_bytes()), path
+
+
+def test_a_text_metric_is_blanked_before_a_kill_can_leave_it_behind(project):
+    project.pipeline("""
+        @sw.step
+        def train(password):
+            sw.log_metric("given", password)
+            os.environ["SERVICE_TOKEN"] = "-".join(["planted", "variable"])
+            sw.log_metric("set", os.environ["SERVICE_TOKEN"])
+            found = subprocess.getoutput("grep -rlE 'planted-(variable|parameter)$|planted-[vp]' .")
+            return found.split()
+
+        @sw.step
+        def plain():
+            sw.log_metric("model_key", "bert-base-uncased")
+
+        @sw.pipeline
+        def main(password: str):
+            plain()
+            return train(password)
+
+        import subprocess
+    """)
+    given = "-p", "password=planted-parameter"
+    assert project.run(*given)["result"] == []
+    again = project.run(*given, env={"UNRELATED": "1"})
+    assert again.statuses["plain"] == "reused"
+    assert again.step("plain")["metrics"] == {"model_key": "bert-base-uncased"}
