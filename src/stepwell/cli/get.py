@@ -31,7 +31,7 @@ def _files(store: Store, value: Value | None, record: StepRecord | None) -> dict
         for file in (record.files if record else ())
     }
     if record and record.items is not None:
-        outputs = store.folders.item_files(record.folder, store.folders.items(record.folder))
+        outputs = store.folders.item_files(record.folder, store.folders.items(record))
     return (dict(as_files(value)) if value else {}) | outputs
 
 

@@ -5,12 +5,14 @@ import re
 import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from msgspec import Struct
 
 from stepwell.model import serial
-from stepwell.model.records import MetricPoint, StoredFile
+from stepwell.model.errors import StorageError
+from stepwell.model.records import MetricPoint, StepRecord, StoredFile
 from stepwell.model.values import FILE, Value
 from stepwell.storage.folder import FolderVolume
 from stepwell.storage.volume import Volume
@@ -21,8 +23,9 @@ LOG = "log.txt"
 DESCRIPTION = "step.json"
 LIVE_METRICS = "metrics-so-far.jsonl"  # only while the step runs
 EARLIER_LOG = "log-before-resume.txt"
+EARLIER_FILES = "files-before-resume"
 POINTS = "metric-points.json"  # the series that are too long for `step.json`
-_OURS = (LOG, DESCRIPTION, LIVE_METRICS, EARLIER_LOG, POINTS)
+_OURS = (LOG, DESCRIPTION, LIVE_METRICS, EARLIER_LOG, EARLIER_FILES, POINTS)
 _UPLOAD_SECONDS = 2
 _BLOCK_BYTES = 4096
 # What a step may spend on plain copies: the bytes of one file, and of all its files.
@@ -170,9 +173,10 @@ class StepFolders:
         data = self._volume.get(key) if is_inside(self._volume, key) else None
         return serial.loads_or_none(data, Described)
 
-    def items(self, folder: str) -> list[int]:
-        """Those of a map that have a folder."""
-        return sorted(map(int, filter(str.isdecimal, self._volume.children(f"{folder}/items"))))
+    def items(self, step: StepRecord) -> list[int]:
+        """Give a map's items that have a folder. Before a resume it may have had more."""
+        names = filter(str.isdecimal, self._volume.children(f"{step.folder}/items"))
+        return sorted(index for index in map(int, names) if index < step.total)
 
     def item_files(self, folder: str, items: Sequence[int]) -> dict[str, Value]:
         """Give what these items of a map wrote, by their paths in the map's folder."""
@@ -224,6 +228,16 @@ class StepFolders:
             if self._copies and len(log) > _BLOCK_BYTES and not allowance.covers(len(log)):
                 self._copies.absorb(f"{folder}/{LOG}")
         self._volume.put(f"{folder}/{DESCRIPTION}", serial.readable(description))
+
+    def set_aside(self, folder: str, outputs: Sequence[StoredFile]) -> None:
+        """Move away the files that a resumed step made earlier, and hasn't made again."""
+        earlier = self.description(folder) or Described()
+        for place in earlier.files.keys() - {place_of(file.path) for file in outputs}:
+            if is_inside(self._volume, key := f"{folder}/{place}"):
+                with suppress(StorageError, OSError):
+                    self._volume.move(key, f"{folder}/{EARLIER_FILES}/{place}")
+                    if path := self._volume.local_path(key):
+                        os.removedirs(path.parent)  # a file may now take an empty folder's name
 
     def finish_log(self, folder: str, log: LiveLog) -> None:
         """A long log shares its space with those of the runs that reuse the step."""

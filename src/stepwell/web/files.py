@@ -41,7 +41,7 @@ def _listed(path: str, file: Value) -> dict[str, object]:
 def list_files(store: Store, step: StepRecord, page: int) -> dict[str, object]:
     own = list(_own_files(store, step).items())
     has_items = step.items is not None and is_inside(store.volume, f"{step.folder}/items")
-    items = store.folders.items(step.folder) if has_items else []
+    items = store.folders.items(step) if has_items else []
     part = slice((page - 1) * PAGE_SIZE, page * PAGE_SIZE)
     files = store.folders.item_files(step.folder, items[part])
     # An item that returns its folder has the same files in the map's value.

@@ -8,7 +8,7 @@ import tempfile
 from pathlib import Path
 
 import pytest
-from faulty import disk_use, stored
+from faulty import contents, disk_use, stored
 from projects import STEPWELL, Project
 
 MODEL = b"M" * 3_000_000
@@ -68,6 +68,33 @@ def test_a_reused_run_adds_little_and_an_edit_in_its_folder_reaches_no_result(pr
     # A run that makes the same file again has its own.
     fresh = project.run("--no-cache").folder("train") / "model.bin"
     assert not fresh.samefile(third.folder("train") / "model.bin")
+
+
+def test_a_resumed_steps_folder_keeps_a_failed_attempts_files_apart(project):
+    project.pipeline("""
+        @sw.step
+        def train(names):
+            is_mended = os.path.exists("mended")
+            for name in names[is_mended]:
+                (path := sw.context().output_dir / name).parent.mkdir(exist_ok=True)
+                path.write_text(name)
+            assert is_mended
+
+        @sw.pipeline
+        def main():
+            train([["half", "a", "b/c"], ["a/c", "b"]])
+            count = 1 if os.path.exists("mended") else 2
+            train.options(name="fold", allow_failures=2).map([[["half"], []]] * count)
+    """)
+    project.run("-j", "3", code=1)
+    project.write("mended", "")
+    project.cli("resume")
+    (run,) = project.root.glob(".stepwell/runs/main/*")
+    files = {name for name in contents(run) if not name.endswith((".txt", ".json"))}
+    aside = {f"train/files-before-resume/{name}" for name in ("half", "a", "b/c")}
+    items = {"fold/items/0/files-before-resume/half", "fold/items/1/half"}
+    assert files == {"train/a/c", "train/b", *aside, *items}
+    assert project.json("get", "fold")["files"] == ["value.json"]
 
 
 def test_a_large_object_that_turned_to_zeros_is_made_again(project):

@@ -49,6 +49,7 @@ class Ledger:
         self.met_damage = False
         self._used: set[str] = set()
         self._left: dict[int, list[StoredFile]] = {}  # by task, the outputs of failed attempts
+        self._earlier_items: set[int] = set()  # those that had a folder when the run was resumed
         self._heard_reasons = False
         self._key = ""  # of a stored result, for later runs to compare theirs with
 
@@ -57,6 +58,8 @@ class Ledger:
         self.record.started = time.time()
         if self._session.resumed and self.node.is_step:
             self._set_log_aside()
+            if outcomes.is_map:
+                self._earlier_items = set(self._store.folders.items(self.counted()))
 
     def _set_log_aside(self) -> None:
         """The log is written anew, from the stored result or by the step."""
@@ -193,6 +196,8 @@ class Ledger:
         described = describe_step(self._session, record, task, self._result)
         self._store.folders.before_writing()
         self._store.folders.finish_log(record.folder, self.log)
+        if self._session.resumed and (self._result or record.files):
+            self._store.folders.set_aside(record.folder, record.files)
         series, reused = record.series, bool(self._origins)
         points = StoredFile(POINTS, series.object, series.size) if series else None
         try:
@@ -240,6 +245,8 @@ class Ledger:
         def write(item: Item) -> None:
             task, result, log, status = item
             described = describe_item(self._session, self.record, task, result, status)
+            if task.index in self._earlier_items and (result or outputs(item)):
+                self._store.folders.set_aside(task.folder, outputs(item))
             self._store.folders.write(
                 task.folder,
                 described,
@@ -249,5 +256,9 @@ class Ledger:
                 reused=status == "reused",
             )
 
-        wanted = [i for i in items if i[0].item is not None and (i[2] or outputs(i))]
+        def needs_folder(item: Item) -> bool:
+            """One from before a resume would go on saying that the item failed."""
+            return bool(item[2] or outputs(item)) or item[0].index in self._earlier_items
+
+        wanted = [item for item in items if item[0].item is not None and needs_folder(item)]
         self._store.objects.each(write, wanted)

@@ -21,7 +21,7 @@ class RunEntry:
     folder: str
     record: RunRecord | None = None
     step_folders: set[str] = field(default_factory=set)
-    maps: set[str] = field(default_factory=set)  # those of them that are maps'
+    maps: dict[str, StepRecord] = field(default_factory=dict)  # by their folders
     objects: set[str] = field(default_factory=set)
     # These are kept too, but may be missing: code for `why`'s diffs, and what a map's items wrote.
     extras: set[str] = field(default_factory=set)
@@ -101,8 +101,8 @@ class Census:
         folders = self._store.folders
         for run in runs.values():
             # No result names the files of an item that failed, or whose result was replaced.
-            for folder in run.maps:
-                files = folders.item_files(folder, folders.items(folder))
+            for folder, step in run.maps.items():
+                files = folders.item_files(folder, folders.items(step))
                 run.extras.update(file.object for file in files.values())
             if run.record is None:
                 run.damaged.append(f"{run.folder}/run.json")
@@ -116,7 +116,7 @@ class Census:
         run.objects.update(file.digest for file in step.files if file.digest)
         run.extras.update(d for each in step.reasons for d in (each.before, each.after) if d)
         if step.items is not None:
-            run.maps.add(step.folder)
+            run.maps[step.folder] = step
         self._add_value(run, step.value)
         self._add_value(run, step.results)
         self._add_value(run, step.series)
