@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     from stepwell.worker.hosting.filing import Filed
 
 _MOST_FAILED_ITEMS = 100
+_MOST_LIVE_ITEMS = 200
 _MOST_NOTES = 5
 # A task, its result if it has one, its log, and its status.
 Item = tuple[Task, Result | None, bytes, str]
@@ -159,6 +160,13 @@ class Ledger:
 
     def refresh(self) -> StepRecord:
         self.record.needs = self._session.wiring.needed_steps(self.node)
+        by_item = self._outcomes.metrics if self._outcomes and self._outcomes.is_map else {}
+        # These outlast the driver's death. A journal has many such lines, so they stay short.
+        if self.record.status == "running" and 0 < len(by_item) <= _MOST_LIVE_ITEMS:
+            self.record.metrics = {
+                item: list({point[0]: point for point in points}.values())
+                for item, points in by_item.items()
+            }
         return self.counted()
 
     def counted(self) -> StepRecord:
