@@ -149,6 +149,15 @@ class Scope:
             return False
         return path.startswith(self.own) and os.path.dirname(path) + "/" not in self.own
 
+    def runs_folder(self, path: str) -> str | None:
+        """Give the folder of runs that holds the path, in a store that may have data beside it."""
+        for own in self.own if (path + "/").startswith(self.own) else ():
+            store, name = os.path.split(folder := own[:-1])
+            is_beside = f"{store}/_store/" in self.own and name not in ("_store", ".gitignore")
+            if is_beside and (path + "/").startswith(own):
+                return folder
+        return None
+
     def is_on_the_way(self, path: str) -> bool:
         """Whether this is a folder whose mere existence says nothing."""
         return path in self._on_the_way

@@ -39,6 +39,7 @@ class Sieve:
         self._copies: dict[str, list[str]] = {}
         self._connections: set[str] = set()
         self._listening: set[str] = set()
+        self._runs_folders: set[str] = set()
         self._pauses = 0
 
     def take(self, events: Iterable[Event]) -> None:
@@ -89,6 +90,10 @@ class Sieve:
         if op == Op.REMOVE:
             self._links.pop(path, None)
         if self._scope.ignores(path) and not self._counts_anyway(op, path):
+            # Nothing there counts only while the folder holds no data, so that is a read.
+            if (runs := self._scope.runs_folder(path)) and runs not in self._runs_folders:
+                self._runs_folders.add(runs)
+                self.events.append((Op.LIST, runs, []))
             return
         if op in _LOOKS and self._scope.is_on_the_way(path):
             return

@@ -6,6 +6,7 @@ import sys
 from collections.abc import Iterable
 from contextlib import closing, suppress
 from fnmatch import fnmatchcase
+from pathlib import Path
 
 from blake3 import blake3
 
@@ -13,6 +14,7 @@ from stepwell.fingerprint.files import FileDigests
 from stepwell.model.reads import ABSENT
 from stepwell.observe.hooks.paths import FILE, LINK, UNREADABLE, State, look
 from stepwell.observe.scope import UNLISTED, Scope
+from stepwell.storage.territory import holds_only_runs
 
 _SIDECARS = ("-wal", "-shm", "-journal")
 _SQLITE = b"SQLite format 3\0"
@@ -110,6 +112,8 @@ def program_state(path: str | None, files: FileDigests) -> str:
 
 def visible(folder: str, names: Iterable[str], scope: Scope) -> set[str]:
     """A listing without what Python, SQLite and Stepwell itself leave lying about."""
+    if scope.runs_folder(folder) == folder and holds_only_runs(Path(folder)):
+        return set()
     hidden = (*scope.own, scope.wandb)
     return {
         name
