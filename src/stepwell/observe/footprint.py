@@ -10,6 +10,7 @@ from stepwell.fingerprint.files import FileDigests
 from stepwell.model.reads import ABSENT, Read, Uncheckable
 from stepwell.model.records import StoredFile
 from stepwell.observe import states
+from stepwell.observe.hooks.journal import Op
 from stepwell.observe.hooks.paths import FOLDER, UNREADABLE, State, look, names_in
 from stepwell.observe.observation import Appended, Observation
 from stepwell.observe.scope import Scope, ancestors
@@ -18,6 +19,7 @@ from stepwell.observe.variables import value_of
 KINDS = frozenset(
     {"file", "listing", "glob", "path", "size", "link", "filled", "mode", "program", "env"}
 )
+_BLIND_APPENDS = frozenset({Op.APPEND, Op.TAPPED, Op.WROTE})
 
 
 class Footprint(Struct):
@@ -88,12 +90,13 @@ class Surroundings:
             [Read("env", name, self._hide(value)) for name, value in observation.env.items()],
             observation.uncheckable,
         )
-        if not observation.events:
+        name = self._scope.subject
+        if all(op in _BLIND_APPENDS for op, _, _ in observation.events):  # as many brief items do
+            footprint.appended = {name(path): spans for path, spans in observation.appended.items()}
             return footprint
         from stepwell.observe.settlement import Settlement
 
         found = Settlement(observation, self._scope, self._files, self._known)
-        name = self._scope.subject
         reads = {Read(read.kind, name(read.subject), read.state) for read in found.reads}
         unsure = {Uncheckable(each.kind, name(each.subject)) for each in found.uncheckable}
         return Footprint(

@@ -10,7 +10,7 @@ from stepwell.model.reads import Uncheckable
 class Appended(Struct):
     """The bytes of a file that a task added."""
 
-    spans: list[list[int]]  # where each starts and ends
+    spans: list[list[int]]  # where each starts and ends, and if it is exact, its CRC
     is_exact: bool  # else they are all that anybody added meanwhile
 
 

@@ -1,6 +1,6 @@
 """Works out which bytes of each file a task has appended."""
 
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Iterable
 from itertools import pairwise
 
@@ -11,14 +11,14 @@ from stepwell.observe.observation import Appended
 
 def opens_untapped(events: Iterable[Event]) -> bool:
     """Whether a file was opened to append where no hook sees the writes, now or in a later task."""
-    counts = Counter(op for op, _, _ in events)
-    return counts[Op.APPEND] > counts[Op.TAPPED]
+    ops = [op for op, _, _ in events]
+    return ops.count(Op.APPEND) > ops.count(Op.TAPPED)
 
 
 def appended_by(events: Iterable[Event]) -> dict[str, Appended]:
     """Call it as the task ends, before the next one in its process can append."""
     starts: dict[str, int] = {}
-    untapped: Counter[str] = Counter()
+    untapped: dict[str, int] = defaultdict(int)
     seen: dict[str, list[list[int]]] = {}
     for op, path, detail in events:
         if op == Op.APPEND and (detail is None or detail[0] == FILE):
@@ -35,7 +35,7 @@ def appended_by(events: Iterable[Event]) -> dict[str, Appended]:
         is_exact = untapped[path] <= 0 and all(a[1] <= b[0] for a, b in pairwise(spans))
         if not is_exact:
             end = max(start, (look(path) or (FILE, 0))[1])
-            is_exact = spans == [[start, end]]
-            spans = [[start, end]]
+            is_exact = [span[:2] for span in spans] == [[start, end]]
+            spans = spans if is_exact else [[start, end]]
         found[path] = Appended(spans, is_exact)
     return found

@@ -115,10 +115,9 @@ class Watch:
         )
 
     def end(self) -> Observation:
-        appends.report()
         recorder.sink = None
         sieve = self._sieve
-        sieve.take([*self._news, *self._journal.news()])
+        sieve.take([*self._news, *self._journal.news(), *appends.events()])
         self._news.clear()
         self._events += sieve.count
         self._libraries |= sieve.libraries

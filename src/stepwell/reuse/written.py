@@ -18,6 +18,7 @@ from stepwell.model.errors import DamagedError, StorageError
 from stepwell.model.records import Reason, Result, StoredFile
 from stepwell.observe import open_writers
 from stepwell.observe.states import is_log
+from stepwell.reuse.claims import Claims
 from stepwell.storage.folder import clone_file
 from stepwell.storage.permissions import make_private
 from stepwell.store.store import Store
@@ -29,6 +30,7 @@ _UMASK = os.umask(0o077)
 os.umask(_UMASK)
 _MOST_OBSTACLES = 5
 _BLOCK = 1 << 26
+_claims = functools.lru_cache(maxsize=1)(Claims)
 # What stands in the way, as the detail of an `output` reason.
 CHANGED, MISSING, STRAY, UNKEPT = "changed", "missing", "stray", "unkept"
 
@@ -297,7 +299,15 @@ def bring_back(files: Sequence[StoredFile], root: Path, store: Store, origin: Or
     restore(replay.changes, root, store)
 
 
-def restore(changes: Iterable[StoredFile], root: Path, store: Store) -> None:
+def restore(changes: Sequence[StoredFile], root: Path, store: Store) -> None:
+    if changes:
+        claims = _claims(store.local)
+        claims.announce(changes, root)  # to tasks that end meanwhile
+        _apply(changes, root, store)
+        claims.announce(changes, root)  # and to those that have begun meanwhile
+
+
+def _apply(changes: Iterable[StoredFile], root: Path, store: Store) -> None:
     for file in changes:
         path = root / file.path
         try:

@@ -216,6 +216,32 @@ def test_a_result_is_not_stored_with_another_runs_file(project, ending):
         assert model.read_text() == "1"
 
 
+def test_appended_bytes_that_another_has_replaced_are_not_stored(project):
+    project.pipeline("""
+        OUT = open("train.log", "w")
+
+        @sw.step
+        def train():
+            print("mine", file=OUT, flush=True)
+            while not Path(".stepwell/go").exists():
+                time.sleep(0.01)
+
+        @sw.pipeline
+        def main(): train()
+    """)
+    log = project.root / "train.log"
+    with project.start("run", "pipeline.py") as slow:
+        try:
+            wait_until(lambda: log.exists() and log.read_text())
+            log.write_text("another run's\n")
+        finally:
+            project.write(".stepwell/go", "")
+        slow.communicate()
+    for status in ("ran", "reused"):
+        assert project.run().statuses == {"train": status}
+        assert log.read_text() == "mine\n"
+
+
 NAMES = ["a", "d/a", "d/b", "d/e/a"]
 ACTIONS = [
     "Path(FILE).write_text(str(n))",

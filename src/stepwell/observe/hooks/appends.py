@@ -7,9 +7,10 @@ import fcntl
 import io
 import os
 import weakref
+from binascii import crc32
 from typing import Any
 
-from .journal import Op
+from .journal import Event, Op
 from .patches import Hooked, Patches
 from .places import is_noise
 from .recorder import absolute, caller, recorder
@@ -37,9 +38,8 @@ def start_afresh() -> None:
     _spans.clear()
 
 
-def report() -> None:
-    for path, spans in _spans.items():
-        recorder.emit(Op.WROTE, path, spans)
+def events() -> list[Event]:
+    return [(Op.WROTE, path, spans) for path, spans in _spans.items()]
 
 
 class _Open(Hooked):
@@ -57,6 +57,7 @@ def _opened(file: Any) -> None:
     if isinstance(raw.name, int) or is_noise(path := absolute(raw.name)) or not raw.seekable():
         return
     recorder.emit(Op.TAPPED, path)
+    _spans.setdefault(path, [])
     opened.add(file)
     keep_lines_whole(file)
     Tap(raw, path)
@@ -102,11 +103,11 @@ class Tap:
         end = os.lseek(self._fd, 0, os.SEEK_CUR)
         spans = _spans[self._path]
         if os.getpid() != _task_pid:
-            recorder.emit(Op.WROTE, self._path, [[end - count, end]])
-        elif spans and spans[-1][1] == end - count:
-            spans[-1][1] = end
+            recorder.emit(Op.WROTE, self._path, [[end - count, end, crc32(data)]])
+        elif spans and (last := spans[-1])[1] == end - count:
+            last[1:] = end, crc32(data, last[2])
         else:
-            spans.append([end - count, end])
+            spans.append([end - count, end, crc32(data)])
         return count
 
     def tell(self) -> int:

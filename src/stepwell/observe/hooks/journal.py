@@ -40,7 +40,7 @@ class Op:
     TEMPORARY = "temporary"
     CLEAR = "clear"  # the folder is about to be removed with all that it holds
     TAPPED = "tapped"  # what goes through the last opening to append is reported as WROTE
-    WROTE = "wrote"  # detail: where each span of appended bytes starts and ends
+    WROTE = "wrote"  # detail: the start, end and CRC of each span of appended bytes
     TELL = "tell"  # the writer asked where it is, as to decide on a header
 
     ENV = "env"

@@ -19,6 +19,7 @@ from stepwell.model.values import ARGUMENT, Value
 from stepwell.observe.footprint import Footprint
 from stepwell.observe.observation import Observation
 from stepwell.reuse import wording
+from stepwell.reuse.claims import Claims
 from stepwell.reuse.contents import content_key
 from stepwell.reuse.decision import accepts_uncheckable, never_reused
 from stepwell.reuse.present import Present
@@ -27,12 +28,11 @@ from stepwell.store import trees
 from stepwell.store.remote_files import is_remote
 from stepwell.store.store import Store
 from stepwell.worker import failures
-from stepwell.worker.hosting.claims import Claims
 from stepwell.worker.hosting.missing import fail_if_missed
 from stepwell.worker.hosting.snapshots import Snapshots
 from stepwell.worker.hosting.supply import Supply
 from stepwell.worker.hosting.writers import Writers
-from stepwell.worker.messages import TaskReport
+from stepwell.worker.messages import JOURNAL_FILE, TaskReport
 from stepwell.worker.resources import is_granted
 
 _MOST_NOTES = 3
@@ -70,7 +70,7 @@ class Filer:
         self._present = self.present = present
         self._keys = keys
         self._writers = Writers()
-        self.claims = Claims(store.local / "claims")
+        self.claims = Claims(store.local, JOURNAL_FILE)
 
     def file(
         self, done: Sequence[tuple[Task, TaskReport, bytes]], folder: Path, supply: Supply

@@ -3,6 +3,7 @@
 import os
 import stat
 import tempfile
+from binascii import crc32
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -112,8 +113,8 @@ class Snapshots:
 
     def _appended(self, name: str, appended: Appended) -> StoredFile:
         """It has no content if the bytes can't be kept. A hit that needs them runs the step."""
-        size = sum(end - start for start, end in appended.spans)
-        with suppress(OSError, EOFError), open(self._present.root / name, "rb", 0) as file:
+        size = sum(end - start for start, end, *_ in appended.spans)
+        with suppress(OSError), open(os.path.join(self._present.root, name), "rb", 0) as file:
             blocks = _blocks(file.fileno(), appended.spans)
             private = is_private(os.fstat(file.fileno()))
             if private or size > _SEARCHED_BYTES:
@@ -212,9 +213,10 @@ class Snapshots:
 
 
 def _blocks(fd: int, spans: list[list[int]]) -> Iterator[bytes]:
-    for start, end in spans:
-        while start < end:
-            if not (block := os.pread(fd, min(end - start, _SEARCHED_BYTES), start)):
-                raise EOFError
-            start += len(block)
+    for start, end, *written in spans:
+        found = 0
+        while start < end and (block := os.pread(fd, min(end - start, _SEARCHED_BYTES), start)):
+            start, found = start + len(block), crc32(block, found)
             yield block
+        if start < end or written not in ([], [found]):
+            raise OSError("somebody has rewritten the file since")

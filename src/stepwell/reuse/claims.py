@@ -2,7 +2,8 @@
 
 A task's files are copied into the store after it ends, so by then they may be another's. Every
 process that hosts tasks keeps a list in a folder that they share. It names the journal of each
-batch that begins, and the paths that the batch wrote once it has ended, however it ended.
+batch that begins, and the paths that the batch wrote once it has ended, however it ended. The
+paths that a hit changes are listed too.
 """
 
 import fcntl
@@ -17,15 +18,14 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+from stepwell.model.records import StoredFile
 from stepwell.observe.footprint import Footprint
 from stepwell.observe.hooks.journal import Op
 from stepwell.observe.scope import ancestors
 from stepwell.observe.states import is_log
-from stepwell.worker.messages import JOURNAL_FILE
 
 _Claim = tuple[str, str]  # what was done, and to which real path
-_REPLACING = (Op.CREATE, Op.UPDATE, Op.REMOVE, Op.ARRIVE)
-_WRITING = (*_REPLACING, Op.APPEND)
+_WRITING = (Op.CREATE, Op.UPDATE, Op.REMOVE, Op.ARRIVE, Op.APPEND)
 
 
 class _Tail:
@@ -63,8 +63,9 @@ class _Batch:
 class Claims:
     """Safe to share between threads. A batch is known by the folder of its process."""
 
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
+    def __init__(self, local: Path, journal: str = "") -> None:
+        """`local` is the store's folder on this machine, and `journal` the name of a batch's."""
+        self._folder, self._journal = local / "claims", journal
         self._name = os.urandom(6).hex()
         self._fd: int | None = None
         self._lock = threading.Lock()
@@ -78,11 +79,10 @@ class Claims:
     def begin(self, folder: Path) -> None:
         """Call it before the batch can write anything."""
         with self._lock:
-            if self._fd is None:
-                self._join()
+            self._join()
             self._hear()
             self._began[folder] = next(self._clock)
-            journal, offset = str(folder / JOURNAL_FILE), self._offsets.pop(folder, 0)
+            journal, offset = str(folder / self._journal), self._offsets.pop(folder, 0)
             self._running[self._name, journal] = _Batch(journal, offset)
             self._say(journal, offset)
 
@@ -90,12 +90,21 @@ class Claims:
         """Call it once the batch is filed, and before the steps that wait for it can begin."""
         with self._lock:
             if self._began.pop(folder, None) is not None:
-                batch = self._running.pop((self._name, str(folder / JOURNAL_FILE)))
+                batch = self._running.pop((self._name, str(folder / self._journal)))
                 claims = batch.claims()
                 self._ended |= dict.fromkeys(claims, next(self._clock))
                 self._say(batch.tail.path, list(claims))
                 if goes_on:
                     self._offsets[folder] = batch.tail.offset
+
+    def announce(self, changes: Sequence[StoredFile], root: Path) -> None:
+        """A hit makes these changes, at the expense of any running task that has the same files."""
+        real = _resolver()
+        files = (file for file in changes if not file.folder)
+        claims = [(_op_of(file), real(os.path.join(root, file.path))) for file in files]
+        with self._lock:
+            self._join()
+            self._say("", claims)
 
     def disputed(self, folder: Path, root: Path, tasks: Sequence[Footprint]) -> list[list[str]]:
         """For each task, the files that may not be as it left them. Ask after copying them."""
@@ -104,7 +113,7 @@ class Claims:
             if not any(threats) or (began := self._began.get(folder)) is None:
                 return [[] for _ in tasks]
             self._hear()
-            own = self._name, str(folder / JOURNAL_FILE)
+            own = self._name, str(folder / self._journal)
             running = [each.claims() for key, each in self._running.items() if key != own]
             self._hear()  # of batches that have ended meanwhile, and whose journals are gone
             real = _resolver()
@@ -127,6 +136,8 @@ class Claims:
 
     def _join(self) -> None:
         """Start this process's list. If no other is in use, nobody needs those that are left."""
+        if self._fd is not None:
+            return
         self._folder.mkdir(parents=True, exist_ok=True)
         self._fd = os.open(self._folder / self._name, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
         weakref.finalize(self, os.close, self._fd)
@@ -167,13 +178,16 @@ class Claims:
         os.write(self._fd, len(body).to_bytes(4, "little") + body)
 
 
+def _op_of(change: StoredFile) -> str:
+    return Op.REMOVE if change.removed else Op.APPEND if change.appended else Op.CREATE
+
+
 def _threats(footprint: Footprint) -> dict[str, tuple[str, ...]]:
     """By path, what another task must not have done to it."""
     threats: dict[str, tuple[str, ...]] = dict.fromkeys(footprint.lost, (Op.REMOVE,))
-    for name, appended in footprint.appended.items():
-        if not is_log(name):
-            threats[name] = _REPLACING if appended.is_exact else _WRITING
-    return threats | dict.fromkeys([*footprint.written, *footprint.made], _WRITING)
+    # Bytes that were seen as they were appended are checked as they are copied.
+    unseen = (n for n, each in footprint.appended.items() if not (each.is_exact or is_log(n)))
+    return threats | dict.fromkeys([*unseen, *footprint.written, *footprint.made], _WRITING)
 
 
 def _is_in_use(path: Path) -> bool:
