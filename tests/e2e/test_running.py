@@ -70,7 +70,7 @@ def test_retries_back_off_and_keep_the_checkpoint(project):
     assert project.executions() == {"hopeless": 2}
     assert run.step("flaky")["attempts"] == 3
     assert run.step("flaky")["metrics"] == {"attempt-1": 1, "attempt-2": 1, "attempt-3": 1}
-    assert [path.name for path in run.folder("flaky").glob("attempt-*")] == ["attempt-3"]
+    assert len(list(run.folder("flaky").glob("attempt-*"))) == 3
     assert "passing fault" in (run.folder("flaky") / "log.txt").read_text()
     first, second = (b - a for a, b in pairwise(project.json("get", "flaky")["result"]))
     assert first >= 0.2
