@@ -32,6 +32,7 @@ TRAINING = f"""
     def train(features: sw.File, rate: int, token: str, config: dict):
         os.environ["SERVICE_KEY"] = Path(".env").read_text().partition("=")[2]
         signal.signal(signal.SIGUSR1, break_down)
+        signal.signal(signal.SIGUSR2, lambda *_: time.sleep(600))
         context, size = sw.context(), int(features.read_text()) + int(Path("bias.txt").read_text())
         last, partial = context.checkpoint_dir / "last", context.checkpoint_dir / "partial"
         done, weight = json.loads(last.read_text()) if last.exists() else (0, 0)
@@ -57,11 +58,8 @@ class Workshop:
     """A project in use, with what its user's files and its succeeded runs must hold."""
 
     def __init__(self, project, seed):
-        self.project, self.rng, self.store = (
-            project,
-            random.Random(seed),
-            project.root / ".stepwell",
-        )
+        self.project, self.rng = project, random.Random(seed)
+        self.store = project.root / ".stepwell"
         self.rate, self.data, self.bias = 1, 1, 0
         self.records, self.weights = {}, {}
         project.pipeline(TRAINING)
@@ -88,14 +86,16 @@ class Workshop:
         assert series == [[epoch, (epoch + 1) * step] for epoch in range(EPOCHS)]
         assert (self.project.root / "build/features.txt").read_text() == str(self.data) * 2
         (journal,) = self.store.glob(f"_store/journals/*-{report['id']}")
-        self.records[journal] = contents(journal)
+        for path in *journal.iterdir(), folder / "step.json", folder / "log.txt":
+            self.records[journal, path] = path.read_bytes()
         return report
 
     def check(self):
         root = self.project.root
         assert {name: (root / name).read_bytes() for name in self.files} == self.files
-        for journal, record in self.records.items():
-            assert not journal.exists() or contents(journal) == record
+        for journal in {journal for journal, _ in self.records if journal.exists()}:
+            record = {path: data for (run, path), data in self.records.items() if run == journal}
+            assert {path: path.read_bytes() for path in {*record, *journal.iterdir()}} == record
         for name, data in contents(self.store).items():
             leaked = [s for s in (TOKEN, PASSWORD, LOADED) if s.encode() in data + name.encode()]
             assert not leaked, name
@@ -103,7 +103,7 @@ class Workshop:
             if path.read_bytes() == b"for the owner's eyes":
                 assert path.stat().st_mode & 0o077 == 0, path
 
-    def interrupt(self, victim, number):
+    def interrupt(self, victim, number, cancel=False):
         """End a new training midway. What it did so far stays, and isn't done again."""
         self.rate += 1
         project, log = self.project, self.project.root / "executions.log"
@@ -113,11 +113,14 @@ class Workshop:
             wait_until(lambda: log.exists() and len(log.read_text().split()) >= epochs)
             with suppress(ProcessLookupError):
                 os.kill(int(log.read_text().split()[0]) if victim == "step" else driver.pid, number)
+            if cancel:
+                project.cli("cancel")
             driver.communicate()
         wait_until(lambda: not processes_in(project.root))
         finished = sum(project.executions().values())
+        project.cli("gc")
         assert f"epoch {epochs - 1} on" in project.cli("logs", "latest", "train").stdout
-        assert "model.bin" in project.json("get", "train")["files"]
+        project.cli("get", "train", "model.bin")
         self.check()
         if self.rng.random() < 0.3:
             self.correct_the_data()
@@ -131,6 +134,9 @@ class Workshop:
     def press_ctrl_c(self):
         self.interrupt("driver", signal.SIGINT)
 
+    def cancel_the_run(self):
+        self.interrupt("step", signal.SIGUSR2, cancel=True)
+
     def kill_the_step(self):
         self.interrupt("step", signal.SIGKILL)
 
@@ -141,6 +147,15 @@ class Workshop:
         name = self.rng.choice(["data", "bias"])
         setattr(self, name, getattr(self, name) + 1)
         self.write(f"{name}.txt", getattr(self, name))
+
+    def run_twice_at_once(self):
+        """Both build the same files, from other data."""
+        self.correct_the_data()
+        self.write("other.txt", self.data + 100)
+        words = "run", "pipeline.py", *flags(rate=self.rate), *self.secrets()
+        others = [], flags(data="other.txt")
+        for driver in [self.project.start(*words, *more) for more in others]:
+            driver.communicate()
 
     def remove_what_was_built(self):
         (self.project.root / "build" / self.rng.choice(["features.txt", "key.pem"])).unlink()
@@ -178,7 +193,9 @@ class Workshop:
 MISHAPS = [
     Workshop.kill_the_driver,
     Workshop.press_ctrl_c,
+    Workshop.cancel_the_run,
     Workshop.kill_the_step,
+    Workshop.run_twice_at_once,
     Workshop.fail_the_step,
     Workshop.correct_the_data,
     Workshop.remove_what_was_built,

@@ -102,6 +102,56 @@ def test_a_store_among_the_data_hides_no_read(project, store):
     assert project.run("--store", store)["result"] == [["2", "3"]] * 2
 
 
+def test_data_that_comes_to_lie_among_the_step_folders_hides_no_read(project):
+    project.pipeline("""
+        @sw.step
+        def copy():
+            os.makedirs("data/runs", exist_ok=True)
+            Path("data/runs/a.csv").write_text(Path("data/in.csv").read_text())
+
+        @sw.step
+        def read(): return [path.read_text() for path in Path("data/runs").glob("*.csv")]
+
+        @sw.pipeline
+        def main(copies: bool = False): return read.options(after=[copy()] if copies else [])()
+    """)
+    project.write("data/in.csv", "1")
+    project.write("stepwell.yaml", "store: data")
+    assert project.run("-p", "copies=true")["result"] == ["1"]
+    project.write("data/in.csv", "2")
+    assert project.run("-p", "copies=true")["result"] == ["2"]
+    (project.root / "data/runs/a.csv").unlink()
+    assert project.run()["result"] == []
+    assert project.run().statuses == {"read": "reused"}
+    project.write("data/runs/b.csv", "3")
+    assert project.run()["result"] == ["3"]
+
+
+def test_a_file_that_another_run_puts_back_is_not_stored_with_a_running_step(project):
+    project.pipeline("""
+        @sw.step
+        def train(alpha):
+            Path("model.txt").write_text(str(alpha))
+            while alpha == 1 and not os.path.exists(os.environ["GO"]):
+                time.sleep(0.02)
+
+        @sw.pipeline
+        def main(alpha: int): train(alpha)
+    """)
+    model, go = project.root / "model.txt", project.root.parent / "go"
+    project.env["GO"] = str(go)
+    project.run("-p", "alpha=2")
+    with project.start("run", "pipeline.py", "-p", "alpha=1") as slow:
+        wait_until(lambda: model.read_text() == "1")
+        model.unlink()
+        assert project.run("-p", "alpha=2").statuses == {"train": "reused"}
+        go.touch()
+        assert "wrote model.txt at the same time" in slow.communicate()[1]
+    model.unlink()
+    project.run("-p", "alpha=1")
+    assert model.read_text() == "1"
+
+
 def test_the_projects_own_folder_is_refused_as_a_store(project):
     project.pipeline("@sw.pipeline\ndef main(): return 1")
     assert "project's own folder" in project.cli("run", "pipeline.py", "--store=.", code=2).stderr
