@@ -9,7 +9,7 @@ from stepwell.fingerprint.files import FileDigests, signature
 from stepwell.model.errors import StorageError, UsageError
 from stepwell.model.names import did_you_mean
 from stepwell.model.values import DIR, Value
-from stepwell.storage.territory import IGNORE_FILE
+from stepwell.storage.territory import IGNORE_FILE, INTERNAL, own_paths
 from stepwell.store import trees
 
 _NEVER_DATA = ("__pycache__", ".stepwell")
@@ -92,6 +92,9 @@ def _walk(folder: str, prefix: str, closed: set[str]) -> Iterator[str]:
         entries = [entry for entry in listing if entry.name not in _NEVER_DATA]
     if prefix and not entries:
         yield prefix
+    if any(each.name == INTERNAL and os.path.realpath(each) in closed for each in entries):
+        # With some layouts, this run has added a folder since the store was opened.
+        closed = closed | {os.path.realpath(path) for path in own_paths(Path(folder))}
     for entry in entries:
         if entry.is_file():
             if entry.name != IGNORE_FILE or os.path.realpath(entry.path) not in closed:

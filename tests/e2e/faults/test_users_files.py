@@ -152,6 +152,23 @@ def test_a_file_that_another_run_puts_back_is_not_stored_with_a_running_step(pro
     assert model.read_text() == "1"
 
 
+def test_a_folder_that_holds_the_store_has_not_changed_by_this_runs_step_folders(project):
+    project.pipeline("""
+        @sw.step
+        def first(): print("a line for its log")
+
+        @sw.step
+        def read(folder, _): return Path(folder, "in.csv").read_text()
+
+        @sw.pipeline
+        def main(): return read(sw.Dir("data"), first())
+    """)
+    project.write("data/in.csv", "1")
+    project.write("stepwell.yaml", "store: data/store\nlayout: '{run_id}/{step_id}'")
+    project.run()
+    assert project.run().statuses == {"first": "reused", "read": "reused"}
+
+
 def test_the_projects_own_folder_is_refused_as_a_store(project):
     project.pipeline("@sw.pipeline\ndef main(): return 1")
     assert "project's own folder" in project.cli("run", "pipeline.py", "--store=.", code=2).stderr
