@@ -80,6 +80,62 @@ def test_what_is_opened_at_import_gets_each_line_once(project, start, config):
     assert written(project) == once_each(5)
 
 
+@pytest.mark.parametrize("start", ["", FRESH], ids=["fork", "fresh"])
+def test_a_second_import_replaces_nothing(project, start):
+    project.pipeline(f"""
+        import shutil
+        {start}
+        Path("table.tmp").write_text("head ")
+        os.replace("table.tmp", "table.txt")
+        os.write(os.open("raw.txt", os.O_WRONLY | os.O_CREAT | os.O_TRUNC), b"head ")
+        Path("latest").unlink(missing_ok=True)
+        os.symlink("table.txt", "latest")
+        if os.path.exists("out"):
+            os.rename("out", "old")
+        os.makedirs("out/plots")
+        Path("staged").mkdir()
+        Path("staged/rows.txt").write_text("head ")
+        shutil.rmtree("final", ignore_errors=True)
+        os.rename("staged", "final")
+
+        @sw.step
+        def row(n, _=None):
+            for name in ("table.txt", "raw.txt", "final/rows.txt"):
+                with open(name, "a") as file:
+                    print(n, file=file)
+
+        @sw.pipeline
+        def main(): row(2, row(1))
+    """)
+    project.run()
+    project.cli("plan", "pipeline.py")
+    for name in ("latest", "raw.txt", "final/rows.txt"):
+        assert (project.root / name).read_text().split() == ["head", "1", "2"]
+    assert not {"table.tmp", "staged", "old"} & {path.name for path in project.root.iterdir()}
+
+
+def test_an_exit_handler_that_misses_what_steps_collected_is_named(project):
+    project.pipeline("""
+        import atexit
+
+        ROWS = []
+
+        @atexit.register
+        def save(): Path("rows.txt").write_text(str(ROWS))
+
+        @sw.step
+        def train():
+            ROWS.append(1)
+            return 1
+
+        @sw.pipeline
+        def main(): train()
+    """)
+    for _ in ("cold", "reused"):
+        said = project.cli("run", "pipeline.py").stderr
+        assert "ROWS" in said and "the exit handler save" in said
+
+
 def test_items_that_share_a_process_and_an_open_file_each_get_their_lines_back(project):
     project.pipeline("""
         import logging

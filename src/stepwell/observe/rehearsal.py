@@ -33,6 +33,7 @@ def rehearsal(root: Path, *, goes_on: bool) -> Iterator[None]:
     stage, patches = _Stage(Scope(root, ())), Patches()
     hooks: dict[str, Callable[..., Any]] = {"open": stage.os_open, "mkdir": stage.mkdir}
     hooks |= dict.fromkeys(("remove", "unlink", "rmdir"), stage.remove)
+    hooks |= dict.fromkeys(("symlink", "link"), stage.link)
     hooks |= dict.fromkeys(("rename", "replace"), stage.rename)
     for name, hook in hooks.items():
         patches.precede(os, name, hook, Instead)
@@ -59,48 +60,55 @@ class _Stage:
         self._folder = ""
         self._is_over = False  # a log handler keeps the `open` that it was made with
 
-    def open(self, call: Callable[..., Any], file: Any, mode: str = "r", *a: Any, **k: Any) -> Any:
-        path = self._path(file)
-        if path is None or k.get("opener"):
-            return call(file, mode, *a, **k)
-        writes = "r" not in mode and ("x" not in mode or path in self._removed)
-        if writes and self._is_foreign(path) and (look(path) or "?")[0] == FILE:
-            if "a" not in mode or path in self._removed:
-                self._emptied.add(path)
+    def open(self, call: Callable[..., Any], file: Any, *a: Any, **k: Any) -> Any:
+        def opener(name: Any, flags: int) -> int:
             with recorder:
-                self._stand_in(path, copied="+" in mode and path not in self._emptied)
-        elif path not in self._emptied:
-            return call(file, mode, *a, **k)
+                return os.open(name, flags, 0o666)
 
-        def opener(_: str, flags: int) -> int:
-            with recorder:
-                return os.open(self._stand_ins[path], flags & ~os.O_EXCL)
-
-        return call(file, mode, *a, **k | {"opener": opener})
+        if self._is_over or k.get("opener"):
+            return call(file, *a, **k)
+        return call(file, *a, **k | {"opener": opener})
 
     def os_open(self, call: Callable[..., Any], path: Any, flags: int, *a: Any, **k: Any) -> Any:
-        if flags & os.O_CREAT and (name := self._path(path, k.get("dir_fd"))):
-            self._is_foreign(name)
+        name = self._path(path, k.get("dir_fd"))
+        if name and (self._would_harm(name, flags) or name in self._emptied):
+            if flags & (os.O_TRUNC | os.O_EXCL) or self._is_removed(name):
+                self._emptied.add(name)
+            path = self._stand_in(name, copied=bool(flags & os.O_RDWR))
+            flags &= ~os.O_EXCL
         return call(path, flags, *a, **k)
 
     def mkdir(self, call: Callable[..., Any], path: Any, *a: Any, **k: Any) -> None:
         name = self._path(path, k.get("dir_fd"))
-        if not (name and self._is_foreign(name) and name in self._removed):
+        if not (name and self._is_foreign(name) and self._is_removed(name)):
             call(path, *a, **k)
 
+    def link(self, call: Callable[..., Any], src: Any, dst: Any, *a: Any, **k: Any) -> None:
+        name = self._path(dst, k.get("dir_fd", k.get("dst_dir_fd")))
+        if not (name and self._is_foreign(name) and self._is_removed(name)):
+            call(src, dst, *a, **k)
+
     def remove(self, call: Callable[..., Any], path: Any, **k: Any) -> None:
-        name = self._path(path, k.get("dir_fd"))
-        if name and look(name, follow=False) and self._is_foreign(name):
+        if name := self._existing(path, k.get("dir_fd")):
             self._removed.add(name)
         else:
             call(path, **k)
 
     def rename(self, call: Callable[..., Any], src: Any, dst: Any, **k: Any) -> None:
-        name = self._path(src, k.get("src_dir_fd"))
-        if name and look(name, follow=False) and self._is_foreign(name):
+        source, target = self._path(src, k.get("src_dir_fd")), self._path(dst, k.get("dst_dir_fd"))
+        if name := self._existing(src, k.get("src_dir_fd")):
             self._removed.add(name)
-        else:
+        elif not (target and self._is_foreign(target) and os.path.lexists(src := source or src)):
             call(src, dst, **k)
+        elif os.path.islink(src):
+            os.unlink(src)
+        elif os.path.isdir(src):
+            shutil.rmtree(src)
+        else:
+            self._emptied.add(target)
+            with recorder:
+                shutil.copyfile(src, self._stand_in(target, copied=False))
+                os.unlink(src)
 
     def close(self, goes_on: bool) -> None:
         self._is_over = True
@@ -130,13 +138,32 @@ class _Stage:
             self._own.add(path)
         return self._own.isdisjoint([path, *ancestors(path)])
 
-    def _stand_in(self, path: str, copied: bool) -> None:
+    def _existing(self, file: Any, dir_fd: int | None) -> str | None:
+        path = self._path(file, dir_fd)
+        return path if path and look(path, follow=False) and self._is_foreign(path) else None
+
+    def _is_removed(self, path: str) -> bool:
+        return not self._removed.isdisjoint([path, *ancestors(path)])
+
+    def _would_harm(self, path: str, flags: int) -> bool:
+        if not (flags & (os.O_CREAT | os.O_TRUNC | os.O_APPEND) and self._is_foreign(path)):
+            return False
+        kind, size, *_ = look(path) or (None, 0)
+        is_lock = flags & os.O_RDWR and not size  # which must be the one that others see
+        harms = flags & (os.O_TRUNC | os.O_APPEND) and not (is_lock or flags & os.O_EXCL)
+        return kind == FILE and bool(harms or self._is_removed(path))
+
+    def _stand_in(self, path: str, copied: bool) -> str:
         if path not in self._stand_ins:
-            self._folder = self._folder or os.path.realpath(tempfile.mkdtemp(prefix="stepwell-"))
-            stand_in = self._stand_ins[path] = f"{self._folder}/{len(self._stand_ins)}"
-            Path(stand_in).touch()
-            if copied:
-                shutil.copyfile(path, stand_in)
+            with recorder:
+                self._folder = self._folder or os.path.realpath(tempfile.mkdtemp("", "stepwell-"))
+                self._own.add(self._folder)
+                stand_in = f"{self._folder}/{len(self._stand_ins)}"
+                Path(stand_in).touch()
+                if copied and path not in self._emptied:
+                    shutil.copyfile(path, stand_in)
+            self._stand_ins[path] = stand_in
+        return self._stand_ins[path]
 
 
 def _lead_to(fd: int, path: str) -> None:
