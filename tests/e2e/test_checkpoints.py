@@ -2,6 +2,7 @@
 
 import os
 import re
+import shutil
 import signal
 import subprocess
 import sys
@@ -63,6 +64,10 @@ def break_off(project, how):
         return
     driver, pid = project.start("run", "pipeline.py", "-p", f"how={how}"), project.root / "pid"
     wait_until(pid.exists)
+    if "STEPWELL_STORE" in project.env:  # a bucket gets the journal once a second
+        wait_until(
+            lambda: [each["status"] for each in project.json("show")["steps"]] == ["running"]
+        )
     processes = tree_of(driver.pid)
     if how == "cancel":
         project.cli("cancel", "latest")
@@ -388,3 +393,136 @@ def test_what_a_step_returns_after_a_signal_from_outside_is_not_its_result(proje
     assert "it was sent SIGTERM from outside" in driver.communicate(timeout=30)[1]
     assert driver.returncode == 1
     assert "goes on from the checkpoint" in project.run().stderr
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("how", "config", "moves"),
+    [("error", "", True), ("ctrl-c", JOB, True), ("driver", "", False), ("machine", "", False)],
+)
+def test_with_a_bucket_the_work_stays_and_goes_on(s3_bucket, project, how, config, moves):
+    project.env |= s3_bucket.env | {"STEPWELL_STORE": s3_bucket.url}
+    prepare(project, "", config)
+    break_off(project, how)
+    first = project.json("show")
+    if moves:
+        shutil.rmtree(project.env["XDG_CACHE_HOME"])
+    assert losses(project) == [0, 1, 2]
+    assert project.cli("get", "latest", "train", "epoch-1.txt").stdout == "2"
+
+    assert project.run(f"-phow={how}")["result"] == "0 1 2 3 4"
+    assert project.executions() == {"0": 1, "1": 1, "2": 1, "3": 1}
+    assert losses(project) == [0, 1, 2, 3]
+    assert project.cli("get", "latest", "train", "epoch-0.txt").stdout == "1"
+    assert project.cli("get", first["id"], "train", "epoch-1.txt").stdout == "2"
+    assert not [key for key in s3_bucket.keys() if "/checkpoints/" in key]
+
+
+def test_a_variable_that_a_command_names_leads_to_its_checkpoint(project):
+    project.pipeline("""
+        train = sw.command(
+            'cat "$STEPWELL_CHECKPOINT_DIR/rate" > {out}/rate'
+            ' || (echo "$RATE" > "$STEPWELL_CHECKPOINT_DIR/rate"; exit 1)',
+            name="train",
+        )
+
+        @sw.pipeline
+        def main(): return train()
+    """)
+    project.run(code=1, env={"RATE": "1"})
+    project.run(code=1, env={"RATE": "2"})
+    assert (project.run(env={"RATE": "1"}).folder("train") / "rate").read_text() == "1\n"
+
+
+@pytest.mark.slow
+def test_a_module_that_an_earlier_item_imported_leads_to_a_checkpoint(project):
+    project.write("settings.py", "RATE = 'old'")
+    project.pipeline("""
+        import importlib
+
+        @sw.step
+        def train(number):
+            rate = importlib.import_module("".join(["sett", "ings"])).RATE
+            if number < 29:
+                return ""
+            if not (saved := sw.context().checkpoint_dir / "model").exists():
+                saved.write_text(rate)
+                raise OSError
+            return saved.read_text()
+
+        @sw.pipeline
+        def main(): return train.map(list(range(30)))
+    """)
+    project.run(code=1)
+    project.write("settings.py", "RATE = 'newer'")
+    project.run(code=1)
+    assert project.run()["result"][-1] == "newer"
+
+
+@pytest.mark.slow
+def test_the_fallback_observer_takes_no_later_edit_for_a_dead_steps_own(project):
+    project.write("rows.csv", "a\nold\n")
+    project.pipeline("""
+        import polars
+
+        @sw.step(observe="python")
+        def train(how):
+            if not (saved := sw.context().checkpoint_dir / "model").exists():
+                saved.write_text(polars.scan_csv("rows.csv").collect()["a"][0])
+                if saved.read_text() == "old":
+                    Path("pid").touch()
+                    time.sleep(100)
+            return saved.read_text()
+
+        @sw.pipeline
+        def main(how: str): return train(how)
+    """)
+    break_off(project, "driver")
+    project.write("rows.csv", "a\nnew\n")
+    assert project.run("-phow=driver")["result"] == "new"
+
+
+@pytest.mark.slow
+def test_a_series_is_unbroken_while_a_second_attempt_runs_and_once_its_driver_has_died(project):
+    project.pipeline("""
+        @sw.step
+        def train():
+            saved = sw.context().checkpoint_dir / "model"
+            sw.log_metric("rows", 4)
+            sw.log_metric("loss", 0.5, step=int(saved.exists()))
+            if not saved.exists():
+                saved.touch()
+                raise OSError
+            Path("pid").touch()
+            time.sleep(100)
+
+        @sw.pipeline
+        def main(): return train()
+    """)
+    project.run(code=1)
+    driver = project.start("run", "pipeline.py")
+    wait_until((project.root / "pid").exists)
+    wait_until(lambda: project.json("show")["steps"][0]["metrics"].get("loss"))
+    assert losses(project) == [0, 1]
+    driver.kill()
+    driver.communicate(timeout=30)
+    assert losses(project) == [0, 1]
+
+
+@pytest.mark.slow
+def test_a_maps_finished_items_keep_their_metrics_when_the_driver_dies(project):
+    project.pipeline("""
+        @sw.step
+        def score(number):
+            sw.log_metric("score", number)
+            time.sleep(100 * number)
+
+        @sw.pipeline
+        def main(): return score.map([0, 1])
+    """)
+    driver = project.start("run", "pipeline.py")
+    wait_until(lambda: list(project.root.glob(".stepwell/**/steps-*.jsonl")))
+    wait_until(lambda: any(step["metrics"] for step in project.json("show")["steps"]))
+    driver.kill()
+    driver.communicate(timeout=30)
+    assert project.json("show")["steps"][0]["metrics"] == {"score": [0, 1]}

@@ -21,11 +21,12 @@ from stepwell.storage.volume import Volume
 from stepwell.store.liveness import is_alive
 
 _INDEX = "index.json"
-_Index = dict[str, str]  # by relative path: a file's digest, `_FOLDER`, or `_LINK` and a target
+_Index = dict[str, str]  # by relative path: `digest-mode`, `_FOLDER`, or `_LINK` and a target
 _FOLDER = "folder"
 _LINK = "link:"
 OUTPUTS = ".out"
 _ATTEMPTS = ".attempts"
+_MOST_ROUNDS = 4
 
 
 class Checkpoints:
@@ -37,7 +38,7 @@ class Checkpoints:
         self._local = local
         self.are_copied = volume.local_path(prefix) is None
         self._indexes: dict[str, _Index] = {}
-        self._digests: dict[tuple[Path, tuple[int, ...]], str] = {}
+        self._held: dict[tuple[Path, tuple[int, ...]], str] = {}
 
     def folder(self, name: str) -> Path:
         return self._local / name
@@ -92,7 +93,7 @@ class Checkpoints:
                 target.mkdir(exist_ok=True)
             elif held.startswith(_LINK):
                 target.symlink_to(held.removeprefix(_LINK))
-            elif not self._volume.download(f"{key}/{held}", target) or digest_file(target) != held:
+            elif not self._download(key, held, target):
                 # Starting afresh is slower than going on, but half a checkpoint would be wrong.
                 shutil.rmtree(folder, ignore_errors=True)
                 return False
@@ -109,14 +110,10 @@ class Checkpoints:
         staged: dict[str, Path] = {}
         try:
             with suppress(FileNotFoundError):
-                stamps = _stamps(folder)
-                index = {
-                    str(path.relative_to(folder)): self._stage(path, stamp, before, staged, staging)
-                    for path, stamp in stamps.items()
-                }
-                if index != before and _stamps(folder) == stamps:
-                    for digest, copy in staged.items():
-                        self._volume.upload(f"{key}/{digest}", copy)
+                index = self._snapshot(folder, before, staged, staging)
+                if index is not None and index != before:
+                    for held in staged.keys() & index.values():
+                        self._volume.upload(f"{key}/{held}", staged[held])
                     vouch()
                     self._volume.put(f"{key}/{_INDEX}", serial.dumps(index))
                     self._indexes[name] = index
@@ -149,19 +146,40 @@ class Checkpoints:
     def _attempt_key(self, name: str, attempt: Attempt) -> str:
         return f"{self._prefix}/{name}{_ATTEMPTS}/{attempt.number}"
 
+    def _download(self, key: str, held: str, target: Path) -> bool:
+        digest, _, mode = held.partition("-")
+        if not self._volume.download(f"{key}/{held}", target) or digest_file(target) != digest:
+            return False
+        target.chmod(int(mode, 8))
+        return True
+
+    def _snapshot(
+        self, folder: Path, stored: _Index, staged: dict[str, Path], top: Path
+    ) -> _Index | None:
+        """A round copies only what has changed during the last, so a log can't hold up a model."""
+        for _ in range(_MOST_ROUNDS):
+            stamps = _stamps(folder)
+            index = {
+                str(path.relative_to(folder)): self._stage(path, stamp, stored, staged, top)
+                for path, stamp in stamps.items()
+            }
+            if _stamps(folder) == stamps:
+                return index
+        return None
+
     def _stage(
         self, path: Path, stamp: tuple[int, ...], stored: _Index, staged: dict[str, Path], top: Path
     ) -> str:
         if path.is_dir():
             return f"{_LINK}{os.readlink(path)}" if path.is_symlink() else _FOLDER
-        digest = self._digests.get((path, stamp))
-        if digest is None or digest not in stored.values():
+        held = self._held.get((path, stamp))
+        if held is None or not (held in staged or held in stored.values()):
             copy = inside(top, os.urandom(6).hex())
             clone_file(path, copy)
-            digest = self._digests[path, stamp] = digest_file(copy)
-            if digest not in stored.values():
-                staged[digest] = copy
-        return digest
+            held = self._held[path, stamp] = f"{digest_file(copy)}-{path.stat().st_mode & 0o777:o}"
+            if held not in stored.values():
+                staged[held] = copy
+        return held
 
 
 def is_running(attempt: Attempt) -> bool:

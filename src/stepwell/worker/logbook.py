@@ -12,7 +12,8 @@ from msgspec import Struct
 from stepwell.model import serial
 from stepwell.model.records import Driver, TaskRecord
 from stepwell.model.urls import without_credentials
-from stepwell.observe.hooks.journal import Event, Journal
+from stepwell.observe.hooks.journal import Event, Journal, Op
+from stepwell.observe.hooks.recorder import recorder
 from stepwell.store.liveness import is_alive
 from stepwell.worker import messages as m
 
@@ -34,6 +35,8 @@ class Logbook(Struct):
     output_dir: str
     checkpoint: str
     declared: list[str]  # the paths that its key covers
+    variables: list[str]  # those that count whether or not it is seen to read them
+    is_traced: bool
     places: list[str]  # where its files and folders lie
     circumstances: dict[str, str]  # by kind of read, a digest of all that it could find
     began: float
@@ -55,6 +58,12 @@ class Logbook(Struct):
         with closing(Journal(str(self.journal), private=True)) as journal:
             journal.skip(self.journal_start)
             return list(journal.news())
+
+    def shared_imports(self) -> list[Event]:
+        """An import has its effects once, so all count if other tasks have had the process."""
+        with closing(Journal(str(self.journal), private=True)) as journal:
+            events = journal.news() if self.journal_start else ()
+            return [event for event in events if event[0] in (Op.IMPORT, Op.LIBRARY)]
 
     def end(self, checkpoint: Path) -> float:
         """When its processes ended. If the keeper died with them, their last files tell roughly."""
@@ -98,6 +107,8 @@ class LogbookFile:
             output_dir=f"{batch.outputs}/{task.index}/out",
             checkpoint=task.checkpoint.removeprefix(f"{batch.checkpoints}/"),
             declared=declared,
+            variables=batch.env,
+            is_traced=recorder.traced,
             places=list(map(without_credentials, places)),
             circumstances=batch.circumstances,
             began=time.time(),

@@ -11,11 +11,12 @@ from msgspec.structs import replace
 from stepwell.fingerprint.code.sources import loaded_sources
 from stepwell.fingerprint.generators import GLOBAL_NAMES
 from stepwell.model.attempts import Attempt
-from stepwell.model.reads import Read
+from stepwell.model.reads import Read, Uncheckable
 from stepwell.model.records import Reason
 from stepwell.model.urls import without_credentials
 from stepwell.observe import so_far
 from stepwell.observe.footprint import KINDS, Surroundings
+from stepwell.observe.guesses import NETWORK_CLIENTS
 from stepwell.observe.hooks.journal import WHOLE
 from stepwell.observe.observation import Observation
 from stepwell.observe.own_changes import OwnChanges, place_of
@@ -65,10 +66,13 @@ class Attempts:
         events, end = logbook.events(), noted.events
         if stamp != noted.stamp:
             end = so_far.last_save(events, folders, logbook.began)
-        events = so_far.without_reads_after(events, end)
+        events = [*logbook.shared_imports(), *so_far.without_reads_after(events, end)]
         environ = _environ(task.call)
         observation = so_far.observed(events, self._scope(logbook), logbook.declared, environ)
-        observation.env |= {name: environ.get(name) for name in task.call.node.options.env}
+        observation.env |= {name: environ.get(name) for name in logbook.variables}
+        if not logbook.is_traced:
+            clients = NETWORK_CLIENTS.intersection(observation.libraries)
+            observation.uncheckable += (Uncheckable("connection", n) for n in sorted(clients))
         # Only the task's own report tells whether it drew, so every seed counts.
         context = [*logbook.notes("read"), *(("seed", name) for name in GLOBAL_NAMES)]
         return TaskReport(task.index, "failed", observation=observation, noted=context), end
@@ -103,15 +107,15 @@ class Attempts:
         """Complete an attempt whose host has died. `task` is the one that would go on from it."""
         folder = self._store.checkpoints.folder(logbook.checkpoint)
         report, _ = self.observe(noted, task, logbook, stamp_of(folder, Path(logbook.output_dir)))
+        own = OwnChanges((report.observation or Observation()).events, self._scope(logbook))
         if seen_in(report) == noted.seen:
-            own = OwnChanges((report.observation or Observation()).events, self._scope(logbook))
             attempt = replace(noted, altered=self._as_left(noted.altered, logbook, own.has_written))
         else:
             attempt = self.with_reads(noted, task, logbook, report)
             known = {(read.kind, read.subject) for read in noted.reads}
             late = [read for read in attempt.reads if (read.kind, read.subject) not in known]
             attempt.changed += self._unsure(late, noted, task, logbook)
-        attempt.changed = [*attempt.changed, *self._edited_since(attempt, noted, logbook)]
+        attempt.changed = [*attempt.changed, *self._edited_since(attempt, noted, logbook, own)]
         fetched = Path(logbook.folder, FETCHED_FILE)
         if not _is_retry(noted, task) and _any_changed([fetched], noted.heartbeat):
             attempt = replace(attempt, changed=[*attempt.changed, "a remote file"])
@@ -157,11 +161,16 @@ class Attempts:
             {Read(r.kind, r.subject, state(r.kind, r.subject)) if is_own(r) else r for r in reads}
         )
 
-    def _edited_since(self, attempt: Attempt, noted: Attempt, logbook: Logbook) -> list[str]:
+    def _edited_since(
+        self, attempt: Attempt, noted: Attempt, logbook: Logbook, own: OwnChanges
+    ) -> list[str]:
         """What the task changed itself, and something else has changed since its death."""
         checkpoint = self._store.checkpoints.folder(logbook.checkpoint)
         end, scope = logbook.end(checkpoint), self._scope(logbook)
         late = {*attempt.altered} - {*noted.altered}
+        # The fallback observer takes any change to a path that the code names for the task's own.
+        guessed = (Read("file", path, "") for path in {*attempt.written} - {*noted.written})
+        late.update(read for read in guessed if not own.has_written(read))
         return sorted(read.subject for read in late if _any_changed([place_of(read, scope)], end))
 
     def _unsure(self, late: list[Read], noted: Attempt, task: Task, logbook: Logbook) -> list[str]:

@@ -193,11 +193,13 @@ class Host:
 
     def _follow_long_task(self) -> None:
         self._work.keep_saving()
-        if not self._live_metrics and self._tasks[0].call.node.kind == "step":
-            notes = self._folder / m.NOTES_FILE
-            self._live_metrics = LiveMetrics(
-                self._store, self._tasks[0].folder, notes, self._marker
+        task = self._tasks[0]
+        if not self._live_metrics and task.call.node.kind == "step":
+            notes, join = (
+                self._folder / m.NOTES_FILE,
+                self._work.checkpoints[task.index].all_metrics,
             )
+            self._live_metrics = LiveMetrics(self._store, task.folder, notes, self._marker, join)
 
     def _let_reports_gather(self, lines: Lines) -> None:
         """Waking for each of many brief tasks would cost more than they do."""

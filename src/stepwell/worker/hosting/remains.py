@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from stepwell.model.attempts import Remains
 from stepwell.model.errors import StepwellError
-from stepwell.model.metrics import last_values
+from stepwell.model.metrics import continued, last_values
 from stepwell.model.records import MetricPoint, RunRecord, StepRecord, StoredFile
 from stepwell.model.secrecy import secret_values
 from stepwell.reuse.tasks import Task
@@ -66,7 +66,9 @@ def keep_last_output(folder: Path, output: bytes) -> None:
 
 def _remains_in(store: Store, logbook: Logbook) -> Remains:
     outputs = stored_files(store, Path(logbook.output_dir))
-    return Remains(logbook.index, metrics_in(logbook), outputs)
+    attempt = store.checkpoints.attempt(logbook.checkpoint)
+    earlier = attempt.earlier_metrics if attempt and attempt.run_id == logbook.run_id else []
+    return Remains(logbook.index, continued(earlier, metrics_in(logbook)), outputs)
 
 
 def remains_of_job(store: Store, task: Task) -> Remains:
