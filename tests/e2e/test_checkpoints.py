@@ -1,5 +1,6 @@
 """However a step ends, its work stays with the run, and the next attempt goes on from it."""
 
+import json
 import os
 import re
 import shutil
@@ -415,15 +416,16 @@ def test_with_a_bucket_the_work_stays_and_goes_on(s3_bucket, project, how, confi
     assert losses(project) == [0, 1, 2, 3]
     assert project.cli("get", "latest", "train", "epoch-0.txt").stdout == "1"
     assert project.cli("get", first["id"], "train", "epoch-1.txt").stdout == "2"
-    assert not [key for key in s3_bucket.keys() if "/checkpoints/" in key]
+    assert "/checkpoints/" not in " ".join(s3_bucket.keys())
 
 
+@pytest.mark.slow
 def test_a_variable_that_a_command_names_leads_to_its_checkpoint(project):
     project.pipeline("""
         train = sw.command(
             'cat "$STEPWELL_CHECKPOINT_DIR/rate" > {out}/rate'
             ' || (echo "$RATE" > "$STEPWELL_CHECKPOINT_DIR/rate"; exit 1)',
-            name="train",
+            name="train", observe="python", cache=True,
         )
 
         @sw.pipeline
@@ -435,28 +437,28 @@ def test_a_variable_that_a_command_names_leads_to_its_checkpoint(project):
 
 
 @pytest.mark.slow
-def test_a_module_that_an_earlier_item_imported_leads_to_a_checkpoint(project):
-    project.write("settings.py", "RATE = 'old'")
+def test_a_library_that_an_earlier_item_imported_leads_to_a_checkpoint(project):
     project.pipeline("""
         import importlib
 
-        @sw.step
+        @sw.step(allow_failures=6)
         def train(number):
-            rate = importlib.import_module("".join(["sett", "ings"])).RATE
-            if number < 29:
-                return ""
-            if not (saved := sw.context().checkpoint_dir / "model").exists():
-                saved.write_text(rate)
-                raise OSError
-            return saved.read_text()
+            if number % 7 < 6 or not (sw.context().checkpoint_dir / "model").exists():
+                name = "SIX".lower()
+                sys.modules.get(name) or importlib.import_module(name)
+                if number % 7 == 6:
+                    (sw.context().checkpoint_dir / "model").touch()
+                    raise OSError
+            print("trained")
 
         @sw.pipeline
-        def main(): return train.map(list(range(30)))
+        def main(): return train.map(list(range(42)))
     """)
-    project.run(code=1)
-    project.write("settings.py", "RATE = 'newer'")
-    project.run(code=1)
-    assert project.run()["result"][-1] == "newer"
+    project.run()
+    items = project.run().folder("train") / "items"
+    for number in range(6, 42, 7):
+        reads = json.loads((items / f"{number}/step.json").read_text())["reads"]
+        assert ("library", "six") in [(read["kind"], read["subject"]) for read in reads]
 
 
 @pytest.mark.slow

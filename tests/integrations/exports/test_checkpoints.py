@@ -42,7 +42,7 @@ def test_an_exported_step_goes_on_from_its_checkpoint_on_another_machine(s3_buck
         return PipelineRun(project, run_id, env={"XDG_CACHE_HOME": str(project.root.parent / name)})
 
     with on_machine("a", "first").start("train") as process:
-        wait_until(lambda: any(key.endswith(".out/index.json") for key in s3_bucket.keys()))
+        wait_until(lambda: ".out/index.json" in " ".join(s3_bucket.keys()))
         os.killpg(process.pid, signal.SIGKILL)
     again = on_machine("b", "first").run()
     assert again.codes == {"train": 1}
