@@ -203,6 +203,31 @@ def test_an_item_that_reads_one_of_the_projects_files_depends_on_that_file_alone
 
 
 @pytest.mark.slow
+def test_a_plan_to_read_a_file_does_not_lead_into_another_checkout(project):
+    project.write("a.csv", "a\n1\n")
+    project.pipeline("""
+        import polars as pl
+
+        @sw.step
+        def scan(file):
+            return pl.scan_csv(file.path)
+
+        @sw.step
+        def total(plan):
+            return plan.collect()["a"].sum()
+
+        @sw.pipeline
+        def main():
+            return total(scan(sw.File("a.csv")))
+    """)
+    project.run()
+    other = shutil.copytree(project.root, project.root.with_name("other"))
+    project.write("a.csv", "a\n9\n")
+    project.root = other
+    assert project.run()["result"] == 1
+
+
+@pytest.mark.slow
 def test_a_job_with_its_own_copy_of_the_project_has_the_folders_and_the_paths(project):
     project.write("../plugin/away.py", AWAY)
     project.write("../plugin/away-1.dist-info/METADATA", "Name: away\nVersion: 1")

@@ -271,6 +271,9 @@ class Packer:
         else:
             packed.codec = "pickle"
             pickling.dump(value, sink, contents.index_of, arrays)
+        if packed.unhashable:  # no digest has looked at its texts
+            sink.seek(0)
+            self.contains_root |= trees.spells_root(sink.read(), self._root)
         size = sink.seek(0, os.SEEK_END)
         if size <= INLINE_BYTES:
             sink.seek(0)
