@@ -98,7 +98,7 @@ class Origins:
     def _overlaps(self, held: Holdings) -> Iterator[tuple[object, object]]:
         """Each new view, such as a slice or a tensor of a `state_dict`, with an earlier one."""
         for view in (each for each in held.buffers if id(each) not in self._objects):
-            keys = self._views.get(buffers.owner_of(view) or 0, ())
+            keys = self._views.get(buffers.owner_of(view), ())
             known = [self._objects[key] for key in keys if key in self._objects]
             yield from ((view, other) for other in buffers.overlapping(known, [view]) if known)
 

@@ -171,50 +171,53 @@ def gradients_of(tensors: Iterable[Any]) -> Iterator[set[int]]:
 class View(NamedTuple):
     """Where the elements of an array or a tensor lie."""
 
-    owner: int
     start: int
     end: int
     value: Any
 
 
-def _view(value: Any) -> View | None:
+def owner_of(value: Any) -> int:
+    """A number that all the views of one piece of memory have in common, or 0."""
     family = _family(type(value))
     if family == "numpy.ndarray":
+        while getattr(value, "base", None) is not None:
+            value = value.base
+        return id(value)
+    with suppress(RuntimeError, ValueError):  # it is sparse, or has no elements yet
+        return int(value.untyped_storage().data_ptr()) if family == "torch.Tensor" else 0
+    return 0
+
+
+def _view(value: Any) -> View | None:
+    if _family(type(value)) == "numpy.ndarray":
         if type(value).__name__ != "ndarray" or value.dtype.kind in "OT" or value.dtype.hasobject:
             return None
         if not value.flags.writeable:  # it comes back as a copy that can be written
             return None
-        owner = value
-        while getattr(owner, "base", None) is not None:
-            owner = owner.base
-        key, first, strides = id(owner), value.__array_interface__["data"][0], value.strides
-        size = value.itemsize
-    elif family == "torch.Tensor":
-        try:
-            key, first = value.untyped_storage().data_ptr(), value.data_ptr()
-            size = value.element_size()
-            strides = [stride * size for stride in value.stride()]
-        except (RuntimeError, ValueError):  # it is sparse, or has no elements yet
-            return None
+        first, size, strides = value.__array_interface__["data"][0], value.itemsize, value.strides
     else:
-        return None
-    if not key or 0 in value.shape:
+        try:
+            first, size = value.data_ptr(), value.element_size()
+            strides = [stride * size for stride in value.stride()]
+        except RuntimeError:  # a nested tensor has no strides
+            return None
+    if 0 in value.shape:
         return None
     spans = [(length - 1) * stride for length, stride in zip(value.shape, strides, strict=True)]
     start = first + sum(span for span in spans if span < 0)
-    return View(key, start, first + sum(span for span in spans if span > 0) + size, value)
+    return View(start, first + sum(span for span in spans if span > 0) + size, value)
 
 
-def owner_of(value: object) -> int | None:
-    """A number that all the views of one piece of memory have in common."""
-    return view.owner if (view := _view(value)) else None
-
-
-def _by_owner(values: Iterable[object]) -> dict[int, list[View]]:
-    found: dict[int, list[View]] = defaultdict(list)
-    for view in filter(None, map(_view, values)):
-        found[view.owner].append(view)
+def _by_owner(values: Iterable[object]) -> dict[int, list[object]]:
+    found: dict[int, list[object]] = defaultdict(list)
+    for value in values:
+        found[owner_of(value)].append(value)
+    found.pop(0, None)
     return found
+
+
+def _views(values: Iterable[object]) -> list[View]:
+    return list(filter(None, map(_view, values)))
 
 
 def _overlap(one: View, other: View) -> bool:
@@ -233,8 +236,10 @@ def _overlap(one: View, other: View) -> bool:
 def overlapping(values: Iterable[object], others: Iterable[object]) -> Iterator[object]:
     """Those of the values that have an element in common with one of the others."""
     theirs = _by_owner(others)
-    for owner, views in _by_owner(values).items() if theirs else ():
-        rivals = theirs.get(owner, [])
+    for owner, own in _by_owner(values).items() if theirs else ():
+        if owner not in theirs:
+            continue
+        views, rivals = _views(own), _views(theirs[owner])
         if len(views) * len(rivals) <= _MOST_EXACT_TESTS:
             yield from (v.value for v in views if any(_overlap(v, rival) for rival in rivals))
         else:
@@ -246,9 +251,9 @@ def view_groups(values: Sequence[object]) -> list[list[View]]:
     """The sets of these values that lie in one stretch of memory and overlap, in the same order."""
     position = {id(each): index for index, each in enumerate(values)}
     groups: list[list[View]] = []
-    for views in _by_owner(values).values() if len(values) > 1 else ():
+    for sharing in (each for each in _by_owner(values).values() if each[1:]):
         end = 0
-        for view in sorted(views, key=lambda each: each.start):
+        for view in sorted(_views(sharing), key=lambda each: each.start):
             if view.start >= end:
                 groups.append([])
             groups[-1].append(view)
@@ -256,6 +261,7 @@ def view_groups(values: Sequence[object]) -> list[list[View]]:
     kept = (
         sorted(group, key=lambda view: position[id(view.value)])
         for group in groups
+        if group[1:]
         if len(group) ** 2 > _MOST_EXACT_TESTS
         or any(_overlap(one, other) for n, one in enumerate(group) for other in group[:n])
     )
