@@ -3,6 +3,8 @@
 import sys
 
 import pytest
+from doc_pages import follow
+from integrations.exports.job_runner import PipelineRun, export_quickly
 
 MODELS = """
     from dataclasses import dataclass
@@ -162,6 +164,44 @@ def test_data_that_is_only_passed_through_is_no_broken_link(project):
     project.pipeline(BROKEN)
     report = project.run(target="pipeline.py:passing_through")
     assert report["result"] == 5.0 and "cop" not in report.stderr
+
+
+@pytest.mark.slow
+def test_links_are_kept_or_refused_across_exported_tasks(project):
+    image = f"registry.example/train@sha256:{'1' * 64}"
+    target = f'{{backend: azureml, cluster_name: cpu, image: "{image}"}}'
+    project.write("stepwell.yaml", f"compute: {{__default__: {target}}}")
+    project.pipeline(
+        MODELS
+        + """
+    @sw.step
+    def kit() -> Kit:
+        return Kit(model := Model(), Optimizer(model.weights))
+
+    @sw.step
+    def optimizer_for(model):
+        return Optimizer(model.weights)
+
+    @sw.step
+    def check(weight):
+        assert weight == 2.0
+
+    @sw.pipeline
+    def main():
+        linked, apart = kit(), kit()
+        check(train(linked.optimizer, linked.model))
+        train.options(name="broken")(optimizer_for(apart.model), apart.model)
+    """
+    )
+    export_quickly(project, "pipeline.py")
+    report = PipelineRun(project, "linked").run().report()
+    assert (report.statuses["check"], report.statuses["broken"]) == ("ran", "failed")
+    assert "as separate copies" in report.step("broken")["error"]["message"]
+
+
+@pytest.mark.slow
+def test_the_example_in_the_manual(project):
+    assert follow("docs/copies.md", project) == 1
 
 
 @pytest.mark.slow
