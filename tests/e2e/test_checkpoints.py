@@ -528,3 +528,27 @@ def test_a_maps_finished_items_keep_their_metrics_when_the_driver_dies(project):
     driver.kill()
     driver.communicate(timeout=30)
     assert project.json("show")["steps"][0]["metrics"] == {"score": [0, 1]}
+
+
+@pytest.mark.slow
+def test_a_handler_can_save_while_pytorchs_data_loaders_are_at_work(project):
+    pytest.importorskip("torch")
+    project.pipeline("""
+        import signal, torch
+
+        @sw.step
+        def train(how):
+            told = []
+            signal.signal(signal.SIGTERM, lambda *_: told.append(True))
+            for batch in torch.utils.data.DataLoader(range(10**6), num_workers=1):
+                Path("pid").touch()
+                if told:
+                    time.sleep(0.5)
+                    torch.save(batch, sw.context().output_dir / "model.pt")
+                    break
+
+        @sw.pipeline
+        def main(how: str): return train(how)
+    """)
+    break_off(project, "cancel")
+    assert Path(project.json("show")["steps"][0]["output_url"], "model.pt").exists()

@@ -27,7 +27,9 @@ _IDLE_TICK_SECONDS = 5.0
 # A keeper passes on the first two. SIGQUIT is a second Ctrl-C, which cuts the grace short.
 ENDINGS = (signal.SIGTERM, signal.SIGINT, signal.SIGQUIT)
 _SIGNALS = (*ENDINGS, signal.SIGALRM)
-_PARENT, _IGNORED_SIGNALS = 4, 33
+_PARENT, _IGNORED_SIGNALS, _CAUGHT_SIGNALS = 4, 33, 34
+# Their death raises an error in their parent, even while that is saving. It ends them itself.
+_DEPENDANTS = (b"pt_data_worker\n",)
 _WAIT_ALL = 0x40000000 if _LINUX else 0  # threads too
 
 is_nested = False  # this run was started by a step, so its processes may have a tracer already
@@ -279,7 +281,10 @@ class _Tree:
                 os.waitpid(-1, _WAIT_ALL)
 
     def _send(self, *signals: int) -> None:
-        _signal(_descendants() if _LINUX else [-self.pid], *signals)
+        targets = _descendants() if _LINUX else [-self.pid]
+        if signal.SIGTERM in signals:
+            targets = [pid for pid in targets if not _is_left_to_parent(pid)]
+        _signal(targets, *signals)
 
     def _group_lives(self) -> bool:
         try:
@@ -306,6 +311,13 @@ def _status(pid: int, field: int) -> int:
 def _ignores_ctrl_c(pid: int) -> bool:
     """A shell's background jobs do, and so do the workers of many pools."""
     return bool(_status(pid, _IGNORED_SIGNALS) >> (signal.SIGINT - 1) & 1)
+
+
+def _is_left_to_parent(pid: int) -> bool:
+    with contextlib.suppress(OSError), open(f"/proc/{pid}/comm", "rb") as file:
+        if file.read() in _DEPENDANTS:
+            return bool(_status(_status(pid, _PARENT), _CAUGHT_SIGNALS) >> (signal.SIGTERM - 1) & 1)
+    return False
 
 
 def _descendants() -> list[int]:
