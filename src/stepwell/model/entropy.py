@@ -1,8 +1,43 @@
-"""The state that the system gave `random`, to tell later whether it was seeded."""
+"""Tells whether the generators of `random` follow from a seed, which they don't remember."""
 
 import random
+from functools import cache, lru_cache, wraps
+from typing import Any
+from weakref import WeakValueDictionary
 
-_unseeded = random.getstate()
+_WORDS = 624  # in the pool of a Mersenne Twister
+_MASK = 0xFFFFFFFF
+_FIRST_WORD = 0x80000000  # of a pool that nothing has drawn from
+_LONGEST_SEED = 100  # in words; the system gives as many as the pool has
+_MOST_REFILLS_BACK, _MOST_REFILLS_AHEAD = 30, 500
+
+# A seed may have been set before Stepwell was imported.
+_unseeded = _at_import = random.getstate()
+# The generator objects whose state the system gave, and those whose state was chosen.
+_from_system: WeakValueDictionary[int, random.Random] = WeakValueDictionary()
+_chosen: WeakValueDictionary[int, random.Random] = WeakValueDictionary()
+
+
+def _noting(method: Any) -> Any:
+    @wraps(method)
+    def noted(self: random.Random, *args: Any, **kwargs: Any) -> None:
+        method(self, *args, **kwargs)
+        given = args[0] if args else kwargs.get("a", kwargs.get("state"))
+        _chosen.pop(id(self), None)
+        (_from_system if given is None else _chosen)[id(self)] = self
+
+    return noted
+
+
+random.Random.seed = _noting(random.Random.seed)  # type: ignore[method-assign]
+random.Random.setstate = _noting(random.Random.setstate)  # type: ignore[method-assign]
+
+
+def is_seeded(generator: random.Random) -> bool:
+    """Whether the state of a generator object follows from a seed."""
+    if id(generator) in _chosen or id(generator) in _from_system:
+        return id(generator) in _chosen
+    return _has_short_seed(random.Random.getstate(generator)[1][:_WORDS])
 
 
 def unseed_random() -> None:
@@ -13,11 +48,62 @@ def unseed_random() -> None:
 
 
 def random_was_seeded() -> bool:
-    pool = random.getstate()[1][:-1]
-    if pool == _unseeded[1][:-1]:
-        return False
-    # The first draw refills the generator's pool, so that pool is an unseeded one as well.
-    drawn = random.Random(0)
-    drawn.setstate(_unseeded)
-    drawn.random()
-    return bool(pool != drawn.getstate()[1][:-1])
+    """Whether the generator behind the functions of `random` follows from a seed."""
+    start = random.getstate()[1][:2]
+    if start != _unseeded[1][:2] and (start[0] == _FIRST_WORD or start not in _refills(_unseeded)):
+        return True
+    return _unseeded is _at_import and _was_seeded_early()
+
+
+@cache
+def _was_seeded_early() -> bool:
+    return _has_short_seed(_at_import[1][:_WORDS])
+
+
+@lru_cache(maxsize=1)
+def _refills(state: tuple[Any, ...]) -> set[tuple[int, ...]]:
+    """Return how each pool starts that drawing from this state leads to."""
+    generator, found = random.Random(0), set()
+    generator.setstate(state)
+    for _ in range(_MOST_REFILLS_AHEAD):
+        generator.getrandbits(32 * _WORDS)
+        found.add(generator.getstate()[1][:2])
+    return found
+
+
+@lru_cache(maxsize=8)
+def _has_short_seed(words: tuple[int, ...]) -> bool:
+    """Work back from the state of a generator that was made before Stepwell was imported."""
+    pool = list(words)
+    for _ in range(1 if pool[0] == _FIRST_WORD else _MOST_REFILLS_BACK):
+        if _repeats_a_seed(pool):
+            return True
+        _undo_refill(pool)
+    return False
+
+
+def _undo_refill(pool: list[int]) -> None:
+    """Each new word was made of the top bit of the old one and the other bits of the next."""
+    for i in reversed(range(_WORDS)):
+        pool[i] = _untwisted(pool, i) & _FIRST_WORD
+        pool[i] |= _untwisted(pool, i - 1) & ~_FIRST_WORD
+
+
+def _untwisted(pool: list[int], i: int) -> int:
+    word = pool[i] ^ pool[(i + 397) % _WORDS]
+    return ((word ^ 0x9908B0DF) << 1 | 1 if word & _FIRST_WORD else word << 1) & _MASK
+
+
+def _repeats_a_seed(pool: list[int]) -> bool:
+    """Seeding mixes the seed's words into a fixed pool over and over, and then mixes once more."""
+
+    def spread(word: int, factor: int) -> int:
+        return (word ^ word >> 30) * factor & _MASK
+
+    places = range(3, 2 * _LONGEST_SEED)
+    once = {i: (pool[i] + i & _MASK) ^ spread(pool[i - 1], 1566083941) for i in places}
+    fixed = [19650218]
+    for i in range(1, places.stop):
+        fixed.append(spread(fixed[-1], 1812433253) + i & _MASK)
+    seed = [once[i] - (fixed[i] ^ spread(once[i - 1], 1664525)) & _MASK for i in places[1:]]
+    return any(seed[n : n + 4] == seed[:4] for n in range(1, _LONGEST_SEED))

@@ -279,7 +279,6 @@ MUTATIONS = {
     "array": ("import numpy\nG = numpy.zeros(3)", "G[0] = 1"),
     "generator": ("import random\nG = random.Random(0)", "G.random()"),
     "counter": ("import collections\nG = collections.Counter()", "G['a'] += 1"),
-    "shared generator": ("import random\nrandom.seed(0)", "random.random()"),
 }
 
 

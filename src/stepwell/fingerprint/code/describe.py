@@ -5,6 +5,7 @@ import sys
 from collections.abc import Callable, Sequence
 from enum import Enum, auto
 from functools import partial
+from random import Random
 from types import FunctionType, ModuleType
 from typing import Any
 
@@ -30,9 +31,10 @@ from stepwell.fingerprint.code.wrappers import COPIED, essence_of, wrapper_setti
 from stepwell.fingerprint.values.annotations import annotations_of
 from stepwell.fingerprint.values.digest import digest_value
 from stepwell.fingerprint.values.functions import cells_of, given_name
-from stepwell.fingerprint.values.names import is_compiled, module_of
+from stepwell.fingerprint.values.names import global_generator, is_compiled, module_of
 from stepwell.fingerprint.values.objects import own_attributes
 from stepwell.fingerprint.values.opaque import nature
+from stepwell.model.entropy import is_seeded
 from stepwell.model.errors import UnhashableError
 
 # Classes that these modules build for the caller claim to be theirs.
@@ -58,6 +60,7 @@ class Describer:
         self._name = name
         self._secrets = [*module.secrets, *secrets]
         self._holds_secret = False
+        self._generators = 0
         self._known: dict[int, tuple[object, str]] = {}
         self._active: list[int] = []
 
@@ -139,6 +142,8 @@ class Describer:
         if sort or is_unrepeatable_generator(value):
             if care is _Care.REFUSE:
                 raise UnhashableError(f"{class_name(value)} isn't data")
+            if not sort:
+                self._count_state(value)
             return sort if sort == "lock" else self._by_history(value)
         return self._once(value, self._isolated) if care is _Care.ISOLATE else None
 
@@ -151,6 +156,19 @@ class Describer:
         except UnhashableError:
             kept = self._value(dict(own_attributes(value))) if home.is_project else ""
             return digest_of(self._by_history(value), kept)
+
+    def _count_state(self, generator: Any) -> None:
+        """A body or a script may have seeded it or drawn from it, which no statement shows.
+
+        The state is a part of its own, as a copy of an unseeded generator passes for a seeded one.
+        """
+        is_object = issubclass(type(generator), Random) and not global_generator(generator)
+        if is_object and is_seeded(generator):
+            self._generators += 1
+            part = self._module.part("global", f"{self._name}.<state>")
+            self._facts.parts.append(
+                (part, digest_of(self._generators, Random.getstate(generator)))
+            )
 
     def _by_history(self, value: object) -> str:
         self._facts.link(Kind.HISTORY, self._module, self._name)

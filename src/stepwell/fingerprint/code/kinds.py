@@ -41,7 +41,7 @@ def is_unrepeatable_generator(value: Any) -> bool:
     """Whether this is a random generator whose state may differ from process to process."""
     bases = {f"{module_of(base).partition('.')[0]}.{base.__name__}" for base in type(value).__mro__}
     if "random.Random" in bases:
-        return True  # it doesn't remember whether it was seeded
+        return True  # one that has a seed counts by its state as well
     if not bases & {"numpy.Generator", "numpy.RandomState", "numpy.BitGenerator"}:
         return False
     bits = getattr(value, "_bit_generator", value)
