@@ -528,3 +528,103 @@ def test_a_dynamic_pipeline_that_sets_a_global_for_later_steps_is_refused(projec
     assert project.run("-p", "anew=yes")["result"] == [1, 2, 3]
     refusal = project.run("-p", "anew=no", code=1).stderr
     assert "'tune' changes pipeline.CFG, which the later call of 'train' wouldn't see" in refusal
+
+
+SEEDED = """
+    import random
+    RNG, UNSEEDED = random.Random(), random.Random()
+
+    @sw.step
+    def draw(): return RNG.random()
+
+    @sw.step
+    def free(): return UNSEEDED.random() < 1
+
+    @sw.pipeline
+    def main():
+        RNG.seed(Path("seed").read_text())
+        return [draw(), free()]
+"""
+SOME_SLOW = ["fork", *(pytest.param(each, marks=slow) for each in ("fresh", "job"))]
+
+
+@pytest.mark.parametrize("kind", SOME_SLOW)
+@pytest.mark.parametrize("way", ["command", pytest.param("script", marks=slow)])
+def test_a_generator_that_the_body_seeds_counts_by_its_state(project, kind, way):
+    write(project, kind, SEEDED)
+    for seed, status in [("1", "ran"), ("2", "ran"), ("1", "reused")]:
+        project.write("seed", seed)
+        report = run(project, way)
+        assert report["result"] == script(project, "plain")
+        assert report["steps"][0]["status"] == status
+    assert statuses(report) == {"reused"}
+
+
+def test_a_seed_that_is_set_before_stepwell_is_imported(project):
+    project.write("config.py", "import random\nrandom.seed(3)\nrandom.random()")
+    text = """
+    @sw.step
+    def draw(): return config.random.random()
+    @sw.pipeline
+    def main(): return draw()
+    """
+    write(project, "fork", text)
+    project.write("pipeline.py", "import config\n" + (project.root / "pipeline.py").read_text())
+    assert run(project, "script")["result"] == script(project, "plain")
+
+
+HOLDERS = """
+    import array, contextvars, sqlite3, types
+    WEIGHTS, RATE = array.array("i", [0]), contextvars.ContextVar("rate", default=0)
+    MODEL = types.SimpleNamespace(weights=WEIGHTS)
+    STORE = types.SimpleNamespace(db=sqlite3.connect(":memory:"))
+    STORE.db.execute("create table rows (n)")
+
+    @sw.step
+    def show(): return [MODEL.weights[0], RATE.get()]
+
+    @sw.step
+    def total(): return STORE.db.execute("select total(n) from rows").fetchone()[0]
+
+    @sw.pipeline
+    def main():
+        seen = [show(), total()]
+        for n in map(int, Path("numbers").read_text()):
+            WEIGHTS[0] = n
+            RATE.set(n)
+            seen.append(show())
+        for n in map(int, Path("rows").read_text()):
+            STORE.db.execute("insert into rows values (?)", [n])
+            seen.append(total())
+        return seen
+"""
+
+
+@pytest.mark.parametrize("kind", SOME_SLOW)
+def test_an_array_under_another_name_a_default_and_rows_in_memory(project, kind):
+    write(project, kind, HOLDERS)
+    project.write("numbers", "12")
+    for rows in ("34", "56"):
+        project.write("rows", rows)
+        report = project.run()
+        assert report["result"] == script(project, "plain")
+    assert report.statuses["show"] == report.statuses["total"] == "reused"
+
+
+@slow
+@pytest.mark.parametrize("kind", ["fresh", "job"])
+def test_a_file_that_a_script_has_opened_gets_each_line(project, kind):
+    text = """
+    OUT = open("rows.txt", "w")
+    OUT.write("head\\n")
+
+    @sw.step
+    def add(n): return OUT.write(f"row {n}\\n")
+
+    @sw.pipeline
+    def main(): return add(add(0))
+    """
+    write(project, kind, text)
+    for _ in range(2):
+        run(project, "script")
+        assert (project.root / "rows.txt").read_text() == "head\nrow 0\nrow 6\n"

@@ -9,7 +9,7 @@ from typing import Any
 from stepwell.engine.session.session import Session
 from stepwell.fingerprint.settings import option_parts
 from stepwell.fingerprint.state.objects import Edit, Mark, content_of, edits_between, is_same
-from stepwell.fingerprint.state.process import FOLDER, NAMED, VARIABLES, Settings
+from stepwell.fingerprint.state.process import DATABASES, FOLDER, NAMED, VARIABLES, Settings
 from stepwell.fingerprint.state.states import reached_by
 from stepwell.model.errors import UsageError
 from stepwell.model.graph import Graph, Node
@@ -76,6 +76,8 @@ def _settings_missed(
                 continue
             if group == FOLDER:
                 yield "the working folder"
+            elif group == DATABASES:
+                yield "an in-memory database"
             elif option_parts({group: {name: None}}):
                 yield f"an option of {group}"
             elif group == VARIABLES and name.decode(errors="replace") in mentioned:

@@ -20,9 +20,9 @@ from stepwell.fingerprint.state.changes import picklable, picklable_settings
 from stepwell.fingerprint.state.imports import Import, log, project_namespaces
 from stepwell.fingerprint.state.objects import Edit, Mark, apply_edits, module_named
 from stepwell.fingerprint.state.pickling import Reader, Writer, unsendable
-from stepwell.fingerprint.state.process import FOLDER, SYS, VARIABLES, WARNINGS, Settings
+from stepwell.fingerprint.state.process import DATABASES, FOLDER, SYS, VARIABLES, WARNINGS, Settings
 from stepwell.fingerprint.state.reach import Reach
-from stepwell.fingerprint.state.snapshots import Snapshot, digest_of_leaf
+from stepwell.fingerprint.state.snapshots import Finder, Snapshot, digest_of_leaf
 from stepwell.fingerprint.state.states import States, reached_by, source_of
 from stepwell.model.errors import StepwellError, UsageError
 from stepwell.model.secrecy import is_secret, secret_values
@@ -177,6 +177,10 @@ class Cargo:
         }
         changes = process.merged(changes, own)
         changes.pop(FOLDER, None)
+        for path in list(changes.get(DATABASES, ())):
+            with suppress(LookupError):
+                if not self._reached.covers(Finder().find(path)):
+                    del changes[DATABASES][path]
         if self._target is not None:
             self._keep_private(name, changes, self._target)
         return changes

@@ -31,8 +31,9 @@ def read_contexts(contexts: dict[str, Any]) -> dict[str, Any]:
     for name, each in contexts.items():
         if isinstance(each, threading.local):
             found[name] = {key: value for key, value in vars(each).items() if is_plain(value)}
-        elif is_plain(value := each.get(each)):
-            found[name] = value
+        else:
+            with suppress(LookupError):  # it has neither a value nor a default
+                found |= {name: value} if is_plain(value := each.get()) else {}
     return deepcopy(found)
 
 

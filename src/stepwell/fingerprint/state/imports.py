@@ -8,6 +8,7 @@ import os
 import sys
 from collections.abc import Iterator
 from importlib.machinery import ModuleSpec
+from itertools import filterfalse
 from types import FrameType, ModuleType
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -56,6 +57,7 @@ class ImportLog:
         self.first_variables = dict(os.environb)
         # The entries that an import, and not the script, has put into another module's objects.
         self.registered: set[tuple[int, object, int]] = set()
+        self._libraries: set[str] = set()
         self._follows = False
         self._beginning: tuple[str, str, list[Edit]] = "", self.first_folder, []
 
@@ -82,8 +84,11 @@ class ImportLog:
     def catch_up(self, outermost: str = "") -> None:
         """Remember the modules that have been loaded since the last time, as they now are."""
         known = {"__main__", "__mp_main__"}.union(*(each.modules for each in self.imports))
-        names = [n for n in project_namespaces() if n not in known and not _is_loading(n)]
-        if names:
+        # Most modules are libraries', and each import of the project would ask about all of them.
+        libraries = self._libraries if outermost else ()
+        new = [name for name in list(sys.modules) if name not in libraries and name not in known]
+        self._libraries.update(filterfalse(is_project_module, new))
+        if names := [n for n in new if is_project_module(n) and not _is_loading(n)]:
             from stepwell.fingerprint.state.snapshots import Snapshot
 
             for group in [names] if outermost else [[name] for name in names]:

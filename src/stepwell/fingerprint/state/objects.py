@@ -9,6 +9,7 @@ from collections import OrderedDict, deque
 from collections.abc import Iterable, Iterator, Mapping
 from enum import Enum, auto
 from functools import cached_property, partial
+from random import Random
 from types import (
     BuiltinFunctionType,
     CellType,
@@ -190,7 +191,9 @@ def fixed_links(value: Any) -> dict[Any, Any]:
     if kind in _WRAPPERS:
         return {name: getattr(value, name) for name in _WRAPPERS[kind]}
     if kind is BuiltinFunctionType:  # such as a list's `append`
-        return {"__self__": value.__self__} if type(value.__self__) in _CONTAINERS else {}
+        owner = value.__self__
+        is_data = type(owner) in _CONTAINERS or issubclass(type(owner), Random)
+        return {"__self__": owner} if is_data and not global_generator(owner) else {}
     if issubclass(kind, type):
         return dict(enumerate(value.__bases__))
     if kind in (*_CONTAINERS, CellType, ModuleType):

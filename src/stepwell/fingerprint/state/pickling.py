@@ -1,5 +1,6 @@
 """Pickles of edits. An object that the other process has too goes as the path to it."""
 
+import fcntl
 import io
 import logging
 import marshal
@@ -18,7 +19,7 @@ import cloudpickle
 
 from stepwell.authoring.definitions import Definition
 from stepwell.authoring.references import Reference
-from stepwell.fingerprint.state.imports import is_project_module
+from stepwell.fingerprint.state.imports import is_project_module, log
 from stepwell.fingerprint.state.objects import Sort, content_of, module_named
 from stepwell.fingerprint.state.snapshots import Finder, Snapshot
 from stepwell.fingerprint.values.names import is_importable
@@ -29,6 +30,7 @@ _LOCKS: dict[type, Callable[[], object]] = {
     type(threading.RLock()): threading.RLock,
 }
 _CACHED = type(lru_cache(len))
+_FILES = (io.TextIOWrapper, io.BufferedWriter, io.FileIO)
 _STREAMS = ("stdout", "stderr", "__stdout__", "__stderr__")
 _FUNCTION_FIELDS = (
     "__defaults__",
@@ -62,6 +64,8 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         for name in _STREAMS:
             if value is getattr(sys, name):
                 return getattr, (sys, name.strip("_"))
+        if kind in _FILES and (path := _appended_file(value)):
+            return _reduce_file(value, path)
         if kind is FunctionType and _is_local_function(value):
             return _reduce_function(value)
         return super().reducer_override(value)
@@ -192,6 +196,32 @@ def _handler(kind: type[logging.Handler], state: dict[str, Any]) -> logging.Hand
         vars(handler)["_builtin_open"] = open
         os.makedirs(os.path.dirname(handler.baseFilename), exist_ok=True)
     return handler
+
+
+def _appended_file(file: Any) -> str | None:
+    """Return its path if it is open only to add to a file, which another process can do too."""
+    raw = getattr(buffer := getattr(file, "buffer", file), "raw", buffer)
+    if type(raw) is not io.FileIO or raw.closed or raw.readable() or isinstance(raw.name, int):
+        return None
+    # A run makes such files append, so that its processes can share them.
+    if not fcntl.fcntl(raw, fcntl.F_GETFL) & os.O_APPEND:
+        return None
+    paths = (os.path.join(each, os.fsdecode(raw.name)) for each in (os.getcwd(), log.first_folder))
+    opened = os.fstat(raw.fileno())
+    return next(
+        (e for e in paths if os.path.exists(e) and os.path.samestat(os.stat(e), opened)), None
+    )
+
+
+def _reduce_file(file: Any, path: str) -> Any:
+    if isinstance(file, io.TextIOWrapper):
+        return _file, (path, "a", 1 if file.line_buffering else -1, file.encoding, file.errors)
+    return _file, (path, "ab", 0 if isinstance(file, io.FileIO) else -1)
+
+
+def _file(path: str, *options: Any) -> object:
+    os.makedirs(os.path.dirname(path), exist_ok=True)
+    return open(path, *options)
 
 
 def _is_local_function(function: FunctionType) -> bool:

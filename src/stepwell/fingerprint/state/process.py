@@ -12,6 +12,7 @@ from typing import Any
 
 from stepwell.fingerprint import settings as libraries
 from stepwell.fingerprint.state.contexts import read_contexts, write_contexts
+from stepwell.fingerprint.state.databases import write_databases
 from stepwell.fingerprint.state.imports import working_folder
 from stepwell.fingerprint.state.objects import Mark, is_same
 from stepwell.fingerprint.state.reach import Reach
@@ -31,6 +32,7 @@ FOLDER, VARIABLES, SYS, LOGGING, WARNINGS, PATCHES = (
     "patches",
 )
 CONTEXTS = "context variables"
+DATABASES = "in-memory databases"
 SET_UP = "what setters of libraries keep"
 # These groups have only the entries that some code names, so a missing entry says nothing.
 NAMED = (PATCHES, SET_UP, CONTEXTS)
@@ -57,6 +59,7 @@ def read_named(code: Reach) -> Settings:
         PATCHES: _read_patches(patched),
         SET_UP: read_setters(setters),
         CONTEXTS: read_contexts(code.contexts),
+        DATABASES: code.databases.read(),
     }
 
 
@@ -72,7 +75,7 @@ def changes_between(old: Settings, new: Settings) -> Settings:
             continue
         else:
             found = {n: v for n, v in after.items() if before.get(n, Mark.ABSENT) != v}
-        if group not in (*libraries.LIBRARIES, *NAMED):
+        if group not in (*libraries.LIBRARIES, *NAMED, DATABASES):
             found |= dict.fromkeys(before.keys() - after.keys(), Mark.ABSENT)
         if found:
             changes[group] = found
@@ -214,4 +217,5 @@ _WRITERS: dict[str, Callable[[Any], None]] = {
     PATCHES: _write_patches,
     SET_UP: write_setters,
     CONTEXTS: write_contexts,
+    DATABASES: write_databases,
 }

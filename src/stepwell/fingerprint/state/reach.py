@@ -13,6 +13,7 @@ from types import CodeType, ModuleType
 from typing import Any, NamedTuple
 
 from stepwell.fingerprint.state.contexts import contexts_in
+from stepwell.fingerprint.state.databases import Databases
 from stepwell.fingerprint.state.imports import is_project_module, project_namespaces
 from stepwell.fingerprint.state.setters import Setter, setter_of
 from stepwell.fingerprint.state.snapshots import Snapshot
@@ -102,11 +103,13 @@ class Reach:
         self._libraries: tuple[object, set[str], list[Setter]] = None, set(), []
         self._whole: set[str] = set()  # those in which it may touch any global
         self._namespaces: dict[str, dict[str, Any]] = {}
+        self._aliases: set[str] = set()
         self._module_count = 0
         for code, namespace in sources:
             self._read(code, namespace)
         self.first = self.snapshot()
         self.contexts = contexts_in(self.first)
+        self.databases = Databases(self.first)
 
     def snapshot(self, *more: object) -> Snapshot:
         """Take one of all that it leads to now."""
@@ -121,6 +124,8 @@ class Reach:
                     snapshot.add_globals(name, None)
                 elif self._may_touch(name, namespace):
                     snapshot.add_globals(name, self.names)
+                if aliases := self._aliases.intersection(namespace):
+                    snapshot.add_globals(name, aliases)
             snapshot.add_objects([*self._values, *more])
             for function in snapshot.functions:
                 for code in nested_code(function.__code__):
@@ -128,6 +133,21 @@ class Reach:
             if known == len(self.codes):
                 snapshot.seal()
                 return snapshot
+
+    def add_aliases(self) -> None:
+        """Also follow the other globals that hold its leaves, as a model may hold an array.
+
+        A leaf that has changed is replaced by a copy, which all of its holders have to get.
+        """
+        if leaves := set(map(id, self.first.leaves)):
+            project = Snapshot.of_modules(self._namespaces, is_hashed=False)
+            paths = (project.path_of(holder) for holder in project.holders_of(leaves))
+            names = {path[1][1] for path in paths if path and path[1:]}
+            for namespace in self._namespaces.values():
+                names.update(name for name, value in namespace.items() if id(value) in leaves)
+            if not names <= self.names | self._aliases:
+                self._aliases |= names
+                self.first = self.snapshot()
 
     def _may_touch(self, module: str, namespace: dict[str, Any]) -> bool:
         is_named = module in self._named or module.rpartition(".")[2] in self.names

@@ -28,6 +28,7 @@ class Recorder:
         self, body: object, arguments: Iterable[object], count_imports: Callable[[], int]
     ) -> None:
         self._reach = Reach([body, *(each for each in arguments if sort_of(each) is Sort.HOLDER)])
+        self._reach.add_aliases()
         self._count_imports = count_imports
         self._budget = _MOST_BYTES_HASHED_AGAIN
         self._large: dict[int, tuple[object, str]] = {}  # the latest digest of each large leaf

@@ -71,10 +71,12 @@ class Snapshot:
         self._seal: list[object] = []
 
     @classmethod
-    def of_modules(cls, names: Iterable[str]) -> "Snapshot":
+    def of_modules(cls, names: Iterable[str], *, is_hashed: bool = True) -> "Snapshot":
         snapshot = cls(into_steps=True)
         for name in names:
             snapshot.add_globals(name, None, _MOST_OBJECTS_AT_IMPORT)
+        if not is_hashed:
+            return snapshot
         small = (each for each in snapshot.leaves if size_of(each) <= _HASHED_AT_IMPORT_BYTES)
         snapshot.digests = {
             id(each): digest_of_leaf(each) for each in small if id(each) not in snapshot._unwalked
@@ -156,6 +158,13 @@ class Snapshot:
     def entries(self) -> Iterator[tuple[Any, o.Content]]:
         return ((self.places[key].value, content) for key, content in self._contents.items())
 
+    def holders_of(self, held: set[int]) -> Iterator[object]:
+        """Yield the objects that hold any of these, which are given by identity."""
+        for key, (value, sort, *_) in self.places.items():
+            content = o.fixed_links(value) if sort is Sort.FROZEN else self._contents.get(key, [])
+            if not held.isdisjoint(map(id, o.members_of(content))):
+                yield value
+
     def entry_edits(self) -> list[Edit]:
         """The edits from then to now, without a look into leaves."""
         return [
@@ -198,9 +207,9 @@ class Snapshot:
         held = {id(member) for each in frozen for member in o.fixed_links(each).values()}
         copies, lost = {}, []
         for leaf in changed:
-            if (data := self._copies.get(id(leaf))) and id(leaf) not in held:
+            if data := self._copies.get(id(leaf)):
                 copies[id(leaf)] = pickle.loads(data)
-            else:
+            if not data or id(leaf) in held:  # a tuple or a bound method can't be given the copy
                 lost.append(leaf)
         edits = []
         for holder, then in self.entries():

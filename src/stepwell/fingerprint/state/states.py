@@ -17,12 +17,14 @@ from typing import Any, NamedTuple
 
 from stepwell.authoring.definitions import defined
 from stepwell.fingerprint.code.facts import digest_of
+from stepwell.fingerprint.files import digest_bytes
 from stepwell.fingerprint.settings import LIBRARIES, option_parts
 from stepwell.fingerprint.state import imports, process
 from stepwell.fingerprint.state.imports import Import, log, working_folder
 from stepwell.fingerprint.state.objects import Edit, Mark, apply_edits
 from stepwell.fingerprint.state.process import (
     CONTEXTS,
+    DATABASES,
     FOLDER,
     PATCHES,
     SYS,
@@ -238,6 +240,9 @@ class States:
         ):
             filters = [entry for entry, each in changes[WARNINGS].items() if each is True]
             parts["global:warnings.<filters>"] = digest_of(filters)
+        if databases := changes.get(DATABASES):
+            digests = map(digest_bytes, databases.values())
+            parts["global:sqlite3.<databases in memory>"] = digest_of(list(digests))
         call = self._of_call(settings)
         call[CONTEXTS] = self._of_script.get(CONTEXTS, {}) | call[CONTEXTS]
         named = (call[group].items() for group in process.NAMED)
