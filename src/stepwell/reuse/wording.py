@@ -49,6 +49,10 @@ _UNCHECKABLE = {
         "it starts {}, whose reads can't be seen",
         "Set cache=True or max_age=... to accept that.",
     ),
+    "unfinished": (
+        "it leaves {} running, which is stopped and may not have finished",
+        f"Call its wait() or terminate() in the step, or {_ACCEPT}.",
+    ),
     "path": ("it reads {}, which can't be checked", f"Read a regular file, or {_ACCEPT}."),
     "runs": ("it reads the run {}", f"Pass what it needs as an argument, or {_ACCEPT}."),
     "nested": (
