@@ -188,6 +188,27 @@ def test_commands_and_permissions(project):
     assert modes == [0o700, 0o600]
 
 
+def test_what_a_private_folder_hides_is_private_in_the_store(project):
+    project.pipeline("""
+        @sw.step
+        def keys():
+            for n, top in enumerate([Path(), sw.context().output_dir]):
+                (top / "keys").mkdir(0o700, exist_ok=True)
+                (top / "keys/id").write_text("hush" * (2 + n))
+                (top / "open.txt").write_text("loud" * 2)
+            print("hush" * 4, file=open("keys/all", "a"))
+            return sw.Dir(sw.context().output_dir)
+
+        @sw.pipeline
+        def main(): keys()
+    """)
+    project.run()
+    files = [path for path in (project.root / ".stepwell").rglob("*") if path.is_file()]
+    for word, is_readable in ((b"hushhush", False), (b"loudloud", True)):
+        found = [bool(p.stat().st_mode & stat.S_IROTH) for p in files if word in p.read_bytes()]
+        assert len(found) >= 2 and set(found) == {is_readable}
+
+
 @pytest.mark.parametrize("ending", ["", "os.kill(os.getpid(), 9)"])
 def test_a_result_is_not_stored_with_another_runs_file(project, ending):
     project.pipeline(f"""

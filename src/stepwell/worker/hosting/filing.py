@@ -149,6 +149,7 @@ class Filer:
         snapshots = Snapshots(store, self._present, task, _with_earlier(footprint, report), folder)
         store.objects.put(task.code.description)
         opened = [part for data in supply.opened.get(task.index, ()) for part in data.walk()]
+        outputs = snapshots.outputs(Path(report.output_dir)) if report.output_dir else []
         result = filed.result = Result(
             key=task.key,
             rules=RULES,
@@ -166,7 +167,7 @@ class Filer:
             fetched=[store.remote_files.fetched(p) or "" for p in opened if is_remote(p)],
             metrics=report.metrics,
             log=store.values.of_bytes(filed.log) if filed.log else None,
-            outputs=snapshots.outputs(Path(report.output_dir)) if report.output_dir else [],
+            outputs=outputs,
             written=snapshots.written() + (snapshots.consumed() if self._is_copy else []),
         )
         reads, uncheckable, changed = self.reads_of(task, report, footprint, unchanged)

@@ -17,6 +17,7 @@ from stepwell.model.urls import is_url, without_credentials
 from stepwell.model.values import ARGUMENT, DIR, FILE, SOURCE_DIR, SOURCE_FILE, Value
 from stepwell.observe.footprint import Footprint
 from stepwell.observe.observation import Appended
+from stepwell.observe.scope import ancestors
 from stepwell.observe.states import is_log
 from stepwell.reuse.present import Present
 from stepwell.reuse.tasks import Task
@@ -48,6 +49,7 @@ class Snapshots:
         self._task = task
         self._footprint = footprint
         self._folder = folder
+        self._outputs: Path | None = None
         self._files: dict[Path, Value] = {}
         self.reads: list[Read] = []
         self.contains_root = False
@@ -66,8 +68,10 @@ class Snapshots:
         return trees.rebuilt(value, stored, str(self._present.root))
 
     def outputs(self, folder: Path) -> list[StoredFile]:
+        """Call it before `value`, which may hold the same files."""
         if not folder.is_dir():
             return []
+        self._outputs = folder
         listed = self._store.local_files.folder(folder, self._file)
         return [
             StoredFile(key, file.object, file.size, file.executable, private=file.private)
@@ -114,11 +118,13 @@ class Snapshots:
     def _appended(self, name: str, appended: Appended) -> StoredFile:
         """It has no content if the bytes can't be kept. A hit that needs them runs the step."""
         size = sum(end - start for start, end, *_ in appended.spans)
-        with suppress(OSError), open(os.path.join(self._present.root, name), "rb", 0) as file:
+        path = os.path.join(self._present.root, name)
+        with suppress(OSError), open(path, "rb", 0) as file:
             blocks = _blocks(file.fileno(), appended.spans)
             private = is_private(os.fstat(file.fileno()))
-            if private or size > _SEARCHED_BYTES:
-                digest = self._put_blocks(blocks, private)
+            hidden = private or self._is_in_private_folder(path)
+            if hidden or size > _SEARCHED_BYTES:
+                digest = self._put_blocks(blocks, hidden)
                 return StoredFile(name, digest, size, private=private, appended=True)
             if not self._present.holds_secret(data := b"".join(blocks)):
                 self.contains_root |= not is_log(name) and self._names_root(data)
@@ -194,7 +200,7 @@ class Snapshots:
             status = path.stat()
             # Hashing a private copy makes sure that the digest is that of what is stored.
             copy = self._folder / f"snapshot-{os.urandom(6).hex()}"
-            if private := is_private(status):
+            if private := is_private(status) or self._is_in_private_folder(path):
                 make_private(copy)
             clone_file(path, copy)
             digest, size = digest_file(copy), copy.stat().st_size
@@ -207,6 +213,17 @@ class Snapshots:
                 path.name, digest, size, object=digest, executable=executable, private=private
             )
         return self._files[path]
+
+    def _is_in_private_folder(self, path: str | Path) -> bool:
+        """Whether a folder in the project or `output_dir` hides it, as the store then must."""
+        top = self._outputs if str(path).startswith(f"{self._outputs}/") else self._present.root
+        for folder in ancestors(str(path)):
+            if not folder.startswith(f"{top}/"):
+                break
+            if is_private(os.stat(folder)):
+                own = self._store.own
+                return top is self._outputs or not any(map(Path(folder).is_relative_to, own))
+        return False
 
     def _names_root(self, data: bytes) -> bool:
         return trees.spells_root(data, str(self._present.root))
