@@ -272,6 +272,86 @@ def test_lines_stay_whole_and_queues_are_drained(project):
         (project.root / "rows.txt").unlink()
 
 
+def test_a_writer_thread_of_the_import_is_given_time(project):
+    project.pipeline("""
+        import atexit, queue, threading
+
+        LINES, OUT = queue.Queue(), open("lines.txt", "w")
+
+        def write():
+            while line := LINES.get():
+                time.sleep(0.05)
+                print(line, file=OUT)
+
+        writer = threading.Thread(target=write, daemon=True)
+        writer.start()
+        atexit.register(lambda: (LINES.put(None), writer.join()))
+
+        @sw.step
+        def train():
+            for line in "abc":
+                LINES.put(line)
+            return 1
+
+        @sw.pipeline
+        def main(): train()
+    """)
+    for _ in range(2):
+        project.run()
+        assert (project.root / "lines.txt").read_text().split() == list("abc")
+
+
+def test_a_program_that_is_cut_short_is_not_reused(project):
+    project.pipeline("""
+        import subprocess
+
+        @sw.step
+        def brief():
+            packer = subprocess.Popen("sleep .2; cat >a.txt", shell=True, stdin=subprocess.PIPE)
+            packer.stdin.write(b"whole")
+
+        @sw.step
+        def long(): subprocess.Popen(["sleep", "99"])
+
+        @sw.pipeline
+        def main(): brief(), long()
+    """)
+    assert "it leaves sleep running" in project.run("-j", "2").stderr
+    assert (project.root / "a.txt").read_text() == "whole"
+    assert project.json("plan", "pipeline.py")["steps"][1]["status"] != "reused"
+
+
+@pytest.mark.parametrize(
+    ("opening", "adding"),
+    [
+        ("import zipfile; OUT = zipfile.ZipFile('all.bin', 'w')", "OUT.writestr('a', 'b')"),
+        pytest.param(
+            "import pyarrow.parquet; ROWS = pyarrow.table({'x': [1]}); "
+            "OUT = pyarrow.parquet.ParquetWriter('all.bin', ROWS.schema)",
+            "OUT.write_table(ROWS)",
+            marks=pytest.mark.slow,
+        ),
+    ],
+    ids=["zip", "parquet"],
+)
+def test_a_step_that_adds_to_an_archive_of_the_import_fails(project, opening, adding):
+    project.pipeline(f"""
+        {opening}
+
+        @sw.step
+        def other(): return 1
+
+        @sw.step
+        def add(_): {adding}
+
+        @sw.pipeline
+        def main(): add(other())
+    """)
+    run = project.run(code=1)
+    assert run.statuses == {"other": "ran", "add": "failed"}
+    assert "steps can't add to all.bin" in run.stderr
+
+
 @pytest.mark.slow
 def test_libraries_pools_end_and_their_writers_are_closed(project):
     project.pipeline("""

@@ -11,26 +11,26 @@ import io
 import os
 import stat
 import sys
-import threading
-import time
 import weakref
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from types import FunctionType
 from typing import Any
 
-from stepwell.observe import compressors
+from stepwell.observe import compressors, queues
+from stepwell.observe.archives import Archives
 from stepwell.observe.hooks import appends
 from stepwell.observe.hooks.patches import Instead, Patches
 from stepwell.observe.hooks.paths import path_of
 from stepwell.observe.hooks.places import is_noise, is_users_code
 
 _LAYERS = (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom)
-_LISTENER_SECONDS = 0.5  # for one record
+_LISTENER_SECONDS = 0.5  # for one record, as a `QueueListener` may have been stopped
 
 begun: set[str] = set()  # the paths that the project has emptied or removed in this process
 created: set[str] = set()  # the files that its import made by appending
 exit_handlers: list[FunctionType] = []  # of the project, which run in the driver alone
+archives = Archives()
 _flushes: list[Callable[[], object]] = []  # that the project wants called at exit
 _buffers: list[Any] = []
 _compressors: list[Any] = []
@@ -84,6 +84,7 @@ def lend() -> None:
     objects = gc.get_objects() if paths else []
     _compressors[:] = (each for each in compressors.among(objects) if _descriptor(each) in paths)
     _buffers[:] = buffers_among(objects)
+    archives.follow(objects)
     if _compressors:
         _to_finish.update([*_buffers, *_compressors])
     flush()
@@ -101,6 +102,7 @@ def lend() -> None:
 
 def take_back() -> None:
     """Let this process go on writing after what the tasks have added."""
+    archives.follow([])
     for raw, _, is_lent in _files:
         if is_lent and not raw.closed:
             appends.set_appending(raw.fileno(), False)
@@ -128,7 +130,7 @@ def flush() -> None:
         with suppress(ValueError):  # its file is closed
             function()
     for handler in _log_handlers():
-        _await_listener(vars(handler).get("queue"))
+        queues.drain(vars(handler).get("queue"), _LISTENER_SECONDS)
         with suppress(OSError, ValueError):  # as in `logging.shutdown`
             handler.flush()
     flush_buffers(_buffers)
@@ -167,16 +169,6 @@ def _descriptor(file: Any) -> int | None:
         return int(file.fileno())
     except (OSError, ValueError, AttributeError):  # it writes to memory
         return None
-
-
-def _await_listener(queue: Any) -> None:
-    """A `QueueListener` writes from a thread. It may have been stopped, so the wait is bounded."""
-    while waiting := getattr(queue, "unfinished_tasks", 0):
-        deadline = time.monotonic() + _LISTENER_SECONDS
-        while queue.unfinished_tasks >= waiting:
-            if time.monotonic() > deadline or threading.active_count() == 1:
-                return
-            time.sleep(0.001)
 
 
 def _log_handlers() -> list[Any]:

@@ -114,6 +114,11 @@ class Watch:
             self._news
         )
 
+    def has_listened(self) -> bool:
+        """Whether the call, or a program that it started, has begun to serve connections."""
+        self._news += self._journal.news()
+        return any(op == Op.LISTEN for op, _, _ in self._news)
+
     def end(self) -> Observation:
         recorder.sink = None
         sieve = self._sieve

@@ -8,8 +8,11 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from stepwell.observe import compressors, open_writers
+from stepwell.model.errors import StepwellError
+from stepwell.model.reads import Uncheckable
+from stepwell.observe import compressors, open_writers, queues
 from stepwell.observe.hooks import appends
+from stepwell.observe.hooks.programs import Programs
 from stepwell.observe.observation import Observation
 from stepwell.observe.watch import Watch
 from stepwell.worker.calling import streams
@@ -26,6 +29,9 @@ class Ending:
     def __init__(self, watch: Watch, root: Path) -> None:
         self._watch = watch
         self._handlers = ExitHandlers(root)
+        self._programs = Programs()
+        self._queues = queues.awaited()  # by threads of the import, whose exit handlers don't run
+        open_writers.archives.grown()
         self._earlier_threads = set(_threads())
         self._earlier_files = open_writers.writable_files().items()
         self._has_open_files = False
@@ -38,8 +44,19 @@ class Ending:
         is_spent = self._wait_for_threads()
         is_spent |= self._handlers.run_the_steps()
         is_spent |= _wait_for_processes()
+        for queue, threads in self._queues.items():
+            queues.drain(queue, _PATIENCE_SECONDS, threads)
         is_spent |= self._flush()
+        # Nobody expects a server to finish.
+        running = self._programs.started and not self._watch.has_listened()
+        cut_short = self._programs.wait() if running else []
+        if grown := open_writers.archives.grown():
+            raise StepwellError(
+                f"steps can't add to {grown[0]}, which was opened outside them",
+                "Open, fill and close it in one step. Other steps can return what goes into it.",
+            )
         observation = self._watch.end()
+        observation.uncheckable += (Uncheckable("unfinished", name) for name in cut_short)
         observation.shareable &= not is_spent
         return observation
 
