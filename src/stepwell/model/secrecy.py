@@ -163,6 +163,8 @@ def blank_bytes(data: bytes, secrets: list[str]) -> bytes:
 
 
 def _without(text: str, secrets: list[str]) -> str:
+    if text.isdigit() and text not in secrets:  # as the summaries of many items are
+        return text
     # One secret may be a part of another.
     for secret in sorted((each for each in secrets if each in text), key=len, reverse=True):
         if secret.isdigit():  # The same digits turn up in longer numbers.

@@ -95,6 +95,8 @@ class Supply:
 
     def with_data(self, value: Value, task: Task, store: Callable[[Value], Value]) -> Value:
         """A task's result, with the data that its paths lead into. `store` stores data in it."""
+        if not value.parts:
+            return store(value)
 
         def settled(part: Value) -> Value | None:
             if part.codec != PATHS:
