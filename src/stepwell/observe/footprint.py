@@ -1,7 +1,7 @@
 """Turns an observation into reads that can be checked again, and checks them."""
 
 import os
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from pathlib import Path
 
 from msgspec import Struct
@@ -13,12 +13,13 @@ from stepwell.observe import states
 from stepwell.observe.hooks.journal import Op
 from stepwell.observe.hooks.paths import FOLDER, UNREADABLE, State, look, names_in
 from stepwell.observe.observation import Appended, Observation
-from stepwell.observe.scope import Scope, ancestors
+from stepwell.observe.scope import UNLISTED, Scope, ancestors
 from stepwell.observe.variables import value_of
 
 KINDS = frozenset(
     {"file", "listing", "glob", "path", "size", "link", "filled", "mode", "program", "env"}
 )
+_TICK_SECONDS = 0.02  # a file's times lag behind the clock by up to this much
 _BLIND_APPENDS = frozenset({Op.APPEND, Op.TAPPED, Op.WROTE})
 
 
@@ -112,6 +113,16 @@ class Surroundings:
             consumed=sorted(map(name, found.consumed)),
             lost=sorted(map(name, found.lost)),
         )
+
+    def changed_since(self, moment: float) -> Iterator[str]:
+        """Search the project for files that were written by a program that nobody could watch."""
+        for folder, folders, files in os.walk(self._scope.root):
+            folders[:] = (name for name in folders if name + "/" not in UNLISTED)
+            for path in (f"{folder}/{name}" for name in files):
+                state = look(path, follow=False)
+                is_new = state and state[3] >= (moment - _TICK_SECONDS) * 1e9
+                if is_new and not self._scope.ignores(path):
+                    yield self._scope.subject(path)
 
     def _hide(self, value: str | None) -> str:
         return ABSENT if value is None else self._conceal(value)

@@ -18,6 +18,7 @@ from stepwell.model.urls import is_url
 from stepwell.model.values import ARGUMENT, Value
 from stepwell.observe.footprint import Footprint
 from stepwell.observe.observation import Observation
+from stepwell.observe.states import is_log
 from stepwell.reuse import wording
 from stepwell.reuse.claims import Claims
 from stepwell.reuse.contents import content_key
@@ -87,6 +88,8 @@ class Filer:
                 elif each.report.outcome != "failed" and each.task.call.node.is_step:
                     observation = each.report.observation or Observation()
                     footprint = self._present.surroundings.settle(observation)
+                    if self._is_copy:
+                        self._add_unseen(footprint, each.report.began)
                     results = self._make_result(each, footprint, folder, supply, unchanged)
                     candidates.append((each, results, footprint))
             except (StepwellError, OSError) as error:
@@ -101,6 +104,13 @@ class Filer:
             for each in filed:
                 _fail(each, error)
         return filed
+
+    def _add_unseen(self, footprint: Footprint, began: float) -> None:
+        """The fallback can't see what a program writes, which would stay in the job's copy."""
+        if any(each.kind == "process" for each in footprint.uncheckable):
+            seen = {*footprint.written, *footprint.made, *footprint.appended, *footprint.consumed}
+            found = self._present.surroundings.changed_since(began)
+            footprint.written += (name for name in found if not (name in seen or is_log(name)))
 
     def _undisputed(
         self, candidates: Sequence[tuple[Filed, list[Result], Footprint]], folder: Path
