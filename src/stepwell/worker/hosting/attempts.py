@@ -4,6 +4,7 @@ import os
 import sys
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import lru_cache
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -34,15 +35,22 @@ from stepwell.worker.messages import FETCHED_FILE, TaskReport
 
 def circumstances(call: Call) -> dict[str, str]:
     """By kind of read, a digest of all that a task of this call could find."""
+    raw = tuple(vars(os.environ)["_data"].items())
     return {
-        "env": digest_of(value_of(WHOLE, _environ(call))),
+        "env": _digest_of_variables(raw, *call.vantage.env.items()),
         "label": digest_of(sorted(call.labels.items())),
         "seed": digest_of(sorted((n, seed.digest) for n, seed in call.node.sharing.seeds.items())),
     }
 
 
-def _environ(call: Call) -> Mapping[str, str]:
-    variables = {**os.environ, **call.vantage.env}
+@lru_cache(maxsize=8)
+def _digest_of_variables(_raw: object, *own: tuple[str, str | None]) -> str:
+    """`_raw` is the undecoded environment, as decoding it for each step would be slow."""
+    return digest_of(value_of(WHOLE, _environ(dict(own))))
+
+
+def _environ(own: Mapping[str, str | None]) -> Mapping[str, str]:
+    variables = {**os.environ, **own}
     return {name: value for name, value in variables.items() if value is not None}
 
 
@@ -67,7 +75,7 @@ class Attempts:
         if stamp != noted.stamp:
             end = so_far.last_save(events, folders, logbook.began)
         events = [*logbook.shared_imports(), *so_far.without_reads_after(events, end)]
-        environ = _environ(task.call)
+        environ = _environ(task.call.vantage.env)
         observation = so_far.observed(events, self._scope(logbook), logbook.declared, environ)
         observation.env |= {name: environ.get(name) for name in logbook.variables}
         if not logbook.is_traced:
