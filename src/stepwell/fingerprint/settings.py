@@ -30,6 +30,7 @@ _NUMPY_PRINTING = {
     "formatter": None,
     "legacy": False,
 }
+_pandas_seen: list[Options] = [{}, {}]  # the latest options, as a tree and by name
 
 
 class _Adapter(NamedTuple):
@@ -80,7 +81,15 @@ def _write_numpy(numpy: Any, options: Options) -> None:
 def _pandas_options(pandas: Any) -> Options:
     config = pandas._config.config
     tree = config._global_config
-    return {name: reduce(getitem, name.split("."), tree) for name in config._registered_options}
+    # It is asked at each call of a body, and comparing is far quicker than flattening.
+    if tree != _pandas_seen[0]:
+        names = config._registered_options
+        _pandas_seen[:] = _branches(tree), {n: reduce(getitem, n.split("."), tree) for n in names}
+    return dict(_pandas_seen[1])
+
+
+def _branches(tree: Options) -> Options:
+    return {name: _branches(each) if type(each) is dict else each for name, each in tree.items()}
 
 
 def _pandas_defaults(pandas: Any) -> Options:
