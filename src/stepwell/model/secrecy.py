@@ -151,6 +151,11 @@ def blank_name(name: str, secrets: list[str]) -> str:
     return redact(name, [each for each in known if not credentials.is_word(each)])
 
 
+def holds_known(text: str, secrets: list[str]) -> bool:
+    """Whether the text has the value of a secret. One that is a plain word doesn't count."""
+    return any(e in text and not credentials.is_word(e) for e in (*secrets, *_noted))
+
+
 def is_public(name: str, text: str) -> bool:
     """Whether a parameter may be stored as it was typed."""
     return not declare_named({name: text}) and blank(text, secret_values()) == _encodable(text)
