@@ -188,3 +188,16 @@ def test_an_import_that_opens_or_starts_a_program_names_what_it_lacks(project, r
     """)
     error = project.run(code=1).step("use")["error"]
     assert "stayed behind" in error["message"] and "`!data/a.csv`" in error["hint"]
+
+
+def test_what_a_program_writes_comes_back_without_ptrace(project):
+    project.write("stepwell.yaml", "observe: python\ncompute: {__default__: {backend: shipping}}")
+    project.pipeline("""
+        @sw.step
+        def split(): os.system("mkdir -p out/split; cp parts/small.csv out/split")
+
+        @sw.pipeline
+        def main(): split()
+    """)
+    project.run()
+    assert (project.root / "out/split/small.csv").read_text() == "x\n1\n"
