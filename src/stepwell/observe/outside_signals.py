@@ -3,6 +3,7 @@
 A task may catch the signal and return half its work, which must not pass for its result.
 """
 
+import os
 import signal
 import time
 from contextlib import suppress
@@ -22,6 +23,8 @@ def note(folder: Path, number: int, *, is_child: bool = False) -> None:
 def take(folder: Path) -> signal.Signals | None:
     """The signal that has ended the task. It may well outlive a child, such as a viewer."""
     for name in (_OF_THE_TASK, _OF_A_CHILD):
+        if not os.access(f"{folder}/{name}", os.F_OK):  # each item of a map asks
+            continue
         with suppress(OSError, ValueError):
             path = folder / name
             number, age = int(path.read_text()), time.time() - path.stat().st_mtime
