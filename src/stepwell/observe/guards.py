@@ -97,6 +97,8 @@ def _purpose_of_branch(branch: ast.If, scope: ast.AST) -> Purpose:
         return Purpose.DECIDES
     elif _clears(branch):
         return Purpose.CLEARS
+    elif _removes(branch) and not _removed(branch) & set(map(_operand, ast.walk(branch.test))):
+        return Purpose.DECIDES  # on the fate of another path
     if _removes(branch):
         return Purpose.MAY_CLEAR
     fails = any(isinstance(node, ast.Raise) for node in ast.walk(branch))
@@ -108,12 +110,14 @@ def _clears(branch: ast.If) -> bool:
     test = branch.test
     either = isinstance(test, ast.BoolOp) and isinstance(test.op, ast.Or)
     tested = {_operand(each) for each in (vars(test)["values"] if either else [test])}
-    removals = (each for each in branch.body if _called(each) in _REMOVALS)
-    removed = {_operand(vars(each)["value"]) for each in removals}
-    return None not in tested and tested <= removed
+    return None not in tested and tested <= _removed(branch)
 
 
-def _operand(call: ast.expr) -> str | None:
+def _removed(branch: ast.If) -> set[str | None]:
+    return {_operand(vars(each)["value"]) for each in branch.body if _called(each) in _REMOVALS}
+
+
+def _operand(call: ast.AST) -> str | None:
     """The path that a call is about, as the source spells it."""
     if not isinstance(call, ast.Call):
         return None

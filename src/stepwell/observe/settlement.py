@@ -276,8 +276,11 @@ class Settlement:
     def _add_output(self, path: str, history: History) -> None:
         own_link = not history.first or history.first[0] == LINK or history.removed is not None
         kind = kind_of(look(path, follow=not own_link))
-        if kind == FILE:
-            self.written.add(os.path.realpath(path) if os.path.islink(path) else path)
+        if kind == FILE and os.path.islink(path):
+            self.written.add(os.path.realpath(path))
+            self.reads.add(Read("link", path, states.link_state(path, self._scope)))
+        elif kind == FILE:
+            self.written.add(path)
         elif kind in (FOLDER, LINK):
             self.made.add(path)
         if kind == FOLDER and history.arrived:
@@ -316,6 +319,10 @@ class Settlement:
 
     def _is_decisive(self, history: History) -> bool:
         if history.asked and history.rewritten and not self._is_cleared(history):
+            return True
+        # A test of its size or age is no guard, unless it only leads to a header.
+        purposes = (self._purpose(*place) for place in history.asked if place)
+        if history.sized and any(history.owned or each is Purpose.MAY_CLEAR for each in purposes):
             return True
         # A shell's tests can't be read, but those of folders nearly always guard a mkdir.
         return any(

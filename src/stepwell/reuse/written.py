@@ -128,8 +128,8 @@ class Replay:
         if not os.path.lexists(top) or not (is_folder or file.removed):
             return
         strays = [name for name in self._tree(file.path) if name not in self._own]
-        removes = file.cleared if is_folder else not file.cleared
-        if (removes or (file.removed and len(strays) == 1)) and is_in_project(file.path):
+        is_empty = is_folder and file.removed and len(strays) == 1
+        if (file.cleared == is_folder or is_empty) and is_in_project(file.path):
             self.changes += (StoredFile(name, removed=True) for name in strays)
             self._displaced |= dict.fromkeys(strays, STRAY)
         elif strays:

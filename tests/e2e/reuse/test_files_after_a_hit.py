@@ -161,6 +161,47 @@ def test_a_step_that_looks_first_is_not_second_guessed(project):
     assert sorted((project.root / "rows.csv").read_text().split()) == ["head", *"xxxyyy"]
 
 
+def test_a_hit_heeds_what_decided_where_and_whether(project):
+    project.pipeline("""
+        @sw.step
+        def make(n):
+            for name in ("a.txt", "b.txt", "c.txt"):
+                Path(name).write_text("x" * n)
+
+        @sw.step
+        def drops_empty(_):
+            if os.path.getsize("a.txt") == 0:
+                os.remove("a.txt")
+
+        @sw.step
+        def rotates(_):
+            if Path("b.txt").stat().st_size > 0:
+                os.remove("b.txt")
+            print("row", file=open("b.txt", "a"))
+
+        @sw.step
+        def marks(_):
+            if os.path.exists("done"):
+                os.remove("c.txt")
+            Path("done").touch()
+
+        @sw.step
+        def saves(): Path("current").write_text("new")
+
+        @sw.pipeline
+        def main(n: int):
+            made = make(n)
+            drops_empty(made), rotates(made), marks(made), saves()
+    """)
+    for n in (0, 1):
+        (project.root / "current").unlink(missing_ok=True)
+        (project.root / "current").symlink_to(project.write(f"version{n}", "old").name)
+        project.run("-p", f"n={n}")
+    found = tree(project.root)
+    wanted = {"a.txt": ["x"], "b.txt": ["row"], "c.txt": None, "version1": ["new"]}
+    assert {name: found.get(name) for name in wanted} == wanted
+
+
 def test_commands_and_permissions(project):
     project.pipeline("""
         shards = sw.command("rm -rf out; mkdir out; >out/{n}; echo {n} >>all.txt", name="shards")
@@ -280,6 +321,14 @@ ACTIONS = [
     "if os.path.isdir('FOLDER'): shutil.rmtree('FOLDER')",
     "if not os.path.exists(FILE): Path(FILE).write_text(str(n))",
     "for old in Path('FOLDER').glob('[0-9]'): old.unlink()",
+    "if os.path.getsize(FILE) < 2: os.remove(FILE)",
+    "if os.path.getsize(FILE) > 1: Path(FILE).write_text('-')",
+    "if os.path.isfile(FILE): os.remove(OTHER)",
+    "if os.path.islink(FILE): os.remove(FILE)",
+    "for old in Path('FOLDER').glob('[ab]'):\n            if old.stat().st_size < 2: old.unlink()",
+    "os.rmdir('FOLDER')",
+    "Path(FILE).touch()",
+    "Path(FILE).write_text('x' * n)",
     "seen.append(Path(FILE).read_text())",
     "seen.append(os.path.exists(FILE))",
     "seen.append(sorted(os.listdir('FOLDER')))",
