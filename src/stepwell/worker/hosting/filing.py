@@ -14,6 +14,7 @@ from stepwell.model.errors import StepwellError, StorageError
 from stepwell.model.graph import Graph
 from stepwell.model.reads import Read, Uncheckable
 from stepwell.model.records import Reason, Result
+from stepwell.model.secrecy import secret_values
 from stepwell.model.urls import is_url
 from stepwell.model.values import ARGUMENT, Value
 from stepwell.observe.footprint import Footprint
@@ -24,6 +25,7 @@ from stepwell.reuse.claims import Claims
 from stepwell.reuse.contents import content_key
 from stepwell.reuse.decision import accepts_uncheckable, never_reused
 from stepwell.reuse.present import Present
+from stepwell.reuse.secret_paths import hide_secrets
 from stepwell.reuse.tasks import PYTHON, RULES, Keys, Task
 from stepwell.store import trees
 from stepwell.store.remote_files import is_remote
@@ -70,6 +72,7 @@ class Filer:
         self.store = store
         self._present = self.present = present
         self._keys = keys
+        self._secrets = secret_values()
         self._writers = Writers()
         self.claims = Claims(store.local, JOURNAL_FILE)
 
@@ -202,6 +205,7 @@ class Filer:
         reads = {*self._reads(task, report, footprint), *self._code_reads(task, observation)}
         uncheckable = self._uncheckable(task, report, footprint, observation)
         changed = [*footprint.changed, *self._changed_inputs(task, report, unchanged)]
+        hide_secrets(reads, uncheckable, self._present.surroundings, self._secrets)
         if report.earlier:  # its checkpoint came of these
             reads.update(report.earlier.reads)
             uncheckable.update(report.earlier.uncheckable)
