@@ -615,11 +615,13 @@ def test_an_array_under_another_name_a_default_and_rows_in_memory(project, kind)
 @pytest.mark.parametrize("kind", ["fresh", "job"])
 def test_a_file_that_a_script_has_opened_gets_each_line(project, kind):
     text = """
+    import csv
     OUT = open("rows.txt", "w")
     OUT.write("head\\n")
+    ROWS = csv.writer(OUT, delimiter=" ", lineterminator="\\n")
 
     @sw.step
-    def add(n): return OUT.write(f"row {n}\\n")
+    def add(n): return ROWS.writerow(["row", n])
 
     @sw.pipeline
     def main(): return add(add(0))
@@ -628,3 +630,90 @@ def test_a_file_that_a_script_has_opened_gets_each_line(project, kind):
     for _ in range(2):
         run(project, "script")
         assert (project.root / "rows.txt").read_text() == "head\nrow 0\nrow 6\n"
+
+
+CACHES = """
+    import functools, sqlite3, types
+    import settings
+
+    @functools.cache
+    def own(*names, size=0): return {"n": size}
+
+    @functools.cache
+    def client(): return sqlite3.connect(":memory:")
+
+    @sw.step
+    def show(): return [settings.get().rate, settings.get("b").rate, own(1, size=2)["n"]]
+
+    @sw.step
+    def ask(): return client().execute("select 1").fetchone()[0]
+
+    @sw.pipeline
+    def main():
+        seen = [show()]
+        client()
+        for n in (3, 4):
+            settings.get().rate = own(1, size=2)["n"] = n
+            settings.get("b").rate = -n
+            seen.append(show())
+        return [*seen, ask()]
+"""
+SETTINGS = """
+    import functools, types
+
+    def _make(rate):
+        @functools.lru_cache
+        def get(name="a"): return types.SimpleNamespace(rate=rate)
+        return get
+
+    get = _make(0)
+"""
+
+
+@pytest.mark.parametrize("kind", SOME_SLOW[:2])
+@pytest.mark.parametrize("way", ["command", pytest.param("script", marks=slow)])
+def test_settings_that_a_cached_function_hands_out(project, kind, way):
+    project.write("settings.py", SETTINGS)
+    write(project, kind, CACHES)
+    assert run(project, way)["result"] == [[0, 0, 2], [3, -3, 3], [4, -4, 4], 1]
+    assert [step["status"] for step in run(project, way)["steps"][:3]] == ["reused"] * 3
+
+
+@slow
+@pytest.mark.parametrize("way", ["command", "script"])
+def test_rows_that_a_body_adds_to_duckdb_are_not_silently_missing(project, way):
+    made = "con = duckdb.connect()\ncon.execute('create table \"my rows\" as select 1 as n')"
+    project.write("database.py", f"import duckdb\n{made}")
+    text = """
+    from database import con
+
+    @sw.step
+    def total(): return con.execute('select sum(n) from "my rows"').fetchone()[0]
+
+    @sw.pipeline
+    def main():
+        con.execute(Path("query").read_text())
+        first = total()
+        return [con.fetchone()[0], first]
+    """
+    write(project, "fresh", text)
+    project.write("query", "select 5")
+    assert run(project, way)["result"] == [5, 1]
+    project.write("query", 'update "my rows" set n = 2')
+    report = project.run(code=1) if way == "command" else run(project, way)
+    assert ".con, which has changed since the import" in report["steps"][0]["error"]["message"]
+
+
+@slow
+def test_a_scripts_global_that_can_not_be_sent_is_named(project):
+    text = """
+    BATCHES = (n for n in range(3))
+    @sw.step
+    def first(): return next(BATCHES)
+    @sw.pipeline
+    def main(): return first()
+    """
+    write(project, "fresh", text)
+    error = run(project, "script")["steps"][0]["error"]
+    assert "the script's global BATCHES" in error["message"]
+    assert "a module that the script imports" in error["hint"]

@@ -28,6 +28,8 @@ from stepwell.fingerprint.code.names import follow, is_binary
 from stepwell.fingerprint.code.reflection import follow_text
 from stepwell.fingerprint.code.syntax import NOT_LITERAL, Function, literal
 from stepwell.fingerprint.code.wrappers import COPIED, essence_of, wrapper_settings
+from stepwell.fingerprint.state.catalogs import is_catalog
+from stepwell.fingerprint.state.snapshots import digest_of_leaf
 from stepwell.fingerprint.values.annotations import annotations_of
 from stepwell.fingerprint.values.digest import digest_value
 from stepwell.fingerprint.values.functions import cells_of, given_name
@@ -60,7 +62,7 @@ class Describer:
         self._name = name
         self._secrets = [*module.secrets, *secrets]
         self._holds_secret = False
-        self._generators = 0
+        self._states = 0
         self._known: dict[int, tuple[object, str]] = {}
         self._active: list[int] = []
 
@@ -142,7 +144,7 @@ class Describer:
         if sort or is_unrepeatable_generator(value):
             if care is _Care.REFUSE:
                 raise UnhashableError(f"{class_name(value)} isn't data")
-            if not sort:
+            if sort in (None, "connection"):
                 self._count_state(value)
             return sort if sort == "lock" else self._by_history(value)
         return self._once(value, self._isolated) if care is _Care.ISOLATE else None
@@ -157,18 +159,20 @@ class Describer:
             kept = self._value(dict(own_attributes(value))) if home.is_project else ""
             return digest_of(self._by_history(value), kept)
 
-    def _count_state(self, generator: Any) -> None:
-        """A body or a script may have seeded it or drawn from it, which no statement shows.
+    def _count_state(self, value: Any) -> None:
+        """A body or a script may have seeded a generator or filled a table, as no statement shows.
 
         The state is a part of its own, as a copy of an unseeded generator passes for a seeded one.
         """
-        is_object = issubclass(type(generator), Random) and not global_generator(generator)
-        if is_object and is_seeded(generator):
-            self._generators += 1
-            part = self._module.part("global", f"{self._name}.<state>")
-            self._facts.parts.append(
-                (part, digest_of(self._generators, Random.getstate(generator)))
-            )
+        if is_catalog(type(value)):
+            state: object = digest_of_leaf(value)
+        elif issubclass(type(value), Random) and not global_generator(value) and is_seeded(value):
+            state = Random.getstate(value)
+        else:
+            return
+        self._states += 1
+        part = self._module.part("global", f"{self._name}.<state>")
+        self._facts.parts.append((part, digest_of(self._states, state)))
 
     def _by_history(self, value: object) -> str:
         self._facts.link(Kind.HISTORY, self._module, self._name)

@@ -16,7 +16,9 @@ from typing import Any
 from stepwell.authoring.definitions import Definition
 from stepwell.fingerprint.settings import LIBRARIES
 from stepwell.fingerprint.state import alignment, process
-from stepwell.fingerprint.state.changes import picklable, picklable_settings
+from stepwell.fingerprint.state.caches import CACHE
+from stepwell.fingerprint.state.catalogs import is_catalog
+from stepwell.fingerprint.state.changes import fault_of, picklable, picklable_settings
 from stepwell.fingerprint.state.imports import Import, log, project_namespaces
 from stepwell.fingerprint.state.objects import Edit, Mark, apply_edits, module_named
 from stepwell.fingerprint.state.pickling import Reader, Writer, unsendable
@@ -69,8 +71,8 @@ class Cargo:
             if not self._can_stay_behind(edit):
                 owner = next(each for each in known if each.path_of(edit.holder))
                 raise UsageError(
-                    f"'{name}' needs {owner.name_of(*edit[:2])}, which was set after the import "
-                    f"and can't be sent to the step's process: {fault}",
+                    f"'{name}' needs {owner.name_of(*edit[:2])}, which has changed since the "
+                    f"import and can't be sent to the step's process: {fault}",
                     _HINT,
                 )
         settings = picklable_settings(writer, self._own_settings(name))
@@ -94,6 +96,7 @@ class Cargo:
                 (edits, settings, optional, self._states.folder_of(self._settings), parts, parcel)
             )
         except Exception as error:  # any class's own code may run here
+            self._check_script(writer)
             raise unsendable(self._definition, error) from error
         # A job keeps what its own import has made, but for what the script's code holds.
         carried = by_value.union(id(edit.value) for edit in edits)
@@ -104,6 +107,18 @@ class Cargo:
                 alignment.dump(self._reached, known, only, carried, self._states.root),
             )
         )
+
+    def _check_script(self, writer: Writer) -> None:
+        """Name the script's global that keeps the step from being sent, if there is one."""
+        main = sys.modules["__main__"]
+        for name, value in list(vars(main).items()):
+            is_needed = self._reached.covers(main, name) and not callable(value)
+            if is_needed and (fault := fault_of(writer, value)):
+                raise UsageError(
+                    f"'{self._definition.name}' needs the script's global {name}, which can't be "
+                    f"sent to the step's process: {fault}",
+                    "Make it inside the step, or in a module that the script imports.",
+                )
 
     @cached_property
     def _of_script(self) -> Snapshot:
@@ -129,6 +144,8 @@ class Cargo:
         )
 
     def _is_wanted(self, edit: Edit) -> bool:
+        if type(edit.holder) is CACHE and self._target is not None:
+            return False  # a job fills its own, perhaps with its device or its credentials
         has_no_part = edit.value is Mark.ABSENT or type(edit.value) is ModuleType
         is_global = type(edit.holder) is ModuleType
         return self._reached.covers(*edit[:2]) or (is_global and has_no_part)
@@ -145,12 +162,19 @@ class Cargo:
             leaves += (
                 e for e in unhashed if reached.covers(e) and (not script or script.first.covers(e))
             )
-        leaves += (each for each in self._of_script.leaves if digest_of_leaf(each))
+        own = (each for each in self._of_script.leaves if not is_catalog(type(each)))
+        leaves += filter(digest_of_leaf, own)
         by_value: set[int] = set()
         for each in known:
             more, changed = each.edits_for(leaves)
             edits += (edit for edit in more if each.path_of(edit.holder))
             by_value |= changed
+        # The script's cached functions travel empty.
+        edits += (
+            Edit(holder, Mark.WHOLE, content)
+            for holder, content in self._of_script.entries()
+            if type(holder) is CACHE and content and holder.__module__ == "__main__"
+        )
         return list(filter(self._is_wanted, edits)), by_value
 
     def _edits_before(self, later: Import, known: Sequence[Snapshot]) -> list[Edit]:
@@ -165,9 +189,8 @@ class Cargo:
 
     def _can_stay_behind(self, edit: Edit) -> bool:
         """An import there makes it again, or the step does so on first use, as with a client."""
-        return edit.identity in log.registered or (
-            isinstance(edit.key, str) and edit.key in self._step.assigned
-        )
+        is_lazy = isinstance(edit.key, str) and edit.key in self._step.assigned
+        return is_lazy or type(edit.holder) is CACHE or edit.identity in log.registered
 
     def _own_settings(self, name: str) -> Settings:
         changes = self._states.changes_since_import(self._settings)

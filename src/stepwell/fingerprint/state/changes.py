@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from stepwell.fingerprint.state import process
+from stepwell.fingerprint.state.caches import CACHE
 from stepwell.fingerprint.state.objects import Edit, Mark
 from stepwell.fingerprint.state.pickling import Reader, Writer
 from stepwell.fingerprint.state.process import LOGGING, Settings
@@ -17,6 +18,7 @@ def dump_changes(root: str, recorder: Recorder) -> bytes:
     start = recorder.start.snapshot
     edits, by_value = start.edits_for(recorder.changed_leaves(start))
     edits = [each for each in (*start.entry_edits(), *edits) if start.path_of(each.holder)]
+    edits = [each for each in edits if type(each.holder) is not CACHE]  # a step fills its own
     settings = process.changes_between(recorder.start.settings, recorder.moments[-1].settings)
     if not (edits or settings):
         return b""

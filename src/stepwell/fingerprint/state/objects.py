@@ -22,6 +22,8 @@ from types import (
 from typing import Any, NamedTuple
 
 from stepwell.fingerprint.code.kinds import held_objects
+from stepwell.fingerprint.state.caches import CACHE, entries_of, fill, is_own_cache
+from stepwell.fingerprint.state.catalogs import is_catalog
 from stepwell.fingerprint.state.imports import is_project_module
 from stepwell.fingerprint.values.names import global_generator, module_of, origin, per_class
 from stepwell.fingerprint.values.opaque import nature
@@ -41,7 +43,6 @@ _WRAPPERS: dict[type, tuple[str, ...]] = {
     staticmethod: ("__func__",),
     classmethod: ("__func__",),
 }
-_CACHE_WRAPPER = "_lru_cache_wrapper"
 
 Content = dict[Any, Any] | list[Any]
 
@@ -78,6 +79,8 @@ def sort_of(value: Any) -> Sort:
         return Sort.HOLDER if is_own else Sort.FROZEN
     if issubclass(kind, type):
         return Sort.HOLDER if is_project_module(module_of(value)) else Sort.OPAQUE
+    if kind is CACHE and is_own_cache(value):
+        return Sort.HOLDER
     sort = _sort_of_class(kind)
     if sort is Sort.LEAF and global_generator(value):
         return Sort.OPAQUE
@@ -107,10 +110,12 @@ def _sort_of_class(kind: type) -> Sort:
     package = module_of(kind).partition(".")[0]
     if kind in (CellType, SimpleNamespace):
         return Sort.HOLDER
-    if kind in _WRAPPERS or kind.__name__ == _CACHE_WRAPPER or issubclass(kind, tuple):
+    if kind in _WRAPPERS or kind is CACHE or issubclass(kind, tuple):
         return Sort.FROZEN
     if package == "stepwell" or kind is BuiltinFunctionType:
         return Sort.FROZEN
+    if is_catalog(kind):
+        return Sort.LEAF
     if issubclass(kind, ModuleType | Enum) or nature(kind) or package in ("typing", "weakref"):
         return Sort.OPAQUE
     if package in _CONSTANT_PACKAGES or kind in (range, frozenset):
@@ -143,9 +148,8 @@ def is_namespace(holder: object) -> bool:
 def has_room(holder: object) -> bool:
     """Whether it can have any content. Most instances keep all of theirs in `__dict__`."""
     kind = type(holder)
-    return issubclass(kind, (*_CONTAINERS, ModuleType, type, FunctionType, CellType)) or bool(
-        _slots(kind)
-    )
+    roomy = (*_CONTAINERS, ModuleType, type, FunctionType, CellType, CACHE)
+    return issubclass(kind, roomy) or bool(_slots(kind))
 
 
 def table_of(holder: Any) -> dict[Any, Any] | None:
@@ -171,6 +175,8 @@ def content_of(holder: Any) -> Content:
             for name, value in list(vars(holder).items())
             if name[:2] != "__" or type(value) is FunctionType
         }
+    if kind is CACHE:
+        return entries_of(holder)
     if kind is FunctionType:
         return {"__defaults__": holder.__defaults__, "__kwdefaults__": holder.__kwdefaults__}
     slots = {"cell_contents": vars(CellType)["cell_contents"]} if kind is CellType else _slots(kind)
@@ -237,7 +243,7 @@ def edits_between(holder: object, old: Content, new: Content) -> list[Edit]:
     same_keys = len(old) == len(new) and (isinstance(old, list) or list(old) == list(new))
     if same_keys and all(map(is_same, members_of(old), members_of(new))):
         return []
-    if isinstance(old, dict) and isinstance(new, dict):
+    if isinstance(old, dict) and isinstance(new, dict) and type(holder) is not CACHE:
         edits = [Edit(holder, key, Mark.ABSENT) for key in old if key not in new]
         edits += [
             Edit(holder, key, value)
@@ -268,7 +274,9 @@ def _put(holder: Any, key: Any, value: Any) -> None:
     """It goes around the holder's own methods, as a frozen configuration would refuse."""
     bases: Any = (OrderedDict, *_CONTAINERS)
     base = next((each for each in bases if issubclass(type(holder), each)), None)
-    if base and key is Mark.WHOLE:
+    if type(holder) is CACHE:
+        fill(holder, value)
+    elif base and key is Mark.WHOLE:
         base.clear(holder)
         if isinstance(value, Mapping):
             for each in value.items():

@@ -1,6 +1,8 @@
 """Pickles of edits. An object that the other process has too goes as the path to it."""
 
+import csv
 import fcntl
+import gc
 import io
 import logging
 import marshal
@@ -10,7 +12,7 @@ import sys
 import threading
 from collections.abc import Callable, Collection, Sequence
 from contextvars import Context, ContextVar
-from functools import lru_cache
+from functools import lru_cache, partial
 from pathlib import PurePath
 from types import CellType, CodeType, FunctionType
 from typing import Any
@@ -19,6 +21,7 @@ import cloudpickle
 
 from stepwell.authoring.definitions import Definition
 from stepwell.authoring.references import Reference
+from stepwell.fingerprint.state.caches import CACHE
 from stepwell.fingerprint.state.imports import is_project_module, log
 from stepwell.fingerprint.state.objects import Sort, content_of, module_named
 from stepwell.fingerprint.state.snapshots import Finder, Snapshot
@@ -29,8 +32,6 @@ _LOCKS: dict[type, Callable[[], object]] = {
     type(threading.Lock()): threading.Lock,
     type(threading.RLock()): threading.RLock,
 }
-_CACHED = type(lru_cache(len))
-_FILES = (io.TextIOWrapper, io.BufferedWriter, io.FileIO)
 _STREAMS = ("stdout", "stderr", "__stdout__", "__stderr__")
 _FUNCTION_FIELDS = (
     "__defaults__",
@@ -52,7 +53,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             raise TypeError("it holds the result of a step, which doesn't exist yet")
         if issubclass(kind, Definition) and value.__module__ == "__main__":
             return value._by_value()
-        if kind is _CACHED and not _has_home(value):
+        if kind is CACHE and not _has_home(value):
             parameters = value.cache_parameters()
             return _cached, (value.__wrapped__, parameters["maxsize"], parameters["typed"])
         if kind is ContextVar:
@@ -64,8 +65,8 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         for name in _STREAMS:
             if value is getattr(sys, name):
                 return getattr, (sys, name.strip("_"))
-        if kind in _FILES and (path := _appended_file(value)):
-            return _reduce_file(value, path)
+        if kind in _WRITERS and (reduced := _WRITERS[kind](value)):
+            return reduced
         if kind is FunctionType and _is_local_function(value):
             return _reduce_function(value)
         return super().reducer_override(value)
@@ -213,10 +214,26 @@ def _appended_file(file: Any) -> str | None:
     )
 
 
-def _reduce_file(file: Any, path: str) -> Any:
+def _reduce_file(file: Any) -> Any:
+    if not (path := _appended_file(file)):
+        return None
     if isinstance(file, io.TextIOWrapper):
         return _file, (path, "a", 1 if file.line_buffering else -1, file.encoding, file.errors)
     return _file, (path, "ab", 0 if isinstance(file, io.FileIO) else -1)
+
+
+def _reduce_csv_writer(writer: Any) -> Any:
+    write = next(each for each in gc.get_referents(writer) if hasattr(each, "__self__"))
+    dialect = {
+        name: getattr(writer.dialect, name) for name in dir(writer.dialect) if name[0] != "_"
+    }
+    return partial(csv.writer, **dialect), (write.__self__,)
+
+
+_WRITERS: dict[type, Callable[[Any], Any]] = {
+    **dict.fromkeys((io.TextIOWrapper, io.BufferedWriter, io.FileIO), _reduce_file),
+    type(csv.writer(io.StringIO())): _reduce_csv_writer,
+}
 
 
 def _file(path: str, *options: Any) -> object:

@@ -10,6 +10,8 @@ from types import FunctionType, ModuleType
 from typing import Any, NamedTuple
 
 from stepwell.fingerprint.state import objects as o
+from stepwell.fingerprint.state.caches import CACHE
+from stepwell.fingerprint.state.catalogs import digest_of_catalog, is_catalog
 from stepwell.fingerprint.state.objects import SCALARS, Edit, Mark, Sort
 
 # A module's name, and then the steps from it. Each says whether its link is fixed, and its label.
@@ -31,6 +33,8 @@ class _Place(NamedTuple):
 
 def size_of(leaf: Any) -> int:
     """Roughly how many bytes a leaf has."""
+    if is_catalog(type(leaf)):
+        return _HASHED_AT_IMPORT_BYTES  # so a body's calls hash it only a few times
     try:
         if isinstance(leaf, list | tuple | dict | set):
             return len(leaf) * 1000
@@ -48,6 +52,8 @@ def digest_of_leaf(leaf: object) -> str:
     from stepwell.fingerprint.values.digest import digest_value
 
     try:
+        if is_catalog(type(leaf)):
+            return digest_of_catalog(leaf)
         return digest_value(leaf, root="/").digest
     except Exception:
         return ""
@@ -195,9 +201,9 @@ class Snapshot:
         edits = []
         for holder, _ in self.entries():
             content = self._content(holder)
-            if isinstance(content, dict):
+            if isinstance(content, dict) and type(holder) is not CACHE:
                 edits += [Edit(holder, *each) for each in content.items() if id(each[1]) in changed]
-            elif not changed.isdisjoint(map(id, content)):
+            elif not changed.isdisjoint(map(id, o.members_of(content))):
                 edits.append(Edit(holder, Mark.WHOLE, content))
         return edits, changed
 
