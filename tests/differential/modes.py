@@ -137,6 +137,9 @@ class Trial:
         for path in rng.sample(paths, min(len(paths), 3)):
             stray = shlex.quote(path.replace(".", "-mine.", 1))
             edit = rng.choice(["rm {0}", "echo 7 > {0}", "echo 7 >> {0}", "echo 7 > {1}"])
+            # A missing `File` is a mistake, even if plain Python never opens it.
+            if edit.startswith("rm") and any(path in each.part.data for each in self.project.parts):
+                continue
             for checkout in ("plain", "history"):
                 self._shell(f"(cd {checkout} && {edit.format(shlex.quote(path), stray)})")
 

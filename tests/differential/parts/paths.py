@@ -305,7 +305,7 @@ PARTS = [
             for each in "12"
             for suffix, text in {"txt": "pixels", "csv": each}.items()
         },
-        names="scan",
+        names="stayed behind",
         refusal="elsewhere",
     ),
     Part(
