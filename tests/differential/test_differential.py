@@ -9,7 +9,7 @@ from itertools import count
 from pathlib import Path
 
 import pytest
-from differential.generator import LIBRARIES, generate
+from differential.generator import generate
 from differential.modes import Trial
 from differential.parts import KINDS
 from differential.shrinking import shrink
@@ -32,14 +32,16 @@ def test_a_part_of_every_kind(seed, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("library", [name for name in LIBRARIES if name])
+@pytest.mark.parametrize(
+    "library", ["numpy", "pandas", "torch", pytest.param("sklearn", marks=pytest.mark.long)]
+)
 def test_a_pipeline_with_a_library(library, tmp_path):
     check(generate(0, size=2, library=library), tmp_path)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "seed", [*range(10), *(pytest.param(seed, marks=pytest.mark.long) for seed in range(10, 100))]
+    "seed", [*range(5), *(pytest.param(seed, marks=pytest.mark.long) for seed in range(5, 100))]
 )
 def test_a_seed(seed, tmp_path):
     check(generate(seed), tmp_path)
