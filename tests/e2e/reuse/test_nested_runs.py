@@ -126,3 +126,29 @@ def test_threads_of_a_step_each_run_a_pipeline(project):
     report = project.run()
     assert report["result"] == [2, 4]
     assert "beside other threads" in report.stderr
+
+
+@pytest.mark.slow
+def test_an_inner_job_sees_what_the_outer_step_has_set(project):
+    project.write("stepwell.yaml", "compute: {far: {backend: local, env: {FAR: '1'}}}")
+    project.write("config.py", "CFG, NAME, SIZES = {'lr': 0}, None, []")
+    project.pipeline("""
+        import config
+
+        @sw.step(tags=["far"])
+        def train(): return [config.CFG["lr"], config.NAME, config.SIZES, os.environ["FAR"]]
+
+        @sw.pipeline
+        def inner(): return train()
+
+        @sw.step
+        def trial(lr):
+            config.CFG["lr"], config.NAME = lr, ["run", lr]
+            return sw.run(inner).result
+
+        @sw.pipeline
+        def main():
+            config.SIZES.append(8)
+            return trial.map([1, 2])
+    """)
+    assert project.run()["result"] == [[n, ["run", n], [8], "1"] for n in (1, 2)]

@@ -10,7 +10,7 @@ import sys
 from collections.abc import Collection, Sequence
 from contextlib import suppress
 from functools import cached_property
-from types import ModuleType
+from types import FunctionType, ModuleType
 from typing import Any
 
 from stepwell.authoring.definitions import Definition
@@ -20,7 +20,14 @@ from stepwell.fingerprint.state.caches import CACHE
 from stepwell.fingerprint.state.catalogs import is_catalog
 from stepwell.fingerprint.state.changes import fault_of, picklable, picklable_settings
 from stepwell.fingerprint.state.imports import Import, log, project_namespaces
-from stepwell.fingerprint.state.objects import Edit, Mark, apply_edits, module_named
+from stepwell.fingerprint.state.objects import (
+    Edit,
+    Mark,
+    Sort,
+    apply_edits,
+    is_namespace,
+    module_named,
+)
 from stepwell.fingerprint.state.pickling import Reader, Writer, unsendable
 from stepwell.fingerprint.state.process import DATABASES, FOLDER, SYS, VARIABLES, WARNINGS, Settings
 from stepwell.fingerprint.state.reach import Reach
@@ -69,7 +76,7 @@ class Cargo:
         edits, faults = picklable(writer, edits)
         for edit, fault in faults:
             if not self._can_stay_behind(edit):
-                owner = next(each for each in known if each.path_of(edit.holder))
+                owner = next(e for e in (*known, self._reached) if e.path_of(edit.holder))
                 raise UsageError(
                     f"'{name}' needs {owner.name_of(*edit[:2])}, which has changed since the "
                     f"import and can't be sent to the step's process: {fault}",
@@ -79,7 +86,7 @@ class Cargo:
         early = {group: settings.pop(group) for group in (VARIABLES, SYS) if group in settings}
         if VARIABLES in early:  # as text, so that a path into the project moves with it
             early[VARIABLES] = {n: _decoded(v) for n, v in early[VARIABLES].items()}
-        writer.dump((early, [(each.name, each.folder) for each in imports if each.name]))
+        writer.dump((early, [(e.name, e.folder) for e in imports if e.name], sorted(log.spelled)))
         for position, each in enumerate(imports):
             if each.name:
                 writer.known = known[:position]
@@ -169,6 +176,8 @@ class Cargo:
             more, changed = each.edits_for(leaves)
             edits += (edit for edit in more if each.path_of(edit.holder))
             by_value |= changed
+        if self._states.is_nested:
+            edits += self._outer_edits(by_value)
         # The script's cached functions travel empty.
         edits += (
             Edit(holder, Mark.WHOLE, content)
@@ -176,6 +185,24 @@ class Cargo:
             if type(holder) is CACHE and content and holder.__module__ == "__main__"
         )
         return list(filter(self._is_wanted, edits)), by_value
+
+    def _outer_edits(self, by_value: set[int]) -> list[Edit]:
+        """Inside a step nothing tells what has changed, so all data goes that outer code names."""
+        edits = [
+            Edit(holder, key, value)
+            for holder, content in self._reached.entries()
+            if is_namespace(holder) and isinstance(content, dict)
+            if (path := self._reached.path_of(holder)) and path[0] != "__main__"
+            for key, value in content.items()
+            if key in log.spelled and not _is_fixed(value)
+        ]
+        held = Snapshot()
+        held.add_objects(edit.value for edit in edits)
+        for key, (value, sort, parent, *_) in held.places.items():
+            is_data = sort in (Sort.HOLDER, Sort.LEAF) or type(value) is tuple
+            if is_data and not _is_fixed(value) and (not parent or parent in by_value):
+                by_value.add(key)
+        return edits
 
     def _edits_before(self, later: Import, known: Sequence[Snapshot]) -> list[Edit]:
         """Return those that an import may have read, as when a script sets an option before it."""
@@ -246,6 +273,11 @@ class Cargo:
                 )
 
 
+def _is_fixed(value: object) -> bool:
+    """Whether it is code or a database, which each process has of its own."""
+    return is_namespace(value) or type(value) in (FunctionType, CACHE) or is_catalog(type(value))
+
+
 def _decoded(value: Any) -> Any:
     return value if value is Mark.ABSENT else os.fsdecode(value)
 
@@ -260,7 +292,8 @@ def take_over(states: States, carried: bytes) -> Any:
     data, aligning = pickle.loads(carried)
     reader = Reader(data, states.root)
     try:
-        early, imports = reader.load()
+        early, imports, spelled = reader.load()
+        log.spelled.update(spelled)
         for name, value in early.get(VARIABLES, {}).items():
             early[VARIABLES][name] = value if value is Mark.ABSENT else os.fsencode(value)
         process.write_settings(early)

@@ -57,6 +57,7 @@ class ImportLog:
         self.first_variables = dict(os.environb)
         # The entries that an import, and not the script, has put into another module's objects.
         self.registered: set[tuple[int, object, int]] = set()
+        self.spelled: set[str] = set()  # the names in the scripts and bodies that have run so far
         self._libraries: set[str] = set()
         self._follows = False
         self._beginning: tuple[str, str, list[Edit]] = "", self.first_folder, []

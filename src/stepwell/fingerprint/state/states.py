@@ -15,6 +15,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any, NamedTuple
 
+from stepwell.authoring.context import current_task
 from stepwell.authoring.definitions import defined
 from stepwell.fingerprint.code.facts import digest_of
 from stepwell.fingerprint.files import digest_bytes
@@ -62,6 +63,7 @@ class States:
     def __init__(self, root: Path, *, has_entry: bool) -> None:
         self.root = str(root)
         self.has_entry = has_entry
+        self.is_nested = bool(current_task().store)  # then no record tells what imports had made
         self.lock = threading.RLock()  # held while the driver is in the state of a call
         self.script: Reach | None = None  # of the code that has called `sw.run`
         self.start: Settings = {}  # what another process has after importing the project
@@ -91,6 +93,7 @@ class States:
             self._of_script = process.read_named(self.script)
         recorder = self._recorder = Recorder(body, arguments, lambda: len(log.imports))
         self.start = recorder.start.settings
+        log.spelled |= recorder.names.union(self.script.names if self.script else ())
         is_elsewhere = self.script and log.first_folder != self.root
         if self.script and is_elsewhere and not _chooses_folder(self.script.names | recorder.names):
             self._launch_folder = log.first_folder
