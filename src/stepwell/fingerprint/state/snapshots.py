@@ -87,7 +87,7 @@ class Snapshot:
         snapshot.digests = {
             id(each): digest_of_leaf(each) for each in small if id(each) not in snapshot._unwalked
         }
-        snapshot.seal()
+        snapshot.seal(with_functions=False)
         return snapshot
 
     def add_globals(self, name: str, names: Collection[str] | None, limit: int = 0) -> None:
@@ -114,9 +114,14 @@ class Snapshot:
             elif found and size_of(leaf) <= SMALL_BYTES:
                 self._copies[key] = pickled_leaf(leaf)
 
-    def seal(self) -> None:
-        """Call it once the snapshot is whole, to let `has_same_entries` compare in bulk."""
-        holders = [holder for holder, _ in self.entries()]
+    def seal(self, *, with_functions: bool = True) -> None:
+        """Call it once the snapshot is whole, to let `has_same_entries` compare in bulk.
+
+        Functions and their attributes are most of a module, so each import's check skips them.
+        """
+        skipped = () if with_functions else self.functions
+        left_out = {*map(id, skipped), *(id(vars(each)) for each in skipped)}
+        holders = [holder for holder, _ in self.entries() if id(holder) not in left_out]
         tables = (o.table_of(each) for each in holders if self._names.get(id(each)) is None)
         self._tables = [each for each in tables if each is not None]
         others = (e for e in holders if not issubclass(type(e), dict | type | ModuleType))
