@@ -136,7 +136,12 @@ def _may_refuse(project, each, mode, message, hint):
     part, said = each.part, f"{message} {hint}"
     if part.ignored and mode == "job" and project.ships:
         return f"data_{each.number}" in said and "stayed behind" in said
-    is_allowed = mode in ("fresh", "job") if part.refusal == "elsewhere" else part.refusal
+    is_elsewhere = mode in ("fresh", "job")
+    # No other process can import a script, so its compressors and iterators can't be sent.
+    if is_elsewhere and project.is_script and re.search(r"gzip|lzma|iterator", part.name):
+        return hint and "script's global" in said
+    is_elsewhere |= each.wrapper == "dynamic"  # that body has a process of its own
+    is_allowed = is_elsewhere if part.refusal == "elsewhere" else part.refusal
     return is_allowed and hint and re.search(part.names, said)
 
 
