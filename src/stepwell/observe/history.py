@@ -113,6 +113,7 @@ class Histories(dict[str, History]):
         super().__init__()
         self.temporary: set[str] = set()
         self.chmodded: set[str] = set()
+        self.touched: set[str] = set()  # files that it opened to write, and didn't empty
         self.told: set[str] = set()  # files whose writer asked for its position
         self._arrived: set[str] = set()
         self._cleared: dict[str, int] = {}
@@ -128,6 +129,8 @@ class Histories(dict[str, History]):
                 marks[op].add(path)
             elif op in notes:
                 notes[op][path] = detail
+            elif op == Op.TOUCH:
+                self.touched.update(() if path in self and self[path].owned else [path])
             elif op == Op.PROBE:
                 self._probes[path] += 1
             elif op == Op.ASK:

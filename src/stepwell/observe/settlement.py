@@ -4,6 +4,7 @@ The test for each rule is the next run: it must be reused only if running would 
 """
 
 import os
+import re
 import sys
 from collections.abc import Callable, Mapping
 from functools import cache, cached_property
@@ -27,6 +28,8 @@ from stepwell.observe.hooks.paths import (
 from stepwell.observe.observation import Appended, Observation
 from stepwell.observe.scope import Scope, ancestors
 from stepwell.observe.states import is_log, kind_of
+
+_MKDTEMP = r"/tmp[a-z0-9_]{8}$"
 
 
 class Settlement:
@@ -76,6 +79,7 @@ class Settlement:
         for path in histories.chmodded - self.written - self.made:
             if self._counts(path) and kind_of(look(path)) == FILE:
                 self.reads.add(Read("mode", path, states.mode_state(path)))
+        self.wary |= histories.touched & self.written
         self._find_wary()
         self._drop_implied()
 
@@ -138,7 +142,10 @@ class Settlement:
         """The task made this and removed it again, as it would remove one that was there."""
         if not path.startswith(self._scope.root + "/"):
             return
-        if history.cleared_at is not None:
+        sought = (name for name, each in self._histories.items() if each.altered_at is None)
+        may_recur = history.wanted_folder and not re.search(_MKDTEMP, path)
+        has_sought = may_recur and any(name.startswith(f"{path}/") for name in sought)
+        if history.cleared_at is not None or has_sought:
             self.reads.add(Read("path", path, ABSENT))  # what it read in there isn't counted
         elif history.gone and not (history.wanted_folder or history.examined):
             self.removed.add(path)
@@ -353,7 +360,11 @@ class Settlement:
             names, current = states.matching(expected, pattern), states.matching(now, pattern)
             if names - current or any(name.rstrip("/") not in altered for name in current - names):
                 self.changed.add(folder)
-            elif pattern == "*":
+                continue
+            # It saw these before it wrote them, so putting them back won't make the listing hold.
+            for name in names.intersection(altered) - own:
+                self.reads.add(Read("path", f"{folder}/{name}", FILE))
+            if pattern == "*":
                 self.reads.add(Read("listing", folder, states.listing_state(names)))
             else:
                 self.reads.add(Read("glob", f"{folder}/{pattern}", states.listing_state(names)))

@@ -165,7 +165,7 @@ def test_a_hit_heeds_what_decided_where_and_whether(project):
     project.pipeline("""
         @sw.step
         def make(n):
-            for name in ("a.txt", "b.txt", "c.txt"):
+            for name in ("a.txt", "b.txt", "c.txt", "d.txt", "e.txt"):
                 Path(name).write_text("x" * n)
 
         @sw.step
@@ -186,20 +186,53 @@ def test_a_hit_heeds_what_decided_where_and_whether(project):
             Path("done").touch()
 
         @sw.step
+        def touches(_): Path("d.txt").touch()
+
+        touch = sw.command("touch e.txt", name="touch")
+
+        @sw.step
+        def empties(_):
+            os.makedirs("inbox", exist_ok=True)
+            if not os.path.exists("inbox/0"):
+                os.rmdir("inbox")
+            return os.path.exists("inbox")
+
+        @sw.step
         def saves(): Path("current").write_text("new")
 
         @sw.pipeline
         def main(n: int):
             made = make(n)
             drops_empty(made), rotates(made), marks(made), saves()
+            touches(made), touch.options(after=[made])()
+            return empties(made)
     """)
     for n in (0, 1):
         (project.root / "current").unlink(missing_ok=True)
         (project.root / "current").symlink_to(project.write(f"version{n}", "old").name)
-        project.run("-p", f"n={n}")
+        assert project.run("-p", f"n={n}")["result"] == bool(n)
+        project.write("inbox/0", "")
     found = tree(project.root)
     wanted = {"a.txt": ["x"], "b.txt": ["row"], "c.txt": None, "version1": ["new"]}
+    wanted |= {"d.txt": ["x"], "e.txt": ["x"]}
     assert {name: found.get(name) for name in wanted} == wanted
+
+
+def test_a_listing_that_had_an_old_output_needs_it(project):
+    project.pipeline("""
+        @sw.step
+        def index():
+            names = os.listdir("out")
+            Path("out/index.txt").write_text("index")
+            return names
+
+        @sw.pipeline
+        def main(): return index()
+    """)
+    old = project.write("out/index.txt", "old")
+    assert project.run()["result"] == ["index.txt"]
+    old.unlink()
+    assert project.run()["result"] == []
 
 
 def test_commands_and_permissions(project):
@@ -312,7 +345,7 @@ ACTIONS = [
     "print(n, file=open(FILE, 'a'))",
     "os.remove(FILE)",
     "os.truncate(FILE, 0)",
-    "open(FILE, 'x').write(str(n))",
+    "open('FOLDER/x', 'x').write(str(n))",  # if it were removed again, it would pass for a lock
     "os.replace(FILE, OTHER)",
     "shutil.copyfile(FILE, OTHER)",
     "os.makedirs('FOLDER', exist_ok=True)",
@@ -341,7 +374,7 @@ def random_steps(chance, count):
     for number in range(2 * count):
         top = f"w{number // 2}"
         lines += [f"@sw.step\ndef step{number}(n, _=None):\n    seen = []"]
-        lines += [f"    os.makedirs('{top}/d', exist_ok=True)"]
+        lines += [f"    os.makedirs('{top}/d/e', exist_ok=True)"]  # a hit makes missing folders
         for action in chance.choices(ACTIONS, k=chance.randint(1, 4)):
             file, other = (f"'{top}/{name}'" for name in chance.sample(NAMES, 2))
             action = action.replace("FILE", file).replace("OTHER", other)

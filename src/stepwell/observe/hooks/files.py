@@ -43,7 +43,9 @@ def _touch(path: Any, times: object, ns: object, dir_fd: int) -> None:
     with recorder:
         state = look(name)
         if state and state[:2] == (FILE, 0):
-            recorder.paths.note(Op.CREATE, name)
+            recorder.paths.opened(name, os.O_WRONLY)
+        elif state and state[0] == FILE:
+            recorder.paths.note(Op.LOOK, name)
 
 
 def _temporary(path: Any) -> None:

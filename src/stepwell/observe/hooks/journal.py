@@ -38,6 +38,7 @@ class Op:
     LISTER = "lister"  # the user's code makes the next listing; detail: its file and line
     MATCH = "match"  # the next listing only serves these patterns
     TEMPORARY = "temporary"
+    TOUCH = "touch"  # the next CREATE keeps what the file holds
     CLEAR = "clear"  # the folder is about to be removed with all that it holds
     TAPPED = "tapped"  # what goes through the last opening to append is reported as WROTE
     WROTE = "wrote"  # detail: the start, end and CRC of each span of appended bytes

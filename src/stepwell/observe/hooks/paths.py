@@ -131,6 +131,8 @@ class PathEvents:
             op, path = Op.READ, os.path.dirname(path)  # the call will fail for want of this
         elif op == Op.CREATE and flags & os.O_EXCL:
             self._emit(Op.LOOK, path, None)  # it would have failed had anything been there
+        elif op == Op.CREATE and not flags & os.O_TRUNC:
+            self._emit(Op.TOUCH, path, None)
         self._emit(op, path, state)
         return state
 
