@@ -137,3 +137,22 @@ def test_a_text_metric_is_blanked_before_a_kill_can_leave_it_behind(project):
     again = project.run(*given, env={"UNRELATED": "1"})
     assert again.statuses["plain"] == "reused"
     assert again.step("plain")["metrics"] == {"model_key": "bert-base-uncased"}
+
+
+def test_a_path_with_a_secret_counts_by_its_folder(project):
+    project.env["API_TOKEN"] = "tok3nXyz98765"
+    project.write("cache/other", "")
+    project.pipeline("""
+        @sw.step
+        def load(where):
+            return os.path.exists(where), os.path.exists(f"cache/{os.environ['API_TOKEN']}")
+
+        @sw.pipeline
+        def main(): return load("postgres://me:Passw0rd77x@db/orders")
+    """)
+    project.run()
+    assert project.run().statuses == {"load": "reused"}
+    project.write("cache/tok3nXyz98765", "")
+    assert project.run()["result"] == [False, True]
+    stored = b"".join(p.read_bytes() for p in project.root.glob(".stepwell/**/*") if p.is_file())
+    assert b"Passw0rd77x" not in stored and b"tok3nXyz98765" not in stored
