@@ -201,3 +201,35 @@ def test_what_a_program_writes_comes_back_without_ptrace(project):
     """)
     project.run()
     assert (project.root / "out/split/small.csv").read_text() == "x\n1\n"
+
+
+def test_what_lies_beside_a_file_is_found_or_named(project):
+    project.write("data/a.label", "cat")
+    project.write("parts/small.label", "dog")
+    project.pipeline("""
+        @sw.step(allow_failures=1)
+        def label(table):
+            beside = table.path.with_suffix(".label")
+            return beside.read_text() if beside.exists() else None
+
+        @sw.step
+        def count(table):
+            return len(list(table.path.parent.glob("*.label")))
+
+        @sw.pipeline
+        def main():
+            names = ["parts/small.csv", "data/deep/b.csv", "data/a.csv"]
+            return label.map([sw.File(name) for name in names])
+
+        @sw.pipeline
+        def listing():
+            return count(sw.File("data/a.csv"))
+    """)
+    report = project.run(target="pipeline.py:main")
+    assert report["result"] == ["dog", None]
+    assert "looked for data/a.label" in report.step("label")["failed_items"][0]["error"]["message"]
+    assert "looked for data/a.label" in project.run(target="pipeline.py:listing", code=1).stderr
+    project.write(".stepwellignore", "!data/")
+    project.write("data/deep/b.label", "cow")
+    assert project.run(target="pipeline.py:main")["result"] == ["dog", "cow", "cat"]
+    assert project.run(target="pipeline.py:main").statuses == {"label": "reused"}

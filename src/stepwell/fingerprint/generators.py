@@ -5,7 +5,6 @@ No library is imported here. One that the project hasn't loaded has no generator
 
 import ctypes
 import gc
-import os
 import random
 import sys
 from abc import ABC, abstractmethod
@@ -22,6 +21,7 @@ from stepwell.model.entropy import random_was_seeded, unseed_random
 
 _POOL_WORDS = 624  # of a Mersenne Twister
 _TWISTER_BYTES = random.Random.__mro__[1].__basicsize__ - object.__basicsize__
+_LARGEST_BLOCK = 22  # as a power of two; a generator that has drawn more passes for a seeded one
 _ARRAY_SEEDED = 0x80000000  # the first word of a pool that was made from an array of seeds
 _SCALARS = frozenset({str, bytes, int, float, bool, type(None)})
 # Searching the project's globals stops here, as they may hold a whole data set.
@@ -167,14 +167,19 @@ class _GlobalNumpy(_NumpyLegacy, GlobalGenerator):
     _LARGEST_CHOSEN_SEED = 1 << 96
 
     def restore(self, state: Any) -> None:
-        if not self.is_seeded():
+        if self._system_entropy() is not None:
             self.source._bit_generator.__init__(0)
         super().restore(state)
 
     def is_seeded(self) -> bool:
-        # `numpy.random.seed` drops the entropy that the generator was made from.
+        # `seed` drops the entropy that the generator was made from, and `set_state` doesn't.
+        entropy = self._system_entropy()
+        return not (entropy and _follows_from(self.source._bit_generator, entropy, self.mark()))
+
+    def _system_entropy(self) -> int | None:
         entropy = getattr(self.source._bit_generator._seed_seq, "entropy", None)
-        return not isinstance(entropy, int) or entropy < self._LARGEST_CHOSEN_SEED
+        is_large = isinstance(entropy, int) and entropy >= self._LARGEST_CHOSEN_SEED
+        return entropy if is_large else None
 
     def is_fresh(self) -> bool:
         pool = self.state()["state"]
@@ -186,9 +191,24 @@ class _GlobalNumpy(_NumpyLegacy, GlobalGenerator):
         )
 
     def unseed(self) -> None:
-        if self.is_seeded():
-            self.source._bit_generator.__init__()
-        self.reseed(os.urandom(32))
+        self.source._bit_generator.__init__()
+        self.source.set_state({**self.source._bit_generator.state, "has_gauss": 0, "gauss": 0.0})
+
+
+_last_answer: tuple[object, bool] = None, False
+
+
+def _follows_from(bits: Any, entropy: int, mark: object) -> bool:
+    """Whether drawing alone has brought a `BitGenerator` from its entropy to its state."""
+    global _last_answer
+    if _last_answer[0] != (entropy, mark):
+        original, copy = type(bits)(entropy), type(bits)(0)
+        copy.state = bits.state
+        first, second = copy.random_raw(2)
+        blocks = (original.random_raw(1 << size) for size in range(10, _LARGEST_BLOCK))
+        is_found = any(((each[:-1] == first) & (each[1:] == second)).any() for each in blocks)
+        _last_answer = (entropy, mark), is_found
+    return _last_answer[1]
 
 
 class _Torch(Generator):

@@ -402,3 +402,22 @@ def test_runs_inside_the_items_of_a_map_draw_numbers_of_their_own(project):
         def main(): return trial.map([1, 2])
     """)
     assert are_distinct(project.run("-j", "1")["result"])
+
+
+def test_a_restored_state_is_a_seed_and_mere_drawing_is_none(project):
+    project.pipeline("""
+        import numpy as np
+        np.random.rand(100_000)
+
+        @sw.step
+        def draw(): return np.random.rand()
+
+        @sw.pipeline
+        def main(restores: bool = False):
+            if restores:
+                np.random.set_state(np.random.RandomState(3).get_state())
+            return draw()
+    """)
+    project.run()
+    assert project.run().statuses == {"draw": "reused"}
+    assert project.run("-p", "restores=true")["result"] == np.random.RandomState(3).rand()

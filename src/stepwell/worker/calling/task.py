@@ -180,6 +180,9 @@ class _TaskProcess:
         self._generators.begin(task.stream)
         _forget_warnings()
         declared = [d.location for d in data.values() if d.location and not is_url(d.location)]
+        # A job reads the data that was shipped in its own copy of the project.
+        shipped = (d.origin for d in data.values() if d.origin and not is_url(d.origin))
+        declared += (os.path.join(batch.root, each) for each in shipped)
         self._logbook.begin(batch, task, declared, [d.origin or d.location for d in data.values()])
         began = time.perf_counter()
         self._watch.begin(

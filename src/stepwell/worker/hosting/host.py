@@ -24,6 +24,7 @@ from stepwell.worker.hosting.checkpoint_finder import CheckpointFinder
 from stepwell.worker.hosting.filing import Filed, Filer
 from stepwell.worker.hosting.lines import BLOCK, Lines, Starter
 from stepwell.worker.hosting.live_metrics import INTERVAL_SECONDS, LiveMetrics
+from stepwell.worker.hosting.missing import fail_if_missed_neighbour
 from stepwell.worker.hosting.output import Output
 from stepwell.worker.hosting.specs import SpecWriter
 from stepwell.worker.hosting.standby import Standby, kind_of
@@ -141,7 +142,8 @@ class Host:
     def _supervise(self, lines: Lines, release: Callable[[], None]) -> None:
         self._folder = lines.folder
         self._blanker.follow(lines.folder / m.JOURNAL_FILE)
-        self._supply = Supply(self._store, lines.folder, {t.index: t for t in self._tasks})
+        tasks = {task.index: task for task in self._tasks}
+        self._supply = Supply(self._store, lines.folder, tasks, self._services.filer.present)
         self._work.follow(lines.folder, self._supply.reads)
         self._follow(lines)
         code = 0 if lines.is_waiting else lines.exit_code()
@@ -268,6 +270,7 @@ class Host:
             log += self._output.rest() if report.last else b""
             self._blanker.report(report)
             self._work.add_earlier(report)
+            fail_if_missed_neighbour(report, self._supply)
             done.append((self._tasks[self._filed + len(done)], report, log))
         filed = self._services.filer.file(done, self._folder, self._supply) if done else []
         self._filed += len(done)

@@ -5,6 +5,7 @@ from msgspec.structs import replace
 from stepwell.model.errors import UsageError
 from stepwell.model.records import Failure
 from stepwell.reuse.present import Present
+from stepwell.worker.hosting.supply import Supply
 from stepwell.worker.messages import TaskReport
 
 
@@ -16,7 +17,18 @@ def fail_if_missed(report: TaskReport, present: Present) -> None:
     try:
         present.left_behind.check(found.reads, present.surroundings.state, found.cleared)
     except UsageError as error:
-        own = report.failure or Failure("input", "")
-        message = f"{error.message}: {own.message}" if own.message else error.message
-        report.outcome, report.graph = "failed", None
-        report.failure = replace(own, message=message, hint=error.hint)
+        _fail(report, error)
+
+
+def fail_if_missed_neighbour(report: TaskReport, supply: Supply) -> None:
+    try:
+        supply.check_neighbours(report.index)
+    except UsageError as error:
+        _fail(report, error)
+
+
+def _fail(report: TaskReport, error: UsageError) -> None:
+    own = report.failure or Failure("input", "")
+    message = f"{error.message}: {own.message}" if own.message else error.message
+    report.outcome, report.graph = "failed", None
+    report.failure = replace(own, message=message, hint=error.hint)

@@ -14,12 +14,14 @@ from stepwell.model.errors import StepwellError, StorageError
 from stepwell.model.reads import Read
 from stepwell.model.urls import is_url, without_credentials
 from stepwell.model.values import ARGUMENT, DIR, PATHS, SOURCE_DIR, SOURCE_FILE, Value
+from stepwell.reuse.present import Present
 from stepwell.reuse.tasks import Task
 from stepwell.store import trees
 from stepwell.store.encoding.paths import token_of
 from stepwell.store.store import Store
 from stepwell.worker.hosting.copies import Copies, Copy
-from stepwell.worker.messages import Fetch, Metrics, frame, write_all
+from stepwell.worker.hosting.neighbours import Neighbours, is_of_the_project, shipped_path
+from stepwell.worker.messages import JOURNAL_FILE, Fetch, Metrics, frame, write_all
 
 _FEW_FILES = 16
 
@@ -35,7 +37,11 @@ def remote_value(store: Store, url: str, is_folder: bool) -> tuple[Value, Read]:
 class Supply:
     """Serves the tasks of one batch."""
 
-    def __init__(self, store: Store, folder: Path, tasks: Mapping[int, Task]) -> None:
+    def __init__(
+        self, store: Store, folder: Path, tasks: Mapping[int, Task], present: Present
+    ) -> None:
+        self._root = present.root
+        self._neighbours = Neighbours(folder / JOURNAL_FILE, present.root, present.left_behind)
         self._store = store
         self._copies = Copies(store, folder)
         self._tasks = tasks
@@ -79,10 +85,19 @@ class Supply:
         else:
             value = self.data_of(request.task)[request.place]
             self.opened[request.task].append(value)
+            if is_of_the_project(value) and (path := shipped_path(value, self._root, self._store)):
+                return path
         is_for_paths = request.place.startswith("/")
         copy = self._copies.take(value, request.place, request.task, lasting=is_for_paths)
         self._given[request.task][request.place] = copy
         return copy.path
+
+    def check_neighbours(self, index: int) -> None:
+        """Refuse a job's task that has missed something beside its private copies."""
+        if given := self._given.get(index):
+            data = self.data_of(index)
+            copies = [(data[place], copy.path) for place, copy in given.items() if place]
+            self.reads[index] += self._neighbours.check(copies)
 
     def data_of(self, index: int) -> dict[str, Value]:
         """A task's files and folders by their places, and what its paths lead into by token."""
