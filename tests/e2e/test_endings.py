@@ -397,3 +397,20 @@ def test_libraries_pools_end_and_their_writers_are_closed(project):
         def main(): return check(pools(), parquet()), loader()
     """)
     assert project.run("-j", "2")["result"] == [[2000, [7], "whole"], [1, 5]]
+
+
+@pytest.mark.slow
+def test_a_shells_background_job_finishes_or_keeps_the_step_from_reuse(project):
+    project.pipeline("""
+        brief = sw.command("(sleep 0.3; echo whole > {out}/saved) &", name="brief")
+
+        @sw.step
+        def endless(): os.system("sleep 99 &")
+
+        @sw.pipeline
+        def main(): return brief(), endless()
+    """)
+    first = project.run()
+    assert (first.folder("brief") / "saved").read_text() == "whole\n"
+    assert "it leaves sleep running" in first.step("endless")["notes"][0]
+    assert project.run().statuses == {"brief": "reused", "endless": "ran"}

@@ -107,17 +107,20 @@ class Watch:
         # Guesses are made again for each call, so they don't stand in the way of sharing.
         self._guessed = 0 if inherited else len(self._sieve.events)
 
+    def catch_up(self) -> None:
+        """Read what the call has done so far, for the two questions below."""
+        self._news += self._journal.news()
+
     def has_opened_to_write(self) -> bool:
         """Whether the call may have left a file open, other than one whose appends are seen."""
-        self._news += self._journal.news()
         return any(op in (Op.CREATE, Op.UPDATE) for op, _, _ in self._news) or opens_untapped(
             self._news
         )
 
-    def has_listened(self) -> bool:
-        """Whether the call, or a program that it started, has begun to serve connections."""
-        self._news += self._journal.news()
-        return any(op == Op.LISTEN for op, _, _ in self._news)
+    def may_have_left_programs(self) -> bool:
+        """Whether the call has started a process, and none that serves connections."""
+        ops = {op for op, _, _ in self._news}
+        return Op.FORK in ops and Op.LISTEN not in ops
 
     def end(self) -> Observation:
         recorder.sink = None

@@ -51,7 +51,7 @@ _UNCHECKABLE = {
     ),
     "unfinished": (
         "it leaves {} running, which is stopped and may not have finished",
-        f"Call its wait() or terminate() in the step, or {_ACCEPT}.",
+        f"Wait for it or end it in the step, or {_ACCEPT}.",
     ),
     "path": ("it reads {}, which can't be checked", f"Read a regular file, or {_ACCEPT}."),
     "runs": ("it reads the run {}", f"Pass what it needs as an argument, or {_ACCEPT}."),

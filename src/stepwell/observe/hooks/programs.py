@@ -1,4 +1,4 @@
-"""Programs that a step's own code has started with `subprocess`, and hasn't waited for."""
+"""Programs that a step has started and hasn't waited for, also as a shell's background jobs."""
 
 import os
 import subprocess
@@ -38,7 +38,20 @@ class Programs:
                 if program.stdin:
                     program.stdin.close()  # as the end of a script does
                 program.wait(max(0, deadline - time.monotonic()))
-        return [_name(each.args) for each in programs if each.poll() is None]
+        while (orphans := _orphans()) and time.monotonic() < deadline:
+            time.sleep(0.01)
+        return [*(_name(each.args) for each in programs if each.poll() is None), *orphans]
+
+
+def _orphans() -> list[str]:
+    """Name the jobs that have outlived their shell. On Linux the keeper has adopted them."""
+    keeper, names = os.getppid(), []
+    with suppress(OSError), open(f"/proc/{keeper}/task/{keeper}/children") as children:
+        for pid in set(map(int, children.read().split())) - {os.getpid()}:
+            # A daemon has left the step's process group.
+            with suppress(OSError), open(f"/proc/{pid}/comm", errors="replace") as name:
+                names += [name.read().strip()] if os.getpgid(pid) == os.getpgrp() else []
+    return names
 
 
 def _name(args: Any) -> str:

@@ -48,8 +48,7 @@ class Ending:
             queues.drain(queue, _PATIENCE_SECONDS, threads)
         is_spent |= self._flush()
         # Nobody expects a server to finish.
-        running = self._programs.started and not self._watch.has_listened()
-        cut_short = self._programs.wait() if running else []
+        cut_short = self._programs.wait() if self._watch.may_have_left_programs() else []
         if grown := open_writers.archives.grown():
             raise StepwellError(
                 f"steps can't add to {grown[0]}, which was opened outside them",
@@ -106,6 +105,7 @@ class Ending:
         open_writers.flush()
         appended = [file for file in appends.opened if not file.closed]
         open_writers.flush_buffers(appended)
+        self._watch.catch_up()
         is_plain = all(type(file) is io.TextIOWrapper for file in appended)
         if is_plain and not self._watch.has_opened_to_write():
             return False
