@@ -29,7 +29,8 @@ part() {
 }
 
 # The longest first.
-part rest "" --ignore=tests/{backends,storage,observe,integrations,e2e/faults}
+part reuse "" tests/e2e/reuse
+part rest "" --ignore=tests/{backends,storage,observe,integrations,e2e/faults,e2e/reuse}
 part kubernetes "kubernetes" tests/backends
 part ray "ray" tests/backends
 part faults "" tests/e2e/faults

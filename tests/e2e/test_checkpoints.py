@@ -69,6 +69,9 @@ def break_off(project, how):
         wait_until(
             lambda: [each["status"] for each in project.json("show")["steps"]] == ["running"]
         )
+    elif how == "driver":  # a line dies with the driver that is passing it on
+        logs = ".stepwell/runs/*/*/train/log.txt"
+        wait_until(lambda: any("epoch 1" in log.read_text() for log in project.root.glob(logs)))
     processes = tree_of(driver.pid)
     if how == "cancel":
         project.cli("cancel", "latest")

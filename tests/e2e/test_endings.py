@@ -414,3 +414,26 @@ def test_a_shells_background_job_finishes_or_keeps_the_step_from_reuse(project):
     assert (first.folder("brief") / "saved").read_text() == "whole\n"
     assert "it leaves sleep running" in first.step("endless")["notes"][0]
     assert project.run().statuses == {"brief": "reused", "endless": "ran"}
+
+
+@pytest.mark.slow
+def test_a_write_through_a_connection_of_the_import_is_never_skipped(project):
+    project.pipeline("""
+        import sqlite3
+        RUNS = sqlite3.connect("runs.db")
+        RUNS.execute("create table if not exists runs(x)")
+
+        @sw.step
+        def record():
+            with RUNS:
+                RUNS.execute("insert into runs values (1)")
+
+        @sw.step
+        def count(_): return RUNS.execute("select count(*) from runs").fetchone()[0]
+
+        @sw.pipeline
+        def main(): return count(record())
+    """)
+    assert "runs.db, which was opened outside" in project.run().step("record")["notes"][0]
+    (project.root / "runs.db").unlink()
+    assert project.run().statuses["record"] == "ran"

@@ -71,6 +71,13 @@ def writable_files() -> dict[int, str]:
     return found
 
 
+def untapped(files: dict[int, str]) -> list[str]:
+    """The paths of those that are open for reading too, as a database's are, and have no tap."""
+    tapped = {path for _, path, _ in _files}
+    modes = {fd: fcntl.fcntl(fd, fcntl.F_GETFL) & os.O_ACCMODE for fd in files}
+    return [path for fd, path in files.items() if modes[fd] == os.O_RDWR and path not in tapped]
+
+
 def lend() -> None:
     """Make what is open fit to be shared. Call it before a fork, and `take_back` after the run."""
     lent = {raw for raw, _, is_lent in _files if is_lent}

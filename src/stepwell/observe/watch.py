@@ -107,6 +107,9 @@ class Watch:
         # Guesses are made again for each call, so they don't stand in the way of sharing.
         self._guessed = 0 if inherited else len(self._sieve.events)
 
+    def ignores(self, path: str) -> bool:
+        return self._scope.ignores(self._scope.canonical(path))
+
     def catch_up(self) -> None:
         """Read what the call has done so far, for the two questions below."""
         self._news += self._journal.news()

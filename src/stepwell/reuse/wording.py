@@ -49,6 +49,10 @@ _UNCHECKABLE = {
         "it starts {}, whose reads can't be seen",
         "Set cache=True or max_age=... to accept that.",
     ),
+    "database": (
+        "{}, which was opened outside the steps, was written while it ran",
+        f"Open it in the step that writes to it, or {_ACCEPT}.",
+    ),
     "unfinished": (
         "it leaves {} running, which is stopped and may not have finished",
         f"Wait for it or end it in the step, or {_ACCEPT}.",

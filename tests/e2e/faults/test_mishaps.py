@@ -111,6 +111,8 @@ class Workshop:
         epochs = self.rng.randint(1, EPOCHS - 2)
         with project.start("run", "pipeline.py", *flags(rate=self.rate), *self.secrets()) as driver:
             wait_until(lambda: log.exists() and len(log.read_text().split()) >= epochs)
+            if (victim, number) == ("driver", signal.SIGKILL):  # a line on its way dies with it
+                wait_until(lambda: f"epoch {epochs - 1} on" in self.latest_log())
             with suppress(ProcessLookupError):
                 os.kill(int(log.read_text().split()[0]) if victim == "step" else driver.pid, number)
             if cancel:
@@ -127,6 +129,10 @@ class Workshop:
         else:
             self.run()
             assert sum(project.executions().values()) <= EPOCHS - finished
+
+    def latest_log(self):
+        run_id = max(self.store.glob("_store/journals/*")).name.rpartition("-")[2]
+        return "".join(log.read_text() for log in self.store.glob(f"runs/*/{run_id}/train/log.txt"))
 
     def kill_the_driver(self):
         self.interrupt("driver", signal.SIGKILL)

@@ -2,6 +2,7 @@
 
 import gc
 import io
+import os
 import sys
 import threading
 from contextlib import suppress
@@ -12,6 +13,7 @@ from stepwell.model.errors import StepwellError
 from stepwell.model.reads import Uncheckable
 from stepwell.observe import compressors, open_writers, queues
 from stepwell.observe.hooks import appends
+from stepwell.observe.hooks.paths import look
 from stepwell.observe.hooks.programs import Programs
 from stepwell.observe.observation import Observation
 from stepwell.observe.watch import Watch
@@ -33,7 +35,11 @@ class Ending:
         self._queues = queues.awaited()  # by threads of the import, whose exit handlers don't run
         open_writers.archives.grown()
         self._earlier_threads = set(_threads())
-        self._earlier_files = open_writers.writable_files().items()
+        files = open_writers.writable_files()
+        self._earlier_files = files.items()
+        # No call on a path shows a write to these, so their states have to tell.
+        untapped = (path for path in open_writers.untapped(files) if not watch.ignores(path))
+        self._databases = {path: look(path) for path in untapped if not path.endswith("-shm")}
         self._has_open_files = False
         if process := sys.modules.get("multiprocessing.process"):
             process._children.clear()  # they aren't this step's to wait for
@@ -55,6 +61,9 @@ class Ending:
                 "Open, fill and close it in one step. Other steps can return what goes into it.",
             )
         observation = self._watch.end()
+        written = [path for path, before in self._databases.items() if look(path) != before]
+        observation.uncheckable += (Uncheckable("database", os.path.basename(p)) for p in written)
+        is_spent |= bool(written)
         observation.uncheckable += (Uncheckable("unfinished", name) for name in cut_short)
         observation.shareable &= not is_spent
         return observation
