@@ -2,8 +2,12 @@
 
 import bz2
 import gzip
+import os
+import shutil
 import sys
+import tempfile
 import zipfile
+from pathlib import Path
 
 import pytest
 
@@ -437,3 +441,25 @@ def test_a_write_through_a_connection_of_the_import_is_never_skipped(project):
     assert "runs.db, which was opened outside" in project.run().step("record")["notes"][0]
     (project.root / "runs.db").unlink()
     assert project.run().statuses["record"] == "ran"
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not os.path.isdir("/dev/shm"), reason="needs tmpfs")
+def test_a_write_through_a_map_is_seen_on_tmpfs(project):
+    project.pipeline("""
+        import mmap
+
+        @sw.step
+        def bump(path):
+            with open(path, "r+b") as file, mmap.mmap(file.fileno(), 0) as rows:
+                rows[0] += 1
+
+        @sw.pipeline
+        def main(): return bump("rows")
+    """)
+    with tempfile.TemporaryDirectory(dir="/dev/shm") as folder:
+        shutil.copytree(project.root, folder, dirs_exist_ok=True)
+        Path(folder, "rows").write_text("0")
+        for _ in range(2):
+            project.run(cwd=folder)
+        assert Path(folder, "rows").read_text() == "2"

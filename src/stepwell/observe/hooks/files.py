@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+import fcntl
 import os
 import sys
+from contextlib import suppress
 from typing import Any
 
 from .journal import Op
 from .patches import Patches
 from .paths import FILE, look
 from .recorder import Handlers, absolute, caller, module_of, recorder
+
+_ACCESS_READ, _ACCESS_COPY = 1, 3  # as in `mmap`
 
 
 def install_untraced(patches: Patches) -> None:
@@ -88,9 +92,22 @@ def _remove_tree(path: Any, dir_fd: int | None) -> None:
             recorder.paths.clearing(absolute(path, dir_fd))
 
 
+def _mapped(fd: int, _: int, access: int, *__: object) -> None:
+    """Touch a file on tmpfs, which keeps its times when it is written through a map."""
+    if fd < 0 or access in (_ACCESS_READ, _ACCESS_COPY) or sys.platform != "linux":
+        return
+    with recorder, suppress(OSError), open("/proc/self/mountinfo") as mounts:
+        device = os.fstat(fd).st_dev
+        name = f" {os.major(device)}:{os.minor(device)} "
+        is_writable = fcntl.fcntl(fd, fcntl.F_GETFL) & os.O_ACCMODE == os.O_RDWR
+        if is_writable and any(name in line and " - tmpfs " in line for line in mounts):
+            os.utime(fd)
+
+
 AUDITS: Handlers = {
     "shutil.rmtree": _remove_tree,
     "os.utime": _touch,
+    "mmap.__new__": _mapped,
     "tempfile.mkstemp": _temporary,
     "tempfile.mkdtemp": _temporary,
 }
