@@ -18,7 +18,7 @@ from stepwell.integrations.mlflow.tracking import RefusedError, Tracking, is_ser
 from stepwell.model import serial
 from stepwell.model.errors import StepwellError
 from stepwell.model.secrecy import blank, secret_values
-from stepwell.model.urls import scheme_of
+from stepwell.model.urls import scheme_of, without_credentials
 
 _TIMEOUT_VARIABLE = "MLFLOW_HTTP_REQUEST_TIMEOUT"
 # By scheme. The first call to a database makes its tables, and shouldn't be broken off.
@@ -136,7 +136,7 @@ class Mirroring:
 
 
 def _public(text: str) -> str:
-    return blank(text, secret_values())
+    return blank(without_credentials(text), secret_values())
 
 
 def usable_uri(uri: str) -> str:

@@ -10,7 +10,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-from stepwell.authoring.context import Container
+from stepwell.authoring.context import Container, current_task
 from stepwell.backends.local.docker import bind_mount, by_name
 from stepwell.integrations.shipyard.node import Node
 from stepwell.integrations.shipyard.recipe import (
@@ -85,8 +85,9 @@ def _inside(mount: Mount, node: Node) -> str:
 
 def _host_path(mount: Mount, node: Node) -> Path:
     path = node.on_host(mount.host_path)
-    if not path.exists():
-        path.mkdir(parents=True, exist_ok=True)
+    with current_task().unwatched():  # the task itself hasn't asked whether it exists
+        if not path.exists():
+            path.mkdir(parents=True, exist_ok=True)
     return path
 
 
