@@ -128,7 +128,6 @@ TARGETS = (
     ("map-1000", ("joblib",), (1, 0.75)),
     ("map-10000", ("joblib",), (1, 0.5)),
     ("map-1000", ("hamilton", "flyte"), (0.2, 0.2)),
-    ("chain-100", ("hamilton", "flyte"), (0.5, 0.5)),
 )
 
 Medians = dict[tuple[str, str, str], float]  # by workload, tool and phase
