@@ -4,7 +4,7 @@ from differential.parts.part import ALWAYS, GATHER, IF_UNTOUCHED, Part
 
 # The library, a value, the ways to change it, and what a later step sees of it.
 VALUES = {
-    "list": ("", "[3, None, x]", ["IT.remove(None)", "IT.append(4)", "IT.reverse()"], "IT"),
+    "list": ("", "[0.5, None, x]", ["IT.remove(None)", "IT.append(4)", "IT.reverse()"], "IT"),
     "dict": ("", "{'rows': [x]}", ["IT['mean'] = 2", "IT['rows'].append(1)", "IT.clear()"], "IT"),
     "set": ("", "{-1, x}", ["IT.discard(-1)", "IT.update([-2])"], "sorted(IT)"),
     "counter": ("", "collections.Counter([x])", ["IT[x] += 1", "IT.update('a')"], "str(IT)"),

@@ -101,7 +101,7 @@ def opened_at_import():
                 suffix = "rows" if is_kept_log else extension
                 yield Part(
                     f"writers.{name}-{mode}-{shape}",
-                    opening.replace("MODE", mode).replace("EXT", suffix) + STEPS.format(write),
+                    (opening + STEPS.format(write)).replace("MODE", mode).replace("EXT", suffix),
                     body,
                     choices={"FLUSH": ["True", "False"]},
                     claims=("root logger",) if name == "basic-config" else (),
