@@ -43,7 +43,8 @@ def sandbox(root: Path, files: Mapping[str, str], *, pinned: bool = True) -> Ite
         forget_sources()
         os.chdir(folder)
         for name, module in list(sys.modules.items()):
-            members = object.__getattribute__(module, "__dict__") if module else {}
+            is_module = issubclass(type(module), type(sys))  # cffi puts its libraries there too
+            members = object.__getattribute__(module, "__dict__") if is_module else {}
             place = members.get("__file__") or getattr(members.get("__path__"), "_path", "")
             if str(root) in str(place):
                 del sys.modules[name]

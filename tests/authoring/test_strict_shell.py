@@ -58,6 +58,7 @@ FAILING = {
     "for n in 1 2; do sh -c 'exit 3' && break; sleep 0; done": 3,
     "n=0; while [ $n != 2 ]; do false | cat && break; n=$((n + 1)); done >log": 1,
     "for n in 1 2; do for m in 1 2; do false && break; done; true && break; done": 1,
+    "sh -c 'exit 3' & a=$!; sleep 30 & kill $!; wait $a $!": 3,
     "sh -c 'exit 3' & job=$!; sleep 30 & kill $!; wait $job": 3,
     "set -- +e; false": 1,
     "set +e; false; set -e; false | cat": 1,

@@ -27,8 +27,9 @@ def check(project, folder):
 def test_a_part_of_every_kind(seed, tmp_path):
     kinds = KINDS[seed::QUICK]
     projects = (generate(each, kinds, len(kinds), library="") for each in count(seed * 100))
-    # A refusal would hide the other parts.
-    check(next(p for p in projects if not any(each.part.refusal for each in p.parts)), tmp_path)
+    # A refusal would hide the other parts, and a gap would leave out a mode for them all.
+    whole = (p for p in projects if not any(e.part.refusal or e.part.gaps for e in p.parts))
+    check(next(whole), tmp_path)
 
 
 @pytest.mark.slow

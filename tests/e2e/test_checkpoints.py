@@ -10,6 +10,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from doc_pages import put_on_path
 from projects import is_running, wait_until
 
 from stepwell.model.metrics import continued
@@ -384,6 +385,7 @@ def test_what_a_step_returns_after_a_signal_from_outside_is_not_its_result(proje
             train()
         """,
     )
+    put_on_path(project)
     project.pipeline(f"""
         import trainer
         train = {step}

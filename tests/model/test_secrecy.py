@@ -63,6 +63,7 @@ def test_text_marks_its_own_secrets(text):
         "password: ${DB_PASSWORD}\npassword_file: /run/secrets/db\nsecret_name: prod-db-1",
         "ssh://git@github.com/a abfs://box@account/a http://host:8080/a@b?page=2",
         "KeyError: 'feature_12a'",
+        "band_pass='0.5-40Hz' instance_token='sks_dog' first_pass='coarse_grid'",
         "secret_ratio=0.123456 secret_bits: 128000 password_strength: strong num_passwords=5000",
         "loss_per_token: 0.123456, max_token=100000, ms/token: 12.3456, backward_pass=12.3ms",
         "pred_token: running, initializer_token='painting', token: ##ing12, PWD=/home/Me/a",

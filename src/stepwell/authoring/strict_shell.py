@@ -45,7 +45,8 @@ _FUNCTIONS = {
     # Of several jobs, the shell's own `wait` gives only the status of the last.
     "@each": """{
         shift; @status=0; [ $# != 0 ] || wait;
-        for @job; do wait "$@job" || @status=$?; done; return $@status; }""",
+        for @job; do wait "$@job" || { @job=$?; case $@status in 0 | 143) @status=$@job;; esac; };
+        done; return $@status; }""",
     # A job that the script itself has ended by SIGTERM, such as a server, hasn't failed.
     "@stopped": "{ [ $1 = 143 ] || return $1; }",
     "@wait": """{

@@ -31,11 +31,13 @@ _ABOUT_A_SECRET = (
 )
 _OF_DATA = (
     r"(^|_)(max|min|n|num|per|total)_([a-z]+_)?tokens?$"
-    r"|(^|_)(bos|cls|end|eos|first|image|initializer|last|mask|next|oov|pad|placeholder|pred"
-    r"|predicted|prefix|sample|scene|sep|special|start|stop|target|top|unk)_token$"
+    r"|(^|_)(answer|bos|class|cls|end|eos|first|image|initializer|instance|last|mask|next|oov"
+    r"|pad|placeholder|pred|predicted|prefix|sample|scene|sep|special|start|stop|target|top"
+    r"|unk)_token$"
     r"|(^|_)(batch|blob|cache|column|data|dataset|feature|file|foreign|group|id|image|index|input"
     r"|join|label|layer|loss|merge|metric|model|monitor|object|output|partition|primary|public"
-    r"|run|s3|score|sort|split|target|task|text)_key$|(back|for)ward_pass$"
+    r"|run|s3|score|sort|split|target|task|text)_key$"
+    r"|(^|_)(backward|band|first|forward|high|low|second)_pass$"
 )
 _NO_SECRET = (
     r"(?s)\W*|(?i:none|null|true|false)"

@@ -1,5 +1,6 @@
 """Tells whether the generators of `random` follow from a seed, which they don't remember."""
 
+import os
 import random
 from functools import cache, lru_cache, wraps
 from typing import Any
@@ -42,9 +43,17 @@ def is_seeded(generator: random.Random) -> bool:
 
 def unseed_random() -> None:
     """Give `random` a new state from the system."""
-    global _unseeded
     random.seed()
+    _note_unseeded()
+
+
+def _note_unseeded() -> None:
+    global _unseeded
     _unseeded = random.getstate()
+
+
+# Python has just given `random` a new state by then, as it does for a detached run.
+os.register_at_fork(after_in_child=_note_unseeded)
 
 
 def random_was_seeded() -> bool:

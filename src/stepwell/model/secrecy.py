@@ -24,6 +24,7 @@ _SETTING = (
     r"""(?m)^[ \t-]*+(?:export +)?([\w.-]++)[ \t]*[:=][ \t]*+(?:[>|][+-]?\r?\n[ \t]+)?+"""
     r"""([^\s"'#].*?)(?:[ \t]+#.*)?[ \t\r]*$"""
 )
+_MOST_IN_DATA = 20  # more tokens than this in one file are the ids of its records
 _LARGEST_SETTINGS = 1 << 16
 _SHORTEST_LINE = 16  # of a secret that has several
 
@@ -72,7 +73,8 @@ def _secrets_in_file(name: str, text: str) -> Iterator[str]:
     if name.endswith(".json") and not may_hold_settings(name):  # It may as well hold data.
         has_cue = re.search("passw|secret|token|key|://", text.lower())
         found = credentials.secrets_in_value("", json.loads(text)) if has_cue else []
-        yield from (each.value for each in found if each.is_certain)
+        certain = [each.value for each in found if each.is_certain]
+        yield from certain if len(certain) <= _MOST_IN_DATA else ()
         return
     yield from credentials.secrets_in_text(text, quoted_only=name.endswith(".py"))
     if _is_named_secret(name) and len(text.split()) == 1:

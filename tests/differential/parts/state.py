@@ -161,7 +161,7 @@ def states():
             "modules": {"settings_N": "rate = 0"} if "module" in name else {},
             "files": {"plugins_N/extra_N.py": "rate = 4"} if name == "import-path" else {},
             "refusal": "elsewhere" * (name == "connection"),
-            "gaps": ("fresh", "job") * (name == "cached"),
+            "gaps": ("job",) * (name == "cached"),
         }
         if name in ("torch", "torch-gradients"):  # these would change what other parts compute
             fields["claims"] = ("torch", "models")

@@ -410,7 +410,9 @@ def _has_shape(mark: str) -> bool:
 def _is_void(code: CodeType) -> bool:
     """Whether the function can only return None."""
     return all(
-        last.opname != "RETURN_VALUE" or (before.opname, before.argval) == ("LOAD_CONST", None)
+        (before.opname, before.argval) == ("LOAD_CONST", None)
+        if last.opname == "RETURN_VALUE"
+        else last.opname != "RETURN_CONST" or last.argval is None
         for before, last in pairwise(dis.get_instructions(code))
     )
 

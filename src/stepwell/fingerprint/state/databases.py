@@ -1,5 +1,6 @@
 """The content of the project's in-memory SQLite databases, which a body or a script may fill."""
 
+import gc
 import sys
 from contextlib import closing, suppress
 from typing import Any
@@ -49,5 +50,9 @@ def write_databases(contents: dict[Path, Any]) -> None:
                 with closing(sqlite3.connect(":memory:")) as source:
                     if content:
                         source.deserialize(content)
+                    for each in gc.get_referrers(connection):  # unread rows would block the backup
+                        if isinstance(each, sqlite3.Cursor):
+                            with suppress(sqlite3.Error):
+                                each.fetchall()
                     connection.commit()
                     source.backup(connection)

@@ -273,7 +273,10 @@ class Packer:
             pickling.dump(value, sink, contents.index_of, arrays)
         if packed.unhashable:  # no digest has looked at its texts
             sink.seek(0)
-            self.contains_root |= trees.spells_root(sink.read(), self._root)
+            overlap = b""
+            while block := sink.read(1 << 24):
+                self.contains_root |= trees.spells_root(overlap + block, self._root)
+                overlap = block[-8192:]
         size = sink.seek(0, os.SEEK_END)
         if size <= INLINE_BYTES:
             sink.seek(0)

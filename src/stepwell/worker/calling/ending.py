@@ -3,6 +3,7 @@
 import gc
 import io
 import os
+import re
 import sys
 import threading
 from contextlib import suppress
@@ -21,6 +22,8 @@ from stepwell.worker.calling import streams
 from stepwell.worker.calling.exit_handlers import ExitHandlers
 
 _PATIENCE_SECONDS = 10
+# SQLite's shared index, and the history to which IPython's kernels all write each cell.
+_NO_DATA = re.compile(r"-shm$|/history\.sqlite[^/]*$")
 _POOLS = ("concurrent.futures.thread", "concurrent.futures.process")
 _PLAIN_FILES = (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom, io.FileIO)
 
@@ -39,7 +42,7 @@ class Ending:
         self._earlier_files = files.items()
         # No call on a path shows a write to these, so their states have to tell.
         untapped = (path for path in open_writers.untapped(files) if not watch.ignores(path))
-        self._databases = {path: look(path) for path in untapped if not path.endswith("-shm")}
+        self._databases = {path: look(path) for path in untapped if not _NO_DATA.search(path)}
         self._has_open_files = False
         if process := sys.modules.get("multiprocessing.process"):
             process._children.clear()  # they aren't this step's to wait for

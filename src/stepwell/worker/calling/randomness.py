@@ -109,7 +109,7 @@ class Generators:
                 use.put_back()
 
     def end(self) -> list[tuple[str, str]]:
-        """Put the generators back as they were, and give the task's reads of them."""
+        """Make the generators fit for a map's next item, and give the task's reads of them."""
         self._lazy.stop()
         reads = {("seed", name) for name, seed in self._seeds.items() if seed.is_from_body}
         if self._has_copied:

@@ -110,11 +110,11 @@ class Host:
             self._fail_current(failures.from_error(error))
         finally:
             self._work.close()
+            if not self._work.is_stranded and os.path.lexists(self._outputs):
+                shutil.rmtree(self._outputs, ignore_errors=True)  # at once, as a retry may want it
             self._blanker.close()
             if self._live_metrics:
                 self._live_metrics.close()
-            if not self._work.is_stranded and os.path.lexists(self._outputs):
-                shutil.rmtree(self._outputs, ignore_errors=True)
 
     def _run(self, spec: m.BatchSpec, start: Starter, standby: Standby | None) -> None:
         kind = kind_of(spec)
