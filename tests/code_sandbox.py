@@ -12,6 +12,7 @@ from pathlib import Path
 from stepwell.fingerprint.code.reader import CodePrint, CodeReader
 from stepwell.fingerprint.code.sources import forget_sources, pin_sources
 from stepwell.fingerprint.project import Project
+from stepwell.fingerprint.state.imports import log
 
 
 class Sandbox(Project):
@@ -37,9 +38,12 @@ def sandbox(root: Path, files: Mapping[str, str], *, pinned: bool = True) -> Ite
     importlib.invalidate_caches()
     if pinned:
         pin_sources(project)
+    # The log would compare every test module at each of the sandbox's imports.
+    was_on, log.is_on = log.is_on, False
     try:
         yield project
     finally:
+        log.is_on = was_on
         forget_sources()
         os.chdir(folder)
         for name, module in list(sys.modules.items()):

@@ -34,7 +34,8 @@ def test_a_part_of_every_kind(seed, tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "library", ["numpy", "pandas", "torch", pytest.param("sklearn", marks=pytest.mark.long)]
+    "library",
+    ["numpy", "pandas", *(pytest.param(n, marks=pytest.mark.long) for n in ("torch", "sklearn"))],
 )
 def test_a_pipeline_with_a_library(library, tmp_path):
     check(generate(0, size=2, library=library), tmp_path)

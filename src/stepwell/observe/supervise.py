@@ -211,8 +211,9 @@ class _Tree:
             if _LINUX:
                 os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT | _WAIT_ALL)
                 self._end()
-                if self._ending == signal.SIGINT:  # they would sit out the whole grace
-                    _signal(filter(_ignores_ctrl_c, _descendants()), signal.SIGTERM)
+                if self._ending == signal.SIGINT:  # a shell's background jobs ignore it
+                    deaf = [pid for pid in _descendants() if _ignores(pid, signal.SIGINT)]
+                    _signal(deaf, signal.SIGTERM)
                 self._sweeping = True
                 self._serve(until=None)
         return code
@@ -261,6 +262,9 @@ class _Tree:
             if self._sweeping and time.monotonic() > self._deadline + _PATIENCE_SECONDS:
                 self._sweeping = False
                 raise ChildProcessError("what is left is another user's, or stuck in the kernel")
+        elif self._sweeping and all(_ignores(pid, signal.SIGTERM) for pid in _descendants()):
+            # What is left isn't saving anything, so it needn't sit out the whole grace.
+            self._deadline = min(self._deadline, time.monotonic() + _GRACE_SECONDS)
 
     def _hurry(self) -> None:
         if not self._is_hurried:
@@ -308,9 +312,8 @@ def _status(pid: int, field: int) -> int:
     return 0
 
 
-def _ignores_ctrl_c(pid: int) -> bool:
-    """A shell's background jobs do, and so do the workers of many pools."""
-    return bool(_status(pid, _IGNORED_SIGNALS) >> (signal.SIGINT - 1) & 1)
+def _ignores(pid: int, number: int) -> bool:
+    return bool(_status(pid, _IGNORED_SIGNALS) >> (number - 1) & 1)
 
 
 def _is_left_to_parent(pid: int) -> bool:

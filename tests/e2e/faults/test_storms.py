@@ -28,8 +28,8 @@ def finished_items(project):
 @needs_proc
 @pytest.mark.timeout(900)
 @pytest.mark.slow
-def test_kill_9_at_any_moment(project):
-    rounds = 200
+@pytest.mark.parametrize("rounds", [100, pytest.param(200, marks=pytest.mark.long)])
+def test_kill_9_at_any_moment(project, rounds):
     project.pipeline(PIPELINE)
     rng, store = random.Random(rounds), project.root / ".stepwell"
     started = time.monotonic()

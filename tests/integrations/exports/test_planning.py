@@ -39,6 +39,7 @@ def executors(plan):
     return {k: v["container"] for k, v in plan.documents[0]["deploymentSpec"]["executors"].items()}
 
 
+@pytest.mark.slow
 def test_parameters_keep_their_types_or_become_text(planned, capsys):
     @sw.pipeline
     def main(

@@ -78,8 +78,8 @@ class Shaper:
     def _trace(self, stack: ExitStack, unknown: list[str], needs: Needs) -> Traced:
         params = {**self._request.params, **{name: Unknown(name, needs) for name in unknown}}
         request = replace(self._request, params=params)
-        with needs.watching():
-            return stack.enter_context(trace(self.pipeline, self._program, self._settings, request))
+        traced = trace(self.pipeline, self._program, self._settings, request, needs.watching())
+        return stack.enter_context(traced)
 
     def _require(self, lines: Mapping[str, str]) -> None:
         for name, where in lines.items():
