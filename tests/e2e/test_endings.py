@@ -463,3 +463,28 @@ def test_a_write_through_a_map_is_seen_on_tmpfs(project):
         for _ in range(2):
             project.run(cwd=folder)
         assert Path(folder, "rows").read_text() == "2"
+
+
+@pytest.mark.slow
+def test_a_scripts_log_queue_and_deleted_variable_reach_a_fresh_interpreter(project):
+    project.write("settings.py", "import os\nos.environ['MODE'] = 'imported'")
+    project.pipeline("""
+        import logging.handlers, queue
+        import settings
+        LOG, LINES = logging.getLogger("train"), queue.Queue()
+        LOG.addHandler(logging.handlers.QueueHandler(LINES))
+        logging.handlers.QueueListener(LINES, logging.FileHandler("train.txt")).start()
+
+        @sw.step
+        def train():
+            LOG.warning("mode %s of %s", os.getenv("MODE"), settings.__name__)
+
+        @sw.pipeline
+        def main(): return train()
+
+        if __name__ == "__main__":
+            del os.environ["MODE"]
+            sw.run(main)
+    """)
+    project.call(sys.executable, "pipeline.py")
+    assert (project.root / "train.txt").read_text() == "mode None of settings\n"

@@ -304,6 +304,9 @@ def take_over(states: States, carried: bytes) -> Any:
             with suppress(ModuleNotFoundError):  # if the step needs it, it will say so
                 module_named(name)
             apply_edits(undo)
+        # An import sets again what the script has deleted.
+        deleted = {n: v for n, v in early.get(VARIABLES, {}).items() if v is Mark.ABSENT}
+        process.write_settings({VARIABLES: deleted})
         edits, settings, optional, folder, states.carried_parts, parcel = reader.load()
         for each in optional:
             with suppress(ModuleNotFoundError):

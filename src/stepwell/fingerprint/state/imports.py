@@ -55,6 +55,7 @@ class ImportLog:
         self.is_on = True
         self.first_folder = working_folder()
         self.first_variables = dict(os.environb)
+        self.imported_variables: set[bytes] = set()  # the names that any import has left set
         # The entries that an import, and not the script, has put into another module's objects.
         self.registered: set[tuple[int, object, int]] = set()
         self.spelled: set[str] = set()  # the names in the scripts and bodies that have run so far
@@ -92,6 +93,7 @@ class ImportLog:
         if names := [n for n in new if is_project_module(n) and not _is_loading(n)]:
             from stepwell.fingerprint.state.snapshots import Snapshot
 
+            self.imported_variables.update(vars(os.environ)["_data"])
             for group in [names] if outermost else [[name] for name in names]:
                 name = outermost or group[0]
                 _, folder, before = (

@@ -186,7 +186,24 @@ def _reduce_handler(handler: logging.Handler) -> Any:
     state = {name: value for name, value in vars(handler).items() if name != "lock"}
     if isinstance(handler, logging.FileHandler):
         state |= {"stream": None, "mode": "a", "_builtin_open": None}
+    elif "queue" in state and (handlers := sys.modules.get("logging.handlers")):
+        found = (e for e in gc.get_objects() if issubclass(type(e), handlers.QueueListener))
+        if listener := next((each for each in found if each.queue is state["queue"]), None):
+            relay = _Relay(listener.handlers, listener.respect_handler_level)
+            state |= {"queue": relay, "listener": None}
     return _handler, (type(handler), state)
+
+
+class _Relay:
+    """Stands in for the queue of a `QueueListener`, whose thread stays in the script's process."""
+
+    def __init__(self, handlers: tuple[logging.Handler, ...], heeds_levels: bool) -> None:
+        self._handlers, self._heeds_levels = handlers, heeds_levels
+
+    def put_nowait(self, record: logging.LogRecord) -> None:
+        for handler in self._handlers:
+            if not self._heeds_levels or record.levelno >= handler.level:
+                handler.handle(record)
 
 
 def _handler(kind: type[logging.Handler], state: dict[str, Any]) -> logging.Handler:

@@ -216,7 +216,9 @@ class States:
         call, start = self._of_call(settings), self.start
         if self.script:
             call = process.merged(self._of_script, call)
-            start = {VARIABLES: log.first_variables, SYS: {"recursion": 1000}}
+            # Another process's import would set again what the script has deleted.
+            deleted = dict.fromkeys(log.imported_variables - call[VARIABLES].keys(), b"")
+            start = {VARIABLES: deleted | log.first_variables, SYS: {"recursion": 1000}}
         changes = process.changes_between(start, call)
         # That an attribute is missing only matters if the import has made it.
         known = self.start[PATCHES]
