@@ -472,7 +472,10 @@ def test_a_scripts_log_queue_and_deleted_variable_reach_a_fresh_interpreter(proj
         import logging.handlers, queue
         import settings
         LOG, LINES = logging.getLogger("train"), queue.Queue()
+        class Blocking(logging.handlers.QueueHandler):
+            def enqueue(self, record): self.queue.put(record, timeout=5)
         LOG.addHandler(logging.handlers.QueueHandler(LINES))
+        LOG.addHandler(Blocking(LINES))
         logging.handlers.QueueListener(LINES, logging.FileHandler("train.txt")).start()
 
         @sw.step
@@ -487,4 +490,4 @@ def test_a_scripts_log_queue_and_deleted_variable_reach_a_fresh_interpreter(proj
             sw.run(main)
     """)
     project.call(sys.executable, "pipeline.py")
-    assert (project.root / "train.txt").read_text() == "mode None of settings\n"
+    assert (project.root / "train.txt").read_text() == "mode None of settings\n" * 2

@@ -200,10 +200,12 @@ class _Relay:
     def __init__(self, handlers: tuple[logging.Handler, ...], heeds_levels: bool) -> None:
         self._handlers, self._heeds_levels = handlers, heeds_levels
 
-    def put_nowait(self, record: logging.LogRecord) -> None:
+    def put(self, record: logging.LogRecord, *waiting: object, **named: object) -> None:
         for handler in self._handlers:
             if not self._heeds_levels or record.levelno >= handler.level:
                 handler.handle(record)
+
+    put_nowait = put
 
 
 def _handler(kind: type[logging.Handler], state: dict[str, Any]) -> logging.Handler:
