@@ -14,7 +14,9 @@ from stepwell.observe.watch import portable_import
 
 _TICK_SECONDS = 0.02  # a file's times lag behind the clock by up to this much
 _OPENINGS = (Op.CREATE, Op.UPDATE, Op.APPEND)
-_WRITES = frozenset({*_OPENINGS, Op.REMOVE, Op.MKDIR, Op.SYMLINK, Op.ARRIVE, Op.TEMPORARY})
+_WRITES = frozenset(
+    {Op.CREATE, Op.APPEND, Op.REMOVE, Op.MKDIR, Op.SYMLINK, Op.ARRIVE, Op.TEMPORARY}
+)
 
 
 def observed(
@@ -53,4 +55,4 @@ def last_save(events: list[Event], folders: Sequence[Path], since: float) -> int
 
 def without_reads_after(events: list[Event], end: int) -> list[Event]:
     """Later writes stay, as they tell the task's own files from its inputs."""
-    return [*events[:end], *(event for event in events[end:] if event[0] in _WRITES - {Op.UPDATE})]
+    return [*events[:end], *(event for event in events[end:] if event[0] in _WRITES)]

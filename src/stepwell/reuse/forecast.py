@@ -10,6 +10,7 @@ from stepwell.model.reads import ABSENT
 from stepwell.model.records import StoredFile
 from stepwell.observe import rehearsal, states
 from stepwell.observe.hooks.paths import FILE, FOLDER, look
+from stepwell.observe.scope import ancestors
 from stepwell.reuse.present import Present
 from stepwell.reuse.written import added_bytes
 from stepwell.store.store import Store
@@ -38,9 +39,8 @@ class Forecast:
             else:
                 self._files[file.path] = file
                 self._added.pop(file.path, None)
-            folder = file.path
-            while not file.removed and (folder := folder.rpartition("/")[0]):
-                self._folders.add(folder)
+            if not file.removed:
+                self._folders.update(ancestors(file.path))
 
     def among(self, files: Sequence[StoredFile], changes: Sequence[StoredFile]) -> list[StoredFile]:
         """The further changes that a hit makes, as its paths won't be as they are now."""

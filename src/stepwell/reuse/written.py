@@ -17,6 +17,7 @@ from stepwell.fingerprint.files import digest_bytes, digest_file, signature
 from stepwell.model.errors import DamagedError, StorageError
 from stepwell.model.records import Reason, Result, StoredFile
 from stepwell.observe import open_writers
+from stepwell.observe.scope import ancestors
 from stepwell.observe.states import is_log
 from stepwell.reuse.claims import Claims
 from stepwell.storage.folder import clone_file
@@ -68,18 +69,12 @@ def note_begun(files: Iterable[StoredFile], root: str) -> None:
 
 def is_begun(path: Path) -> bool:
     begun = open_writers.begun
-    return bool(begun) and not begun.isdisjoint(_with_parents(str(path)))
+    return bool(begun) and not begun.isdisjoint(ancestors(f"{path}/"))
 
 
 def _is_log(file: StoredFile) -> bool:
     """A log tells what has really run, and a file outside the project may be anybody's."""
     return file.appended and (is_log(file.path) or not is_in_project(file.path))
-
-
-def _with_parents(path: str) -> Iterator[str]:
-    while path:
-        yield path
-        path = path.rpartition("/")[0]
 
 
 class Replay:
@@ -107,7 +102,7 @@ class Replay:
         self._displaced: dict[str, str] = {}  # by path, what to say if the store lacks it
         sweeps = [f for f in files if f.removed or f.cleared or (f.folder and f.wary and not ran)]
         if sweeps:
-            self._own = {each for f in files if not f.removed for each in _with_parents(f.path)}
+            self._own = {each for f in files if not f.removed for each in ancestors(f.path + "/")}
         for file in sweeps:
             self._sweep(file)
         for file in files:
@@ -274,7 +269,7 @@ class Touched:
         for file in changes:
             if file.path not in self._paths:
                 self._paths.add(file.path)
-                self._folders.update(_with_parents(file.path))
+                self._folders.update(ancestors(file.path + "/"))
 
     def bear_on(self, result: Result) -> bool:
         return bool(self._paths) and (

@@ -253,12 +253,13 @@ class Ledger:
         def write(item: Item) -> None:
             task, result, log, status = item
             described = describe_item(self._session, self.record, task, result, status)
-            if task.index in self._earlier_items and (result or outputs(item)):
-                self._store.folders.set_aside(task.folder, outputs(item))
+            files = outputs(item)
+            if task.index in self._earlier_items and (result or files):
+                self._store.folders.set_aside(task.folder, files)
             self._store.folders.write(
                 task.folder,
                 described,
-                outputs(item),
+                files,
                 log,
                 allowance=self._allowance,
                 reused=status == "reused",

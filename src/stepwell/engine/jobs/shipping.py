@@ -180,7 +180,8 @@ class Shipment:
         stays = not can_go or holds_secrets(path) or rules.stays(path, is_folder)
         if stays and not (can_go and is_folder and rules.asks_within(path)):
             self._left_out.add(relative)
-            self._missed += () if rules.is_tooling(path, is_folder) else [relative]
+            if not rules.is_tooling(path, is_folder):
+                self._missed.append(relative)
         elif not is_folder:
             self._files[relative] = status = path.stat()
             self._spend(status.st_size)

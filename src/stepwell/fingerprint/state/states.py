@@ -19,7 +19,7 @@ from stepwell.authoring.context import current_task
 from stepwell.authoring.definitions import defined
 from stepwell.fingerprint.code.facts import digest_of
 from stepwell.fingerprint.files import digest_bytes
-from stepwell.fingerprint.settings import LIBRARIES, option_parts
+from stepwell.fingerprint.settings import option_parts
 from stepwell.fingerprint.state import imports, process
 from stepwell.fingerprint.state.imports import Import, log, working_folder
 from stepwell.fingerprint.state.objects import Edit, Mark, apply_edits
@@ -163,7 +163,7 @@ class States:
 
     def is_final(self, callee: Callee) -> bool:
         """Whether a call's objects are as the driver has them."""
-        state = self._states[callee.state] if callee.state >= 0 else _UNCHANGED
+        state = self._state_of(callee)
         return not (callee.changes or state.edits or state.losses or SYS in state.settings)
 
     def enter(self, callee: Callee) -> list[Edit]:
@@ -194,7 +194,7 @@ class States:
 
     def variables_of(self, callee: Callee, for_job: bool) -> dict[str, str | None]:
         """The variables that the body has given a call, and that the driver's own don't tell."""
-        state = self._states[callee.state] if callee.state >= 0 else _UNCHANGED
+        state = self._state_of(callee)
         if callee.changes:
             with self.entered(callee) as state:
                 pass
@@ -236,7 +236,7 @@ class States:
         if self.carried or not self.final:
             return self.carried_parts, {}
         changes = self.changes_since_import(settings)
-        parts = option_parts({name: changes[name] for name in LIBRARIES.intersection(changes)})
+        parts = option_parts(changes)
         if (folder := self.folder_of(settings)) != self.root:
             parts[FOLDER_PART] = digest_of(self._relative(folder))
         if any(
@@ -264,6 +264,9 @@ class States:
         back = process.changes_between(self._of_call(settings), self.final)
         return {**back, FOLDER: self.final[FOLDER]}
 
+    def _state_of(self, callee: Callee) -> State:
+        return self._states[callee.state] if callee.state >= 0 else _UNCHANGED
+
     def _of_call(self, settings: Settings) -> Settings:
         call = process.merged(self.final, settings)
         for group in settings.keys() - {PATCHES}:
@@ -276,7 +279,7 @@ class States:
     def _apply(self, callee: Callee) -> tuple[State, list[list[Edit]]]:
         if self.carried:
             return _UNCHANGED, []
-        edits, settings, losses = self._states[callee.state] if callee.state >= 0 else _UNCHANGED
+        edits, settings, losses = self._state_of(callee)
         undo = [apply_edits(edits)]
         for data in callee.changes:
             from stepwell.fingerprint.state.changes import load_changes

@@ -24,7 +24,7 @@ class Output:
         self,
         marker: bytes,
         on_lines: Callable[[int, bytes], None],
-        blank: Callable[[bytes], bytes] = bytes,
+        blank: Callable[[bytes], bytes],
     ) -> None:
         self._blank = blank
         self._marker = marker
