@@ -12,7 +12,7 @@ from statistics import median
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 
-from kedro_projects import KEDRO, KedroProject, ran
+from support.kedro_projects import KEDRO, KedroProject, ran
 
 REPEATS = 3
 

@@ -21,8 +21,8 @@ from servers.filling import clone_in_azurite
 from servers.processes import SERVERS, Azurite, Server
 from servers.proxy import Proxy
 
-from stepwell.storage.patterns import Pattern
-from stepwell.storage.remote import Remote
+from stepwell.filesystems.patterns import Pattern
+from stepwell.filesystems.remote import Remote
 
 CASES = {
     "wanted/*": [f"wanted/part-{number}" for number in range(10)],

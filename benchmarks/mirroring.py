@@ -11,8 +11,8 @@ from statistics import median
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 
-from projects import Project
 from servers.mlflow_server import MlflowServer
+from support.projects import Project
 
 PIPELINE = """
 @sw.step

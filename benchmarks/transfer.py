@@ -17,7 +17,7 @@ from servers.processes import SERVERS
 
 CLIENT = """
 import pathlib, resource, sys, time
-from stepwell.storage.bucket import BucketVolume
+from stepwell.filesystems.bucket import BucketVolume
 
 url, method, file = sys.argv[1:]
 started = time.perf_counter()

@@ -1,7 +1,7 @@
 import signal
 
 import pytest
-from projects import Project
+from support.projects import Project
 
 pytest_plugins = ["servers.fixtures"]
 

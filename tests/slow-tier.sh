@@ -29,8 +29,8 @@ part() {
 }
 
 # The longest first.
-part reuse "" tests/e2e/reuse
-part rest "" --ignore=tests/{backends,storage,observe,integrations,e2e/faults,e2e/reuse}
+part reuse "" tests/reuse
+part rest "" --ignore=tests/{backends,filesystems,observe,integrations,e2e/faults,reuse}
 part kubernetes "kubernetes" tests/backends
 part ray "ray" tests/backends
 part faults "" tests/e2e/faults
@@ -39,7 +39,7 @@ part slurm "none slurm" tests/backends
 part containers "container docker" tests/backends
 part azure "azureml azure_batch" tests/backends
 part observe "" tests/observe
-part storage "" tests/storage
+part filesystems "" tests/filesystems
 wait
 
 cat "$scratch"/*.log

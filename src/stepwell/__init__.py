@@ -18,8 +18,8 @@ if TYPE_CHECKING:
     from stepwell.authoring.mapping import Mapped
     from stepwell.authoring.pipeline import Pipeline, on_exit, pipeline
     from stepwell.authoring.step import Step, step
-    from stepwell.engine.api import get_run, run
-    from stepwell.engine.reading.runs import Run, StepRun
+    from stepwell.reports.runs import Run, StepRun
+    from stepwell.runner.api import get_run, run
 else:
     _HOMES = {
         "authoring.command": ("command",),
@@ -30,7 +30,7 @@ else:
         "authoring.mapping": ("Mapped",),
         "authoring.pipeline": ("Pipeline", "on_exit", "pipeline"),
         "authoring.step": ("Step", "step"),
-        "engine.api": ("Run", "StepRun", "get_run", "run"),
+        "runner.api": ("Run", "StepRun", "get_run", "run"),
     }
 
     def __getattr__(name: str) -> object:

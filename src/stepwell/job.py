@@ -26,10 +26,10 @@ def main(stepwell: str, python: str, *work: str) -> int:
         _check_versions(stepwell, python)
         store, run_id, name, *second_stage = work
         if not second_stage:
-            from stepwell.engine.jobs.arrival import arrive
+            from stepwell.jobs.bootstrap import arrive
 
             arrive(store, run_id, name)
-        from stepwell.engine.jobs.work import work as run
+        from stepwell.jobs.work import work as run
 
         return run(store, run_id, name, int(second_stage[0]), Path(second_stage[1]))
     except StepwellError as error:

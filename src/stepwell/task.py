@@ -17,10 +17,10 @@ def main(version: str, *words: str) -> int:
                 f"and the pipeline was exported with Stepwell {version}",
                 "Use the same version in both places, and export again.",
             )
-        from stepwell.engine.exported.arrival import arrived
+        from stepwell.integrations.exports.runtime.arrival import arrived
 
         with arrived(words) as (order, given, root):
-            from stepwell.engine.exported.work import work
+            from stepwell.integrations.exports.runtime.work import work
 
             return work(order, given, root)
     except StepwellError as error:

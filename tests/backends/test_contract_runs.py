@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import pytest
 from engines.base import NODE_ADDRESS, Engine
 from engines.cluster import GATE, SECRET, Gate, configure
-from projects import Project, is_running, wait_until
+from support.projects import Project, is_running, wait_until
 
 WHOLE = """
     import helpers

@@ -5,7 +5,7 @@ import json
 import pytest
 from engines.cluster import configure
 from engines.jobs import only_on
-from job_files import counts, per_blob, run_jobs, storage, write_jobs
+from support.job_files import counts, per_blob, run_jobs, storage, write_jobs
 
 
 @pytest.mark.long

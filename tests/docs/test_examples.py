@@ -6,9 +6,9 @@ import socket
 import sys
 
 import pytest
-from doc_pages import blocks, follow, put_on_path
-from projects import EXAMPLES, Project
 from ruamel.yaml import YAML
+from support.doc_pages import blocks, follow, put_on_path
+from support.projects import EXAMPLES, Project
 
 DIABETES = EXAMPLES / "diabetes/diabetes.csv"
 

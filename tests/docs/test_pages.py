@@ -5,9 +5,9 @@ import shlex
 import textwrap
 
 import pytest
-import surface
-from doc_pages import PAGES, ROOT, blocks, prose
 from ruamel.yaml import YAML
+from support import surface
+from support.doc_pages import PAGES, ROOT, blocks, prose
 
 from stepwell.backends.registry import target_type
 from stepwell.config.settings import load_settings
@@ -64,7 +64,7 @@ def test_every_command_line_in_the_manual_and_the_help_parses():
 
 
 def pinned(section):
-    text = (ROOT / "tests/surface.txt").read_text()
+    text = (ROOT / "tests/surface/surface.txt").read_text()
     return text.split(f"# {section}\n")[1].split("\n\n")[0]
 
 

@@ -5,8 +5,8 @@ import shutil
 from urllib.parse import quote
 
 import pytest
-from projects import AWKWARD_NAMES, EXAMPLES, Project
 from servers.proxy import LoopbackServer, QuietHandler
+from support.projects import AWKWARD_NAMES, EXAMPLES, Project
 
 pytestmark = pytest.mark.slow
 

@@ -10,8 +10,8 @@ import sys
 from pathlib import Path
 
 import pytest
-from doc_pages import put_on_path
-from projects import is_running, wait_until
+from support.doc_pages import put_on_path
+from support.projects import is_running, wait_until
 
 from stepwell.model.metrics import continued
 
@@ -60,7 +60,7 @@ def prepare(project, options="", config=""):
     project.pipeline(TRAINING.replace("OPTIONS", options))
 
 
-def break_off(project, how):
+def break_off(project, how, last_line=""):
     if how in ("error", "crash", "timeout"):
         project.run("-p", f"how={how}", code=1)
         return
@@ -70,9 +70,9 @@ def break_off(project, how):
         wait_until(
             lambda: [each["status"] for each in project.json("show")["steps"]] == ["running"]
         )
-    elif how == "driver":  # a line dies with the driver that is passing it on
+    elif how == "driver" and last_line:  # a line dies with the driver that is passing it on
         logs = ".stepwell/runs/*/*/train/log.txt"
-        wait_until(lambda: any("epoch 1" in log.read_text() for log in project.root.glob(logs)))
+        wait_until(lambda: any(last_line in log.read_text() for log in project.root.glob(logs)))
     processes = tree_of(driver.pid)
     if how == "cancel":
         project.cli("cancel", "latest")
@@ -112,7 +112,7 @@ def slow(*values):
 )
 def test_the_work_stays_with_the_run_and_the_same_command_goes_on(project, how, config):
     prepare(project, 'timeout="3s"' if how == "timeout" else "", config)
-    break_off(project, how)
+    break_off(project, how, "epoch 1")
     first = project.json("show")
     assert first["steps"][0]["metrics"] == {"rows": 4, "loss": 1 / 3}
     assert losses(project) == [0, 1, 2]

@@ -4,7 +4,7 @@ import re
 
 import click
 import pytest
-from projects import STEPWELL, Project, wait_until
+from support.projects import STEPWELL, Project, wait_until
 
 import stepwell
 from stepwell.cli.main import cli

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
-from projects import EXAMPLES, STEPWELL, Report
+from support.projects import EXAMPLES, STEPWELL, Report
 
 
 @pytest.fixture

@@ -1,7 +1,7 @@
 """A wiring mistake exits 2 before anything runs, with the user's line and a suggestion."""
 
 import pytest
-from projects import PREAMBLE
+from support.projects import PREAMBLE
 
 STEPS = """\
 @sw.step

@@ -1,6 +1,6 @@
 """A low limit on open files slows a run down, or gets a clear message."""
 
-from projects import STEPWELL
+from support.projects import STEPWELL
 
 
 def test_a_run_keeps_within_the_limit_or_says_what_it_needs(project):

@@ -4,7 +4,7 @@ import os
 import subprocess
 
 import pytest
-from projects import STEPWELL
+from support.projects import STEPWELL
 
 PIPELINE = """
     @sw.step

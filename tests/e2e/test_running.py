@@ -8,7 +8,7 @@ from itertools import pairwise
 from pathlib import Path
 
 import pytest
-from projects import is_running, wait_until
+from support.projects import is_running, wait_until
 
 import stepwell
 

@@ -3,7 +3,7 @@
 import sys
 
 import pytest
-from projects import AWKWARD_NAMES
+from support.projects import AWKWARD_NAMES
 
 
 def test_awkward_names_stay_literal(project):

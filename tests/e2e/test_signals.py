@@ -6,7 +6,7 @@ import subprocess
 import time
 
 import pytest
-from projects import wait_until
+from support.projects import wait_until
 
 TARGETS = {"fork": "{backend: local, grace: %s}", "job": "{env: {WHERE: job}, grace: %s}"}
 

@@ -5,7 +5,7 @@ import signal
 import sys
 
 import pytest
-from projects import is_running, wait_until
+from support.projects import is_running, wait_until
 
 from stepwell.backends.local.machine import usable_cores
 

@@ -4,7 +4,7 @@ import re
 from contextlib import contextmanager
 
 import pexpect
-from projects import STEPWELL
+from support.projects import STEPWELL
 
 
 @contextmanager

@@ -26,7 +26,7 @@ from engines.base import Engine
 from servers.processes import require_isolation
 from servers.proxy import LoopbackServer, QuietHandler
 
-from stepwell.storage import wire
+from stepwell.filesystems import wire
 
 MANAGEMENT, ML = "https://management.azure.com", "https://ml.azure.com"
 BATCH, VAULT = "https://batch.core.windows.net", "https://vault.azure.net"

@@ -2,7 +2,7 @@ import importlib
 import importlib.metadata
 
 import pytest
-from code_sandbox import write
+from support.code_sandbox import write
 
 from stepwell.fingerprint.libraries import Libraries
 

@@ -5,12 +5,12 @@ from types import SimpleNamespace
 
 import pytest
 
-from stepwell.engine.jobs.screening import Screen
+from stepwell.execute.monitor.blanking import blank_metrics
+from stepwell.jobs.screening import SecretCheck
 from stepwell.model import secrecy
 from stepwell.model.credentials import secrets_in_value
 from stepwell.model.errors import UsageError
 from stepwell.model.secrecy import blank, redact, secret_values
-from stepwell.worker.hosting.blanking import blank_metrics
 
 
 @pytest.fixture(autouse=True)
@@ -149,10 +149,10 @@ def test_a_password_that_is_a_word_or_a_number_spares_names_numbers_and_jobs(mon
     points = [("training/loss", 0.5, 1), ("used", "training", 1)]
     assert blank_metrics(points, secret_values()) == [points[0], ("used", "***", 1)]
     assert blank("0.123456 1234567 123456.", secret_values()) == "0.123456 1234567 ***."
-    Screen().check(b'["data/training.csv", "training_loss", 0.123456]', "it")
+    SecretCheck().check(b'["data/training.csv", "training_loss", 0.123456]', "it")
     for data in (b'["me", "training"]', b"db://me:123456@host"):
         with pytest.raises(UsageError, match="holds the value of a secret"):
-            Screen().check(data, "it")
+            SecretCheck().check(data, "it")
 
 
 def test_only_a_connection_string_is_reason_to_refuse_work():

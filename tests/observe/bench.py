@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from stepwell.fingerprint.files import FileDigests
-from stepwell.observe.footprint import Footprint, Surroundings
+from stepwell.observe.footprint import FileState, Footprint
 from stepwell.observe.observation import Observation
 
 PRELUDE = "import os, subprocess, sys\nfrom pathlib import Path\n"
@@ -108,7 +108,7 @@ class Bench:
 
     @property
     def surroundings(self):
-        return Surroundings(self.root, FileDigests(None), lambda text: text[::-1], [self.scratch])
+        return FileState(self.root, FileDigests(None), lambda text: text[::-1], [self.scratch])
 
     def broken(self, outcome):
         """What stands in the way of reusing this outcome now."""

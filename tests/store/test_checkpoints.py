@@ -1,6 +1,6 @@
 import os
 
-from stepwell.storage.folder import FolderVolume, clone_file
+from stepwell.filesystems.folder import FolderVolume, clone_file
 from stepwell.store.checkpoints import Checkpoints
 
 NAME = "run/train/0-key"

@@ -18,7 +18,16 @@ import polars as pl
 import pyarrow as pa
 import pydantic
 import pytest
-from value_samples import FAMILIES, Box, Colour, Point, Settings, Word, adder, local_instance
+from support.value_samples import (
+    FAMILIES,
+    Box,
+    Colour,
+    Point,
+    Settings,
+    Word,
+    adder,
+    local_instance,
+)
 
 from stepwell.fingerprint.values.digest import digest_value
 from stepwell.model.errors import DamagedError, StepwellError

@@ -2,7 +2,7 @@ import time
 
 import pytest
 
-from stepwell.model.records import Driver, TaskRecord
+from stepwell.model.records import DriverIdentity, TaskRecord
 from stepwell.store.platform_runs import status_so_far
 
 HOUR = 3600
@@ -22,5 +22,5 @@ HOUR = 3600
 )
 def test_the_status_follows_from_what_the_tasks_last_said(tasks, silence, cancelled, status):
     heard = time.time() - silence
-    records = [TaskRecord(each, heard, Driver("elsewhere", 1, "")) for each in tasks]
+    records = [TaskRecord(each, heard, DriverIdentity("elsewhere", 1, "")) for each in tasks]
     assert status_so_far(records, heard, cancelled) == status

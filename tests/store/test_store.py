@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from stepwell.fingerprint import files
 from stepwell.model.errors import DamagedError, StorageError, UsageError
-from stepwell.model.records import Driver, RunRecord, StoredFile
+from stepwell.model.records import DriverIdentity, RunRecord, StoredFile
 from stepwell.store.journals import TakenOverError
 from stepwell.store.liveness import this_driver
 from stepwell.store.sealing import seal
@@ -68,7 +68,7 @@ def test_a_folder_is_known_by_name_and_content_but_not_by_place(store, tmp_path)
 
 
 def test_a_driver_that_wakes_after_a_takeover_writes_nothing(store):
-    elsewhere = Driver("another machine", 1, "")
+    elsewhere = DriverIdentity("another machine", 1, "")
     run = RunRecord("a" * 12, "running", "main", "main", 1, 1, elsewhere)
     asleep = store.journals.begin(run)
     store.volume.put(

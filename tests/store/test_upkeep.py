@@ -6,9 +6,9 @@ from pathlib import Path
 
 import pytest
 
-from stepwell.engine.exported.code import code_objects, fetch_code
-from stepwell.engine.jobs.shipping import Shipment
 from stepwell.integrations.exports import uploading
+from stepwell.integrations.exports.runtime.code import code_objects, fetch_code
+from stepwell.jobs.shipping import Shipment
 from stepwell.store.store import Store
 from stepwell.store.upkeep import collection
 from stepwell.store.upkeep.job_folders import new_job_folder

@@ -2,7 +2,7 @@ from contextlib import closing
 from types import SimpleNamespace
 
 import pytest
-from projects import Project
+from support.projects import Project
 from web.serving import serving
 
 from stepwell.store.store import Store

@@ -7,7 +7,7 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 from urllib.parse import urlencode
 
-from stepwell.model.records import Driver, RunRecord, StepRecord
+from stepwell.model.records import DriverIdentity, RunRecord, StepRecord
 from stepwell.store.store import Store
 from stepwell.web import server
 
@@ -60,7 +60,7 @@ def write_run(store, number, steps=(), params=None, **fields):
         pipeline="main",
         started=started,
         heartbeat=started,
-        driver=Driver("elsewhere", 1, ""),
+        driver=DriverIdentity("elsewhere", 1, ""),
         params={name: json.dumps(value) for name, value in (params or {}).items()},
         **usual | fields,
     )

@@ -1,7 +1,7 @@
 import shutil
 
 import pytest
-from projects import wait_until
+from support.projects import wait_until
 from web.serving import serving, step, write_run
 
 from stepwell.model.records import StoredFile

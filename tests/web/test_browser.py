@@ -7,7 +7,7 @@ from itertools import pairwise
 from urllib.parse import urlencode
 
 import pytest
-from projects import wait_until
+from support.projects import wait_until
 from web.serving import serving, step, write_run
 
 from stepwell.store.folders import LIVE_METRICS

@@ -10,8 +10,8 @@ from web.serving import step, write_run
 
 from stepwell.cli import reports
 from stepwell.cli.diff import diff
-from stepwell.engine.reading import comparing, facts
 from stepwell.model.errors import UsageError
+from stepwell.reports import comparing, facts
 from stepwell.store.store import Store
 
 

@@ -1,8 +1,8 @@
 from contextlib import closing
 
 import pytest
-from projects import wait_until
 from starlette.datastructures import QueryParams
+from support.projects import wait_until
 from web.serving import step, write_run
 
 from stepwell.store.store import Store

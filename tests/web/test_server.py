@@ -4,7 +4,7 @@ from contextlib import contextmanager
 
 import pytest
 from click.testing import CliRunner
-from projects import wait_until
+from support.projects import wait_until
 from web.serving import Site
 
 from stepwell.cli.ui import ui

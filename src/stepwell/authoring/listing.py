@@ -35,15 +35,15 @@ class Listing(Sequence[File]):
         return self._files
 
     def _list(self, where: str | Dir) -> list[File]:
-        from stepwell.storage.listing import list_local
-        from stepwell.storage.patterns import Pattern
+        from stepwell.filesystems.listing import list_local
+        from stepwell.filesystems.patterns import Pattern
 
         filters: Any = self._arguments["include"], self._arguments["exclude"]
         text = str(where)
         pattern = Pattern(text, *filters, literal=isinstance(where, Dir))
         if not is_url(text):
             return [File(path) for path in list_local(pattern, Path.cwd())]
-        from stepwell.storage.remote import Remote
+        from stepwell.filesystems.remote import Remote
 
         return [File(file.url) for file in Remote().list(pattern)]
 

@@ -12,9 +12,9 @@ from urllib.parse import urlencode
 from stepwell.backends.cloud_access import is_loopback
 from stepwell.backends.images import DIGEST, DOCKER_HUB, Reference
 from stepwell.backends.logins import TOKEN_USER, Login
+from stepwell.filesystems import wire
+from stepwell.filesystems.faults import Fault
 from stepwell.model.errors import StorageError
-from stepwell.storage import wire
-from stepwell.storage.faults import Fault
 
 _SECONDS = 5
 _MANIFESTS = (

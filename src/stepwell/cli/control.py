@@ -12,10 +12,10 @@ from stepwell.cli.launching import detach_option, launch, print_result
 from stepwell.cli.main import EXIT_FAILED
 from stepwell.cli.output import say, say_json
 from stepwell.config.settings import find_runs_root, load_settings
+from stepwell.filesystems.locate import local_path
 from stepwell.model.errors import UsageError
 from stepwell.model.records import RunRecord
 from stepwell.model.urls import is_url
-from stepwell.storage.locate import local_path
 from stepwell.store.turns import still_driven
 
 
@@ -45,7 +45,7 @@ def _given_again(words: tuple[str, ...], flag: str, withheld: list[str]) -> dict
 
 def _report_again(run: RunRecord, options: dict[str, Any]) -> int:
     """A run that has succeeded never changes, whatever has become of its code and data."""
-    from stepwell.engine.reading.runs import read_run
+    from stepwell.reports.runs import read_run
 
     note = f"Run {run.id} has succeeded, so nothing runs. `stepwell run` starts a new one."
     click.echo(note, err=True)
@@ -123,7 +123,7 @@ def cancel(run: str | None, profile: str | None, store: str | None, as_json: boo
     Example:
       stepwell cancel latest
     """
-    from stepwell.engine.driving.cancelling import cancel_run
+    from stepwell.runner.cancelling import cancel_run
 
     with shared.opened_store(profile, store) as opened:
         record = opened.journals.find(run or "latest")

@@ -8,8 +8,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from stepwell.cli.output import say, say_json
-from stepwell.display.progress import Progress
 from stepwell.model.records import RunRecord
+from stepwell.reports.progress import Progress
 
 
 class _Announcing(Progress):

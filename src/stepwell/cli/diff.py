@@ -8,8 +8,8 @@ import click
 from stepwell.cli import options
 from stepwell.cli.output import say, say_json, say_table
 from stepwell.cli.why import say_code_diff
-from stepwell.engine.reading.comparing import Comparison, Row, compare, some_of
 from stepwell.model import serial
+from stepwell.reports.comparing import Comparison, Row, compare, some_of
 
 _ABSENT = "-"
 _LONGEST_CELL = 60

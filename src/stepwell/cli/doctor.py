@@ -11,12 +11,12 @@ from stepwell.cli import options
 from stepwell.cli.main import EXIT_FAILED
 from stepwell.cli.output import say, say_json, say_table
 from stepwell.config.settings import find_runs_root, load_settings
-from stepwell.engine.probe import probe
-from stepwell.engine.sites import place_of
+from stepwell.jobs.targets import place_of
 from stepwell.model.durations import to_seconds
 from stepwell.model.version import __version__
 from stepwell.observe.limits import blind_spots
 from stepwell.observe.supervise import choose_observer
+from stepwell.runner.probe import probe
 
 _LEAST_SECONDS = 1
 _OBSERVERS = {

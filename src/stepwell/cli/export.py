@@ -44,11 +44,11 @@ def export(**options: Any) -> None:
       stepwell export azureml pipeline.py:nightly -o nightly.yaml --submit
     """
     from stepwell.config.settings import load_settings
-    from stepwell.display.progress import Progress
-    from stepwell.engine.loading.locating import load, locate
     from stepwell.integrations.exports import exporting
     from stepwell.integrations.exports.places import exported_target_type
     from stepwell.integrations.exports.planning import Planner, Wish
+    from stepwell.loading.locating import load, locate
+    from stepwell.reports.progress import Progress
 
     if options["host"] and not (options["submit"] and options["platform"] == "kfp"):
         raise UsageError("--host is only for `export kfp --submit`", "Leave it out.")

@@ -5,9 +5,9 @@ from functools import partial
 
 import click
 
+from stepwell.loading.formats import FormatOption, format_named
 from stepwell.model.errors import UsageError
 from stepwell.model.plugins import plugin_names
-from stepwell.worker.formats import FormatOption, format_named
 
 
 def format_options(taken: Collection[str]) -> dict[str, list[click.Option]]:

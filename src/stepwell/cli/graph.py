@@ -8,13 +8,13 @@ from stepwell.cli.launching import PipelineCommand, pipeline_options, traced_fro
 from stepwell.cli.output import say, say_json, say_table
 from stepwell.config.routing import target_of
 from stepwell.config.settings import DEFAULT_TARGET
-from stepwell.display.diagrams import Box, as_dot, as_mermaid, as_rows
+from stepwell.reports.diagrams import Box, as_dot, as_mermaid, as_rows
 
 if TYPE_CHECKING:
-    from stepwell.engine.loading.traced import Traced
+    from stepwell.runner.traced import TracedPipeline
 
 
-def _boxes(traced: "Traced") -> list[Box]:
+def _boxes(traced: "TracedPipeline") -> list[Box]:
     boxes = []
     listings: dict[str, list[str]] = {}  # they aren't drawn, so their needs pass through them
     for node in traced.graph.nodes:

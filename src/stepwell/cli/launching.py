@@ -16,9 +16,9 @@ from stepwell.model.records import Launch, RunRecord
 from stepwell.model.secrecy import is_public
 
 if TYPE_CHECKING:
-    from stepwell.display.progress import Progress
-    from stepwell.engine.loading.traced import Traced
-    from stepwell.engine.reading.runs import Run
+    from stepwell.reports.progress import Progress
+    from stepwell.reports.runs import Run
+    from stepwell.runner.traced import TracedPipeline
 
 _EXITS = {"succeeded": 0, "cancelled": EXIT_CANCELLED}
 _OPTIONS = [
@@ -109,12 +109,12 @@ def traced_from(
     *,
     will_run: bool = False,
     checked: bool = True,
-) -> Iterator["Traced"]:
+) -> Iterator["TracedPipeline"]:
     from stepwell.backends.registry import target_type
     from stepwell.config.settings import load_settings
-    from stepwell.engine.loading.locating import load, locate
-    from stepwell.engine.loading.request import Request
-    from stepwell.engine.loading.traced import trace
+    from stepwell.loading.locating import load, locate
+    from stepwell.loading.request import Request
+    from stepwell.runner.traced import trace
 
     params, labels = pairs(options["param"], "-p"), pairs(options["label"], "--label")
     target = locate(options["target"])
@@ -123,7 +123,7 @@ def traced_from(
     gc.freeze()  # so that a search of the heap for the project's functions passes over ours
     with project_output_to_stderr(), ExitStack() as tracing, ExitStack() as loading:
         if not will_run:
-            from stepwell.worker.calling.exit_handlers import second_import
+            from stepwell.execute.process.exit_handlers import second_import
 
             loading.enter_context(second_import(target.root, goes_on=False))
         given = options.get("format_options")
@@ -156,8 +156,8 @@ def launch(options: dict[str, Any], resumes: RunRecord | None = None) -> int:
 
 
 def _run(options: dict[str, Any], resumes: RunRecord | None, progress: "Progress | None") -> int:
-    from stepwell.display.choose import choose_progress
-    from stepwell.engine.driving.running import run_traced
+    from stepwell.reports.choose import choose_progress
+    from stepwell.runner.running import run_traced
 
     with traced_from(options, resumes, will_run=True) as traced:
         done = run_traced(traced, progress or choose_progress())
@@ -176,9 +176,9 @@ def print_result(run: "Run", as_json: bool) -> None:
         say_json(report["result"])
 
 
-def _conclude(traced: "Traced", done: "Run") -> bool:
+def _conclude(traced: "TracedPipeline", done: "Run") -> bool:
     """Tell the pipeline's format, if it has one, how the run ended. False if that fails."""
-    from stepwell.engine.loading.mistakes import users_mistakes
+    from stepwell.loading.mistakes import users_mistakes
 
     if kind := traced.program.format:
         try:

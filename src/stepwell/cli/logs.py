@@ -9,8 +9,8 @@ import click
 
 from stepwell.cli import options
 from stepwell.cli.output import say_json
-from stepwell.engine.reading.runs import Run, read_run
 from stepwell.model.records import RunRecord
+from stepwell.reports.runs import Run, read_run
 from stepwell.store.store import Store
 
 _POLL_SECONDS = 0.2

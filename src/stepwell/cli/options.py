@@ -11,7 +11,7 @@ from stepwell.model.errors import StepwellError, UsageError
 from stepwell.model.names import suggest
 
 if TYPE_CHECKING:
-    from stepwell.engine.reading.runs import Run, StepRun
+    from stepwell.reports.runs import Run, StepRun
     from stepwell.store.store import Store
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -51,7 +51,7 @@ def run_and_step(
     store: "Store", first: str | None, second: str | None
 ) -> tuple["Run", "StepRun | None"]:
     """For `[RUN] [STEP]`. A single word is a step of the latest run if that has one so named."""
-    from stepwell.engine.reading.runs import read_run
+    from stepwell.reports.runs import read_run
 
     if first is not None and second is not None:
         run = read_run(store, first)
@@ -66,7 +66,7 @@ def run_and_step(
 
 def is_step_only(store: "Store", word: str) -> bool:
     """Whether it names no run, but a step of the latest one."""
-    from stepwell.engine.reading.runs import read_run
+    from stepwell.reports.runs import read_run
 
     if _starts_a_run(store, word):
         return False
@@ -94,7 +94,7 @@ def _starts_a_run(store: "Store", word: str) -> bool:
 def _completions(ctx: click.Context, param: click.Parameter, start: str) -> list[str]:
     from itertools import islice
 
-    from stepwell.engine.reading.runs import read_run
+    from stepwell.reports.runs import read_run
 
     try:
         with opened_store(ctx.params.get("profile"), ctx.params.get("store")) as store:

@@ -7,10 +7,10 @@ import unicodedata
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 
-from stepwell.display.text import printable, short_path
 from stepwell.model import serial
 from stepwell.model.errors import StepwellError, UsageError
 from stepwell.model.urls import without_credentials
+from stepwell.reports.text import printable, short_path
 
 
 def say(*lines: str) -> None:
@@ -73,7 +73,7 @@ def _source(file: str, number: int) -> Iterator[str]:
 @contextmanager
 def project_output_to_stderr() -> Iterator[None]:
     """Whatever the project prints as it is imported or traced must not mix with the result."""
-    from stepwell.worker.calling.streams import flush_all
+    from stepwell.execute.process.streams import flush_all
 
     flush_all()
     saved = os.dup(1)

@@ -12,14 +12,14 @@ from stepwell.cli.launching import (
     traced_from,
 )
 from stepwell.cli.output import error_json, say, say_json, say_table
-from stepwell.display import text
-from stepwell.display.choose import choose_progress
 from stepwell.model.errors import StepwellError
 from stepwell.model.names import count_of
+from stepwell.reports import text
+from stepwell.reports.choose import choose_progress
 from stepwell.reuse.wording import reason_json
 
 if TYPE_CHECKING:
-    from stepwell.engine.planning import Planned
+    from stepwell.runner.planning import Planned
 
 
 @click.command(cls=PipelineCommand)
@@ -79,8 +79,8 @@ def plan(as_json: bool, **options: Any) -> None:
     Example:
       stepwell plan pipeline.py -p alpha=0.1
     """
-    from stepwell.display.diagrams import placed
-    from stepwell.engine import planning
+    from stepwell.reports.diagrams import placed
+    from stepwell.runner import planning
 
     with traced_from(options) as traced:
         steps = planning.plan(traced, choose_progress(quiet=True).warn)

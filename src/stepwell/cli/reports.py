@@ -8,11 +8,11 @@ import click
 
 from stepwell.cli.options import json_option, opened_store, pairs, run_argument, store_options
 from stepwell.cli.output import say, say_json, say_table
-from stepwell.display import text
-from stepwell.engine.reading.runs import read_run, run_json
 from stepwell.model import serial
 from stepwell.model.durations import format_seconds
 from stepwell.model.records import RunRecord, RunStatus
+from stepwell.reports import text
+from stepwell.reports.runs import read_run, run_json
 
 _RESULT_LENGTH = 500
 _PARAM_LENGTH = 30

@@ -6,8 +6,8 @@ import click
 
 from stepwell.cli import options
 from stepwell.cli.output import say, say_json
-from stepwell.display import text
-from stepwell.engine.reading.runs import StepRun, explained
+from stepwell.reports import text
+from stepwell.reports.runs import StepRun, explained
 from stepwell.reuse.diffs import Describe, read_description, reason_diff
 from stepwell.reuse.wording import sentence
 

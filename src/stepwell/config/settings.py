@@ -9,10 +9,10 @@ from msgspec import Meta, Struct
 
 from stepwell.config.layout import DEFAULT_LAYOUT, check_layout
 from stepwell.config.targets import Target
+from stepwell.filesystems.locate import local_path
 from stepwell.model.errors import UsageError
 from stepwell.model.names import DEFAULT_STORE, suggest
 from stepwell.model.urls import CLOUD_OF_SCHEME, is_url, scheme_of
-from stepwell.storage.locate import local_path
 
 CONFIG_FILE = "stepwell.yaml"
 DEFAULT_TARGET = "__default__"

@@ -3,7 +3,7 @@
 from msgspec import Struct
 
 from stepwell.model.reads import Read, Uncheckable
-from stepwell.model.records import Driver, MetricPoint, StoredFile
+from stepwell.model.records import DriverIdentity, MetricPoint, StoredFile
 
 
 class Remains(Struct, omit_defaults=True):
@@ -20,7 +20,7 @@ class Attempt(Struct, omit_defaults=True):
     key: str
     run_id: str
     experiment: str
-    driver: Driver  # the process that hosts the task
+    driver: DriverIdentity  # the process that hosts the task
     heartbeat: float
     number: int = 0  # the tries that have had this checkpoint before
     ended: bool = False

@@ -144,7 +144,7 @@ class StepRecord(Struct, omit_defaults=True):
         return round(min(share, 1), 2) if share > 0.1 else 0
 
 
-class Driver(Struct, frozen=True):
+class DriverIdentity(Struct, frozen=True):
     machine: str
     pid: int
     born: str
@@ -155,7 +155,7 @@ class TaskRecord(Struct):
 
     status: RunStatus
     heartbeat: float
-    driver: Driver
+    driver: DriverIdentity
 
 
 class Launch(Struct, omit_defaults=True):
@@ -180,7 +180,7 @@ class RunRecord(Struct, omit_defaults=True):
     experiment: str
     started: float
     heartbeat: float
-    driver: Driver
+    driver: DriverIdentity
     labels: dict[str, str] = {}
     params: dict[str, str] = {}  # as JSON text
     profile: str | None = None

@@ -39,7 +39,7 @@ class Footprint(Struct):
     lost: list[str] = []  # what it made and didn't remove, and yet isn't there
 
 
-class Surroundings:
+class FileState:
     """The files, programs and variables around a project. Safe to use from several threads."""
 
     def __init__(
@@ -95,9 +95,9 @@ class Surroundings:
         if all(op in _BLIND_APPENDS for op, _, _ in observation.events):  # as many brief items do
             footprint.appended = {name(path): spans for path, spans in observation.appended.items()}
             return footprint
-        from stepwell.observe.settlement import Settlement
+        from stepwell.observe.resolving import ReadResolver
 
-        found = Settlement(observation, self._scope, self._files, self._known)
+        found = ReadResolver(observation, self._scope, self._files, self._known)
         reads = {Read(read.kind, name(read.subject), read.state) for read in found.reads}
         unsure = {Uncheckable(each.kind, name(each.subject)) for each in found.uncheckable}
         return Footprint(

@@ -9,13 +9,13 @@ from typing import Any
 
 from stepwell.fingerprint.project import Project
 from stepwell.observe import open_writers
+from stepwell.observe.filtering import EventFilter
 from stepwell.observe.hooks import environment, modules
 from stepwell.observe.hooks.install import install, install_untraced
 from stepwell.observe.hooks.journal import Event, Op
 from stepwell.observe.hooks.paths import LINK
 from stepwell.observe.hooks.recorder import recorder
 from stepwell.observe.scope import Scope
-from stepwell.observe.sieve import Sieve
 
 ImportReads = dict[str, list[tuple[int, str, str]]]
 
@@ -67,7 +67,7 @@ def _statement(frame: FrameType | None, in_functions: bool) -> FrameType | None:
 
 
 def _reads_in(events: list[Event], scope: Scope) -> set[tuple[str, str]]:
-    sieve = Sieve(scope, ())
+    sieve = EventFilter(scope, ())
     sieve.take(events)
     found = {("env", name) for name in sieve.env}
     found |= {(each.kind, each.subject) for each in sieve.uncheckable if each.kind != "process"}

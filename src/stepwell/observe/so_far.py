@@ -4,11 +4,11 @@ import os
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
+from stepwell.observe.filtering import EventFilter
 from stepwell.observe.hooks.journal import Event, Op
 from stepwell.observe.hooks.paths import look
 from stepwell.observe.observation import Observation
 from stepwell.observe.scope import Scope, prefixes
-from stepwell.observe.sieve import Sieve
 from stepwell.observe.variables import value_of
 from stepwell.observe.watch import portable_import
 
@@ -22,7 +22,7 @@ _WRITES = frozenset(
 def observed(
     events: Iterable[Event], scope: Scope, declared: Sequence[str], environ: Mapping[str, str]
 ) -> Observation:
-    sieve = Sieve(scope, declared)
+    sieve = EventFilter(scope, declared)
     sieve.take(events)
     return Observation(
         events=sieve.events,

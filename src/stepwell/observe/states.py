@@ -10,11 +10,11 @@ from pathlib import Path
 
 from blake3 import blake3
 
+from stepwell.filesystems.territory import holds_only_runs
 from stepwell.fingerprint.files import FileDigests
 from stepwell.model.reads import ABSENT
 from stepwell.observe.hooks.paths import FILE, LINK, UNREADABLE, State, look
 from stepwell.observe.scope import UNLISTED, Scope
-from stepwell.storage.territory import holds_only_runs
 
 _SIDECARS = ("-wal", "-shm", "-journal")
 _SQLITE = b"SQLite format 3\0"

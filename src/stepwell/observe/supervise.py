@@ -15,7 +15,7 @@ from stepwell.observe import outside_signals
 from stepwell.observe.hooks.journal import RELEASE, Journal
 
 if TYPE_CHECKING:
-    from stepwell.observe.linux.tracer import Tracer
+    from stepwell.observe.linux.tracer import SyscallTracer
 
 Observer = Literal["kernel", "python"]
 
@@ -100,10 +100,10 @@ def supervise(
 
             kernel.adopt_orphans()
         if observer == "kernel":
-            from stepwell.observe.linux.tracer import Tracer
+            from stepwell.observe.linux.tracer import SyscallTracer
 
             notes = stack.enter_context(contextlib.closing(Journal(str(journal), private=True)))
-            tree.tracer = Tracer(notes, tree.tick_after)
+            tree.tracer = SyscallTracer(notes, tree.tick_after)
             stack.callback(tree.tracer.pairing.part)  # the next task inherits this process's cores
 
         # Until the child has handlers of its own, and the tree a root, signals have to wait.
@@ -194,7 +194,7 @@ class _Tree:
         self._members = {0, os.getpid()}  # all that it has ever had, and its keeper
         self._grace = _GRACE_SECONDS if grace is None else grace
         self.pid = 0
-        self.tracer: Tracer | None = None
+        self.tracer: SyscallTracer | None = None
         self._sweeping = self._is_hurried = False
         self._ending = 0  # the signal that the tree has been sent
         self._deadline: float | None = None

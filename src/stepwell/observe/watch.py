@@ -13,6 +13,7 @@ from stepwell.fingerprint.project import Project
 from stepwell.fingerprint.values.names import portable_name
 from stepwell.model.reads import Uncheckable
 from stepwell.observe import guesses
+from stepwell.observe.filtering import EventFilter
 from stepwell.observe.hooks import appends, environment, processes
 from stepwell.observe.hooks.install import install, install_untraced
 from stepwell.observe.hooks.journal import APPENDING, BUSY, Event, Journal, Op
@@ -21,7 +22,6 @@ from stepwell.observe.hooks.recorder import recorder
 from stepwell.observe.inherited import note_inherited, reopen_inherited
 from stepwell.observe.observation import Observation
 from stepwell.observe.scope import Scope
-from stepwell.observe.sieve import Sieve
 from stepwell.observe.spans import appended_by, opens_untapped
 from stepwell.observe.supervise import Observer
 from stepwell.observe.variables import value_of
@@ -95,7 +95,7 @@ class Watch:
         appends.start_afresh()
         self._journal.skip()
         self._news: list[Event] = []
-        self._sieve = Sieve(self._scope, declared)
+        self._sieve = EventFilter(self._scope, declared)
         recorder.sink = self._journal.add
         if inherited or not recorder.traced:
             with recorder:

@@ -6,18 +6,18 @@ from collections.abc import Iterator, Sequence
 
 from msgspec import Struct
 
+from stepwell.filesystems.concurrency import concurrently
 from stepwell.model.durations import format_seconds
 from stepwell.model.options import Options
 from stepwell.model.reads import ABSENT, Read
 from stepwell.model.records import Reason, Result, StoredFile
 from stepwell.reuse import written
 from stepwell.reuse.contents import content_key, remote_files
+from stepwell.reuse.current import CurrentState
 from stepwell.reuse.forecast import Forecast
 from stepwell.reuse.outputs import OUTPUT
-from stepwell.reuse.present import Present
 from stepwell.reuse.reasons import Explainer, read_reason, unsure_reason
 from stepwell.reuse.tasks import Call, Keys, Task
-from stepwell.storage.concurrency import concurrently
 from stepwell.store.liveness import is_ahead
 from stepwell.store.results import Damaged
 from stepwell.store.store import Store
@@ -63,10 +63,12 @@ def _needed_objects(decision: Decision, result: Result) -> dict[str, int]:
     return needed
 
 
-class Judge:
+class ReuseDecider:
     """With `dry` nothing is downloaded, and what hits would do to files counts as done."""
 
-    def __init__(self, store: Store, present: Present, keys: Keys, *, dry: bool = False) -> None:
+    def __init__(
+        self, store: Store, present: CurrentState, keys: Keys, *, dry: bool = False
+    ) -> None:
         self._store = store
         self._present = present
         self._keys = keys

@@ -11,7 +11,7 @@ from stepwell.model.records import StoredFile
 from stepwell.observe import rehearsal, states
 from stepwell.observe.hooks.paths import FILE, FOLDER, look
 from stepwell.observe.scope import ancestors
-from stepwell.reuse.present import Present
+from stepwell.reuse.current import CurrentState
 from stepwell.reuse.written import added_bytes
 from stepwell.store.store import Store
 
@@ -19,7 +19,7 @@ _OF_A_PATH = ("file", "path", "size", "filled", "link")
 
 
 class Forecast:
-    def __init__(self, present: Present, store: Store) -> None:
+    def __init__(self, present: CurrentState, store: Store) -> None:
         self._present, self._store = present, store
         self._files: dict[str, StoredFile] = {}
         self._added: dict[str, list[StoredFile]] = {}

@@ -6,10 +6,10 @@ from stepwell.fingerprint.code.reader import CodeReader
 from stepwell.fingerprint.project import Project
 from stepwell.fingerprint.state.states import States
 from stepwell.model.secrecy import secret_values
-from stepwell.observe.footprint import Surroundings
+from stepwell.observe.footprint import FileState
 from stepwell.reuse.code import CodeBook, Name
-from stepwell.reuse.decision import Judge
-from stepwell.reuse.present import Present
+from stepwell.reuse.current import CurrentState
+from stepwell.reuse.decision import ReuseDecider
 from stepwell.reuse.tasks import Keys
 from stepwell.store.store import Store
 
@@ -25,11 +25,11 @@ class Kit:
         *,
         dry: bool = False,
     ) -> None:
-        surroundings = Surroundings(project.root, store.digests, store.conceal, store.own)
+        surroundings = FileState(project.root, store.digests, store.conceal, store.own)
         reader = CodeReader(
             project, conceal=store.conceal, import_reads=import_reads, state=surroundings.state
         )
         self.book = CodeBook(reader, anonymous, states, store.conceal)
         self.keys = Keys(self.book, secret_values(), store.conceal)
-        self.present = Present(project.root, store, surroundings, self.book)
-        self.judge = Judge(store, self.present, self.keys, dry=dry)
+        self.present = CurrentState(project.root, store, surroundings, self.book)
+        self.judge = ReuseDecider(store, self.present, self.keys, dry=dry)

@@ -9,13 +9,13 @@ import re
 from stepwell.model import secrecy
 from stepwell.model.reads import ABSENT, Read, Uncheckable
 from stepwell.model.urls import credential_spans
-from stepwell.observe.footprint import KINDS, Surroundings
+from stepwell.observe.footprint import KINDS, FileState
 
 _ON_PATHS = KINDS - {"env", "program"}
 
 
 def hide_secrets(
-    reads: set[Read], uncheckable: set[Uncheckable], around: Surroundings, secrets: list[str]
+    reads: set[Read], uncheckable: set[Uncheckable], around: FileState, secrets: list[str]
 ) -> None:
     """Put a listing of its folder in the place of each such read, or else call it uncheckable."""
 

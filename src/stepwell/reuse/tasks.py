@@ -12,7 +12,7 @@ from stepwell.model.records import Input
 from stepwell.model.secrecy import blank
 from stepwell.model.values import JSON, Value
 from stepwell.reuse.code import Code, CodeBook
-from stepwell.reuse.vantage import Vantage
+from stepwell.reuse.visibility import TargetVisibility
 from stepwell.store import trees
 from stepwell.store.folders import item_folder
 
@@ -34,7 +34,7 @@ class Call(Struct):
     forced: str = ""  # the flag that makes it run this time
     resumed: bool = False
     resources: Mapping[str, float] = {}
-    vantage: Vantage = field(default_factory=Vantage)
+    vantage: TargetVisibility = field(default_factory=TargetVisibility)
 
 
 class Task(Struct):

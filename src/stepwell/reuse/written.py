@@ -13,6 +13,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Literal
 
+from stepwell.filesystems.folder import clone_file
+from stepwell.filesystems.permissions import make_private
 from stepwell.fingerprint.files import digest_bytes, digest_file, signature
 from stepwell.model.errors import DamagedError, StorageError
 from stepwell.model.records import Reason, Result, StoredFile
@@ -20,8 +22,6 @@ from stepwell.observe import open_writers
 from stepwell.observe.scope import ancestors
 from stepwell.observe.states import is_log
 from stepwell.reuse.claims import Claims
-from stepwell.storage.folder import clone_file
-from stepwell.storage.permissions import make_private
 from stepwell.store.store import Store
 
 # A job ran the step or reused it, or the step is upstream of an exported pipeline's task.

@@ -11,13 +11,13 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
+from stepwell.filesystems.folder import clone_file
+from stepwell.filesystems.mirror import inside
+from stepwell.filesystems.volume import Volume
 from stepwell.fingerprint.files import digest_bytes, digest_file, signature
 from stepwell.model import serial
 from stepwell.model.attempts import Attempt
 from stepwell.model.records import TaskRecord
-from stepwell.storage.folder import clone_file
-from stepwell.storage.mirror import inside
-from stepwell.storage.volume import Volume
 from stepwell.store.liveness import is_alive
 
 _INDEX = "index.json"

@@ -8,8 +8,8 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 
+from stepwell.filesystems.folder import FolderVolume
 from stepwell.fingerprint.files import FileDigests, digest_file
-from stepwell.storage.folder import FolderVolume
 
 _READ_ONLY = 0o555
 _REMEMBERED_BYTES = 1 << 20

@@ -10,12 +10,12 @@ from pathlib import Path
 
 from msgspec import Struct
 
+from stepwell.filesystems.folder import FolderVolume
+from stepwell.filesystems.volume import Volume
 from stepwell.model import serial
 from stepwell.model.errors import StorageError
 from stepwell.model.records import MetricPoint, StepRecord, StoredFile
 from stepwell.model.values import FILE, Value
-from stepwell.storage.folder import FolderVolume
-from stepwell.storage.volume import Volume
 from stepwell.store.copies import SharedCopies
 from stepwell.store.objects import Objects
 

@@ -8,10 +8,10 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING
 
+from stepwell.filesystems.folder import FolderVolume
+from stepwell.filesystems.volume import Volume
 from stepwell.model.errors import DamagedError, StorageError, UsageError
 from stepwell.model.records import RunRecord, StepRecord
-from stepwell.storage.folder import FolderVolume
-from stepwell.storage.volume import Volume
 from stepwell.store.liveness import HEARTBEAT_SECONDS, SILENT_SECONDS, is_alive
 from stepwell.store.sealing import seal, unseal
 from stepwell.store.series import load_points, without_points

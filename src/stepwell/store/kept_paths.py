@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
+from stepwell.filesystems.mirror import inside
 from stepwell.model import serial
 from stepwell.model.values import DIR, IN_PROJECT, JSON, PATHS, Value
-from stepwell.storage.mirror import inside
 from stepwell.store import trees
 from stepwell.store.remote_files import is_remote
 

@@ -8,7 +8,7 @@ from contextlib import suppress
 from functools import cache
 
 from stepwell.fingerprint.files import digest_bytes
-from stepwell.model.records import Driver, RunRecord, TaskRecord
+from stepwell.model.records import DriverIdentity, RunRecord, TaskRecord
 
 HEARTBEAT_SECONDS = 20
 SILENT_SECONDS = 6 * HEARTBEAT_SECONDS
@@ -38,8 +38,8 @@ def _birth(pid: int) -> str | None:
     return None if fields[0] == b"Z" else fields[19].decode()
 
 
-def this_driver() -> Driver:
-    return Driver(_machine(), os.getpid(), _birth(os.getpid()) or "")
+def this_driver() -> DriverIdentity:
+    return DriverIdentity(_machine(), os.getpid(), _birth(os.getpid()) or "")
 
 
 def process_mark() -> str:

@@ -5,11 +5,11 @@ import stat
 from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 
+from stepwell.filesystems.territory import IGNORE_FILE, INTERNAL, own_paths
 from stepwell.fingerprint.files import FileDigests, signature
 from stepwell.model.errors import StorageError, UsageError
 from stepwell.model.names import did_you_mean
 from stepwell.model.values import DIR, Value
-from stepwell.storage.territory import IGNORE_FILE, INTERNAL, own_paths
 from stepwell.store import trees
 
 _NEVER_DATA = ("__pycache__", ".stepwell")

@@ -6,12 +6,12 @@ from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import TypeVar
 
+from stepwell.filesystems.concurrency import concurrently
+from stepwell.filesystems.folder import FolderVolume
+from stepwell.filesystems.permissions import is_private, make_private
+from stepwell.filesystems.volume import Volume
 from stepwell.fingerprint.files import FileDigests, digest_bytes, digest_file
 from stepwell.model.errors import DamagedError, StorageError
-from stepwell.storage.concurrency import concurrently
-from stepwell.storage.folder import FolderVolume
-from stepwell.storage.permissions import is_private, make_private
-from stepwell.storage.volume import Volume
 from stepwell.store.suspects import Suspects
 from stepwell.store.trash import Trash
 

@@ -3,8 +3,8 @@
 import time
 from collections.abc import Sequence
 
+from stepwell.filesystems.volume import Volume
 from stepwell.model.records import RunRecord, RunStatus, TaskRecord
-from stepwell.storage.volume import Volume
 from stepwell.store.journals import Journal
 from stepwell.store.liveness import is_alive, this_driver
 from stepwell.store.sealing import seal, unseal

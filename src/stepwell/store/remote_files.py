@@ -5,14 +5,14 @@ import threading
 from collections.abc import Sequence
 from pathlib import Path
 
+from stepwell.filesystems.concurrency import concurrently
+from stepwell.filesystems.folder import clone_file
+from stepwell.filesystems.mirror import files_under, missing
+from stepwell.filesystems.remote import Remote, RemoteFile
+from stepwell.filesystems.volume import Volume
 from stepwell.model.reads import ABSENT
 from stepwell.model.urls import is_url, last_part
 from stepwell.model.values import FILE, Value
-from stepwell.storage.concurrency import concurrently
-from stepwell.storage.folder import clone_file
-from stepwell.storage.mirror import files_under, missing
-from stepwell.storage.remote import Remote, RemoteFile
-from stepwell.storage.volume import Volume
 from stepwell.store import trees
 
 

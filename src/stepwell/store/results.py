@@ -7,9 +7,9 @@ earlier data costs one lookup for each shape, however many variants there are.
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
+from stepwell.filesystems.volume import Volume
 from stepwell.model import serial
 from stepwell.model.records import Result
-from stepwell.storage.volume import Volume
 from stepwell.store.sealing import seal, unseal
 from stepwell.store.trees import digest_of
 

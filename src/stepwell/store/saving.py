@@ -6,11 +6,11 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
+from stepwell.filesystems.folder import PARTIAL_SUFFIX
+from stepwell.filesystems.mirror import inside
 from stepwell.fingerprint.files import digest_bytes, digest_file
 from stepwell.model.errors import StorageError, UsageError
 from stepwell.model.values import FILE, Value
-from stepwell.storage.folder import PARTIAL_SUFFIX
-from stepwell.storage.mirror import inside
 from stepwell.store.remote_files import is_remote
 from stepwell.store.store import Store
 

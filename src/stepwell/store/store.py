@@ -9,17 +9,17 @@ from pathlib import Path
 
 from msgspec import Struct
 
+from stepwell.filesystems.folder import FolderVolume, clone_file
+from stepwell.filesystems.locate import open_volume
+from stepwell.filesystems.mirror import inside
+from stepwell.filesystems.permissions import hand_down, make_folder, make_private
+from stepwell.filesystems.territory import IGNORE_ALL, IGNORE_FILE, own_paths
+from stepwell.filesystems.territory import INTERNAL as INTERNAL
 from stepwell.fingerprint.files import FileDigests
 from stepwell.model import serial
 from stepwell.model.errors import StorageError
 from stepwell.model.names import DEFAULT_STORE
 from stepwell.model.values import DIR, EMPTY_FOLDER, Value
-from stepwell.storage.folder import FolderVolume, clone_file
-from stepwell.storage.locate import open_volume
-from stepwell.storage.mirror import inside
-from stepwell.storage.permissions import hand_down, make_folder, make_private
-from stepwell.storage.territory import IGNORE_ALL, IGNORE_FILE, own_paths
-from stepwell.storage.territory import INTERNAL as INTERNAL
 from stepwell.store.checkpoints import Checkpoints
 from stepwell.store.copies import SharedCopies
 from stepwell.store.folders import StepFolders

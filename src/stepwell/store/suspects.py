@@ -6,8 +6,8 @@ A run's quick look can't find all damage: on a bucket it sees only sizes.
 from contextlib import suppress
 from functools import cached_property
 
+from stepwell.filesystems.volume import Volume
 from stepwell.model.errors import StorageError
-from stepwell.storage.volume import Volume
 
 
 class Suspects:

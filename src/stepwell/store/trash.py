@@ -4,8 +4,8 @@ That is what lets `gc` work beside running runs without a lock: a heap is delete
 run that might have counted on its content has ended, and its content is looked at again then.
 """
 
+from stepwell.filesystems.volume import Volume
 from stepwell.model.errors import StorageError
-from stepwell.storage.volume import Volume
 
 
 class Trash:

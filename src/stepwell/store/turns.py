@@ -4,9 +4,9 @@ import re
 import time
 from collections.abc import Iterable
 
+from stepwell.filesystems.volume import Volume
 from stepwell.model.errors import UsageError
 from stepwell.model.records import RunRecord, TaskRecord
-from stepwell.storage.volume import Volume
 from stepwell.store.liveness import is_alive, this_driver
 from stepwell.store.sealing import seal, unseal
 

@@ -11,11 +11,11 @@ from starlette.routing import Mount, Route
 from starlette.staticfiles import StaticFiles
 from starlette.types import ASGIApp
 
-from stepwell.engine.reading.comparing import compare
 from stepwell.model import serial
 from stepwell.model.errors import StepwellError, UsageError
 from stepwell.model.records import StepRecord
 from stepwell.model.urls import without_credentials
+from stepwell.reports.comparing import compare
 from stepwell.store.store import Store
 from stepwell.web import files, views
 from stepwell.web.contents import Content

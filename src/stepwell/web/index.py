@@ -6,10 +6,10 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from stepwell.engine.reading.runs import flat_params, headline_metrics, steps_so_far
+from stepwell.filesystems.concurrency import concurrently
 from stepwell.model.errors import StepwellError
 from stepwell.model.records import RunRecord
-from stepwell.storage.concurrency import concurrently
+from stepwell.reports.runs import flat_params, headline_metrics, steps_so_far
 from stepwell.store.store import Store
 
 _BATCH = 100

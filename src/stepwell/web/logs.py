@@ -2,8 +2,8 @@
 
 import re
 
-from stepwell.display.text import settled_lines
 from stepwell.model.records import StepRecord
+from stepwell.reports.text import settled_lines
 from stepwell.store.folders import LOG
 from stepwell.store.store import Store
 from stepwell.web.contents import in_memory, stored

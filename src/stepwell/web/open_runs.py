@@ -4,10 +4,10 @@ import threading
 import time
 from typing import NamedTuple
 
-from stepwell.engine.reading.runs import steps_so_far
 from stepwell.model.errors import UsageError
 from stepwell.model.names import suggest
 from stepwell.model.records import RunRecord, StepRecord
+from stepwell.reports.runs import steps_so_far
 from stepwell.store.store import Store
 
 _MOST_KEPT = 8

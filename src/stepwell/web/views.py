@@ -7,13 +7,13 @@ from itertools import islice
 from operator import itemgetter
 from typing import Any
 
-from stepwell.engine.reading.facts import read_facts
-from stepwell.engine.reading.runs import StepRun, explained, flat_params, headline_metrics
 from stepwell.model import serial
 from stepwell.model.errors import DamagedError
 from stepwell.model.metrics import last_values, series
 from stepwell.model.records import StepRecord
 from stepwell.model.values import JSON, MANIFEST, Value
+from stepwell.reports.facts import read_facts
+from stepwell.reports.runs import StepRun, explained, flat_params, headline_metrics
 from stepwell.reuse.diffs import read_description
 from stepwell.reuse.reasons import kind_of_read
 from stepwell.store import trees

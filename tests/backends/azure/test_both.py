@@ -8,7 +8,7 @@ from engines.azure_cloud import Refusal, busy
 from engines.base import NODE_ADDRESS
 from engines.cluster import GATE, SECRET, Gate, configure
 from engines.jobs import make_backend, only_on
-from projects import wait_until
+from support.projects import wait_until
 
 from stepwell.backends.azure import pinning
 from stepwell.backends.azure.sdk import Connection
@@ -37,8 +37,8 @@ def test_a_job_is_told_where_the_store_is_but_not_the_drivers_key(jobs, engine, 
     monkeypatch.setenv("AZURE_STORAGE_CONNECTION_STRING", "AccountName=lab;AccountKey=b3duIGtleQ==")
     backend = make_backend(engine.target, jobs.root, "az://runs/store")
     code = """
-        from stepwell.storage.address import parse
-        from stepwell.storage.clouds.azure import Azure
+        from stepwell.filesystems.address import parse
+        from stepwell.filesystems.clouds.azure import Azure
         store = Azure(parse("az://runs/store")[0])
         tell([store.endpoint, list(store.log_in())])
     """

@@ -11,8 +11,8 @@ import pytest
 from engines.base import NODE_ADDRESS
 from engines.jobs import make_backend, only_on, until
 from engines.network import add_node_address
-from projects import is_running
 from servers.processes import free_port
+from support.projects import is_running
 
 from stepwell.model.errors import StepwellError
 

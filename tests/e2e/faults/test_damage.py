@@ -5,8 +5,8 @@ import os
 import shutil
 
 import pytest
-from faulty import PIPELINE, expected, flags, stored
-from projects import Project
+from support.faulty import PIPELINE, expected, flags, stored
+from support.projects import Project
 
 
 def truncate(path):

@@ -3,8 +3,8 @@ import os
 import shutil
 from pathlib import Path
 
-from faulty import PIPELINE, contents, disk_use, expected, flags, processes_in, stored
-from projects import wait_until
+from support.faulty import PIPELINE, contents, disk_use, expected, flags, processes_in, stored
+from support.projects import wait_until
 
 
 def run_ids(project):

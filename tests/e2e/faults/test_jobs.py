@@ -5,8 +5,8 @@ import shutil
 import sys
 
 import pytest
-from faulty import stored
-from projects import wait_until
+from support.faulty import stored
+from support.projects import wait_until
 
 from stepwell.backends.local.process import LEASH_VARIABLE
 

@@ -7,8 +7,8 @@ import signal
 from contextlib import suppress
 
 import pytest
-from faulty import contents, flags, processes_in, stored
-from projects import wait_until
+from support.faulty import contents, flags, processes_in, stored
+from support.projects import wait_until
 
 pytestmark = pytest.mark.skipif(not os.path.exists("/proc/self/cwd"), reason="needs /proc")
 

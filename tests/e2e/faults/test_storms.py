@@ -10,8 +10,8 @@ import time
 from contextlib import closing, suppress
 
 import pytest
-from faulty import PIPELINE, expected, flags, mounted, processes_in
-from projects import wait_until
+from support.faulty import PIPELINE, expected, flags, mounted, processes_in
+from support.projects import wait_until
 
 from stepwell.store.store import Store
 

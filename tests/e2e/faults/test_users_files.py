@@ -3,8 +3,8 @@
 import json
 
 import pytest
-from faulty import contents, stored
-from projects import wait_until
+from support.faulty import contents, stored
+from support.projects import wait_until
 
 
 def test_get_harms_nothing_at_its_destination(project):

@@ -14,7 +14,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from code_sandbox import changed, observe
+from support.code_sandbox import changed, observe
 
 MAINS = {
     "loaded": "import lib\ndef run():\n    return lib.f()\n",

@@ -6,7 +6,7 @@ import subprocess
 import sys
 
 import pytest
-from code_sandbox import write
+from support.code_sandbox import write
 
 REPORT = """
 import json, os, pathlib

@@ -1,8 +1,8 @@
 import importlib
 
 import pytest
-from code_sandbox import reader_for, sandbox
-from generated_projects import GeneratedProject
+from support.code_sandbox import reader_for, sandbox
+from support.generated_projects import GeneratedProject
 
 
 def survey(root, project):

@@ -2,7 +2,7 @@ import importlib
 import sys
 
 import pytest
-from code_sandbox import changed, observe, reader_for, sandbox, write
+from support.code_sandbox import changed, observe, reader_for, sandbox, write
 
 from stepwell.model.reads import Uncheckable
 from stepwell.model.records import Reason

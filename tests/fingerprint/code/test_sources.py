@@ -2,7 +2,7 @@ import importlib
 import os
 import py_compile
 
-from code_sandbox import reader_for, sandbox, write
+from support.code_sandbox import reader_for, sandbox, write
 
 from stepwell.fingerprint.code.sources import forget_sources, loaded_sources
 

@@ -20,10 +20,10 @@ import pandas as pd
 import polars as pl
 import pyarrow as pa
 import pytest
-import value_samples
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from value_samples import FAMILIES, Box, Colour, Frozen, Word, adder
+from support import value_samples
+from support.value_samples import FAMILIES, Box, Colour, Frozen, Word, adder
 
 from stepwell.fingerprint.values.digest import digest_value
 from stepwell.model.errors import UnhashableError
@@ -34,7 +34,7 @@ def digest(value, root="/a/proj", **options):
 
 
 def python(code, cwd=None, **env):
-    env = {**os.environ, "PYTHONPATH": os.path.dirname(value_samples.__file__), **env}
+    env = {**os.environ, "PYTHONPATH": str(Path(value_samples.__file__).parents[1]), **env}
     command = [sys.executable, *code] if isinstance(code, list) else [sys.executable, "-c", code]
     return subprocess.check_output(command, env=env, cwd=cwd, text=True).split()
 
@@ -49,7 +49,7 @@ def test_different_values_have_different_digests():
 
 def test_another_process_agrees():
     code = """
-from value_samples import FAMILIES
+from support.value_samples import FAMILIES
 from stepwell.fingerprint.values.digest import digest_value
 print(*(digest_value(value, root="").digest for family in FAMILIES for value in family()))
 """
@@ -190,9 +190,9 @@ def test_the_global_generators_seed_does_not_count():
 def test_definitions_and_modules_are_reported():
     value = [Box(Colour.RED), Box(adder), np.zeros(1), Path("a"), len, value_samples.cached]
     found = digest_value(value, root="")
-    own = [item for item in found.definitions if item.__module__ == "value_samples"]
+    own = [item for item in found.definitions if item.__module__ == "support.value_samples"]
     assert own == [Box, Colour, adder, value_samples.cached]
-    assert found.modules == {"value_samples", "numpy"}
+    assert found.modules == {"support", "numpy"}
 
 
 def test_a_script_is_named_by_its_file_even_if_python_has_that_name(tmp_path):

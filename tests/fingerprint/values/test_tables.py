@@ -6,7 +6,7 @@ import polars as pl
 import pyarrow as pa
 import pytest
 import scipy.sparse as sp
-from value_samples import adder, arrow_objects, having, pandas_objects, polars_objects
+from support.value_samples import adder, arrow_objects, having, pandas_objects, polars_objects
 
 from stepwell.fingerprint.values.digest import digest_value
 from stepwell.model.errors import UnhashableError

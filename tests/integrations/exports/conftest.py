@@ -3,12 +3,12 @@ from pathlib import Path
 import pytest
 
 from stepwell.config.settings import load_settings
-from stepwell.display.progress import Progress
-from stepwell.engine.loading.locating import Target
 from stepwell.integrations.exports.kubeflow import Kubeflow
 from stepwell.integrations.exports.places import exported_target_type
 from stepwell.integrations.exports.planning import Planner, Wish
-from stepwell.worker.program import Program
+from stepwell.loading.locating import Target
+from stepwell.loading.program import Program
+from stepwell.reports.progress import Progress
 
 HERE = Path(__file__).parent
 IMAGE = f"registry.example/train@sha256:{'1' * 64}"

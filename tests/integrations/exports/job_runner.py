@@ -8,8 +8,8 @@ import warnings
 from graphlib import TopologicalSorter
 from pathlib import Path
 
-from projects import Report
 from ruamel.yaml import YAML
+from support.projects import Report
 
 from stepwell.integrations.exports.azureml import AzureMl
 

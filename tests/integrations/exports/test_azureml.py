@@ -7,7 +7,7 @@ import pytest
 from engines import azureml_engine
 from engines.azure_cloud import MANAGEMENT, route
 from integrations.exports.job_runner import PipelineRun, export_quickly
-from projects import wait_until
+from support.projects import wait_until
 
 pytestmark = pytest.mark.slow
 

@@ -5,7 +5,7 @@ import signal
 
 import pytest
 from integrations.exports.job_runner import PipelineRun, export_quickly
-from projects import wait_until
+from support.projects import wait_until
 
 pytestmark = pytest.mark.slow
 

@@ -2,8 +2,8 @@
 
 import pytest
 from integrations.exports.job_runner import PipelineRun, export_quickly
-from job_files import configure, log_of, per_blob, storage, stored_bytes, write_jobs
-from kedro_projects import KedroProject
+from support.job_files import configure, log_of, per_blob, storage, stored_bytes, write_jobs
+from support.kedro_projects import KedroProject
 
 pytestmark = pytest.mark.slow
 

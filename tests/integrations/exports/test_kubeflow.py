@@ -7,8 +7,8 @@ import pytest
 from engines import container_engine, image_registry
 from engines.images import Image, python_image, shell_image
 from engines.sandbox import running
-from projects import Report, wait_until
 from servers.proxy import LoopbackServer, QuietHandler
+from support.projects import Report, wait_until
 
 from stepwell.integrations.exports.kubeflow import Kubeflow
 

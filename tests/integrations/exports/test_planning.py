@@ -8,8 +8,8 @@ import pytest
 from ruamel.yaml import YAML
 
 import stepwell as sw
-from stepwell.engine.exported.order import read_given, read_order
 from stepwell.integrations.exports.azureml import AzureMl
+from stepwell.integrations.exports.runtime.order import read_given, read_order
 from stepwell.integrations.exports.writing import yaml_text
 from stepwell.model.errors import UsageError
 

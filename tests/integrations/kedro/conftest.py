@@ -1,5 +1,5 @@
 import pytest
-from kedro_projects import KedroProject
+from support.kedro_projects import KedroProject
 
 collect_ignore = ["rents"]
 

@@ -1,5 +1,5 @@
 import pytest
-from kedro_projects import ran
+from support.kedro_projects import ran
 
 pytestmark = pytest.mark.slow
 

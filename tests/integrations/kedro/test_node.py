@@ -3,7 +3,7 @@
 import json
 
 import pytest
-from kedro_projects import ran
+from support.kedro_projects import ran
 
 pytestmark = pytest.mark.slow
 

@@ -3,7 +3,7 @@
 import json
 
 import pytest
-from kedro_projects import KEDRO, ran
+from support.kedro_projects import KEDRO, ran
 
 pytestmark = pytest.mark.slow
 

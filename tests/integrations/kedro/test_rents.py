@@ -4,7 +4,7 @@ import json
 import shutil
 
 import pytest
-from kedro_projects import KEDRO, KedroProject, ran
+from support.kedro_projects import KEDRO, KedroProject, ran
 
 pytestmark = pytest.mark.slow
 

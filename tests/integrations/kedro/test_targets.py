@@ -4,7 +4,7 @@ import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
-from kedro_projects import ran
+from support.kedro_projects import ran
 
 pytestmark = pytest.mark.slow
 

@@ -10,9 +10,9 @@ import sys
 from itertools import count
 
 import pytest
-from projects import EXAMPLES, wait_until
 from servers.processes import free_port
 from servers.proxy import LoopbackServer, QuietHandler
+from support.projects import EXAMPLES, wait_until
 
 pytestmark = pytest.mark.slow
 
@@ -262,8 +262,8 @@ def test_a_server_that_dies_midway_warns_once_and_is_caught_up_with_later(projec
         from pathlib import Path
         from stepwell.backends.registry import target_type
         from stepwell.config.settings import load_settings
-        from stepwell.display.progress import Progress
-        from stepwell.engine.driving.mirroring import mirror_finished
+        from stepwell.reports.progress import Progress
+        from stepwell.runner.mirroring import mirror_finished
         from stepwell.store.store import Store
 
         settings = load_settings(Path.cwd(), None, None, target_type)

@@ -4,10 +4,10 @@ import pytest
 
 from stepwell.backends.registry import target_type
 from stepwell.config.settings import load_settings
-from stepwell.engine.driving.mirroring import check_mirrors
 from stepwell.integrations.mlflow.process import usable_uri
 from stepwell.integrations.mlflow.tracking import needs_mlflows_client
 from stepwell.model.errors import UsageError
+from stepwell.runner.mirroring import check_mirrors
 
 
 def settings_of(project, text, profile=None):

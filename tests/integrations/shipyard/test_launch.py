@@ -6,7 +6,10 @@ from urllib.parse import unquote
 import pytest
 from engines import container_engine
 from engines.images import SHELL_IMAGE, Image, shell_image
-from job_files import (
+from servers.filling import clone_in_azurite
+from servers.processes import Azurite
+from servers.proxy import Proxy
+from support.job_files import (
     configure,
     counts,
     log_of,
@@ -14,9 +17,6 @@ from job_files import (
     stored_bytes,
     write_jobs,
 )
-from servers.filling import clone_in_azurite
-from servers.processes import Azurite
-from servers.proxy import Proxy
 
 pytestmark = pytest.mark.slow
 

@@ -5,8 +5,8 @@ import pytest
 from stepwell.backends.kubernetes.target import KubernetesTarget
 from stepwell.backends.slurm.target import SlurmTarget
 from stepwell.config.targets import Target
-from stepwell.engine.sites import Sites
 from stepwell.integrations.shipyard.task import ShipyardTask
+from stepwell.jobs.targets import ComputeTargets
 from stepwell.model.errors import UsageError
 
 BLOBS = "storage_account_settings: data, remote_path: box"
@@ -171,5 +171,7 @@ def test_the_gpus_that_a_task_gets(loader, monkeypatch, keys, machine, of_target
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", machine)
     loader.target = Target(gpus=of_target)
     [draft] = loader.drafts("{command: a, docker_image: b}", job=[keys])
-    site = Sites(loader.settings).for_step("__default__", ShipyardTask(draft.recipe, draft.given))
+    site = ComputeTargets(loader.settings).for_step(
+        "__default__", ShipyardTask(draft.recipe, draft.given)
+    )
     assert (site.demand.gpus, site.target.image) == (granted, "b")

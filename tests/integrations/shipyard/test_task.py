@@ -1,7 +1,7 @@
 """Tasks without an image, and a storage account that is a folder."""
 
 import pytest
-from job_files import (
+from support.job_files import (
     configure,
     counts,
     log_of,
@@ -11,7 +11,7 @@ from job_files import (
     stored_bytes,
     write_jobs,
 )
-from projects import AWKWARD_NAMES
+from support.projects import AWKWARD_NAMES
 
 WD = "$AZ_BATCH_TASK_WORKING_DIR"
 

@@ -28,9 +28,9 @@ def vault_resource(url: str) -> str:
 
 
 def _fetch(url: str) -> dict[str, str]:
-    from stepwell.storage import wire
-    from stepwell.storage.clouds.azure_identity import managed_identity_token
-    from stepwell.storage.faults import Fault, Retries
+    from stepwell.filesystems import wire
+    from stepwell.filesystems.clouds.azure_identity import managed_identity_token
+    from stepwell.filesystems.faults import Fault, Retries
 
     try:
         login = {"Authorization": f"Bearer {managed_identity_token(vault_resource(url))['token']}"}

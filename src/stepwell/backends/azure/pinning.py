@@ -9,9 +9,9 @@ from stepwell.backends.azure.sdk import MANAGEMENT_SCOPE, Connection, translated
 from stepwell.backends.digests import registry_digest
 from stepwell.backends.images import Reference, parse_reference
 from stepwell.backends.logins import TOKEN_USER, Login, from_this_machine
+from stepwell.filesystems import wire
+from stepwell.filesystems.faults import Fault
 from stepwell.model.errors import StepwellError
-from stepwell.storage import wire
-from stepwell.storage.faults import Fault
 
 AZURE_REGISTRY = ".azurecr.io"
 

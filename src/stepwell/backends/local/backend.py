@@ -12,11 +12,11 @@ from pathlib import Path
 
 from stepwell.backends.local import warm
 from stepwell.backends.local.forking import fork_is_safe
+from stepwell.execute.monitor import terminal
+from stepwell.execute.process.streams import flush_all
+from stepwell.loading.program import Program
 from stepwell.model.errors import StepwellError
 from stepwell.observe import open_writers
-from stepwell.worker.calling.streams import flush_all
-from stepwell.worker.hosting import terminal
-from stepwell.worker.program import Program
 
 
 class _Keeper:

@@ -21,8 +21,8 @@ from stepwell.backends.protocol import (
     JobState,
     Place,
 )
+from stepwell.execute.monitor import terminal
 from stepwell.model.errors import StepwellError, UsageError
-from stepwell.worker.hosting import terminal
 
 # Tells a job to end when its standard input does, which is when the driver has gone.
 LEASH_VARIABLE = "STEPWELL_JOB_LEASH"

@@ -15,7 +15,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
 
-from stepwell.worker.program import Program
+from stepwell.loading.program import Program
 
 NUMBER_BYTES = 4
 _USUAL_THRESHOLD = 2000  # of the garbage collector, which the driver runs more rarely
@@ -90,12 +90,12 @@ def _warm_up(program: Program) -> None:
     global _warmed
     if not _warmed:
         _warmed = True
+        from stepwell.execute import resources
+        from stepwell.execute.process import task  # noqa: F401
+        from stepwell.execute.process.lazy_generators import process_makers
         from stepwell.fingerprint.generators import process_generators
         from stepwell.observe import supervise, watch
         from stepwell.store.encoding import codecs, pickling, unpickling  # noqa: F401
-        from stepwell.worker import resources
-        from stepwell.worker.calling import task  # noqa: F401
-        from stepwell.worker.calling.lazy_generators import process_makers
 
         supervise.choose_observer("auto")
         resources.loaded_pools()
@@ -133,11 +133,11 @@ def _run_batch(
     program: Program,
     script: _Script,
 ) -> None:
+    from stepwell.execute.messages import JOURNAL_FILE
+    from stepwell.execute.process import spawned, streams
+    from stepwell.execute.process.task import Launch, run_batch
     from stepwell.observe.supervise import choose_observer, supervise
     from stepwell.store.liveness import this_driver
-    from stepwell.worker.calling import spawned, streams
-    from stepwell.worker.calling.task import Launch, run_batch
-    from stepwell.worker.messages import JOURNAL_FILE
 
     folder, observe, forks, grace = pickle.loads(message)
     # While the keeper has the host's end of the pipe, a step can still print if the host dies.
@@ -168,7 +168,7 @@ def _run_batch(
         try:
             _say(channel, code)
         except ConnectionError:
-            from stepwell.worker.hosting.remains import keep_last_output
+            from stepwell.execute.monitor.remains import keep_last_output
 
             keep_last_output(launch.folder, rest.read() or b"")
             raise

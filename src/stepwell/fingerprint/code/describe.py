@@ -201,7 +201,7 @@ class Describer:
             if module.is_project and not is_binary(module):
                 self._facts.link(Kind.DEFINITION, module, value)
             self._note_module(module)
-            self._facts.runs_pipelines |= (module.name, qualname) == ("stepwell.engine.api", "run")
+            self._facts.runs_pipelines |= (module.name, qualname) == ("stepwell.runner.api", "run")
             return f"{module.name}.{qualname}"
         return self._anonymous(value)
 

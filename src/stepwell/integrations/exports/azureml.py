@@ -14,11 +14,11 @@ from stepwell.backends.azure.ml.target import AzureMlTarget
 from stepwell.backends.azure.ml.workspace import open_client
 from stepwell.backends.azure.pinning import pin
 from stepwell.backends.azure.sdk import Connection, Json, translated
-from stepwell.engine.exported.order import EMPTY, REQUIRED, parameter_key
 from stepwell.integrations.exports.names import Names, input_names
 from stepwell.integrations.exports.parameters import Parameter
 from stepwell.integrations.exports.places import Place
 from stepwell.integrations.exports.plan import Plan, Platform, Stage, Submitted, task_command
+from stepwell.integrations.exports.runtime.order import EMPTY, REQUIRED, parameter_key
 from stepwell.model.errors import StepwellError, UsageError
 
 _SCHEMA = "https://azuremlschemas.azureedge.net/latest/pipelineJob.schema.json"

@@ -16,7 +16,7 @@ import msgspec
 from stepwell.authoring.annotations import evaluated
 from stepwell.authoring.data import Data
 from stepwell.authoring.pipeline import Pipeline
-from stepwell.engine.loading.params import convert_params
+from stepwell.loading.params import convert_params
 from stepwell.model.errors import StepwellError
 
 _SCALARS = (bool, int, float, str)

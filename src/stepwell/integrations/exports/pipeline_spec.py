@@ -5,10 +5,10 @@ from collections.abc import Callable, Sequence
 from msgspec.structs import replace
 
 from stepwell.backends.kubernetes.shapes import Json
-from stepwell.engine.exported.order import Role, parameter_key
 from stepwell.integrations.exports.names import Names, input_names
 from stepwell.integrations.exports.plan import Plan, Stage, task_command
 from stepwell.integrations.exports.pods import Pod
+from stepwell.integrations.exports.runtime.order import Role, parameter_key
 
 _TYPES = {
     bool: "BOOLEAN",

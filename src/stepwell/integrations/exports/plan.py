@@ -7,17 +7,17 @@ from pathlib import Path
 from typing import ClassVar, NamedTuple
 
 from stepwell.config.targets import Target
-from stepwell.engine.exported.order import Order
-from stepwell.engine.exported.parts import Part
 from stepwell.integrations.exports.parameters import Parameter
 from stepwell.integrations.exports.places import Place
+from stepwell.integrations.exports.runtime.order import ExportedTaskSpec
+from stepwell.integrations.exports.runtime.parts import ExportedNode
 from stepwell.model.version import __version__
 
 
 class Stage(NamedTuple):
-    part: Part
+    part: ExportedNode
     place: Place
-    order: Order
+    order: ExportedTaskSpec
     env: dict[str, str]  # for the platform to set
 
     @property

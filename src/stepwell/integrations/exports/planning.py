@@ -14,26 +14,26 @@ from stepwell.authoring.pipeline import Pipeline
 from stepwell.config.routing import target_of
 from stepwell.config.settings import DEFAULT_TARGET, Settings
 from stepwell.config.targets import write_quantity
-from stepwell.display.progress import Progress
-from stepwell.display.text import short_path
-from stepwell.engine.exported.order import Order
-from stepwell.engine.exported.parts import Part, parts_of, shape_of
-from stepwell.engine.loading.locating import Target
-from stepwell.engine.loading.request import Request
-from stepwell.engine.loading.traced import Traced
-from stepwell.engine.sites import place_of
 from stepwell.integrations.exports.parameters import Parameter, Parameters
 from stepwell.integrations.exports.places import Place, Places, holds_secret
 from stepwell.integrations.exports.plan import Plan, Platform, Stage
+from stepwell.integrations.exports.runtime.order import ExportedTaskSpec
+from stepwell.integrations.exports.runtime.parts import ExportedNode, parts_of, shape_of
 from stepwell.integrations.exports.shaping import Shaper
 from stepwell.integrations.exports.uploading import upload
+from stepwell.jobs.targets import place_of
+from stepwell.loading.locating import Target
+from stepwell.loading.program import Program
+from stepwell.loading.request import Request
 from stepwell.model import serial
 from stepwell.model.errors import UsageError
 from stepwell.model.graph import Node
 from stepwell.model.names import DEFAULT_STORE
 from stepwell.model.secrecy import is_public
 from stepwell.model.urls import is_url
-from stepwell.worker.program import Program
+from stepwell.reports.progress import Progress
+from stepwell.reports.text import short_path
+from stepwell.runner.traced import TracedPipeline
 
 _IN_KEYS = ("PATH", "PYTHONPATH")
 _SECRET_HINT = "Let the platform set a variable for it, and read that inside the step."
@@ -87,7 +87,7 @@ class Planner:
         default = settings.compute[DEFAULT_TARGET]
         return Plan(traced.name, traced.experiment, program.root, parameters, stages, default)
 
-    def _parameters(self, shaper: Shaper, traced: Traced) -> list[Parameter]:
+    def _parameters(self, shaper: Shaper, traced: TracedPipeline) -> list[Parameter]:
         shaping = shaper.frozen(traced)
         known = Parameters(shaper.pipeline, self._wish.params, shaper.open, traced.program.root)
         parameters = []
@@ -107,7 +107,7 @@ class Planner:
             )
         return parameters
 
-    def _order(self, traced: Traced) -> Order:
+    def _order(self, traced: TracedPipeline) -> ExportedTaskSpec:
         """What all tasks are told."""
         wish, settings, root = self._wish, traced.settings, traced.program.root
         store = place_of(settings).store
@@ -123,7 +123,7 @@ class Planner:
         options = traced.program.format.given if traced.program.format else {}
         for name in (name for name, texts in options.items() if any(map(holds_secret, texts))):
             raise UsageError(f"--{name} holds a secret, which an export can't", _SECRET_HINT)
-        return Order(
+        return ExportedTaskSpec(
             platform=self._platform.title,
             file=os.path.relpath(wish.source.path, root),
             pipeline=wish.source.pipeline,
@@ -153,7 +153,7 @@ class Planner:
                 sections[name] = plain
         return sections
 
-    def _stage(self, common: Order, part: Part, place: Place) -> Stage:
+    def _stage(self, common: ExportedTaskSpec, part: ExportedNode, place: Place) -> Stage:
         node, target = part.node, place.target
         if node.kind == "dynamic" and common.targets:
             self._progress.notice(

@@ -15,13 +15,13 @@ from msgspec.structs import replace
 from stepwell.authoring.binding import named_parameters
 from stepwell.authoring.pipeline import Pipeline
 from stepwell.config.settings import Settings
-from stepwell.engine.exported.parts import shape_of
-from stepwell.engine.loading.request import Request
-from stepwell.engine.loading.traced import Traced, trace
 from stepwell.fingerprint.project import Project
+from stepwell.integrations.exports.runtime.parts import shape_of
 from stepwell.integrations.exports.unknown import TEXT, Needs, Unknown
+from stepwell.loading.program import Program
+from stepwell.loading.request import Request
 from stepwell.model.errors import StepwellError, UsageError
-from stepwell.worker.program import Program
+from stepwell.runner.traced import TracedPipeline, trace
 
 
 class Shaper:
@@ -41,7 +41,7 @@ class Shaper:
         self._project = Project(program.root)
 
     @contextmanager
-    def traced(self) -> Iterator[Traced]:
+    def traced(self) -> Iterator[TracedPipeline]:
         """With the values that were given, and the parameters that have none unknown."""
         needs = Needs(self._project)
         with ExitStack() as stack:
@@ -59,7 +59,7 @@ class Shaper:
             self._require(needs.lines or dict(zip([" or ".join(self.open)], named, strict=False)))
             yield traced
 
-    def frozen(self, traced: Traced) -> dict[str, str]:
+    def frozen(self, traced: TracedPipeline) -> dict[str, str]:
         """Each with the line that needs its value."""
         found, shape = {}, shape_of(traced)
         for name in (name for name in self.names if name not in self.open):
@@ -75,7 +75,7 @@ class Shaper:
                 found[name] = needs.lines.get(name) or where or self.pipeline._where
         return found
 
-    def _trace(self, stack: ExitStack, unknown: list[str], needs: Needs) -> Traced:
+    def _trace(self, stack: ExitStack, unknown: list[str], needs: Needs) -> TracedPipeline:
         params = {**self._request.params, **{name: Unknown(name, needs) for name in unknown}}
         request = replace(self._request, params=params)
         traced = trace(self.pipeline, self._program, self._settings, request, needs.watching())

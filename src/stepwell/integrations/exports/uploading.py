@@ -6,20 +6,20 @@ from contextlib import closing
 from datetime import UTC, datetime
 from pathlib import Path
 
-from stepwell.display.text import short_path
-from stepwell.engine.exported.code import code_objects
-from stepwell.engine.jobs.shipping import Shipment
-from stepwell.engine.loading.target_checks import needed_modules
-from stepwell.engine.loading.traced import Traced
+from stepwell.filesystems.listing import list_local
+from stepwell.filesystems.locate import local_path
+from stepwell.filesystems.patterns import Pattern
+from stepwell.integrations.exports.runtime.code import code_objects
 from stepwell.integrations.exports.unknown import TEXT
+from stepwell.jobs.shipping import Shipment
 from stepwell.model import serial
 from stepwell.model.errors import StorageError, UsageError
 from stepwell.model.graph import Node
 from stepwell.model.urls import scheme_of
 from stepwell.model.values import JSON, SOURCE_DIR, SOURCE_FILE
-from stepwell.storage.listing import list_local
-from stepwell.storage.locate import local_path
-from stepwell.storage.patterns import Pattern
+from stepwell.reports.text import short_path
+from stepwell.runner.target_checks import needed_modules
+from stepwell.runner.traced import TracedPipeline
 from stepwell.store.local_files import require
 from stepwell.store.store import Store
 from stepwell.store.upkeep.exports import ExportRecord, keep_export
@@ -27,7 +27,7 @@ from stepwell.store.upkeep.exports import ExportRecord, keep_export
 _TRIES = 3
 
 
-def upload(traced: Traced, out: Path, notify: Callable[[str], None]) -> str:
+def upload(traced: TracedPipeline, out: Path, notify: Callable[[str], None]) -> str:
     """Gives the digest of the list of files."""
     root, program = traced.program.root, traced.program
     modules = needed_modules(traced.project, [each.__wrapped__ for each in program.definitions])
@@ -66,7 +66,7 @@ def _send(shipment: Shipment, store: Store, pipeline: str, out: Path) -> str:
     )
 
 
-def _local_data(traced: Traced, store: Store) -> dict[str, list[Path] | None]:
+def _local_data(traced: TracedPipeline, store: Store) -> dict[str, list[Path] | None]:
     root = traced.program.root
     found: dict[str, list[Path] | None] = {}
     for node in traced.graph.nodes:

@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from stepwell.engine.reading.runs import Run
 from stepwell.integrations.kedro.project import KedroProject
 from stepwell.integrations.kedro.versions import make_latest, saved_versions
 from stepwell.model.errors import StepwellError
+from stepwell.reports.runs import Run
 
 
 def conclude(project: KedroProject, run: Run) -> None:

@@ -7,8 +7,8 @@ from typing import Any
 
 from stepwell.authoring.pipeline import Pipeline
 from stepwell.config.settings import Settings
+from stepwell.loading.formats import Format, FormatOption
 from stepwell.model.plugins import require_extra
-from stepwell.worker.formats import Format, FormatOption
 
 
 class KedroFormat(Format):

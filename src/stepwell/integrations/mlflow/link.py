@@ -12,10 +12,10 @@ from contextlib import suppress
 from pathlib import Path
 from queue import SimpleQueue
 
-from stepwell.display.progress import Progress
 from stepwell.integrations.mlflow.messages import Report, RunEnded, Start, StepChanged
 from stepwell.model import serial
 from stepwell.model.records import RunRecord, StepRecord
+from stepwell.reports.progress import Progress
 from stepwell.store.store import Store
 
 # A module of the project must not stand in for a library, so the driver's path comes last.

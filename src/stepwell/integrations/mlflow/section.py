@@ -11,9 +11,9 @@ from stepwell.model.errors import UsageError
 from stepwell.model.plugins import require_extra
 
 if TYPE_CHECKING:
-    from stepwell.display.progress import Progress
-    from stepwell.engine.driving.mirroring import Mirror
     from stepwell.model.records import RunRecord
+    from stepwell.reports.progress import Progress
+    from stepwell.runner.mirroring import Mirror
     from stepwell.store.store import Store
 
 _DATABASE = r"(sqlite|postgresql|mysql|mssql)[:+]"

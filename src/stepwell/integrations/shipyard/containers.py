@@ -5,13 +5,13 @@ import re
 from collections.abc import Iterator
 
 from stepwell.backends.images import parse_reference
+from stepwell.filesystems.locate import local_path
 from stepwell.integrations.shipyard.drafts import Draft, Setup
 from stepwell.integrations.shipyard.reading import Place, refuse
 from stepwell.integrations.shipyard.recipe import CONTAINER_ROOT, VARIABLE, Mount, is_within
 from stepwell.integrations.shipyard.transfers import split_words
 from stepwell.model.errors import UsageError
 from stepwell.model.names import suggest
-from stepwell.storage.locate import local_path
 
 _OWN_OPTIONS = ("--detach", "-d", "--restart")
 _FOR_CONTAINERS = (

@@ -199,6 +199,6 @@ def _web_address(container: str) -> str:
         return f"file://{quote(container)}"
     if CLOUD_OF_SCHEME[scheme_of(container)] != "az":
         return without_credentials(container)
-    from stepwell.storage.remote import Remote
+    from stepwell.filesystems.remote import Remote
 
     return Remote().identity(container).rstrip("/")

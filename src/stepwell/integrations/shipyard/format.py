@@ -8,7 +8,7 @@ from typing import Any
 
 from stepwell.authoring.pipeline import Pipeline
 from stepwell.config.settings import Settings
-from stepwell.worker.formats import Format
+from stepwell.loading.formats import Format
 
 
 class ShipyardFormat(Format):

@@ -16,7 +16,6 @@ from stepwell.authoring.step import Step
 from stepwell.backends.local.machine import usable_gpus
 from stepwell.backends.registry import LOCAL
 from stepwell.config.settings import Settings
-from stepwell.engine.sites import place_of
 from stepwell.fingerprint.files import FileDigests
 from stepwell.integrations.shipyard import volumes
 from stepwell.integrations.shipyard.drafts import Draft, Setup
@@ -25,6 +24,7 @@ from stepwell.integrations.shipyard.reading import read_jobs, remarks_on
 from stepwell.integrations.shipyard.recipe import Mount
 from stepwell.integrations.shipyard.task import UPSTREAM, ShipyardTask
 from stepwell.integrations.shipyard.transfers import Source
+from stepwell.jobs.targets import place_of
 from stepwell.model.names import StepIds, did_you_mean
 from stepwell.model.options import Options
 from stepwell.store.trees import digest_of

@@ -12,6 +12,7 @@ from pathlib import Path
 
 from stepwell.authoring.context import Container, current_task
 from stepwell.backends.local.docker import bind_mount, by_name
+from stepwell.execute.messages import write_all
 from stepwell.integrations.shipyard.node import Node
 from stepwell.integrations.shipyard.recipe import (
     CONTAINER_ROOT,
@@ -22,7 +23,6 @@ from stepwell.integrations.shipyard.recipe import (
     folder_variables,
     is_within,
 )
-from stepwell.worker.messages import write_all
 
 _SHELL_SYNTAX = re.compile(r"[$`\\;&|<>()*?\[{~#\n]")
 _POLL_SECONDS = 0.2

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from stepwell.authoring.context import TaskScope
 from stepwell.authoring.data import Data, Dir
+from stepwell.filesystems.folder import clone_file
 from stepwell.fingerprint.files import signature
 from stepwell.integrations.shipyard.recipe import (
     CONTAINER_ROOT,
@@ -21,7 +22,6 @@ from stepwell.integrations.shipyard.recipe import (
 )
 from stepwell.integrations.shipyard.volumes import regular_files
 from stepwell.model.errors import StepwellError
-from stepwell.storage.folder import clone_file
 
 
 class Node:

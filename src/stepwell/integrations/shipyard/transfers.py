@@ -10,12 +10,12 @@ from typing import Any, Literal, NamedTuple
 
 from stepwell.authoring.callsite import standing_for
 from stepwell.authoring.listing import Selection
+from stepwell.filesystems.locate import local_path
 from stepwell.integrations.shipyard import schema
 from stepwell.integrations.shipyard.reading import Place
 from stepwell.integrations.shipyard.recipe import Input, Output
 from stepwell.model.names import suggest
 from stepwell.model.urls import CLOUD_OF_SCHEME, is_url, scheme_of
-from stepwell.storage.locate import local_path
 
 _ACCOUNT = re.compile(r"[a-z0-9]{3,24}(?P<host>\.(blob|dfs)\.[\w.-]+)?")
 # blobxfer's options that change how it copies, and not what.

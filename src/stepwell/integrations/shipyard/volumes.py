@@ -12,9 +12,9 @@ from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
+from stepwell.filesystems.folder import append_to
 from stepwell.fingerprint.files import FileDigests, digest_file, signature
 from stepwell.model import serial
-from stepwell.storage.folder import append_to
 from stepwell.store.trees import digest_of
 
 Signatures = dict[str, tuple[int, ...]]

@@ -29,7 +29,7 @@ _STOPS_PER_REPORT = 128
 Arguments = Sequence[int]
 
 
-class Tracer:
+class SyscallTracer:
     """Calls are stopped on entry only. What a call finds is learnt by looking just before it."""
 
     def __init__(self, journal: Journal, part_after: Callable[[float], bool]) -> None:

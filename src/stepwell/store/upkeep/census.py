@@ -4,10 +4,10 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 
+from stepwell.filesystems.folder import PARTIAL_SUFFIX
 from stepwell.model.errors import DamagedError
 from stepwell.model.records import Result, RunRecord, StepRecord
 from stepwell.model.values import MANIFEST, Value
-from stepwell.storage.folder import PARTIAL_SUFFIX
 from stepwell.store.journals import read_segment
 from stepwell.store.sealing import unseal
 from stepwell.store.store import INTERNAL, Store

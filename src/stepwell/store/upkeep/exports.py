@@ -2,8 +2,8 @@
 
 from msgspec import Struct
 
-from stepwell.storage.folder import PARTIAL_SUFFIX
-from stepwell.storage.volume import Volume
+from stepwell.filesystems.folder import PARTIAL_SUFFIX
+from stepwell.filesystems.volume import Volume
 from stepwell.store.sealing import seal, unseal
 from stepwell.store.store import INTERNAL
 

@@ -8,7 +8,7 @@ from contextlib import suppress
 from functools import cache
 from typing import NamedTuple
 
-from stepwell.storage.volume import Volume
+from stepwell.filesystems.volume import Volume
 from stepwell.store.store import INTERNAL
 
 _BLOCK_BYTES = 4096

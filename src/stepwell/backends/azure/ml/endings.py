@@ -8,9 +8,9 @@ from typing import Any
 from stepwell.backends.azure.ml.workspace import SERVICE
 from stepwell.backends.azure.sdk import ServiceError, translated
 from stepwell.backends.protocol import LOG_BYTES, Cause, JobState
+from stepwell.filesystems import wire
+from stepwell.filesystems.faults import Fault
 from stepwell.model.errors import StorageError
-from stepwell.storage import wire
-from stepwell.storage.faults import Fault
 
 _LOG = "user_logs/std_log.txt"
 # The service has no codes for these, only words. They count if the command gave no status.

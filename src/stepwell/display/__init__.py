@@ -1,1 +1,0 @@
-"""Showing a run as it goes, on standard error."""

@@ -1,1 +1,0 @@
-"""The loop that joins the layers: run and plan."""

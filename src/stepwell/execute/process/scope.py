@@ -1,0 +1,310 @@
+"""The running task's side of `sw.context()`, `sw.log_metric` and its files."""
+
+import os
+import socket
+import threading
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from msgspec.structs import replace
+
+from stepwell.authoring.context import TaskScope
+from stepwell.authoring.data import Data, Dir, File
+from stepwell.execute.messages import (
+    NOTES_FILE,
+    BatchSpec,
+    Fetch,
+    Metrics,
+    TaskReport,
+    TaskSpec,
+    frame,
+    read_frame,
+    take_frames,
+)
+from stepwell.loading.secret_arguments import note_arguments
+from stepwell.loading.tracer import source_value
+from stepwell.model.errors import StepwellError
+from stepwell.model.metrics import storable
+from stepwell.model.secrecy import blank, secret_values
+from stepwell.model.urls import is_url, without_credentials
+from stepwell.model.values import ARGUMENT, DIR, HELD, IN_PROJECT, SOURCE_DIR, Value
+from stepwell.reuse.tasks import places
+from stepwell.store import trees
+from stepwell.store.encoding.packing import unpack
+from stepwell.store.encoding.paths import OWN_TOKEN, Anchors, below_copies, token_of
+from stepwell.store.objects import object_path
+
+
+class Links:
+    """A task process's lines to its host. They also work from the processes that it forks."""
+
+    def __init__(
+        self, folder: Path, requests: int, muted: Callable[[], AbstractContextManager[None]]
+    ) -> None:
+        self.folder = folder
+        self.muted = muted
+        self._requests = socket.socket(fileno=requests)
+        self._notes = os.open(folder / NOTES_FILE, os.O_RDWR | os.O_CREAT | os.O_APPEND, 0o600)
+        self._taken = 0
+
+    def note(self, *note: object) -> None:
+        os.write(self._notes, frame(note))
+
+    def take_notes(self) -> list[Any]:
+        buffer = bytearray()
+        while block := os.pread(self._notes, 1 << 16, self._taken):
+            buffer += block
+            self._taken += len(block)
+        return list(take_frames(buffer))
+
+    def fetch(self, request: Fetch) -> str:
+        with self.muted():
+            reply = self.ask(request)
+        if isinstance(reply, str | Path):
+            return str(reply)
+        raise reply or StepwellError("the run ended while data was being fetched")
+
+    def ask(self, request: object) -> Any:
+        """The host's answer, or None if it gives none. During a step, call it muted."""
+        reader, writer = os.pipe()
+        try:
+            socket.send_fds(self._requests, [frame(request)], [writer])
+        finally:
+            os.close(writer)
+        try:
+            return read_frame(reader)
+        finally:
+            os.close(reader)
+
+
+class _Argument:
+    """Binds a File or Dir to its place among a task's arguments."""
+
+    def __init__(self, scope: "RunningTask", place: str, value: Value) -> None:
+        self.place = place
+        self.value = value
+        self.path = "" if is_url(value.location) else value.location
+        self.is_revealed = False
+        self._scope = scope
+        self._lock = threading.Lock()
+
+    def fetch(self) -> str:
+        with self._lock:
+            self.path = self.path or self._scope.copy_of(self.value, self.place)
+        return self.path
+
+    def reveal(self) -> None:
+        if not self.is_revealed:
+            self.is_revealed = True
+            self._scope.note("url", (self.place,))
+            self._scope.revealed.append(self)
+
+    def anchor(self) -> Value:
+        """What stands for it in a result with plain paths into it."""
+        value = self.value
+        if (where := value.origin or value.location) and not is_url(where):
+            return trees.in_project(self._scope.relative(where))
+        return Value(ARGUMENT, location=self.place)
+
+    def url(self) -> str:
+        self._scope.note("url", (self.place,))
+        value = self.value
+        if value.origin:
+            return (
+                value.origin
+                if is_url(value.origin)
+                else os.path.join(self._scope.root, value.origin)
+            )
+        if value.location or value.codec == DIR:
+            return value.location or self.fetch()
+        return f"{self._scope.objects_url}/{object_path(value.object)}"
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Argument) and self._identity() == other._identity()
+
+    def __hash__(self) -> int:
+        return hash(self.value.digest)
+
+    def _identity(self) -> tuple[str, str]:
+        return self.value.digest, self.value.location
+
+
+class RunningTask(TaskScope):
+    def __init__(self, batch: BatchSpec, task: TaskSpec, links: Links) -> None:
+        super().__init__()
+        self.facts, self.labels = batch.facts, batch.labels
+        self.store, self.objects_url = batch.store, batch.objects_url
+        self.resources, self.container = batch.resources, batch.setting.container
+        self.attempt, self.index = task.attempt, task.index
+        self.root, self._fixed = batch.root, batch.fixed
+        self._task, self._expands = task, batch.expands
+        self._outputs, self._marker = batch.outputs, batch.marker
+        self._links = links
+        self._noted: set[tuple[str, str]] = set()
+        self.is_used = False
+        self.revealed: list[_Argument] = []  # since the anchors were last asked for
+        self._anchors = Anchors()
+        self._path_copies: dict[str, str] = {}  # of the data that plain paths lead into, by token
+
+    @cached_property
+    def metrics(self) -> Mapping[str, Mapping[str, object]]:
+        with self._links.muted():
+            found: Mapping[str, Mapping[str, object]] = self._links.ask(Metrics()) or {}
+        return found
+
+    def note(self, kind: str, path: tuple[str, ...]) -> None:
+        if (read := (kind, "/".join(path))) not in self._noted:
+            self._noted.add(read)
+            self._links.note("read", read)
+
+    @cached_property
+    def _secrets(self) -> list[str]:
+        with self._links.muted():
+            note_arguments(self._fixed)
+            return secret_values()
+
+    def log(self, name: str, value: bool | float | str, position: float | None) -> None:
+        if isinstance(value, str):  # After a kill, whoever finds the notes may not know the secret.
+            value = blank(value, self._secrets, name)
+        self._links.note("metric", (name, storable(value), position), self._marker)
+
+    def output_url(self) -> str:
+        return self._task.folder_url
+
+    def folder(self, purpose: str) -> Path:
+        path = self._place(purpose)
+        if purpose not in self._folders:
+            path.mkdir(parents=True, exist_ok=True)
+            self._folders[purpose] = path
+            self._links.note("folder", purpose)
+        return path
+
+    def fetch(self, url: str, is_folder: bool) -> str:
+        return self.request(url=url, is_folder=is_folder)
+
+    def unwatched(self) -> AbstractContextManager[None]:
+        return self._links.muted()
+
+    def take(self, data: "os.PathLike[str]", target: Path) -> None:
+        path = Path(data._local() if isinstance(data, Data) else data)
+        if path.is_relative_to(self._links.folder):
+            path.rename(target)  # the host made it for this task
+        else:
+            super().take(path, target)
+
+    def publish(self, folder: Path, where: str) -> None:
+        self._links.fetch(Fetch(self._task.index, url=where, source=str(folder)))
+
+    def request(self, place: str = "", url: str = "", is_folder: bool = False) -> str:
+        return self._links.fetch(Fetch(self._task.index, place, url, is_folder))
+
+    def load(
+        self,
+        arguments: Mapping[str, Value],
+        locate: Callable[[str], Path],
+        held: Callable[[Value], object],
+    ) -> dict[str, Any]:
+        """The task's own copies of its arguments. `held` gives those that it has inherited."""
+        # The same File may stand in two places, and each place is fetched by itself.
+        unbound = iter(places(arguments).items())
+
+        def live(part: Value) -> object:
+            return held(part) if part.codec == HELD else self.bind(*next(unbound))
+
+        groups: dict[str, object] = {}
+        return {n: unpack(v, locate, live, self._path_of, groups) for n, v in arguments.items()}
+
+    def bind(self, place: str, value: Value) -> Data:
+        kind = Dir if value.codec == DIR else File
+        return kind._bound(value.name, _Argument(self, place, value))
+
+    def copy_of(self, data: Value, place: str) -> str:
+        """Data that plain paths lead into is that very copy, so that the paths compare equal."""
+        known = self._path_copies and self._path_copies.get(token_of(data))
+        return known or self.request(place=place)
+
+    def _path_of(self, data: Value) -> str:
+        token = token_of(data)
+        if token not in self._path_copies:
+            if data.codec == IN_PROJECT:
+                path, anchor = os.path.normpath(os.path.join(self.root, data.place)), data
+            else:
+                path, anchor = self.request(place=token), Value(ARGUMENT, location=token)
+            self._path_copies[token] = path
+            self._anchors.add(path, token, anchor)
+            self._anchor_folder(path, token)
+        return self._path_copies[token]
+
+    def _anchor_folder(self, path: str, name: str) -> None:
+        """A step may write beside a private copy, as with `file.path.with_suffix(".json")`."""
+        folder = os.path.dirname(path)
+        if below_copies(path) and folder not in self._anchors:
+            anchor = Value(SOURCE_DIR, name, location=folder, place=below_copies(folder) or ".")
+            self._anchors.add(folder, token_of(replace(anchor, location="")), anchor)
+
+    def anchors(self) -> Anchors:
+        """The data that the plain paths which the task knows by now may lead into."""
+        while self.revealed:
+            if (argument := self.revealed.pop()).path:
+                anchor = argument.anchor()
+                token = token_of(anchor if anchor.codec == IN_PROJECT else argument.value)
+                self._anchors.add(argument.path, token, anchor)
+                self._anchor_folder(argument.path, argument.place)
+        if folder := self._folders.get("out"):
+            anchor = Value(SOURCE_DIR, location=str(folder), place=folder.name)
+            for path in (str(folder), os.path.relpath(folder, self.root)):
+                self._anchors.add(path, OWN_TOKEN, anchor)
+        return self._anchors
+
+    def relative(self, path: str) -> str:
+        return "." if path == self.root else path.removeprefix(self.root + os.sep)
+
+    def handed_on(self, data: Data) -> Value:
+        """The value for data that the task returns, or that a dynamic pipeline passes on."""
+        argument = data._binding
+        if isinstance(argument, _Argument):
+            self.note("url", (argument.place,))  # the result says where it lay
+            place = self.relative(without_credentials(argument.value.where))
+            # A private copy may have been edited, so it is stored as it now is.
+            if self._expands or argument.path in ("", argument.value.location):
+                return Value(ARGUMENT, location=argument.place, place=place)
+            return replace(source_value(data, argument.path), place=place)
+        if is_url(data._where):
+            return source_value(data, data._where)
+        path = os.path.abspath(data)
+        return replace(source_value(data, path), place=self._place_of(path))
+
+    def _place_of(self, path: str) -> str:
+        """The folders that a file lies in, without those whose names differ from run to run."""
+        own = f"{self._outputs}{os.sep}", f"{self._links.folder}{os.sep}"
+        if inner := below_copies(path):
+            return inner
+        for top in own:
+            if path.startswith(top):
+                return path.removeprefix(top).partition(os.sep)[2]
+        if path.startswith(self.root + os.sep):
+            return self.relative(path)
+        import tempfile
+
+        if path.startswith(top := tempfile.gettempdir() + os.sep):
+            return path.removeprefix(top).partition(os.sep)[2]
+        return path
+
+    def add_notes(self, report: TaskReport) -> None:
+        """What the task and its forks read of their context, logged, and made folders for."""
+        found: dict[str, list[Any]] = {"read": [], "metric": [], "folder": []}
+        for kind, note, *_ in self._links.take_notes():
+            found[kind].append(note)
+            self.is_used = True
+        report.noted, report.metrics = found["read"], found["metric"]
+        report.output_dir = str(self._place("out")) if "out" in found["folder"] else ""
+        report.used_checkpoint = "checkpoint" in found["folder"]
+
+    def _place(self, purpose: str) -> Path:
+        if purpose == "checkpoint":
+            return Path(self._task.checkpoint)
+        parent = self._outputs if purpose == "out" else self._links.folder
+        return Path(parent, str(self._task.index), purpose)

@@ -1,0 +1,225 @@
+"""The compute targets of a run: their backends, and what the driver can know of each."""
+
+import re
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, cast
+
+import msgspec
+from msgspec.structs import asdict, replace
+
+from stepwell.authoring.command import Command
+from stepwell.authoring.foreign import ForeignCommand
+from stepwell.backends.local import machine
+from stepwell.backends.local.target import LocalTarget
+from stepwell.backends.protocol import Backend, Place
+from stepwell.backends.registry import LOCAL, open_backend
+from stepwell.config.settings import Settings
+from stepwell.config.targets import Target, write_quantity
+from stepwell.filesystems.locate import local_path
+from stepwell.fingerprint.code.sources import loaded_sources, read_source
+from stepwell.loading.program import Program
+from stepwell.model import serial
+from stepwell.model.errors import StepwellError, UsageError
+from stepwell.model.names import count_of
+from stepwell.model.sizes import format_bytes
+from stepwell.model.urls import scheme_of, without_credentials
+from stepwell.reuse.visibility import MachineIdentity, TargetVisibility, whereabouts
+from stepwell.scheduler.capacity import Demand
+from stepwell.store.store import INTERNAL, Store, local_folder
+from stepwell.store.trees import digest_of
+
+if TYPE_CHECKING:
+    from stepwell.backends.local.container import ContainerBackend
+    from stepwell.jobs.shipping import Shipment
+
+_IMAGE_KEYS = ("image", "environment")
+_SEARCH_PATHS = ("PATH", "PYTHONPATH")
+
+
+def place_of(settings: Settings) -> Place:
+    is_folder = scheme_of(settings.store) in ("", "file")
+    folder = local_path(settings.store, settings.root) if is_folder else None
+    store = str(folder) if folder else without_credentials(settings.store)
+    return Place(settings.root, store, local_folder(folder))
+
+
+def image_identity(image: str, target: Target, function: Callable[..., Any]) -> str:
+    """The image's digest, and what picks among the installations that one image may hold."""
+    digest = image.rpartition("@")[2]
+    picks = {name: target.env[name] for name in _SEARCH_PATHS if name in target.env}
+    python = getattr(target, "python", None)
+    if python not in (None, "python", "python3") and not isinstance(function, Command):
+        picks["python"] = python
+    return f"{digest}+{digest_of(picks)[:12]}" if digest and picks else digest
+
+
+class ComputeTarget:
+    def __init__(self, name: str, settings: Settings, place: Place, target: Target) -> None:
+        self.name = name
+        self.target = target
+        self.backend = open_backend(self.target, place)
+        self.has_image = any(getattr(target, key, None) for key in _IMAGE_KEYS)
+        self.ships_code = self.backend is not None and not self.backend.in_place
+        self.jobs_outlive_driver = self.target.backend != LOCAL or self.has_image
+        self._place = place
+        self._where = settings.lines.get(name, "")
+        self._store: Store | None = None
+        self._seen: list[MachineIdentity] = []
+
+    @property
+    def demand(self) -> Demand | None:
+        """What a batch needs of this machine, if it runs on it."""
+        target = self.target
+        return (
+            Demand(target.cpus, target.memory or 0, target.gpus)
+            if target.backend == LOCAL
+            else None
+        )
+
+    @cached_property
+    def image(self) -> str:
+        return self.backend.image() if self.backend else ""
+
+    @property
+    def containers(self) -> "ContainerBackend | None":
+        contained = self.has_image and self.target.backend == LOCAL
+        return cast("ContainerBackend", self.backend) if contained else None
+
+    def runs_jobs(self, function: Callable[..., Any]) -> bool:
+        """A command in a local container needs no job, and so no Python in its image."""
+        return self.backend is not None and not (self.containers and isinstance(function, Command))
+
+    def check(self) -> None:
+        try:
+            if self.backend:
+                self.backend.check()
+            if self.demand:
+                _check_fit(self.demand)
+        except StepwellError as error:
+            raise UsageError(f"'{self.name}': {error.message}", error.hint, self._where) from None
+
+    def shipment(self) -> "Shipment":
+        from stepwell.jobs.shipping import Shipment
+
+        return Shipment(self._place.root, [Path(self._place.store), self._place.local])
+
+    def vantage(
+        self, store: Store, program: Program, function: Callable[..., Any]
+    ) -> TargetVisibility:
+        if self.backend is None:
+            return TargetVisibility()
+        digest = image_identity(self.image, self.target, function)
+        if not self.runs_jobs(function):
+            return TargetVisibility(self.target.env, image=digest)
+        if self._store is None:
+            self._store = store
+            found = store.volume.get(self._key)
+            self._seen = serial.loads_or_none(found, list[MachineIdentity]) or []
+        here = self._here
+        vantage = TargetVisibility(
+            self.target.env,
+            self.backend.inherits_env,
+            digest,
+            same_libraries={each.libraries for each in self._seen} == {here.libraries},
+            same_files={each.files for each in self._seen} == {here.files},
+        )
+        if self.ships_code:
+            vantage.ships = self.shipment().is_faithful
+        vantage.same_globals = vantage.imports_alike(_import_reads(program))
+        return vantage
+
+    def learn(self, found: MachineIdentity) -> None:
+        """Remember where the target's jobs run, as the driver can check more if that is here."""
+        libraries, files = {each.libraries for each in self._seen}, {e.files for e in self._seen}
+        # Two of a kind are enough to tell that it varies.
+        pairs = (found.libraries, libraries), (found.files, files)
+        if self._store and any(new not in known and len(known) < 2 for new, known in pairs):
+            self._seen = [*self._seen, found]
+            self._store.volume.put(self._key, serial.dumps(self._seen))
+
+    @cached_property
+    def _here(self) -> MachineIdentity:
+        return whereabouts(self._place.root)
+
+    @cached_property
+    def _key(self) -> str:
+        assert self.backend
+        config = msgspec.to_builtins(self.target, enc_hook=write_quantity)
+        # Most values may be secrets, and only these can change where libraries come from.
+        config["env"] = {k: v for k, v in self.target.env.items() if re.search("PATH$|HOME$", k)}
+        for resource in ("max_parallel", "cpus", "memory", "grace"):
+            del config[resource]
+        return f"{INTERNAL}/sites/{digest_of(config, self.backend.installation(), self._here)}"
+
+
+def _import_reads(program: Program) -> Iterable[tuple[str, str]]:
+    if program.entry:
+        return [read[1:] for reads in program.import_reads.values() for read in reads]
+    # A script was imported unwatched, so any of its modules may have read any variable.
+    named = (re.search(rb"environ|getenv|dotenv", read_source(path)) for path in loaded_sources())
+    return [("env", "*")] if any(named) else []
+
+
+def _check_fit(demand: Demand) -> None:
+    if demand.cpus and demand.cpus > (cores := machine.usable_cores()):
+        lack = f"{demand.cpus:g} cpus, and this machine has {cores}"
+    elif demand.memory and demand.memory > (memory := machine.usable_memory()):
+        lack = f"{format_bytes(demand.memory)}, and this machine has {format_bytes(memory)}"
+    elif demand.gpus and demand.gpus > (gpus := len(machine.usable_gpus())):
+        lack = f"{count_of(demand.gpus, 'GPU')}, and this machine shows {gpus}"
+    else:
+        return
+    raise UsageError(
+        f"it can't be scheduled: it asks for {lack}", "Ask for less, or use another profile."
+    )
+
+
+def _adapted(target: Target, image: str, gpus: int | None) -> Target:
+    is_local = target.backend == LOCAL
+    if gpus == 0:
+        target = replace(target, gpus=0)
+    elif gpus and is_local and not target.gpus:
+        target = replace(target, gpus=min(gpus, len(machine.usable_gpus())))
+    if not image:
+        return target
+    kind: Any = LocalTarget if is_local else type(target)
+    keys = {key: value for key, value in asdict(target).items() if key not in _IMAGE_KEYS}
+    return cast(Target, kind(**keys, image=image))
+
+
+class ComputeTargets:
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self._place = place_of(settings)
+        self._sites: dict[tuple[str, str, int | None], ComputeTarget] = {}
+
+    def __getitem__(self, name: str) -> ComputeTarget:
+        return self._site(name, "", None)
+
+    def for_step(self, name: str, function: Callable[..., Any]) -> ComputeTarget:
+        """The target, with the image and the GPUs that a command brings."""
+        if isinstance(function, ForeignCommand):
+            return self._site(name, function.image, function.gpus)
+        return self[name]
+
+    def _site(self, name: str, image: str, gpus: int | None) -> ComputeTarget:
+        if (key := (name, image, gpus)) not in self._sites:
+            target = _adapted(self._settings.compute[name], image, gpus)
+            site = self._sites[key] = ComputeTarget(name, self._settings, self._place, target)
+            if image and site.containers:
+                site.containers.shows_project = False
+        return self._sites[key]
+
+    def backend(self, name: str) -> Backend[Any]:
+        if name not in self._settings.compute or not (backend := self[name].backend):
+            raise UsageError(f"stepwell.yaml no longer has the target '{name}'", "Put it back.")
+        return backend
+
+    def close(self) -> None:
+        for site in self._sites.values():
+            if site.backend:
+                with suppress(StepwellError):
+                    site.backend.close()

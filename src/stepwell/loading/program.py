@@ -1,0 +1,177 @@
+"""The loaded project, which task processes inherit by forking or load again when spawned."""
+
+import pickle
+import sys
+from collections.abc import Callable, Collection, Iterable
+from functools import cached_property
+from importlib.machinery import ModuleSpec
+from pathlib import Path
+from types import FunctionType, ModuleType
+from typing import TYPE_CHECKING, Any
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from stepwell.authoring.definitions import Definition, defined
+from stepwell.fingerprint.state.states import States
+from stepwell.model.graph import Callee
+
+if TYPE_CHECKING:
+    from stepwell.loading.formats import Format
+    from stepwell.reuse.code import Code, CodeBook
+
+_MOST_PORTABLE = 8
+_CARRIED = b"carried"  # in place of a pickle, for a definition that travels with its state
+
+_Parcel = tuple[dict[str, type], Definition]  # with the classes of the script
+ImportReads = dict[str, list[tuple[int, str, str]]]
+
+
+class Program(Struct, dict=True):
+    root: Path
+    entry: tuple[str, str] | None = None  # the name and file of the module that the CLI loaded
+    import_reads: ImportReads = {}
+    format: "Format | None" = None  # that loaded it in this process
+    definitions: list[Definition] = []
+    held: list[object] = []  # arguments that can't be serialised
+    _serials: dict[int, int] = {}
+    _unpickled: dict[bytes, Definition] = {}
+    _portable: dict[object, Callee] = {}  # the latest few
+
+    @cached_property
+    def states(self) -> States:
+        return States(self.root, has_entry=self.entry is not None)
+
+    def register(self, definitions: Iterable[Definition]) -> None:
+        """Only before the first fork."""
+        for definition in definitions:
+            if id(definition.__wrapped__) not in self._serials:
+                self._serials[id(definition.__wrapped__)] = len(self.definitions)
+                self.definitions.append(definition)
+
+    def callee(self, definition: Definition) -> Callee:
+        """Name a function that is called now, and the state that it is called with."""
+        state, changes = self.states.at_call(definition.__wrapped__)
+        serial = self._serials.get(id(definition.__wrapped__))
+        if serial is not None:
+            return Callee(serial, b"", state, changes)
+        # The driver has the script too, and its own objects are those that keys describe.
+        named = _named(definition)
+        pickled = pickle.dumps(({}, named)) if named else _pickled(definition)
+        return Callee(-1, pickled, state, changes)
+
+    def portable(
+        self,
+        callee: Callee,
+        book: "CodeBook",
+        codes: "Collection[Code]",
+        target: Collection[str] | None = None,
+    ) -> Callee:
+        """Make the callee for a process that inherited nothing, and that runs these codes.
+
+        `target` has the variables that a job's target sets, and is None for a local process.
+        """
+        key = callee, frozenset(codes), None if target is None else frozenset(target)
+        with self.states.lock:
+            if key not in self._portable:
+                if len(self._portable) == _MOST_PORTABLE:
+                    del self._portable[next(iter(self._portable))]
+                self._portable[key] = self._packed(callee, book, codes, target)
+            return self._portable[key]
+
+    def _packed(
+        self,
+        callee: Callee,
+        book: "CodeBook",
+        codes: "Collection[Code]",
+        target: Collection[str] | None,
+    ) -> Callee:
+        from stepwell.fingerprint.state.carrying import Cargo
+
+        definition = self.definition(callee)
+        function, carried = definition.__wrapped__, callee.carried
+        settings = book.of_settings(function, callee)
+        # A plain function goes with the state, so that both refer to the same objects.
+        goes_along = type(function) is FunctionType
+        with self.states.entered(callee) as state:
+            if not carried:
+                parts = {name for code in codes for name in code.parts}
+                cargo = Cargo(self.states, state.settings, definition, parts, target)
+                carried = cargo.dump(settings, _parcel(definition) if goes_along else None)
+            pickled = _CARRIED if goes_along else _pickled(definition)
+        return replace(callee, serial=-1, pickled=pickled, carried=carried)
+
+    def take_over(self, callee: Callee) -> None:
+        """Give a process that has only imported the project the state of a portable callee."""
+        from stepwell.fingerprint.state.carrying import take_over
+
+        if parcel := take_over(self.states, callee.carried):
+            self._unpickled[_CARRIED] = _opened(parcel)
+
+    def enter(self, callee: Callee) -> None:
+        """Give a task process the state of its call."""
+        from stepwell.fingerprint.generators import generators_in, process_generators
+
+        if edits := self.states.enter(callee):
+            # The warm process has listed the generators before the edits brought in more.
+            known = {id(each.source) for each in process_generators()}
+            found = generators_in(edit.value for edit in edits)
+            process_generators().extend(each for each in found if id(each.source) not in known)
+
+    def function(self, callee: Callee) -> Callable[..., Any]:
+        return self.definition(callee).__wrapped__
+
+    def definition(self, callee: Callee) -> Definition:
+        if not callee.pickled:
+            return self.definitions[callee.serial]
+        if callee.pickled not in self._unpickled:
+            self._unpickled[callee.pickled] = _opened(pickle.loads(callee.pickled))
+        return self._unpickled[callee.pickled]
+
+
+def name_script(name: str) -> None:
+    """Stand in for the driver's script, by whose name stored values know its classes."""
+    main = sys.modules["__main__"] = ModuleType("__main__")
+    main.__spec__ = None if name == "__main__" else ModuleSpec(name, None)
+
+
+def _named(definition: Definition) -> Definition | None:
+    function = definition.__wrapped__
+    return next((e for e in defined() if e.__wrapped__ is function and e._importable()), None)
+
+
+def _parcel(definition: Definition) -> _Parcel:
+    """A definition goes by name where a module has it, and by value from a script or a notebook."""
+    classes = {
+        name: value
+        for name, value in list(vars(sys.modules["__main__"]).items())
+        if isinstance(value, type) and value.__module__ == "__main__" and _can_pickle(value)
+    }
+    return classes, _named(definition) or definition
+
+
+def _opened(parcel: _Parcel) -> Definition:
+    classes, definition = parcel
+    # Stored values name a script's classes, so they must be found there.
+    for name, kind in classes.items():
+        vars(sys.modules["__main__"]).setdefault(name, kind)
+    return definition
+
+
+def _can_pickle(value: object) -> bool:
+    from stepwell.fingerprint.state.pickling import dumps
+
+    try:
+        dumps(value)
+    except Exception:
+        return False
+    return True
+
+
+def _pickled(definition: Definition) -> bytes:
+    from stepwell.fingerprint.state.pickling import dumps, unsendable
+
+    try:
+        return dumps(_parcel(definition))
+    except Exception as error:
+        raise unsendable(definition, error) from error

@@ -1,0 +1,231 @@
+"""Runs as users read them, from Python and as JSON."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from functools import cached_property, partial
+from typing import Any, overload
+
+from stepwell.model import serial
+from stepwell.model.durations import iso_time
+from stepwell.model.metrics import series, step_metrics, storable
+from stepwell.model.records import Failure, RunRecord, StepRecord
+from stepwell.model.values import Value
+from stepwell.reuse.diffs import Describe, reason_diff
+from stepwell.reuse.wording import reason_json
+from stepwell.store.liveness import has_died
+from stepwell.store.store import Store
+
+_MOST_WORDS = 10
+_MOST_ENTRIES = 100
+
+
+def _load(store: Store, value: Value | None) -> Any:
+    from stepwell.reports import stored_data  # reports don't need the authoring layer
+
+    return None if value is None else store.values.load(value, partial(stored_data.bind, store))
+
+
+def _failure_json(failure: Failure) -> dict[str, str]:
+    return {name: getattr(failure, name) for name in failure.__struct_fields__}
+
+
+class StepRun:
+    """One step of a run."""
+
+    def __init__(self, store: Store, record: StepRecord) -> None:
+        self._store = store
+        self._record = record
+        self.id = record.id
+        self.name = record.name
+        self.status: str = record.status
+        self.target = record.target
+        self.metrics: dict[str, Any] = step_metrics(record.metrics)
+        self.reasons = [reason_json(reason) for reason in record.reasons]
+        self.output_url = store.volume.url(record.folder)
+        self.items = record.items
+        self.reused_from = record.origin or None
+        self.error = record.failure.message if record.failure else None
+
+    @property
+    def series(self) -> dict[str, list[tuple[float, Any]]]:
+        """Every logged `(step, value)` of each metric. A map has none of its own."""
+        return series(self._record.metrics.get("", []))
+
+    @property
+    def log(self) -> str:
+        return self._store.folders.read_log(self._record.folder).decode(errors="replace")
+
+    @cached_property
+    def result(self) -> Any:
+        """The step's value, loaded on first use. None if it gave none."""
+        return _load(self._store, self._record.value)
+
+    def to_json(self) -> dict[str, Any]:
+        record = self._record
+        always = ("id", "name", "status", "target", "metrics", "reasons", "output_url")
+        optional = {
+            "items": record.items,
+            "reused_from": record.origin,
+            "attempts": record.attempts,
+            "skip_reason": record.skip_reason,
+            "notes": record.notes,
+            "watching_share": record.watching_share,
+            "error": record.failure and _failure_json(record.failure),
+            "failed_items": [
+                {"index": each.index, "item": each.item, "error": _failure_json(each.failure)}
+                for each in record.failed_items
+            ],
+        }
+        return {
+            **{name: getattr(self, name) for name in always},
+            "seconds": round(record.seconds, 6),
+            **{name: value for name, value in optional.items() if value},
+        }
+
+    def __repr__(self) -> str:
+        return f"<StepRun {self.id}: {self.status}>"
+
+
+def explained(step: StepRun, describe: Describe) -> dict[str, Any]:
+    """The step as JSON, with a diff for each change of code."""
+    reasons = [
+        reason_json(reason) | ({"diff": diff} if (diff := reason_diff(reason, describe)) else {})
+        for reason in step._record.reasons
+    ]
+    return step.to_json() | {"reasons": reasons}
+
+
+def steps_so_far(store: Store, run: RunRecord) -> dict[str, StepRecord]:
+    """By id. Those that haven't ended have the metrics that they have published."""
+    if died := has_died(run):
+        from stepwell.reports.recovery import recover
+
+        recover(store, run)
+    steps = store.journals.steps(run)
+    unfinished = "cancelled" if died else "running"
+    running = {s.folder: s for s in steps if s.status == unfinished and s.items is None}
+    for folder, points in store.folders.live_metrics([*running]).items():
+        running[folder].metrics = {"": points}
+    return {step.id: step for step in steps}
+
+
+def headline_metrics(steps: Iterable[StepRecord]) -> dict[str, bool | float | str]:
+    """One value for each `step.metric`: the last, or for a map the mean over its items."""
+    return {
+        f"{step.id}.{name}": storable(_summed_up(value))
+        for step in steps
+        for name, value in step_metrics(step.metrics).items()
+    }
+
+
+def _summed_up(value: Any) -> Any:
+    if not isinstance(value, list):
+        return value
+    if any(isinstance(each, str) for each in value):
+        return ", ".join(sorted(set(map(str, value)))[:_MOST_WORDS])
+    return sum(value) / len(value)
+
+
+class Steps(Sequence[StepRun]):
+    """A run's steps in the graph's order, also to be looked up by id."""
+
+    def __init__(self, steps: list[StepRun]) -> None:
+        self._steps = steps
+
+    @overload
+    def __getitem__(self, key: int | str) -> StepRun: ...
+    @overload
+    def __getitem__(self, key: slice) -> Sequence[StepRun]: ...
+    def __getitem__(self, key: int | str | slice) -> StepRun | Sequence[StepRun]:
+        if not isinstance(key, str):
+            return self._steps[key]
+        for step in self._steps:
+            if step.id == key:
+                return step
+        raise KeyError(key)
+
+    def __contains__(self, key: object) -> bool:
+        return any(key in (step, step.id) for step in self._steps)
+
+    def __iter__(self) -> Iterator[StepRun]:
+        return iter(self._steps)
+
+    def __len__(self) -> int:
+        return len(self._steps)
+
+    def __repr__(self) -> str:
+        return repr(self._steps)
+
+
+def run_json(record: RunRecord) -> dict[str, Any]:
+    """What can be said of a run without reading its journal."""
+    return {
+        "id": record.id,
+        "status": record.status,
+        "experiment": record.experiment,
+        "pipeline": record.pipeline,
+        "labels": record.labels,
+        "params": _params(record),
+        "started": iso_time(record.started),
+        "seconds": record.finished and round(record.finished - record.started, 6),
+        "counts": record.counts,
+        **({"platform": record.platform} if record.platform else {}),
+        **({"survivors": record.survivors} if record.survivors else {}),
+    }
+
+
+def _params(record: RunRecord) -> dict[str, Any]:
+    return {
+        name: serial.loads_or_none(text.encode(), object) for name, text in record.params.items()
+    }
+
+
+def flat_params(record: RunRecord) -> dict[str, Any]:
+    """With the entries of a dict or a dataclass each by itself, as `config.rate`."""
+    return dict(_flattened("", _params(record)))
+
+
+def _flattened(prefix: str, entries: dict[str, Any]) -> Iterator[tuple[str, Any]]:
+    for name, value in entries.items():
+        if isinstance(value, dict) and 0 < len(value) <= _MOST_ENTRIES:
+            yield from _flattened(f"{prefix}{name}.", value)
+        else:
+            yield prefix + name, value
+
+
+class Run:
+    """A run as it was when it was read."""
+
+    def __init__(self, store: Store, record: RunRecord, steps: Sequence[StepRecord]) -> None:
+        self._store = store
+        self._record = record
+        self.id = record.id
+        self.status: str = record.status
+        self.experiment = record.experiment
+        self.labels = record.labels
+        self.params = _params(record)
+        self.error = record.failure.message if record.failure else None
+        self.steps = Steps([StepRun(store, step) for step in steps])
+        self.metrics = {step.id: step.metrics for step in self.steps if step.metrics}
+
+    @cached_property
+    def result(self) -> Any:
+        """The pipeline's value, loaded on first use. None unless the run succeeded."""
+        return _load(self._store, self._record.result)
+
+    def to_json(self) -> dict[str, Any]:
+        """What `stepwell show --json` prints. It loads no value."""
+        record = self._record
+        return {
+            **run_json(record),
+            "result": record.result and self._store.values.shown(record.result),
+            "steps": [step.to_json() for step in self.steps],
+            **({"error": _failure_json(record.failure)} if record.failure else {}),
+        }
+
+    def __repr__(self) -> str:
+        return f"<Run {self.id} of {self.experiment}: {self.status}>"
+
+
+def read_run(store: Store, wanted: str) -> Run:
+    record = store.journals.find(wanted)
+    return Run(store, record, list(steps_so_far(store, record).values()))

@@ -1,0 +1,152 @@
+"""`sw.run` and `sw.get_run`: the command line's powers from a script or a notebook."""
+
+import atexit
+import os
+import sys
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from msgspec.structs import replace
+
+from stepwell.authoring.callsite import mistake
+from stepwell.authoring.context import TaskScope, current_task
+from stepwell.authoring.pipeline import Pipeline
+from stepwell.authoring.tracing import active_trace
+from stepwell.backends.registry import target_type
+from stepwell.config.settings import Settings, find_root, find_runs_root, load_settings
+from stepwell.fingerprint.code.sources import forget_sources, pin_sources
+from stepwell.fingerprint.project import Project
+from stepwell.loading import importing
+from stepwell.loading.program import Program
+from stepwell.loading.request import Request
+from stepwell.reports.choose import choose_progress
+from stepwell.reports.runs import Run, StepRun, read_run
+from stepwell.runner.running import run_traced
+from stepwell.runner.traced import trace
+from stepwell.store.store import Store
+
+__all__ = ["Run", "StepRun", "get_run", "run"]
+
+# Where `sw.run` last ran, which is where `sw.get_run` looks first.
+_last_store: tuple[str, Path] | None = None
+
+
+def _root_of(pipeline: Pipeline[..., Any]) -> Path:
+    file = getattr(sys.modules.get(pipeline.__module__), "__file__", None)
+    here = Path.cwd()
+    is_own = file and os.path.exists(file) and Project(here).is_project_file(file)
+    return find_root(
+        Path(os.path.realpath(os.path.dirname(file) or ".")) if file and is_own else here
+    )
+
+
+def run(
+    pipeline: Pipeline[..., Any],
+    params: Mapping[str, object] | None = None,
+    labels: Mapping[str, object] | None = None,
+    *,
+    experiment: str | None = None,
+    profile: str | None = None,
+    store: "str | os.PathLike[str] | None" = None,
+    no_cache: bool = False,
+    refresh: str | Sequence[str] = (),
+    until: str | None = None,
+    jobs: int | None = None,
+    quiet: bool = False,
+) -> Run:
+    """Run a pipeline and return the run, also if a step failed.
+
+    A mistake that is found before anything runs raises `UsageError`.
+    """
+    global _last_store
+    if not isinstance(pipeline, Pipeline):
+        raise mistake(
+            f"sw.run needs a pipeline, not {type(pipeline).__name__}",
+            'Pass the @sw.pipeline function without calling it: sw.run(main, params={"alpha": 1}).',
+        )
+    if active_trace() or importing.in_progress:
+        raise mistake(
+            "sw.run is called while the file is being loaded or traced",
+            'Put the call under `if __name__ == "__main__":`.',
+        )
+    request = Request(
+        params=dict(params or {}),
+        labels={str(key): str(value) for key, value in (labels or {}).items()},
+        experiment=experiment,
+        no_cache=no_cache,
+        refresh=[refresh] if isinstance(refresh, str) else list(refresh),
+        until=until,
+        jobs=jobs,
+    )
+    if (step := current_task()).store:
+        done, settings = _run_in_step(step, pipeline, request, profile, store, quiet)
+    else:
+        settings = load_settings(_root_of(pipeline), profile, store, target_type)
+        pin_sources(Project(settings.root))
+        try:
+            with trace(pipeline, Program(settings.root), settings, request) as traced:
+                done = run_traced(traced, choose_progress(quiet))
+        finally:
+            forget_sources()
+    _last_store = settings.store, settings.root
+    atexit.register(done._store.close)
+    if done.status == "cancelled":
+        raise KeyboardInterrupt
+    if not quiet and "ipykernel" in sys.modules:
+        _show_pictures(done)
+    return done
+
+
+def _run_in_step(
+    step: TaskScope,
+    pipeline: Pipeline[..., Any],
+    request: Request,
+    profile: str | None,
+    store: "str | os.PathLike[str] | None",
+    quiet: bool,
+) -> tuple[Run, Settings]:
+    """The inner run has the outer one's root, and its store unless it names another."""
+    from stepwell.runner.nesting import InnerRun
+
+    inner = InnerRun(step, pipeline.name)
+    request = replace(request, parent=step.facts["run_id"])
+    with inner.unwatched():
+        where = store or (step.store if profile is None else None)
+        settings = load_settings(Path(step.root), profile, where, target_type)
+        with trace(pipeline, Program(settings.root), settings, request, inner.watched()) as traced:
+            done = run_traced(traced, choose_progress(quiet), inner.new_session)
+    inner.report(done)
+    return done, settings
+
+
+def _show_pictures(done: Run) -> None:
+    from stepwell.execute.process import displays
+
+    for step in done.steps if displays.notebook_shell() else ():
+        numbered = {displays.picture_number(file.path): file for file in step._record.files}
+        for number in sorted(numbered.keys() - {0}):
+            file = numbered[number]
+            displays.show_picture(file.path, done._store.objects.get(file.digest))
+
+
+def get_run(
+    run_id: str = "latest",
+    *,
+    store: "str | os.PathLike[str] | None" = None,
+    profile: str | None = None,
+) -> Run:
+    """A run by its id, a unique prefix of that, or `latest`."""
+    task = current_task()
+    if store is None and profile is None and (task.store or _last_store):
+        where, root = (task.store, Path.cwd()) if task.store or not _last_store else _last_store
+    else:
+        root = find_runs_root(Path.cwd())
+        where = load_settings(root, profile, store).store
+    opened = Store(where, root, create=False)
+    atexit.register(opened.close)
+    task.note("runs", (run_id,))
+    found = read_run(opened, run_id)
+    if found.id == task.facts["run_id"]:
+        found.status = task.facts["status"]
+    return found

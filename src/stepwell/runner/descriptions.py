@@ -1,0 +1,137 @@
+"""`step.json`: a step or an item in terms that need no Stepwell to understand."""
+
+from contextlib import suppress
+from typing import Any
+
+from msgspec.structs import asdict
+
+from stepwell.model.durations import iso_time
+from stepwell.model.errors import StorageError
+from stepwell.model.metrics import last_values, series, step_metrics
+from stepwell.model.names import count_of
+from stepwell.model.records import Result, StepRecord
+from stepwell.model.values import DICT, DIR, FILE, JSON, LIST, TUPLE, Value
+from stepwell.model.version import __version__
+from stepwell.reuse.tasks import PYTHON, Task
+from stepwell.reuse.wording import reason_json
+from stepwell.runner.session import Session
+from stepwell.store import trees
+from stepwell.store.folders import POINTS, place_of
+from stepwell.store.series import is_long
+from stepwell.store.store import FORMAT, Store
+
+_SPELT_OUT_PARTS = 64
+_SPELT_OUT_BYTES = 16_000
+
+
+def _value(value: Value, store: Store) -> dict[str, object]:
+    described: dict[str, object] = {"format": value.codec, "summary": trees.summary(value)}
+    if value.object:
+        described["object"] = store.objects.key(value.object)
+    elif value.codec == JSON and len(value.text) <= _SPELT_OUT_BYTES:
+        return {"format": JSON, "value": store.values.shown(value)}
+    elif value.blob:
+        described["base64"] = value.blob
+    elif value.codec == FILE:
+        described["url"] = value.location
+    elif value.codec in (LIST, TUPLE, DICT, DIR) and len(value.parts) <= _SPELT_OUT_PARTS:
+        parts = [_value(part, store) for part in value.parts]
+        described["parts"] = dict(zip(value.keys, parts, strict=True)) if value.keys else parts
+    else:
+        return _value(store.values.manifest(value), store)
+    return described
+
+
+def _identity(session: Session, record: StepRecord) -> dict[str, object]:
+    return {
+        "format": FORMAT,
+        "stepwell": __version__,
+        "run_id": session.run_id,
+        "experiment": session.traced.experiment,
+        "labels": session.labels,
+        "step_id": record.id,
+        "step_name": record.name,
+        "target": record.target,
+    }
+
+
+def _execution(session: Session, task: Task, result: Result | None) -> dict[str, Any]:
+    inputs = session.keys.inputs(task.keyed())
+    described: dict[str, Any] = {
+        "key": task.key,
+        "inputs": {n: {"digest": i.digest, "summary": i.summary} for n, i in inputs.items()},
+        "code": {
+            "version": task.code.digest,
+            "python": PYTHON,
+            "parts": task.code.parts,
+            "description": result.code if result else task.code.description_digest,
+        },
+    }
+    if result is None:
+        return described
+    if private := [place_of(file.path) for file in result.outputs if file.private]:
+        described["private"] = private
+    if long := is_long(result.metrics, of_item=task.item is not None):
+        described["points"] = POINTS if task.item is None else f"../../{POINTS}"
+    if not long or result.run_id == session.run_id:
+        described["series"] = {n: each for n, each in series(result.metrics).items() if each[1:]}
+    return described | {
+        "origin": {
+            "run_id": result.run_id,
+            "step_id": result.step_id,
+            "finished": iso_time(result.finished),
+            "seconds": round(result.seconds, 6),
+        },
+        "metrics": last_values(result.metrics),
+        "reads": [{"kind": r.kind, "subject": r.subject, "state": r.state} for r in result.reads],
+        "files": {place_of(file.path): file.digest for file in result.outputs},
+        "result": result.value and _value(result.value, session.store),
+    }
+
+
+def _whole_map(session: Session, record: StepRecord, first: Task) -> dict[str, Any]:
+    """Its mapped argument stands for all the items, not for the first."""
+    described, mapped = _execution(session, first, None), next(iter(first.arguments))
+    items = [task.item for task in session.outcomes[record.id].tasks if task.item]
+    described["inputs"][mapped] = {
+        "digest": trees.digest_of([session.keys.digest(item) for item in items]),
+        "summary": count_of(len(items), "item"),
+    }
+    del described["key"]
+    return described | {"mapped": mapped}
+
+
+def describe_item(
+    session: Session, record: StepRecord, task: Task, result: Result | None, status: str
+) -> dict[str, object]:
+    identity = _identity(session, record) | {"index": task.index, "status": status}
+    return identity | _execution(session, task, result)
+
+
+def describe_step(
+    session: Session, record: StepRecord, task: Task | None, result: Result | None
+) -> dict[str, object]:
+    described = _identity(session, record) | {
+        "status": record.status,
+        "reasons": [reason_json(reason) for reason in record.reasons],
+        "metrics": step_metrics(record.metrics),
+    }
+    if task:
+        is_map = task.item is not None
+        described |= (
+            _whole_map(session, record, task) if is_map else _execution(session, task, result)
+        )
+        if record.status == "failed":
+            # No result has stored it, and `why` and `diff` show what was changed.
+            with suppress(StorageError):
+                session.store.objects.put(task.code.description)
+    if record.items is not None:
+        described |= {"items": record.items}
+        described["result"] = record.value and _value(record.value, session.store)
+    if record.series:
+        described["points"] = POINTS
+    if record.failure:
+        described["error"] = asdict(record.failure)
+    if record.skip_reason:
+        described["skip_reason"] = record.skip_reason
+    return described

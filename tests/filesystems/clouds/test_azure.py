@@ -1,0 +1,142 @@
+import json
+import os
+from urllib.parse import unquote
+
+import pytest
+from servers.processes import Azurite, require_isolation
+from servers.proxy import LoopbackServer, Proxy, QuietHandler
+
+from stepwell.filesystems.address import parse
+from stepwell.filesystems.bucket import BucketVolume
+from stepwell.filesystems.clouds.azure import Azure
+from stepwell.model.errors import StorageError
+
+pytestmark = pytest.mark.slow
+
+STRING = "AZURE_STORAGE_CONNECTION_STRING"
+ENDPOINT = "AZURE_STORAGE_ENDPOINT"
+
+
+def assert_works(url):
+    volume = BucketVolume(url)
+    volume.put("a", b"v")
+    volume.copy("a", "b")
+    volume.delete("a")
+    assert (volume.children(""), volume.get("b")) == (["b"], b"v")
+
+
+@pytest.mark.parametrize(
+    ("url", "env"),
+    [
+        ("az://{name}", {STRING: "BlobEndpoint={endpoint}/;SharedAccessSignature={sas}"}),
+        ("az://{name}", {ENDPOINT: "{endpoint}", "AZURE_STORAGE_SAS_TOKEN": "?{sas}"}),
+        ("abfs://{name}", {ENDPOINT: "{endpoint}", "AZURE_STORAGE_KEY": "{key}\r"}),
+        (
+            "abfss://{name}@testaccount.dfs.core.windows.net",
+            {STRING: '"accountkey={key};blobendpoint={endpoint}"'},
+        ),
+    ],
+)
+def test_keys_and_signatures(azure_bucket, monkeypatch, url, env):
+    server = azure_bucket.server
+    endpoint = f"{azure_bucket.proxy.url}/{server.account}"
+    monkeypatch.delenv(STRING)
+    for name, value in env.items():
+        monkeypatch.setenv(
+            name, value.format(endpoint=endpoint, sas=server.sas(), key=server.secret)
+        )
+    assert_works(url.format(name=azure_bucket.name))
+
+
+def test_development_storage(no_cloud, monkeypatch, tmp_path):
+    monkeypatch.setenv(STRING, "UseDevelopmentStorage=true")
+    with Azurite.for_development(tmp_path) as server, Proxy(server.port, 10000):
+        server.make_bucket("dev")
+        assert_works("az://dev")
+
+
+@pytest.mark.parametrize(
+    ("url", "endpoint"),
+    [
+        ("az://c", "https://one.blob.core.chinacloudapi.cn"),
+        ("az://c@two", "https://two.blob.core.windows.net"),
+        ("wasbs://c@two.blob.core.usgovcloudapi.net", "https://two.blob.core.usgovcloudapi.net"),
+    ],
+)
+def test_a_url_may_name_another_account(no_cloud, monkeypatch, url, endpoint):
+    monkeypatch.setenv(
+        STRING, "AccountName=one;AccountKey=YQ==;EndpointSuffix=core.chinacloudapi.cn"
+    )
+    monkeypatch.setenv("AZURE_STORAGE_TOKEN", "t")
+    azure = Azure(parse(url)[0])
+    assert azure.endpoint == endpoint
+    assert ("access_key" in azure.log_in()) == ("one" in endpoint)
+
+
+class TokenService(QuietHandler):
+    """Gives a token to whoever sends the word `right`, and an empty container to its holder."""
+
+    def do_GET(self):
+        body = self.rfile.read(int(self.headers.get("Content-Length", 0))).decode()
+        if self.path.startswith("/account/") and self.headers["Authorization"] == "Bearer good":
+            self.answer(
+                201 if self.command == "PUT" else 200, {"etag": "1"}, b"<EnumerationResults/>"
+            )
+        elif "right" in (asked := unquote(f"{self.path} {self.headers} {body}")):
+            assert "https://storage.azure.com/" in asked
+            self.answer(200, body=b'{"access_token": "good", "expires_in": "3600"}')
+        else:
+            self.answer(401, body=b'{"error": "invalid_client"}')
+
+    do_POST = do_PUT = do_GET
+
+
+@pytest.fixture
+def service(no_cloud, monkeypatch, tmp_path):
+    require_isolation()
+    with LoopbackServer(TokenService) as server:
+        monkeypatch.setenv(ENDPOINT, f"{server.url}/account")
+        monkeypatch.setenv("AZURE_AUTHORITY_HOST", server.url)
+        monkeypatch.setenv("PATH", str(tmp_path))
+        yield server
+
+
+def assert_token_is_used():
+    volume = BucketVolume("az://c")
+    volume.put("k", b"")
+    assert volume.children("") == []
+
+
+PRINCIPAL = {"AZURE_TENANT_ID": "tenant", "AZURE_CLIENT_ID": "app"}
+
+
+@pytest.mark.parametrize(
+    "env",
+    [
+        {**PRINCIPAL, "AZURE_CLIENT_SECRET": "right"},
+        {**PRINCIPAL, "AZURE_FEDERATED_TOKEN_FILE": "{file}"},
+        {"AZURE_POD_IDENTITY_AUTHORITY_HOST": "{url}", "AZURE_CLIENT_ID": "right"},
+        {"IDENTITY_ENDPOINT": "{url}/token", "IDENTITY_HEADER": "right"},
+        {"MSI_ENDPOINT": "{url}/token", "MSI_SECRET": "right"},
+    ],
+)
+def test_identities(service, monkeypatch, tmp_path, env):
+    (tmp_path / "token").write_text("right\n")
+    for name, value in env.items():
+        monkeypatch.setenv(name, value.format(url=service.url, file=tmp_path / "token"))
+    assert_token_is_used()
+
+
+def test_a_wrong_client_secret(service, monkeypatch):
+    for name, value in {**PRINCIPAL, "AZURE_CLIENT_SECRET": "hush"}.items():
+        monkeypatch.setenv(name, value)
+    with pytest.raises(StorageError, match=r"principal app \(HTTP 401, invalid_client\)"):
+        assert_token_is_used()
+
+
+def test_az_login_is_asked_once(service, tmp_path):
+    answer = json.dumps({"accessToken": "good", "expires_on": 4_000_000_000})
+    (tmp_path / "az").write_text(f"#!/bin/sh\necho $2 >> '{tmp_path}/calls'\necho '{answer}'\n")
+    os.chmod(tmp_path / "az", 0o755)
+    assert_token_is_used()
+    assert (tmp_path / "calls").read_text() == "get-access-token\n"

@@ -1,0 +1,146 @@
+import json
+import shlex
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+from servers.processes import Minio
+from servers.proxy import LoopbackServer, Proxy, QuietHandler
+
+from stepwell.filesystems.bucket import BucketVolume
+from stepwell.filesystems.patterns import Pattern
+from stepwell.filesystems.remote import Remote
+from stepwell.model.errors import StorageError
+
+pytestmark = pytest.mark.slow
+
+KEYS = f"aws_access_key_id = {Minio.key_id}\naws_secret_access_key = {Minio.secret}\n"
+
+
+@pytest.fixture
+def bare(s3_bucket, monkeypatch):
+    """A bucket whose endpoint is set, but no keys."""
+    monkeypatch.delenv("AWS_ACCESS_KEY_ID")
+    monkeypatch.delenv("AWS_SECRET_ACCESS_KEY")
+    return s3_bucket
+
+
+def write_profile(bucket, monkeypatch, text, file="AWS_CONFIG_FILE"):
+    Path(bucket.env[file]).write_text(text, encoding="utf-8-sig", newline="\r\n")
+    monkeypatch.setenv("AWS_PROFILE", "team")
+
+
+def assert_works(url):
+    BucketVolume(url).put("d/part-1", b"v")
+    remote = Remote()
+    [file] = remote.list(Pattern(f"{url}/d/part*"))
+    assert remote.stat(file.url) == file
+
+
+@pytest.mark.parametrize(
+    "endpoint",
+    ["endpoint_url = {}", "services = mine\n[services mine]\ns3 =\n  endpoint_url = {}"],
+)
+def test_a_profile(bare, monkeypatch, endpoint):
+    monkeypatch.delenv("AWS_ENDPOINT_URL")
+    write_profile(bare, monkeypatch, f"[profile team]\n{endpoint.format(bare.proxy.url)}\n")
+    write_profile(bare, monkeypatch, f"[default]\n[team]\n{KEYS}", "AWS_SHARED_CREDENTIALS_FILE")
+    assert_works(bare.url)
+
+
+def test_the_endpoint_for_s3_beats_the_general_one(s3_bucket, nowhere, monkeypatch):
+    monkeypatch.setenv("AWS_ENDPOINT_URL", nowhere)
+    monkeypatch.setenv("AWS_ENDPOINT_URL_S3", f"{s3_bucket.proxy.url}/\r")
+    assert_works(s3_bucket.url)
+
+
+def test_a_private_certificate_authority(s3_bucket, monkeypatch, tmp_path):
+    proxy = Proxy(s3_bucket.server.port)
+    certificate = proxy.use_tls(tmp_path)
+    monkeypatch.setenv("AWS_ENDPOINT_URL", proxy.url)
+    with proxy:
+        with pytest.raises(StorageError, match="certificate isn't trusted"):
+            assert_works(s3_bucket.url)
+        monkeypatch.setenv("AWS_CA_BUNDLE", certificate)
+        assert_works(s3_bucket.url)
+
+
+def test_keys_in_the_url(bare):
+    assert_works(f"s3://{Minio.key_id}:{Minio.secret}@{bare.name}")
+
+
+def test_a_session_token(s3_bucket, monkeypatch):
+    key_id, secret, token = s3_bucket.server.temporary_keys()
+    monkeypatch.setenv("AWS_ACCESS_KEY_ID", key_id)
+    monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", secret)
+    with pytest.raises(StorageError, match="refused the credentials"):
+        assert_works(s3_bucket.url)
+    monkeypatch.setenv("AWS_SESSION_TOKEN", token)
+    assert_works(s3_bucket.url)
+
+
+def test_a_credential_process(bare, monkeypatch):
+    keys = {"AccessKeyId": Minio.key_id, "SecretAccessKey": Minio.secret}
+    answer = shlex.quote(json.dumps({**keys, "Expiration": "2099-01-01T00:00:00Z"}))
+    write_profile(bare, monkeypatch, f"[profile team]\ncredential_process = echo {answer}\n")
+    assert_works(bare.url)
+    write_profile(bare, monkeypatch, "[profile team]\ncredential_process = echo secret\n")
+    with pytest.raises(StorageError, match="gave no credentials") as caught:
+        assert_works(bare.url)
+    assert "secret" not in str(caught.value)
+
+
+def test_single_sign_on_goes_through_botocore(bare, monkeypatch):
+    write_profile(bare, monkeypatch, "[profile team]\nsso_session = company\n")
+    monkeypatch.setitem(sys.modules, "botocore.session", None)
+    with pytest.raises(StorageError, match="pip install boto3"):
+        assert_works(bare.url)
+    keys = SimpleNamespace(access_key=Minio.key_id, secret_key=Minio.secret, token=None)
+    found = SimpleNamespace(get_frozen_credentials=lambda: keys)
+    sessions = {"team": SimpleNamespace(get_credentials=lambda: found)}
+    module = SimpleNamespace(Session=lambda profile: sessions[profile])
+    monkeypatch.setitem(sys.modules, "botocore.session", module)
+    assert_works(bare.url)
+
+
+def test_an_instance_role(bare, monkeypatch):
+    key_id, secret, token = bare.server.temporary_keys()
+    keys = {"AccessKeyId": key_id, "SecretAccessKey": secret, "Token": token}
+
+    class Metadata(QuietHandler):
+        def do_GET(self):
+            answer = json.dumps({**keys, "Expiration": "2099-01-01T00:00:00Z"})
+            self.answer(200, body=answer.encode() if self.path.endswith("role") else b"role")
+
+        do_PUT = do_GET
+
+    with LoopbackServer(Metadata) as metadata:
+        monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "false")
+        monkeypatch.setenv("AWS_EC2_METADATA_SERVICE_ENDPOINT", metadata.url)
+        assert_works(bare.url)
+
+
+def test_the_region_is_found(bare, monkeypatch, tmp_path):
+    with Minio(tmp_path, region="eu-north-1") as server:
+        server.make_bucket("north")
+        for name, value in server.client_env(f"http://127.0.0.1:{server.port}").items():
+            monkeypatch.setenv(name, value)
+        with pytest.raises(StorageError, match="AWS_REGION=eu-north-1"):
+            assert_works("s3://north")
+        monkeypatch.delenv("AWS_REGION")
+        assert_works("s3://north")
+
+
+@pytest.mark.parametrize("scheme", ["s3", "gs"])
+def test_a_public_bucket(bare, monkeypatch, tmp_path, scheme):
+    """GCS's requests for reading are close enough to S3's for MinIO to answer them."""
+    bare.server.make_public(bare.name)
+    for key in ("d/other", "d/part-1"):
+        bare.put(key, key)
+    monkeypatch.setenv("AWS_SKIP_SIGNATURE", "true")
+    monkeypatch.setenv("STORAGE_EMULATOR_HOST", bare.proxy.url)
+    remote = Remote()
+    [file] = remote.list(Pattern(f"{scheme}://{bare.name}/*/part*"))
+    remote.download(file, tmp_path / "got")
+    assert (tmp_path / "got").read_text() == "d/part-1"

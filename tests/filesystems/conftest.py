@@ -1,0 +1,17 @@
+import pytest
+
+from stepwell.filesystems import faults, transfers
+
+
+@pytest.fixture(autouse=True)
+def short_pauses(monkeypatch):
+    monkeypatch.setattr(faults, "FIRST_PAUSE", 0.002)
+
+
+@pytest.fixture
+def progress():
+    """The calls that a progress bar would get."""
+    calls = []
+    transfers.report_transfers(lambda *call: calls.append(call))
+    yield calls
+    transfers.report_transfers(None)
