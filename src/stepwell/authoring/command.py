@@ -7,6 +7,7 @@ from inspect import Parameter, Signature
 from pathlib import Path
 from typing import Any, Unpack, cast
 
+from stepwell.authoring.actions import Action, DeclaredCode
 from stepwell.authoring.callsite import mistake
 from stepwell.authoring.context import Container, TaskScope, current_task
 from stepwell.authoring.data import Data, Dir
@@ -98,7 +99,7 @@ def check_status(status: int, scope: TaskScope) -> None:
         raise CommandFailed(f"the command exited with status {status}")
 
 
-class Command:
+class Command(Action):
     """The function of a shell step."""
 
     def __init__(self, template: str, name: str) -> None:
@@ -106,6 +107,8 @@ class Command:
 
         self.template = template
         self.script = compile_template(template)
+        self.code = DeclaredCode(name, self.script.text, template)
+        self.inherited_variables = self.script.variables
         self.__name__ = name
         names = [name for name in self.script.placeholders if name != "out"]
         try:

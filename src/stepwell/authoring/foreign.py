@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Mapping
 
+from stepwell.authoring.actions import DeclaredCode
 from stepwell.authoring.command import Command
 
 
@@ -29,6 +30,8 @@ class ForeignCommand(Command):
         self.template = description
         self.script = Script(description, (), tuple(sorted(inherited)))
         self.variables = variables
+        self.code = DeclaredCode("the task", description, description, variables)
+        self.inherited_variables = self.script.variables
 
     def identify(self, index: int, ignored: Mapping[str, object]) -> Mapping[str, str]:
         """The `identity` of an item, from its position and the arguments that aren't in its key."""

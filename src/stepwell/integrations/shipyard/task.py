@@ -36,7 +36,7 @@ class ShipyardTask(ForeignCommand):
     """
 
     remedy = "Set `shipyard: {cache: true}` in stepwell.yaml to accept that."
-    identity = (TASK_ID,)
+    identity = identity_variables = (TASK_ID,)
     __signature__ = Signature(
         [
             Parameter("item", Parameter.POSITIONAL_OR_KEYWORD),
@@ -47,7 +47,7 @@ class ShipyardTask(ForeignCommand):
     def __init__(self, recipe: Recipe, given: Circumstances) -> None:
         super().__init__(given.name, recipe.description(), given.variables, given.inherited)
         self.image, self.gpus = given.image, given.gpus
-        self.folders = [
+        self.folders = self.local_folders = [
             *(mount.host_path for mount in recipe.mounts if mount.is_of_the_host),
             *(output.container for output in recipe.outputs if not is_url(output.container)),
         ]
