@@ -10,8 +10,7 @@ from typing import TYPE_CHECKING, Any, cast
 import msgspec
 from msgspec.structs import asdict, replace
 
-from stepwell.authoring.command import Command
-from stepwell.authoring.foreign import ForeignCommand
+from stepwell.authoring.actions import action_of
 from stepwell.backends.local import machine
 from stepwell.backends.local.target import LocalTarget
 from stepwell.backends.protocol import Backend, Place
@@ -51,7 +50,7 @@ def image_identity(image: str, target: Target, function: Callable[..., Any]) -> 
     digest = image.rpartition("@")[2]
     picks = {name: target.env[name] for name in _SEARCH_PATHS if name in target.env}
     python = getattr(target, "python", None)
-    if python not in (None, "python", "python3") and not isinstance(function, Command):
+    if python not in (None, "python", "python3") and action_of(function).is_python:
         picks["python"] = python
     return f"{digest}+{digest_of(picks)[:12]}" if digest and picks else digest
 
@@ -90,7 +89,7 @@ class ComputeTarget:
 
     def runs_jobs(self, function: Callable[..., Any]) -> bool:
         """A command in a local container needs no job, and so no Python in its image."""
-        return self.backend is not None and not (self.containers and isinstance(function, Command))
+        return self.backend is not None and (not self.containers or action_of(function).is_python)
 
     def check(self) -> None:
         try:
@@ -201,9 +200,8 @@ class ComputeTargets:
 
     def for_step(self, name: str, function: Callable[..., Any]) -> ComputeTarget:
         """The target, with the image and the GPUs that a command brings."""
-        if isinstance(function, ForeignCommand):
-            return self._site(name, function.image, function.gpus)
-        return self[name]
+        action = action_of(function)
+        return self._site(name, action.image, action.gpus)
 
     def _site(self, name: str, image: str, gpus: int | None) -> ComputeTarget:
         if (key := (name, image, gpus)) not in self._sites:

@@ -8,7 +8,7 @@ from pathlib import Path
 from msgspec import Struct
 from msgspec.structs import replace
 
-from stepwell.authoring.foreign import ForeignCommand
+from stepwell.authoring.actions import action_of
 from stepwell.execute import failures
 from stepwell.execute.messages import JOURNAL_FILE, TaskReport
 from stepwell.execute.monitor.inputs import InputFetcher
@@ -303,6 +303,6 @@ def _notes(task: Task, result: Result, changed: list[str], unhashable: dict[str,
     notes = [wording.unhashable_note(*each) for each in unhashable.items()]
     notes += map(wording.changed_note, dict.fromkeys(changed))
     if not accepts_uncheckable(options):
-        remedy = task.call.function.remedy if isinstance(task.call.function, ForeignCommand) else ""
+        remedy = action_of(task.call.function).remedy
         notes += (wording.uncheckable_note(each, remedy) for each in result.uncheckable)
     return notes[:_MOST_NOTES]

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from stepwell.authoring.command import Command
+from stepwell.authoring.actions import action_of
 from stepwell.execute.messages import BatchSpec, TaskSpec
 from stepwell.execute.monitor.attempts import circumstances
 from stepwell.execute.monitor.checkpoint import Checkpoint
@@ -65,7 +65,6 @@ class SpecWriter:
         values = [*call.fixed.values(), *(task.item for task in tasks if task.item)]
         store.objects.bring(digest for value in values for digest in encoded_objects(value))
         codes = {task.code for task in tasks}
-        named = function.script.variables if isinstance(function, Command) else ()
         expands = node.kind == "dynamic"
         return BatchSpec(
             expands=expands,
@@ -85,7 +84,7 @@ class SpecWriter:
             outputs=str(outputs),
             own=[str(folder) for folder in store.own],
             observe="python" if expands else node.options.observe or self._observe,
-            env=[*node.options.env, *named],
+            env=[*node.options.env, *action_of(function).inherited_variables],
             code={} if expands else self._book.of_function(function, node.callee).parts,
             mentioned=[text for code in codes for text in code.mentioned],
             modules=[module for code in codes for module in code.modules],

@@ -11,8 +11,8 @@ from contextlib import nullcontext, suppress
 from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
 
+from stepwell.authoring.actions import action_of
 from stepwell.authoring.binding import caller
-from stepwell.authoring.command import Command
 from stepwell.authoring.context import enter_task
 from stepwell.authoring.control import Skip
 from stepwell.authoring.data import Data
@@ -140,7 +140,7 @@ class _TaskProcess:
     def _study_code(self) -> None:
         """Fingerprint the code here too, if it was loaded again or several tasks will share it."""
         batch = self._batch
-        if isinstance(self._function, Command) or batch.expands:
+        if not action_of(self._function).is_python or batch.expands:
             return
         if not (batch.stays or batch.callee.pickled):
             return
