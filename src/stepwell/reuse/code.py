@@ -5,8 +5,7 @@ from contextlib import ExitStack, contextmanager
 from functools import cached_property
 from typing import Any
 
-from stepwell.authoring.command import Command
-from stepwell.authoring.foreign import ForeignCommand
+from stepwell.authoring.actions import DeclaredCode, action_of
 from stepwell.fingerprint.code.reader import CodePrint, CodeReader
 from stepwell.fingerprint.files import digest_bytes
 from stepwell.fingerprint.state.states import FOLDER_PART, State, States, check_losses, spared_by
@@ -59,14 +58,10 @@ def _bare_print(parts: dict[str, str], sources: dict[str, str]) -> CodePrint:
     return CodePrint(parts, sources, frozenset(), frozenset(), (), (), frozenset())
 
 
-def _command_print(command: Command, conceal: Callable[[str], str]) -> CodePrint:
-    part, variables = f"code:{command.__name__}", {}
-    if isinstance(command, ForeignCommand):
-        # Its format may name it by its position, which doesn't count.
-        part = "code:the task"
-        variables = {f"env:{name}": conceal(text) for name, text in command.variables.items()}
-    parts = {part: digest_of(command.script.text), **variables}
-    return _bare_print(parts, {part: command.template + "\n"})
+def _declared_print(code: DeclaredCode, conceal: Callable[[str], str]) -> CodePrint:
+    part = f"code:{code.name}"
+    variables = {f"env:{name}": conceal(text) for name, text in code.variables.items()}
+    return _bare_print({part: digest_of(code.text), **variables}, {part: code.source + "\n"})
 
 
 class CodeBook:
@@ -92,8 +87,8 @@ class CodeBook:
     def of_function(self, function: Callable[..., Any], callee: Callee = _ANY) -> CodePrint:
         with self._lock:
             if (key := (id(function), self._objects_of(callee))) not in self._functions:
-                if isinstance(function, Command):
-                    found = _command_print(function, self._conceal)
+                if declared := action_of(function).code:
+                    found = _declared_print(declared, self._conceal)
                 else:
                     with self._reading(callee):
                         found = self._reader.fingerprint(function)
@@ -109,7 +104,7 @@ class CodeBook:
                     digests = {name: self._reader.digest(name, v) for name, v in values.items()}
                 self._settings[key] = parts | digests
             found = self._settings[key]
-        if isinstance(function, Command):
+        if not action_of(function).is_python:
             return {n: v for n, v in found.items() if n == FOLDER_PART or n.startswith("env:")}
         return found
 
