@@ -14,7 +14,7 @@ from itertools import pairwise
 from types import CodeType, FunctionType
 from typing import NamedTuple
 
-from stepwell.authoring.command import Command
+from stepwell.authoring.actions import action_of
 from stepwell.fingerprint.values.holdings import may_hold
 from stepwell.fingerprint.values.namespaces import MISSING, global_value
 from stepwell.model.effects import (
@@ -170,7 +170,7 @@ class Changes:
         return self._book.of_task(self._program.function(node.callee), ())
 
     def _is_command(self, node: Node) -> bool:
-        return isinstance(self._program.function(node.callee), Command)
+        return not action_of(self._program.function(node.callee)).is_python
 
     def _sources_of(self, node: Node) -> dict[str, str]:
         return self._book.of_function(self._program.function(node.callee)).sources

@@ -9,7 +9,7 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
-from stepwell.authoring.foreign import ForeignCommand
+from stepwell.authoring.actions import action_of
 from stepwell.authoring.pipeline import Pipeline
 from stepwell.config.routing import target_of
 from stepwell.config.settings import DEFAULT_TARGET, Settings
@@ -176,17 +176,15 @@ class Planner:
 
 
 def _refuse_unportable(node: Node, program: Program) -> None:
-    function = program.function(node.callee)
-    if not isinstance(function, ForeignCommand):
-        return
-    if function.image:
+    action = action_of(program.function(node.callee))
+    if action.image:
         raise UsageError(
-            f"'{node.id}' names its own image, {function.image}, and an exported task needs one "
+            f"'{node.id}' names its own image, {action.image}, and an exported task needs one "
             "with Stepwell",
             "Name such an image on its target instead, or use `stepwell run`.",
             node.where,
         )
-    for folder in function.folders:
+    for folder in action.local_folders:
         raise UsageError(
             f"'{node.id}' keeps data in {short_path(folder)}, which an exported task can't reach",
             "Keep it in a bucket, or use `stepwell run`.",
