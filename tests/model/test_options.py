@@ -2,9 +2,9 @@ from datetime import timedelta
 
 import pytest
 
-from stepwell.model.durations import format_seconds
 from stepwell.model.errors import UsageError
 from stepwell.model.options import Options
+from stepwell.model.units import format_seconds
 
 
 @pytest.mark.parametrize(

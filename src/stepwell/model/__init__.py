@@ -1,1 +1,1 @@
-"""Plain data that every layer shares. Imports nothing of ours."""
+"""This package holds the plain data and errors that all layers share. It imports none of them."""

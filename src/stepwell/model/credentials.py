@@ -1,4 +1,7 @@
-"""Recognising secrets: by their names, in text, and in settings objects."""
+"""These rules recognise secrets: by their names, in text, and in settings objects.
+
+They only find secrets. `secrecy` remembers those and keeps them out of the store.
+"""
 
 import re
 from collections.abc import Iterator, Mapping
@@ -41,12 +44,12 @@ _OF_DATA = (
 )
 _NO_SECRET = (
     r"(?s)\W*|(?i:none|null|true|false)"
-    r"|\$([A-Z\d_]+|[a-z_]+)|\$?\{.*\}|<.*>|\[[A-Z_]+\]|%\(?\w*\)?s"  # a stand-in
-    r"|[\w./~-]*\.(json|ya?ml|pem|txt|key|env|toml|ini)|[~.]*/[a-z0-9_./-]*"  # a file
+    r"|\$([A-Z\d_]+|[a-z_]+)|\$?\{.*\}|<.*>|\[[A-Z_]+\]|%\(?\w*\)?s"  # It is a placeholder.
+    r"|[\w./~-]*\.(json|ya?ml|pem|txt|key|env|toml|ini)|[~.]*/[a-z0-9_./-]*"  # It names a file.
     r"|/(home|Users|tmp|mnt)/.*"
 )
 _NUMBER = r"[+-]?(\d{1,7}|\d*\.\d+)(e[+-]?\d+)?([a-z%]{0,2}|/\d+)"
-# Words, the name of a column or a layer, a date or a path. No service hands out such a key.
+# This matches words, column and layer names, dates and paths. No service hands out such a key.
 _ORDINARY = (
     r"(?!sk_|.*(secret|passw))([A-Z]?[a-z]{1,15}(ID|[A-Z][a-z]{2,15}|[_.-]([a-z]{1,15}|\d+))*\d?"
     r"|((?>[A-Z]?[a-z]{1,15}(Id)?|[A-Z]{1,8}|)\d{0,2}+([_./@]|$))++"
@@ -77,7 +80,9 @@ _AFTER_NAME = r"""(?x)
         (?![(\[]) )"""
 
 
-class Found(NamedTuple):
+class FoundSecret(NamedTuple):
+    """Text that a search of a value took for a secret."""
+
     value: str
     is_certain: bool  # An uncertain one is blanked, but is no reason to refuse work.
 
@@ -87,14 +92,18 @@ def _words(name: str) -> str:
 
 
 def is_data(name: str, value: str) -> bool:
-    """Whether it is like `SORT_KEY=date`, and unlike a `PRIMARY_KEY` that a service has issued."""
+    """Tell a setting like `SORT_KEY=date` from a `PRIMARY_KEY` that a service has issued."""
     is_plain = re.fullmatch(_ORDINARY, value[:200]) or re.fullmatch(_NO_SECRET, value)
-    return _kind(name) == "data" and bool(is_plain)
+    return _name_class(name) == "data" and bool(is_plain)
 
 
 @lru_cache(maxsize=4096)
-def _kind(name: str) -> str:
-    """How sure the name is: "password", "maybe", "data", "about", or "" if it says nothing."""
+def _name_class(name: str) -> str:
+    """Say what a name suggests of its value.
+
+    The answer is "password" for a secret, "maybe" if the value must decide, "data" for a name like
+    `sort_key`, "about" for one like `password_file`, and "" if it suggests nothing.
+    """
     words = _words(name)
     if re.search(_ABOUT_A_SECRET, words):
         return "about"
@@ -107,16 +116,16 @@ def _kind(name: str) -> str:
 
 
 def _may_name_secret(name: str) -> bool:
-    return _kind(name) in ("password", "maybe")
+    return _name_class(name) in ("password", "maybe")
 
 
 def names_secret(name: str, value: str) -> bool:
-    """Whether a parameter, a setting or a variable of this name and value is a secret."""
-    if _kind(name) == "data":  # Azure calls its passwords `primary_key` and `batch_key`.
+    """Tell whether a parameter, a setting or a variable of this name and value is a secret."""
+    if _name_class(name) == "data":  # Azure calls its passwords `primary_key` and `batch_key`.
         return re.fullmatch(r"[A-Za-z0-9+/]{40,}==?", value) is not None
     if not _may_name_secret(name) or re.fullmatch(_NO_SECRET, value):
         return False
-    if _kind(name) == "password":
+    if _name_class(name) == "password":
         return not (re.match(r"(has|is|max|min|n|num)_", name) and value.isdigit())
     if len(value) < SHORTEST_SECRET or re.fullmatch(_NUMBER, value):
         return False
@@ -131,17 +140,17 @@ def names_secret(name: str, value: str) -> bool:
 
 
 def is_word(secret: str) -> bool:
-    """Whether ordinary text may well have the secret in it."""
+    """Tell whether ordinary text may well have the secret in it."""
     return re.fullmatch(r"[A-Z]?[a-z]{1,11}|\d{1,9}", secret) is not None
 
 
 def is_telling(secret: str) -> bool:
-    """Whether text that is the same as the secret can be taken for it, wherever it stands."""
+    """Tell whether text that equals the secret can be taken for it, wherever it stands."""
     return len(secret) >= SHORTEST_SECRET and secret.lower() not in _WELL_KNOWN
 
 
 def secret_spans(text: str, *, quoted_only: bool = False) -> list[tuple[int, int]]:
-    """Where the text has a URL's credentials or a token, or gives a value to a secret's name."""
+    """Find where the text has credentials or a token, or gives a value to a secret's name."""
     spans = credential_spans(text) + _issued_spans(text)
     lower = text.encode("ascii", "replace").lower()  # It keeps every position.
     for cue in _CUES:
@@ -176,7 +185,7 @@ def _after_name() -> re.Pattern[str]:
 
 
 def _is_code(found: re.Match[str]) -> bool:
-    """Tracebacks and stored source have lines such as `connect(password=args.password)`."""
+    """Tell whether the match is source, such as `connect(password=args.password)`."""
     bare, following = found["bare"], found.string[found.end() : found.end() + 1]
     if not bare or not re.fullmatch(r"[A-Za-z_.]+:?", bare):
         return False
@@ -184,12 +193,13 @@ def _is_code(found: re.Match[str]) -> bool:
 
 
 def secrets_in_text(text: str, *, quoted_only: bool = False) -> list[str]:
+    """List the secrets that the text itself marks as such."""
     found = [text[start:end] for start, end in secret_spans(text, quoted_only=quoted_only)]
     return [*found, *url_passwords(text)]
 
 
 def url_passwords(text: str) -> Iterator[str]:
-    """The passwords, tokens and signatures of the URLs in the text."""
+    """Yield the passwords, tokens and signatures of the URLs in the text."""
     for start, end in credential_spans(text):
         secret = text[start:end]
         secret = secret.partition(":")[2] or secret if text[end : end + 1] == "@" else secret
@@ -201,8 +211,8 @@ def url_passwords(text: str) -> Iterator[str]:
                 yield unquote(secret)
 
 
-def secrets_in_value(name: str, value: object) -> list[Found]:
-    """Search a value and the settings in it. Of a large one, only the top is searched."""
+def secrets_in_value(name: str, value: object) -> list[FoundSecret]:
+    """Search a value and the settings in it. Only the top of a large one is searched."""
     # Tables wait, or their rows would crowd out the settings beside them.
     tables: list[tuple[str, Any]] = []
     return [*_search([(name, value)], tables), *_search(tables, None)]
@@ -210,12 +220,12 @@ def secrets_in_value(name: str, value: object) -> list[Found]:
 
 def _search(
     pending: list[tuple[str, Any]], tables: list[tuple[str, Any]] | None
-) -> Iterator[Found]:
+) -> Iterator[FoundSecret]:
     for key, each in pending:
         if isinstance(each, str):
             yield from _secrets_in_setting(key, each)
-        elif type(each) is int and _kind(key) == "password":
-            yield Found(str(each), is_certain=False)  # A vocabulary has such entries.
+        elif type(each) is int and _name_class(key) == "password":
+            yield FoundSecret(str(each), is_certain=False)  # A vocabulary has such entries.
         elif tables is not None and type(each) in (list, tuple, dict) and len(each) > _FEW:
             tables.append((key, each))
         elif len(pending) < _MOST_MEMBERS and not isinstance(each, int | float | None):
@@ -223,19 +233,21 @@ def _search(
                 pending += _members(key, each)
 
 
-def _secrets_in_setting(name: str, text: str) -> Iterator[Found]:
+def _secrets_in_setting(name: str, text: str) -> Iterator[FoundSecret]:
     if names_secret(name, text):
         is_long = len(text) >= _SHORTEST_TOKEN and not re.fullmatch(_ORDINARY, text[:200])
         is_token = name.lower().endswith(("token", "pass")) and not is_word(text)
-        is_certain = _kind(name) == "password" or is_token or (is_long and name.lower() != "key")
-        yield Found(text, is_certain)
+        is_certain = (
+            _name_class(name) == "password" or is_token or (is_long and name.lower() != "key")
+        )
+        yield FoundSecret(text, is_certain)
     elif len(text) < 4096 and re.search(r"[=:]|\S{30}", text):
-        yield from (Found(text[start:end], True) for start, end in _issued_spans(text))
-        yield from (Found(each, True) for each in url_passwords(text))
+        yield from (FoundSecret(text[start:end], True) for start, end in _issued_spans(text))
+        yield from (FoundSecret(each, True) for each in url_passwords(text))
         for each in secrets_in_text(text):
             # A connection string has `password=...`, while prose may have `password: forgotten`.
             is_set = re.search(rf"(?i)(password|pwd|accountkey)={re.escape(each)}", text)
-            yield Found(each, bool(is_set))
+            yield FoundSecret(each, bool(is_set))
 
 
 def _members(name: str, value: Any) -> Iterator[tuple[str, object]]:
@@ -251,5 +263,5 @@ def _members(name: str, value: Any) -> Iterator[tuple[str, object]]:
         fields = getattr(value, "__dict__", None) or slots
         members = ((k, v) for k, v in fields.items() if type(v) is str or not k.startswith("_"))
     for key, member in islice(members, _MOST_MEMBERS):
-        # In `secrets: {openai: ...}` the entry's own name says nothing.
-        yield ("key" if _may_name_secret(name) and not _kind(key) else key), member
+        # In `secrets: {vendor: ...}` the entry's own name says nothing.
+        yield ("key" if _may_name_secret(name) and not _name_class(key) else key), member

@@ -1,62 +1,10 @@
-"""Lengths of time, as people write and read them."""
+"""Its names have moved."""
 
-import math
-import re
-from datetime import UTC, datetime, timedelta
+from stepwell.model.units import (
+    Duration,  # moved
+    format_seconds,  # moved
+    iso_time,  # moved
+    to_seconds,  # moved
+)
 
-from stepwell.model.errors import UsageError
-
-Duration = str | float | timedelta
-
-_SECONDS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600, "d": 86400, "w": 7 * 86400}
-_NUMBER = r"(\d+(?:\.\d+)?)"
-_TERM = rf"{_NUMBER}\s*(ms|[smhdw])\s*"
-_ISO_DATE = {"Y": 365 * 86400, "M": 30 * 86400, "W": 7 * 86400, "D": 86400}
-_ISO_TIME = {"H": 3600, "M": 60, "S": 1}
-
-
-def _parse(text: str) -> float | None:
-    if re.fullmatch(_NUMBER, text):
-        return float(text)
-    if re.fullmatch(f"(?:{_TERM})+", text):
-        return sum(float(number) * _SECONDS[unit] for number, unit in re.findall(_TERM, text))
-    date, time = ("".join(f"(?:{_NUMBER}{u})?" for u in units) for units in (_ISO_DATE, _ISO_TIME))
-    match = re.fullmatch(f"P{date}(?:T{time})?", text.upper())
-    if not match or not any(match.groups()):
-        return None
-    units = [*_ISO_DATE.values(), *_ISO_TIME.values()]
-    return sum(float(number or 0) * u for number, u in zip(match.groups(), units, strict=True))
-
-
-def to_seconds(duration: object, option: str) -> float:
-    seconds: float | None = None
-    if isinstance(duration, timedelta):
-        seconds = duration.total_seconds()
-    elif isinstance(duration, str):
-        seconds = _parse(duration.strip())
-    elif isinstance(duration, int | float) and not isinstance(duration, bool):
-        seconds = float(duration)
-    if seconds is None or seconds < 0 or math.isnan(seconds):
-        in_python = "" if option.startswith("--") else ", or give a timedelta"
-        raise UsageError(
-            f"{option}={duration!r} isn't a length of time",
-            f'Write it like "90s", "1h30m", "7d" or "P30D"{in_python}.',
-        )
-    return seconds
-
-
-def iso_time(seconds: float) -> str:
-    return datetime.fromtimestamp(seconds, UTC).isoformat(timespec="milliseconds")
-
-
-def format_seconds(seconds: float) -> str:
-    if seconds < 1:
-        return f"{seconds * 1000:.0f}ms"
-    if seconds < 60:
-        return f"{seconds:.1f}s".replace(".0s", "s")
-    minutes, rest = divmod(round(seconds), 60)
-    hours, minutes = divmod(minutes, 60)
-    days, hours = divmod(hours, 24)
-    terms = [(days, "d"), (hours, "h"), (minutes, "m"), (rest, "s")]
-    first = next(index for index, (count, _) in enumerate(terms) if count)
-    return "".join(f"{count}{unit}" for count, unit in terms[first : first + 2] if count)
+__all__ = ["Duration", "format_seconds", "iso_time", "to_seconds"]

@@ -1,8 +1,11 @@
-"""The one tree of errors. Other libraries' errors are translated into it at the boundary."""
+"""These are all of Stepwell's errors. Those of libraries are translated at the boundary."""
 
 
 class StepwellError(Exception):
-    """A fault that is shown as its cause and its remedy, without a traceback."""
+    """A fault that is shown as its cause and its remedy, without a traceback.
+
+    `message` states the cause, `hint` gives the remedy, and `where` names the user's file and line.
+    """
 
     def __init__(self, message: str, hint: str = "", where: str = "") -> None:
         super().__init__(message, hint, where)
@@ -16,10 +19,13 @@ class StepwellError(Exception):
 
 
 class UsageError(StepwellError):
-    """A mistake in the call, the config or the graph."""
+    """The user has made a mistake in the call, the config or the graph."""
 
     def _render_traceback_(self) -> list[str]:
-        """What IPython shows, in place of our own frames. A cell's file name doesn't tell where."""
+        """Give a notebook the lines to show in place of Stepwell's own frames.
+
+        They quote the user's line, because a cell's file name doesn't tell where that is.
+        """
         import linecache
 
         file, _, number = self.where.rpartition(":")

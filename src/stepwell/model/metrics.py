@@ -1,4 +1,4 @@
-"""Metrics as they are logged, stored and read."""
+"""These functions turn logged metric points into what is stored and what users read."""
 
 import math
 from collections.abc import Iterable, Mapping
@@ -9,6 +9,7 @@ NOT_FINITE = ("nan", "inf", "-inf")
 
 
 def storable(value: bool | float | str) -> bool | float | str:
+    """Turn NaN and the infinities into text, since JSON has no such numbers."""
     return repr(value) if isinstance(value, float) and not math.isfinite(value) else value
 
 
@@ -17,10 +18,12 @@ def _loaded(value: object) -> object:
 
 
 def last_values(points: Iterable[MetricPoint]) -> dict[str, object]:
+    """Return the value that each metric had last."""
     return {name: _loaded(value) for name, value, _ in points}
 
 
 def series(points: Iterable[MetricPoint]) -> dict[str, list[tuple[float, object]]]:
+    """Return each metric's `(position, value)` pairs. A point without a position is counted."""
     found: dict[str, list[tuple[float, object]]] = {}
     for name, value, position in points:
         earlier = found.setdefault(name, [])
@@ -29,7 +32,7 @@ def series(points: Iterable[MetricPoint]) -> dict[str, list[tuple[float, object]
 
 
 def step_metrics(by_item: Mapping[str, list[MetricPoint]]) -> dict[str, object]:
-    """A plain step's last values, or for a map the list of its items' last values."""
+    """Return a plain step's last values, or for a map the list of its items' last values."""
     if "" in by_item:
         return last_values(by_item[""])
     lists: dict[str, list[object]] = {}
@@ -54,7 +57,7 @@ def _by_name(points: Iterable[MetricPoint]) -> dict[str, list[MetricPoint]]:
 
 
 def _not_repeated(earlier: list[MetricPoint], later: list[MetricPoint]) -> list[MetricPoint]:
-    if len(earlier) == 1 and earlier == later:  # every attempt logs it, as it does a row count
+    if len(earlier) == 1 and earlier == later:  # Every attempt logs it, as with a row count.
         return []
     positions = [position for _, _, position in earlier if position is not None]
     restart = later[0][2] if later else None

@@ -1,4 +1,4 @@
-"""Step ids, folder names, and suggestions for mistyped names."""
+"""These functions make step ids and folder names, and suggest names for mistyped ones."""
 
 import os
 import re
@@ -12,7 +12,7 @@ _MAX_NAME_BYTES = 150
 
 
 def folder_name(name: str) -> str:
-    """The name, changed only as far as one path component requires."""
+    """Change the name only as far as one path component requires."""
     safe = _UNSAFE.sub("_", name)
     if not safe.isascii():  # The locale's encoding may lack some of its letters.
         safe = os.fsdecode(safe.encode(sys.getfilesystemencoding(), "xmlcharrefreplace"))
@@ -39,13 +39,17 @@ def new_run_id() -> str:
 
 
 class StepIds:
-    """Hands out `name`, `name-2`, ..., distinct also on file systems that ignore case."""
+    """A source of ids for steps: `name`, `name-2` and so on.
+
+    Each id names a folder, so they are distinct also on file systems that ignore case.
+    """
 
     def __init__(self) -> None:
         self._taken: set[str] = set()
         self._calls: dict[str, int] = {}
 
     def reserve(self, ids: Iterable[str]) -> None:
+        """Keep these ids from being handed out."""
         self._taken.update(map(_folded, ids))
 
     def next(self, name: str) -> str:
@@ -59,7 +63,7 @@ class StepIds:
 
 
 def did_you_mean(name: str, known: Iterable[str]) -> str:
-    """A question that offers the nearest known name, or nothing if none is near."""
+    """Offer the nearest known name in a question, or return "" if none is near."""
     from difflib import get_close_matches
 
     nearest = get_close_matches(name, list(known), n=1)
@@ -67,7 +71,7 @@ def did_you_mean(name: str, known: Iterable[str]) -> str:
 
 
 def suggest(name: str, known: Iterable[str], noun: str) -> str:
-    """A hint that offers the nearest known name and lists the choices."""
+    """Write a hint that offers the nearest known name and lists the choices."""
     choices = list(dict.fromkeys(known))
     if not choices:
         return f"There are no {noun}."
@@ -76,4 +80,5 @@ def suggest(name: str, known: Iterable[str], noun: str) -> str:
 
 
 def count_of(count: int, noun: str) -> str:
+    """Write a count with its noun, as in `1 file` and `1,200 files`."""
     return f"{count:,} {noun}{'' if count == 1 else 's'}"

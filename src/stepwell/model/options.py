@@ -1,17 +1,22 @@
-"""A step's options, checked where they are written."""
+"""A step's options are checked here, at the moment when the user gives them."""
 
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
-from stepwell.model.durations import to_seconds
 from stepwell.model.errors import UsageError
 from stepwell.model.names import suggest
+from stepwell.model.units import to_seconds
 
 OBSERVERS = ("auto", "python")
-_OF_TARGETS = ("backend", "image", "cpu", "cpus", "gpu", "gpus", "memory", "resources")
+_TARGET_SETTINGS = ("backend", "image", "cpu", "cpus", "gpu", "gpus", "memory", "resources")
 
 
 class Options(NamedTuple):
+    """The checked options of a step, as `@sw.step(...)` and `.options(...)` set them.
+
+    The manual says what each one does. Times are in seconds.
+    """
+
     name: str = ""
     tags: tuple[str, ...] = ()
     cache: bool | None = None
@@ -25,11 +30,12 @@ class Options(NamedTuple):
     allow_failures: int | float = 0
 
     def changed(self, given: Mapping[str, object]) -> "Options":
+        """Return a copy with these options checked and set. None restores a default."""
         checked: dict[str, Any] = {}
         for option, value in given.items():
             if option not in _CHECKS:
                 hint = suggest(option, [*_CHECKS, "after"], "options")
-                if option in _OF_TARGETS:
+                if option in _TARGET_SETTINGS:
                     hint = (
                         "Tag the step, and set this for the tag under `compute` in stepwell.yaml."
                     )
@@ -39,6 +45,7 @@ class Options(NamedTuple):
         return self._replace(**checked)
 
     def failures_allowed(self, items: int) -> int:
+        """Return how many items may fail in a map of this size."""
         if isinstance(self.allow_failures, float):
             return int(self.allow_failures * items + 1e-9)
         return self.allow_failures
@@ -55,6 +62,7 @@ def _name(value: object, option: str) -> str:
 
 
 def names(value: object, option: str) -> tuple[str, ...]:
+    """Check an option that takes one name or several."""
     listed = [value] if isinstance(value, str) else value
     if not isinstance(listed, list | tuple | set | frozenset) or not all(
         isinstance(name, str) for name in listed

@@ -1,4 +1,4 @@
-"""What installed packages add through entry points, and what the extras install."""
+"""Installed packages extend Stepwell through entry points, and extras enable its optional parts."""
 
 from functools import cache
 from importlib.util import find_spec
@@ -9,6 +9,7 @@ from stepwell.model.errors import UsageError
 
 @cache
 def plugin_names(group: str) -> list[str]:
+    """List the entry points of the group `stepwell.GROUP`, without loading any."""
     from importlib.metadata import entry_points
 
     return sorted(entry_points(group=f"stepwell.{group}").names)
@@ -28,11 +29,14 @@ def load_plugin(group: str, name: str) -> Any:
 
 
 def require_extra(extra: str, user: str, *modules: str) -> None:
-    """`user` is what needs the modules, as the subject of a sentence."""
+    """Raise an error that names the extra, unless these modules are installed.
+
+    `user` is what needs the modules, as the subject of a sentence.
+    """
     for module in modules:
         try:
             found = find_spec(module)
-        except ImportError:  # its parent package is missing
+        except ImportError:  # Its parent package is missing.
             found = None
         if found is None:
             raise UsageError(

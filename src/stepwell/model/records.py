@@ -1,11 +1,15 @@
-"""What the store keeps about results and runs. These structs are the store's format."""
+"""The records that the store keeps about results and runs.
+
+These structs are the store's format, so a field keeps its name, and a new one needs a default.
+Times are seconds since the epoch.
+"""
 
 from typing import Literal
 
 from msgspec import Struct
 
-from stepwell.model.effects import Effects
 from stepwell.model.reads import Read, Uncheckable
+from stepwell.model.sharing import Effects
 from stepwell.model.values import Value
 
 RunStatus = Literal["running", "succeeded", "failed", "cancelled", "interrupted"]
@@ -26,170 +30,191 @@ FailureKind = Literal[
     "preempted",
 ]
 
-# Name, value and position in its series. NaN and the infinities are kept as text.
+# A point has a name, a value and a position in its series. NaN and the infinities are kept as text.
 MetricPoint = tuple[str, bool | int | float | str, int | float | None]
 
 
 class Reason(Struct, frozen=True, omit_defaults=True):
-    """Why a step ran. For code, `before` and `after` name the stored code descriptions."""
+    """One reason why a step ran. It is kept as data, so that each report can word it."""
 
-    kind: str
-    subject: str
-    detail: str = ""
-    before: str = ""
-    after: str = ""
+    kind: str  # It names the sort of cause, such as "new", "code", "argument" or a kind of read.
+    subject: str  # It names the thing that changed, such as a function or a path.
+    detail: str = ""  # It says how that changed.
+    before: str = ""  # For code, this object holds the earlier CodeDescription.
+    after: str = ""  # For code, this object holds the new one.
 
 
-class Input(Struct, frozen=True, array_like=True):
-    digest: str
-    summary: str
+class InputRecord(Struct, frozen=True, array_like=True):
+    """What a result remembers of one argument, so that a later run can say how it changed."""
+
+    digest: str  # It identifies the argument's value.
+    summary: str  # A few words describe that value.
 
 
 class CodeDescription(Struct):
-    """The named parts of a key's code, stored once for all the results that share them."""
+    """The named parts of a key's code. One object serves all the results that share them."""
 
-    parts: dict[str, str]
-    sources: dict[str, str]
+    parts: dict[str, str]  # Each part, such as a function or a global, has its digest here.
+    sources: dict[str, str]  # The parts have their source here, without secrets, for diffs.
 
 
 class StoredFile(Struct, frozen=True, omit_defaults=True):
-    """A file that a step left, or what else it did to a path."""
+    """What a step left at one path, so that reusing the step can leave the same there."""
 
-    path: str
-    digest: str = ""
-    size: int = 0
-    executable: bool = False
-    link: str = ""
-    folder: bool = False
-    private: bool = False  # only its owner may read it, and not just because of the umask
-    appended: bool = False  # the content is what the step added to the file's end
-    data: bytes | None = None  # those bytes, in place of an object, if they are few
-    removed: bool = False  # the step left nothing here
-    cleared: bool = False  # the step removed all that this folder held
-    wary: bool = False  # the step looked first, and may do otherwise if something else is there
+    path: str  # An output's starts at `output_dir`, and any other relative one at the project.
+    digest: str = ""  # It identifies the content, and names the object that holds it.
+    size: int = 0  # It counts the bytes of the content.
+    executable: bool = False  # The owner may run the file.
+    link: str = ""  # The step left a symbolic link with this target.
+    folder: bool = False  # The step left a folder.
+    private: bool = False  # Only its owner may read it, and not just because of the umask.
+    appended: bool = False  # The content is what the step added to the file's end.
+    data: bytes | None = None  # If the added bytes are few, they lie here and not in an object.
+    removed: bool = False  # The step left nothing here.
+    cleared: bool = False  # The step removed all that this folder held.
+    wary: bool = False  # The step looked first, and may do otherwise if something else is there.
+
+    def as_value(self) -> Value:
+        """Return the file as a value, which the store can copy out like any other."""
+        return Value.stored_file(self.digest, self.size, self.executable, self.private)
 
 
 class Result(Struct, omit_defaults=True):
     """One execution of a task, with all that is needed to decide on it and to stand in for it."""
 
-    key: str
-    python: str
-    code: str
-    inputs: dict[str, Input]
-    run_id: str
-    step_id: str
-    finished: float
-    seconds: float
-    value: Value | None = None  # None if the step raised Skip
-    skip_reason: str = ""
-    image: str = ""
-    reads: list[Read] = []
-    uncheckable: list[Uncheckable] = []
-    fetched: list[str] = []  # content digests of the remote arguments that it opened
-    metrics: list[MetricPoint] = []
-    log: Value | None = None
-    outputs: list[StoredFile] = []  # in output_dir
-    written: list[StoredFile] = []  # elsewhere
-    effects: Effects | None = None
-    rules: int = 1  # the version of the reuse rules that it was stored under
+    key: str  # The task had this key, by which the result is looked up.
+    python: str  # This version of Python ran it.
+    code: str  # This object holds its CodeDescription.
+    inputs: dict[str, InputRecord]  # It got these arguments, by name.
+    run_id: str  # This run made it.
+    step_id: str  # It belonged to this step of that run.
+    finished: float  # It ended at this time.
+    seconds: float  # It took this long.
+    value: Value | None = None  # It returned this. A step that raised Skip has None.
+    skip_reason: str = ""  # The step gave this message to Skip.
+    image: str = ""  # It ran in this container image.
+    reads: list[Read] = []  # It may be reused only while all of these hold.
+    uncheckable: list[Uncheckable] = []  # It also read these, which can't be looked at again.
+    fetched: list[str] = []  # The remote arguments that it opened had these content digests.
+    metrics: list[MetricPoint] = []  # It logged these points.
+    log: Value | None = None  # It printed this.
+    outputs: list[StoredFile] = []  # It left these in its `output_dir`.
+    written: list[StoredFile] = []  # It left these anywhere else.
+    effects: Effects | None = None  # It did this to objects that it shares with other calls.
+    rules: int = 1  # It was stored under this version of the reuse rules.
 
 
 class Failure(Struct, omit_defaults=True):
-    kind: FailureKind
-    message: str
-    traceback: str = ""
-    hint: str = ""
-    log_tail: str = ""
+    """Why a task, a step or a run failed, in a form that outlives the process that raised it."""
+
+    kind: FailureKind  # It names the sort of cause.
+    message: str  # It states the cause.
+    traceback: str = ""  # The user's code raised the error here.
+    hint: str = ""  # It suggests a remedy.
+    log_tail: str = ""  # The log ended like this, which may explain a crash.
 
 
 class FailedItem(Struct):
-    index: int
-    item: str
-    failure: Failure
+    """An item of a map that failed. The step's record lists it, since it has no result."""
+
+    index: int  # The item has this position in the map.
+    item: str  # A few words describe the item.
+    failure: Failure  # It failed like this.
 
 
 class StepRecord(Struct, omit_defaults=True):
     """A step within one run. The journal holds a line for each change of it."""
 
-    id: str
-    name: str
-    status: StepStatus
-    target: str
-    folder: str = ""
-    needs: list[str] = []
-    reasons: list[Reason] = []
-    metrics: dict[str, list[MetricPoint]] = {}  # by item index; "" for a plain step
-    series: Value | None = None  # holds `metrics` in place of the journal, if they are many
-    items: dict[str, int] | None = None
-    total: int = 0
-    failed_items: list[FailedItem] = []
-    value: Value | None = None
-    files: list[StoredFile] = []
-    results: Value | None = None  # a line for each stored result: its key, and the run that made it
-    origin: str = ""  # the run that a reused result came from
-    started: float = 0
-    seconds: float = 0
-    saved_seconds: float = 0
-    task_seconds: float = 0  # of all its tasks together
-    watched_seconds: float = 0  # an estimate of how much of that went to watching
-    attempts: int = 0
-    failure: Failure | None = None
-    skip_reason: str = ""
-    notes: list[str] = []
+    id: str  # It is unique within the run, as in `train-2`.
+    name: str  # Several steps may have the same name, as in `train`.
+    status: StepStatus  # The step had got this far when the line was written.
+    target: str  # It runs on the target with this name.
+    folder: str = ""  # Its step folder has this key in the store.
+    needs: list[str] = []  # It waits for the steps with these ids.
+    reasons: list[Reason] = []  # They say why it wasn't reused.
+    metrics: dict[str, list[MetricPoint]] = {}  # The key is an item's index, or "" if it is no map.
+    series: Value | None = None  # It holds `metrics` in place of the journal, if they are many.
+    items: dict[str, int] | None = None  # A map counts its ended items by status. Others have None.
+    total: int = 0  # A map has this many items.
+    failed_items: list[FailedItem] = []  # These items of a map failed.
+    value: Value | None = None  # The step gave this value.
+    files: list[StoredFile] = []  # It left these in its `output_dir`.
+    results: Value | None = None  # Each line names a result by its key and the run that made it.
+    origin: str = ""  # A reused result came from this run.
+    started: float = 0  # The step began at this time.
+    seconds: float = 0  # It took this long by the clock.
+    saved_seconds: float = 0  # Its reused results once took this long.
+    task_seconds: float = 0  # Its tasks together took this long.
+    watched_seconds: float = 0  # About this much of that went to watching their reads.
+    attempts: int = 0  # It was tried this often. A step that never ran has 0.
+    failure: Failure | None = None  # It failed like this.
+    skip_reason: str = ""  # The step gave this message to Skip.
+    notes: list[str] = []  # They tell the user something, such as why it won't be reused.
 
     @property
     def watching_share(self) -> float:
-        """The part of its time that went to watching, if that is worth telling, else 0."""
+        """The part of its time that went to watching. It is 0 unless that is worth telling."""
         share = self.watched_seconds / self.task_seconds if self.task_seconds >= 1 else 0
         return round(min(share, 1), 2) if share > 0.1 else 0
 
 
 class DriverIdentity(Struct, frozen=True):
-    machine: str
-    pid: int
-    born: str
+    """The process that writes a record. Readers use it to see whether the writer is still alive."""
+
+    machine: str  # It is equal for two processes only if they see the same process ids.
+    pid: int  # The process has this id there.
+    born: str  # Its start time tells it from a later process with the same id.
 
 
 class TaskRecord(Struct):
-    """One of the tasks into which a platform splits an exported run."""
+    """The sign of life of a process that has no run record of its own.
 
-    status: RunStatus
-    heartbeat: float
-    driver: DriverIdentity
+    Each task of an exported run writes one, and so does a driver that is about to resume a run.
+    """
+
+    status: RunStatus  # The process had got this far.
+    heartbeat: float  # It last wrote the record at this time.
+    driver: DriverIdentity  # This is the process.
 
 
-class Launch(Struct, omit_defaults=True):
-    """The command line of a run, for `resume`."""
+class Invocation(Struct, omit_defaults=True):
+    """The command line that started a run, which `stepwell resume` repeats."""
 
-    file: str  # relative to the root
-    pipeline: str
-    root: str
-    params: dict[str, str] = {}
-    withheld: list[str] = []  # parameters that held secrets, and must be given again
-    no_cache: bool = False
-    refresh: list[str] = []
-    until: str | None = None
-    jobs: int | None = None
-    options: dict[str, list[str]] = {}  # those that the file's format adds
+    file: str  # The pipeline lies in this file, relative to the root.
+    pipeline: str  # It has this name in the file.
+    root: str  # The project lay in this folder.
+    params: dict[str, str] = {}  # The user typed these parameters.
+    withheld: list[str] = []  # These parameters held secrets, and must be given again.
+    no_cache: bool = False  # It keeps `--no-cache`.
+    refresh: list[str] = []  # It keeps `--refresh`.
+    until: str | None = None  # It keeps `--until`.
+    jobs: int | None = None  # It keeps `--jobs`.
+    options: dict[str, list[str]] = {}  # It keeps the options that the file's format adds.
 
 
 class RunRecord(Struct, omit_defaults=True):
-    id: str
-    status: RunStatus
-    pipeline: str
-    experiment: str
-    started: float
-    heartbeat: float
-    driver: DriverIdentity
-    labels: dict[str, str] = {}
-    params: dict[str, str] = {}  # as JSON text
-    profile: str | None = None
-    launch: Launch | None = None
-    parent: str = ""  # the run whose step has called `sw.run`
-    platform: str = ""  # what runs an exported pipeline, in place of a driver
-    export: str = ""  # a slow digest of the export and the parameters, equal for all its tasks
-    survivors: list[str] = []  # jobs whose end couldn't be confirmed
-    finished: float | None = None
-    counts: dict[str, int] = {}
-    result: Value | None = None
-    failure: Failure | None = None  # of the run itself, outside any step
+    """A run without its steps. It is the run's `run.json`, which is all that a listing reads."""
+
+    id: str  # It is unique within the store.
+    status: RunStatus  # A killed driver leaves "running", which readers turn into "interrupted".
+    pipeline: str  # The pipeline has this name.
+    experiment: str  # The run is filed under this name.
+    started: float  # It began at this time.
+    heartbeat: float  # Its driver last wrote this record at this time.
+    driver: DriverIdentity  # This process drives it.
+    labels: dict[str, str] = {}  # The user attached these to it.
+    params: dict[str, str] = {}  # The pipeline got these parameters, each as JSON text.
+    profile: str | None = None  # It used this profile of `stepwell.yaml`.
+    launch: Invocation | None = None  # This command started it, if a command did.
+    parent: str = ""  # A step of this other run started it by calling `sw.run`.
+    platform: str = ""  # This platform runs an exported pipeline, in place of a driver.
+    export: str = ""  # All tasks of an exported run have this slow digest of export and parameters.
+    survivors: list[str] = []  # The end of these jobs couldn't be confirmed.
+    finished: float | None = None  # It ended at this time.
+    counts: dict[str, int] = {}  # It counts the steps by status, once the run has ended.
+    result: Value | None = None  # The pipeline gave this value.
+    failure: Failure | None = None  # The run itself failed like this, outside any step.
+
+
+Input = InputRecord  # moved
+Launch = Invocation  # moved

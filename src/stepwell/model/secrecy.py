@@ -1,4 +1,4 @@
-"""Keeping secrets out of the text that is stored.
+"""This module remembers the secrets of a process, and keeps them out of the text that is stored.
 
 Secrets are known in two ways. Those of variables, and the *declared* ones, are known before any key
 is made. Others are *noted* along the way, so they only ever change text that is shown.
@@ -24,9 +24,9 @@ _SETTING = (
     r"""(?m)^[ \t-]*+(?:export +)?([\w.-]++)[ \t]*[:=][ \t]*+(?:[>|][+-]?\r?\n[ \t]+)?+"""
     r"""([^\s"'#].*?)(?:[ \t]+#.*)?[ \t\r]*$"""
 )
-_MOST_IN_DATA = 20  # more tokens than this in one file are the ids of its records
+_MOST_IN_DATA = 20  # More tokens than this in one file are the ids of its records.
 _LARGEST_SETTINGS = 1 << 16
-_SHORTEST_LINE = 16  # of a secret that has several
+_SHORTEST_LINE = 16  # A shorter line of a secret isn't blanked by itself.
 
 _declared_values: dict[str, None] = {}
 _declared_paths: set[str] = set()
@@ -48,11 +48,12 @@ def declare_named(values: Mapping[str, object]) -> list[str]:
 
 
 def note_secrets(values: Iterable[str]) -> None:
+    """Remember secrets that turn up along the way, so that `blank` removes them."""
     _noted.update(dict.fromkeys(_spellings(filter(is_telling, values))))
 
 
 def may_hold_settings(path: str) -> bool:
-    """Whether a file's name suggests settings, or a single secret as in `/run/secrets/token`."""
+    """Tell whether a file's name suggests settings, or one secret like `/run/secrets/token`."""
     name = os.path.basename(path)
     return bool(re.fullmatch(_SETTINGS_FILE, name)) or _is_named_secret(name)
 
@@ -90,17 +91,18 @@ def _secrets_in_file(name: str, text: str) -> Iterator[str]:
 
 
 def variables_in(text: str) -> list[tuple[str, str]]:
-    """The names and values in the text of a `.env` file."""
+    """List the names and values in the text of a `.env` file."""
     line = r"""(?m)^[ \t]*(?:export +)?(\w+) *= *(["']?)(.*?)\2(?:\s+#.*)?[ \t\r]*$"""
     return [(name, value) for name, _, value in re.findall(line, text)]
 
 
 def holds_secrets(path: "str | os.PathLike[str]") -> bool:
+    """Tell whether the file has been declared to hold secrets."""
     return bool(_declared_paths) and os.path.realpath(path) in _declared_paths
 
 
 def is_secret(name: str, value: str) -> bool:
-    """Whether a variable's name says so."""
+    """Tell whether an environment variable's name says that it is a secret."""
     if len(value) < SHORTEST_SECRET or name == "PWD":
         return False
     if re.search(_SECRET_VARIABLE, name.upper()) and not credentials.is_data(name, value):
@@ -109,13 +111,13 @@ def is_secret(name: str, value: str) -> bool:
 
 
 def variable_secrets(name: str, value: str) -> list[str]:
-    """The value if the name says that it is a secret, and the passwords of the URLs in it."""
+    """List a variable's value if it is a secret, and the passwords of the URLs in it."""
     own = [value] if is_secret(name, value) else []
     return list(filter(is_telling, [*own, *credentials.url_passwords(value)]))
 
 
 def secret_values() -> list[str]:
-    """The secrets of variables and the declared ones, in every spelling."""
+    """List the secrets of variables and the declared ones, in every spelling."""
     values = [secret for pair in os.environ.items() for secret in variable_secrets(*pair)]
     return _spellings([*values, *_declared_values])
 
@@ -141,7 +143,7 @@ def redact(text: str, secrets: list[str]) -> str:
 
 
 def blank(text: str, secrets: list[str], name: str = "") -> str:
-    """Blank the noted secrets too. Text that has a secret's `name` goes as a whole."""
+    """Blank these secrets and the noted ones. Text that has a secret's `name` goes as a whole."""
     if name and text[:1] not in "[{" and names_secret(name, text.removeprefix('"').rstrip('"')):
         return f'"{BLANK}"' if text.startswith('"') else BLANK
     return _encodable(_without(text, [*secrets, *_noted]))
@@ -154,12 +156,12 @@ def blank_name(name: str, secrets: list[str]) -> str:
 
 
 def holds_known(text: str, secrets: list[str]) -> bool:
-    """Whether the text has the value of a secret. One that is a plain word doesn't count."""
+    """Tell whether the text has a secret's value. One that is a plain word doesn't count."""
     return any(e in text and not credentials.is_word(e) for e in (*secrets, *_noted))
 
 
 def is_public(name: str, text: str) -> bool:
-    """Whether a parameter may be stored as it was typed."""
+    """Tell whether a parameter may be stored as it was typed."""
     return not declare_named({name: text}) and blank(text, secret_values()) == _encodable(text)
 
 
@@ -170,7 +172,7 @@ def blank_bytes(data: bytes, secrets: list[str]) -> bytes:
 
 
 def _without(text: str, secrets: list[str]) -> str:
-    if text.isdigit() and text not in secrets:  # as the summaries of many items are
+    if text.isdigit() and text not in secrets:  # The summaries of many items are numbers.
         return text
     # One secret may be a part of another.
     for secret in sorted((each for each in secrets if each in text), key=len, reverse=True):

@@ -1,4 +1,4 @@
-"""Telling URLs from paths, and keeping their secrets out of messages and records."""
+"""These functions tell URLs from paths, and keep their secrets out of messages and records."""
 
 import re
 
@@ -21,7 +21,7 @@ _SECRET = (
     r"|[^&=]*(secret|password|passwd)|pwd|((access|auth|api|id|private|refresh|session)[-_]?)?token"
     r"|(api|access|account|secret)[-_]?key"
 )
-# Harmless alone, but they change each time that the same object is signed.
+# These are harmless alone, but they change each time that the same object is signed.
 _SIGNED_WITH = (
     r"x-(amz|goog)-.*|awsaccesskeyid|googleaccessid|expires|policy|key-pair-id"
     r"|s[eiprstv]|s(rt|pr|ip|dd|es|cid|aoid|uoid)|sk(oid|tid|[tesv])"
@@ -33,12 +33,12 @@ def is_url(where: str) -> bool:
 
 
 def scheme_of(where: str) -> str:
-    """The scheme in lower case, or "" for a path."""
+    """Return the scheme in lower case, or "" for a path."""
     return where.partition("://")[0].lower() if is_url(where) else ""
 
 
 def without_credentials(text: str) -> str:
-    """The text, with user names, passwords, signatures and tokens gone from each URL in it."""
+    """Remove user names, passwords, signatures and tokens from each URL in the text."""
     if "://" not in text:
         return text
     text = re.sub(_BUCKET_LOGIN, "://", re.sub(_PASTED_LOGIN, "://", text))
@@ -47,7 +47,7 @@ def without_credentials(text: str) -> str:
 
 
 def credential_spans(text: str) -> list[tuple[int, int]]:
-    """Where the URLs in the text have a login, a signature or a token."""
+    """Find where the URLs in the text have a login, a signature or a token."""
     if "://" not in text:
         return []
     # Over HTTP, a user name that stands alone is usually a token.
@@ -61,7 +61,7 @@ def credential_spans(text: str) -> list[tuple[int, int]]:
 
 
 def last_part(where: str) -> str:
-    """The name of the file or folder that a path or URL points to."""
+    """Return the name of the file or folder that a path or URL points to."""
     scheme = scheme_of(where)
     if not scheme:
         return where.rstrip("/").rpartition("/")[2]

@@ -1,1 +1,3 @@
+"""The version of Stepwell, which the build also reads from here."""
+
 __version__ = "0.1.0"

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from stepwell.model.errors import DamagedError
 from stepwell.model.reads import Read
-from stepwell.model.records import Input, StepRecord
+from stepwell.model.records import InputRecord, StepRecord
 from stepwell.store.store import Store
 
 MOST_ITEMS = 1000  # of a map, whose results are each a read of their own
@@ -15,11 +15,11 @@ ResultName = tuple[str, str]  # its key, and the run that made it
 
 @dataclass
 class Facts:
-    inputs: dict[str, Input]
+    inputs: dict[str, InputRecord]
     code: dict[str, str]  # the digest of each part
     descriptions: list[str]  # of the code, any of which has its sources
     reads: set[Read]
-    items: set[Input] = field(default_factory=set)
+    items: set[InputRecord] = field(default_factory=set)
     is_whole: bool = True  # False if some reads are unknown: of a failure, or of items not read
 
 
@@ -44,7 +44,7 @@ def read_facts(
         return None
     code = described.code
     facts = Facts(
-        {name: Input(each.digest, each.summary) for name, each in described.inputs.items()},
+        {name: InputRecord(each.digest, each.summary) for name, each in described.inputs.items()},
         code.parts | {"python:": code.python},
         [code.description] if code.description else [],
         {Read(each.kind, each.subject, each.state) for each in described.reads},

@@ -11,8 +11,8 @@ from rich.segment import Segment, Segments
 from rich.style import Style
 from rich.text import Text
 
-from stepwell.model.durations import format_seconds
 from stepwell.model.records import RunRecord, StepRecord
+from stepwell.model.units import format_seconds
 from stepwell.reports import text
 from stepwell.reports.progress import Progress
 

@@ -5,9 +5,9 @@ from functools import cached_property, partial
 from typing import Any, overload
 
 from stepwell.model import serial
-from stepwell.model.durations import iso_time
 from stepwell.model.metrics import series, step_metrics, storable
 from stepwell.model.records import Failure, RunRecord, StepRecord
+from stepwell.model.units import iso_time
 from stepwell.model.values import Value
 from stepwell.reuse.diffs import Describe, reason_diff
 from stepwell.reuse.wording import reason_json

@@ -5,10 +5,10 @@ import re
 import shlex
 from collections.abc import Iterator, Mapping, Sequence
 
-from stepwell.model.durations import format_seconds
 from stepwell.model.metrics import step_metrics
 from stepwell.model.names import count_of
 from stepwell.model.records import Failure, Reason, RunRecord, StepRecord
+from stepwell.model.units import format_seconds
 from stepwell.reuse.wording import sentence
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")

@@ -8,7 +8,7 @@ from contextlib import suppress
 from itertools import islice
 from typing import Any
 
-from stepwell.model.sizes import format_bytes
+from stepwell.model.units import format_bytes
 from stepwell.web.contents import Content
 from stepwell.web.downloads import IMAGES, PAGES
 

@@ -8,10 +8,10 @@ from contextlib import suppress
 from typing import Any
 
 from stepwell.model import serial
-from stepwell.model.durations import iso_time
 from stepwell.model.errors import UsageError
 from stepwell.model.names import did_you_mean
 from stepwell.model.records import RunRecord
+from stepwell.model.units import iso_time
 from stepwell.web.index import Entry
 
 _QUOTED = r'"(?:[^"\\]|\\.)*"'
