@@ -5,9 +5,10 @@ import pytest
 
 from stepwell.model.options import Options
 from stepwell.scheduler import messages as m
-from stepwell.scheduler.capacity import Capacity, Demand
-from stepwell.scheduler.pacing import PROBE_SECONDS, BatchSizer
-from stepwell.scheduler.scheduler import Scheduler
+from stepwell.scheduler.dispatch import Capacity
+from stepwell.scheduler.messages import Demand
+from stepwell.scheduler.nodes import PROBE_SECONDS, BatchSizer
+from stepwell.scheduler.scheduler import Scheduler, walk
 
 
 class Run:
@@ -18,7 +19,7 @@ class Run:
         self.slots, self.limits = slots, limits or {}
         self.works, self.batches, self.statuses = {}, {}, {}
         self.preparing, self.log = [], []
-        self.status = self.settled = None
+        self.status = self.exit_status = None
         self.tell(m.Added(works))
 
     def tell(self, event):
@@ -36,8 +37,8 @@ class Run:
                 case m.Finish(node, status):
                     assert node not in self.statuses
                     self.statuses[node] = status
-                case m.Settle(status):
-                    self.settled = status
+                case m.BeginExits(status):
+                    self.exit_status = status
                 case m.Stop(status):
                     assert not self.batches and self.statuses.keys() == self.works.keys()
                     self.status = status
@@ -209,9 +210,9 @@ def test_cancelling_spares_exit_steps_once():
     run = Run(m.Work("a"), m.Work("b", ["a"]), m.Work("exit", on_exit=True))
     run.prepare("a")
     run.tell(m.Cancel())
-    assert m.Abort(1) in run.log and run.settled is None
+    assert m.Abort(1) in run.log and run.exit_status is None
     run.end("a", only=0)
-    assert (run.settled, run.preparing) == ("cancelled", ["exit"])
+    assert (run.exit_status, run.preparing) == ("cancelled", ["exit"])
     run.tell(m.Cancel())
     assert (set(run.statuses.values()), run.status) == ({"cancelled"}, "cancelled")
 
@@ -256,3 +257,64 @@ def test_any_run_ends_within_its_limits(seed):
     assert run.status == "cancelled" or ("failed" in run.statuses.values()) == (
         run.status == "failed"
     )
+
+
+def test_it_says_what_each_unfinished_node_waits_for():
+    run = Run(
+        m.Work("flaky", options=Options(retries=1)),
+        mapped("narrow", max_parallel=1),
+        m.Work("busy"),
+        m.Work("crowded"),
+        m.Work("job", target="far", demand=None),
+        m.Work("second job", target="far", demand=None),
+        m.Work("slow lookup"),
+        m.Work("last", ["busy", "job"]),
+        m.Work("exit", on_exit=True),
+        limits={"far": 1},
+    )
+    run.do("flaky", "failed")
+    run.prepare("narrow", 3)
+    run.prepare("busy")
+    run.prepare("crowded")
+    run.prepare("job", as_jobs=True)
+    run.prepare("second job", as_jobs=True)
+    assert list(run.scheduler.waits(now=0.05)) == [
+        "narrow waits with 2 tasks for its max_parallel of 1",
+        "crowded waits with 1 task for a slot of this machine",
+        "second job waits with 1 task for room on 'far', which runs 1 at once",
+        "slow lookup waits to be looked up",
+        "last waits for busy, job",
+        "exit waits for all but the exit steps to end",
+        "narrow waits for batch 2 on '' to end 1 task, of which 0 is next",
+        "busy waits for batch 3 on '' to end 1 task, of which 0 is next",
+        "job waits for batch 4 on 'far' to start as a job",
+        "flaky waits 0.2s to retry task 0",
+    ]
+    run.tell(m.BatchStarted(4, now=0))
+    assert (
+        "job waits for batch 4 on 'far' to end 1 task, of which 0 is next" in run.scheduler.waits(0)
+    )
+    run.tell(m.Cancel())
+    assert "job waits for batch 4 on 'far' to confirm its end" in run.scheduler.waits(0)
+
+
+def test_a_walk_visits_only_the_nodes_that_a_run_would_prepare():
+    answers = {
+        "bad": [m.NodeFailed("bad")],
+        "skip": [m.Prepared("skip", [], skipped=True)],
+        "loop": [m.Expanded("loop", [m.Work("inner")], ["inner"]), m.Prepared("loop", [])],
+        "inner": [m.Prepared("inner", [], total=0)],
+        "exit": [m.Prepared("exit", [])],
+    }
+    works = [m.Work("exit", on_exit=True), m.Work("bad"), m.Work("skip"), m.Work("loop")]
+    works += m.Work("both", ["skip", "bad"]), m.Work("after", ["skip", "loop"])
+    statuses = walk(works, lambda name: answers[name].pop(0))
+    assert list(statuses.items()) == [
+        ("bad", "failed"),
+        ("skip", "skipped"),
+        ("both", "blocked"),
+        ("inner", "ran"),
+        ("loop", "reused"),
+        ("after", "skipped"),
+        ("exit", "reused"),
+    ]

@@ -22,7 +22,8 @@ from stepwell.runner.preparing import prepare
 from stepwell.runner.recorder import StepRecorder
 from stepwell.runner.session import Session
 from stepwell.scheduler import messages as m
-from stepwell.scheduler.capacity import Capacity, Demand
+from stepwell.scheduler.dispatch import Capacity
+from stepwell.scheduler.messages import Demand
 from stepwell.scheduler.scheduler import Scheduler
 from stepwell.store.journals import Journal
 
@@ -47,7 +48,7 @@ class Driver:
         self._scheduler = self._new_scheduler()
         self._mendings = 0
         self._news: SimpleQueue[n.News | m.Cancel] = SimpleQueue()
-        self._commands: deque[m.Command] = deque()
+        self._commands: deque[m.SchedulerCommand] = deque()
         self._batches = Batches(session, backend, self._news.put)
         self._interrupts = Interrupts(lambda: self._news.put(m.Cancel()))
         journal.on_cancel = lambda: self._news.put(m.Cancel())
@@ -103,7 +104,7 @@ class Driver:
                 ledger.log.upload_if_due()
             return None
 
-    def _tell(self, event: m.Event) -> None:
+    def _tell(self, event: m.SchedulerEvent) -> None:
         commands = self._scheduler.handle(event)
         # A node is prepared only after all that was decided before, its inputs' ends included.
         self._commands.extendleft(c for c in reversed(commands) if not isinstance(c, _DEFERRED))
@@ -155,7 +156,7 @@ class Driver:
         message = f"{error.where or ledger.node.where}: {error.message}"
         kind: FailureKind = "damaged" if isinstance(error, DamagedError) else "input"
         ledger.break_off(Failure(kind, message, hint=error.hint))
-        self._tell(m.Broke(ledger.node.id))
+        self._tell(m.NodeFailed(ledger.node.id))
 
     def _submit(self, command: m.Submit) -> None:
         ledger = self._working[command.node] = self._ledgers[command.node]
@@ -198,7 +199,7 @@ class Driver:
             ledger.write_folder()
         self._publish(ledger)
 
-    def _settle(self, command: m.Settle) -> None:
+    def _settle(self, command: m.BeginExits) -> None:
         met_damage = any(ledger.met_damage for ledger in self._ledgers.values())
         if met_damage and command.status != "cancelled" and self._mendings < _MOST_MENDINGS:
             self._mend()
@@ -256,7 +257,7 @@ class Driver:
             if filed.result and site and (site.ships_code or filed.reused):
                 self._session.bring_back(filed.result.written, "reused" if filed.reused else "ran")
             is_reused = filed.reused and (report.outcome == "done" or ledger.node.kind == "map")
-            outcome: m.Outcome = "reused" if is_reused else report.outcome
+            outcome: m.TaskEnding = "reused" if is_reused else report.outcome
             batch, now = news.submit.batch, time.monotonic()
             self._tell(m.TaskEnded(batch, report.index, outcome, report.seconds, now))
         if ledger.node.kind == "map":
@@ -280,7 +281,7 @@ class Driver:
         ledger = self._ledgers[news.node]
         if ledger.record.status == "running":
             ledger.break_off(news.failure)
-            self._tell(m.Broke(news.node))
+            self._tell(m.NodeFailed(news.node))
 
     def _notice(self, news: n.Notice) -> None:
         self._progress.notice(news.text)
@@ -308,14 +309,14 @@ class Driver:
         self._tell(news)
 
 
-_DEFERRED = (m.Prepare, m.Settle, m.Stop)
+_DEFERRED = (m.Prepare, m.BeginExits, m.Stop)
 _COMMANDS: dict[type, Callable[[Driver, Any], None]] = {
     m.Prepare: Driver._prepare,
     m.Submit: Driver._submit,
     m.Abort: Driver._abort,
     m.Retrying: Driver._retrying,
     m.Finish: Driver._finish,
-    m.Settle: Driver._settle,
+    m.BeginExits: Driver._settle,
     m.Stop: Driver._stop,
 }
 _NEWS: dict[type, Callable[[Driver, Any], None]] = {

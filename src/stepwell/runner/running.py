@@ -20,7 +20,7 @@ from stepwell.runner.mirroring import mirrored
 from stepwell.runner.session import Session
 from stepwell.runner.shared_files import keep_assembled, shared_file_warnings
 from stepwell.runner.traced import TracedPipeline
-from stepwell.scheduler.capacity import Capacity
+from stepwell.scheduler.dispatch import Capacity
 from stepwell.store.liveness import this_driver
 from stepwell.store.store import Store
 

@@ -123,7 +123,9 @@ class Session:
             states, is_job = self.traced.program.states, site.runs_jobs(call.function)
             call.vantage.env = {**call.vantage.env, **states.variables_of(node.callee, is_job)}
         if node.kind == "dynamic":
-            tasks = [Task(call, 0, None, arguments, Code([]), "")]
+            tasks = [
+                Task(call=call, index=0, item=None, arguments=arguments, code=Code([]), key="")
+            ]
         elif items is None:
             tasks = [self.keys.task(call)]
         else:

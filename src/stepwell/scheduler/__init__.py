@@ -1,1 +1,1 @@
-"""Events in, commands out. No I/O and no clock."""
+"""The scheduler takes events and gives commands. It does no I/O and reads no clock."""

@@ -1,19 +1,33 @@
-"""What the scheduler is told, and what it asks for."""
+"""These are the events that the scheduler is told, and the commands that it gives."""
 
 from collections.abc import Sequence
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from msgspec import Struct
 
 from stepwell.model.options import Options
 from stepwell.model.records import RunStatus, StepStatus
-from stepwell.scheduler.capacity import Demand, Grant
 
-Outcome = Literal["done", "reused", "skipped", "failed"]
+TaskEnding = Literal["done", "reused", "skipped", "failed"]
+
+
+class Demand(NamedTuple):
+    """A demand is what one batch needs of this machine. Without `cpus` it shares the cores."""
+
+    cpus: float | None = None
+    memory: int = 0
+    gpus: int = 0
+
+
+class Grant(NamedTuple):
+    """A grant is the part of this machine that one batch may use while it runs."""
+
+    gpus: tuple[str, ...] = ()
+    threads: int | None = None  # It is None if the batch may use the whole machine.
 
 
 class Work(Struct, frozen=True):
-    """A node, as far as scheduling goes."""
+    """This is all that the scheduler needs to know of a node of the graph."""
 
     id: str
     needs: Sequence[str] = ()
@@ -21,10 +35,12 @@ class Work(Struct, frozen=True):
     target: str = ""
     is_map: bool = False
     on_exit: bool = False
-    demand: Demand | None = Demand()  # None if it runs on another machine
+    demand: Demand | None = Demand()  # It is None if the node runs on another machine.
 
 
 class Added(Struct, frozen=True):
+    """These nodes are to be run. Each comes after those that it needs."""
+
     works: Sequence[Work]
 
 
@@ -34,12 +50,12 @@ class Prepared(Struct, frozen=True):
     node: str
     to_run: Sequence[int]
     total: int = 1
-    skipped: bool = False  # its one task is a reused Skip
-    as_jobs: bool = False  # its batches take long to start
-    under_way: Sequence[Sequence[int]] = ()  # batches of `to_run` that an earlier driver began
+    skipped: bool = False  # Its one task was reused, and had raised Skip.
+    as_jobs: bool = False  # Its batches take long to start.
+    under_way: Sequence[Sequence[int]] = ()  # An earlier driver began these batches of `to_run`.
 
 
-class Broke(Struct, frozen=True):
+class NodeFailed(Struct, frozen=True):
     """The node failed outside its tasks, on a missing input for example."""
 
     node: str
@@ -54,9 +70,11 @@ class Expanded(Struct, frozen=True):
 
 
 class TaskEnded(Struct, frozen=True):
+    """One attempt at a task has ended. Its batch may go on with other tasks."""
+
     batch: int
     task: int
-    outcome: Outcome
+    ending: TaskEnding
     seconds: float
     now: float
 
@@ -69,38 +87,50 @@ class BatchStarted(Struct, frozen=True):
 
 
 class BatchEnded(Struct, frozen=True):
-    """Its tasks that haven't ended were never started."""
+    """A batch has ended. Those of its tasks that haven't ended were never started."""
 
     batch: int
 
 
 class Tick(Struct, frozen=True):
+    """The time has come that `Scheduler.next_wake` asked for."""
+
     now: float
 
 
 class Cancel(Struct, frozen=True):
-    """Once spares the exit steps, and twice doesn't."""
+    """The run is cancelled. Exit steps still run, unless it is cancelled a second time."""
 
 
-Event = Added | Prepared | Broke | Expanded | TaskEnded | BatchStarted | BatchEnded | Tick | Cancel
+SchedulerEvent = (
+    Added | Prepared | NodeFailed | Expanded | TaskEnded | BatchStarted | BatchEnded | Tick | Cancel
+)
 
 
 class Prepare(Struct, frozen=True):
+    """The node's inputs are there, so its tasks are to be made and looked up."""
+
     node: str
 
 
 class Submit(Struct, frozen=True):
+    """These tasks of one node are to be started as a batch."""
+
     batch: int
     node: str
-    attempts: dict[int, int]  # by task, in order
+    attempts: dict[int, int]  # It has the number of each task's attempt, in the tasks' order.
     grant: Grant = Grant()
 
 
 class Abort(Struct, frozen=True):
+    """The batch is to be ended. It keeps its slot until `BatchEnded` confirms that."""
+
     batch: int
 
 
 class Retrying(Struct, frozen=True):
+    """A task has failed, and the scheduler will submit it again after `delay` seconds."""
+
     node: str
     task: int
     attempt: int
@@ -108,18 +138,22 @@ class Retrying(Struct, frozen=True):
 
 
 class Finish(Struct, frozen=True):
+    """The node has ended, and is to be recorded with this status."""
+
     node: str
     status: StepStatus
 
 
-class Settle(Struct, frozen=True):
-    """All but the exit steps have ended."""
+class BeginExits(Struct, frozen=True):
+    """All nodes but the exit steps have ended. Those come next, and are told this status."""
 
     status: RunStatus
 
 
 class Stop(Struct, frozen=True):
+    """Every node and every batch has ended."""
+
     status: RunStatus
 
 
-Command = Prepare | Submit | Abort | Retrying | Finish | Settle | Stop
+SchedulerCommand = Prepare | Submit | Abort | Retrying | Finish | BeginExits | Stop

@@ -1,47 +1,83 @@
-"""Decides what happens next. It knows nothing of values, stores or processes."""
+"""This is the one walk through a graph, which runs, plans and exported tasks all use."""
 
 import heapq
 from collections import deque
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
+from stepwell.model.names import count_of
 from stepwell.model.records import RunStatus, StepStatus
 from stepwell.scheduler import messages as m
-from stepwell.scheduler.capacity import Capacity
-from stepwell.scheduler.dispatch import Dispatcher
-from stepwell.scheduler.nodes import NodeState
-from stepwell.scheduler.pacing import PROBE_SECONDS, BatchSizer, retry_delay
+from stepwell.scheduler.dispatch import Capacity, Dispatcher
+from stepwell.scheduler.nodes import (
+    PROBE_SECONDS,
+    BatchSizer,
+    NodeState,
+    final_status,
+    inherited_status,
+    retry_delay,
+)
 
-_PROBE = -1
-_UNUSABLE = ("failed", "blocked", "cancelled")
+_PROBE = -1  # In a timer, it stands in place of a task for the end of a node's probing.
 
 
 class Scheduler:
+    """It decides what happens next, and knows nothing of values, stores or processes.
+
+    Its owner passes each event to `handle`, and carries out the commands that it gets back.
+    """
+
     def __init__(self, capacity: Capacity, target_limits: Mapping[str, int | None]) -> None:
-        self._commands: list[m.Command] = []
+        self._commands: list[m.SchedulerCommand] = []
         self._dispatcher = Dispatcher(capacity, target_limits, self._commands.append)
         self._batches = self._dispatcher.batches
         self._nodes: dict[str, NodeState] = {}
-        self._open = 0
+        self._open = 0  # So many nodes haven't ended.
         self._exits: list[NodeState] = []
-        self._timers: list[tuple[float, str, int]] = []  # to retry a task, or to end a probe
+        self._timers: list[tuple[float, str, int]] = []  # Each has a time, a node and a task.
+        self._started_jobs: set[int] = set()  # These batches have left their engine's queue.
         self._cancelled = False
         self._failed = False
-        self._settled = False
+        self._exits_began = False
         self._stopped = False
 
     @property
     def next_wake(self) -> float | None:
-        """When a `Tick` is due."""
+        """This is the time at which a `Tick` is due, if any is."""
         return self._timers[0][0] if self._timers else None
 
-    def handle(self, event: m.Event) -> list[m.Command]:
+    def handle(self, event: m.SchedulerEvent) -> list[m.SchedulerCommand]:
         _HANDLERS[type(event)](self, event)
         self._dispatcher.dispatch()
         self._conclude()
         commands = self._commands.copy()
         self._commands.clear()
         return commands
+
+    def waits(self, now: float) -> Iterator[str]:
+        """Say what each unfinished node and batch waits for, so that a hang can be explained."""
+        for name, node in self._nodes.items():
+            if node.phase == "waiting":
+                awaited = ", ".join(sorted(node.awaited))
+                yield f"{name} waits for {awaited or 'all but the exit steps to end'}"
+            elif node.phase == "preparing":
+                yield f"{name} waits to be looked up"
+            elif node.phase == "working" and node.queue:
+                queued = count_of(len(node.queue), "task")
+                yield f"{name} waits with {queued} for {self._dispatcher.obstacle(node)}"
+        for number, (node, tasks, _, _) in self._batches.items():
+            if node.phase == "ended" or not tasks:
+                what = "to confirm its end"
+            elif node.sizer.as_jobs and number not in self._started_jobs:
+                what = "to start as a job"
+            else:
+                what = (
+                    f"to end {count_of(len(tasks), 'task')}, of which {next(iter(tasks))} is next"
+                )
+            yield f"{node.work.id} waits for batch {number} on '{node.work.target}' {what}"
+        for due, name, task in sorted(self._timers):
+            if task != _PROBE:
+                yield f"{name} waits {due - now:.1f}s to retry task {task}"
 
     def _added(self, event: m.Added) -> None:
         nodes = [NodeState(work) for work in event.works]
@@ -56,20 +92,20 @@ class Scheduler:
         node = self._nodes[event.node]
         if node.phase == "ended":
             return
+        node.endings["skipped" if event.skipped else "reused"] = event.total - len(event.to_run)
         if not event.to_run:
-            reused: StepStatus = "reused" if event.total else "ran"
-            self._end(node, "skipped" if event.skipped else reused)
+            self._end(node, final_status(node.work, node.endings))
             return
         node.enter("working")
         self._dispatcher.preparing.discard(event.node)
-        node.total, node.unsettled = event.total, len(event.to_run)
+        node.open_tasks = len(event.to_run)
         node.sizer = BatchSizer(event.as_jobs)
         for tasks in event.under_way:
             self._dispatcher.submit(node, tasks, holds_capacity=False)
         begun = {task for tasks in event.under_way for task in tasks}
         self._enqueue(node, (task for task in event.to_run if task not in begun))
 
-    def _broke(self, event: m.Broke) -> None:
+    def _node_failed(self, event: m.NodeFailed) -> None:
         node = self._nodes[event.node]
         if node.phase != "ended":
             self._commands += (m.Abort(n) for n, b in self._batches.items() if b.node is node)
@@ -91,28 +127,30 @@ class Scheduler:
         del batch.open[event.task]
         if not batch.open and batch.grant is not None:
             self._dispatcher.ending.add(event.batch)
-        if event.outcome != "reused":
+        if event.ending != "reused":
             node.sizer.task_took(event.seconds)
         if node.phase != "working":
             return
-        if event.outcome == "failed":
+        if event.ending == "failed":
             failures = node.failed_attempts[event.task] = node.failed_attempts[event.task] + 1
             if failures <= node.work.options.retries:
                 delay = retry_delay(failures)
                 heapq.heappush(self._timers, (event.now + delay, node.work.id, event.task))
                 self._commands.append(m.Retrying(node.work.id, event.task, failures + 1, delay))
                 return
-        node.outcomes[event.outcome] += 1
-        node.unsettled -= 1
-        if not node.unsettled:
-            self._end(node, node.verdict())
+        node.endings[event.ending] += 1
+        node.open_tasks -= 1
+        if not node.open_tasks:
+            self._end(node, final_status(node.work, node.endings))
 
     def _batch_started(self, event: m.BatchStarted) -> None:
+        self._started_jobs.add(event.batch)
         node = self._batches[event.batch].node
         if node.sizer.probing and node.queue:
             heapq.heappush(self._timers, (event.now + PROBE_SECONDS, node.work.id, _PROBE))
 
     def _batch_ended(self, event: m.BatchEnded) -> None:
+        self._started_jobs.discard(event.batch)
         self._dispatcher.release(event.batch)
 
     def _tick(self, event: m.Tick) -> None:
@@ -124,7 +162,7 @@ class Scheduler:
                 self._enqueue(self._nodes[name], [task])
 
     def _cancel(self, event: m.Cancel) -> None:
-        spare_exits = not self._cancelled and not self._settled
+        spare_exits = not self._cancelled and not self._exits_began
         self._cancelled = True
         self._timers.clear()
         self._commands += map(m.Abort, self._batches)
@@ -141,13 +179,10 @@ class Scheduler:
 
     def _start(self, node: NodeState) -> StepStatus | None:
         """Begin a node that awaits nothing, or say how it ends instead."""
-        upstream = [self._nodes[name].status for name in node.needs]
-        if any(status in _UNUSABLE for status in upstream):
-            return "blocked"
-        if "skipped" in upstream:
-            return "skipped"
-        self._prepare(node)
-        return None
+        status = inherited_status(self._nodes[name].status for name in node.needs)
+        if status is None:
+            self._prepare(node)
+        return status
 
     def _prepare(self, node: NodeState) -> None:
         node.enter("preparing")
@@ -181,12 +216,12 @@ class Scheduler:
     def _conclude(self) -> None:
         if self._batches or self._stopped:
             return
-        if not self._settled:
+        if not self._exits_began:
             exits = [node for node in self._exits if node.phase == "waiting"]
             if self._open > len(exits):
                 return
-            self._settled = True
-            self._commands.append(m.Settle(self._status()))
+            self._exits_began = True
+            self._commands.append(m.BeginExits(self._status()))
             for node in exits:
                 self._prepare(node)
         if not self._open:
@@ -197,10 +232,29 @@ class Scheduler:
         return "cancelled" if self._cancelled else "failed" if self._failed else "succeeded"
 
 
+def walk(
+    works: Sequence[m.Work], visit: Callable[[str], m.SchedulerEvent]
+) -> dict[str, StepStatus]:
+    """Go through a graph in a run's order without running a task, and give each node's status.
+
+    `visit` is called where a run would prepare a node, and says what became of that node. It
+    isn't called for the nodes that are blocked or skipped by their inputs.
+    """
+    scheduler, statuses = Scheduler(Capacity(slots=1, cores=1), {}), {}
+    commands = deque(scheduler.handle(m.Added(works)))
+    while commands:
+        match commands.popleft():
+            case m.Prepare(node):
+                commands += scheduler.handle(visit(node))
+            case m.Finish(node, status):
+                statuses[node] = status
+    return statuses
+
+
 _HANDLERS: dict[type, Callable[[Scheduler, Any], None]] = {
     m.Added: Scheduler._added,
     m.Prepared: Scheduler._prepared,
-    m.Broke: Scheduler._broke,
+    m.NodeFailed: Scheduler._node_failed,
     m.Expanded: Scheduler._expanded,
     m.TaskEnded: Scheduler._task_ended,
     m.BatchStarted: Scheduler._batch_started,

@@ -17,7 +17,7 @@ from stepwell.runner.driver import Driver
 from stepwell.runner.interrupts import Interrupts
 from stepwell.runner.preparing import reuse
 from stepwell.runner.recorder import StepRecorder
-from stepwell.scheduler.capacity import Capacity
+from stepwell.scheduler.dispatch import Capacity
 from stepwell.store.platform_runs import TaskJournal
 
 D = TypeVar("D", bound=Driver)
