@@ -26,7 +26,7 @@ from engines.base import Engine
 from servers.processes import require_isolation
 from servers.proxy import LoopbackServer, QuietHandler
 
-from stepwell.filesystems import wire
+from stepwell.filesystems import web
 
 MANAGEMENT, ML = "https://management.azure.com", "https://ml.azure.com"
 BATCH, VAULT = "https://batch.core.windows.net", "https://vault.azure.net"
@@ -137,7 +137,7 @@ class Cloud(LoopbackServer):
         ]
 
     def __enter__(self):
-        wire._tls.cache_clear()  # it would go on trusting another server's certificate
+        web._tls.cache_clear()  # it would go on trusting another server's certificate
         threading.Thread(target=self._keep_advancing, daemon=True).start()
         return super().__enter__()
 
@@ -241,7 +241,8 @@ class Cloud(LoopbackServer):
     def node_token(self, call, has):
         if has == "without" or not (call.headers["Metadata"] or call.headers["secret"]):
             raise Refusal(400, "invalid_request", "Identity not found")
-        return 200, {"access_token": token(call.query["resource"].rstrip("/")), "expires_in": 3600}
+        life = {"expires_in": 3600, "expires_on": int(time.time()) + 3600}
+        return 200, {"access_token": token(call.query["resource"].rstrip("/")), **life}
 
     @route("PUT", "/secrets/([a-z0-9-]{1,127})", VAULT)
     def set_secret(self, call, name):

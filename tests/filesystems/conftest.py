@@ -1,11 +1,11 @@
 import pytest
 
-from stepwell.filesystems import faults, transfers
+from stepwell.filesystems import transfers
 
 
 @pytest.fixture(autouse=True)
 def short_pauses(monkeypatch):
-    monkeypatch.setattr(faults, "FIRST_PAUSE", 0.002)
+    monkeypatch.setattr(transfers, "FIRST_PAUSE", 0.002)
 
 
 @pytest.fixture

@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from stepwell.filesystems import bucket as bucket_module
-from stepwell.filesystems import faults
+from stepwell.filesystems import transfers
 from stepwell.filesystems.bucket import BucketVolume
 from stepwell.model.errors import StorageError
 
@@ -51,7 +51,7 @@ def test_passing_faults_are_retried(volume, bucket, tmp_path, fault):
 
 
 def test_stalls_are_retried(volume, bucket, monkeypatch):
-    monkeypatch.setattr(faults, "FIRST_TIMEOUT", 0.5)
+    monkeypatch.setattr(transfers, "FIRST_TIMEOUT", 0.5)
     bucket.proxy.fail_every(2, "stall")
     volume.put("k", b"v")
     assert (volume.get("k"), volume.children("")) == (b"v", ["k"])
@@ -100,7 +100,7 @@ def test_large_files_go_in_parts_with_progress(volume, bucket, tmp_path, progres
 
 
 def test_a_stalled_part_is_sent_again(volume, bucket, monkeypatch):
-    monkeypatch.setattr(faults, "FIRST_TIMEOUT", 0.25)
+    monkeypatch.setattr(transfers, "FIRST_TIMEOUT", 0.25)
     script = iter([None, "stall"])
     bucket.proxy.fault = lambda request: next(script, None)
     volume.put("big", LARGE)

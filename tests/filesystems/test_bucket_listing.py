@@ -6,8 +6,7 @@ import pytest
 
 from stepwell.filesystems.clouds.azure import Azure
 from stepwell.filesystems.clouds.s3 import S3
-from stepwell.filesystems.listing import list_local
-from stepwell.filesystems.patterns import Pattern
+from stepwell.filesystems.patterns import Pattern, list_local
 from stepwell.filesystems.remote import Remote
 from stepwell.model.errors import StorageError
 

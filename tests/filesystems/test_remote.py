@@ -3,9 +3,10 @@ import random
 import pytest
 from blake3 import blake3
 
-from stepwell.filesystems.objects import PART_BYTES
+from stepwell.filesystems.bucket_client import PART_BYTES
 from stepwell.filesystems.patterns import Pattern
-from stepwell.filesystems.remote import ChangedError, Remote
+from stepwell.filesystems.remote import Remote
+from stepwell.filesystems.transfers import ChangedError
 from stepwell.model.errors import StorageError
 from stepwell.model.urls import last_part
 

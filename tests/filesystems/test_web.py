@@ -5,8 +5,9 @@ import pytest
 from blake3 import blake3
 from servers.proxy import LoopbackServer, Proxy, QuietHandler
 
-from stepwell.filesystems import wire
-from stepwell.filesystems.remote import ChangedError, Remote, RemoteFile
+from stepwell.filesystems import web
+from stepwell.filesystems.remote import Remote, RemoteFile
+from stepwell.filesystems.transfers import ChangedError
 from stepwell.model.errors import StorageError, UsageError
 
 CONTENT = random.Random(0).randbytes(100_000)
@@ -140,5 +141,5 @@ def test_https_needs_a_trusted_certificate(no_cloud, tmp_path, monkeypatch):
         with pytest.raises(StorageError, match="certificate isn't trusted"):
             Remote().stat(url)
         monkeypatch.setenv("SSL_CERT_FILE", pem)
-        wire._tls.cache_clear()
+        web._tls.cache_clear()
         assert fetched(url, tmp_path) == CONTENT

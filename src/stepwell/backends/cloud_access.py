@@ -70,10 +70,10 @@ def store_variables(store: str, own: Iterable[str], *, loopback: bool = False) -
     found = {name: os.environ[name] for name in names if os.environ.get(name)}
     implied = [found.pop(name, "") for name in _IMPLYING_AN_ENDPOINT]
     if any(implied) and taken.isdisjoint(_WHEREABOUTS[cloud]):
-        from stepwell.filesystems.address import parse
         from stepwell.filesystems.clouds.azure import Azure
+        from stepwell.filesystems.clouds.cloud import parse_bucket_url
 
-        found["AZURE_STORAGE_ENDPOINT"] = Azure(parse(store)[0]).endpoint
+        found["AZURE_STORAGE_ENDPOINT"] = Azure(parse_bucket_url(store)[0]).endpoint
     return found
 
 
@@ -116,6 +116,6 @@ def is_loopback(host_and_port: str) -> bool:
 def _profile_endpoint(variables: Mapping[str, str]) -> str:
     if "AWS_CONFIG_FILE" not in login_files(variables):
         return ""
-    from stepwell.filesystems.clouds.aws_profile import Profile
+    from stepwell.filesystems.clouds.s3 import AwsProfile
 
-    return Profile().get("endpoint_url")
+    return AwsProfile().get("endpoint_url")

@@ -12,8 +12,8 @@ from urllib.parse import urlencode
 from stepwell.backends.cloud_access import is_loopback
 from stepwell.backends.images import DIGEST, DOCKER_HUB, Reference
 from stepwell.backends.logins import TOKEN_USER, Login
-from stepwell.filesystems import wire
-from stepwell.filesystems.faults import Fault
+from stepwell.filesystems.transfers import RequestError
+from stepwell.filesystems.web import read_body, send
 from stepwell.model.errors import StorageError
 
 _SECONDS = 5
@@ -32,7 +32,7 @@ def registry_digest(image: Reference, logins: Iterable[Login]) -> str | None:
     for scheme in ("https", "http") if is_loopback(host) else ("https",):
         try:
             return _Registry(f"{scheme}://{host}", image).digest(logins)
-        except (Fault, StorageError, ValueError):
+        except (RequestError, StorageError, ValueError):
             continue
     return None
 
@@ -48,14 +48,14 @@ class _Registry:
     def digest(self, logins: Iterable[Login]) -> str | None:
         try:
             return self._ask({})
-        except Fault as fault:
+        except RequestError as fault:
             if fault.status != 401:
                 raise
             challenge = fault.headers.get("www-authenticate", "")
         for login in chain(logins, [None]):
             try:
                 return self._ask(self._answer(challenge, login))
-            except Fault as fault:
+            except RequestError as fault:
                 if fault.status not in (400, 401, 403):
                     raise
         return None
@@ -63,13 +63,13 @@ class _Registry:
     def _ask(self, authorization: dict[str, str]) -> str:
         headers = {"Accept": ", ".join(_MANIFESTS), **authorization}
         # Docker Hub doesn't count a HEAD as a pull.
-        with wire.send(self._url, _SECONDS, headers, method="HEAD", ca_file=self._ca_file) as head:
+        with send(self._url, _SECONDS, headers, method="HEAD", ca_file=self._ca_file) as head:
             digest = head.headers.get("Docker-Content-Digest", "")
         if re.fullmatch(DIGEST, digest):
             return digest
-        manifest = wire.read(wire.send(self._url, _SECONDS, headers, ca_file=self._ca_file))
+        manifest = read_body(send(self._url, _SECONDS, headers, ca_file=self._ca_file))
         if b'"schemaVersion"' not in manifest:
-            raise Fault("its answer isn't a manifest")
+            raise RequestError("its answer isn't a manifest")
         return f"sha256:{hashlib.sha256(manifest).hexdigest()}"
 
     def _answer(self, challenge: str, login: Login | None) -> dict[str, str]:
@@ -80,7 +80,7 @@ class _Registry:
         offered = dict(re.findall(r'(\w+)="([^"]*)"', challenge))
         url, body = offered.get("realm", ""), None
         if not url.startswith(("https://", self._url.partition("/")[0])):
-            raise Fault("its login server has no TLS")
+            raise RequestError("its login server has no TLS")
         fields = {"service": offered.get("service", ""), "scope": self._scope}
         if login and login.user == TOKEN_USER:
             grant = {"grant_type": "refresh_token", "client_id": "stepwell"}
@@ -89,6 +89,6 @@ class _Registry:
         else:
             url += ("&" if "?" in url else "?") + urlencode(fields)
         method = "POST" if body else "GET"
-        sent = wire.send(url, _SECONDS, headers, method=method, body=body, ca_file=self._ca_file)
-        tokens = dict(json.loads(wire.read(sent)))
+        sent = send(url, _SECONDS, headers, method=method, body=body, ca_file=self._ca_file)
+        tokens = dict(json.loads(read_body(sent)))
         return {"Authorization": f"Bearer {tokens.get('token') or tokens.get('access_token')}"}

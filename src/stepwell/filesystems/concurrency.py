@@ -1,4 +1,4 @@
-"""Many requests at once."""
+"""This module makes many requests at once, since a bucket's latency is most of their cost."""
 
 import threading
 from collections.abc import Callable, Sequence
@@ -11,7 +11,10 @@ WORKERS = 16
 
 
 def concurrently(function: Callable[[T], R], items: Sequence[T]) -> list[R]:
-    """The results in order. After the first error, no further item is started."""
+    """Call the function on each item in threads, and return the results in order.
+
+    After the first error, no further item is started.
+    """
     if len(items) < 2:
         return [function(item) for item in items]
     from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait

@@ -1,23 +1,34 @@
-"""A volume in a folder. Writes are renames, so no locks are needed, on NFS either."""
+"""This module keeps a volume in a folder, and sets who may use the files that are written there.
+
+Writes are renames, so no locks are needed, on NFS either. A file is open to the folder's whole
+group if the folder is shared, and to its owner alone if it is private.
+"""
 
 import errno
 import fcntl
 import os
 import shutil
+import stat
+import struct
 import sys
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from stepwell.filesystems.permissions import is_private, make_folder, make_private, share
 from stepwell.model.errors import StorageError
 
-_FICLONE = 0x40049409
+_FICLONE = 0x40049409  # This ioctl of Linux makes two files share their blocks.
 _NOT_THERE = (FileNotFoundError, NotADirectoryError, IsADirectoryError)
 PARTIAL_SUFFIX = ".partial"
 _SMALL_BYTES = 1 << 16
 _SHARING_SECONDS = 0.05
+
+_FOR_GROUP = stat.S_IRGRP | stat.S_IWGRP
+_DEFAULT_ACL = "system.posix_acl_default"
+_ACL_VERSION = 2
+# These are the tags of owner, group and others, each with the place of its bits in a mode.
+_ACL_TAGS = (0x01, 6), (0x04, 3), (0x20, 0)
 
 
 def clone_file(source: str | Path, target: str | Path) -> None:
@@ -30,6 +41,7 @@ def clone_file(source: str | Path, target: str | Path) -> None:
 
 
 def append_to(path: str | Path, data: bytes, group: int | None = None) -> None:
+    """Add bytes to the end of a file, which is made if it is missing."""
     try:
         _in_folder(str(path), group, lambda path: _write(path, data, os.O_APPEND))
     except OSError as error:
@@ -69,7 +81,7 @@ def _fault(verb: str, path: str, error: OSError) -> StorageError:
 
 
 def _write(path: str | Path, data: bytes, flag: int = os.O_TRUNC) -> None:
-    """With no file object, which would cost a map's item as much as the writing does."""
+    """Write without a file object, which would cost a map's item as much as the writing does."""
     descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | flag, 0o666)
     try:
         view = memoryview(data)
@@ -80,7 +92,7 @@ def _write(path: str | Path, data: bytes, flag: int = os.O_TRUNC) -> None:
 
 
 def _read(path: str, start: int, length: int | None) -> bytes:
-    """Most records are small, and a file object would cost more than reading them does."""
+    """Read a small file without a file object, which would cost more than the reading does."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
         data = os.pread(descriptor, _SMALL_BYTES if length is None else length, start)
@@ -94,9 +106,11 @@ def _read(path: str, start: int, length: int | None) -> bytes:
 
 
 class FolderVolume:
+    """This is the `Volume` for a folder. It can also append to files and hard-link them."""
+
     def __init__(self, path: Path, group: int | None = None) -> None:
         self._root = str(path)
-        self.group = group  # whose members may all use what is written here
+        self.group = group  # The members of this group may all use what is written here.
 
     def url(self, key: str = "") -> str:
         return f"{self._root}/{key}" if key else self._root
@@ -170,9 +184,9 @@ class FolderVolume:
         self.upload(target_key, source, private=source.exists() and is_private(source))
 
     def link(self, source_key: str, target_key: str) -> bool:
-        """Give a file a second name. False if the file system won't."""
+        """Give a file a second name. Return False if the file system refuses."""
         source, target = self.url(source_key), self.url(target_key)
-        with suppress(OSError):  # nearly always enough
+        with suppress(OSError):  # This is nearly always enough.
             os.link(source, target)
             return True
         partial = _partial_beside(target)
@@ -182,7 +196,7 @@ class FolderVolume:
         except OSError:
             return False
         finally:
-            with suppress(OSError):  # a rename leaves it, if both name one file already
+            with suppress(OSError):  # A rename leaves it, if both name one file already.
                 os.unlink(partial)
         return True
 
@@ -262,3 +276,73 @@ class FolderVolume:
             if isinstance(error, OSError):
                 raise _fault("write", path, error) from error
             raise
+
+
+def sharing_group(folder: Path) -> int | None:
+    """Give the group that may write to the folder, or that will once the folder is made."""
+    for each in (folder, *folder.parents):
+        with suppress(OSError):
+            status = each.stat()
+            # A folder like /tmp is open to all, and is no team's.
+            is_public = status.st_mode & stat.S_IWOTH and status.st_mode & stat.S_ISVTX
+            is_handed_down = each == folder or status.st_mode & stat.S_ISGID
+            is_shared = status.st_mode & stat.S_IWGRP and is_handed_down and not is_public
+            return status.st_gid if is_shared else None
+    return None
+
+
+def share(path: str | Path, group: int | None) -> None:
+    """Open a file or folder to the group, whatever the umask. Only its owner can."""
+    if group is None:
+        return
+    with suppress(OSError):
+        status = os.lstat(path)
+        if stat.S_ISLNK(status.st_mode):
+            return
+        if status.st_gid != group:
+            os.chown(path, -1, group)
+        wanted = _FOR_GROUP | (stat.S_IXGRP | stat.S_ISGID if stat.S_ISDIR(status.st_mode) else 0)
+        if status.st_mode & wanted != wanted:
+            os.chmod(path, stat.S_IMODE(status.st_mode) | wanted)
+
+
+def make_folder(path: str | Path, group: int | None) -> None:
+    """Make the folder and its missing parents, each open to the group."""
+    try:
+        os.mkdir(path)  # This is nearly always enough.
+    except FileNotFoundError:
+        make_folder(os.path.dirname(path), group)
+        with suppress(FileExistsError):
+            os.mkdir(path)
+    except OSError:
+        if not os.path.isdir(path):
+            raise
+        return
+    share(path, group)
+
+
+def hand_down(folder: Path) -> None:
+    """Let what any program makes under the folder have the folder's mode, in place of the umask.
+
+    That is a default ACL, which not every file system has. An explicit 0600 still holds.
+    """
+    if sys.platform == "linux":
+        with suppress(OSError):
+            if _DEFAULT_ACL in os.listxattr(folder):
+                return
+            mode = folder.stat().st_mode
+            entries = [struct.pack("<HHi", tag, mode >> bit & 7, -1) for tag, bit in _ACL_TAGS]
+            acl = struct.pack("<I", _ACL_VERSION) + b"".join(entries)
+            os.setxattr(folder, _DEFAULT_ACL, acl)
+
+
+def make_private(path: str | Path) -> None:
+    """Make a file, or an empty one to fill, readable by its owner alone."""
+    os.close(os.open(path, os.O_RDONLY | os.O_CREAT, 0o600))
+    with suppress(PermissionError):  # Some file systems have no modes.
+        os.chmod(path, 0o600)
+
+
+def is_private(path: str | Path) -> bool:
+    """Tell whether only the file's owner may use it."""
+    return not os.stat(path).st_mode & (stat.S_IRWXG | stat.S_IRWXO)

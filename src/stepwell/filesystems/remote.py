@@ -1,4 +1,4 @@
-"""A run's remote inputs: their versions, their content and listings of them."""
+"""This module gives a run the versions, contents and listings of files at URLs."""
 
 import builtins
 import threading
@@ -7,114 +7,116 @@ from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 from stepwell.filesystems.concurrency import concurrently
-from stepwell.filesystems.faults import ChangedError, NoBucketError
 from stepwell.filesystems.patterns import Pattern
-from stepwell.model.urls import scheme_of, without_credentials
+from stepwell.filesystems.transfers import NoBucketError
+from stepwell.filesystems.volume import inside
+from stepwell.model.errors import StorageError
+from stepwell.model.urls import last_part, scheme_of, without_credentials
 
 if TYPE_CHECKING:
-    from stepwell.filesystems.objects import Objects
+    from stepwell.filesystems.bucket_client import BucketClient
     from stepwell.filesystems.web import WebFile
-
-__all__ = ["ChangedError", "Remote", "RemoteFile"]
 
 
 class RemoteFile(NamedTuple):
+    """This is one version of a file at a URL."""
+
     url: str
-    size: int  # 0 also where a web server doesn't say
-    version: str  # empty if the server gives nothing that vouches for the content
+    size: int  # This is also 0 where a web server doesn't say.
+    version: str  # This is empty if the server gives nothing that vouches for the content.
 
 
 class Remote:
-    """One for each run. Safe to share between threads, and imports nothing until it is used."""
+    """This reaches files by URL, and keeps a client for each bucket that a run uses.
+
+    It is safe to share between threads, and imports no network library until it is used.
+    """
 
     def __init__(self) -> None:
-        self._buckets: dict[str, Objects] = {}
+        self._buckets: dict[str, BucketClient] = {}
         self._lock = threading.Lock()
 
     def stat(self, url: str) -> RemoteFile | None:
-        """None if there is no such object. A missing bucket is an error."""
+        """Look a file up, or return None if there is none. A missing bucket is an error."""
         if web_file := _web_file(url):
             found = web_file.stat()
             return RemoteFile(url, *found) if found else None
-        objects, key = self._locate(url)
-        entry = objects.stat(key) if key and not key.endswith("/") else None
+        client, key = self._locate(url)
+        entry = client.stat(key) if key and not key.endswith("/") else None
         return RemoteFile(url, entry.size, entry.version) if entry else None
 
     def stat_many(self, urls: Sequence[str]) -> builtins.list[RemoteFile | None]:
         return concurrently(self.stat, urls)
 
     def download(self, file: RemoteFile, target: Path) -> str:
-        """Save exactly that version or raise `ChangedError`. Returns the content's digest."""
+        """Save exactly that version or raise `ChangedError`. Return the content's digest."""
         if web_file := _web_file(file.url):
             return web_file.download(file.version, target)
-        objects, key = self._locate(file.url)
-        return objects.download(key, file.version, target)
+        client, key = self._locate(file.url)
+        return client.download(key, file.version, target)
 
     def identity(self, url: str) -> str:
-        """A name without credentials that no object on another server shares."""
+        """Give a name without credentials that no object on another server shares."""
         if _web_file(url):
             return without_credentials(url.partition("#")[0])
-        objects, key = self._locate(url)
-        return f"{objects.session.cloud.endpoint}/{objects.session.address.bucket}/{key}"
+        client, key = self._locate(url)
+        return f"{client.cloud.endpoint}/{client.address.bucket}/{key}"
 
     def list(self, pattern: Pattern) -> builtins.list[RemoteFile]:
-        """The matching files, sorted by path."""
-        from stepwell.filesystems import bucket_listing
+        """List the matching files, sorted by path."""
+        from stepwell.filesystems.bucket import find_matches
 
-        objects, _ = self._locate(pattern.where)
-        pattern = pattern.settled(self._exists)
+        client, _ = self._locate(pattern.where)
+        pattern = pattern.resolved(self._exists)
         _, key = self._locate(pattern.folder)
         folder = _as_folder(key)
-        entries = bucket_listing.find(objects, folder, pattern.start)
+        entries = find_matches(client, folder, pattern.start)
         if not entries and folder and pattern.may_name_a_file:
-            entry = objects.stat(folder[:-1])
+            entry = client.stat(folder[:-1])
             entries = [entry] if entry and pattern.matches(key.rpartition("/")[2]) else []
-        root = objects.session.address.root
+        root = client.address.root
         return [RemoteFile(f"{root}/{key}", size, version) for key, size, version in entries]
 
     def select(
         self, url: str, starts: Sequence[str], wanted: Callable[[str], object]
     ) -> dict[str, RemoteFile]:
-        """By relative path, in order: the wanted files under a prefix, with one of the starts."""
-        from stepwell.filesystems import bucket_listing
+        """Find the wanted files under a prefix that have one of the starts, by relative path."""
+        from stepwell.filesystems.bucket import find_by_starts
 
-        objects, key = self._locate(url)
-        folder, root = _as_folder(key), objects.session.address.root
-        entries = bucket_listing.starting_with(objects, folder, starts, wanted)
+        client, key = self._locate(url)
+        folder, root = _as_folder(key), client.address.root
+        entries = find_by_starts(client, folder, starts, wanted)
         return {
             key[len(folder) :]: RemoteFile(f"{root}/{key}", size, version)
             for key, size, version in entries
         }
 
     def upload(self, source: Path, url: str) -> RemoteFile:
-        objects, key = self._locate(url)
+        """Copy a file to a URL. On Azure, a missing container is made first."""
+        client, key = self._locate(url)
         size = source.stat().st_size
         try:
-            return RemoteFile(url, size, objects.upload(key, source))
+            return RemoteFile(url, size, client.upload(key, source))
         except NoBucketError:
-            if not objects.make_bucket():
+            if not client.make_bucket():
                 raise
-        return RemoteFile(url, size, objects.upload(key, source))
+        return RemoteFile(url, size, client.upload(key, source))
 
     def _exists(self, url: str) -> bool:
-        from stepwell.filesystems import bucket_listing
-
-        objects, key = self._locate(url)
-        pages = bucket_listing.pages(objects, _as_folder(key), deep=False)
+        client, key = self._locate(url)
+        pages = client.pages(_as_folder(key), deep=False)
         if any(page.files or page.folders for page in pages):
             return True
-        return not key.endswith("/") and objects.stat(_as_folder(key)[:-1]) is not None
+        return not key.endswith("/") and client.stat(_as_folder(key)[:-1]) is not None
 
-    def _locate(self, url: str) -> tuple["Objects", str]:
-        from stepwell.filesystems import address
+    def _locate(self, url: str) -> tuple["BucketClient", str]:
+        from stepwell.filesystems.bucket_client import BucketClient
+        from stepwell.filesystems.clouds.cloud import parse_bucket_url
 
-        bucket, key = address.parse(url)
+        bucket, key = parse_bucket_url(url)
         with self._lock:
             if bucket.root not in self._buckets:
-                from stepwell.filesystems.objects import Objects
-                from stepwell.filesystems.session import Session
-
-                self._buckets[bucket.root] = Objects(Session(bucket))
+                self._buckets[bucket.root] = BucketClient(bucket)
             return self._buckets[bucket.root], key
 
 
@@ -127,5 +129,30 @@ def _web_file(url: str) -> "WebFile | None":
 
 
 def _as_folder(key: str) -> str:
-    """As on a disk, a doubled slash in a pattern's folder counts once."""
+    """Turn a key into a folder's prefix. As on a disk, a doubled slash counts once."""
     return "".join(f"{part}/" for part in key.split("/") if part not in ("", "."))
+
+
+def missing(url: str) -> StorageError:
+    return StorageError(f"there is nothing at {without_credentials(url)}", "Check the URL.")
+
+
+def files_under(remote: Remote, url: str) -> list[tuple[str, RemoteFile]]:
+    """List each file under a prefix, with its path relative to that prefix."""
+    files = remote.list(Pattern(url, literal=True))
+    depth = len([part for part in url.partition("://")[2].split("/") if part not in ("", ".")])
+    return [(file.url.partition("://")[2].split("/", depth)[depth], file) for file in files]
+
+
+def mirror(url: str, is_folder: bool, folder: Path) -> Path:
+    """Copy a remote file or prefix into a local folder, and return the copy's path."""
+    remote = Remote()
+    target = inside(folder, last_part(url))
+    if is_folder:
+        files = files_under(remote, url)
+        concurrently(lambda each: remote.download(each[1], inside(target, each[0])), files)
+    elif file := remote.stat(url):
+        remote.download(file, target)
+    if not target.exists():
+        raise missing(url)
+    return target

@@ -1,32 +1,41 @@
-"""The few operations that the store needs from a folder or a bucket."""
+"""A volume is the folder or bucket that holds a store. This module opens one by its path or URL."""
 
+import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Protocol
 
+from stepwell.model.errors import StorageError
+from stepwell.model.urls import scheme_of
+
 
 class Volume(Protocol):
-    """Bytes under slash-separated keys. Safe to share between threads.
+    """A volume holds bytes under slash-separated keys, in a folder or in a bucket.
 
-    A reader never sees a half-written key. Faults are raised as `StorageError`.
+    The store uses only these operations, so it works the same on both. A volume is safe to share
+    between threads, a reader never sees a half-written key, and failures raise `StorageError`.
     """
 
     def url(self, key: str = "") -> str:
-        """Where a person finds the key: a path, or a URL without credentials."""
+        """Say where a person finds the key, as a path or as a URL without credentials."""
 
     def local_path(self, key: str) -> Path | None:
-        """The key's place on this machine, if the volume is a folder."""
+        """Give the key's path on this machine, or None if the volume is a bucket."""
 
     def get(self, key: str, start: int = 0, length: int | None = None) -> bytes | None:
-        """The content from `start` on, at most `length` (over 0) bytes, or None for no such key."""
+        """Read from `start` on, at most `length` (over 0) bytes. A missing key gives None."""
 
-    def get_many(self, keys: Sequence[str]) -> list[bytes | None]: ...
+    def get_many(self, keys: Sequence[str]) -> list[bytes | None]:
+        """Read the keys, several at a time where that is quicker."""
 
-    def sizes(self, keys: Sequence[str]) -> list[int | None]: ...
+    def sizes(self, keys: Sequence[str]) -> list[int | None]:
+        """Give the size of each key, or None for a missing one."""
 
-    def put(self, key: str, data: bytes) -> None: ...
+    def put(self, key: str, data: bytes) -> None:
+        """Write the key, replacing what it held."""
 
-    def put_many(self, entries: Sequence[tuple[str, bytes]]) -> None: ...
+    def put_many(self, entries: Sequence[tuple[str, bytes]]) -> None:
+        """Write the keys. Of two entries for one key, the later wins."""
 
     def create(self, key: str, data: bytes) -> bytes:
         """Write the key unless it exists, and return what it then holds."""
@@ -40,21 +49,57 @@ class Volume(Protocol):
         """
 
     def download(self, key: str, target: Path) -> bool:
-        """Make a private copy, in bounded memory. False if there is no such key."""
+        """Copy the key to a file, in bounded memory. Return False if there is no such key."""
 
     def copy(self, source_key: str, target_key: str) -> None:
         """Make a copy that can be edited without changing the source."""
 
     def children(self, prefix: str) -> list[str]:
-        """Sorted names of the files and folders directly under a folder key."""
+        """List the sorted names of the files and folders directly under a folder key."""
 
     def walk(self, prefix: str) -> dict[str, int]:
-        """The size of every key under a folder key, at any depth."""
+        """Give the size of every key under a folder key, at any depth."""
 
     def move(self, source_key: str, target_key: str) -> None:
-        """Nothing happens if there is no such key."""
+        """Rename a key. Nothing happens if there is no such key."""
 
-    def delete(self, key: str) -> None: ...
+    def delete(self, key: str) -> None:
+        """Delete a key. Nothing happens if there is no such key."""
 
     def remove_tree(self, prefix: str) -> None:
         """Delete every key under a folder key. A link is deleted, and not followed."""
+
+
+def open_volume(where: str, base: Path) -> Volume:
+    """Open the folder or bucket at `where`. Nothing is contacted until it is used."""
+    if scheme_of(where) in ("", "file"):
+        from stepwell.filesystems.folder import FolderVolume, sharing_group
+
+        return FolderVolume(path := local_path(where, base), sharing_group(path))
+    from stepwell.filesystems.bucket import BucketVolume
+
+    return BucketVolume(where)
+
+
+def local_path(where: str, base: Path) -> Path:
+    """Make an absolute path from a file:// URL, or from a path that may start with `~`."""
+    if scheme_of(where) == "file":
+        from urllib.parse import unquote
+
+        path = where.partition("://")[2]
+        if path.startswith("localhost/"):
+            path = path.removeprefix("localhost")
+        where = unquote(path, errors="surrogateescape")
+    return base.absolute() / os.path.expanduser(where)
+
+
+def inside(folder: Path, relative: str) -> Path:
+    """Give the path of a stored or remote name within a folder, and make its subfolders."""
+    if any(part in ("", ".", "..") for part in relative.removesuffix("/").split("/")):
+        raise StorageError(
+            f"the name {relative!r} can't be a path within a folder",
+            "Rename it so that it has no `..`, `.` or doubled slash, or use sw.files.",
+        )
+    target = folder / relative
+    target.parent.mkdir(parents=True, exist_ok=True)
+    return target

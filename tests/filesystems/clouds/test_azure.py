@@ -1,14 +1,15 @@
 import json
 import os
+import sys
 from urllib.parse import unquote
 
 import pytest
 from servers.processes import Azurite, require_isolation
 from servers.proxy import LoopbackServer, Proxy, QuietHandler
 
-from stepwell.filesystems.address import parse
 from stepwell.filesystems.bucket import BucketVolume
-from stepwell.filesystems.clouds.azure import Azure
+from stepwell.filesystems.clouds.azure import Azure, managed_identity_token
+from stepwell.filesystems.clouds.cloud import parse_bucket_url
 from stepwell.model.errors import StorageError
 
 pytestmark = pytest.mark.slow
@@ -45,6 +46,7 @@ def test_keys_and_signatures(azure_bucket, monkeypatch, url, env):
         monkeypatch.setenv(
             name, value.format(endpoint=endpoint, sas=server.sas(), key=server.secret)
         )
+    monkeypatch.setitem(sys.modules, "azure", None)  # Plain keys must not import the SDK.
     assert_works(url.format(name=azure_bucket.name))
 
 
@@ -68,7 +70,7 @@ def test_a_url_may_name_another_account(no_cloud, monkeypatch, url, endpoint):
         STRING, "AccountName=one;AccountKey=YQ==;EndpointSuffix=core.chinacloudapi.cn"
     )
     monkeypatch.setenv("AZURE_STORAGE_TOKEN", "t")
-    azure = Azure(parse(url)[0])
+    azure = Azure(parse_bucket_url(url)[0])
     assert azure.endpoint == endpoint
     assert ("access_key" in azure.log_in()) == ("one" in endpoint)
 
@@ -82,9 +84,14 @@ class TokenService(QuietHandler):
             self.answer(
                 201 if self.command == "PUT" else 200, {"etag": "1"}, b"<EnumerationResults/>"
             )
+        elif self.path.endswith("openid-configuration"):
+            names = ("issuer", "token_endpoint", "authorization_endpoint")
+            places = dict.fromkeys(names, f"{self.server.url}/tenant/token")
+            self.answer(200, body=json.dumps(places).encode())
         elif "right" in (asked := unquote(f"{self.path} {self.headers} {body}")):
-            assert "https://storage.azure.com/" in asked
-            self.answer(200, body=b'{"access_token": "good", "expires_in": "3600"}')
+            assert "https://storage.azure.com" in asked
+            token = {"access_token": "good", "expires_in": "3600", "expires_on": "4000000000"}
+            self.answer(200, {"content-type": "application/json"}, json.dumps(token).encode())
         else:
             self.answer(401, body=b'{"error": "invalid_client"}')
 
@@ -94,9 +101,11 @@ class TokenService(QuietHandler):
 @pytest.fixture
 def service(no_cloud, monkeypatch, tmp_path):
     require_isolation()
-    with LoopbackServer(TokenService) as server:
+    authority = LoopbackServer(TokenService)
+    monkeypatch.setenv("SSL_CERT_FILE", authority.use_tls(tmp_path))
+    with LoopbackServer(TokenService) as server, authority:
         monkeypatch.setenv(ENDPOINT, f"{server.url}/account")
-        monkeypatch.setenv("AZURE_AUTHORITY_HOST", server.url)
+        monkeypatch.setenv("AZURE_AUTHORITY_HOST", authority.url)
         monkeypatch.setenv("PATH", str(tmp_path))
         yield server
 
@@ -130,8 +139,16 @@ def test_identities(service, monkeypatch, tmp_path, env):
 def test_a_wrong_client_secret(service, monkeypatch):
     for name, value in {**PRINCIPAL, "AZURE_CLIENT_SECRET": "hush"}.items():
         monkeypatch.setenv(name, value)
-    with pytest.raises(StorageError, match=r"principal app \(HTTP 401, invalid_client\)"):
+    with pytest.raises(StorageError, match=r"principal app \(.*invalid_client\)") as caught:
         assert_token_is_used()
+    assert "hush" not in str(caught.value)
+
+
+def test_a_managed_identity_is_not_asked_through_a_proxy(service, monkeypatch, nowhere):
+    monkeypatch.setenv("AZURE_POD_IDENTITY_AUTHORITY_HOST", service.url)
+    monkeypatch.setenv("AZURE_CLIENT_ID", "right")
+    monkeypatch.setenv("http_proxy", nowhere)
+    assert managed_identity_token()["token"] == "good"
 
 
 def test_az_login_is_asked_once(service, tmp_path):

@@ -2,10 +2,9 @@ import json
 import shlex
 import sys
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
-from servers.processes import Minio
+from servers.processes import Minio, require_isolation
 from servers.proxy import LoopbackServer, Proxy, QuietHandler
 
 from stepwell.filesystems.bucket import BucketVolume
@@ -26,8 +25,8 @@ def bare(s3_bucket, monkeypatch):
     return s3_bucket
 
 
-def write_profile(bucket, monkeypatch, text, file="AWS_CONFIG_FILE"):
-    Path(bucket.env[file]).write_text(text, encoding="utf-8-sig", newline="\r\n")
+def write_profile(bucket, monkeypatch, text, file="AWS_CONFIG_FILE", encoding="utf-8"):
+    Path(bucket.env[file]).write_text(text, encoding=encoding, newline="\r\n")
     monkeypatch.setenv("AWS_PROFILE", "team")
 
 
@@ -44,8 +43,11 @@ def assert_works(url):
 )
 def test_a_profile(bare, monkeypatch, endpoint):
     monkeypatch.delenv("AWS_ENDPOINT_URL")
-    write_profile(bare, monkeypatch, f"[profile team]\n{endpoint.format(bare.proxy.url)}\n")
-    write_profile(bare, monkeypatch, f"[default]\n[team]\n{KEYS}", "AWS_SHARED_CREDENTIALS_FILE")
+    config = f"[profile team]\n{endpoint.format(bare.proxy.url)}\n"
+    write_profile(bare, monkeypatch, config, encoding="utf-8-sig")
+    keys = f"[default]\n[team]\n{KEYS}"
+    write_profile(bare, monkeypatch, keys, "AWS_SHARED_CREDENTIALS_FILE", "utf-8-sig")
+    monkeypatch.setitem(sys.modules, "botocore.session", None)  # Plain keys must not import it.
     assert_works(bare.url)
 
 
@@ -81,7 +83,8 @@ def test_a_session_token(s3_bucket, monkeypatch):
 
 
 def test_a_credential_process(bare, monkeypatch):
-    keys = {"AccessKeyId": Minio.key_id, "SecretAccessKey": Minio.secret}
+    require_isolation()
+    keys = {"Version": 1, "AccessKeyId": Minio.key_id, "SecretAccessKey": Minio.secret}
     answer = shlex.quote(json.dumps({**keys, "Expiration": "2099-01-01T00:00:00Z"}))
     write_profile(bare, monkeypatch, f"[profile team]\ncredential_process = echo {answer}\n")
     assert_works(bare.url)
@@ -91,17 +94,22 @@ def test_a_credential_process(bare, monkeypatch):
     assert "secret" not in str(caught.value)
 
 
-def test_single_sign_on_goes_through_botocore(bare, monkeypatch):
-    write_profile(bare, monkeypatch, "[profile team]\nsso_session = company\n")
-    monkeypatch.setitem(sys.modules, "botocore.session", None)
-    with pytest.raises(StorageError, match="pip install boto3"):
-        assert_works(bare.url)
-    keys = SimpleNamespace(access_key=Minio.key_id, secret_key=Minio.secret, token=None)
-    found = SimpleNamespace(get_frozen_credentials=lambda: keys)
-    sessions = {"team": SimpleNamespace(get_credentials=lambda: found)}
-    module = SimpleNamespace(Session=lambda profile: sessions[profile])
-    monkeypatch.setitem(sys.modules, "botocore.session", module)
+def test_a_role_is_assumed(bare, monkeypatch):
+    require_isolation()
+    role = "role_arn = arn:aws:iam::123456789012:role/team\nsource_profile = own"
+    write_profile(bare, monkeypatch, f"[profile team]\n{role}\n[profile own]\n{KEYS}")
     assert_works(bare.url)
+    assert bare.proxy.requests[0].method == "POST"
+
+
+def test_single_sign_on_that_has_not_happened_names_its_command(bare, monkeypatch, tmp_path):
+    require_isolation()
+    monkeypatch.setenv("HOME", str(tmp_path))
+    account = "sso_session = company\nsso_account_id = 1\nsso_role_name = reader"
+    session = f"sso_start_url = {bare.proxy.url}\nsso_region = us-east-1"
+    write_profile(bare, monkeypatch, f"[profile team]\n{account}\n[sso-session company]\n{session}")
+    with pytest.raises(StorageError, match=r"(?s)SSO Token.*aws sso login"):
+        assert_works(bare.url)
 
 
 def test_an_instance_role(bare, monkeypatch):

@@ -28,15 +28,19 @@ def vault_resource(url: str) -> str:
 
 
 def _fetch(url: str) -> dict[str, str]:
-    from stepwell.filesystems import wire
-    from stepwell.filesystems.clouds.azure_identity import managed_identity_token
-    from stepwell.filesystems.faults import Fault, Retries
+    from stepwell.filesystems.clouds.azure import managed_identity_token
+    from stepwell.filesystems.transfers import RequestError, Retries
+    from stepwell.filesystems.web import read_body, send
 
     try:
         login = {"Authorization": f"Bearer {managed_identity_token(vault_resource(url))['token']}"}
-        body = Retries().call(lambda wait: wire.read(wire.send(f"{url}?{VAULT_API}", wait, login)))
-    except (Fault, StepwellError) as error:
-        reason = error if isinstance(error, Fault) else "it has no token, or doesn't trust the host"
+        body = Retries().call(lambda wait: read_body(send(f"{url}?{VAULT_API}", wait, login)))
+    except (RequestError, StepwellError) as error:
+        reason = (
+            error
+            if isinstance(error, RequestError)
+            else "it has no token, or doesn't trust the host"
+        )
         print(
             f"error: the job can't read its variables from {url} ({reason}). Give the nodes a "
             "managed identity with the role Key Vault Secrets User.",

@@ -9,8 +9,8 @@ from stepwell.backends.azure.sdk import MANAGEMENT_SCOPE, Connection, translated
 from stepwell.backends.digests import registry_digest
 from stepwell.backends.images import Reference, parse_reference
 from stepwell.backends.logins import TOKEN_USER, Login, from_this_machine
-from stepwell.filesystems import wire
-from stepwell.filesystems.faults import Fault
+from stepwell.filesystems.transfers import RequestError
+from stepwell.filesystems.web import read_body, send
 from stepwell.model.errors import StepwellError
 
 AZURE_REGISTRY = ".azurecr.io"
@@ -34,9 +34,9 @@ def _logins(image: Reference, connection: Connection) -> Iterator[Login]:
     yield from from_this_machine(image)
     if not image.registry.endswith(AZURE_REGISTRY):
         return
-    with suppress(StepwellError, Fault, KeyError), translated(image.registry):
+    with suppress(StepwellError, RequestError, KeyError), translated(image.registry):
         token = connection.get_token(MANAGEMENT_SCOPE).token
         form = {"grant_type": "access_token", "service": image.registry, "access_token": token}
         url = f"https://{image.registry}/oauth2/exchange"
-        answer = wire.read(wire.send(url, 15, method="POST", body=urlencode(form).encode()))
+        answer = read_body(send(url, 15, method="POST", body=urlencode(form).encode()))
         yield Login(TOKEN_USER, json.loads(answer)["refresh_token"])

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 
 from stepwell.backends.protocol import INDEX_VARIABLE
 from stepwell.backends.slurm.target import SLURM_TIME, SlurmTarget
-from stepwell.model.durations import to_seconds
 from stepwell.model.errors import UsageError
+from stepwell.model.units import to_seconds
 
 _NEEDED = "Remove it: Stepwell needs its own setting to follow the jobs."
 _RESERVED = {

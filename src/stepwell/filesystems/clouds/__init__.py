@@ -1,1 +1,1 @@
-"""What differs between the clouds: settings, credentials and the request that lists."""
+"""These modules hold what differs between the clouds: settings, credentials and listings."""

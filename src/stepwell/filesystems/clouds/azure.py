@@ -1,8 +1,16 @@
-"""Azure Blob Storage, and Azurite."""
+"""This module connects to Azure Blob Storage, and to Azurite.
+
+azure-identity does every login that is more than reading a key or a token. Listings are signed
+here, because Azure's storage SDK would add about 0.2 s of imports to a run that has a plain key.
+"""
 
 import base64
 import hmac
+import os
+import ssl
 from collections.abc import Mapping
+from contextlib import suppress
+from datetime import UTC, datetime
 from email.utils import formatdate
 from typing import Any
 from urllib.parse import quote, unquote, urlencode, urlsplit
@@ -10,14 +18,13 @@ from xml.etree.ElementTree import Element
 
 from obstore.store import AzureStore
 
-from stepwell.filesystems import wire
-from stepwell.filesystems.address import Address
-from stepwell.filesystems.clouds import azure_identity
+from stepwell.filesystems import transfers
 from stepwell.filesystems.clouds.cloud import (
+    BucketAddress,
+    BucketObject,
     Credential,
-    Entry,
-    Login,
-    Page,
+    CredentialCache,
+    ListingPage,
     checked_endpoint,
     checked_secret,
     parse_listing,
@@ -25,9 +32,16 @@ from stepwell.filesystems.clouds.cloud import (
     switch,
     version_of,
 )
+from stepwell.filesystems.web import read_body, send
+from stepwell.model.debug import debug
 from stepwell.model.errors import StorageError
 
 _API_VERSION = "2021-08-06"
+_STORAGE = "https://storage.azure.com/"
+_LOGIN_HINT = (
+    "Set AZURE_STORAGE_CONNECTION_STRING, or AZURE_STORAGE_ACCOUNT_NAME with a key or SAS token,"
+    " or run `az login` as a user with the role Storage Blob Data Contributor."
+)
 # Every emulator has this account. Its key is published, and no secret.
 _EMULATOR = {
     "accountname": "devstoreaccount1",
@@ -38,15 +52,17 @@ _EMULATOR = {
 
 
 class Azure:
-    login_hint = azure_identity.LOGIN_HINT
+    """This is the `Cloud` for a container on Azure Blob Storage."""
+
+    login_hint = _LOGIN_HINT
     ca_file = ""
 
-    def __init__(self, address: Address) -> None:
+    def __init__(self, address: BucketAddress) -> None:
         self._container = address.bucket
         self._settings = _settings(address)
         self._account = self._settings["accountname"]
         self._is_anonymous = switch("AZURE_SKIP_SIGNATURE")
-        self._login = Login(self._credential)
+        self._login = CredentialCache(self._credential)
         default = "{defaultendpointsprotocol}://{accountname}.blob.{endpointsuffix}"
         self.endpoint = checked_endpoint(
             self._settings.get("blobendpoint") or default.format_map(self._settings),
@@ -66,14 +82,14 @@ class Azure:
         }
         return AzureStore(self._container, **config, **options)
 
-    def lister(self, prefix: str, deep: bool, marker: str, timeout: float) -> Page:
+    def lister(self, prefix: str, deep: bool, marker: str, timeout: float) -> ListingPage:
         wanted = {"delimiter": "" if deep else "/", "marker": marker, "prefix": prefix}
         query = {"restype": "container", "comp": "list", "include": "metadata"}
         query |= {name: value for name, value in wanted.items() if value}
         return _page(self._request("GET", self._container, query, timeout))
 
     def deleter(self, key: str, timeout: float) -> None:
-        """obstore deletes in batches, which Azurite fails under a shared access signature."""
+        """Delete a blob. obstore deletes in batches, which Azurite fails under a SAS token."""
         self._request("DELETE", f"{self._container}/{quote(key)}", {}, timeout)
 
     def make_container(self, timeout: float) -> None:
@@ -94,7 +110,7 @@ class Azure:
             signature = base64.b64encode(digest).decode()
             headers["authorization"] = f"SharedKey {self._account}:{signature}"
         url += f"?{'&'.join(parameters)}" if parameters else ""
-        return wire.read(wire.send(url, timeout, headers, method=method))
+        return read_body(send(url, timeout, headers, method=method))
 
     def _credential(self) -> Credential:
         if key := self._settings.get("accountkey"):
@@ -110,11 +126,79 @@ class Azure:
             return {"sas_token": encoded, "expires_at": None}
         if token := setting("AZURE_STORAGE_TOKEN"):
             return {"token": checked_secret(token, "Azure token"), "expires_at": None}
-        return azure_identity.fetch_token()
+        return _service_principal_token() or _cli_token() or managed_identity_token()
 
 
-def _settings(address: Address) -> dict[str, str]:
-    """The fields of a connection string, in lower case, from wherever they were given."""
+def _service_principal_token() -> Credential | None:
+    tenant = setting("AZURE_STORAGE_TENANT_ID", "AZURE_TENANT_ID")
+    client = setting("AZURE_STORAGE_CLIENT_ID", "AZURE_CLIENT_ID")
+    secret = setting("AZURE_STORAGE_CLIENT_SECRET", "AZURE_CLIENT_SECRET")
+    token_file = setting("AZURE_FEDERATED_TOKEN_FILE")
+    if not (tenant and client and (secret or token_file)):
+        return None
+    kind = "ClientSecretCredential" if secret else "WorkloadIdentityCredential"
+    proof = {"client_secret": secret} if secret else {"token_file_path": token_file}
+    try:
+        # Discovery would ask Microsoft's public cloud about a private AZURE_AUTHORITY_HOST.
+        return _token(
+            kind, tenant_id=tenant, client_id=client, disable_instance_discovery=True, **proof
+        )
+    except StorageError as error:
+        raise StorageError(
+            f"Can't sign in to Azure as the service principal {client} ({error.message}).",
+            "Check AZURE_TENANT_ID, AZURE_CLIENT_ID, and AZURE_CLIENT_SECRET or the token file.",
+        ) from None
+
+
+def _cli_token() -> Credential | None:
+    """Ask for the token of the `az login` user. Return None if nobody is logged in."""
+    # `az` takes a second to start, even if it has never been used.
+    if os.path.isdir(setting("AZURE_CONFIG_DIR") or os.path.expanduser("~/.azure")):
+        with suppress(StorageError):
+            return _token("AzureCliCredential", process_timeout=60)
+    return None
+
+
+def managed_identity_token(resource: str = _STORAGE) -> Credential:
+    """Ask this machine's managed identity for a token, without going through a proxy."""
+    client = setting("AZURE_CLIENT_ID", "DEFAULT_IDENTITY_CLIENT_ID") or None
+    # Away from Azure nothing answers, so the SDK's usual half minute of retries is cut short.
+    retries = {"retry_connect": 1, "retry_backoff_factor": transfers.FIRST_PAUSE}
+    try:
+        return _token(
+            "ManagedIdentityCredential",
+            resource,
+            client_id=client,
+            use_env_settings=False,
+            **retries,
+        )
+    except StorageError:
+        raise StorageError("Found no credentials for Azure Storage.", _LOGIN_HINT) from None
+
+
+def _token(kind: str, resource: str = _STORAGE, **options: Any) -> Credential:
+    """Get a token from the credential class of azure-identity that is named `kind`."""
+    import logging
+
+    from azure import identity
+
+    logging.getLogger("azure.identity").setLevel(logging.ERROR)  # It logs what it then raises.
+    debug("asking Azure's %s for a token for %s", kind, resource)
+    # The SDK would trust only its own certificates, and neither the machine's nor SSL_CERT_FILE.
+    trusted = ssl.get_default_verify_paths().cafile or True
+    network = {} if kind == "AzureCliCredential" else {"connection_verify": trusted}
+    try:
+        with getattr(identity, kind)(**options, **network) as source:
+            token = source.get_token(f"{resource.rstrip('/')}/.default")
+    except Exception as error:  # The SDK passes on errors of files, sockets and parsers too.
+        reason = str(error).strip().partition("\n")[0]
+        debug("it gave none: %s", reason)
+        raise StorageError(reason) from None
+    return {"token": token.token, "expires_at": datetime.fromtimestamp(token.expires_on, UTC)}
+
+
+def _settings(address: BucketAddress) -> dict[str, str]:
+    """Gather the fields of a connection string, in lower case, from wherever they were given."""
     account, _, service_and_suffix = address.host.partition(".")
     defaults = {
         "accountname": account,
@@ -173,7 +257,7 @@ def _emulator(server: str, account: str = _EMULATOR["accountname"]) -> dict[str,
 
 
 def _with_account(fields: dict[str, str]) -> dict[str, str]:
-    """An endpoint names its account: in its path on an emulator, else first in its host."""
+    """Add the account that an endpoint names: in its path on an emulator, else in its host."""
     if "blobendpoint" not in fields:
         return fields
     host, _, path = fields["blobendpoint"].rpartition("://")[2].partition("/")
@@ -192,10 +276,10 @@ def _text_to_sign(method: str, path: str, query: dict[str, str], headers: dict[s
     return "\n".join(lines).encode()
 
 
-def _page(body: bytes) -> Page:
+def _page(body: bytes) -> ListingPage:
     root = parse_listing(body, "EnumerationResults")
     files = [
-        Entry(
+        BucketObject(
             _name(blob),
             int(blob.findtext("Properties/Content-Length", "0")),
             version_of(blob.findtext("Properties/Etag")),
@@ -205,7 +289,7 @@ def _page(body: bytes) -> Page:
         and blob.findtext("Metadata/hdi_isfolder", "").lower() != "true"
     ]
     folders = [_name(folder) for folder in root.iterfind("Blobs/BlobPrefix")]
-    return Page(files, folders, root.findtext("NextMarker", ""))
+    return ListingPage(files, folders, root.findtext("NextMarker", ""))
 
 
 def _name(item: Element) -> str:

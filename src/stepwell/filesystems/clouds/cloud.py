@@ -1,4 +1,4 @@
-"""What a bucket's client needs from its cloud."""
+"""The clouds share these parts: bucket URLs, listings, credentials and the reading of settings."""
 
 import os
 import re
@@ -7,59 +7,122 @@ import time
 from collections.abc import Callable, Mapping
 from datetime import UTC, datetime, timedelta
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+from urllib.parse import unquote
 from xml.etree import ElementTree
 
-from stepwell.filesystems.faults import Fault
-from stepwell.model.errors import StorageError
+from stepwell.filesystems.transfers import RequestError
+from stepwell.model.errors import StorageError, UsageError
+from stepwell.model.urls import CLOUD_OF_SCHEME, scheme_of, without_credentials
 
 if TYPE_CHECKING:
     from obstore.store import ObjectStore
 
+
 Credential = Mapping[str, Any]
-"""In the shape of obstore's credential providers, so always with `expires_at`."""
+"""A credential has the shape that obstore's providers give, so it always has `expires_at`."""
 
 
-class Entry(NamedTuple):
+class BucketAddress(NamedTuple):
+    """This is the part of a URL that names a bucket."""
+
+    root: str  # This is the URL up to the key, as it was written.
+    cloud: str
+    bucket: str
+    host: str = ""  # Azure's URLs may have one: `container@account.dfs.core.windows.net`.
+    keys: tuple[str, str] | None = None  # S3's URLs may have them: `key-id:secret@bucket`.
+
+    def url(self, key: str = "") -> str:
+        """Give a key's URL for people to read, without credentials."""
+        root = without_credentials(self.root)
+        return f"{root}/{key}" if key else root
+
+
+def parse_bucket_url(url: str) -> tuple[BucketAddress, str]:
+    """Split a URL into the bucket, and the key exactly as it is written."""
+    scheme = scheme_of(url)
+    if scheme not in CLOUD_OF_SCHEME:
+        raise UsageError(
+            f"{without_credentials(url)} isn't the URL of a bucket.",
+            "Use s3://, az://, abfss://, gs:// or a path. https:// serves for single files only.",
+        )
+    cloud = CLOUD_OF_SCHEME[scheme]
+    before = r"(?:(?P<id>[^/:@]+):(?P<secret>[^@]*)@)?" if cloud == "s3" else ""
+    after = r"(?:@(?P<host>[\w.-]+))?" if cloud == "az" else ""
+    root = re.match(rf"\w+://{before}(?P<bucket>[\w$][\w.-]*){after}(?=/|\Z)", url, re.ASCII)
+    key = url[root.end() + 1 :] if root else ""
+    if root is None or without_credentials(f"{scheme}://b/{key}") != f"{scheme}://b/{key}":
+        raise UsageError(
+            f"{without_credentials(url)} isn't of the form {scheme}://bucket/key.",
+            "A bucket's name has no wildcards, and signatures and endpoints go in the environment.",
+        )
+    parts = root.groupdict()
+    keys = (unquote(parts["id"]), unquote(parts["secret"])) if parts.get("id") else None
+    return BucketAddress(root[0], cloud, parts["bucket"], parts.get("host") or "", keys), key
+
+
+def check_key(address: BucketAddress, key: str) -> None:
+    """Refuse a key that would be fetched as another one, or saved outside its folder."""
+    if {"", ".", ".."} & set(key.split("/")) or re.search(r"[\0-\x1f\x7f\ud800-\udfff]", key):
+        raise StorageError(
+            f"The key {key!r} in {address.url()} can't be a file's path.",
+            "It has an empty, '.' or '..' part, or a control character or bytes that aren't UTF-8."
+            " Rename it, or leave it out with exclude=.",
+        )
+
+
+class BucketObject(NamedTuple):
+    """This is what a listing or a HEAD request says of one object."""
+
     key: str
     size: int
     version: str
 
 
-class Page(NamedTuple):
-    files: list[Entry]
-    folders: list[str]  # whole keys, ending in a slash
-    marker: str = ""  # leads to the next page
+class ListingPage(NamedTuple):
+    """This is one answer to a request for a listing."""
+
+    files: list[BucketObject]
+    folders: list[str]  # These are whole keys that end in a slash.
+    marker: str = ""  # This leads to the next page, and is empty on the last.
 
 
-class Lister(Protocol):
-    def __call__(self, prefix: str, deep: bool, marker: str, timeout: float, /) -> Page:
-        """A page of the keys that start with any text."""
+Lister = Callable[[str, bool, str, float], ListingPage]
+"""A lister takes a prefix, `deep`, a marker and a timeout, and gives one page of keys."""
 
 
 class Cloud(Protocol):
-    """One bucket on one cloud. Making one reads settings, and contacts nothing."""
+    """A cloud gives `BucketClient` the settings, credentials and listings of one bucket.
 
-    endpoint: str  # tells servers and accounts apart
-    ca_file: str  # more certificates to trust, if any
-    login_hint: str
+    Making one reads settings, and contacts nothing.
+    """
+
+    endpoint: str  # This tells servers and accounts apart.
+    ca_file: str  # This file has more certificates to trust, or the name is empty.
+    login_hint: str  # This is the remedy for missing or refused credentials.
 
     def log_in(self) -> Credential | None:
-        """The current credential, or None if finding one is left to obstore."""
+        """Give the current credential, or None if finding one is left to obstore."""
 
     def store(self, options: Mapping[str, Any]) -> "ObjectStore":
-        """A client of obstore's, with these client and retry options."""
+        """Make a client of obstore's, with these client and retry options."""
 
     @property
     def lister(self) -> Lister | None:
-        """None if only obstore can sign requests. It lists nothing but whole folders."""
+        """Give the cloud's own way to list, or None if only obstore can sign requests.
+
+        obstore lists only whole folders, so a prefix such as `part-05` would cost far more there.
+        """
 
     @property
     def deleter(self) -> Callable[[str, float], None] | None:
-        """Takes a key and a timeout. None if obstore's way of deleting serves."""
+        """Give a function of a key and a timeout, or None if obstore's way to delete serves."""
 
 
-class Login:
-    """A credential that is fetched on first use, and again shortly before it expires."""
+class CredentialCache:
+    """This fetches a credential on first use, and again shortly before it expires.
+
+    obstore's clients and the cloud's own requests share it, so that a login program runs once.
+    """
 
     def __init__(self, fetch: Callable[[], Credential]) -> None:
         self._fetch = fetch
@@ -88,7 +151,7 @@ class Login:
 
 
 def setting(*names: str) -> str:
-    """The first of these variables that is set. A line ending from a .env file is dropped."""
+    """Give the first of these variables that is set, without a line ending from a .env file."""
     return next(filter(None, (os.environ.get(name, "").strip() for name in names)), "")
 
 
@@ -116,7 +179,7 @@ def checked_secret(text: str, name: str) -> str:
 
 
 def version_of(etag: str | None) -> str:
-    """An ETag as a version. Azure quotes it in headers, but not in listings."""
+    """Turn an ETag into a version. Azure quotes it in headers, but not in listings."""
     return "" if not etag or etag.startswith("W/") else etag.strip('"')
 
 
@@ -125,7 +188,7 @@ def parse_listing(body: bytes, root_tag: str) -> ElementTree.Element:
     try:
         root = ElementTree.fromstring(body)
     except ElementTree.ParseError:
-        raise Fault("its answer isn't a listing") from None
+        raise RequestError("its answer isn't a listing") from None
     if root.tag.rpartition("}")[2] != root_tag:
-        raise Fault("its answer isn't a listing")
+        raise RequestError("its answer isn't a listing")
     return root

@@ -1,4 +1,4 @@
-"""Google Cloud Storage. obstore finds the credentials and makes every request."""
+"""This module connects to Google Cloud Storage, where obstore finds the login and does all."""
 
 import os
 from collections.abc import Mapping
@@ -6,11 +6,12 @@ from typing import Any
 
 from obstore.store import GCSStore
 
-from stepwell.filesystems.address import Address
-from stepwell.filesystems.clouds.cloud import checked_endpoint, setting, switch
+from stepwell.filesystems.clouds.cloud import BucketAddress, checked_endpoint, setting, switch
 
 
 class Gcs:
+    """This is the `Cloud` for a bucket on Google Cloud Storage."""
+
     login_hint = (
         "Set GOOGLE_APPLICATION_CREDENTIALS to a service account's key file, or run `gcloud auth"
         " application-default login`. For a public bucket, set GOOGLE_SKIP_SIGNATURE=true."
@@ -19,7 +20,7 @@ class Gcs:
     lister = None
     deleter = None
 
-    def __init__(self, address: Address) -> None:
+    def __init__(self, address: BucketAddress) -> None:
         self._bucket = address.bucket
         emulator = setting("STORAGE_EMULATOR_HOST")
         if emulator and "://" not in emulator:

@@ -1,33 +1,39 @@
-"""Amazon S3, and servers that speak its protocol."""
+"""This module connects to Amazon S3, and to servers that speak its protocol.
 
+botocore does every login that is more than reading keys. Its import takes over 0.1 s, so plain
+keys, the profile's settings and the signature of a listing are handled here without it.
+"""
+
+import configparser
 import hashlib
 import hmac
 import os
 import re
 from collections.abc import Mapping
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 from functools import cached_property, partial
 from typing import Any
 from urllib.parse import quote, unquote_plus, urlencode, urlsplit
 
 from obstore.store import S3Store
 
-from stepwell.filesystems import wire
-from stepwell.filesystems.address import Address
-from stepwell.filesystems.clouds import aws_profile
 from stepwell.filesystems.clouds.cloud import (
+    BucketAddress,
+    BucketObject,
     Credential,
-    Entry,
+    CredentialCache,
     Lister,
-    Login,
-    Page,
+    ListingPage,
     checked_endpoint,
+    checked_secret,
     parse_listing,
     setting,
     switch,
     version_of,
 )
-from stepwell.filesystems.faults import Fault
+from stepwell.filesystems.transfers import RequestError
+from stepwell.filesystems.web import read_body, send
+from stepwell.model.debug import debug
 from stepwell.model.errors import StorageError
 
 _MACHINE_ROLE_VARIABLES = (
@@ -38,18 +44,20 @@ _MACHINE_ROLE_VARIABLES = (
 
 
 class S3:
+    """This is the `Cloud` for a bucket on S3."""
+
     login_hint = (
         "Set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or AWS_PROFILE, for a user who may use"
         " this bucket. For a public one, set AWS_SKIP_SIGNATURE=true."
     )
     deleter = None
 
-    def __init__(self, address: Address) -> None:
-        profile = aws_profile.Profile()
+    def __init__(self, address: BucketAddress) -> None:
+        profile = AwsProfile()
         self._bucket = address.bucket
         self._is_anonymous = switch("AWS_SKIP_SIGNATURE", "AWS_NO_SIGN_REQUEST")
         self._login = (
-            Login(partial(aws_profile.credential, *address.keys))
+            CredentialCache(partial(_credential, *address.keys))
             if address.keys
             else profile.login()
         )
@@ -106,7 +114,7 @@ class S3:
     def lister(self) -> Lister | None:
         return self._list_page if self._login or self._is_anonymous else None
 
-    def _list_page(self, prefix: str, deep: bool, marker: str, timeout: float) -> Page:
+    def _list_page(self, prefix: str, deep: bool, marker: str, timeout: float) -> ListingPage:
         credential = self.log_in()
         query = {
             "continuation-token": marker,
@@ -119,18 +127,18 @@ class S3:
         base = self._bucket_url(self._region) + ("/" if self._is_virtual_hosted else "")
         url = f"{base}?{encoded}"
         headers = _signed_headers(url, credential, self._region) if credential else {}
-        return _page(wire.read(wire.send(url, timeout, headers, ca_file=self.ca_file)))
+        return _page(read_body(send(url, timeout, headers, ca_file=self.ca_file)))
 
     @cached_property
     def _region(self) -> str:
-        """A bucket on Amazon may lie outside the user's region. Even a refusal says where."""
+        """Find the bucket's region, which may not be the user's. Even a refusal says it."""
         if self._given_region and not self._is_amazon:
             return self._given_region
         guess = self._given_region or "us-east-1"
         try:
-            with wire.send(self._bucket_url(guess), 2, method="HEAD", ca_file=self.ca_file) as head:
+            with send(self._bucket_url(guess), 2, method="HEAD", ca_file=self.ca_file) as head:
                 return head.headers.get("x-amz-bucket-region") or guess
-        except Fault as fault:
+        except RequestError as fault:
             return fault.headers.get("x-amz-bucket-region") or guess
 
     def _bucket_url(self, region: str) -> str:
@@ -147,7 +155,7 @@ def _amazon(region: str, users_region: str) -> str:
 
 
 def _signed_headers(url: str, credential: Credential, region: str) -> dict[str, str]:
-    """Signature version 4 for a GET whose query is already sorted and encoded."""
+    """Sign a GET with signature version 4. Its query must already be sorted and encoded."""
     parts = urlsplit(url)
     now = datetime.now(UTC).strftime("%Y%m%dT%H%M%SZ")
     no_body = hashlib.sha256().hexdigest()
@@ -171,11 +179,11 @@ def _signed_headers(url: str, credential: Credential, region: str) -> dict[str, 
     return headers
 
 
-def _page(body: bytes) -> Page:
+def _page(body: bytes) -> ListingPage:
     root = parse_listing(body, "ListBucketResult")
     decode = unquote_plus if root.findtext("{*}EncodingType") == "url" else str
     files = [
-        Entry(
+        BucketObject(
             decode(item.findtext("{*}Key", "")),
             int(item.findtext("{*}Size", "0")),
             version_of(item.findtext("{*}ETag")),
@@ -185,10 +193,106 @@ def _page(body: bytes) -> Page:
     folders = [decode(item.text or "") for item in root.iterfind("{*}CommonPrefixes/{*}Prefix")]
     marker = root.findtext("{*}NextContinuationToken", "")
     if root.findtext("{*}IsTruncated") != "true":
-        return Page(files, folders)
+        return ListingPage(files, folders)
     if not marker:
         raise StorageError(
             "The server cut a listing short, and gave no way to ask for the rest.",
             "Use a server that supports ListObjectsV2.",
         )
-    return Page(files, folders, marker)
+    return ListingPage(files, folders, marker)
+
+
+class AwsProfile:
+    """This holds the settings of the active profile in ~/.aws. It is empty if there is none."""
+
+    def __init__(self) -> None:
+        chosen = setting("AWS_PROFILE", "AWS_DEFAULT_PROFILE")
+        self.name = chosen or "default"
+        config_file = setting("AWS_CONFIG_FILE") or "~/.aws/config"
+        keys_file = setting("AWS_SHARED_CREDENTIALS_FILE") or "~/.aws/credentials"
+        config, keys = _sections(config_file), _sections(keys_file)
+        parts = [
+            config.get("default") if self.name == "default" else None,
+            config.get(f"profile {self.name}"),
+            keys.get(self.name),
+        ]
+        if chosen and all(part is None for part in parts):
+            raise StorageError(
+                f"There is no AWS profile {chosen!r} in {config_file} or {keys_file}.",
+                "Correct AWS_PROFILE, or run `aws configure --profile` with that name.",
+            )
+        self._values = {name: value for part in parts for name, value in (part or {}).items()}
+        service = config.get(f"services {self.get('services')}", {})
+        # Settings for S3 alone are indented under `s3 =`, and beat the general ones.
+        for line in f"{self.get('s3')}\n{service.get('s3', '')}".splitlines():
+            name, _, value = line.partition("=")
+            self._values[name.strip()] = value.strip()
+
+    def get(self, name: str) -> str:
+        return self._values.get(name, "")
+
+    def login(self) -> CredentialCache | None:
+        """Choose the source of credentials. None leaves it to obstore to use the machine's role."""
+        if key_id := setting("AWS_ACCESS_KEY_ID"):
+            secret, token = setting("AWS_SECRET_ACCESS_KEY"), setting("AWS_SESSION_TOKEN")
+            return CredentialCache(partial(_credential, key_id, secret, token))
+        if any(map(self.get, ("role_arn", "sso_session", "sso_start_url", "login_session"))):
+            return CredentialCache(self._ask_botocore)
+        if key_id := self.get("aws_access_key_id"):
+            secret, token = self.get("aws_secret_access_key"), self.get("aws_session_token")
+            return CredentialCache(partial(_credential, key_id, secret, token))
+        return CredentialCache(self._ask_botocore) if self.get("credential_process") else None
+
+    def _ask_botocore(self) -> Credential:
+        from botocore.session import Session
+
+        debug("asking botocore for the credentials of the AWS profile %r", self.name)
+        try:
+            session = Session(profile=self.name)
+            if region := setting("AWS_REGION"):  # botocore reads only AWS_DEFAULT_REGION.
+                session.set_config_variable("region", region)
+            keys = session.get_credentials().get_frozen_credentials()
+        except Exception as error:
+            if self.get("credential_process"):
+                # Its command line and its output may both hold secrets.
+                raise StorageError(
+                    f"The credential_process of the AWS profile {self.name!r} gave no credentials.",
+                    "Run that command by hand to see why.",
+                ) from None
+            reason = " ".join(str(error).split())
+            raise StorageError(
+                f"The AWS profile {self.name!r} gave no credentials: {reason}",
+                "If it uses single sign-on, run `aws sso login`.",
+            ) from None
+        # botocore renews keys that have less than ten minutes left.
+        expires_at = datetime.now(UTC) + timedelta(minutes=10)
+        return _credential(keys.access_key, keys.secret_key, keys.token, expires_at)
+
+
+def _credential(
+    key_id: str, secret: str, token: str | None = None, expires_at: datetime | None = None
+) -> Credential:
+    if not secret:
+        raise StorageError(
+            "There is an AWS access key id, but no secret key to go with it.",
+            "Set AWS_SECRET_ACCESS_KEY, or aws_secret_access_key in the profile.",
+        )
+    return {
+        "access_key_id": checked_secret(key_id, "AWS access key id"),
+        "secret_access_key": secret,
+        "token": checked_secret(token, "AWS session token") if token else None,
+        "expires_at": expires_at,
+    }
+
+
+def _sections(path: str) -> dict[str, dict[str, str]]:
+    parser = configparser.RawConfigParser(strict=False)
+    try:
+        parser.read(os.path.expanduser(path), encoding="utf-8-sig")
+    except (configparser.Error, UnicodeDecodeError):
+        # The parser's message quotes the line, which may be a secret.
+        raise StorageError(
+            f"{path} isn't a valid AWS settings file.",
+            "It needs UTF-8, [sections], and lines of `name = value`.",
+        ) from None
+    return {" ".join(name.replace('"', "").split()): dict(parser[name]) for name in parser}

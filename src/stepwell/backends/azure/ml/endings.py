@@ -8,8 +8,8 @@ from typing import Any
 from stepwell.backends.azure.ml.workspace import SERVICE
 from stepwell.backends.azure.sdk import ServiceError, translated
 from stepwell.backends.protocol import LOG_BYTES, Cause, JobState
-from stepwell.filesystems import wire
-from stepwell.filesystems.faults import Fault
+from stepwell.filesystems.transfers import RequestError
+from stepwell.filesystems.web import read_body, send
 from stepwell.model.errors import StorageError
 
 _LOG = "user_logs/std_log.txt"
@@ -54,10 +54,10 @@ def read_error(message: str) -> JobState:
 
 def _tail(url: str | None) -> str:
     """The URL is signed. Blob Storage counts ranges only from a file's start."""
-    with suppress(Fault, StorageError):
+    with suppress(RequestError, StorageError):
         if url:
-            with wire.send(url, 15, method="HEAD") as head:
+            with send(url, 15, method="HEAD") as head:
                 start = max(int(head.headers.get("Content-Length", 0)) - LOG_BYTES, 0)
-            text = wire.read(wire.send(url, 15, {"Range": f"bytes={start}-"}))
+            text = read_body(send(url, 15, {"Range": f"bytes={start}-"}))
             return text.decode(errors="replace")
     return ""

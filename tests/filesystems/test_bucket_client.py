@@ -5,7 +5,7 @@ import base64
 import pytest
 from servers.processes import free_port, require_isolation
 
-from stepwell.filesystems import faults
+from stepwell.filesystems import transfers
 from stepwell.filesystems.bucket import BucketVolume
 from stepwell.filesystems.patterns import Pattern
 from stepwell.filesystems.remote import Remote, RemoteFile
@@ -50,7 +50,7 @@ def test_a_dead_endpoint(bucket, tmp_path, monkeypatch):
 
 
 def test_a_silent_endpoint(bucket, tmp_path, monkeypatch):
-    monkeypatch.setattr(faults, "FIRST_TIMEOUT", 0.002)
+    monkeypatch.setattr(transfers, "FIRST_TIMEOUT", 0.002)
     bucket.proxy.fail_every(1, "stall")
     assert_all_fail(bucket.url, r"can't reach .*\(timed out\)", tmp_path)
 
@@ -59,6 +59,7 @@ def test_a_silent_endpoint(bucket, tmp_path, monkeypatch):
 @pytest.mark.parametrize("scheme", ["s3", "az", "gs"])
 @pytest.mark.parametrize("metadata_disabled", ["true", "false"])
 def test_no_credentials(azure_bucket, tmp_path, monkeypatch, scheme, metadata_disabled):
+    require_isolation()
     monkeypatch.delenv("AZURE_STORAGE_CONNECTION_STRING")
     monkeypatch.setenv("HOME", str(tmp_path))
     monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", metadata_disabled)

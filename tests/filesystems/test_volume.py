@@ -3,7 +3,7 @@ import sys
 
 import pytest
 
-from stepwell.filesystems.locate import open_volume
+from stepwell.filesystems.volume import open_volume
 from stepwell.model.errors import UsageError
 
 
@@ -31,8 +31,8 @@ def test_other_urls_are_refused(tmp_path, where):
 def test_local_work_imports_no_network_library():
     code = """
 import pathlib, sys
-from stepwell.filesystems import listing, locate, remote, transfers
-locate.open_volume("store", pathlib.Path()), remote.Remote().stat_many([])
+from stepwell.filesystems import patterns, remote, transfers, volume
+volume.open_volume("store", pathlib.Path()), remote.Remote().stat_many([])
 print(sorted({"obstore", "ssl", "http", "concurrent"} & (set(sys.modules) - before)))
 """
     command = [sys.executable, "-c", f"import sys; before = set(sys.modules){code}"]

@@ -2,8 +2,7 @@ import os
 
 import pytest
 
-from stepwell.filesystems.listing import list_local
-from stepwell.filesystems.patterns import Pattern
+from stepwell.filesystems.patterns import Pattern, list_local
 from stepwell.model.errors import UsageError
 
 FILES = [
