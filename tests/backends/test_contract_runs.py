@@ -158,6 +158,10 @@ class Contract:
             pytest.skip(f"{cluster.engine.name} doesn't pre-empt")
         driver = cluster.held_run()
         wait_until(lambda: b"at the start" in dict(cluster.stored()).values())
+        if cloud := getattr(cluster.engine, "cloud", None):
+            # The stand-in never gives the node back, so a poll must have seen the job running.
+            polls = cloud.count("GET")
+            wait_until(lambda: cloud.count("GET") > polls)
         cluster.engine.preempt()
         wait_until(lambda: cluster.gate.arrivals["slow"] == 2 or driver.poll() is not None, 120)
         cluster.gate.opened.add("slow")
