@@ -34,6 +34,11 @@ def digest_bytes(data: bytes | memoryview) -> str:
     return blake3(data).hexdigest()
 
 
+def digest_of(*items: object) -> str:
+    """Digest strings, numbers and nested tuples or lists of them."""
+    return blake3(ascii(items).encode()).hexdigest()
+
+
 def digest_file(path: str | Path) -> str:
     return _read(path)[0]
 

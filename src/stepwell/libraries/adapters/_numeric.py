@@ -1,0 +1,82 @@
+"""Pieces that the adapters of several numeric libraries share."""
+
+from __future__ import annotations
+
+import io
+import warnings
+from functools import lru_cache
+from typing import Any, BinaryIO
+
+from ..interface import Digester, Format, LazyModule
+
+ctypes, hashing = LazyModule("ctypes"), LazyModule("blake3")
+
+SAMPLED_ELEMENTS = 4096
+POOL_WORDS = 624  # A Mersenne Twister has so many.
+ARRAY_SEEDED = 0x80000000  # This starts a pool that was made from an array of seeds.
+# Parquet has a cost for each column, which in a very wide table outweighs the data.
+_MAX_COLUMNS = 2000
+
+
+def memory_at(address: int, size: int) -> memoryview:
+    """Return a view of this process's memory."""
+    return memoryview((ctypes.c_ubyte * size).from_address(address)).cast("B")
+
+
+@lru_cache(maxsize=64)
+def pool_at(address: int, size: int) -> Any:
+    """Return a view of a generator's pool, as asking for its state is slower than a brief task."""
+    return (ctypes.c_char * size).from_address(address)
+
+
+def sample_stride(size: int, sampled: bool) -> int:
+    """Return an odd step, so that a sample doesn't keep to one column of a matrix."""
+    return (size // SAMPLED_ELEMENTS | 1) if sampled else 1
+
+
+def sampled_rows(table: Any, sampled: bool, digest: Digester) -> tuple[object, ...]:
+    """Return the state of a table or a column that only a digest can look into."""
+    found = digest(table[:: sample_stride(len(table) * 16, sampled)])
+    return (len(table), found) if found else ()
+
+
+class ParquetFormat(Format):
+    """Stores a table as Parquet, where a trial shows that it comes back the same.
+
+    One row shows what becomes of labels and types. The whole table is tried only if it has a
+    column whose fate depends on its values.
+    """
+
+    extension = ".parquet"
+
+    def dump(self, table: Any, sink: BinaryIO) -> None:
+        raise NotImplementedError
+
+    def depends_on_values(self, table: Any) -> bool:
+        raise NotImplementedError
+
+    def write(self, value: Any, sink: BinaryIO, digest: Digester) -> bool:
+        try:
+            with warnings.catch_warnings(action="ignore"):
+                return 0 < value.shape[1] <= _MAX_COLUMNS and self._checked(value, sink, digest)
+        except Exception:
+            # A library is missing or refuses the table. If the disk is at fault, pickle will tell.
+            return False
+
+    def _checked(self, table: Any, sink: BinaryIO, digest: Digester) -> bool:
+        if self._trial(table[:1], digest) is None:
+            return False
+        if not self.depends_on_values(table):
+            self.dump(table, sink)
+            return True
+        whole = self._trial(table, digest)
+        if whole is not None:
+            sink.write(whole.getbuffer())
+        return whole is not None
+
+    def _trial(self, table: Any, digest: Digester) -> io.BytesIO | None:
+        trial = io.BytesIO()
+        self.dump(table, trial)
+        trial.seek(0)
+        before = digest(table)
+        return trial if before and before == digest(self.read(trial)) else None

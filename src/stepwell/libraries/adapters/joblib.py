@@ -1,0 +1,15 @@
+"""joblib. It has a cache on disk, and pools of processes that share arrays through files."""
+
+from ..interface import Adapter, Traits
+
+ADAPTER = Adapter(
+    classes={
+        "Memory": Traits(opaque="cache on disk"),
+        "MemorizedFunc": Traits(opaque="cache on disk"),
+    },
+    opens_files_in_python=True,
+    scratch_patterns=(r".*/joblib_memmapping_folder_.*",),
+    pickle_suffixes=(".joblib",),
+    pool_variables=("LOKY_MAX_CPU_COUNT",),
+    pool_modules=("joblib.externals",),
+)

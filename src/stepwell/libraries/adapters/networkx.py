@@ -1,0 +1,5 @@
+"""NetworkX. A graph caches what was computed of it."""
+
+from ..interface import Adapter, Traits
+
+ADAPTER = Adapter(classes={"Graph": Traits(incidental=("__networkx_cache__",))})

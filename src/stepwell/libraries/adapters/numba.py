@@ -1,0 +1,7 @@
+"""Numba. It caches compiled functions."""
+
+from ..interface import Adapter
+
+ADAPTER = Adapter(
+    caches=(("XDG_CACHE_HOME", "numba/"),), scratch_patterns=(r".*\.nb[ci](\.tmp\..*)?",)
+)

@@ -1,0 +1,208 @@
+"""pandas. A table counts by its labels and columns, whatever blocks and caches hold them."""
+
+from __future__ import annotations
+
+from functools import reduce
+from operator import getitem
+from typing import Any, BinaryIO
+
+from ..interface import (
+    Adapter,
+    Attributes,
+    Buffer,
+    DigestContext,
+    Digester,
+    LazyModule,
+    OptionAccess,
+    OptionValues,
+    Parts,
+    Traits,
+)
+from ._numeric import ParquetFormat, sampled_rows
+from .numpy import ArrayBuffer, np, split_elements
+from .pyarrow import ArrowFormat, pa, split_column
+
+pd = LazyModule("pandas")
+
+_SAMPLED_COLUMNS = 100
+_latest_options: list[OptionValues] = [{}, {}]  # They are kept as a tree and by name.
+
+
+def _frame(value: Any, context: DigestContext) -> tuple[object, ...]:
+    columns = Parts(_content(column, context) for _, column in value.items())
+    return *_labelled(value, context), Parts(_index(value.columns, context)), columns
+
+
+def _series(value: Any, context: DigestContext) -> tuple[object, ...]:
+    return *_labelled(value, context), value.name, _content(value, context)
+
+
+def _labelled(value: Any, context: DigestContext) -> tuple[object, ...]:
+    extra = Attributes({name: getattr(value, name, None) for name in value._metadata})
+    if not context.stored:  # Pickle leaves out an attribute such as `frame.source = "a"`.
+        extra.update(
+            item for item in context.attributes(value).items() if _is_added(value, item[0])
+        )
+    return (
+        type(value),
+        Parts(_index(value.index, context)),
+        Attributes(attrs=Attributes(value.attrs)),
+        value.flags.allows_duplicate_labels,
+        extra,
+    )
+
+
+def _is_added(value: Any, name: str) -> bool:
+    """Tell whether an attribute is the user's, as pandas keeps accessors such as `.str` there."""
+    base = pd.DataFrame if isinstance(value, pd.DataFrame) else pd.Series
+    return not (name in value._internal_names_set or name == "_attrs" or hasattr(base, name))
+
+
+def _index(value: Any, context: DigestContext) -> tuple[object, ...]:
+    if isinstance(value, pd.MultiIndex):
+        levels = Parts(Parts(_index(level, context)) for level in value.levels)
+        codes = Parts(split_elements(codes.astype(np.int64), context) for codes in value.codes)
+        return type(value), tuple(value.names), levels, codes
+    if type(value) is pd.RangeIndex:  # It is only a compact form of the same labels.
+        labels = np.arange(value.start, value.stop, value.step, dtype=np.int64)
+        return pd.Index, value.name, None, split_elements(labels, context)
+    return type(value), value.name, getattr(value, "freq", None), _content(value, context)
+
+
+def _content(column: Any, context: DigestContext) -> Parts:
+    if isinstance(column.dtype, np.dtype):
+        return split_elements(np.asarray(column), context)
+    return Parts(_array(column.array, context))
+
+
+def _array(value: Any, context: DigestContext) -> tuple[object, ...]:
+    dtype, arrays = value.dtype, pd.arrays
+    if isinstance(dtype, pd.StringDtype):
+        cells = context.cells(
+            len(value),
+            lambda start, stop: value[start:stop].to_numpy(object, na_value=None).tolist(),
+        )
+        return type(dtype), dtype.storage, dtype.na_value is pd.NA, cells
+    if isinstance(value, pd.Categorical):
+        return *_categories(dtype, context), split_elements(value.codes, context)
+    if isinstance(value, arrays.IntegerArray | arrays.FloatingArray | arrays.BooleanArray):
+        filled = value.to_numpy(dtype.numpy_dtype, na_value=dtype.numpy_dtype.type(0))
+        return type(dtype), split_elements(value.isna(), context), split_elements(filled, context)
+    if isinstance(value, arrays.DatetimeArray | arrays.TimedeltaArray | arrays.PeriodArray):
+        zone = getattr(value, "tz", None)
+        if zone is not None and str(zone) == "UTC" and not zone.utcoffset(None):
+            zone = None  # The dtype names it, and each library has an object of its own for it.
+        return type(value), str(dtype), zone, split_elements(value.asi8, context)
+    if isinstance(value, arrays.IntervalArray):
+        return (
+            type(value),
+            value.closed,
+            _content(value.left, context),
+            _content(value.right, context),
+        )
+    if isinstance(value, arrays.ArrowExtensionArray):
+        return type(dtype), split_column(value.__arrow_array__(), context)
+    return context.split_object(value)
+
+
+def _categories(dtype: Any, context: DigestContext) -> tuple[object, ...]:
+    categories = None if dtype.categories is None else Parts(_index(dtype.categories, context))
+    return type(dtype), dtype.ordered, categories
+
+
+class _PandasBuffer(Buffer):
+    """Looks at the labels and the columns of a frame or a series."""
+
+    def state(self, value: Any, sampled: bool, digest: Digester) -> tuple[object, ...]:
+        step = value.shape[-1] // _SAMPLED_COLUMNS + 1 if sampled else 1
+        chosen = value.iloc[:, ::step] if value.ndim > 1 and step > 1 else value
+        columns = (column for _, column in chosen.items()) if value.ndim > 1 else [value]
+        names = value.columns if value.ndim > 1 else [value.name]
+        index = sampled_rows(value.index, True, digest), value.index.names
+        states = (each for column in columns for each in self._column(column, sampled, digest))
+        return repr((index, list(names), value.attrs)), *states
+
+    def _column(self, column: Any, sampled: bool, digest: Digester) -> tuple[object, ...]:
+        if isinstance(column.dtype, np.dtype):
+            return ArrayBuffer().state(column.to_numpy(), sampled, digest)
+        if not isinstance(column.array, pd.arrays.ArrowExtensionArray):
+            return sampled_rows(column.array, sampled, digest)
+        # Arrow's memory never changes, so any edit shows as other memory.
+        chunks = column.array.__arrow_array__().chunks
+        return (str([(c.offset, len(c), [b and b.address for b in c.buffers()]) for c in chunks]),)
+
+
+class _PandasFormat(ParquetFormat):
+    """Stores a frame as Parquet, by way of Arrow."""
+
+    codec = "parquet-pandas"
+
+    def dump(self, table: Any, sink: BinaryIO) -> None:
+        if not all(type(name) is str for name in table.columns):
+            raise TypeError("other readers would see these column names as text")
+        ArrowFormat().dump(pa.Table.from_pandas(table, nthreads=1), sink)
+
+    def read(self, source: BinaryIO) -> Any:
+        # Without the copy, some columns would be read-only views of Arrow's memory.
+        return ArrowFormat().read(source).to_pandas(use_threads=False).copy()
+
+    def depends_on_values(self, table: Any) -> bool:
+        for dtype in {*table.dtypes, table.index.dtype}:
+            if isinstance(dtype, np.dtype):
+                if dtype.kind not in "biufmM":
+                    return True
+            elif not (
+                isinstance(dtype, pd.StringDtype | pd.DatetimeTZDtype) or dtype.kind in "biu"
+            ):
+                return True
+        return False
+
+
+def _read_options(pandas: Any) -> OptionValues:
+    config = pandas._config.config
+    tree = config._global_config
+    # It is asked at each call of a body, and comparing is far quicker than flattening.
+    if tree != _latest_options[0]:
+        names = config._registered_options
+        _latest_options[:] = (
+            _branches(tree),
+            {n: reduce(getitem, n.split("."), tree) for n in names},
+        )
+    return dict(_latest_options[1])
+
+
+def _branches(tree: OptionValues) -> OptionValues:
+    return {name: _branches(each) if type(each) is dict else each for name, each in tree.items()}
+
+
+def _default_options(pandas: Any) -> OptionValues:
+    return {name: each.defval for name, each in pandas._config.config._registered_options.items()}
+
+
+def _write_options(pandas: Any, options: OptionValues) -> None:
+    for name, value in options.items():
+        pandas.set_option(name, value)
+
+
+ADAPTER = Adapter(
+    classes={
+        "NDFrame": Traits(has_shape=True),
+        "DataFrame": Traits(split=_frame, buffer=_PandasBuffer(), format=_PandasFormat()),
+        "Series": Traits(split=_series, buffer=_PandasBuffer()),
+        "Index": Traits(split=_index, has_shape=True),
+        "ExtensionArray": Traits(split=_array, incidental=("_cache", "_readonly")),
+        "ExtensionDtype": Traits(incidental=("_cache",)),
+        "CategoricalDtype": Traits(split=_categories),
+    },
+    has_constant_objects=True,
+    has_caching_objects=True,
+    has_bulk_objects=True,
+    options=OptionAccess(_read_options, _default_options, _write_options),
+    # `pandas.Timestamp` is compiled, and so has no frames.
+    clock_relays=(
+        "pandas.core.arrays.datetimes",
+        "pandas.core.indexes.datetimes",
+        "pandas.core.tools.datetimes",
+    ),
+    reads_urls=True,
+)

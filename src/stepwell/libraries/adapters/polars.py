@@ -1,0 +1,165 @@
+"""polars. Its data counts by its values, whatever the chunks, flags and codes of categories."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable
+from functools import cache
+from typing import Any, BinaryIO
+
+from ..interface import (
+    Adapter,
+    Attributes,
+    Buffer,
+    DigestContext,
+    Digester,
+    LazyModule,
+    Parts,
+    Refusal,
+    Traits,
+)
+from ._numeric import ParquetFormat, sampled_rows
+
+pl = LazyModule("polars")
+
+# This matches the start of a pickle, either as it is or as a MessagePack list of numbers.
+_PICKLE = rb"(?s)\x80[\x04\x05]\xcc?\x95.{1,8}\x00{4}"
+_SCAN_NODE = b"\x81\xa4Scan"
+
+
+@cache
+def _numpy_types() -> tuple[Any, ...]:
+    """Return the types that NumPy can hash in bulk, if it is there. polars doesn't require it."""
+    from importlib.util import find_spec
+
+    integers = pl.Int8, pl.Int16, pl.Int32, pl.Int64, pl.UInt8, pl.UInt16, pl.UInt32, pl.UInt64
+    return (*integers, pl.Float32, pl.Float64, pl.Boolean) if find_spec("numpy") else ()
+
+
+def _frame(value: Any, context: DigestContext) -> tuple[object, ...]:
+    columns = Parts(_column(column, context) for column in value.get_columns())
+    return type(value), value.height, columns, _added_attributes(value, "_df", context)
+
+
+def _series(value: Any, context: DigestContext) -> tuple[object, ...]:
+    return type(value), _column(value, context), _added_attributes(value, "_s", context)
+
+
+def _added_attributes(value: object, native: str, context: DigestContext) -> Attributes | None:
+    """Return a subclass's attributes, without the namespaces such as `.str` that polars adds."""
+    return Attributes(
+        (name, item)
+        for name, item in context.attributes(value).items()
+        if name != native and not hasattr(type(value), name)
+    )
+
+
+def _column(column: Any, context: DigestContext) -> Parts:
+    return Parts((column.name, repr(column.dtype), _content(column, context)))
+
+
+def _content(column: Any, context: DigestContext) -> Parts:
+    if column.dtype.is_temporal():
+        column = column.to_physical()
+    if column.dtype in (pl.Struct, pl.List, pl.Array) or column.dtype in _numpy_types():
+        nulls = _content(column.is_null(), context) if column.null_count() else None
+        return Parts((len(column), nulls, *_present(column.drop_nulls(), context)))
+    if column.dtype.is_decimal():
+        column = column.cast(pl.String)
+    return context.cells(len(column), lambda start, stop: column[start:stop].to_list())
+
+
+def _present(column: Any, context: DigestContext) -> tuple[object, ...]:
+    if column.dtype == pl.Struct:
+        return tuple(_column(field, context) for field in column.struct.unnest().get_columns())
+    if column.dtype.is_nested():
+        lists = column.arr.to_list() if column.dtype == pl.Array else column
+        lengths = lists.list.len()
+        return _content(lengths, context), _content(lists.filter(lengths > 0).explode(), context)
+    from .numpy import digest_elements
+
+    return (digest_elements(column.to_numpy()),)
+
+
+def _lazy_frame(value: Any, context: DigestContext) -> tuple[object, ...]:
+    hint = "Call .collect() on it, or pass the file and scan it in the step that needs it."
+    plan = _without_python(value.serialize(), hint)
+    # Explaining a plan opens its files, so that is only for versions whose plans hide their nodes.
+    if _SCAN_NODE in plan or re.search(r"\bSCAN\b", value.explain(optimized=False)):
+        raise Refusal("it is a plan to read files, and says nothing of what they hold", hint)
+    return type(value), plan
+
+
+def _expression(value: Any, context: DigestContext) -> tuple[object, ...]:
+    hint = "Pass the function, and build the expression in the step that uses it."
+    return type(value), _without_python(value.meta.serialize(), hint)
+
+
+def _without_python(plan: bytes, hint: str) -> bytes:
+    # A function is pickled into the plan, where its code can't be followed.
+    if re.search(_PICKLE, plan):
+        raise Refusal("it calls a Python function that can't be seen from outside", hint)
+    return plan
+
+
+def _rewrite_column(column: Any, rewrite: Callable[[Any], Any]) -> object:
+    dtype = column.dtype
+    if not re.search("String|Categorical|Enum|Object", str(dtype)):
+        return column
+    if isinstance(dtype, pl.Enum):
+        dtype = pl.Enum(rewrite(dtype.categories.to_list()))
+    new = rewrite(old := column.to_list())
+    return column if new == old else pl.Series(column.name, new, dtype)
+
+
+def _rewrite_frame(table: Any, rewrite: Callable[[Any], Any]) -> object:
+    return table.with_columns([_rewrite_column(each, rewrite) for each in table.get_columns()])
+
+
+class _PolarsBuffer(Buffer):
+    """Looks at a frame or a series. The little that polars does in place shows in a sample."""
+
+    def state(self, value: Any, sampled: bool, digest: Digester) -> tuple[object, ...]:
+        return sampled_rows(value, True, digest)
+
+
+class _PolarsFormat(ParquetFormat):
+    """Stores a frame as Parquet."""
+
+    codec = "parquet-polars"
+
+    def dump(self, table: Any, sink: BinaryIO) -> None:
+        table.write_parquet(sink)
+
+    def read(self, source: BinaryIO) -> Any:
+        return pl.read_parquet(source.read())  # Given a file, it would map it.
+
+    def depends_on_values(self, table: Any) -> bool:
+        return not all(
+            dtype.is_numeric() or dtype.is_temporal() or dtype in (pl.String, pl.Boolean, pl.Binary)
+            for dtype in table.dtypes
+        )
+
+
+ADAPTER = Adapter(
+    classes={
+        "DataFrame": Traits(
+            split=_frame,
+            buffer=_PolarsBuffer(),
+            format=_PolarsFormat(),
+            rewrite=_rewrite_frame,
+            has_shape=True,
+        ),
+        "Series": Traits(
+            split=_series, buffer=_PolarsBuffer(), rewrite=_rewrite_column, has_shape=True
+        ),
+        "LazyFrame": Traits(split=_lazy_frame),
+        "Expr": Traits(split=_expression),
+    },
+    has_constant_objects=True,
+    has_caching_objects=True,
+    reads_urls=True,
+    scratch_patterns=(r"/(var/)?tmp/polars-\w+(/(spill|file-cache)(/.*)?)?",),
+    harmless_thread_names=("polars-ooc-clea",),
+    pool_variables=("POLARS_MAX_THREADS",),
+)

@@ -1,0 +1,5 @@
+"""Triton. It caches compiled kernels."""
+
+from ..interface import Adapter
+
+ADAPTER = Adapter(caches=(("HOME", ".triton/"), ("TRITON_HOME", ".triton/")))

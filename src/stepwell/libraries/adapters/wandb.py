@@ -1,0 +1,17 @@
+"""Weights & Biases. It logs each run to a folder, which is no step's input or output."""
+
+from ..interface import Adapter
+
+ADAPTER = Adapter(
+    is_quiet=True,
+    caches=(
+        ("XDG_CACHE_HOME", "wandb/"),
+        ("HOME", ".config/wandb/"),
+        ("HOME", ".local/share/wandb/"),
+    ),
+    log_folders=("wandb",),
+    # Away from the project's root, a folder of that name may as well hold settings, as Hydra's do.
+    log_patterns=(
+        r"/wandb/((offline-)?run-\d|latest-run/|debug[^/]*\.log/|settings/|wandb-resume\.json/)",
+    ),
+)

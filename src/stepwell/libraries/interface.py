@@ -1,0 +1,410 @@
+"""What an adapter can say of its library, and the types in which it says it.
+
+Every member is optional. Facts are plain data, and behaviour is a function or a small class.
+An adapter may be loaded where its library isn't, so it reaches the library through `LazyModule`.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from importlib import import_module
+from types import MappingProxyType
+from typing import Any, BinaryIO, NamedTuple
+
+Names = tuple[str, ...]
+OptionValues = dict[str, Any]
+# The core's digest of a value as it would be stored. It is empty for a value that has none.
+Digester = Callable[[Any], str]
+
+
+class Adapter(NamedTuple):
+    """The habits of one library, which the core asks about so that it needn't name the library."""
+
+    # Values and the state of the process
+
+    # The traits of its classes, by bare name, as libraries move classes between private modules.
+    classes: Mapping[str, Traits] = MappingProxyType({})
+    # Apart from its arrays and tables, its objects never change, as an index or a dtype doesn't.
+    has_constant_objects: bool = False
+    # Its objects keep caches and weak references beside their data, so only a digest reads them.
+    has_caching_objects: bool = False
+    # Its objects are bulk data, which isn't searched for the paths that a step may read.
+    has_bulk_objects: bool = False
+    # It keeps these caches on instances of the user's classes.
+    instance_caches: Names = ()
+    # These generators are behind its module-level functions.
+    global_generators: tuple[type[GlobalGenerator], ...] = ()
+    # These options change what it computes.
+    options: OptionAccess | None = None
+    # This tells whether a task has left something in it that the next task would trip over.
+    has_leftovers: Callable[[], bool] | None = None
+
+    # Classes that it builds for the user
+
+    # It keeps the fields of a class under these names.
+    field_tables: Names = ()
+    # The entries of a class that start like this follow from its other entries.
+    derived_prefixes: Names = ()
+    # These entries of a class hold addresses.
+    unstable_entries: Names = ()
+    # The methods that it writes for a class have file names that start like this.
+    generated_files: Names = ()
+    # The classes that these modules build for their caller claim to be theirs.
+    class_factories: Names = ()
+    # Each of these gives the functions that make the defaults of a class's fields.
+    default_factories: tuple[Callable[[type], Iterable[object]], ...] = ()
+
+    # Calls of it in the project's code. The patterns are regular expressions for dotted names.
+
+    # Setting it up decides what is shown or logged, but no result.
+    is_quiet: bool = False
+    # It makes prompts, schemas or parsers of the docstrings and annotations that it is handed.
+    reads_docstrings: bool = False
+    # These calls change its state, whatever becomes of their result.
+    setter_patterns: Names = ()
+    # These calls look like setters, but set up only one object.
+    non_setter_patterns: Names = ()
+    # These calls draw from a global generator.
+    draw_patterns: Names = ()
+    # Most calls into these modules only show something.
+    output_modules: Names = ()
+
+    # What it reads
+
+    # These modules ask for the date on their caller's behalf.
+    clock_relays: Names = ()
+    # These modules read the environment variables that their caller names.
+    variable_relays: Names = ()
+    # These methods pick variables from a copy of the environment.
+    variable_readers: tuple[VariableReader, ...] = ()
+    # Its copy of the environment doesn't count, as `variable_readers` tell what it uses of that.
+    copies_environment: bool = False
+    # It opens network connections in compiled code, which Python's hooks don't see.
+    connects_natively: bool = False
+    # It reads URLs in compiled code.
+    reads_urls: bool = False
+    # It opens files only through Python, so the hooks see them all.
+    opens_files_in_python: bool = False
+
+    # Its files. These hold before it is imported, as a child process may be the one to use it.
+
+    # Each pair is a variable that names a folder, and how the paths of its cache start in there.
+    caches: tuple[tuple[str, str], ...] = ()
+    # It makes these folders in the user's folder for configuration.
+    config_folders: Names = ()
+    # These regular expressions match the whole paths of its scratch files outside the project.
+    scratch_patterns: Names = ()
+    # It logs to these folders in the project's root.
+    log_folders: Names = ()
+    # These regular expressions find its logs elsewhere, in a path that ends with a slash.
+    log_patterns: Names = ()
+    # These regular expressions find the files that it keeps open and that hold no step's data.
+    bookkeeping_patterns: Names = ()
+    # These regular expressions match the ends of the paths of its credentials.
+    secret_patterns: Names = ()
+    # It updates files with these suffixes in place.
+    database_suffixes: Names = ()
+    # Before it replaces a file with one of these suffixes, it opens it to see whether it is in use.
+    probed_suffixes: Names = ()
+    # Its files with these suffixes are pickles, which must not be opened for a preview.
+    pickle_suffixes: Names = ()
+    # Each pair is a suffix, and the function that reads the start of such a table for a preview.
+    table_previews: tuple[tuple[str, TablePreview], ...] = ()
+
+    # Threads, processes and notebooks
+
+    # A fork doesn't miss the threads that run its code.
+    has_harmless_threads: bool = False
+    # A fork doesn't miss the threads, of Python or native, whose names start like this.
+    harmless_thread_names: Names = ()
+    # These variables size its thread pools.
+    pool_variables: Names = ()
+    # Importing it loads BLAS or OpenMP, whose pools then have to be resized directly.
+    loads_native_pools: bool = False
+    # This resizes a pool of its own after it has been imported.
+    limit_threads: Callable[[int], object] | None = None
+    # These modules run pools of worker processes, and only pass on the caller's functions.
+    pool_modules: Names = ()
+    # These modules pickle the caller's functions.
+    pickling_modules: Names = ()
+    # Its processes of these names are ended by their parent, which fails if they end first.
+    dependent_processes: Names = ()
+    # It runs these kinds of notebook.
+    notebooks: tuple[Notebook, ...] = ()
+    # This discards what a notebook's cell has begun to draw, before a step would draw on it.
+    discard_drawings: Callable[[], object] | None = None
+    # Each of these gives the source of the cells that have run in a namespace, if it is a shell's.
+    cell_readers: tuple[Callable[[Mapping[str, Any]], Sequence[str]], ...] = ()
+
+
+class Traits(NamedTuple):
+    """What is special about the instances of one class of a library, and of its subclasses."""
+
+    # This takes an instance apart for its digest, where pickle's way would be wrong or slow.
+    split: Splitter | None = None
+    # These attributes are caches, addresses or facts about the machine, and don't count.
+    incidental: Names = ()
+    # Its state lies outside it. This says what it is instead, such as "connection" or "logger".
+    opaque: str | None = None
+    # An opaque object has data that can't leave the process, and this describes that data.
+    contents: Callable[[Any], str] | None = None
+    # This gives what stands for an instance that holds project code. Subclasses don't inherit it.
+    essence: Callable[[Any], object] | None = None
+    # It is an array or a table, and this looks at its memory.
+    buffer: Buffer | None = None
+    # It is a source of random numbers, and this reads and sets its state.
+    generator: type[Generator] | None = None
+    # It holds a source of random numbers, and has no other state.
+    holds_generator: bool = False
+    # This tells whether an instance took its state from the system, and so differs in each process.
+    is_unseeded: Callable[[Any], bool] | None = None
+    # It has its own `__hash__`, but two equal instances still differ from one that is used twice.
+    has_identity: bool = False
+    # It trains the arrays that it holds.
+    is_optimizer: bool = False
+    # Each user sets these attributes for itself, as `model.eval()` does.
+    modes: Names = ()
+    # An instance is stored in this format if it comes back the same. Subclasses don't inherit it.
+    format: Format | None = None
+    # This gives pickle a better recipe for an instance, or NotImplemented.
+    reduce: Callable[[Any, PickleContext], Any] | None = None
+    # This copies an instance whose texts pickle wouldn't show, and passes each through the given
+    # function. It returns None for an instance whose texts pickle does show.
+    rewrite: Callable[[Any, Callable[[Any], Any]], object] | None = None
+    # A summary of an instance shows its `shape`.
+    has_shape: bool = False
+    # This gives the same information in builtin types for display, or raises ValueError. It gets
+    # the most elements that could be shown.
+    simplify: Callable[[Any, int], object] | None = None
+    # This names the fields of a subclass.
+    fields: Callable[[Any], Iterable[str]] | None = None
+    # It keeps a file's index in memory until it is closed. While it is open, this gives its file
+    # and how much it has written. Subclasses don't inherit it.
+    written: Callable[[Any], Any] | None = None
+
+    @staticmethod
+    def inherited(bases: Sequence[Traits]) -> Traits:
+        """Merge the traits of a class and its bases, which come nearest first."""
+        nearest: Any = (next(filter(None, each), each[0]) for each in zip(*bases, strict=True))
+        incidental = tuple(name for each in bases for name in each.incidental)
+        return Traits(*nearest)._replace(incidental=incidental)
+
+
+class LazyModule:
+    """A module that is imported when one of its attributes is first used."""
+
+    def __init__(self, name: str) -> None:
+        self._module_name = name
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__"):  # Code that inspects objects must not cause an import.
+            raise AttributeError(name)
+        return vars(self).setdefault(name, getattr(import_module(self._module_name), name))
+
+
+class Refusal(Exception):
+    """An adapter can't handle an object or a file. The core adds where that is."""
+
+    def __init__(self, cause: str, hint: str = "") -> None:
+        super().__init__(cause, hint)
+        self.cause = cause
+        self.hint = hint
+
+
+class Parts(tuple[object, ...]):
+    """The pieces of an object. Unlike a tuple's items, they have no place that a user knows."""
+
+    __slots__ = ()
+
+
+class Attributes(dict[Any, object]):
+    """The attributes of an object. Unlike a dict, they have no identity of their own."""
+
+    __slots__ = ()
+
+
+class DigestContext:
+    """What the core offers to a function that takes an object apart for its digest."""
+
+    stored: bool  # Steps only get an unpickled copy, so what pickle leaves out doesn't count.
+    modules: set[str]  # The versions of these libraries count for the value.
+    roots_removed: int  # The project's root has been taken out of so many texts.
+
+    def cells(self, count: int, batch: Callable[[int, int], list[object]]) -> Parts:
+        """Take in a long column of Python objects, a batch at a time to bound the memory used."""
+        raise NotImplementedError
+
+    def split_object(self, value: Any) -> tuple[object, ...]:
+        """Take an object apart as pickle would."""
+        raise NotImplementedError
+
+    def attributes(self, value: object) -> Attributes:
+        """Return an object's own attributes, without the incidental ones."""
+        raise NotImplementedError
+
+
+Splitter = Callable[[Any, DigestContext], tuple[object, ...]]
+
+
+class PickleContext:
+    """What the core offers to a function that makes a pickle's recipe for an object."""
+
+    def with_attributes(self, plain: object, kind: type, attributes: dict[str, Any]) -> Any:
+        """Return a recipe that views a plain array as a subclass, and gives it attributes."""
+        raise NotImplementedError
+
+    def once(self, key: object, value: object) -> Any:
+        """Return a recipe by which all values with this key come back as one object."""
+        raise NotImplementedError
+
+
+class Extent(NamedTuple):
+    """Where the elements of an array lie in memory, in bytes."""
+
+    first: int
+    itemsize: int
+    strides: tuple[int, ...]
+
+
+class Buffer:
+    """Looks at the memory of arrays or tables of one class, whose elements are no objects."""
+
+    def state(self, value: Any, sampled: bool, digest: Digester) -> tuple[object, ...]:
+        """Return scalars that stay the same while the value does. A sample may miss a change."""
+        raise NotImplementedError
+
+    def owner(self, value: Any) -> int:
+        """Return a number that all views of one piece of memory have in common, or 0."""
+        return 0
+
+    def extent(self, value: Any) -> Extent | None:
+        """Return where the elements lie, if another value can be a view of them."""
+        return None
+
+    def overlaps(self, one: Any, other: Any) -> bool:
+        """Tell whether two views whose bounds overlap have an element in common."""
+        return True
+
+    def raw_memory(self, start: int, size: int) -> object:
+        """Return an array of these bytes, if pickle would part views and they can be remade."""
+        return None
+
+    def is_trainable(self, value: Any) -> bool:
+        """Tell whether the value collects gradients."""
+        return False
+
+    def on_gradient(self, value: Any, note: Callable[[Any], None]) -> Callable[[], object] | None:
+        """Have `note` called when a trainable value gets a gradient, and return what ends that."""
+        return None
+
+
+class Generator:
+    """One source of random numbers. Its state is plain data, which compares and goes into JSON."""
+
+    # The garbage collector lists such generators.
+    is_tracked = True
+
+    def __init__(self, source: Any) -> None:
+        self.source = source
+
+    def state(self) -> Any:
+        raise NotImplementedError
+
+    def restore(self, state: Any) -> None:
+        raise NotImplementedError
+
+    def reseed(self, entropy: bytes) -> None:
+        """Start a stream that follows from the entropy alone."""
+        raise NotImplementedError
+
+    def mark(self) -> object:
+        """Return something that differs after a draw, as long as there is no spare number."""
+        return self.state()
+
+    def may_have_drawn_elsewhere(self) -> bool:
+        """Tell whether its seed may have been used in a way that its state doesn't show."""
+        return False
+
+    def inner_sources(self) -> Iterator[object]:
+        """Yield the generators inside it, whose state is a part of its own."""
+        return iter(())
+
+
+class GlobalGenerator(Generator):
+    """The generator behind a library's module-level functions."""
+
+    name: str  # Stores and messages call it by this name, which is that of a module.
+    home: tuple[str, str]  # This module has it under this name.
+    constructors: Names  # Calling one of these makes a generator of the same library.
+    # A value that holds it means the generator of whichever process that value is in.
+    stands_for_process = True
+
+    def is_seeded(self) -> bool:
+        raise NotImplementedError
+
+    def is_fresh(self) -> bool:
+        """Tell whether it has been seeded, and nothing has drawn from it since."""
+        raise NotImplementedError
+
+    def unseed(self) -> None:
+        """Give it a new state from the system, as a new process would."""
+        raise NotImplementedError
+
+
+class OptionAccess(NamedTuple):
+    """Reads and sets the options of a library. Each function gets the library's module."""
+
+    read: Callable[[Any], OptionValues]
+    defaults: Callable[[Any], OptionValues]
+    write: Callable[[Any, OptionValues], object]  # It gets only the options that are to change.
+    cosmetic: Names = ()  # These are carried to a step, but change no result.
+
+
+class Format:
+    """An open file format for the instances of one class."""
+
+    codec: str  # Stores call it by this name.
+    extension: str
+
+    def write(self, value: Any, sink: BinaryIO, digest: Digester) -> bool:
+        """Write a value, or return False if it wouldn't come back the same."""
+        raise NotImplementedError
+
+    def read(self, source: BinaryIO) -> Any:
+        raise NotImplementedError
+
+    def is_bulk(self, value: Any) -> bool:
+        """Tell whether `write_bulk` takes this value. Equal values must get the same answer."""
+        return False
+
+    def write_bulk(self, value: Any, path: str | None) -> tuple[str, bool]:
+        """Return the digest of the value's canonical file, and whether `path` now holds that."""
+        raise NotImplementedError
+
+
+class VariableReader(NamedTuple):
+    """A method that picks variables from a copy of the environment, where no hook sees that."""
+
+    module: str
+    holder: str  # This class has the method.
+    method: str
+    names: Callable[[Any], Iterable[str]]  # It names the variables, given the method's `self`.
+
+
+# It gets a file and the most rows and columns. It returns the names of all columns, the first
+# rows and the number of all rows, or raises Refusal.
+TablePreview = Callable[[Any, int, int], tuple[list[str], list[Sequence[object]], int]]
+
+
+class Notebook:
+    """A kind of notebook, whose kernel shows things that are given by their media types."""
+
+    def is_running(self) -> bool:
+        raise NotImplementedError
+
+    def show(self, data: Mapping[str, Any]) -> None:
+        raise NotImplementedError
+
+    def divert(self, keep: Callable[[Mapping[str, Any]], None]) -> None:
+        """Hand all that would be shown to `keep`, as a fork can't reach the notebook."""
+        raise NotImplementedError
