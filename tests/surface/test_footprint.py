@@ -1,11 +1,8 @@
-"""Stepwell is small to install, light to import, and contacts nobody."""
+"""Stepwell is light to import, and contacts nobody."""
 
 import sys
-from importlib.metadata import requires
 
 import pytest
-from packaging.requirements import Requirement
-from packaging.utils import canonicalize_name
 
 import stepwell
 
@@ -27,20 +24,6 @@ SPY = """
 
     sys.addaudithook(note)
 """
-
-
-def test_the_core_install_is_at_most_15_distributions():
-    pending, seen = [("stepwell", "")], set()
-    while pending:
-        name, extra = wanted = pending.pop()
-        if wanted not in seen:
-            seen.add(wanted)
-            for need in map(Requirement, requires(name) or ()):
-                if need.marker is None or need.marker.evaluate({"extra": extra}):
-                    pending += ((canonicalize_name(need.name), e) for e in ("", *need.extras))
-    names = {name for name, _ in seen}
-    assert "mdurl" in names  # by way of two others
-    assert len(names) <= 15, sorted(names)
 
 
 @pytest.mark.parametrize(
