@@ -9,10 +9,13 @@ import textwrap
 import time
 from dataclasses import dataclass
 from pathlib import Path
+from types import SimpleNamespace
 
 from stepwell.fingerprint.files import FileDigests
-from stepwell.observe.footprint import FileState, Footprint
 from stepwell.observe.observation import Observation
+from stepwell.reuse.footprint import FileState, Footprint
+from stepwell.reuse.kinds import kind_named
+from stepwell.reuse.visibility import TargetVisibility
 
 PRELUDE = "import os, subprocess, sys\nfrom pathlib import Path\n"
 
@@ -93,7 +96,7 @@ class Bench:
         for value, observation in pickle.loads((self.scratch / "answers").read_bytes()):
             if isinstance(value, RuntimeError):
                 raise value
-            outcomes.append(Outcome(value, observation, self.surroundings.settle(observation)))
+            outcomes.append(Outcome(value, observation, self.files.footprint(observation)))
         return outcomes
 
     def run(self, body=None, top="", **begin):
@@ -107,14 +110,16 @@ class Bench:
         return (self.scratch / "log").read_text()
 
     @property
-    def surroundings(self):
+    def files(self):
         return FileState(self.root, FileDigests(None), lambda text: text[::-1], [self.scratch])
 
     def broken(self, outcome):
         """What stands in the way of reusing this outcome now."""
-        footprint, surroundings = outcome.footprint, self.surroundings
+        footprint, files = outcome.footprint, self.files
         outputs = footprint.written + footprint.made
-        reads = [read for read in footprint.reads if not surroundings.holds(read, outputs)]
+        task = SimpleNamespace(call=SimpleNamespace(vantage=TargetVisibility()))
+        now = SimpleNamespace(machine=files.machine)
+        reads = [r for r in footprint.reads if not kind_named(r.kind).holds(r, now, task, outputs)]
         return {each.subject for each in reads + footprint.uncheckable} | set(footprint.changed)
 
 

@@ -160,7 +160,7 @@ def test_a_change_after_the_read_is_reported(bench, body):
     observation = bench.run(body).observation
     bench.write("x", "two")
     bench.write("y")
-    assert bench.surroundings.settle(observation).changed
+    assert bench.files.footprint(observation).changed
 
 
 def test_declared_inputs_and_own_folders_are_no_reads(bench):

@@ -1,12 +1,19 @@
-"""What a task depended on besides its key."""
+"""What a task depended on besides its key, as results store it.
+
+`reuse/kinds.py` has a class for each kind of `Read`. The kinds of `Uncheckable` have nothing to
+check, so each is one entry at the end of this file.
+"""
 
 from msgspec import Struct
 
+# Reads of several kinds store these states.
 ABSENT = "absent"
+UNKNOWN = "unknown"  # The state couldn't be found out, so no read with it ever holds.
+REGULAR_FILE = "file"  # This is the word that the hooks use for the type of a path.
 
 
 class Read(Struct, frozen=True, array_like=True, order=True):
-    """A fact that held when a task ran. It still holds if looking again gives the same state."""
+    """A read is a fact that held when a task ran. It holds while a look gives the same state."""
 
     kind: str
     subject: str
@@ -14,7 +21,70 @@ class Read(Struct, frozen=True, array_like=True, order=True):
 
 
 class Uncheckable(Struct, frozen=True, array_like=True, order=True):
-    """A read that can't be looked at again, such as a connection or the date."""
+    """This is a read that can't be looked at again, such as a connection or the date.
+
+    A result that has one is reused only if the step's options accept that.
+    """
 
     kind: str
     subject: str
+
+
+_ACCEPT = "set cache=True or max_age=... to accept that"
+UNCHECKABLE_KINDS: dict[str, "UncheckableKind"] = {}
+
+
+class UncheckableKind:
+    """A kind of uncheckable read has a stored name, and the words that explain it to the user."""
+
+    def __init__(self, name: str, cause: str, remedy: str) -> None:
+        self.name = name  # The hooks can't import this module, so they spell the name out.
+        self.cause = cause  # The subject takes the place of `{}`.
+        self.remedy = remedy
+        UNCHECKABLE_KINDS[name] = self
+
+    def of(self, subject: str) -> Uncheckable:
+        """Make an uncheckable read of this kind."""
+        return Uncheckable(self.name, subject)
+
+
+CLOCK = UncheckableKind(
+    "clock", "it asks for the date ({})", f"Take the date as a parameter, or {_ACCEPT}."
+)
+CONNECTION = UncheckableKind(
+    "connection", "it connects to {}", f"Take the data's version as an argument, or {_ACCEPT}."
+)
+LATE_IMPORT = UncheckableKind(
+    "import",
+    "it imports {}, which can't be found before sys.path is changed",
+    f"Change sys.path at the top of the file, or {_ACCEPT}.",
+)
+NESTED_RUN = UncheckableKind(
+    "nested",
+    "it runs the pipeline {}",
+    "The inner steps are reused as usual. Set cache=True to reuse this one too.",
+)
+DATABASE = UncheckableKind(
+    "database",
+    "{}, which was opened outside the steps, was written while it ran",
+    f"Open it in the step that writes to it, or {_ACCEPT}.",
+)
+SPECIAL_PATH = UncheckableKind(
+    "path", "it reads {}, which can't be checked", f"Read a regular file, or {_ACCEPT}."
+)
+STORED_RUN = UncheckableKind(
+    "runs", "it reads the run {}", f"Pass what it needs as an argument, or {_ACCEPT}."
+)
+UNFINISHED = UncheckableKind(
+    "unfinished",
+    "it leaves {} running, which is stopped and may not have finished",
+    f"Wait for it or end it in the step, or {_ACCEPT}.",
+)
+UNHASHABLE_VALUE = UncheckableKind(
+    "value", "it uses {}, which can't be hashed", f"Make that inside the step, or {_ACCEPT}."
+)
+UNSEEN_PROCESS = UncheckableKind(
+    "process",
+    "it starts {}, whose reads can't be seen",
+    "Set cache=True or max_age=... to accept that.",
+)

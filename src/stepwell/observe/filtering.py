@@ -3,10 +3,11 @@
 import os
 import re
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 from stepwell.model.reads import Uncheckable
 from stepwell.observe.hooks.journal import WHOLE, Event, Op
-from stepwell.observe.scope import Scope, ancestors, prefixes
+from stepwell.observe.scope import PathScope, ancestors, prefixes
 
 _LOOKS = frozenset({Op.STAT, Op.LSTAT, Op.LOOK, Op.PROBE, Op.ASK, Op.ASIDE, Op.MKDIR})
 _READS = _LOOKS | {Op.READ, Op.LIST, Op.MATCH, Op.LISTER, Op.MENTION, Op.EXECUTE, Op.HARDLINK}
@@ -21,9 +22,10 @@ _SERVICES = (
 
 
 class EventFilter:
-    def __init__(self, scope: Scope, declared: Sequence[str]) -> None:
+    def __init__(self, scope: PathScope, declared: Sequence[str]) -> None:
         self.events: list[Event] = []
         self.env: set[str] = set()
+        self.reads: dict[tuple[str, str, Any], None] = {}
         self.libraries: set[str] = set()
         self.imported: set[str] = set()
         self.uncheckable: set[Uncheckable] = set()
@@ -59,6 +61,8 @@ class EventFilter:
                 by_subject[op].add(subject)
             elif op == Op.UNCHECKABLE:
                 self.uncheckable.add(Uncheckable(detail, self._scope.subject(subject)))
+            elif op == Op.NOTE:
+                self._take_read(subject, *detail)
             elif op == Op.ENV_COPY:
                 self._copies[subject] = detail
             elif op == Op.ENV_PASSED:
@@ -74,6 +78,13 @@ class EventFilter:
             self.env.add(WHOLE)
         outward = filter(self._leads_out, self._connections)
         self.uncheckable.update(Uncheckable("connection", address) for address in outward)
+
+    def _take_read(self, subject: str, kind: str, found: Any) -> None:
+        if subject.startswith("/"):
+            if self._scope.ignores(path := self._scope.canonical(subject)):
+                return
+            subject = self._scope.subject(path)
+        self.reads[kind, subject, found] = None
 
     def _leads_out(self, address: str) -> bool:
         if address in self._listening or re.fullmatch(_SERVICES, address):

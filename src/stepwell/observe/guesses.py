@@ -8,7 +8,7 @@ from collections.abc import Collection, Iterator, Sequence
 from stepwell.observe.hooks.journal import Op
 from stepwell.observe.hooks.paths import FOLDER, look, tidy
 from stepwell.observe.hooks.recorder import recorder
-from stepwell.observe.scope import UNLISTED, Scope
+from stepwell.observe.scope import UNLISTED, PathScope
 
 NETWORK_CLIENTS = frozenset(
     {
@@ -28,7 +28,7 @@ _OPEN_IN_PYTHON = frozenset(
 _MOST_FILES = 10_000
 
 
-def note_guesses(mentioned: Sequence[str], modules: Collection[str], scope: Scope) -> None:
+def note_guesses(mentioned: Sequence[str], modules: Collection[str], scope: PathScope) -> None:
     for name in NETWORK_CLIENTS.intersection(modules):
         recorder.emit(Op.UNCHECKABLE, name, "connection")
     for text in dict.fromkeys(part for each in mentioned for part in _candidates(each)):
@@ -55,7 +55,7 @@ def _remote(url: str) -> str | None:
     return f"{found[1]}://{found[2]}" if found else None
 
 
-def _note_path(text: str, scope: Scope, roams: bool) -> None:
+def _note_path(text: str, scope: PathScope, roams: bool) -> None:
     path = scope.canonical(tidy(os.path.join(os.getcwd(), text)))
     if scope.is_on_the_way(path) or scope.ignores(path):
         return
@@ -70,7 +70,7 @@ def _note_path(text: str, scope: Scope, roams: bool) -> None:
         recorder.paths.note(Op.MENTION, path)
 
 
-def _note_glob(text: str, pattern: str, scope: Scope) -> None:
+def _note_glob(text: str, pattern: str, scope: PathScope) -> None:
     base = os.path.dirname(pattern[: pattern.index("*")])
     if "/" in pattern[len(base) + 1 :]:
         if not scope.is_on_the_way(base) or base == scope.root:
@@ -82,7 +82,7 @@ def _note_glob(text: str, pattern: str, scope: Scope) -> None:
         recorder.paths.note(Op.MENTION, path)
 
 
-def _note_folder(top: str, scope: Scope) -> None:
+def _note_folder(top: str, scope: PathScope) -> None:
     count = 0
     for folder, folders, files in os.walk(top):
         folders[:] = [

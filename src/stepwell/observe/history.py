@@ -15,7 +15,7 @@ _DATABASES = (".db", ".ddb", ".duckdb", ".sqlite", ".sqlite3")
 Place = tuple[str, int] | None  # a line of project code; None for a shell
 
 
-class Listing(NamedTuple):
+class ListingCall(NamedTuple):
     moment: int
     names: list[str]
     patterns: list[str] | None  # None if every name mattered
@@ -35,7 +35,7 @@ class History:
         self.unfollowed: State = None  # what a look that follows no link found
         self.asked: list[Place] = []
         self.read_unasked = False  # before it first asked
-        self.listings: list[Listing] = []
+        self.listings: list[ListingCall] = []
         self.examined = False  # before it wrote, it could have noticed a file here
         self.examined_folder = False  # or a folder
 
@@ -140,7 +140,7 @@ class Histories(dict[str, History]):
             elif op == Op.LIST:
                 waiting = self._patterns.get(path)
                 patterns = waiting.pop() if waiting else None
-                listing = Listing(moment, detail, patterns, self._listers.pop(path, None))
+                listing = ListingCall(moment, detail, patterns, self._listers.pop(path, None))
                 self._of(path, (FOLDER, 0, 0, 0, 0)).listings.append(listing)
             elif op == Op.CLEAR:
                 self._clear(moment, path, detail and tuple(detail))
@@ -168,7 +168,9 @@ class Histories(dict[str, History]):
         if patterns is None:
             history.add(moment, Op.READ, None, probe=False)
         else:  # to a glob, an empty folder is the same as none
-            history.listings.append(Listing(moment, [], patterns, self._listers.pop(folder, None)))
+            history.listings.append(
+                ListingCall(moment, [], patterns, self._listers.pop(folder, None))
+            )
 
     def _of(self, path: str, state: State) -> History:
         if path not in self:

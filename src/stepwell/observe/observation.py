@@ -20,6 +20,7 @@ class Observation(Struct):
     events: list[tuple[str, str, Any]] = []  # on paths that may count, in order
     appended: dict[str, Appended] = {}
     env: dict[str, str | None] = {}  # as they were when the step began
+    reads: list[tuple[str, str, Any]] = []  # Hooks noted the kind, subject and finding of each.
     uncheckable: list[Uncheckable] = []
     search_path: list[str] = []  # the folders of PATH
     libraries: list[str] = []
@@ -27,3 +28,9 @@ class Observation(Struct):
     watched_seconds: float = 0.0
     shareable: bool = True
     spawned_python: bool = False  # a worker pool imported the project from disk
+
+    def summary(self) -> list[object]:
+        """Return plain data that stays the same while the task reads and writes nothing new."""
+        paths = sorted({(op, path) for op, path, _ in self.events})
+        others = [*map(repr, self.uncheckable), *map(repr, self.reads)]
+        return [paths, list(self.env), others, self.libraries, self.imported]

@@ -19,7 +19,7 @@ from stepwell.observe import open_writers
 from stepwell.observe.hooks.patches import Instead, Patches
 from stepwell.observe.hooks.paths import FILE, look
 from stepwell.observe.hooks.recorder import absolute, recorder
-from stepwell.observe.scope import Scope, ancestors
+from stepwell.observe.scope import PathScope, ancestors
 
 _OPENS = (("builtins", "open"), ("bz2", "_builtin_open"), ("tarfile", "bltn_open"))
 
@@ -30,7 +30,7 @@ spared: dict[str, bytes | None] = {}
 @contextmanager
 def rehearsal(root: Path, *, goes_on: bool) -> Iterator[None]:
     """With `goes_on`, the files that the code leaves open lead to the real ones afterwards."""
-    stage, patches = _Stage(Scope(root, ())), Patches()
+    stage, patches = _Stage(PathScope(root, ())), Patches()
     hooks: dict[str, Callable[..., Any]] = {"open": stage.os_open, "mkdir": stage.mkdir}
     hooks |= dict.fromkeys(("remove", "unlink", "rmdir"), stage.remove)
     hooks |= dict.fromkeys(("symlink", "link"), stage.link)
@@ -51,7 +51,7 @@ def rehearsal(root: Path, *, goes_on: bool) -> Iterator[None]:
 
 
 class _Stage:
-    def __init__(self, scope: Scope) -> None:
+    def __init__(self, scope: PathScope) -> None:
         self._scope = scope
         self._own: set[str] = set()  # what the code has made, and so may change
         self._stand_ins: dict[str, str] = {}

@@ -95,7 +95,7 @@ def _links_from(path: str) -> Iterable[str]:
         yield from _links_from(os.path.join(os.path.dirname(path), os.readlink(path)))
 
 
-class Scope:
+class PathScope:
     """Most steps touch no path at all, so the places are looked up on first use."""
 
     def __init__(self, root: Path, own: Sequence[Path]) -> None:
@@ -169,3 +169,6 @@ class Scope:
 
     def locate(self, subject: str) -> str:
         return self.root if subject == "." else os.path.join(self.root, subject)
+
+
+Scope = PathScope  # moved

@@ -8,7 +8,7 @@ from stepwell.observe.filtering import EventFilter
 from stepwell.observe.hooks.journal import Event, Op
 from stepwell.observe.hooks.paths import look
 from stepwell.observe.observation import Observation
-from stepwell.observe.scope import Scope, prefixes
+from stepwell.observe.scope import PathScope, prefixes
 from stepwell.observe.variables import value_of
 from stepwell.observe.watch import portable_import
 
@@ -20,13 +20,14 @@ _WRITES = frozenset(
 
 
 def observed(
-    events: Iterable[Event], scope: Scope, declared: Sequence[str], environ: Mapping[str, str]
+    events: Iterable[Event], scope: PathScope, declared: Sequence[str], environ: Mapping[str, str]
 ) -> Observation:
     sieve = EventFilter(scope, declared)
     sieve.take(events)
     return Observation(
         events=sieve.events,
         env={name: value_of(name, environ) for name in sorted(sieve.env)},
+        reads=list(sieve.reads),
         uncheckable=sorted(sieve.uncheckable),
         search_path=os.get_exec_path(environ),
         libraries=sorted(sieve.libraries),

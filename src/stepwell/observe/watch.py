@@ -4,7 +4,7 @@ import _thread
 import functools
 import os
 import sys
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
@@ -21,12 +21,12 @@ from stepwell.observe.hooks.patches import Patches
 from stepwell.observe.hooks.recorder import recorder
 from stepwell.observe.inherited import note_inherited, reopen_inherited
 from stepwell.observe.observation import Observation
-from stepwell.observe.scope import Scope
+from stepwell.observe.scope import PathScope
 from stepwell.observe.spans import appended_by, opens_untapped
 from stepwell.observe.supervise import Observer
 from stepwell.observe.variables import value_of
 
-__all__ = ["Watch", "prepare", "project_at", "reopen_inherited"]
+__all__ = ["OuterStep", "Watch", "prepare", "project_at", "reopen_inherited"]
 
 _SECONDS_PER_EVENT = 12e-6  # as measured, roughly
 
@@ -41,7 +41,7 @@ def project_at(root: Path) -> Project:
 def prepare(root: Path) -> Patches:
     """Put the hooks in place, idle. Doing so before forking spares each task milliseconds."""
     recorder.is_project = project_at(root).is_project_file
-    Scope(root, ()).ignores("/")  # fills the caches
+    PathScope(root, ()).ignores("/")  # fills the caches
     patches = install()
     appends.install(patches)
     patches.rebind(thorough=True)
@@ -60,7 +60,7 @@ class Watch:
             install_untraced(patches)
             patches.rebind()
         self._journal = Journal(str(journal))
-        self._scope = Scope(root, [*own, journal])
+        self._scope = PathScope(root, [*own, journal])
         self._environ: dict[bytes, bytes] = vars(os.environ)["_data"]
         self._search_path = os.environ.get("PYTHONPATH")
         setting = "\n".join([observer, "tracked", str(journal), sys.prefix])
@@ -142,6 +142,7 @@ class Watch:
             events=sieve.events,
             appended=appended_by(sieve.events) if sieve.events else {},
             env={name: value_of(name, before) for name in sorted(names)},
+            reads=list(sieve.reads),
             uncheckable=sorted(sieve.uncheckable),
             search_path=search_path if sieve.events else [],
             libraries=sorted(self._libraries),
@@ -170,7 +171,7 @@ class Watch:
     def _left_no_trace(self) -> bool:
         sieve = self._sieve
         return (
-            not (sieve.uncheckable or sieve.forked)
+            not (sieve.uncheckable or sieve.reads or sieve.forked)
             and all(op in APPENDING for op, _, _ in sieve.events[self._guessed :])
             and not opens_untapped(sieve.events)
             and sieve.env.issubset(self._declared_env)
@@ -179,6 +180,44 @@ class Watch:
             and self._process == _process_state()
             and not _has_children()
         )
+
+
+class OuterStep:
+    """A step that calls `sw.run` reports the reads of the inner steps through this, as its own.
+
+    Paths are relative to the root of the inner run's project.
+    """
+
+    def __init__(self, root: Path, note: Callable[[str, tuple[str, ...]], None]) -> None:
+        self._root = root
+        # It reports a read by its kind and subject, and the step's monitor looks up the state.
+        self.note = note
+
+    def open(self, path: str) -> None:
+        """Report that the step has read a file."""
+        recorder.run(recorder.paths.note, Op.READ, self._locate(path))
+
+    def exists(self, path: str) -> None:
+        """Report that the step has asked whether a path exists."""
+        recorder.run(recorder.paths.note, Op.LOOK, self._locate(path))
+
+    def stat(self, path: str, follow: bool = True) -> None:
+        """Report that the step has looked at a file's size, or without `follow` at a link."""
+        op = Op.STAT if follow else Op.LSTAT
+        recorder.run(recorder.paths.note, op, self._locate(path), follow)
+
+    def list(self, folder: str, pattern: str = "") -> None:
+        """Report that the step has listed a folder, or only the names that match a pattern."""
+        if pattern:
+            recorder.emit(Op.MATCH, self._locate(folder), [pattern])
+        recorder.run(recorder.paths.listed, self._locate(folder))
+
+    def read_variable(self, name: str) -> None:
+        """Report that the step has read a variable."""
+        recorder.emit(Op.ENV, name)
+
+    def _locate(self, path: str) -> str:
+        return os.path.normpath(os.path.join(self._root, path))
 
 
 def portable_import(imported: str) -> str:

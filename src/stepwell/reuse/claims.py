@@ -19,10 +19,10 @@ from pathlib import Path
 from typing import Any
 
 from stepwell.model.records import StoredFile
-from stepwell.observe.footprint import Footprint
 from stepwell.observe.hooks.journal import Op
+from stepwell.observe.machine import is_log
 from stepwell.observe.scope import ancestors
-from stepwell.observe.states import is_log
+from stepwell.reuse.footprint import Footprint
 
 _Claim = tuple[str, str]  # what was done, and to which real path
 _WRITING = (Op.CREATE, Op.UPDATE, Op.REMOVE, Op.ARRIVE, Op.APPEND)

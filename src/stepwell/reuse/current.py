@@ -1,146 +1,181 @@
-"""What each kind of read would find now."""
+"""The present state of all that a task's reuse depends on: its code, and whatever it may read."""
 
 import os
-from collections.abc import Callable, Collection, Mapping
-from pathlib import Path
+import re
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 
-from stepwell.authoring.command import identity_variables, is_identity_variable
-from stepwell.authoring.foreign import ForeignCommand
+from msgspec.structs import replace
+
+from stepwell.fingerprint.code.reader import CodeReader
 from stepwell.fingerprint.libraries import Libraries
-from stepwell.model import serial
-from stepwell.model.errors import StepwellError
-from stepwell.model.randomness import COPIES, OBJECTS
-from stepwell.model.reads import ABSENT, Read
-from stepwell.model.secrecy import redact, secret_values
-from stepwell.model.urls import is_url, without_credentials
+from stepwell.fingerprint.project import Project
+from stepwell.fingerprint.state.states import States
+from stepwell.model.reads import ABSENT, SPECIAL_PATH, Read, Uncheckable
+from stepwell.model.records import Reason
+from stepwell.model.secrecy import BLANK, holds_known
+from stepwell.model.urls import credential_spans, without_credentials
 from stepwell.model.values import Value
-from stepwell.observe.footprint import KINDS, FileState
-from stepwell.reuse.code import CodeBook
+from stepwell.observe.observation import Observation
+from stepwell.reuse.code import CodeBook, Name
+from stepwell.reuse.footprint import FileState, Footprint
+from stepwell.reuse.kinds import (
+    READ_KINDS,
+    FolderListing,
+    ImportedModule,
+    ListingKind,
+    PathKind,
+    PathType,
+    kind_named,
+)
 from stepwell.reuse.left_behind import LeftBehind
-from stepwell.reuse.outputs import OUTPUT, file_state, is_intact
-from stepwell.reuse.tasks import Task
+from stepwell.reuse.tasks import Keys, Task
+from stepwell.store import trees
+from stepwell.store.remote_files import is_remote
 from stepwell.store.store import Store
-from stepwell.store.trees import digest_of
-
-_READABLE_LENGTH = 80
-_UNKNOWN = "unknown"
-
-
-def _entry(entries: object, path: list[str]) -> str:
-    for key in path:
-        if not isinstance(entries, Mapping) or key not in entries:
-            return ABSENT
-        entries = entries[key]
-    return repr(entries)
-
-
-def _asked(ask: Callable[[str], str], url: str) -> str:
-    try:
-        return ask(url)
-    except StepwellError:
-        return _UNKNOWN
-
-
-def _own_identity(task: Task) -> Mapping[str, str]:
-    function, ignore = task.call.function, task.call.node.options.ignore
-    if not isinstance(function, ForeignCommand):
-        return {}
-    ignored = {name: serial.loads(task.arguments[name].text.encode(), object) for name in ignore}
-    return function.identify(task.index, ignored)
 
 
 class CurrentState:
-    """Reads of the machine are the same for every task, and reads of the run are not."""
+    """This makes the keys of tasks, and records and checks their reads of every kind.
 
-    def __init__(self, root: Path, store: Store, surroundings: FileState, book: CodeBook) -> None:
-        self.root = root
-        self.surroundings = surroundings
-        self.left_behind = LeftBehind(root)
+    A driver or a job has one, so that a result is recorded and later checked by the same rules.
+    Threads may share it.
+    """
+
+    def __init__(
+        self,
+        store: Store,
+        project: Project,
+        import_reads: Mapping[str, Sequence[tuple[int, str, str]]],
+        anonymous: Mapping[Name, list[object]],
+        states: States,
+    ) -> None:
+        """`anonymous` has the lambdas and local classes that arguments refer to."""
+        self.store = store
+        self.root = project.root
+        self.files = FileState(project.root, store.digests, store.conceal, store.own)
+        self.surroundings = self.files  # moved
+        self.machine = self.files.machine
+        self.left_behind = LeftBehind(project.root)
         self.libraries = Libraries()
-        self.book = book
-        self._store = store
-        self._secrets = secret_values()
-
-    def holds(self, read: Read, task: Task, outputs: Collection[str] = ()) -> bool:
-        if self.left_behind.missed(read.kind, read.subject):
-            return False
-        if read.kind in KINDS and read.kind != "env":
-            return self.surroundings.holds(read, outputs)
-        if read.kind == OUTPUT and not is_url(read.subject):
-            function = task.call.function
-            grows = isinstance(function, ForeignCommand) and function.is_log(read.subject)
-            return is_intact(read.subject, read.state, self._store.digests, may_grow=grows)
-        state = self.state(read.kind, read.subject, task)
-        return state == read.state != _UNKNOWN
+        reader = CodeReader(
+            project, conceal=store.conceal, import_reads=import_reads, state=self.files.state
+        )
+        self.book = CodeBook(reader, anonymous, states, store.conceal)
+        self.keys = Keys(self.book, self.machine.secrets, store.conceal)
 
     def state(self, kind: str, subject: str, task: Task) -> str:
-        match kind:
-            case "library":
-                return self.libraries.state(subject)
-            case "module":
-                return self.book.of_module(subject, task.call.node.callee).digest
-            case "root":
-                return digest_of(str(self.root))
-            case "remote":
-                return _asked(self._store.remote_files.state, subject)
-            case "output" if is_url(subject):
-                return _asked(self._store.remote_files.content, subject)
-            case "output":
-                return file_state(subject)
-            case "env" if subject in task.call.vantage.env:
-                value = task.call.vantage.env[subject]
-                return ABSENT if value is None else self._store.conceal(value)
-            case _ if kind in KINDS:
-                return self.surroundings.state(kind, subject)
-        return self._fit_to_store(self._of_run(kind, subject, task))
+        """Return what a read of this kind would find if the task ran now."""
+        return kind_named(kind).state(subject, self, task)
 
     def read(self, kind: str, subject: str, task: Task) -> Read:
+        """Make a read with the present state."""
         return Read(kind, subject, self.state(kind, subject, task))
 
-    @staticmethod
-    def is_of_the_run(read: Read) -> bool:
-        return read.kind in ("label", "metric", "metric-step", "context", "url", "seed", "stream")
+    def holds(self, read: Read, task: Task, outputs: Collection[str] = ()) -> bool:
+        """Tell whether a read holds now, or will once a hit has put back its `outputs`."""
+        if self.left_behind.missed(read.kind, read.subject):
+            return False
+        return kind_named(read.kind).holds(read, self, task, outputs)
+
+    def why_changed(self, read: Read, task: Task) -> Reason | None:
+        """Return the reason why a read no longer holds, or None if it does."""
+        if self.holds(read, task):
+            return None
+        return kind_named(read.kind).reason(read, self.state(read.kind, read.subject, task))
+
+    def reads_of(
+        self,
+        task: Task,
+        observation: Observation,
+        footprint: Footprint,
+        noted: Iterable[tuple[str, str]],
+    ) -> tuple[set[Read], set[Uncheckable]]:
+        """Return all that a task has read, and what of that can't be checked.
+
+        `noted` has the kind and the subject of each read that the step's context reported.
+        """
+        observed = (kind_named(each.kind).for_task(each, self, task) for each in footprint.reads)
+        reads = set(filter(None, observed))
+        uncheckable = {*footprint.uncheckable, *task.code.uncheckable}
+        for kind, subject in noted:
+            if kind in READ_KINDS:
+                reads.add(self.read(kind, subject, task))
+            else:
+                uncheckable.add(Uncheckable(kind, subject))
+        modules = {*task.code.modules, *observation.libraries}
+        modules.update(module for value in task.keyed().values() for module in value.modules)
+        for name in observation.imported:
+            code = self.book.of_module(name)
+            uncheckable |= code.uncheckable
+            if name not in task.code.covered:
+                modules |= code.modules
+                reads.add(self.read(ImportedModule.name, name, task))
+        reads.update(self.libraries.reads(modules))
+        hide_secrets(reads, uncheckable, self.files, self.machine.secrets)
+        return reads, uncheckable
 
     @staticmethod
-    def identifies(variable: str, task: Task) -> bool:
-        """Whether a command gets the variable from the run, and not from the environment."""
-        function = task.call.function
-        own = function.identity if isinstance(function, ForeignCommand) else ()
+    def identifies(variable: str, task: Task) -> bool:  # moved
+        from stepwell.authoring.actions import action_of
+        from stepwell.authoring.command import is_identity_variable
+
+        own = action_of(task.call.function).identity_variables
         return is_identity_variable(variable) or variable in own
 
-    def _of_run(self, kind: str, subject: str, task: Task) -> str:
-        call = task.call
-        match kind:
-            case "label":
-                return _entry(dict(sorted(call.labels.items())), [subject] if subject else [])
-            case "metric":
-                return _entry(call.metrics(), subject.split("/", 1) if subject else [])
-            case "metric-step":
-                return "present" if subject in call.metrics() else ABSENT
-            case "context":
-                facts = {**call.facts, "output_url": self._store.volume.url(task.folder)}
-                variables = identity_variables(facts, call.labels)
-                return _entry({**facts, **variables, **_own_identity(task)}, [subject])
-            case "seed":
-                seed = call.node.sharing.seeds.get(subject)
-                return seed.digest if seed else ABSENT
-            case "stream":
-                is_kept = (OBJECTS if subject == COPIES else subject) in task.stream.kept
-                return "the script's" if is_kept else task.stream.label
-            case "url":
-                data = task.data().get(subject)
-                return repr(self.place_of(data)) if data else ABSENT
-        return _UNKNOWN
-
-    def _fit_to_store(self, state: str) -> str:
-        if redact(state, self._secrets) != state:
-            return self._store.conceal(state)
-        return state if len(state) <= _READABLE_LENGTH else digest_of(state)
-
     def holds_secret(self, data: bytes) -> bool:
-        return any(os.fsencode(secret) in data for secret in self._secrets)
+        """Tell whether these bytes hold a secret, and so must stay out of a result's record."""
+        return any(os.fsencode(secret) in data for secret in self.machine.secrets)
 
     def place_of(self, data: Value) -> str:
-        """Where the user has a file, relative to the root if it lies in that."""
-        location = without_credentials(data.where)
-        return location.removeprefix(f"{self.root}{os.sep}")
+        """Say where the user has a file, relative to the root if it lies inside."""
+        return without_credentials(data.where).removeprefix(f"{self.root}{os.sep}")
+
+
+def hide_secrets(
+    reads: set[Read], uncheckable: set[Uncheckable], files: FileState, secrets: list[str]
+) -> None:
+    """Take out the reads of paths that hold a secret, such as a cache that is named after a token.
+
+    A listing of its folder takes the place of each where that can, and else it is uncheckable.
+    """
+
+    def is_secret(text: str) -> bool:
+        # A URL that is taken for a path loses one of its slashes.
+        return holds_known(text, secrets) or bool(credential_spans(re.sub(":/+", "://", text)))
+
+    paths = [read for read in reads if isinstance(kind_named(read.kind), PathKind | ListingKind)]
+    if not paths or not is_secret("\n".join(read.subject for read in paths)):
+        return
+    for read in (each for each in paths if is_secret(each.subject)):
+        reads.remove(read)
+        entry = read.subject
+        while is_secret(folder := os.path.dirname(entry) or "."):
+            entry = folder
+        is_only_sought = (read.kind, read.subject) == (PathType.name, entry)
+        if is_only_sought or files.state(PathType.name, entry) == ABSENT:
+            reads.add(FolderListing.read(folder, files.state(FolderListing.name, folder)))
+        else:
+            uncheckable.add(SPECIAL_PATH.of(os.path.join(folder, BLANK)))
+
+
+def remote_files(task: Task) -> list[Value]:
+    """Return the remote files among a task's arguments, which its key knows by their versions."""
+    return [part for value in task.keyed().values() for part in value.walk() if is_remote(part)]
+
+
+def by_content(task: Task, content: Callable[[Value], str | None]) -> dict[str, Value]:
+    """Return the task's arguments as they would be with local copies, where content is known."""
+
+    def copy(part: Value) -> Value | None:
+        known = is_remote(part) and content(part)
+        return trees.sealed(replace(part, own=known)) if known else None
+
+    return {name: trees.rebuilt(value, copy, "") for name, value in task.keyed().items()}
+
+
+def content_key(task: Task, keys: Keys, content: Callable[[Value], str | None]) -> str | None:
+    """Return the key that the task would have with local copies, if each content is known."""
+    files = remote_files(task)
+    if not files or not all(map(content, files)):
+        return None
+    return keys.key(task, by_content(task, content))

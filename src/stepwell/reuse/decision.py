@@ -1,4 +1,12 @@
-"""The one decision: reuse a stored result, or run and say why."""
+"""The one decision: reuse a stored result, or run and say why.
+
+Runs, plans, jobs and exported tasks all decide here. For each task the decider:
+
+1. looks up the newest result under the task's key;
+2. checks each of its reads, and tries the key's earlier results if one has changed;
+3. checks that the result may be reused, and that its files can be put back;
+4. checks that the store still has its objects.
+"""
 
 import os
 import time
@@ -7,39 +15,43 @@ from collections.abc import Iterator, Sequence
 from msgspec import Struct
 
 from stepwell.filesystems.concurrency import concurrently
-from stepwell.model.durations import format_seconds
+from stepwell.model.debug import debug, is_debugging
 from stepwell.model.options import Options
-from stepwell.model.reads import ABSENT, Read
+from stepwell.model.reads import UNKNOWN, Read
 from stepwell.model.records import Reason, Result, StoredFile
+from stepwell.model.units import format_seconds
 from stepwell.reuse import written
-from stepwell.reuse.contents import content_key, remote_files
-from stepwell.reuse.current import CurrentState
+from stepwell.reuse.current import CurrentState, content_key, remote_files
 from stepwell.reuse.forecast import Forecast
-from stepwell.reuse.outputs import OUTPUT
-from stepwell.reuse.reasons import Explainer, read_reason, unsure_reason
-from stepwell.reuse.tasks import Call, Keys, Task
+from stepwell.reuse.kinds import ListingKind, ReadKind, Variable, kind_named
+from stepwell.reuse.reasons import Explainer
+from stepwell.reuse.tasks import Call, Task
+from stepwell.reuse.wording import sentence, uncheckable_reason
 from stepwell.store.liveness import is_ahead
 from stepwell.store.results import Damaged
-from stepwell.store.store import Store
 from stepwell.store.values import objects_of
 
 
 class Decision(Struct):
+    """A decision is a hit, which has a result, or a miss, which has the reasons to run."""
+
     result: Result | None = None
     reasons: list[Reason] = []
-    restore: list[StoredFile] = []
+    restore: list[StoredFile] = []  # A hit must make these changes to files, in this order.
 
 
 def accepts_uncheckable(options: Options) -> bool:
+    """Tell whether a step's options let it be reused despite reads that can't be checked."""
     return options.cache is True or options.max_age is not None
 
 
 def never_reused(options: Options) -> bool:
+    """Tell whether a step's options make it run every time."""
     return options.cache is False or options.max_age == 0
 
 
 def setting_reason(call: Call) -> Reason | None:
-    """The setting, if any, that makes a step run whatever is stored."""
+    """Return the setting, if any, that makes a step run whatever is stored."""
     options = call.node.options
     if call.node.on_exit:
         return Reason("setting", "on_exit")
@@ -48,38 +60,47 @@ def setting_reason(call: Call) -> Reason | None:
     return Reason("setting", call.forced) if call.forced else None
 
 
-def _is_own(result: Result, task: Task) -> bool:
-    """Whether this very step of a resumed run made it, and so has run as its settings ask."""
-    return (result.run_id, result.step_id) == (task.call.facts["run_id"], task.call.node.id)
-
-
-def _needed_objects(decision: Decision, result: Result) -> dict[str, int]:
-    needed = {
-        file.digest: file.size for file in (*result.outputs, *decision.restore) if file.digest
-    }
-    for value in (result.value, result.log):
-        if value:
-            needed |= objects_of(value)
-    return needed
-
-
 class ReuseDecider:
-    """With `dry` nothing is downloaded, and what hits would do to files counts as done."""
+    """The decider says for each task whether a stored result can stand in for it, or why not.
 
-    def __init__(
-        self, store: Store, present: CurrentState, keys: Keys, *, dry: bool = False
-    ) -> None:
-        self._store = store
-        self._present = present
-        self._keys = keys
-        self._dry = dry
-        self._forecast = Forecast(present, store) if dry else None
+    A plan makes it with `dry`. Then it downloads nothing and changes no file, but later decisions
+    see the files as the earlier hits would have left them.
+    """
+
+    def __init__(self, current: CurrentState, *, dry: bool = False) -> None:
+        self._current = current
+        self._store = current.store
+        self._forecast = Forecast(current) if dry else None
+        # The items of a map have many reads in common, and each is checked only once.
         self._holding: dict[Read, bool] = {}
 
     def decide(self, tasks: Sequence[Task]) -> list[Decision]:
-        """For the tasks of one step."""
-        if not tasks:
-            return []
+        """Decide for some tasks of one step. It changes nothing: `apply` does that."""
+        decisions = self._decide(tasks) if tasks else []
+        if is_debugging():
+            for task, decision in zip(tasks, decisions, strict=True):
+                _log_decision(task, decision)
+        return decisions
+
+    def apply(self, decision: Decision) -> None:
+        """Leave the project's files as the reused step left them. A plan only notes the changes."""
+        if self._forecast:
+            self._forecast.add(decision.restore)
+        elif decision.result:
+            written.restore(decision.restore, self._current.root, self._store)
+            self._current.files.note_left(decision.result.written)
+
+    def is_outdated(self, result: Result, task: Task) -> bool:
+        """Tell whether something that can be seen from here has changed since the task read it."""
+        self._holding.clear()
+        own = [file.path for file in result.written]
+        return any(
+            not self._holds(kind, read, task, own)
+            for kind, read in _reads_to_check(result, task)
+            if read.subject not in own and kind.is_visible(read.subject, task.call.vantage)
+        )
+
+    def _decide(self, tasks: Sequence[Task]) -> list[Decision]:
         call = tasks[0].call
         setting = setting_reason(call)
         if setting and (call.node.on_exit or not call.resumed):
@@ -87,48 +108,35 @@ class ReuseDecider:
         if not call.vantage.same_globals:
             unseen = Reason("unseen", "what the project reads at import")
             return [Decision(reasons=[setting or unseen]) for _ in tasks]
-        self._holding.clear()  # earlier steps may have changed files since the last call
+        self._holding.clear()  # Earlier steps may have changed files since the last call.
         found = self._store.results.newest([task.key for task in tasks])
-        self._check_outputs(tasks, found)
-        decisions = [self._judge(task, each) for task, each in zip(tasks, found, strict=True)]
+        self._check_slow_reads(tasks, found)
+        decisions = [self._choose(task, each) for task, each in zip(tasks, found, strict=True)]
         self._try_contents(tasks, decisions)
         self._check_objects(decisions)
-        explainer = Explainer(self._store, self._keys, self._changed_reads)
+        explainer = Explainer(self._store, self._current.keys, self._changed_reads)
         for task, decision in zip(tasks, decisions, strict=True):
             if setting and not (decision.result and _is_own(decision.result, task)):
                 decision.result, decision.reasons, decision.restore = None, [setting], []
             if decision.result is None and not decision.reasons:
                 decision.reasons = explainer.explain(task)
-            if self._forecast:
-                self._forecast.add(decision.restore)
         return decisions
 
-    def is_outdated(self, result: Result, task: Task) -> bool:
-        """Whether something that can be seen from here has changed since the task read it."""
-        self._holding.clear()
-        vantage, own = task.call.vantage, [file.path for file in result.written]
-        return any(
-            not self._holds(read, task, own)
-            for read in result.reads
-            if read.subject not in own
-            and not vantage.settles(read)
-            and vantage.sees(read.kind, read.subject)
-        )
-
-    def _check_outputs(self, tasks: Sequence[Task], found: Sequence[object]) -> None:
-        """Side by side, as each may cost a request."""
-        wanted = {
+    def _check_slow_reads(self, tasks: Sequence[Task], found: Sequence[object]) -> None:
+        """Check side by side the reads that may each cost a request."""
+        slow = {
             read: task
             for task, result in zip(tasks, found, strict=True)
             if isinstance(result, Result)
             for read in result.reads
-            if read.kind == OUTPUT
+            if kind_named(read.kind).is_slow
         }
-        if wanted:
-            holding = concurrently(lambda read: self._present.holds(read, wanted[read]), [*wanted])
-            self._holding.update(zip(wanted, holding, strict=True))
+        if slow:
+            holding = concurrently(lambda read: self._current.holds(read, slow[read]), [*slow])
+            self._holding.update(zip(slow, holding, strict=True))
 
-    def _judge(self, task: Task, newest: Result | Damaged | None) -> Decision:
+    def _choose(self, task: Task, newest: Result | Damaged | None) -> Decision:
+        """Choose among the results of one key. A miss has no reasons if there are none."""
         if unhashable := [(n, v.unhashable) for n, v in task.keyed().items() if v.unhashable]:
             return Decision(reasons=[Reason("unhashable", *each) for each in unhashable])
         if newest is None:
@@ -137,51 +145,48 @@ class ReuseDecider:
             return Decision(reasons=[Reason("damaged", "its record", "altered")])
         changed = self._changed_reads(newest, task)
         if not changed:
-            return self._on_its_merits(newest, task)
+            return self._consider(newest, task)
 
         def state(kind: str, subject: str) -> str:
-            return self._state(kind, subject, task)
+            return self._state(kind_named(kind), subject, task)
 
         for variant in self._store.results.variants(newest.key, state):
             if not self._changed_reads(variant, task):
-                decision = self._on_its_merits(variant, task)
+                decision = self._consider(variant, task)
                 if decision.result:
                     return decision
         return Decision(reasons=changed)
 
     def _changed_reads(self, result: Result, task: Task) -> list[Reason]:
+        """Return a reason for each read of the result that has changed, or can't be seen."""
         outputs = written.lasting(result.written)
-        vantage, reasons = task.call.vantage, []
-        for read in result.reads:
-            if vantage.settles(read):
-                continue
-            if not vantage.sees(read.kind, read.subject):
-                reasons.append(Reason("unseen", read.subject))
-            elif not self._holds(read, task, outputs):
-                now = self._state(read.kind, read.subject, task)
-                condition = "missing" if now == ABSENT else "changed"
-                is_output = read.kind == OUTPUT
-                reasons.append(
-                    Reason(OUTPUT, read.subject, condition) if is_output else read_reason(read, now)
-                )
-        return reasons
+        changed: list[tuple[Read, Reason]] = []
+        for kind, read in _reads_to_check(result, task):
+            if not kind.is_visible(read.subject, task.call.vantage):
+                changed.append((read, Reason("unseen", read.subject)))
+            elif not self._holds(kind, read, task, outputs):
+                changed.append((read, kind.reason(read, self._state(kind, read.subject, task))))
+        if is_debugging():
+            _log_candidate(task, result, changed)
+        return [reason for _, reason in changed]
 
-    def _state(self, kind: str, subject: str, task: Task) -> str:
+    def _state(self, kind: ReadKind, subject: str, task: Task) -> str:
         coming = self._forecast and self._forecast.state(kind, subject)
-        return coming or self._present.state(kind, subject, task)
+        return coming or kind.state(subject, self._current, task)
 
-    def _holds(self, read: Read, task: Task, outputs: list[str]) -> bool:
-        if self._forecast and (coming := self._forecast.state(read.kind, read.subject)):
-            return read.state in (coming, self._forecast.state(read.kind, read.subject, outputs))
-        if self._present.is_of_the_run(read) or (outputs and read.kind in ("listing", "glob")):
-            return self._present.holds(read, task, outputs)
+    def _holds(self, kind: ReadKind, read: Read, task: Task, outputs: list[str]) -> bool:
+        if self._forecast and (coming := self._forecast.state(kind, read.subject)):
+            with_outputs = self._forecast.state(kind, read.subject, outputs)
+            return read.state != UNKNOWN and read.state in (coming, with_outputs)
+        if kind.is_per_task or (outputs and isinstance(kind, ListingKind)):
+            return self._current.holds(read, task, outputs)
         if (holds := self._holding.get(read)) is None:
-            holds = self._holding[read] = self._present.holds(read, task)
+            holds = self._holding[read] = self._current.holds(read, task)
         return holds
 
-    def _on_its_merits(self, result: Result, task: Task) -> Decision:
-        """Judge a result whose reads all hold."""
-        reasons = list(self._doubts(result, task))
+    def _consider(self, result: Result, task: Task) -> Decision:
+        """Decide on a result whose reads all hold."""
+        reasons = list(_doubts(result, task))
         if not result.written:
             return Decision(None if reasons else result, reasons)
         files = result.written
@@ -189,7 +194,7 @@ class ReuseDecider:
             outside = [f for f in files if os.path.isabs(f.path) and not f.appended]
             reasons += [Reason("unseen", file.path) for file in outside]
             files = [file for file in files if not os.path.isabs(file.path)]
-        replay = written.Replay(files, self._present.root, self._store, once=task.call.resumed)
+        replay = written.Replay(files, self._current.root, self._store, once=task.call.resumed)
         reasons += replay.obstacles
         if reasons:
             return Decision(reasons=reasons)
@@ -197,24 +202,11 @@ class ReuseDecider:
         extra = self._forecast.among(files, replay.changes) if self._forecast else []
         return Decision(result, restore=[*replay.changes, *extra])
 
-    def _doubts(self, result: Result, task: Task) -> Iterator[Reason]:
-        options = task.call.node.options
-        if task.call.resumed and _is_own(result, task):
-            return
-        if not accepts_uncheckable(options):
-            yield from map(unsure_reason, sorted({*result.uncheckable, *task.code.uncheckable}))
-        if options.max_age is not None:
-            setting = f"max_age={format_seconds(options.max_age)}"
-            if is_ahead(result.finished):
-                yield Reason("expired", setting, "dated in the future, and so may be")
-            elif (age := time.time() - result.finished) >= options.max_age:
-                yield Reason("expired", setting, format_seconds(age))
-        for name in options.env:
-            if not any(read.kind == "env" and read.subject == name for read in result.reads):
-                yield Reason("env", name, "was added to `env`")
-
     def _try_contents(self, tasks: Sequence[Task], decisions: list[Decision]) -> None:
-        """The same bytes under another version, or in another place, are the same input."""
+        """Look up the misses again by the content of their remote files.
+
+        The same bytes under another version, or in another place, are the same input.
+        """
         missed = {
             position: files
             for position, decision in enumerate(decisions)
@@ -222,30 +214,30 @@ class ReuseDecider:
         }
         if not missed:
             return
-        remote = self._store.remote_files
+        remote, keys = self._store.remote_files, self._current.keys
         likely = remote.recall([file for files in missed.values() for file in files])
-        keys = {
+        guessed = {
             position: key
             for position in missed
-            if (key := content_key(tasks[position], self._keys, lambda f: likely.get(f.own)))
+            if (key := content_key(tasks[position], keys, lambda file: likely.get(file.own)))
         }
+        found = self._store.results.newest([*guessed.values()])
         hopes: dict[int, Decision] = {}
-        for position, newest in zip(
-            keys, self._store.results.newest([*keys.values()]), strict=True
-        ):
-            decision = self._judge(tasks[position], newest)
+        for position, newest in zip(guessed, found, strict=True):
+            decision = self._choose(tasks[position], newest)
             unsure = {likely[f.own] for f in missed[position] if not remote.fetched(f)}
             # A guess is worth a download only if the task would open the file anyway.
-            if decision.result and unsure <= set(() if self._dry else decision.result.fetched):
+            if decision.result and unsure <= set(() if self._forecast else decision.result.fetched):
                 hopes[position] = decision
             elif not unsure:
                 decisions[position].reasons = decisions[position].reasons or decision.reasons
         remote.confirm_all([f for each in hopes for f in missed[each] if not remote.fetched(f)])
         for position, decision in hopes.items():
-            if content_key(tasks[position], self._keys, remote.fetched) == keys[position]:
+            if content_key(tasks[position], keys, remote.fetched) == guessed[position]:
                 decisions[position] = decision
 
     def _check_objects(self, decisions: list[Decision]) -> None:
+        """Turn each hit into a miss if the store has lost or damaged one of its objects."""
         needs = {
             position: needed
             for position, decision in enumerate(decisions)
@@ -257,3 +249,67 @@ class ReuseDecider:
             if damaged := [digest for digest in needed if digest in faults]:
                 reason = Reason("damaged", f"object {damaged[0][:12]}", faults[damaged[0]])
                 decisions[position] = Decision(reasons=[reason])
+
+
+def _reads_to_check(result: Result, task: Task) -> Iterator[tuple[ReadKind, Read]]:
+    """Yield the reads with their kinds, but for those that the image in the key vouches for."""
+    target = task.call.vantage
+    for read in result.reads:
+        kind = kind_named(read.kind)
+        if not (kind.is_fixed_by_image and target.settles(read)):
+            yield kind, read
+
+
+def _is_own(result: Result, task: Task) -> bool:
+    """Tell whether this very step of a resumed run made the result, and so has run already."""
+    return (result.run_id, result.step_id) == (task.call.facts["run_id"], task.call.node.id)
+
+
+def _doubts(result: Result, task: Task) -> Iterator[Reason]:
+    """Yield the reasons against a result that lie in the step's options, and not in its reads."""
+    options = task.call.node.options
+    if task.call.resumed and _is_own(result, task):
+        return
+    if not accepts_uncheckable(options):
+        yield from map(uncheckable_reason, sorted({*result.uncheckable, *task.code.uncheckable}))
+    if options.max_age is not None:
+        setting = f"max_age={format_seconds(options.max_age)}"
+        if is_ahead(result.finished):
+            yield Reason("expired", setting, "dated in the future, and so may be")
+        elif (age := time.time() - result.finished) >= options.max_age:
+            yield Reason("expired", setting, format_seconds(age))
+    for name in options.env:
+        if not any((read.kind, read.subject) == (Variable.name, name) for read in result.reads):
+            yield Reason(Variable.name, name, "was added to `env`")
+
+
+def _needed_objects(decision: Decision, result: Result) -> dict[str, int]:
+    """Return the size of each object that a hit needs, by its digest."""
+    files = (*result.outputs, *decision.restore)
+    needed = {file.digest: file.size for file in files if file.digest}
+    for value in filter(None, (result.value, result.log)):
+        needed |= objects_of(value)
+    return needed
+
+
+def _name(task: Task) -> str:
+    return task.call.node.id + ("" if task.item is None else f"[{task.index}]")
+
+
+def _log_candidate(task: Task, result: Result, changed: list[tuple[Read, Reason]]) -> None:
+    if changed:
+        read, reason = changed[0]
+        verdict = f"{len(changed)} differ, first {read.kind} {read.subject} ({sentence(reason)})"
+    else:
+        verdict = "all hold"
+    found = _name(task), result.run_id, result.key, len(result.reads), verdict
+    debug("%s: candidate from run %s under key %s has %d reads: %s", *found)
+
+
+def _log_decision(task: Task, decision: Decision) -> None:
+    if decision.result:
+        found = _name(task), task.key, decision.result.run_id, len(decision.restore)
+        debug("%s: key %s: reuses the result of run %s, and restores %d paths", *found)
+    else:
+        reasons = "; ".join(map(sentence, decision.reasons))
+        debug("%s: key %s: runs, as %s", _name(task), task.key, reasons)

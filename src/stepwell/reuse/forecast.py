@@ -1,4 +1,4 @@
-"""The project's files as they will be once the hits of a plan have been applied."""
+"""Foresees the project's files as they will be once the hits of a plan have been applied."""
 
 from collections.abc import Collection, Iterable, Sequence
 
@@ -6,33 +6,38 @@ from blake3 import blake3
 
 from stepwell.fingerprint.files import digest_bytes
 from stepwell.model.errors import StepwellError
-from stepwell.model.reads import ABSENT
+from stepwell.model.reads import ABSENT, UNKNOWN
 from stepwell.model.records import StoredFile
-from stepwell.observe import rehearsal, states
-from stepwell.observe.hooks.paths import FILE, FOLDER, look
+from stepwell.observe import rehearsal
+from stepwell.observe.hooks.paths import FOLDER, look
 from stepwell.observe.scope import ancestors
 from stepwell.reuse.current import CurrentState
+from stepwell.reuse.kinds import ListingKind, PathKind, ReadKind
 from stepwell.reuse.written import added_bytes
-from stepwell.store.store import Store
-
-_OF_A_PATH = ("file", "path", "size", "filled", "link")
 
 
 class Forecast:
-    def __init__(self, present: CurrentState, store: Store) -> None:
-        self._present, self._store = present, store
-        self._files: dict[str, StoredFile] = {}
-        self._added: dict[str, list[StoredFile]] = {}
-        self._folders: set[str] = set()  # that hold any of those
+    """A forecast keeps the changes that a plan's hits would make, since a plan makes none.
+
+    Later steps of the plan check their reads against it, and so get the decisions that a run would
+    give.
+    """
+
+    def __init__(self, current: CurrentState) -> None:
+        self._root, self._store, self._machine = current.root, current.store, current.machine
+        self._files: dict[str, StoredFile] = {}  # Hits will write or remove these.
+        self._added: dict[str, list[StoredFile]] = {}  # After that they will append these.
+        self._folders: set[str] = set()  # These will hold any of those files.
         # A run's import would have emptied or removed these, which the plan's has spared.
         self._imported: dict[str, bytes] = {}
         for path, data in rehearsal.spared.items():
-            name = path.removeprefix(f"{present.root}/")
+            name = path.removeprefix(f"{current.root}/")
             self._imported[name] = data or b""
             begun = StoredFile(name, digest_bytes(data or b""), len(data or b""))
             self.add([StoredFile(name, removed=True) if data is None else begun])
 
     def add(self, changes: Iterable[StoredFile]) -> None:
+        """Note the changes that one hit would make."""
         for file in changes:
             if file.appended:
                 self._added.setdefault(file.path, []).append(file)
@@ -43,7 +48,7 @@ class Forecast:
                 self._folders.update(ancestors(file.path))
 
     def among(self, files: Sequence[StoredFile], changes: Sequence[StoredFile]) -> list[StoredFile]:
-        """The further changes that a hit makes, as its paths won't be as they are now."""
+        """Return the further changes that a hit makes, since its paths won't be as they are now."""
         known = {change.path for change in changes}
         own = {file.path for file in files}
         trees = tuple(file.path + "/" for file in files if file.cleared)
@@ -56,26 +61,29 @@ class Forecast:
             if file.path in self._files or file.path in self._added
         ]
 
-    def state(self, kind: str, subject: str, outputs: Collection[str] = ()) -> str | None:
-        """What a read would find, or None if that is what it finds now."""
+    def state(self, kind: ReadKind, subject: str, outputs: Collection[str] = ()) -> str | None:
+        """Return what a read would find, or None if that is what it finds now."""
         if not (self._files or self._added):
             return None
-        if kind in ("listing", "glob"):
+        if isinstance(kind, ListingKind):
             going = {name for name, file in self._files.items() if file.removed}
             coming = [name + "/" * self._files[name].folder for name in self._files.keys() - going]
             coming += [*self._added, *outputs]
-            return self._present.surroundings.listing(kind, subject, coming, going)
-        if kind not in _OF_A_PATH:
+            return self._machine.listing(*kind.split(subject), coming, going)
+        if not isinstance(kind, PathKind):
             return None
         file = self._files.get(subject)
         if subject in self._added:
             file = self._assembled(subject, file)
         elif subject in self._folders:
             return FOLDER
-        return _state_of(file, kind) if file else None
+        if file and (file.removed or file.folder):
+            return ABSENT if file.removed else FOLDER
+        return kind.foresee(file, self._machine) if file else None
 
     def _assembled(self, name: str, base: StoredFile | None) -> StoredFile:
-        hasher, path, get = blake3(), self._present.root / name, self._store.objects.get
+        """Describe a file as it will be after all that hits append to it."""
+        hasher, path, get = blake3(), self._root / name, self._store.objects.get
         try:
             if base is None:
                 parts = [path.read_bytes()] if look(str(path)) else []
@@ -85,17 +93,7 @@ class Forecast:
                 parts = [get(base.digest)]
             parts += (added_bytes(each, self._store) for each in self._added[name])
         except (OSError, StepwellError):
-            return StoredFile(name, "unknown")
+            return StoredFile(name, UNKNOWN)
         for part in parts:
             hasher.update(part)
         return StoredFile(name, hasher.hexdigest(), sum(map(len, parts)))
-
-
-def _state_of(file: StoredFile, kind: str) -> str | None:
-    if file.removed or file.folder:
-        return ABSENT if file.removed else FOLDER
-    if file.link:
-        return f"to {file.link}" if kind == "link" else None
-    found = (FILE, file.size, 0, 0, 0)
-    by_kind = {"file": file.digest, "size": states.size_of(found), "filled": states.fill_of(found)}
-    return by_kind.get(kind, FILE)

@@ -1,35 +1,23 @@
-"""The parts of the reuse rule, put together the same way for a driver and for a job."""
+"""This module is about to go: use `CurrentState` and `ReuseDecider`."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
+from typing import Any
 
-from stepwell.fingerprint.code.reader import CodeReader
-from stepwell.fingerprint.project import Project
-from stepwell.fingerprint.state.states import States
-from stepwell.model.secrecy import secret_values
-from stepwell.observe.footprint import FileState
-from stepwell.reuse.code import CodeBook, Name
 from stepwell.reuse.current import CurrentState
-from stepwell.reuse.decision import ReuseDecider
-from stepwell.reuse.tasks import Keys
-from stepwell.store.store import Store
+from stepwell.reuse.decision import Decision, ReuseDecider
+from stepwell.reuse.tasks import Task
 
 
-class Kit:
-    def __init__(
-        self,
-        store: Store,
-        project: Project,
-        import_reads: Mapping[str, Sequence[tuple[int, str, str]]],
-        anonymous: Mapping[Name, list[object]],
-        states: States,
-        *,
-        dry: bool = False,
-    ) -> None:
-        surroundings = FileState(project.root, store.digests, store.conceal, store.own)
-        reader = CodeReader(
-            project, conceal=store.conceal, import_reads=import_reads, state=surroundings.state
-        )
-        self.book = CodeBook(reader, anonymous, states, store.conceal)
-        self.keys = Keys(self.book, secret_values(), store.conceal)
-        self.present = CurrentState(project.root, store, surroundings, self.book)
-        self.judge = ReuseDecider(store, self.present, self.keys, dry=dry)
+class _Applying(ReuseDecider):  # moved
+    def decide(self, tasks: Sequence[Task]) -> list[Decision]:
+        decisions = super().decide(tasks)
+        for decision in decisions:
+            self.apply(decision)
+        return decisions
+
+
+class Kit:  # moved
+    def __init__(self, *parts: Any, dry: bool = False) -> None:
+        self.present = CurrentState(*parts)
+        self.book, self.keys = self.present.book, self.present.keys
+        self.judge = (_Applying if dry else ReuseDecider)(self.present, dry=dry)

@@ -1,4 +1,4 @@
-"""What the user's project has and a shipped copy lacks, so that no task takes it for absent."""
+"""Knows what the user's project has and a shipped copy lacks, so no task takes it for absent."""
 
 import os
 from collections import defaultdict
@@ -10,29 +10,36 @@ from msgspec import Struct
 from stepwell.model import serial
 from stepwell.model.errors import UsageError
 from stepwell.model.reads import ABSENT, Read
-from stepwell.observe.footprint import KINDS
+from stepwell.observe.machine import matching
 from stepwell.observe.scope import ancestors
-from stepwell.observe.states import matching
+from stepwell.reuse.kinds import ListingKind, PathKind, Variable, kind_named
 
 IGNORE_FILE = ".stepwellignore"
-# It travels with the project's files, in a folder that no listing shows.
+# The manifest travels with the project's files, in a folder that no listing shows.
 MANIFEST = ".stepwell/left-behind.json"
 _MOST_NAMED = 3
 _STAYED = "stayed behind when the project was shipped"
 
 
 class Manifest(Struct, omit_defaults=True):
-    """Its paths are relative to the project's root."""
+    """The manifest names the files that stayed behind, relative to the project's root.
+
+    The driver writes it into the copy that it ships, and `LeftBehind` reads it there.
+    """
 
     files: list[str] = []
-    unlisted: list[str] = []  # folders with too many entries to name
-    links: list[str] = []  # to large folders outside the project, which a target may well have
-    settings: dict[str, list[str]] = {}  # the variables of each `.env` file, but for secrets
-    loaded: dict[str, str] = {}  # the `.env` file of each variable that the driver has from one
+    unlisted: list[str] = []  # These folders have too many entries to name.
+    links: list[str] = []  # These lead to large outside folders, which a target may well have.
+    settings: dict[str, list[str]] = {}  # Each `.env` file sets these variables, besides secrets.
+    loaded: dict[str, str] = {}  # The driver has each of these variables from that `.env` file.
 
 
 class LeftBehind:
-    """It is false in the user's own project."""
+    """This tells whether a task in a shipped copy looked for something that stayed behind.
+
+    Such a task would give another result than at home, so it fails. In the user's own project
+    nothing has stayed behind, and the object is false.
+    """
 
     def __init__(self, root: Path) -> None:
         self._root = os.path.realpath(root)
@@ -49,10 +56,10 @@ class LeftBehind:
         return bool(self._names or self._unlisted)
 
     def missed(self, kind: str, subject: str) -> list[str]:
-        """What this read would find in the user's project, and doesn't find here."""
+        """Name what a read would find in the user's project, and doesn't find here."""
         if not self:
             return []
-        if kind == "env":
+        if kind == Variable.name:
             file = None if subject in os.environ else self._manifest.loaded.get(subject)
             return [f"{file} (for {subject})"] if file else []
         if not _is_listing(kind) and os.path.exists(os.path.join(self._root, subject)):
@@ -62,11 +69,11 @@ class LeftBehind:
     def check(
         self, reads: Iterable[Read], now: Callable[[str, str], str], cleared: Collection[str]
     ) -> None:
-        """Refuse a task that has run. It may since have made a file that it didn't find."""
+        """Raise if a task that has run missed something, even if it has since made that file."""
         missed: list[str] = []
         for read in reads:
             if not _is_listing(read.kind):
-                ask = self.missed if read.kind == "env" else self._reached
+                ask = self.missed if read.kind == Variable.name else self._reached
                 missed += ask(read.kind, read.subject) if read.state == ABSENT else ()
             elif all(folder not in cleared for folder in ancestors(read.subject + "/")):
                 reached = self._reached(read.kind, read.subject)
@@ -75,7 +82,7 @@ class LeftBehind:
         refuse("it", missed)
 
     def explain(self, error: str) -> tuple[str, str]:
-        """Give words to add to an error of the import, and a remedy, as its reads aren't known."""
+        """Return words and a remedy for an error of the import, whose reads aren't known."""
         names = [*self._manifest.files, *(folder + "/" for folder in self._unlisted)]
         names = [name for name in names if name in error] or names
         return (f"; {_some(names)} {_STAYED}", _remedy(names)) if names else ("", "")
@@ -84,9 +91,11 @@ class LeftBehind:
         return path.endswith("/") or not os.path.lexists(f"{self._root}/{path}")
 
     def _reached(self, kind: str, subject: str) -> list[str]:
-        if kind not in KINDS:
+        """Name the paths that stayed behind and that a read would have met."""
+        known = kind_named(kind)
+        if not isinstance(known, PathKind | ListingKind):
             return []
-        where, pattern = os.path.split(subject) if kind == "glob" else (subject, "*")
+        where, pattern = known.split(subject) if isinstance(known, ListingKind) else (subject, "*")
         named = os.path.normpath(os.path.join(self._root, where))
         # A link may lead into an ignored folder, or out of the project.
         for path in dict.fromkeys([named, os.path.realpath(named)]):
@@ -111,7 +120,7 @@ class LeftBehind:
 
 
 def _is_listing(kind: str) -> bool:
-    return kind in ("listing", "glob")
+    return isinstance(kind_named(kind), ListingKind)
 
 
 def _some(names: list[str]) -> str:
@@ -120,11 +129,12 @@ def _some(names: list[str]) -> str:
 
 
 def is_dotenv(name: str) -> bool:
+    """Tell whether a file's name is that of a `.env` file."""
     return name.startswith(".env") or name.endswith(".env")
 
 
 def shipping_rule(path: str) -> str:
-    """The line of the ignore file that makes a path go."""
+    """Return the line of the ignore file that makes a path go with the project."""
     escaped = "".join(f"\\{each}" if each in "*?[]\\" else each for each in path)
     return f"!{escaped}"
 
@@ -142,6 +152,7 @@ def _remedy(names: list[str]) -> str:
 
 
 def refuse(who: str, missed: Iterable[str]) -> None:
+    """Raise the error for the paths that were missed, if there are any."""
     if names := sorted(dict.fromkeys(missed), key=lambda name: is_dotenv(os.path.basename(name))):
         raise UsageError(
             f"{who} looked for {_some(names)}, which {_STAYED}",

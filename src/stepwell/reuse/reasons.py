@@ -1,52 +1,25 @@
-"""Why a task has no result to reuse: how it differs from its step's nearest earlier result."""
+"""Explains why no result has a task's key, by comparing the task with an earlier result."""
 
-import re
 from collections.abc import Callable, Iterator
 
-from stepwell.model.reads import ABSENT, Read, Uncheckable
-from stepwell.model.records import Input, Reason, Result
-from stepwell.reuse.contents import by_content, remote_files
-from stepwell.reuse.diffs import read_description
+from stepwell.model.reads import Read
+from stepwell.model.records import InputRecord, Reason, Result
+from stepwell.reuse.current import by_content, remote_files
+from stepwell.reuse.kinds import describe_change, kind_named
+from stepwell.reuse.kinds import kind_of_read as kind_of_read  # moved
 from stepwell.reuse.tasks import PYTHON, RULES, Keys, Task
+from stepwell.reuse.wording import read_description, uncheckable_reason
 from stepwell.store.store import Store
 
-# Users think of these reads as one kind each.
-_KINDS = {
-    **dict.fromkeys(("path", "size", "link", "filled", "mode", "remote"), "file"),
-    "glob": "listing",
-    "metric-step": "metric",
-    "module": "code",
-}
 _NAMED_ITEMS = 3
-_QUOTED_KINDS = ("library", "label", "metric", "context", "url")
-
-
-def _change(before: str | None, after: str | None, quote: bool = False) -> str:
-    if before in (None, ABSENT):
-        return "was added"
-    if after in (None, ABSENT):
-        return "is gone"
-    if quote and before != after and not re.search("[0-9a-f]{32}", f"{before} {after}"):
-        return f"changed from {before} to {after}"
-    return "changed"
-
-
-def kind_of_read(read: Read) -> str:
-    return _KINDS.get(read.kind, read.kind)
-
-
-def read_reason(read: Read, now: str) -> Reason:
-    detail = _change(read.state, now, quote=read.kind in _QUOTED_KINDS)
-    subject = read.subject.replace(":", ".") if read.kind == "module" else read.subject
-    return Reason(kind_of_read(read), subject, detail)
-
-
-def unsure_reason(unsure: Uncheckable) -> Reason:
-    return Reason("uncheckable", unsure.subject, unsure.kind)
 
 
 class Explainer:
-    """Serves the tasks of one step."""
+    """An explainer finds the reasons for the tasks of one step whose keys have no result.
+
+    A key is only a digest, so it compares the task with the step's recent results, and names the
+    differences from the one that has the fewest.
+    """
 
     def __init__(
         self, store: Store, keys: Keys, changed_reads: Callable[[Result, Task], list[Reason]]
@@ -55,9 +28,11 @@ class Explainer:
         self._keys = keys
         self._changed_reads = changed_reads
         self._new_items = 0
+        # By the digest of a task's code, this has the nearest result and how its key differs.
         self._nearest: dict[str, tuple[Result, list[Reason]] | None] = {}
 
     def explain(self, task: Task) -> list[Reason]:
+        """Return at least one reason why the task has to run."""
         node = task.call.node
         if task.code.digest not in self._nearest:
             self._nearest[task.code.digest] = self._find_nearest(task)
@@ -78,6 +53,7 @@ class Explainer:
         return reasons or [Reason("new", node.id)]
 
     def _find_nearest(self, task: Task) -> tuple[Result, list[Reason]] | None:
+        """Return the earlier result whose key is most like the task's, and the differences."""
         node, results = task.call.node, self._store.results
         if self._store.is_new:
             return None
@@ -91,7 +67,7 @@ class Explainer:
         ]
         current = [each for each in earlier if each.rules == RULES]
         if earlier and not current:
-            detail = _change(f"version {earlier[0].rules}", f"version {RULES}", quote=True)
+            detail = describe_change(f"version {earlier[0].rules}", f"version {RULES}", quote=True)
             return earlier[0], [Reason("rules", "the reuse rules", detail)]
         # The items of a map are compared by what they share.
         item = () if task.item is None else (next(iter(task.arguments)),)
@@ -108,6 +84,7 @@ class Explainer:
         return min(compared, key=lambda pair: len(pair[1]), default=None)
 
     def _code_changes(self, described: str, task: Task) -> list[Reason]:
+        """Compare a stored description of code with the task's code."""
         if described == task.code.description_digest:
             return []
         description = read_description(self._store, described)
@@ -118,7 +95,7 @@ class Explainer:
         for part in dict.fromkeys([*after, *before]):
             if before.get(part) != after.get(part):
                 kind, _, subject = part.partition(":")
-                detail = _change(before.get(part), after.get(part))
+                detail = describe_change(before.get(part), after.get(part))
                 detail = {"was added": "is now used", "is gone": "is no longer used"}.get(
                     detail, detail
                 )
@@ -130,20 +107,24 @@ class Explainer:
 
 def _other_changes(
     earlier: Result,
-    inputs: dict[str, Input],
+    inputs: dict[str, InputRecord],
     same: dict[str, str],
     item: tuple[str, ...],
     image: str,
 ) -> Iterator[Reason]:
+    """Yield how the image, the Python and the arguments differ from an earlier result's.
+
+    `same` has the digests of the arguments by their content, and `item` names a map's item.
+    """
     if earlier.image != image:
-        yield Reason("image", "the image", _change(earlier.image or None, image or None))
+        yield Reason("image", "the image", describe_change(earlier.image or None, image or None))
     if earlier.python != PYTHON:
         yield Reason("python", "Python", f"changed from {earlier.python} to {PYTHON}")
     for name in dict.fromkeys([*inputs, *earlier.inputs]):
         before, after = earlier.inputs.get(name), inputs.get(name)
         if name in item or (before and after and before.digest in (after.digest, same.get(name))):
             continue
-        detail = _change(
+        detail = describe_change(
             before.summary if before else None, after.summary if after else None, quote=True
         )
         if after and detail == "changed":
@@ -153,3 +134,10 @@ def _other_changes(
     after_names = [name for name in inputs if name in earlier.inputs]
     if moved := [new for old, new in zip(before_names, after_names, strict=True) if old != new]:
         yield Reason("argument", moved[0], "has moved among the keywords")
+
+
+def read_reason(read: Read, now: str) -> Reason:  # moved
+    return kind_named(read.kind).reason(read, now)
+
+
+unsure_reason = uncheckable_reason  # moved

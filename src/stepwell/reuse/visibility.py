@@ -1,4 +1,4 @@
-"""What the driver can know of the place where a task would run."""
+"""Describes what the driver can know of the place where a task would run."""
 
 import os
 import sys
@@ -9,31 +9,38 @@ from pathlib import Path
 from msgspec import Struct
 
 from stepwell.model.reads import Read
-from stepwell.observe.footprint import KINDS
+from stepwell.reuse.kinds import imports_alike, kind_named
 from stepwell.store.trees import digest_of
 
 
 class MachineIdentity(Struct, frozen=True):
-    """Equal for two processes that see the same libraries, or the same files."""
+    """These digests are equal for two processes that see the same libraries, or the same files.
+
+    A job reports its own, and so the driver learns which reads it can check for that target.
+    """
 
     libraries: str
     files: str
 
 
-def whereabouts(root: Path) -> MachineIdentity:
-    """A folder's inode and time are the same on every machine that mounts it."""
+def identify_machine(root: Path) -> MachineIdentity:
+    """Return the identity of this process.
+
+    Libraries are known by the inodes of their folders, which are the same on every machine that
+    mounts them.
+    """
     folders = [os.path.realpath(entry) for entry in sys.path if entry]
-    kept = [each for each in folders if each.endswith("-packages") or not _is_under(each, root)]
+    kept = [
+        each
+        for each in folders
+        if each.endswith("-packages") or not Path(each).is_relative_to(root)
+    ]
     python = os.stat(sys.executable)
     inodes = [(each, os.stat(each).st_ino) for each in kept if _holds_libraries(each)]
     machine = [os.uname().nodename, str(os.stat("/").st_dev)]
     with suppress(OSError):
         machine.append(Path("/proc/sys/kernel/random/boot_id").read_text())
     return MachineIdentity(digest_of(python.st_ino, python.st_ctime_ns, inodes), digest_of(machine))
-
-
-def _is_under(path: str, root: Path) -> bool:
-    return Path(path).is_relative_to(root)
 
 
 def _holds_libraries(folder: str) -> bool:
@@ -44,47 +51,36 @@ def _holds_libraries(folder: str) -> bool:
 
 
 class TargetVisibility(Struct):
-    """The defaults are those of a task that runs here."""
+    """This says how the place where a task would run differs from this process.
 
-    env: Mapping[str, str | None] = {}  # None stands for a variable that isn't set
-    inherits_env: bool = True
-    image: str = ""
+    Each kind of read tells from it whether it can be checked here. A read that can't is left to
+    the task's job. The defaults describe a task that runs here.
+    """
+
+    # The target sets these variables. None stands for one that it unsets.
+    env: Mapping[str, str | None] = {}
+    inherits_env: bool = True  # The task also gets the other variables of this process.
+    image: str = ""  # This is the identity of its container image, which is part of the key.
     same_libraries: bool = True
-    same_files: bool = True
-    # Whether the task finds a path of the project, or a listing of it, as it is here.
+    same_files: bool = True  # It runs on this machine, and so shares what is outside the project.
+    # This tells whether the task finds a path of the project, or its listing, as it is here.
     ships: Callable[[str, bool], bool] = lambda path, listed: True
-    # Whether the project's globals have the values there that they have here.
-    same_globals: bool = True
+    same_globals: bool = True  # The project's globals have the values there that they have here.
+    # The image vouches for its libraries and programs. A mere tag can't, as it may have moved.
+    trusts_image: bool = True
 
     def variable(self, name: str) -> str | None:
+        """Return the value that the target gives a variable, or else the one that it has here."""
         return self.env.get(name, os.environ.get(name))
 
-    def settles(self, read: Read) -> bool:
-        """Whether the image, which is in the key, already vouches for a read."""
-        in_project = "/" in read.subject and not os.path.isabs(read.subject)
-        return bool(self.image) and read.kind in ("library", "program") and not in_project
+    def settles(self, read: Read) -> bool:  # moved
+        return bool(self.image) and self.trusts_image
 
-    def sees(self, kind: str, subject: str) -> bool:
-        if kind == "env":
-            is_one = subject.replace("_", "a").isalnum()
-            return subject in self.env or (self.inherits_env and (is_one or not self.env))
-        if kind == "library":
-            return self.same_libraries
-        if kind == "program" and "/" not in subject:
-            return self.same_files and self.inherits_env and "PATH" not in self.env
-        if kind not in KINDS:
-            return True
-        if os.path.isabs(subject):
-            return self.same_files
-        return self.ships(os.path.dirname(subject) if kind == "glob" else subject, kind in _LISTED)
+    def sees(self, kind: str, subject: str) -> bool:  # moved
+        return kind_named(kind).is_visible(subject, self)
 
-    def imports_alike(self, reads: Iterable[tuple[str, str]]) -> bool:
-        """Whether importing the project there would find what it found here."""
-        return all(
-            self.sees(kind, subject)
-            and (kind != "env" or self.variable(subject) == os.environ.get(subject))
-            for kind, subject in reads
-        )
+    def imports_alike(self, reads: Iterable[tuple[str, str]]) -> bool:  # moved
+        return imports_alike(self, reads)
 
 
-_LISTED = ("listing", "glob")
+whereabouts = identify_machine  # moved

@@ -1,106 +1,88 @@
-"""Reasons and remedies in words."""
+"""Puts reasons, remedies and changes of code into words.
 
-from stepwell.model.reads import Uncheckable
-from stepwell.model.records import Reason
+Every report imports this module, so it must stay light. The kinds of read word their own reasons,
+and the tables here have the reasons that come from a key, a setting or the store.
+"""
 
-_NOUNS = {
-    "code": "the code of {}",
-    "global": "the global {}",
-    "argument": "the argument {}",
-    "file": "the file {}",
-    "listing": "the listing of {}",
-    "program": "the program {}",
-    "env": "the variable {}",
-    "library": "the library {}",
-    "label": "the label {}",
-    "metric": "the metric {}",
-    "context": "its {}",
-    "url": "the location of {}",
-    "image": "{}",
-    "python": "{}",
-    "rules": "{}",
-    "seed": "the seed of {}",
-}
+from collections.abc import Callable
+
+from stepwell.model import serial
+from stepwell.model.errors import DamagedError
+from stepwell.model.reads import UNCHECKABLE_KINDS, Uncheckable
+from stepwell.model.records import CodeDescription, Reason
+from stepwell.reuse.kinds import READ_KINDS, UnknownKind, kind_named
+from stepwell.store.store import Store
+
+# Such a function finds a stored description of code by its digest.
+Describe = Callable[[str], CodeDescription | None]
+
 _SENTENCES = {
     "new": "it has no earlier result",
+    "code": "the code of {subject} {detail}",
+    "global": "the global {subject} {detail}",
+    "argument": "the argument {subject} {detail}",
+    "image": "{subject} {detail}",
+    "python": "{subject} {detail}",
+    "rules": "{subject} {detail}",
     "empty": "it has no items",
     "setting": "{subject} makes it run",
     "expired": "its result is {detail} old, and {subject}",
     "damaged": "{subject} is {detail} in the store",
     "unhashable": "the argument {subject} can't be hashed: {detail}",
     "unseen": "{subject} can be checked only on its target",
-    "stream": "it draws from {subject}, and its place among the run's calls changed",
-    "root": "its result holds the path of another checkout",
 }
-_OUTPUT_STATES = {
-    "changed": "{}, which it wrote, has changed",
-    "missing": "{}, which it wrote, is missing",
-    "stray": "it may remove {}, and the store has no copy of that",
-    "unkept": "the store has no copy of what it appended to {}",
-}
+_UNCHECKABLE = "uncheckable"
 _TOP_LEVEL = ".<module>"
 _AT_IMPORT = {"is now used": "now counts", "is no longer used": "no longer counts"}
-_WHOLE = {"label": "the labels", "metric": "the upstream metrics"}
-_ACCEPT = "set cache=True or max_age=... to accept that"
-_UNCHECKABLE = {
-    "connection": ("it connects to {}", f"Take the data's version as an argument, or {_ACCEPT}."),
-    "clock": ("it asks for the date ({})", f"Take the date as a parameter, or {_ACCEPT}."),
-    "process": (
-        "it starts {}, whose reads can't be seen",
-        "Set cache=True or max_age=... to accept that.",
-    ),
-    "database": (
-        "{}, which was opened outside the steps, was written while it ran",
-        f"Open it in the step that writes to it, or {_ACCEPT}.",
-    ),
-    "unfinished": (
-        "it leaves {} running, which is stopped and may not have finished",
-        f"Wait for it or end it in the step, or {_ACCEPT}.",
-    ),
-    "path": ("it reads {}, which can't be checked", f"Read a regular file, or {_ACCEPT}."),
-    "runs": ("it reads the run {}", f"Pass what it needs as an argument, or {_ACCEPT}."),
-    "nested": (
-        "it runs the pipeline {}",
-        "The inner steps are reused as usual. Set cache=True to reuse this one too.",
-    ),
-    "import": (
-        "it imports {}, which can't be found before sys.path is changed",
-        f"Change sys.path at the top of the file, or {_ACCEPT}.",
-    ),
-    "value": ("it uses {}, which can't be hashed", f"Make that inside the step, or {_ACCEPT}."),
-}
 
 
-def _uncheckable(kind: str, subject: str) -> tuple[str, str]:
-    cause, remedy = _UNCHECKABLE.get(kind, _UNCHECKABLE["path"])
-    return cause.format(subject), remedy
+def reason_kinds() -> set[str]:
+    """Return every kind that a reason can have. They are part of the documented JSON output."""
+    of_reads = {kind.reported_as or kind.name for kind in READ_KINDS.values()}
+    return {*_SENTENCES, *of_reads, _UNCHECKABLE}
+
+
+_NOUNS = reason_kinds() - {"unknown"}  # moved
 
 
 def sentence(reason: Reason) -> str:
-    if reason.kind == "uncheckable":
-        return _uncheckable(reason.detail, reason.subject)[0]
-    if reason.kind == "output":
-        return _OUTPUT_STATES.get(reason.detail, _OUTPUT_STATES["changed"]).format(reason.subject)
-    if reason.kind in _SENTENCES:
-        return _SENTENCES[reason.kind].format(subject=reason.subject, detail=reason.detail)
+    """Put a reason into words that can follow "it runs because"."""
+    if reason.kind == _UNCHECKABLE:
+        return _cause_and_remedy(Uncheckable(reason.detail, reason.subject))[0]
     if reason.kind == "code" and reason.subject.endswith(_TOP_LEVEL):
         counted = _AT_IMPORT.get(reason.detail, reason.detail)
         return f"what {reason.subject.removesuffix(_TOP_LEVEL)} does at import {counted}"
-    if not reason.subject and reason.kind in _WHOLE:
-        return f"{_WHOLE[reason.kind]} {reason.detail}"
-    return f"{_NOUNS.get(reason.kind, '{}').format(reason.subject)} {reason.detail}"
+    if reason.kind in READ_KINDS:
+        return READ_KINDS[reason.kind].sentence(reason)
+    words = _SENTENCES.get(reason.kind, "{subject} {detail}")
+    return words.format(subject=reason.subject, detail=reason.detail)
 
 
 def reason_json(reason: Reason) -> dict[str, str]:
+    """Return a reason as `--json` prints it."""
     return {"kind": reason.kind, "subject": reason.subject, "message": sentence(reason)}
 
 
-def uncheckable_note(unsure: Uncheckable, remedy: str = "") -> str:
-    cause, usual = _uncheckable(unsure.kind, unsure.subject)
+def uncheckable_reason(read: Uncheckable) -> Reason:
+    """Return the reason to run that an uncheckable read gives."""
+    return Reason(_UNCHECKABLE, read.subject, read.kind)
+
+
+def _cause_and_remedy(read: Uncheckable) -> tuple[str, str]:
+    if kind := UNCHECKABLE_KINDS.get(read.kind):
+        return kind.cause.format(read.subject), kind.remedy
+    unknown = Reason(UnknownKind.name, read.subject, read.kind)
+    return kind_named(unknown.kind).sentence(unknown), "Use the version that recorded it."
+
+
+def uncheckable_note(read: Uncheckable, remedy: str = "") -> str:
+    """Warn that a result won't be reused. A foreign format may have its own `remedy`."""
+    cause, usual = _cause_and_remedy(read)
     return f"It won't be reused: {cause}. {remedy or usual}"
 
 
 def unhashable_note(argument: str, why: str) -> str:
+    """Warn that a result won't be reused, as an argument has no digest."""
     return (
         f"It won't be reused: the argument {argument} can't be hashed ({why}). "
         f'Pass plain data, or set ignore=["{argument}"] if it can\'t affect the result.'
@@ -108,7 +90,33 @@ def unhashable_note(argument: str, why: str) -> str:
 
 
 def changed_note(subject: str) -> str:
+    """Warn that a result isn't kept, as an input changed while the step ran."""
     return (
         f"Its result isn't kept for reuse: {subject} changed while it ran. "
         "If the step changes that itself, have it write to another file."
     )
+
+
+def read_description(store: Store, digest: str) -> CodeDescription | None:
+    """Return a stored description of code, or None if it is lost or damaged."""
+    try:
+        return serial.loads_or_none(store.objects.get(digest), CodeDescription)
+    except DamagedError:
+        return None
+
+
+def source_diff(subject: str, before: str, after: str, describe: Describe) -> str:
+    """Show how a function or class differs between two descriptions, unless either is lost."""
+    import difflib
+
+    old, new = (describe(digest) if digest else None for digest in (before, after))
+    if old is None or new is None:
+        return ""
+    old_lines, new_lines = (d.sources.get(f"code:{subject}", "").splitlines() for d in (old, new))
+    return "\n".join(list(difflib.unified_diff(old_lines, new_lines, lineterm=""))[2:])
+
+
+def reason_diff(reason: Reason, describe: Describe) -> str:
+    """Show the change of code behind a reason. Other reasons have no diff."""
+    is_code = reason.kind == "code"
+    return source_diff(reason.subject, reason.before, reason.after, describe) if is_code else ""

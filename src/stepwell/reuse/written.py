@@ -1,4 +1,4 @@
-"""What a step did to paths outside `output_dir`, done again on a hit.
+"""Does again, on a hit, what a step did to paths outside `output_dir`.
 
 Nothing is removed or replaced unless the store holds that very content. Where it doesn't, or where
 the step might not do what it did before, the step runs.
@@ -13,15 +13,16 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Literal
 
-from stepwell.filesystems.folder import clone_file
-from stepwell.filesystems.permissions import make_private
+from stepwell.filesystems.folder import clone_file, make_private
 from stepwell.fingerprint.files import digest_bytes, digest_file, signature
 from stepwell.model.errors import DamagedError, StorageError
+from stepwell.model.reads import Read
 from stepwell.model.records import Reason, Result, StoredFile
 from stepwell.observe import open_writers
+from stepwell.observe.machine import is_log
 from stepwell.observe.scope import ancestors
-from stepwell.observe.states import is_log
 from stepwell.reuse.claims import Claims
+from stepwell.reuse.kinds import ListingKind, OutputFile, kind_named
 from stepwell.store.store import Store
 
 # A job ran the step or reused it, or the step is upstream of an exported pipeline's task.
@@ -32,26 +33,25 @@ os.umask(_UMASK)
 _MOST_OBSTACLES = 5
 _BLOCK = 1 << 26
 _claims = functools.lru_cache(maxsize=1)(Claims)
-# What stands in the way, as the detail of an `output` reason.
-CHANGED, MISSING, STRAY, UNKEPT = "changed", "missing", "stray", "unkept"
 
 
 def is_in_project(path: str) -> bool:
+    """Tell whether a stored path lies inside the project."""
     return not os.path.isabs(path) and ".." not in path.split("/")
 
 
 def is_private(status: os.stat_result) -> bool:
-    """Whether only its owner may read it, though the umask would have let others."""
+    """Tell whether only a file's owner may read it, though the umask would have let others."""
     return not status.st_mode & 0o044 and bool(0o044 & ~_UMASK)
 
 
 def lasting(files: Iterable[StoredFile]) -> list[str]:
-    """The paths that are sure to exist after a hit. Those of folders end in a slash."""
+    """Return the paths that are sure to exist after a hit. Those of folders end in a slash."""
     return [f.path + "/" * f.folder for f in files if not (f.removed or _is_log(f))]
 
 
 def merged(files: Iterable[StoredFile]) -> list[StoredFile]:
-    """What several tasks did in turn, as if one had done it."""
+    """Combine what several tasks did in turn, as if one had done it."""
     by_path: dict[str, list[StoredFile]] = {}
     for file in files:
         if file.appended:
@@ -62,23 +62,27 @@ def merged(files: Iterable[StoredFile]) -> list[StoredFile]:
 
 
 def note_begun(files: Iterable[StoredFile], root: str) -> None:
-    """This run has started these files and folders afresh."""
+    """Note that this run has started these files and folders afresh."""
     fresh = (f for f in files if f.cleared or not (f.appended or f.folder))
     open_writers.begun.update(os.path.join(root, file.path) for file in fresh)
 
 
 def is_begun(path: Path) -> bool:
+    """Tell whether this run has started the path, or a folder above it, afresh."""
     begun = open_writers.begun
     return bool(begun) and not begun.isdisjoint(ancestors(f"{path}/"))
 
 
 def _is_log(file: StoredFile) -> bool:
-    """A log tells what has really run, and a file outside the project may be anybody's."""
+    """Tell whether a hit leaves out these appended bytes.
+
+    A log tells what has really run, and a file outside the project may be anybody's.
+    """
     return file.appended and (is_log(file.path) or not is_in_project(file.path))
 
 
 class Replay:
-    """Compares what a step left with what is there now. It changes nothing itself.
+    """A replay works out the changes that leave files as a step left them, but makes none.
 
     With `once`, bytes that a file already has aren't appended again. With `ran`, the step has just
     run in another copy of the project, and whatever is in the way goes into the store. Logs are
@@ -95,11 +99,12 @@ class Replay:
         ran: bool = False,
         logs: bool = False,
     ) -> None:
-        self.changes: list[StoredFile] = []  # for `restore`, in order
-        self.obstacles: list[Reason] = []
+        self.changes: list[StoredFile] = []  # `restore` makes these, in this order.
+        self.obstacles: list[Reason] = []  # With any of these, the step has to run.
         self._root, self._store, self._once, self._ran = root, store, once, ran
         self._logs = logs
-        self._displaced: dict[str, str] = {}  # by path, what to say if the store lacks it
+        # The changes would destroy these paths. Each has the obstacle if the store lacks a copy.
+        self._displaced: dict[str, str] = {}
         sweeps = [f for f in files if f.removed or f.cleared or (f.folder and f.wary and not ran)]
         if sweeps:
             self._own = {each for f in files if not f.removed for each in ancestors(f.path + "/")}
@@ -115,9 +120,10 @@ class Replay:
         del self.obstacles[_MOST_OBSTACLES:]
 
     def _refuse(self, path: str, why: str) -> None:
-        self.obstacles.append(Reason("output", path, why))
+        self.obstacles.append(Reason(OutputFile.name, path, why))
 
     def _sweep(self, file: StoredFile) -> None:
+        """Plan the removal of what the step removed, or of what lies in a folder that it cleared."""
         top = self._root / file.path
         is_folder = top.is_dir() and not top.is_symlink()
         if not os.path.lexists(top) or not (is_folder or file.removed):
@@ -126,12 +132,12 @@ class Replay:
         is_empty = is_folder and file.removed and len(strays) == 1
         if (file.cleared == is_folder or is_empty) and is_in_project(file.path):
             self.changes += (StoredFile(name, removed=True) for name in strays)
-            self._displaced |= dict.fromkeys(strays, STRAY)
+            self._displaced |= dict.fromkeys(strays, OutputFile.STRAY)
         elif strays:
-            self._refuse(strays[0], STRAY)
+            self._refuse(strays[0], OutputFile.STRAY)
 
     def _tree(self, name: str) -> Iterator[str]:
-        """A folder's entries come before it."""
+        """Yield a path and all that lies under it, each folder after its entries."""
         path = self._root / name
         if not path.is_symlink() and path.is_dir() and os.access(path, os.R_OK):
             for entry in sorted(set(os.listdir(path)) - {"__pycache__"}):
@@ -143,9 +149,9 @@ class Replay:
         if _is_log(file) and not (is_begun(path) or self._logs):
             return
         if not file.digest and file.data is None:
-            self._refuse(file.path, UNKEPT)
+            self._refuse(file.path, OutputFile.UNKEPT)
         elif not path.is_file() and (_is_blocked(path) or path.is_dir()):
-            self._refuse(file.path, MISSING)
+            self._refuse(file.path, OutputFile.MISSING)
         elif not (self._once and self._has(path, file)):
             self.changes.append(file)
 
@@ -163,7 +169,7 @@ class Replay:
             if is_in_project(file.path) and not _is_blocked(path):
                 self.changes.append(file)
             else:
-                self._refuse(file.path, MISSING)
+                self._refuse(file.path, OutputFile.MISSING)
             return
         if self._is_intact(file, path):
             is_ours = is_in_project(file.path) and not stat.S_ISLNK(found.st_mode)
@@ -173,9 +179,9 @@ class Replay:
         is_alike = not file.folder and (stat.S_ISLNK if file.link else stat.S_ISREG)(found.st_mode)
         if is_alike and is_in_project(file.path) and (self._ran or not file.wary):
             self.changes.append(file)
-            self._displaced[file.path] = CHANGED
+            self._displaced[file.path] = OutputFile.CHANGED
         else:
-            self._refuse(file.path, CHANGED)
+            self._refuse(file.path, OutputFile.CHANGED)
 
     def _is_intact(self, file: StoredFile, path: Path) -> bool:
         try:
@@ -186,6 +192,7 @@ class Replay:
             return False
 
     def _check_displaced(self) -> None:
+        """Make sure that the store has a copy of all that the changes would destroy."""
         contents: dict[str, tuple[str, int]] = {}
         for name, why in self._displaced.items():
             try:
@@ -202,7 +209,7 @@ class Replay:
                 self._refuse(name, self._displaced[name])
 
     def _identify(self, path: Path) -> tuple[str, int]:
-        """The digest and size of what is there. A folder has no content of its own."""
+        """Return the digest and size of what is there. A folder has no content of its own."""
         found = os.lstat(path)
         if stat.S_ISLNK(found.st_mode):
             target = os.fsencode(os.readlink(path))
@@ -213,11 +220,12 @@ class Replay:
 
 
 def added_bytes(file: StoredFile, store: Store) -> bytes:
+    """Return the bytes that a step appended to a file."""
     return store.objects.get(file.digest) if file.data is None else file.data
 
 
 def lacks(store: Store, sizes: dict[str, int]) -> set[str]:
-    """The objects that can't stand in for a user's file. On this machine each is checked whole."""
+    """Name the objects that can't stand in for a user's file. Local ones are checked whole."""
     lacking = set(store.objects.faults(sizes))
     for digest in sizes.keys() - lacking if store.folder else ():
         try:
@@ -246,7 +254,7 @@ def _content(path: Path, _version: tuple[int, ...]) -> bytes:
 
 
 def _is_blocked(path: Path) -> bool:
-    """Whether a file stands where one of its folders should be."""
+    """Tell whether a file stands where one of the path's folders should be."""
     nearest = next((each for each in path.parents if os.path.lexists(each)), None)
     return nearest is not None and not nearest.is_dir()
 
@@ -259,11 +267,11 @@ def _mode(file: StoredFile, mode: int) -> int:
 
 
 class Touched:
-    """What the hits so far have changed, so that decisions made before them can be made again."""
+    """This keeps the paths that hits have changed, as earlier decisions may depend on those."""
 
     def __init__(self) -> None:
         self._paths: set[str] = set()
-        self._folders: set[str] = set()
+        self._folders = {"."}  # These are the paths themselves, and the folders that hold them.
 
     def add(self, changes: Iterable[StoredFile]) -> None:
         for file in changes:
@@ -272,19 +280,20 @@ class Touched:
                 self._folders.update(ancestors(file.path + "/"))
 
     def bear_on(self, result: Result) -> bool:
+        """Tell whether the changes so far touch what a result has read or written."""
         return bool(self._paths) and (
             any(
                 file.path in (self._folders if file.cleared else self._paths)
                 for file in result.written
                 if file.cleared or not (file.appended or file.folder)
             )
-            or any(
-                read.subject in self._paths
-                or (read.kind == "listing" and read.subject in self._folders)
-                or (read.kind == "glob" and os.path.dirname(read.subject) in self._folders)
-                for read in result.reads
-            )
+            or any(map(self._bear_on_read, result.reads))
         )
+
+    def _bear_on_read(self, read: Read) -> bool:
+        kind = kind_named(read.kind)
+        is_listed = isinstance(kind, ListingKind) and kind.split(read.subject)[0] in self._folders
+        return is_listed or read.subject in self._paths
 
 
 def bring_back(files: Sequence[StoredFile], root: Path, store: Store, origin: Origin) -> None:
@@ -295,11 +304,12 @@ def bring_back(files: Sequence[StoredFile], root: Path, store: Store, origin: Or
 
 
 def restore(changes: Sequence[StoredFile], root: Path, store: Store) -> None:
+    """Make the changes that a `Replay` has worked out."""
     if changes:
         claims = _claims(store.local)
-        claims.announce(changes, root)  # to tasks that end meanwhile
+        claims.announce(changes, root)  # This is for the tasks that end meanwhile.
         _apply(changes, root, store)
-        claims.announce(changes, root)  # and to those that have begun meanwhile
+        claims.announce(changes, root)  # This is for those that have begun meanwhile.
 
 
 def _apply(changes: Iterable[StoredFile], root: Path, store: Store) -> None:

@@ -33,7 +33,7 @@ def install() -> Patches:
         _audited = True
         sys.addaudithook(_audit)
     patches = Patches()
-    for part in (modules, stats, introspection, environment, settings, clock):
+    for part in (modules, stats, introspection, environment, settings, clock, processes):
         part.install(patches)
     return patches
 

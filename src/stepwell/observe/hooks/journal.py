@@ -44,6 +44,7 @@ class Op:
     WROTE = "wrote"  # detail: the start, end and CRC of each span of appended bytes
     TELL = "tell"  # the writer asked where it is, as to decide on a header
 
+    NOTE = "note"  # This is a read of any kind. The detail has the kind and what was found.
     ENV = "env"
     ENV_COPY = "env copy"  # subject: a token; detail: the names that the copying code spells out
     ENV_PASSED = "env passed"  # the copy with this token went to a child process

@@ -26,6 +26,15 @@ def with_hooks(env: Mapping[str, str], setting: str) -> dict[str, str]:
     return {VARIABLE: setting, "PYTHONPATH": STARTUP + os.pathsep + rest if rest else STARTUP}
 
 
+def install(patches: Patches) -> None:
+    # Another interpreter in this process has none of the hooks, and making one isn't audited.
+    patches.once_imported("_interpreters", lambda module: patches.precede(module, "create", _apart))
+
+
+def _apart(*_: object, **__: object) -> None:
+    recorder.emit(Op.UNCHECKABLE, "another interpreter", "process")
+
+
 def install_untraced(patches: Patches) -> None:
     patches.once_imported("socket", lambda module: _hook_listen(patches, module))
 

@@ -10,7 +10,7 @@ from os import access as _access
 from types import FrameType
 from typing import Any
 
-from .journal import MUTE, UNMUTE
+from .journal import MUTE, UNMUTE, Op
 from .paths import Emit, PathEvents, path_of, tidy
 from .places import is_users_code
 
@@ -43,6 +43,13 @@ class Recorder:
     def emit(self, op: str, subject: str, detail: Any = None) -> None:
         if self.sink is not None:
             self.sink(op, subject, detail)
+
+    def note_read(self, kind: str, subject: str, found: Any) -> None:
+        """Report a read of a `MachineKind`. `found` is text, a number, None or a tuple of those.
+
+        A subject that is a path must be absolute.
+        """
+        self.emit(Op.NOTE, subject, (kind, found))
 
     def run(self, hook: Callable[..., object], /, *args: Any, **kwargs: Any) -> None:
         """Call a hook, out of sight of the others."""

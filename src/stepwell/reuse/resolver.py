@@ -6,15 +6,13 @@ The test for each rule is the next run: it must be reused only if running would 
 import os
 import re
 import sys
-from collections.abc import Callable, Mapping
-from functools import cache, cached_property
+from collections.abc import Mapping
+from functools import cache
 
-from stepwell.fingerprint.files import FileDigests
-from stepwell.model.reads import ABSENT, Read, Uncheckable
-from stepwell.observe import states
+from stepwell.model.reads import ABSENT, SPECIAL_PATH, Read, Uncheckable
 from stepwell.observe.guards import Purpose, is_sweep, purpose_of_test
 from stepwell.observe.guesses import resembles_path
-from stepwell.observe.history import Histories, History, Listing
+from stepwell.observe.history import Histories, History, ListingCall
 from stepwell.observe.hooks.paths import (
     FILE,
     FOLDER,
@@ -25,25 +23,51 @@ from stepwell.observe.hooks.paths import (
     look,
     names_in,
 )
+from stepwell.observe.machine import (
+    BESIDE_PYTHON,
+    Machine,
+    database_of,
+    digest_of_names,
+    is_log,
+    matching,
+    type_of,
+    visible,
+)
 from stepwell.observe.observation import Appended, Observation
-from stepwell.observe.scope import Scope, ancestors
-from stepwell.observe.states import is_log, kind_of
+from stepwell.observe.scope import ancestors
+from stepwell.reuse.kinds import (
+    FileContent,
+    FileEmptiness,
+    FileMode,
+    FileSize,
+    FolderListing,
+    GlobListing,
+    LinkTarget,
+    MachineKind,
+    PathType,
+    ProgramLookup,
+)
 
 _MKDTEMP = r"/tmp[a-z0-9_]{8}$"
 
 
 class ReadResolver:
-    """Its reads have absolute subjects."""
+    """The resolver goes through the history of each path, and sorts it into the task's footprint.
+
+    It does all its work when it is made. Its public attributes are those of a `Footprint`, but with
+    absolute paths.
+    """
 
     def __init__(
         self,
         observation: Observation,
-        scope: Scope,
-        files: FileDigests,
+        machine: Machine,
         known: Mapping[str, tuple[State, str]],
     ) -> None:
         """`known` has the digests of the files that earlier steps left, with their states then."""
         self._known = known
+        # The source of the project may change between tasks, so these caches are the task's own.
+        self._purpose, self._is_sweep = cache(purpose_of_test), cache(is_sweep)
         self.reads: set[Read] = set()
         self.uncheckable: set[Uncheckable] = set()
         self.written: set[str] = set()
@@ -56,51 +80,48 @@ class ReadResolver:
         self.lost: set[str] = set()
         self.consumed: set[str] = set()
         self._spans = observation.appended
-        self._scope, self._files = scope, files
+        self._machine = machine
+        self._scope = scope = machine.scope
         self._search_path = [
             scope.canonical(os.path.normpath(each)) for each in observation.search_path
         ]
         self._histories = histories = Histories(observation.events)
         for path in [path for path, history in histories.items() if history.mentioned]:
             self._resolve_mention(path, histories[path])
-        self._altered: dict[str, dict[str, int]] = {}  # folder -> name -> when
-        self._fleeting = set(histories.temporary)  # nothing at or under these counts
+        # By folder and name, this has the moment at which the task first altered each entry.
+        self._altered: dict[str, dict[str, int]] = {}
+        self._transient = set(histories.temporary)  # Nothing at or under these counts.
         for path, history in histories.items():
             if history.altered_at is not None:
                 folder, name = os.path.split(path)
                 self._altered.setdefault(folder, {})[name] = history.altered_at
                 if history.first is None and history.replaced and not os.path.lexists(path):
-                    self._fleeting.add(path)
+                    self._transient.add(path)
         for path, history in histories.items():
             if self._counts(path):
-                self._settle(path, history)
+                self._resolve(path, history)
             if history.replaced and not history.gone and not os.path.lexists(path):
                 self.lost.add(path)
         for path in histories.chmodded - self.written - self.made:
-            if self._counts(path) and kind_of(look(path)) == FILE:
-                self.reads.add(Read("mode", path, states.mode_state(path)))
+            if self._counts(path) and type_of(look(path)) == FILE:
+                self._add_read(FileMode, path, machine.mode(path))
         self.wary |= histories.touched & self.written
         self._find_wary()
         self._drop_implied()
 
-    @cached_property
-    def _purpose(self) -> Callable[[str, int], Purpose]:
-        return cache(purpose_of_test)
-
-    @cached_property
-    def _is_sweep(self) -> Callable[[str, int], bool]:
-        return cache(is_sweep)
+    def _add_read(self, kind: type[MachineKind], subject: str, found: object) -> None:
+        self.reads.add(kind.read(subject, kind().describe(found, self._machine)))
 
     def _resolve_mention(self, path: str, history: History) -> None:
-        """Native code may have read or written it. How it ends up tells which."""
+        """Tell from how a mentioned path ends up whether native code read it or wrote it."""
         now = look(path)
-        if kind_of(now) == FOLDER:
+        if type_of(now) == FOLDER:
             before = history.listings[0].names if history.first and history.listings else ()
-            for name in states.visible(path, names_in(path) or (), self._scope).difference(before):
+            for name in visible(path, names_in(path) or (), self._scope).difference(before):
                 child = f"{path}/{name.rstrip('/')}"
                 entry = self._histories.setdefault(child, History(None))
                 self._resolve_mention(child, entry)
-        if history.altered_at is not None or history.read or kind_of(history.first) == FOLDER:
+        if history.altered_at is not None or history.read or type_of(history.first) == FOLDER:
             return
         if history.first != now:
             history.written_natively(path, -1)
@@ -108,59 +129,60 @@ class ReadResolver:
             history.read = True
 
     def _counts(self, path: str) -> bool:
-        if states.database_of(path) in self._histories:
+        """Tell whether a path is neither temporary nor a database's own journal."""
+        if database_of(path) in self._histories:
             return False
         return path not in self._histories.temporary and (
-            not self._fleeting or self._fleeting.isdisjoint(ancestors(path))
+            not self._transient or self._transient.isdisjoint(ancestors(path))
         )
 
-    def _settle(self, path: str, history: History) -> None:
-        if path in self._fleeting:
-            self._settle_fleeting(path, history)
+    def _resolve(self, path: str, history: History) -> None:
+        if path in self._transient:
+            self._resolve_transient(path, history)
         elif history.cleared_at is not None:
             self.cleared.add(path)
             if not os.path.lexists(path):
                 self.removed.add(path)
         listings = [each for each in history.listings if not self._is_all_own(path, each)]
-        if listings and path not in self._fleeting:
+        if listings and path not in self._transient:
             present = names_in(path)
             if present is not None:
-                now = states.visible(path, present, self._scope)
+                now = visible(path, present, self._scope)
                 for listing in listings:
-                    self._settle_listing(path, listing, now)
+                    self._resolve_listing(path, listing, now)
             elif history.first and any(each.patterns != [] for each in listings):
                 self.changed.add(path)
         if history.altered_at is not None and not self._is_untouched(path, history):
-            self._settle_output(path, history)
-        elif history.wanted_folder and kind_of(history.first) == FOLDER:
+            self._resolve_output(path, history)
+        elif history.wanted_folder and type_of(history.first) == FOLDER:
             self.made.add(path)
             self._keep_decisive(path, history)
-        elif not self._settle_program(path, history):
-            self._settle_input(path, history)
+        elif not self._resolve_program(path, history):
+            self._resolve_input(path, history)
 
-    def _settle_fleeting(self, path: str, history: History) -> None:
-        """The task made this and removed it again, as it would remove one that was there."""
+    def _resolve_transient(self, path: str, history: History) -> None:
+        """Resolve a path that the task made and removed, as it would remove one that was there."""
         if not path.startswith(self._scope.root + "/"):
             return
         sought = (name for name, each in self._histories.items() if each.altered_at is None)
         may_recur = history.wanted_folder and not re.search(_MKDTEMP, path)
         has_sought = may_recur and any(name.startswith(f"{path}/") for name in sought)
         if history.cleared_at is not None or has_sought:
-            self.reads.add(Read("path", path, ABSENT))  # what it read in there isn't counted
+            self._add_read(PathType, path, None)  # What it read in there isn't counted.
         elif history.gone and not (history.wanted_folder or history.examined):
             self.removed.add(path)
 
-    def _is_all_own(self, folder: str, listing: Listing) -> bool:
-        """Whether it had cleared the folder, so that the listing shows only what it has done."""
+    def _is_all_own(self, folder: str, listing: ListingCall) -> bool:
+        """Tell whether the task had cleared the folder, so that it listed only its own work."""
         cleared_at = self._histories.cleared_at(folder)
         if cleared_at is None or listing.moment < cleared_at:
             return False
         altered = self._altered.get(folder, {})
-        seen = states.visible(folder, listing.names, self._scope)
+        seen = visible(folder, listing.names, self._scope)
         return listing.patterns == [] or all(name.rstrip("/") in altered for name in seen)
 
     def _is_untouched(self, path: str, history: History) -> bool:
-        """Whether a file that might have been written or removed was in fact only read."""
+        """Tell whether a file that might have been written or removed was in fact only read."""
         if history.removed and not history.replaced and history.removed == look(path, False):
             history.read |= history.read_back
             return True
@@ -170,6 +192,7 @@ class ReadResolver:
         return history.first[1] > 0 and self._is_as_found(path, history)
 
     def _is_as_found(self, path: str, history: History) -> bool:
+        """Tell whether a file still has the content that it had when the task first met it."""
         first, now = history.first, look(path)
         log = self._histories.get(path + "-wal")
         if log is not None and log.first is not None and log.first[1]:
@@ -183,67 +206,69 @@ class ReadResolver:
             return first[:3] == now[:3]
         return first == now
 
-    def _settle_input(self, path: str, history: History) -> None:
-        kind = kind_of(history.first)
+    def _resolve_input(self, path: str, history: History) -> None:
+        kind = type_of(history.first)
         if history.unfollowed and (history.unfollowed[0] == LINK or not history.read):
-            self.reads.add(Read("link", path, states.link_state(path, self._scope)))
+            self._add_read(LinkTarget, path, self._machine.link(path))
             if history.unfollowed[0] == LINK and history.unfollowed != look(path, follow=False):
                 self.changed.add(path)
         if history.read and kind in (UNREADABLE, SPECIAL):
-            self.uncheckable.add(Uncheckable("path", path))
+            self.uncheckable.add(SPECIAL_PATH.of(path))
         elif history.read and kind == FILE:
-            self._settle_content("file", path, states.content_state(path, self._files), path)
+            self._add_content(FileContent.read(path, self._machine.content(path)), path)
         elif kind != LINK and (history.read or history.looked):
-            if kind != kind_of(look(path)):
+            if kind != type_of(look(path)):
                 self.changed.add(path)
             elif history.sized:
-                self.reads.add(Read("size", path, states.size_of(history.first)))
+                self._add_read(FileSize, path, history.first)
             elif history.unfollowed is None:
-                self.reads.add(Read("file" if history.read else "path", path, kind))
+                self.reads.add((FileContent if history.read else PathType).read(path, kind))
 
-    def _settle_content(self, kind: str, subject: str, state: str, path: str) -> None:
-        if not self._is_as_found(path, self._histories[path]):  # asked after it was hashed
+    def _add_content(self, read: Read, path: str) -> None:
+        if not self._is_as_found(
+            path, self._histories[path]
+        ):  # This must be asked after the hashing.
             self.changed.add(path)
-        elif state == UNREADABLE:
-            self.uncheckable.add(Uncheckable("path", path))
+        elif read.state == UNREADABLE:
+            self.uncheckable.add(SPECIAL_PATH.of(path))
         else:
-            self.reads.add(Read(kind, subject, state))
+            self.reads.add(read)
 
-    def _settle_program(self, path: str, history: History) -> bool:
-        """A search along PATH is one read, of whatever the name leads to."""
+    def _resolve_program(self, path: str, history: History) -> bool:
+        """Count a search along PATH as one read of the program. Return False for any other path."""
         folder, name = os.path.split(path)
         beside_python = folder == os.path.dirname(sys.executable)
         if not beside_python and (
             folder not in self._search_path or (folder + "/").startswith(self._scope.root + "/")
         ):
             return False
-        found = states.find_program(name, self._search_path)
-        missing = kind_of(history.first) in (ABSENT, UNREADABLE)
+        found = self._machine.find_program(name, self._search_path)
+        missing = type_of(history.first) in (ABSENT, UNREADABLE)
         if path != found and not (missing and folder in self._search_path):
-            if not beside_python or kind_of(history.first) == FOLDER:
+            if not beside_python or type_of(history.first) == FOLDER:
                 return False
             if os.path.realpath(path) == os.path.realpath(sys.executable):
-                return True  # the key has its version
-            found, name = None if missing else path, states.BESIDE_PYTHON + name
-        state = states.program_state(found, self._files)
+                return True  # The key has Python's version.
+            found, name = None if missing else path, BESIDE_PYTHON + name
+        read = ProgramLookup.read(name, self._machine.program(found))
         if found == path and history.read:
-            self._settle_content("program", name, state, path)
+            self._add_content(read, path)
         else:
-            self.reads.add(Read("program", name, state))
+            self.reads.add(read)
         return True
 
-    def _settle_output(self, path: str, history: History) -> None:
+    def _resolve_output(self, path: str, history: History) -> None:
         first, now = history.first, look(path, follow=False)
         is_lock = history.updated and now is not None and not now[1] and not (first and first[1])
         if first is None and self._is_cleared(history):
             history.replaced = True
         elif history.read and not is_lock:
             if first is not None:
-                self._settle_consumed(path, history, is_gone=now is None)
+                self._resolve_consumed(path, history, is_gone=now is None)
                 return
-            self.reads.add(Read("file", path, ABSENT))  # had it been there, it would have been read
+            self._add_read(FileContent, path, ABSENT)  # Had it been there, it would have been read.
         if now is None:
-            self._settle_removal(path, history)
+            self._resolve_removal(path, history)
             return
         self._keep_decisive(path, history)
         if history.replaced or history.updated:
@@ -253,18 +278,18 @@ class ReadResolver:
         # What it appends may depend on what is there, as a header does.
         asks = history.examined or path in self._histories.told
         if history.appended and asks and not (is_log(path) or self._is_cleared(history)):
-            self.reads.add(Read("filled", path, states.fill_of(history.first)))
+            self._add_read(FileEmptiness, path, history.first)
 
-    def _settle_consumed(self, path: str, history: History, is_gone: bool) -> None:
-        """What it read is no longer there, so only an earlier step can tell what that was."""
+    def _resolve_consumed(self, path: str, history: History, is_gone: bool) -> None:
+        """Resolve an input that the task has changed. Only an earlier step can say what it held."""
         state, digest = self._known.get(path, (None, ""))
         if state != history.first or history.updated:
             self.changed.add(path)
             self.consumed.add(path)
-            if is_gone and kind_of(history.first) == FOLDER:
+            if is_gone and type_of(history.first) == FOLDER:
                 self.cleared.add(path)
             return
-        self.reads.add(Read("file", path, digest))
+        self._add_read(FileContent, path, digest)
         if is_gone:
             self.removed.add(path)
         elif history.replaced:
@@ -272,20 +297,20 @@ class ReadResolver:
         elif path in self._spans:
             self.appended[path] = self._spans[path]
 
-    def _settle_removal(self, path: str, history: History) -> None:
+    def _resolve_removal(self, path: str, history: History) -> None:
         if history.first is None:
             self._keep_decisive(path, history)
         elif self._is_decisive(history):
-            self._settle_consumed(path, history, is_gone=True)
+            self._resolve_consumed(path, history, is_gone=True)
         elif self._histories.cleared_at(path) is None:
             self.removed.add(path)
 
     def _add_output(self, path: str, history: History) -> None:
         own_link = not history.first or history.first[0] == LINK or history.removed is not None
-        kind = kind_of(look(path, follow=not own_link))
+        kind = type_of(look(path, follow=not own_link))
         if kind == FILE and os.path.islink(path):
             self.written.add(os.path.realpath(path))
-            self.reads.add(Read("link", path, states.link_state(path, self._scope)))
+            self._add_read(LinkTarget, path, self._machine.link(path))
         elif kind == FILE:
             self.written.add(path)
         elif kind in (FOLDER, LINK):
@@ -295,8 +320,8 @@ class ReadResolver:
                 self._add_output(f"{path}/{name.rstrip('/')}", _MOVED_IN)
 
     def _find_wary(self) -> None:
-        """The task found nothing at these, so there is no telling what it does to what is there."""
-        guarded: set[str] = set()  # folders whose absence may have been the reason to fill them
+        """Find the outputs that the task looked for first, as it may spare those that exist."""
+        guarded: set[str] = set()  # Their absence may have been the reason to fill these folders.
         for path in self.made | self.written:
             history = self._histories.get(path)
             if history is None or history.first is not None:
@@ -316,7 +341,7 @@ class ReadResolver:
             self.wary.update(path for path in files if not guarded.isdisjoint(ancestors(path)))
 
     def _is_cleared(self, history: History) -> bool:
-        """Whether the task began by making sure that nothing was there."""
+        """Tell whether the task began by making sure that nothing was there."""
         place = history.asked[0] if history.asked else None
         return (
             place is not None
@@ -325,6 +350,7 @@ class ReadResolver:
         )
 
     def _is_decisive(self, history: History) -> bool:
+        """Tell whether a look at a path that the task then wrote may have decided its result."""
         if history.asked and history.rewritten and not self._is_cleared(history):
             return True
         # A test of its size or age is no guard, unless it only leads to a header.
@@ -340,14 +366,15 @@ class ReadResolver:
     def _keep_decisive(self, path: str, history: History) -> None:
         if self._is_decisive(history):
             if history.sized:
-                self.reads.add(Read("size", path, states.size_of(history.first)))
-            elif kind_of(history.first) != LINK:
-                self.reads.add(Read("path", path, kind_of(history.first)))
+                self._add_read(FileSize, path, history.first)
+            elif type_of(history.first) != LINK:
+                self._add_read(PathType, path, history.first)
 
-    def _settle_listing(self, folder: str, listing: Listing, now: set[str]) -> None:
+    def _resolve_listing(self, folder: str, listing: ListingCall, now: set[str]) -> None:
         altered = self._altered.get(folder, {})
-        seen = states.visible(folder, listing.names, self._scope)
-        # What it wrote before it listed, it would list in any run. So too if it heeded no name.
+        seen = visible(folder, listing.names, self._scope)
+        # What it wrote before it listed, it would list in any run. That holds for all
+        # that it wrote if it heeded no name.
         is_blind = listing.patterns == [] or self._only_serves_removal(folder, listing)
         own = {
             spelling
@@ -357,20 +384,20 @@ class ReadResolver:
         }
         expected = (seen - own) | (now & own)
         for pattern in listing.patterns or ["*"]:
-            names, current = states.matching(expected, pattern), states.matching(now, pattern)
+            names, current = matching(expected, pattern), matching(now, pattern)
             if names - current or any(name.rstrip("/") not in altered for name in current - names):
                 self.changed.add(folder)
                 continue
             # It saw these before it wrote them, so putting them back won't make the listing hold.
             for name in names.intersection(altered) - own:
-                self.reads.add(Read("path", f"{folder}/{name}", FILE))
+                self.reads.add(PathType.read(f"{folder}/{name}", FILE))
             if pattern == "*":
-                self.reads.add(Read("listing", folder, states.listing_state(names)))
+                self._add_read(FolderListing, folder, digest_of_names(names))
             else:
-                self.reads.add(Read("glob", f"{folder}/{pattern}", states.listing_state(names)))
+                self._add_read(GlobListing, f"{folder}/{pattern}", digest_of_names(names))
 
-    def _only_serves_removal(self, folder: str, listing: Listing) -> bool:
-        """Whether it sweeps old files away, so that what counts is how it leaves the folder."""
+    def _only_serves_removal(self, folder: str, listing: ListingCall) -> bool:
+        """Tell whether a listing only sweeps old files away, so that their names don't count."""
         names = self._altered.get(folder, {})
         return (
             bool(names)
@@ -380,7 +407,7 @@ class ReadResolver:
         )
 
     def _drop_implied(self) -> None:
-        """That a folder exists goes without saying if something in it was read or written."""
+        """Drop the read that a folder exists, if something in it was read or written."""
         if not self.reads:
             return
         used = [path for path, each in self._histories.items() if each.first or each.replaced]
@@ -391,5 +418,6 @@ class ReadResolver:
         }
 
 
+# This stands for the history of each entry of a folder that was moved into place.
 _MOVED_IN = History(None)
 _MOVED_IN.arrived = True
