@@ -123,7 +123,7 @@ class Replay:
         self.obstacles.append(Reason(OutputFile.name, path, why))
 
     def _sweep(self, file: StoredFile) -> None:
-        """Plan the removal of what the step removed, or of what lies in a folder that it cleared."""
+        """Plan to remove what the step removed, or what lies in a folder that it cleared."""
         top = self._root / file.path
         is_folder = top.is_dir() and not top.is_symlink()
         if not os.path.lexists(top) or not (is_folder or file.removed):
