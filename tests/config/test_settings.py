@@ -8,9 +8,8 @@ from ruamel.yaml import YAML
 
 import stepwell
 from stepwell.backends.registry import backend_names, target_type
-from stepwell.config.routing import target_of
 from stepwell.config.schema import json_schema
-from stepwell.config.settings import find_root, load_settings
+from stepwell.config.settings import find_root, load_settings, target_of
 from stepwell.model.errors import UsageError
 from stepwell.model.options import Options
 

@@ -1,4 +1,4 @@
-"""Going on with a run, and ending one."""
+"""These commands act on a run that has begun: `resume` and `cancel`."""
 
 from functools import partial
 from pathlib import Path
@@ -8,25 +8,39 @@ import click
 
 from stepwell.backends.registry import target_type
 from stepwell.cli import options as shared
-from stepwell.cli.launching import detach_option, launch, print_result
+from stepwell.cli.launch import detach_option, launch, print_result
 from stepwell.cli.main import EXIT_FAILED
 from stepwell.cli.output import say, say_json
 from stepwell.config.settings import find_runs_root, load_settings
-from stepwell.filesystems.locate import local_path
+from stepwell.filesystems.volume import local_path
 from stepwell.model.errors import UsageError
 from stepwell.model.records import RunRecord
 from stepwell.model.urls import is_url
 from stepwell.store.turns import still_driven
 
 
+def _find(profile: str | None, store: str | None, run: str) -> RunRecord:
+    with shared.opened_store(profile, store) as opened:
+        return opened.journals.find(run)
+
+
+def _find_in_child(profile: str | None, store: str | None, run: str) -> RunRecord:
+    """Find a run in a child process, as a bucket's client starts threads and the driver forks."""
+    from concurrent.futures import ProcessPoolExecutor
+    from multiprocessing import get_context
+
+    with ProcessPoolExecutor(1, get_context("fork")) as pool:
+        return pool.submit(_find, profile, store, run).result()
+
+
 def _root_of(run: RunRecord) -> Path:
-    """This checkout if it has the run's pipeline, else the one that started the run."""
+    """Return this checkout if it has the run's pipeline, else the one that started the run."""
     here = find_runs_root(Path.cwd())
     return Path(run.launch.root) if run.launch and not (here / run.launch.file).exists() else here
 
 
 def _store_in_use(profile: str | None, store: str | None) -> str:
-    """The run goes on where it was found, whatever its own profile or checkout would choose."""
+    """Return the store that the run was found in, which its own profile might not choose."""
     settings = load_settings(find_runs_root(Path.cwd()), profile, store)
     where = settings.store
     return where if is_url(where) else str(local_path(where, settings.root))
@@ -77,9 +91,7 @@ def resume(run: str | None, **options: Any) -> int:
     Example:
       stepwell resume latest
     """
-    from stepwell.cli.lookup import find_apart
-
-    record = find_apart(options["profile"], options["store"], run or "latest")
+    record = _find_in_child(options["profile"], options["store"], run or "latest")
     if record.platform:
         raise UsageError(
             f"run {record.id} belongs to {record.platform}",

@@ -1,13 +1,17 @@
-"""Comparing runs in the terminal."""
+"""The `diff` command compares runs in the terminal."""
 
 from collections.abc import Sequence
 from itertools import islice
 
 import click
 
-from stepwell.cli import options
+from stepwell.cli.options import (
+    json_option,
+    opened_store,
+    store_options,
+)
 from stepwell.cli.output import say, say_json, say_table
-from stepwell.cli.why import say_code_diff
+from stepwell.cli.reports import say_code_diff
 from stepwell.model import serial
 from stepwell.reports.comparing import Comparison, Row, compare, some_of
 
@@ -22,7 +26,7 @@ def _cell(value: object, *, quoted: bool) -> str:
 
 
 def _cells(values: Sequence[object]) -> list[str]:
-    """Shortened and unquoted only as far as that leaves different values different."""
+    """Shorten and unquote a row's values, as far as different ones still look different."""
     exact = [_cell(value, quoted=True) for value in values]
     plain = [f"{v:.6g}" if isinstance(v, float) else _cell(v, quoted=False) for v in values]
     short = [c if len(c) <= _LONGEST_CELL else f"{c[:_LONGEST_CELL]}..." for c in plain]
@@ -61,8 +65,8 @@ def _say_comparison(found: Comparison) -> None:
 
 @click.command()
 @click.argument("runs", nargs=-1, metavar="[RUN RUN...]")
-@options.store_options
-@options.json_option
+@store_options
+@json_option
 def diff(runs: tuple[str, ...], profile: str | None, store: str | None, as_json: bool) -> None:
     """Show the parameters, metrics, code and data that differ between two or more runs.
 
@@ -72,7 +76,7 @@ def diff(runs: tuple[str, ...], profile: str | None, store: str | None, as_json:
     Example:
       stepwell diff 7828 latest
     """
-    with options.opened_store(profile, store) as opened:
+    with opened_store(profile, store) as opened:
         wanted = runs or [run.id for run in islice(opened.journals.newest_first(), 2)][::-1]
         found = compare(opened, wanted)
     if as_json:

@@ -1,4 +1,4 @@
-"""Writing a pipeline for a platform that runs it with no driver."""
+"""The `export` command writes a pipeline for a platform that runs it with no driver."""
 
 import os
 from pathlib import Path
@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from stepwell.cli.launching import PipelineCommand
+from stepwell.cli.launch import PipelineCommand
 from stepwell.cli.options import json_option, pairs, store_options
 from stepwell.cli.output import project_output_to_stderr, say, say_json
 from stepwell.model.errors import UsageError

@@ -1,4 +1,4 @@
-"""A step's value or files. Nothing is unpickled."""
+"""The `get` command prints or saves a step's value and files. It unpickles nothing."""
 
 import shutil
 import sys
@@ -20,16 +20,7 @@ from stepwell.store.values import as_files
 
 
 def _files(store: Store, value: Value | None, record: StepRecord | None) -> dict[str, Value]:
-    outputs = {
-        file.path: Value(
-            FILE,
-            object=file.digest,
-            size=file.size,
-            executable=file.executable,
-            private=file.private,
-        )
-        for file in (record.files if record else ())
-    }
+    outputs = {file.path: file.as_value() for file in (record.files if record else ())}
     if record and record.items is not None:
         outputs = store.folders.item_files(record.folder, store.folders.items(record))
     return (dict(as_files(value)) if value else {}) | outputs
@@ -51,7 +42,7 @@ def _print_value(store: Store, value: Value, files: dict[str, Value]) -> None:
     elif value.codec in (JSON, LIST, TUPLE, DICT) or value.shown:
         shown = store.values.shown(value)
         if isinstance(shown, str):
-            print(shown)  # as `run` prints it
+            print(shown)  # `run` prints it the same way.
         else:
             sys.stdout.buffer.write(serial.readable(shown))
     else:

@@ -1,4 +1,4 @@
-"""The `stepwell` command. Each subcommand is imported only when it is used."""
+"""This is the `stepwell` command. It finds a subcommand, and turns errors into exit statuses."""
 
 import errno
 import gc
@@ -19,32 +19,34 @@ EXIT_MISTAKE = 2
 EXIT_CANCELLED = 130
 
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
-_RARELY = 200_000
+_OBJECTS_PER_COLLECTION = 200_000
 _MODULES = {
-    "init": "init",
+    "init": "setup",
     "run": "pipelines",
     "check": "pipelines",
     "plan": "pipelines",
-    "graph": "graph",
+    "graph": "pipelines",
     "resume": "control",
     "cancel": "control",
     "runs": "reports",
     "show": "reports",
-    "why": "why",
-    "logs": "logs",
+    "why": "reports",
+    "logs": "reports",
     "get": "get",
     "diff": "diff",
     "ui": "ui",
     "export": "export",
     "verify": "upkeep",
     "gc": "upkeep",
-    "doctor": "doctor",
-    "schema": "schema",
-    "completion": "completion",
+    "doctor": "setup",
+    "schema": "setup",
+    "completion": "setup",
 }
 
 
 class _Commands(click.Group):
+    """The group of subcommands. It imports only the one that is used, for a quick start."""
+
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list(_MODULES)
 
@@ -52,19 +54,19 @@ class _Commands(click.Group):
         if cmd_name not in _MODULES:
             if ctx.resilient_parsing:
                 return None
-            ctx.fail(f"No such command '{cmd_name}'. {_meant(cmd_name)}")
+            ctx.fail(f"No such command '{cmd_name}'. {_suggestion(cmd_name)}")
         module = importlib.import_module(f"stepwell.cli.{_MODULES[cmd_name]}")
         command: click.Command = getattr(module, cmd_name)
         return command
 
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
-        """With each one's whole first sentence, which click would cut off."""
+        """List each command with its whole first sentence, which click would cut off."""
         commands = filter(None, (self.get_command(ctx, name) for name in _MODULES))
         with formatter.section("Commands"):
             formatter.write_dl([(str(c.name), c.get_short_help_str(sys.maxsize)) for c in commands])
 
 
-def _meant(word: str) -> str:
+def _suggestion(word: str) -> str:
     import shlex
 
     from stepwell.model.names import suggest
@@ -133,15 +135,15 @@ def _no_room(error: OSError) -> int:
 
 
 @contextmanager
-def _patient_output() -> Iterator[None]:
+def _blocking_output() -> Iterator[None]:
     """Wait for a slow reader, even if the program that made the pipe has set it not to block."""
-    hasty = [descriptor for descriptor in (1, 2) if not os.get_blocking(descriptor)]
-    for descriptor in hasty:
+    non_blocking = [descriptor for descriptor in (1, 2) if not os.get_blocking(descriptor)]
+    for descriptor in non_blocking:
         os.set_blocking(descriptor, True)
     try:
         yield
     finally:
-        for descriptor in hasty:
+        for descriptor in non_blocking:
             os.set_blocking(descriptor, False)
         try:
             sys.stderr.flush()
@@ -162,14 +164,14 @@ def _leave_ascii() -> None:
 def main() -> NoReturn:
     _leave_ascii()
     for name in ("stdin", "stdout", "stderr"):
-        if getattr(sys, name) is None:  # it was closed, and the next file would take its number
+        if getattr(sys, name) is None:  # It was closed, so a new file would take its number.
             setattr(sys, name, open(os.devnull, "r+"))  # noqa: SIM115
     for stream in (sys.stdout, sys.stderr):
         if hasattr(stream, "reconfigure"):
             stream.reconfigure(errors="backslashreplace")
     # A run makes many objects and few cycles, so collecting is mostly wasted, above all at exit.
-    gc.set_threshold(_RARELY)
-    with _patient_output():
+    gc.set_threshold(_OBJECTS_PER_COLLECTION)
+    with _blocking_output():
         status = _status()
     gc.freeze()
     sys.exit(status)

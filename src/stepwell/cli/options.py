@@ -1,4 +1,4 @@
-"""Options and arguments that several commands share."""
+"""Several commands share these options and arguments, and the ways to read them."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager
@@ -50,7 +50,7 @@ def opened_store(profile: str | None, where: str | None) -> Iterator["Store"]:
 def run_and_step(
     store: "Store", first: str | None, second: str | None
 ) -> tuple["Run", "StepRun | None"]:
-    """For `[RUN] [STEP]`. A single word is a step of the latest run if that has one so named."""
+    """Read `[RUN] [STEP]`. A single word is a step of the latest run if that has one so named."""
     from stepwell.reports.runs import read_run
 
     if first is not None and second is not None:
@@ -65,7 +65,7 @@ def run_and_step(
 
 
 def is_step_only(store: "Store", word: str) -> bool:
-    """Whether it names no run, but a step of the latest one."""
+    """Tell whether a word names no run, but a step of the latest one."""
     from stepwell.reports.runs import read_run
 
     if _starts_a_run(store, word):

@@ -1,4 +1,4 @@
-"""Results on standard output, and errors on standard error."""
+"""Commands print results on standard output, and errors on standard error."""
 
 import linecache
 import os
@@ -61,7 +61,7 @@ def error_json(error: StepwellError) -> dict[str, str]:
 
 
 def _source(file: str, number: int) -> Iterator[str]:
-    """The line, and if it is a decorator, what that decorates."""
+    """Yield a line of source, and if it is a decorator, what that decorates."""
     with suppress(SyntaxError, UnicodeError):
         while line := linecache.getline(file, number).strip():
             yield line
@@ -72,7 +72,7 @@ def _source(file: str, number: int) -> Iterator[str]:
 
 @contextmanager
 def project_output_to_stderr() -> Iterator[None]:
-    """Whatever the project prints as it is imported or traced must not mix with the result."""
+    """Keep what the project prints, as it is imported or traced, apart from the result."""
     from stepwell.execute.process.streams import flush_all
 
     flush_all()

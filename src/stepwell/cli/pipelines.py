@@ -1,10 +1,10 @@
-"""The commands that load a pipeline: run, check and plan."""
+"""These commands load a pipeline: `run`, `check`, `plan` and `graph`."""
 
 from typing import TYPE_CHECKING, Any
 
 import click
 
-from stepwell.cli.launching import (
+from stepwell.cli.launch import (
     PipelineCommand,
     detach_option,
     launch,
@@ -12,14 +12,17 @@ from stepwell.cli.launching import (
     traced_from,
 )
 from stepwell.cli.output import error_json, say, say_json, say_table
+from stepwell.config.settings import DEFAULT_TARGET, target_of
 from stepwell.model.errors import StepwellError
 from stepwell.model.names import count_of
 from stepwell.reports import text
 from stepwell.reports.choose import choose_progress
+from stepwell.reports.diagrams import Box, as_dot, as_mermaid, as_rows, placed
 from stepwell.reuse.wording import reason_json
 
 if TYPE_CHECKING:
     from stepwell.runner.planning import Planned
+    from stepwell.runner.traced import TracedPipeline
 
 
 @click.command(cls=PipelineCommand)
@@ -48,8 +51,6 @@ def check(as_json: bool, **options: Any) -> None:
     Example:
       stepwell check pipeline.py -p alpha=0.1
     """
-    from stepwell.config.routing import target_of
-
     try:
         with traced_from(options) as traced:
             nodes, settings = traced.graph.nodes, traced.settings
@@ -79,7 +80,6 @@ def plan(as_json: bool, **options: Any) -> None:
     Example:
       stepwell plan pipeline.py -p alpha=0.1
     """
-    from stepwell.reports.diagrams import placed
     from stepwell.runner import planning
 
     with traced_from(options) as traced:
@@ -108,3 +108,47 @@ def _why(step: "Planned") -> str:
         return f"on {', '.join(step.depends_on)}"
     details = text.counts_line(step.items or {}), text.reasons_line(step.reasons), step.error
     return "; ".join(filter(None, details))
+
+
+def _boxes(traced: "TracedPipeline") -> list[Box]:
+    boxes = []
+    listings: dict[str, list[str]] = {}  # These aren't drawn, so their needs pass through them.
+    for node in traced.graph.nodes:
+        needs = list(dict.fromkeys(n for need in node.needs() for n in listings.get(need, [need])))
+        if node.kind == "files":
+            listings[node.id] = needs
+        elif node.kind == "dynamic":
+            boxes.append(Box(node.id, node.kind, DEFAULT_TARGET, "local", needs))
+        else:
+            target = target_of(node.options, traced.settings, node.where)
+            backend = traced.settings.compute[target].backend
+            boxes.append(
+                Box(node.id, "exit" if node.on_exit else node.kind, target, backend, needs)
+            )
+    return boxes
+
+
+@click.command(cls=PipelineCommand)
+@pipeline_options
+@click.option(
+    "--format",
+    "form",
+    type=click.Choice(["text", "mermaid", "dot"]),
+    default="text",
+    help="How to draw it. Default: text.",
+)
+def graph(as_json: bool, form: str, **options: Any) -> None:
+    """Draw a pipeline's steps, what each needs, and where each runs.
+
+    \b
+    Example:
+      stepwell graph pipeline.py --profile cluster --format mermaid
+    """
+    with traced_from(options, checked=False) as traced:
+        boxes = _boxes(traced)
+    if as_json:
+        say_json({"pipeline": traced.name, "steps": [box._asdict() for box in boxes]})
+    elif form == "text":
+        say_table(as_rows(boxes))
+    else:
+        say(*(as_mermaid if form == "mermaid" else as_dot)(boxes))

@@ -1,18 +1,33 @@
-"""Listing runs, and showing one."""
+"""These commands read stored runs: `runs`, `show`, `why` and `logs`."""
 
+import sys
 import time
 import typing
+from collections import Counter
+from collections.abc import Iterator
+from functools import cache, partial
 from itertools import islice
 
 import click
 
-from stepwell.cli.options import json_option, opened_store, pairs, run_argument, store_options
+from stepwell.cli.options import (
+    json_option,
+    opened_store,
+    pairs,
+    run_and_step,
+    run_argument,
+    step_argument,
+    store_options,
+)
 from stepwell.cli.output import say, say_json, say_table
 from stepwell.model import serial
-from stepwell.model.durations import format_seconds
 from stepwell.model.records import RunRecord, RunStatus
+from stepwell.model.units import format_seconds
 from stepwell.reports import text
-from stepwell.reports.runs import read_run, run_json
+from stepwell.reports.runs import Run, StepRun, explained, read_run, run_json
+from stepwell.reuse.diffs import Describe, read_description, reason_diff
+from stepwell.reuse.wording import sentence
+from stepwell.store.store import Store
 
 _RESULT_LENGTH = 500
 _PARAM_LENGTH = 30
@@ -28,7 +43,7 @@ def _assignments(entries: dict[str, str]) -> str:
 
 
 def _telling_params(runs: list[RunRecord]) -> list[str]:
-    """For each run, the parameters in which runs of its experiment differ."""
+    """Return, for each run, the parameters in which runs of its experiment differ."""
     seen: dict[tuple[str, str], set[str]] = {}
     for run in runs:
         for name, value in run.params.items():
@@ -137,3 +152,124 @@ def show(run: str | None, profile: str | None, store: str | None, as_json: bool)
     say("")
     say_table([(s.id, s.status, text.step_time(s), text.step_details(s)) for s in steps])
     say(*text.closing_report(record, steps))
+
+
+_COLOURS = {"+": "green", "-": "red", "@": "cyan"}
+
+
+def say_code_diff(diff: str, indent: str) -> None:
+    for line in diff.splitlines():
+        click.secho(f"{indent}{text.printable(line)}", fg=_COLOURS.get(line[:1]))
+
+
+def _explain(step: StepRun, describe: Describe) -> None:
+    record = step._record
+    details = text.step_details(record, with_reasons=False)
+    say(f"{step.id}: {step.status}" + (f" ({details})" if details else ""))
+    for reason in record.reasons:
+        say(f"  - {sentence(reason)}")
+        say_code_diff(reason_diff(reason, describe), "      ")
+    say(*(f"  note: {note}" for note in record.notes))
+
+
+@click.command()
+@run_argument
+@step_argument
+@store_options
+@json_option
+def why(
+    run: str | None, step: str | None, profile: str | None, store: str | None, as_json: bool
+) -> None:
+    """Say why each step ran, with a diff for code. RUN defaults to the latest.
+
+    \b
+    Examples:
+      stepwell why
+      stepwell why train
+    """
+    with opened_store(profile, store) as opened:
+        found, chosen = run_and_step(opened, run, step)
+        steps = [chosen] if chosen else list(found.steps)
+        describe = cache(partial(read_description, opened))
+        if as_json:
+            say_json({"id": found.id, "steps": [explained(each, describe) for each in steps]})
+            return
+        for each in steps:
+            _explain(each, describe)
+
+
+_POLL_SECONDS = 0.2
+_OPEN = ("waiting", "running")
+
+
+def _log_pieces(
+    store: Store, run: RunRecord, wanted: str | None, follow: bool
+) -> Iterator[tuple[str, bytes]]:
+    """Yield whole lines of each step's log, as they are written."""
+    offsets: Counter[str] = Counter()
+    ended: set[str] = set()
+    while True:
+        # The status is read before the logs, so that their last lines aren't missed.
+        run = store.journals.reread(run)
+        for step in store.journals.steps(run):
+            if wanted in (None, step.id) and step.id not in ended and step.status != "waiting":
+                data = store.folders.read_log(step.folder, offsets[step.id])
+                if step.status not in _OPEN:
+                    ended.add(step.id)
+                elif follow:
+                    data = data[: max(data.rfind(b"\n"), data.rfind(b"\r")) + 1]
+                offsets[step.id] += len(data)
+                if data:
+                    yield step.id, data
+        if not follow or run.status != "running" or wanted in ended:
+            return
+        time.sleep(_POLL_SECONDS)
+
+
+def _run_and_step_of_logs(
+    store: Store, run: str | None, step: str | None, follow: bool
+) -> tuple[Run, str | None]:
+    if follow and run and step and (found := read_run(store, run)).status == "running":
+        return found, step  # A dynamic pipeline may yet make that step.
+    found, chosen = run_and_step(store, run, step)
+    return found, chosen.id if chosen else None
+
+
+@click.command()
+@run_argument
+@step_argument
+@click.option("-f", "--follow", is_flag=True, help="Go on until the step or the run ends.")
+@store_options
+@json_option
+def logs(
+    run: str | None,
+    step: str | None,
+    follow: bool,
+    profile: str | None,
+    store: str | None,
+    as_json: bool,
+) -> None:
+    """Print a step's output, or that of all steps. RUN defaults to the latest.
+
+    \b
+    Examples:
+      stepwell logs latest train
+      stepwell logs --follow
+    """
+    with opened_store(profile, store) as opened:
+        found, wanted = _run_and_step_of_logs(opened, run, step, follow)
+        pieces = _log_pieces(opened, found._record, wanted, follow)
+        if as_json:
+            texts = {each.id: b"" for each in found.steps if wanted in (None, each.id)}
+            for name, data in pieces:
+                texts[name] = texts.get(name, b"") + data
+            steps = [
+                {"id": name, "log": log.decode(errors="replace")} for name, log in texts.items()
+            ]
+            say_json({"id": found.id, "steps": steps})
+            return
+        for name, data in pieces:
+            if wanted is None:
+                data = b"".join(f"{name} | ".encode() + line + b"\n" for line in data.splitlines())
+            sys.stdout.buffer.write(data)
+            sys.stdout.flush()

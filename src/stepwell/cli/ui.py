@@ -1,4 +1,4 @@
-"""Serving a store to a browser."""
+"""The `ui` command serves a store to a browser."""
 
 import click
 

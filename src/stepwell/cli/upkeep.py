@@ -1,4 +1,4 @@
-"""Checking a store, and making room in it."""
+"""These commands look after a store: `verify` and `gc`."""
 
 import time
 from dataclasses import asdict
@@ -8,10 +8,9 @@ import click
 from stepwell.cli import options
 from stepwell.cli.main import EXIT_FAILED
 from stepwell.cli.output import say, say_json, say_table
-from stepwell.model.durations import to_seconds
 from stepwell.model.errors import UsageError
 from stepwell.model.names import count_of
-from stepwell.model.sizes import format_bytes, to_bytes
+from stepwell.model.units import format_bytes, to_bytes, to_seconds
 from stepwell.store.upkeep.collection import Collector
 from stepwell.store.upkeep.retention import Policy
 from stepwell.store.upkeep.verification import verify as find_damage

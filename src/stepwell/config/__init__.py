@@ -1,1 +1,1 @@
-"""stepwell.yaml, profiles and the routing of tags."""
+"""This package reads stepwell.yaml, with its profiles and compute targets."""

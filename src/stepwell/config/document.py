@@ -1,6 +1,6 @@
-"""Reading a YAML file into a typed structure, with errors that give the line."""
+"""This module reads a YAML file into a typed structure, with errors that give the line."""
 
-import codecs
+import json
 import os
 import re
 import typing
@@ -20,12 +20,6 @@ from stepwell.model.names import suggest
 
 KeyPath = tuple[str, ...]
 
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
 _VARIABLE = re.compile(r"\$(\$)?\{([A-Za-z_]\w*)(?::-([^}]*))?\}")
 _UNSET = object()
 MAX_BYTES = 256 << 10
@@ -42,6 +36,8 @@ class _Scalar(str):
 
 
 class _Constructor(RoundTripConstructor):
+    """A YAML constructor that keeps the spelling of numbers, dates and truth values."""
+
     def construct_written(self, node: Any) -> _Scalar:
         scalar = _Scalar(node.value)
         is_date = node.tag.endswith("timestamp")
@@ -62,10 +58,7 @@ def _text_of(path: Path, max_bytes: int) -> str:
         if len(data) > max_bytes:
             message = f"it is over {max_bytes >> 10:,} KiB"
             raise UsageError(message, "Keep data out of the config.", str(path))
-        encoding = next((e for mark, e in _MARKS.items() if data.startswith(mark)), "utf-8-sig")
-        if encoding == "utf-8-sig" and b"\0" in data[:2]:
-            encoding = "utf-16-le" if data[0] else "utf-16-be"
-        return data.decode(encoding)
+        return data.decode(json.detect_encoding(data))
     except OSError as error:
         raise UsageError(f"it can't be read: {error.strerror}", "", str(path)) from error
     except UnicodeDecodeError as error:
@@ -100,7 +93,7 @@ def _parse(path: Path, max_bytes: int) -> object:
             "Simplify it.",
             str(path),
         ) from None
-    except (YAMLError, ValueError, KeyError, TypeError) as error:  # those from a wrong tag or key
+    except (YAMLError, ValueError, KeyError, TypeError) as error:  # A wrong tag or key gives these.
         mark = getattr(error, "problem_mark", None)
         problem = getattr(error, "problem", None) or str(error).splitlines()[0]
         hint = "Indent with spaces, and quote text that has { } or ': ' in it."
@@ -114,7 +107,7 @@ def _parse(path: Path, max_bytes: int) -> object:
 
 
 def _bare(kind: Any) -> Any:
-    """The type without its description and without `| None`."""
+    """Return the type without its description and without `| None`."""
     while True:
         members = [each for each in typing.get_args(kind) if each is not type(None)]
         is_optional = len(members) == 1 and type(None) in typing.get_args(kind)
@@ -134,8 +127,9 @@ def _name(keys: KeyPath) -> str:
 
 
 class Document:
-    """`target_type` gives the keys of a backend's targets. Without it, targets aren't read.
+    """A YAML file that is read into Structs. It keeps each key's line, so errors can point there.
 
+    `target_type` gives the keys of a backend's targets, and without it targets aren't read.
     Without `fill`, `${NAME}` is left as it is.
     """
 
@@ -239,7 +233,7 @@ class Document:
     def _kind_of_target(
         self, node: Any, keys: KeyPath, target_type: Callable[[str], type[Target]]
     ) -> type[Target] | None:
-        """None if a variable that isn't set names the backend."""
+        """Return the Struct of the target's backend, or None if an unset variable names that."""
         if not hasattr(node, "items") or node.get("backend") is None:
             return target_type("local")
         inner = self._enter(node, "backend", keys)
@@ -291,7 +285,7 @@ def _variable(match: re.Match[str]) -> str:
 
 
 def _expanded(node: Any, *, fill: bool = True, as_text: bool = False) -> object:
-    """With its variables filled in, and without the subclasses in which ruamel keeps styles."""
+    """Fill in a node's variables, and drop the subclasses in which ruamel keeps styles."""
     inner = partial(_expanded, fill=fill, as_text=as_text)
     if isinstance(node, dict):
         return {str(key): inner(value) for key, value in node.items()}

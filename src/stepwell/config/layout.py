@@ -1,4 +1,4 @@
-"""Where each step's folder lies in the store."""
+"""A layout is the template that says where each step's folder lies in the store."""
 
 import re
 
@@ -29,7 +29,7 @@ def check_layout(layout: str, where: str) -> None:
 
 
 def step_folder(layout: str, reserved: str, **fields: str) -> str:
-    """`reserved` is the top folder that the store keeps for itself."""
+    """Fill a layout in, and keep clear of `reserved`, the store's own top folder."""
     folder = _FIELD.sub(lambda field: folder_name(fields[field[1]]), layout.removesuffix("/"))
     # A name that already has the added underscore gets another, so the two stay apart.
     top = folder.partition("/")[0].casefold()

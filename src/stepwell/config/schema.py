@@ -1,4 +1,4 @@
-"""The JSON Schema of stepwell.yaml, for editors."""
+"""This module makes the JSON Schema of stepwell.yaml, for editors."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -16,7 +16,7 @@ def _quantity(kind: type) -> dict[str, Any]:
 
 
 def _without_defaults(kind: type[Target]) -> type:
-    """A default may be a quantity, which JSON can't hold."""
+    """Copy a target's type without defaults, since JSON can't hold a quantity."""
     fields = [
         (each.encode_name, each.type) if each.required else (each.encode_name, each.type, None)
         for each in msgspec.structs.fields(kind)

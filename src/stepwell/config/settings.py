@@ -1,17 +1,20 @@
-"""The settings of a project, with the active profile applied."""
+"""This module finds a project's root and settings, and routes a step's tags to a target."""
 
 import os
 from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple
 
+import msgspec
 from msgspec import Meta, Struct
 
 from stepwell.config.layout import DEFAULT_LAYOUT, check_layout
 from stepwell.config.targets import Target
-from stepwell.filesystems.locate import local_path
+from stepwell.filesystems.volume import local_path
 from stepwell.model.errors import UsageError
 from stepwell.model.names import DEFAULT_STORE, suggest
+from stepwell.model.options import Options
+from stepwell.model.plugins import load_plugin, plugin_names
 from stepwell.model.urls import CLOUD_OF_SCHEME, is_url, scheme_of
 
 CONFIG_FILE = "stepwell.yaml"
@@ -21,6 +24,8 @@ _MARKERS = ([CONFIG_FILE], ["pyproject.toml", ".git"])
 
 
 class Profile(Struct, forbid_unknown_fields=True):
+    """The keys of stepwell.yaml that a profile can set, in place of the top level's."""
+
     store: Annotated[str | None, Meta(description="A folder, or an s3://, az:// or gs:// URL.")] = (
         None
     )
@@ -35,25 +40,29 @@ class Profile(Struct, forbid_unknown_fields=True):
 
 
 class ConfigFile(Profile, forbid_unknown_fields=True):
+    """The whole of stepwell.yaml, as it is written."""
+
     plain_tags: Annotated[list[str], Meta(description="Tags that route nothing.")] = []
     profiles: Annotated[dict[str, Profile], Meta(description="Chosen with --profile.")] = {}
 
 
 class Settings(NamedTuple):
+    """The settings in force, once the profile, the flags and the variables have been applied."""
+
     root: Path
     store: str
     layout: str = DEFAULT_LAYOUT
     observe: str = "auto"
     profile: str | None = None
     compute: Mapping[str, Target] = {DEFAULT_TARGET: Target()}
-    lines: Mapping[str, str] = {}  # where each target stands in the file
-    known_tags: frozenset[str] = frozenset()  # of every profile
-    routes: Mapping[str, str] = {}  # the compute keys of every profile, and where each stands
-    sections: Mapping[str, Any] = {}  # the keys that packages add, where they are given
+    lines: Mapping[str, str] = {}  # This says where each target stands in the file.
+    known_tags: frozenset[str] = frozenset()  # These are the tags of every profile.
+    routes: Mapping[str, str] = {}  # This has every profile's compute keys, with their lines.
+    sections: Mapping[str, Any] = {}  # These are the given keys that other packages add.
 
 
 def find_root(start: Path) -> Path:
-    """The folder of stepwell.yaml, else of pyproject.toml or .git, else the one to start from."""
+    """Return the folder of stepwell.yaml, else of pyproject.toml or .git, else `start`."""
     folders = [start, *start.parents]
     for markers in _MARKERS:
         for folder in folders:
@@ -63,7 +72,7 @@ def find_root(start: Path) -> Path:
 
 
 def find_runs_root(start: Path) -> Path:
-    """The root for commands that name no pipeline file, which a store may be the only sign of."""
+    """Return the root for a command that names no pipeline. A store may be its only sign."""
     root = find_root(start)
     if any((root / marker).exists() for markers in _MARKERS for marker in markers):
         return root
@@ -76,8 +85,9 @@ def load_settings(
     store: "str | os.PathLike[str] | None" = None,
     target_type: Callable[[str], type[Target]] | None = None,
 ) -> Settings:
-    """A relative `store` starts at the caller's folder, and the config's at the root.
+    """Read a project's settings.
 
+    A relative `store` starts at the caller's folder, and the config's at the root.
     Commands that run nothing give no `target_type`, so that no target can stand in their way.
     """
     named = _checked_store(os.fspath(store or ""))
@@ -112,7 +122,7 @@ def _check_apart(settings: Settings) -> None:
 
 
 def _checked_store(store: str, where: str = "") -> str:
-    """Refuses slips that would pass for a folder's name, and so keep the results on this disk."""
+    """Refuse slips that would pass for a folder's name, and so keep the results on this disk."""
     scheme, colon, _ = store.partition(":")
     if colon and scheme.lower() in CLOUD_OF_SCHEME and not is_url(store):
         hint = f"Write it like {scheme}://bucket/prefix."
@@ -135,10 +145,8 @@ def _check_default(compute: Collection[str], lines: Mapping[str, str]) -> None:
 
 
 def config_type(added: Collection[str] | None = None) -> type:
-    """With these keys of other packages, or with all."""
-    from stepwell.config.sections import section_types, with_sections
-
-    return with_sections(ConfigFile, Profile, section_types(added))
+    """Return the type of stepwell.yaml with these sections of other packages, or with all."""
+    return _with_sections(ConfigFile, Profile, section_types(added))
 
 
 def _added_keys(parsed: Any) -> list[str]:
@@ -161,7 +169,7 @@ def _from_file(
         raise UsageError(f"there is no profile '{profile}'", hint, document.where(("profiles",)))
 
     def in_force(*keys: str) -> tuple[Profile, tuple[str, ...]]:
-        """The profile's key if it has one, else the top level's."""
+        """Return the level that sets a key, with the key's path. The profile comes first."""
         own = profile is not None and ("profiles", profile, *keys) in document.lines
         path = ("profiles", str(profile), *keys) if own else keys
         for unset, error in document.unset.items():
@@ -205,3 +213,44 @@ def _from_file(
         routes=routes,
         sections={name: section for name, section in sections if section is not None},
     )
+
+
+def section_types(wanted: Collection[str] | None = None) -> dict[str, type[Struct]]:
+    """Load the sections that packages add to stepwell.yaml, each as a key and its Struct.
+
+    If a wanted name is unknown, all are loaded, so that its error can suggest any.
+    """
+    names = plugin_names("sections")
+    chosen = wanted if wanted is not None and set(wanted) <= set(names) else names
+    return {name: load_plugin("sections", name) for name in sorted(chosen)}
+
+
+def _with_sections(config: type, profile: type, sections: dict[str, type[Struct]]) -> type:
+    """Make the type of the whole file, with the sections at its top and in each profile."""
+    fields: list[Any] = [(name, kind | None, None) for name, kind in sections.items()]
+    fuller: Any = msgspec.defstruct(profile.__name__, fields, bases=(profile,))
+    about = next(
+        f for f in msgspec.structs.fields(config) if f.name == "profiles"
+    ).type.__metadata__
+    profiles: Any = ("profiles", Annotated[dict[str, fuller], *about], {})
+    return msgspec.defstruct(config.__name__, [*fields, profiles], bases=(config,))
+
+
+def target_of(options: Options, settings: Settings, where: str) -> str:
+    """Return the name of the compute target that a step's tags lead to."""
+    for tag in options.tags:
+        if settings.known_tags and tag not in settings.known_tags:
+            raise UsageError(
+                f"'{options.name}' has the tag '{tag}', which {CONFIG_FILE} doesn't name",
+                suggest(tag, sorted(settings.known_tags), "tags")
+                + " Add a new one under `compute`, or to `plain_tags` if it routes nothing.",
+                where,
+            )
+    routed = [tag for tag in options.tags if tag in settings.compute]
+    if any(settings.compute[tag] != settings.compute[routed[0]] for tag in routed):
+        raise UsageError(
+            f"the tags of '{options.name}' lead to different targets: {', '.join(routed)}",
+            "Keep one of them.",
+            where,
+        )
+    return routed[0] if routed else DEFAULT_TARGET

@@ -1,26 +1,25 @@
-"""The keys that every compute target takes. Each backend adds its own in a subclass."""
+"""A target is an entry under `compute` in stepwell.yaml. It says where tagged steps run."""
 
 from typing import Annotated, Any, cast
 
 from msgspec import Meta, Struct
 
-from stepwell.model.durations import to_seconds
 from stepwell.model.errors import UsageError
-from stepwell.model.sizes import to_bytes
+from stepwell.model.units import to_bytes, to_seconds
 
 _LEAST_MEMORY = 4 << 20
 
 
 class Bytes(int):
-    """Written like `16Gi`, `16GB` or `16g`."""
+    """An amount of memory. A key of this type is written like `16Gi`, `16GB` or `16g`."""
 
 
 class Seconds(float):
-    """Written like `90s` or `1h30m`."""
+    """A length of time. A key of this type is written like `90s` or `1h30m`."""
 
 
 def read_quantity(kind: type, written: Any) -> object:
-    """The `dec_hook` for targets."""
+    """Read `Bytes` or `Seconds`, as msgspec's `dec_hook`."""
     if kind is Bytes:
         try:
             size = to_bytes(str(written))
@@ -38,11 +37,13 @@ def read_quantity(kind: type, written: Any) -> object:
 
 
 def write_quantity(quantity: Bytes | Seconds) -> object:
-    """The `enc_hook` for targets."""
+    """Write `Bytes` or `Seconds` as a plain number, as msgspec's `enc_hook`."""
     return int(quantity) if isinstance(quantity, Bytes) else float(quantity)
 
 
 class Target(Struct, kw_only=True, forbid_unknown_fields=True):
+    """The keys that every compute target takes. Each backend adds its own in a subclass."""
+
     backend: str = "local"
     max_parallel: Annotated[
         Annotated[int, Meta(ge=1)] | None, Meta(description="Most batches at once on this target.")
@@ -63,6 +64,6 @@ class Target(Struct, kw_only=True, forbid_unknown_fields=True):
                 raise ValueError(f"`env` can't hold {name!r}; write each variable as NAME: value")
 
     def resources(self) -> dict[str, float]:
-        """What `sw.context().resources` shows."""
+        """Return what `sw.context().resources` shows."""
         asked = {"cpus": self.cpus, "memory": self.memory and int(self.memory), "gpus": self.gpus}
         return {name: amount for name, amount in asked.items() if amount}

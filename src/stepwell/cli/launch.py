@@ -1,22 +1,27 @@
-"""From a command line to a traced pipeline, and from a finished run to its output."""
+"""This module takes a command line to a traced pipeline, runs it, and prints the result."""
 
 import gc
 import os
-from collections.abc import Iterator, Mapping
+import signal
+import sys
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import click
 
 from stepwell.cli.main import EXIT_CANCELLED, EXIT_FAILED
 from stepwell.cli.options import F, json_option, pairs, store_options
-from stepwell.cli.output import project_output_to_stderr, say_json, show_error
+from stepwell.cli.output import project_output_to_stderr, say, say_json, show_error
+from stepwell.loading.formats import FormatOption, format_named
 from stepwell.model.errors import StepwellError, UsageError
-from stepwell.model.records import Launch, RunRecord
+from stepwell.model.plugins import plugin_names
+from stepwell.model.records import Invocation, RunRecord
 from stepwell.model.secrecy import is_public
+from stepwell.reports.progress import Progress
 
 if TYPE_CHECKING:
-    from stepwell.reports.progress import Progress
     from stepwell.reports.runs import Run
     from stepwell.runner.traced import TracedPipeline
 
@@ -52,12 +57,13 @@ def pipeline_options(command: F) -> F:
 
 
 class PipelineCommand(click.Command):
-    """Also takes the options that formats add, which are looked up only when they are needed.
+    """A command that loads a pipeline, and so also takes the options that formats add.
 
-    The command gets those that were given as `format_options`.
+    Importing the formats is slow, so their options are looked up only for help or for a flag that
+    isn't known. The command's function gets the ones that were given as `format_options`.
     """
 
-    allow_extra_args = True  # so that they can be refused with a remedy
+    allow_extra_args = True  # They are refused below, with a remedy.
     _added: Mapping[str, list[click.Option]] = {}
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
@@ -76,7 +82,7 @@ class PipelineCommand(click.Command):
         return extra
 
     def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
-        """Each format's stand under a heading of their own."""
+        """List each format's options under a heading of their own."""
         self._add_options()
         added = {f"{name.capitalize()} options": each for name, each in self._added.items()}
         theirs = {option for options in added.values() for option in options}
@@ -86,10 +92,8 @@ class PipelineCommand(click.Command):
                 formatter.write_dl([row for p in options if (row := p.get_help_record(ctx))])
 
     def _add_options(self) -> None:
-        from stepwell.cli.format_options import format_options
-
         if not self._added:
-            self._added = format_options({flag for each in self.params for flag in each.opts})
+            self._added = _format_options({flag for each in self.params for flag in each.opts})
             self.params += [option for options in self._added.values() for option in options]
 
     def invoke(self, ctx: click.Context) -> Any:
@@ -110,6 +114,7 @@ def traced_from(
     will_run: bool = False,
     checked: bool = True,
 ) -> Iterator["TracedPipeline"]:
+    """Load and trace the pipeline that a command's options name."""
     from stepwell.backends.registry import target_type
     from stepwell.config.settings import load_settings
     from stepwell.loading.locating import load, locate
@@ -120,7 +125,7 @@ def traced_from(
     target = locate(options["target"])
     settings = load_settings(target.root, options["profile"], options["store"], target_type)
     flags = {name: options[name] for name in ("no_cache", "refresh", "until", "jobs")}
-    gc.freeze()  # so that a search of the heap for the project's functions passes over ours
+    gc.freeze()  # A search of the heap for the project's functions then skips our objects.
     with project_output_to_stderr(), ExitStack() as tracing, ExitStack() as loading:
         if not will_run:
             from stepwell.execute.process.exit_handlers import second_import
@@ -130,7 +135,7 @@ def traced_from(
         pipeline, program = load(target, settings, params, given, will_run=will_run)
         public = {name: text for name, text in params.items() if is_public(name, text)}
         file, withheld = os.path.relpath(target.path, target.root), sorted(params.keys() - public)
-        launch = Launch(file, target.pipeline, str(target.root), public, withheld, **flags)
+        launch = Invocation(file, target.pipeline, str(target.root), public, withheld, **flags)
         launch.options = program.format.given if program.format else {}
         request = Request(
             params,
@@ -147,15 +152,13 @@ def traced_from(
 
 
 def launch(options: dict[str, Any], resumes: RunRecord | None = None) -> int:
-    """Run, print the result, and give the exit status."""
+    """Run a pipeline, print its result, and return the exit status."""
     if options["detach"]:
-        from stepwell.cli.detaching import detached
-
-        return detached(lambda progress: _run(options, resumes, progress), options["as_json"])
+        return _detached(lambda progress: _run(options, resumes, progress), options["as_json"])
     return _run(options, resumes, None)
 
 
-def _run(options: dict[str, Any], resumes: RunRecord | None, progress: "Progress | None") -> int:
+def _run(options: dict[str, Any], resumes: RunRecord | None, progress: Progress | None) -> int:
     from stepwell.reports.choose import choose_progress
     from stepwell.runner.running import run_traced
 
@@ -177,7 +180,7 @@ def print_result(run: "Run", as_json: bool) -> None:
 
 
 def _conclude(traced: "TracedPipeline", done: "Run") -> bool:
-    """Tell the pipeline's format, if it has one, how the run ended. False if that fails."""
+    """Tell the pipeline's format, if it has one, how the run ended. Return whether that worked."""
     from stepwell.loading.mistakes import users_mistakes
 
     if kind := traced.program.format:
@@ -188,3 +191,88 @@ def _conclude(traced: "TracedPipeline", done: "Run") -> bool:
             show_error(error)
             return False
     return True
+
+
+def _format_options(taken: Collection[str]) -> dict[str, list[click.Option]]:
+    """Return each format's options. A flag that is `taken`, or already used, is left out."""
+    found: dict[str, list[click.Option]] = {}
+    used = set(taken)
+    for name in plugin_names("formats"):
+        try:
+            options = format_named(name).options
+        except UsageError:  # A broken package shouldn't stand in the way of the others.
+            continue
+        for number, option in enumerate(options):
+            if flags := [flag for flag in option.flags if flag not in used]:
+                used.update(flags)
+                found.setdefault(name, []).append(
+                    click.Option(
+                        [*flags, f"{name}_{number}".replace("-", "_")],
+                        multiple=True,
+                        metavar=option.metavar,
+                        help=option.help[:1].upper() + option.help[1:],
+                        expose_value=False,
+                        callback=partial(_keep, option),
+                    )
+                )
+    return found
+
+
+def _keep(option: FormatOption, ctx: click.Context, _: object, texts: tuple[str, ...]) -> None:
+    if texts and option.sets_params:
+        entries = (entry.strip() for text in texts for entry in text.split(","))
+        ctx.params["format_params"] = [entry for entry in entries if entry]
+    elif texts:
+        ctx.params.setdefault("format_options", {})[option.name] = list(texts)
+
+
+class _RunAnnouncer(Progress):
+    """The progress display of a detached driver. It only sends the run's id to the command."""
+
+    def __init__(self, descriptor: int) -> None:
+        super().__init__(quiet=True)
+        self._descriptor = descriptor
+
+    @contextmanager
+    def showing(self, run: RunRecord) -> Iterator[None]:
+        os.write(self._descriptor, f"{run.id}\n".encode())
+        os.close(self._descriptor)
+        yield
+
+
+def _detached(run: Callable[[Progress], int], as_json: bool) -> int:
+    """Fork a driver into the background, and wait only until its run has begun.
+
+    This returns in both processes. Mistakes found before the run begins are reported as usual.
+    """
+    import tempfile
+
+    reader, writer = os.pipe()
+    # The driver must not hold the caller's pipes, or whoever reads those would wait for its end.
+    with tempfile.TemporaryFile() as output:
+        driver = os.fork()
+        if driver == 0:
+            os.close(reader)
+            os.setsid()
+            with open(os.devnull, "rb") as nothing:
+                os.dup2(nothing.fileno(), 0)
+            os.dup2(output.fileno(), 1)
+            os.dup2(output.fileno(), 2)
+            return run(_RunAnnouncer(writer))
+        os.close(writer)
+        with open(reader) as announcement:
+            try:
+                run_id = announcement.readline().strip()
+            except KeyboardInterrupt:
+                # The driver has left the terminal, and would go on with nobody knowing its id.
+                os.kill(driver, signal.SIGINT)
+                os.waitpid(driver, 0)
+                raise
+        status = 0 if run_id else os.waitstatus_to_exitcode(os.waitpid(driver, 0)[1])
+        sys.stderr.buffer.write(os.pread(output.fileno(), 1 << 20, 0))
+    if run_id and as_json:
+        say_json({"id": run_id, "status": "running"})
+    elif run_id:
+        say(run_id)
+        print(f"It goes on in the background: stepwell logs {run_id} --follow", file=sys.stderr)
+    return status if status >= 0 else 128 - status
