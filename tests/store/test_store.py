@@ -9,10 +9,10 @@ from msgspec.structs import replace
 from stepwell.fingerprint import files
 from stepwell.model.errors import DamagedError, StorageError, UsageError
 from stepwell.model.records import DriverIdentity, RunRecord, StoredFile
+from stepwell.store.format import FORMAT, dump_checked
 from stepwell.store.journals import TakenOverError
 from stepwell.store.liveness import this_driver
-from stepwell.store.sealing import seal
-from stepwell.store.store import FORMAT, Store
+from stepwell.store.store import Store
 
 
 @pytest.fixture
@@ -72,7 +72,8 @@ def test_a_driver_that_wakes_after_a_takeover_writes_nothing(store):
     run = RunRecord("a" * 12, "running", "main", "main", 1, 1, elsewhere)
     asleep = store.journals.begin(run)
     store.volume.put(
-        f"_store/journals/{store.journals.names()[0]}/run.json", seal(replace(run, heartbeat=1))
+        f"_store/journals/{store.journals.names()[0]}/run.json",
+        dump_checked(replace(run, heartbeat=1)),
     )
     resumed = replace(run, driver=this_driver(), status="succeeded")
     store.journals.begin(resumed, store.journals.take_over(run)).close()

@@ -9,10 +9,10 @@ import pytest
 from stepwell.integrations.exports import uploading
 from stepwell.integrations.exports.runtime.code import code_objects, fetch_code
 from stepwell.jobs.shipping import Shipment
+from stepwell.store.liveness import new_job_folder
 from stepwell.store.store import Store
 from stepwell.store.upkeep import collection
-from stepwell.store.upkeep.job_folders import new_job_folder
-from stepwell.store.upkeep.retention import Policy
+from stepwell.store.upkeep.retention import RetentionPolicy
 
 
 @pytest.fixture
@@ -22,7 +22,7 @@ def store(tmp_path):
 
 
 def gc(store, dry=False):
-    return collection.Collector(store).collect(Policy(cutoff=float("inf")), dry=dry)
+    return collection.GarbageCollector(store).collect(RetentionPolicy(cutoff=float("inf")), dry=dry)
 
 
 def export(store, text):
@@ -71,9 +71,9 @@ def test_a_gc_in_the_middle_of_an_export_takes_nothing_from_it(store, monkeypatc
 
 def test_an_export_in_the_middle_of_a_gc_loses_nothing(store, monkeypatch):
     record_of(store, listing := export(store, "a")).unlink()
-    throw = collection.Collector._throw
+    throw = collection.GarbageCollector._throw
     monkeypatch.setattr(
-        collection.Collector, "_throw", lambda *given: export(store, "a") and throw(*given)
+        collection.GarbageCollector, "_throw", lambda *given: export(store, "a") and throw(*given)
     )
     gc(store)
     assert fetched(store, listing)["own"] == "a"

@@ -7,7 +7,7 @@ from web.serving import serving, step, write_run
 from stepwell.model.records import StoredFile
 from stepwell.model.values import FILE, Value
 from stepwell.web import files
-from stepwell.web.logs import WINDOW_BYTES
+from stepwell.web.files import WINDOW_BYTES
 
 SCORE = "<i>score #1?"
 

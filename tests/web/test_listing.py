@@ -6,8 +6,7 @@ from support.projects import wait_until
 from web.serving import step, write_run
 
 from stepwell.store.store import Store
-from stepwell.web.index import RunIndex
-from stepwell.web.listing import list_runs
+from stepwell.web.run_table import RunIndex, list_runs
 
 
 def whole(index):

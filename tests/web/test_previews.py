@@ -4,7 +4,7 @@ import sys
 import pytest
 
 from stepwell.web import previews
-from stepwell.web.contents import Content, in_memory
+from stepwell.web.files import Content, in_memory
 from stepwell.web.previews import MOST_COLUMNS, MOST_ROWS, TEXT_BYTES, preview
 
 

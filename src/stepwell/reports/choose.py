@@ -1,14 +1,5 @@
-"""A terminal gets the live view, and anything else plain lines."""
+"""Its names have moved."""
 
-import os
-import sys
+from stepwell.reports.display import choose_progress  # moved
 
-from stepwell.reports.progress import Progress
-
-
-def choose_progress(quiet: bool = False) -> Progress:
-    if not quiet and sys.stderr.isatty() and os.environ.get("TERM") != "dumb":
-        from stepwell.reports.live import LiveProgress
-
-        return LiveProgress()
-    return Progress(quiet)
+__all__ = ["choose_progress"]

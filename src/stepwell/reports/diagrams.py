@@ -1,4 +1,4 @@
-"""A pipeline's graph as text, Mermaid or DOT."""
+"""These functions draw a pipeline's graph as text, Mermaid or DOT."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -7,8 +7,10 @@ from stepwell.config.settings import DEFAULT_TARGET
 
 
 class Box(NamedTuple):
+    """One node as a diagram shows it. It holds only text, so drawing needs no loaded pipeline."""
+
     id: str
-    kind: str  # step, map, dynamic or exit
+    kind: str  # It is "step", "map", "dynamic" or "exit".
     target: str
     backend: str
     needs: list[str]
@@ -20,6 +22,7 @@ class Box(NamedTuple):
 
 
 def placed(target: str, backend: str) -> str:
+    """Say where a step runs, leaving out the name of the default target."""
     return backend if target == DEFAULT_TARGET else f"{target}: {backend}"
 
 

@@ -1,4 +1,4 @@
-"""A run in a terminal: finished steps and output scroll by, and running ones stay in view."""
+"""This module shows a running run in a terminal."""
 
 import threading
 import time
@@ -31,12 +31,14 @@ _DIM = Style(dim=True)
 
 
 class LiveProgress(Progress):
+    """The display for a terminal. Ended steps and output scroll by, and running steps stay."""
+
     def __init__(self) -> None:
         super().__init__()
         self._console = Console(stderr=True, highlight=False, soft_wrap=True)
-        self._open: dict[str, StepRecord] = {}
+        self._open: dict[str, StepRecord] = {}  # These steps are waiting or running.
         self._transfers: dict[str, tuple[int, int]] = {}
-        self._bars: dict[str, str] = {}  # lines that their steps are still redrawing
+        self._bars: dict[str, str] = {}  # The steps are still redrawing these lines.
         self._width = 0
         self._paused = False
         # Each print draws the view again, so lines wait for the next frame.
@@ -81,7 +83,7 @@ class LiveProgress(Progress):
         self._print(heading + Text(text.step_details(step), "dim"))
 
     def output(self, label: str, data: bytes) -> None:
-        lines, redrawn = text.settled_lines(data)
+        lines, redrawn = text.terminal_lines(data)
         if label in self._open:
             self._bars[label] = redrawn
         prefix = Segment(f"{text.printable(label)} │ ", _DIM)
@@ -105,7 +107,7 @@ class LiveProgress(Progress):
         self._print(Text(lines))
 
     def _pieces(self, line: str) -> Iterable[Segment]:
-        """A step's colours are kept, and its other control codes dropped."""
+        """Render a line of output, keeping its colours and dropping other control codes."""
         if line.isprintable():
             return [Segment(line + "\n")]
         return Text.from_ansi(line).render(self._console, end="\n")

@@ -1,4 +1,4 @@
-"""A run as plain lines, one for each thing that happens."""
+"""This module shows a running run as plain lines, one for each thing that happens."""
 
 import sys
 import time
@@ -12,7 +12,11 @@ _SECONDS_BETWEEN_COUNTS = 10
 
 
 class Progress:
-    """With `quiet` only warnings and the closing report of a failure are written."""
+    """The display of a run on standard error, which the driver tells of all that happens.
+
+    This one writes plain lines, and `LiveProgress` extends it for terminals. With `quiet`, only
+    warnings and the closing report of a failure are written.
+    """
 
     def __init__(self, quiet: bool = False) -> None:
         self._quiet = quiet
@@ -21,10 +25,12 @@ class Progress:
 
     @contextmanager
     def showing(self, run: RunRecord) -> Iterator[None]:
+        """Announce the run, and keep the display up while the block runs."""
         self.notice(f"Run {run.id} of {run.experiment}")
         yield
 
     def step(self, step: StepRecord) -> None:
+        """Show a step whose record has changed."""
         changed = self._statuses.get(step.id, "waiting") != step.status
         self._statuses[step.id] = step.status
         if self._is_due(step.id, changed) and step.status != "waiting":
@@ -33,7 +39,8 @@ class Progress:
             self.notice(f"{step.status:<9} {step.id}" + (f"  ({details})" if details else ""))
 
     def output(self, label: str, data: bytes) -> None:
-        lines, redrawn = text.settled_lines(data)
+        """Show what the step or item with this label has printed."""
+        lines, redrawn = text.terminal_lines(data)
         if redrawn and self._is_due(f"{label} |", f"{label} |" not in self._last_said):
             lines.append(redrawn)
         if lines and not self._quiet:
@@ -41,7 +48,7 @@ class Progress:
             self._write("\n".join(prefix + line for line in lines))
 
     def transfer(self, label: str, done: int, total: int) -> None:
-        """From any thread."""
+        """Show how many bytes of a download or upload are done. Any thread may call it."""
         if done < total and self._is_due(label, label not in self._last_said):
             self.notice(f"{label}: {done / 1e6:,.0f} of {total / 1e6:,.0f} MB")
 
@@ -59,11 +66,13 @@ class Progress:
         """Take the terminal back."""
 
     def conclude(self, run: RunRecord, steps: Sequence[StepRecord]) -> None:
+        """Write the closing report."""
         if not self._quiet or run.status != "succeeded":
             report = text.closing_report(run, steps)
             self._write("\n".join([*report, *([""] if report else []), text.run_line(run)]))
 
     def _is_due(self, subject: str, changed: bool) -> bool:
+        """Tell whether to write about the subject: on a change, and else only now and then."""
         now = time.monotonic()
         due = changed or now - self._last_said.get(subject, now) >= _SECONDS_BETWEEN_COUNTS
         if due:

@@ -1,12 +1,14 @@
-"""Runs as users read them, from Python and as JSON."""
+"""These classes give users their stored runs, as Python objects and as JSON."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property, partial
 from typing import Any, overload
 
+from msgspec.structs import asdict
+
 from stepwell.model import serial
 from stepwell.model.metrics import series, step_metrics, storable
-from stepwell.model.records import Failure, RunRecord, StepRecord
+from stepwell.model.records import RunRecord, StepRecord
 from stepwell.model.units import iso_time
 from stepwell.model.values import Value
 from stepwell.reuse.diffs import Describe, reason_diff
@@ -19,17 +21,13 @@ _MOST_ENTRIES = 100
 
 
 def _load(store: Store, value: Value | None) -> Any:
-    from stepwell.reports import stored_data  # reports don't need the authoring layer
+    from stepwell.reports import stored_data  # Only this needs the authoring layer.
 
     return None if value is None else store.values.load(value, partial(stored_data.bind, store))
 
 
-def _failure_json(failure: Failure) -> dict[str, str]:
-    return {name: getattr(failure, name) for name in failure.__struct_fields__}
-
-
 class StepRun:
-    """One step of a run."""
+    """One step of a run, with its status, metrics, reasons and value."""
 
     def __init__(self, store: Store, record: StepRecord) -> None:
         self._store = store
@@ -60,6 +58,7 @@ class StepRun:
         return _load(self._store, self._record.value)
 
     def to_json(self) -> dict[str, Any]:
+        """Return the step as `stepwell show --json` prints it. No value is loaded."""
         record = self._record
         always = ("id", "name", "status", "target", "metrics", "reasons", "output_url")
         optional = {
@@ -69,9 +68,9 @@ class StepRun:
             "skip_reason": record.skip_reason,
             "notes": record.notes,
             "watching_share": record.watching_share,
-            "error": record.failure and _failure_json(record.failure),
+            "error": record.failure and asdict(record.failure),
             "failed_items": [
-                {"index": each.index, "item": each.item, "error": _failure_json(each.failure)}
+                {"index": each.index, "item": each.item, "error": asdict(each.failure)}
                 for each in record.failed_items
             ],
         }
@@ -86,7 +85,7 @@ class StepRun:
 
 
 def explained(step: StepRun, describe: Describe) -> dict[str, Any]:
-    """The step as JSON, with a diff for each change of code."""
+    """Return the step as JSON, with a diff for each change of code."""
     reasons = [
         reason_json(reason) | ({"diff": diff} if (diff := reason_diff(reason, describe)) else {})
         for reason in step._record.reasons
@@ -95,7 +94,10 @@ def explained(step: StepRun, describe: Describe) -> dict[str, Any]:
 
 
 def steps_so_far(store: Store, run: RunRecord) -> dict[str, StepRecord]:
-    """By id. Those that haven't ended have the metrics that they have published."""
+    """Read a run's steps by id. Those that haven't ended get the metrics published so far.
+
+    If the run's driver has died, what its tasks have left is first added to the journal.
+    """
     if died := has_died(run):
         from stepwell.reports.recovery import recover
 
@@ -109,7 +111,7 @@ def steps_so_far(store: Store, run: RunRecord) -> dict[str, StepRecord]:
 
 
 def headline_metrics(steps: Iterable[StepRecord]) -> dict[str, bool | float | str]:
-    """One value for each `step.metric`: the last, or for a map the mean over its items."""
+    """Return one value for each `step.metric`: the last, or for a map the mean of its items."""
     return {
         f"{step.id}.{name}": storable(_summed_up(value))
         for step in steps
@@ -126,7 +128,7 @@ def _summed_up(value: Any) -> Any:
 
 
 class Steps(Sequence[StepRun]):
-    """A run's steps in the graph's order, also to be looked up by id."""
+    """A run's steps in the graph's order. They can be looked up by position or by id."""
 
     def __init__(self, steps: list[StepRun]) -> None:
         self._steps = steps
@@ -157,7 +159,7 @@ class Steps(Sequence[StepRun]):
 
 
 def run_json(record: RunRecord) -> dict[str, Any]:
-    """What can be said of a run without reading its journal."""
+    """Return what can be said of a run without reading its steps."""
     return {
         "id": record.id,
         "status": record.status,
@@ -180,7 +182,7 @@ def _params(record: RunRecord) -> dict[str, Any]:
 
 
 def flat_params(record: RunRecord) -> dict[str, Any]:
-    """With the entries of a dict or a dataclass each by itself, as `config.rate`."""
+    """Return the parameters, with each entry of a dict or a dataclass named like `config.rate`."""
     return dict(_flattened("", _params(record)))
 
 
@@ -193,7 +195,7 @@ def _flattened(prefix: str, entries: dict[str, Any]) -> Iterator[tuple[str, Any]
 
 
 class Run:
-    """A run as it was when it was read."""
+    """A run as it was when it was read, with its parameters, steps and value."""
 
     def __init__(self, store: Store, record: RunRecord, steps: Sequence[StepRecord]) -> None:
         self._store = store
@@ -213,13 +215,13 @@ class Run:
         return _load(self._store, self._record.result)
 
     def to_json(self) -> dict[str, Any]:
-        """What `stepwell show --json` prints. It loads no value."""
+        """Return what `stepwell show --json` prints. No value is loaded."""
         record = self._record
         return {
             **run_json(record),
             "result": record.result and self._store.values.shown(record.result),
             "steps": [step.to_json() for step in self.steps],
-            **({"error": _failure_json(record.failure)} if record.failure else {}),
+            **({"error": asdict(record.failure)} if record.failure else {}),
         }
 
     def __repr__(self) -> str:
@@ -227,5 +229,6 @@ class Run:
 
 
 def read_run(store: Store, wanted: str) -> Run:
+    """Read a run by its id, a unique prefix of that, or `latest`."""
     record = store.journals.find(wanted)
     return Run(store, record, list(steps_so_far(store, record).values()))

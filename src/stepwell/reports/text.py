@@ -1,4 +1,4 @@
-"""Steps and runs in words, the same for the terminal and for a pipe."""
+"""These functions put steps and runs into words, the same for a terminal and for a pipe."""
 
 import os
 import re
@@ -18,12 +18,12 @@ _ITEMS_IN_A_REPORT = 10
 
 
 def printable(text: str) -> str:
-    """Names and messages may hold a terminal's control codes, which must stay text."""
+    """Escape a terminal's control codes, since names and messages may hold them."""
     return _CONTROL.sub(lambda code: repr(code.group())[1:-1], text)
 
 
-def settled_lines(data: bytes) -> tuple[list[str], str]:
-    """Output as a terminal would leave it, and a last line that is about to be drawn over."""
+def terminal_lines(data: bytes) -> tuple[list[str], str]:
+    """Return the lines as a terminal would leave them, and a last one that will be drawn over."""
     *lines, last = data.decode(errors="replace").split("\n")
     redrawn = last if last.endswith("\r") else ""
     if last and not redrawn:
@@ -33,6 +33,7 @@ def settled_lines(data: bytes) -> tuple[list[str], str]:
 
 
 def short_path(where: str) -> str:
+    """Shorten text that starts with a path in the current folder."""
     try:
         return (
             where.replace(os.getcwd().rstrip(os.sep) + os.sep, "", 1) if where[:1] == "/" else where
@@ -55,8 +56,7 @@ def counts_line(counts: Mapping[str, int]) -> str:
 
 def metrics_line(step: StepRecord) -> str:
     metrics = [] if step.items is not None else list(step_metrics(step.metrics).items())
-    shown = (f"{n}={v:.6g}" if isinstance(v, float) else f"{n}={v}" for n, v in metrics)
-    words = list(shown)
+    words = [f"{n}={v:.6g}" if isinstance(v, float) else f"{n}={v}" for n, v in metrics]
     return " ".join(words[:_METRICS_IN_A_LINE]) + (" ..." if words[_METRICS_IN_A_LINE:] else "")
 
 
@@ -65,6 +65,7 @@ def _headline(failure: Failure) -> str:
 
 
 def step_details(step: StepRecord, *, with_reasons: bool = True) -> str:
+    """Say in one line what there is to know of a step besides its status."""
     details = [counts_line(step.items or {}), metrics_line(step)]
     if step.status == "reused" and step.origin:
         details.append(f"from run {step.origin}")
@@ -119,7 +120,7 @@ def _watching_line(step: StepRecord) -> str:
 
 
 def closing_report(run: RunRecord, steps: Sequence[StepRecord]) -> list[str]:
-    """Failures, steps that won't be reused, and how to go on."""
+    """Write the lines that end a run: failures, steps that won't be reused, and how to go on."""
     lines: list[str] = []
     for step in steps:
         if report := list(_failure_report(step)):

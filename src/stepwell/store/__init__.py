@@ -1,1 +1,1 @@
-"""The store's format: objects, values, results, journals and step folders."""
+"""The store keeps results, runs and their files in a folder or a bucket. Start at `store.Store`."""

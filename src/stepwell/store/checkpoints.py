@@ -1,8 +1,8 @@
-"""Checkpoint folders. A folder store holds them in place, and a bucket holds copies.
+"""A checkpoint is a folder in which an unfinished task keeps what its next attempt goes on from.
 
-A checkpoint is named `run/step/task` after the run that began it. Later runs go on in the same
-folder, since checkpoints often hold their own paths. `NAME.out` has the task's `output_dir`
-between attempts, and `NAME.attempts` has a record for each attempt.
+It is named `run/step/task` after the run that began it. Later runs go on in the same folder, since
+checkpoints often hold their own paths. `NAME.out` has the task's `output_dir` between attempts, and
+`NAME.attempts` has a record for each attempt.
 """
 
 import os
@@ -12,16 +12,16 @@ from contextlib import suppress
 from pathlib import Path
 
 from stepwell.filesystems.folder import clone_file
-from stepwell.filesystems.mirror import inside
-from stepwell.filesystems.volume import Volume
+from stepwell.filesystems.volume import Volume, inside
 from stepwell.fingerprint.files import digest_bytes, digest_file, signature
 from stepwell.model import serial
 from stepwell.model.attempts import Attempt
-from stepwell.model.records import TaskRecord
+from stepwell.model.debug import debug
 from stepwell.store.liveness import is_alive
 
 _INDEX = "index.json"
-_Index = dict[str, str]  # by relative path: `digest-mode`, `_FOLDER`, or `_LINK` and a target
+# An index says what each relative path holds: `digest-mode`, `_FOLDER`, or `_LINK` and a target.
+_Index = dict[str, str]
 _FOLDER = "folder"
 _LINK = "link:"
 OUTPUTS = ".out"
@@ -30,26 +30,32 @@ _MOST_ROUNDS = 4
 
 
 class Checkpoints:
-    """Safe to share between threads that have different checkpoints."""
+    """All the checkpoints of a store, with the records of the attempts that had them.
+
+    Tasks work in folders under `local`. A folder store holds those in place, and a bucket holds
+    copies. Threads may share this object as long as they have different checkpoints.
+    """
 
     def __init__(self, volume: Volume, prefix: str, local: Path) -> None:
         self._volume = volume
         self._prefix = prefix
         self._local = local
         self.are_copied = volume.local_path(prefix) is None
-        self._indexes: dict[str, _Index] = {}
+        self._indexes: dict[str, _Index] = {}  # They say what the bucket holds of each.
+        # It has the index entry of each file by its path and stamp, so that none is read twice.
         self._held: dict[tuple[Path, tuple[int, ...]], str] = {}
 
     def folder(self, name: str) -> Path:
+        """Return the folder on this machine in which a task works on the checkpoint."""
         return self._local / name
 
     def location(self, name: str) -> str:
-        """Where a person finds it."""
+        """Return the path or URL at which a person finds the checkpoint."""
         is_here = self.folder(name).is_dir()
         return str(self.folder(name)) if is_here else self._volume.url(f"{self._prefix}/{name}")
 
     def names(self, step: str = "") -> set[str]:
-        """All checkpoints, or those that were begun under `run/step`."""
+        """Name all checkpoints, or those that were begun under `run/step`."""
         if self.are_copied:
             keys = self._volume.walk(f"{self._prefix}/{step}".rstrip("/"))
             found = {"/".join(key.removeprefix(f"{self._prefix}/").split("/")[:3]) for key in keys}
@@ -60,27 +66,28 @@ class Checkpoints:
         return {name for name in found if "." not in name.rpartition("/")[2]}
 
     def attempt(self, name: str) -> Attempt | None:
-        """The latest attempt that has had this checkpoint."""
+        """Return the latest attempt that has had this checkpoint."""
         folder = f"{self._prefix}/{name}{_ATTEMPTS}"
         numbers = [each for each in self._volume.children(folder) if each.isdecimal()]
         data = self._volume.get(f"{folder}/{max(numbers, key=int)}") if numbers else None
         return serial.loads_or_none(data, Attempt)
 
     def claim(self, name: str, attempt: Attempt) -> bool:
-        """Take the checkpoint for this attempt. False if another run has been quicker."""
+        """Take the checkpoint for this attempt. Return False if another run was quicker."""
         data = serial.dumps(attempt)
         return self._volume.create(self._attempt_key(name, attempt), data) == data
 
     def note(self, name: str, attempt: Attempt) -> None:
+        """Update the record of an attempt that has the checkpoint."""
         self._volume.put(self._attempt_key(name, attempt), serial.dumps(attempt))
 
     def is_in_use(self, run_id: str) -> bool:
-        """Whether a task goes on from a checkpoint that this run began."""
+        """Tell whether a task goes on from a checkpoint that this run began."""
         names = (name for name in self.names() if name.startswith(f"{run_id}/"))
         return any(attempt and is_running(attempt) for attempt in map(self.attempt, names))
 
     def restore(self, name: str) -> bool:
-        """Bring a copy to this machine. False if there is none, or if it is damaged."""
+        """Bring the bucket's copy to this machine. Return False if it is missing or damaged."""
         key, folder = f"{self._prefix}/{name}", self.folder(name)
         index = serial.loads_or_none(self._volume.get(f"{key}/{_INDEX}"), _Index)
         if index is None:
@@ -94,6 +101,7 @@ class Checkpoints:
             elif held.startswith(_LINK):
                 target.symlink_to(held.removeprefix(_LINK))
             elif not self._download(key, held, target):
+                debug("checkpoint %s can't be restored, as %s is damaged", name, path)
                 # Starting afresh is slower than going on, but half a checkpoint would be wrong.
                 shutil.rmtree(folder, ignore_errors=True)
                 return False
@@ -112,6 +120,7 @@ class Checkpoints:
             with suppress(FileNotFoundError):
                 index = self._snapshot(folder, before, staged, staging)
                 if index is not None and index != before:
+                    debug("uploading %d changed files of checkpoint %s", len(staged), name)
                     for held in staged.keys() & index.values():
                         self._volume.upload(f"{key}/{held}", staged[held])
                     vouch()
@@ -124,7 +133,7 @@ class Checkpoints:
             shutil.rmtree(staging, ignore_errors=True)
 
     def discard(self, name: str, *, was_noted: bool) -> None:
-        """`was_noted` says that an attempt has been recorded, and that there may be a copy."""
+        """Remove a checkpoint. Only with `was_noted` can it have attempts and a copy to remove."""
         for part in (name, name + OUTPUTS):
             shutil.rmtree(self.folder(part), ignore_errors=True)
             self._indexes.pop(part, None)
@@ -156,7 +165,10 @@ class Checkpoints:
     def _snapshot(
         self, folder: Path, stored: _Index, staged: dict[str, Path], top: Path
     ) -> _Index | None:
-        """A round copies only what has changed during the last, so a log can't hold up a model."""
+        """Stage a copy of one moment and return its index, or None if the folder never rests.
+
+        A round copies only what has changed during the last, so a log can't hold up a model.
+        """
         for _ in range(_MOST_ROUNDS):
             stamps = _stamps(folder)
             index = {
@@ -183,11 +195,12 @@ class Checkpoints:
 
 
 def is_running(attempt: Attempt) -> bool:
-    return not attempt.ended and is_alive(TaskRecord("running", attempt.heartbeat, attempt.driver))
+    """Tell whether the attempt is still going on, so that no other may take its checkpoint."""
+    return not attempt.ended and is_alive(attempt)
 
 
 def stamp_of(*folders: Path) -> str:
-    """A word for each folder, which changes whenever a file in it does."""
+    """Return a word for each folder, which changes whenever a file in it does."""
     return " ".join(
         digest_bytes(
             ascii([(os.path.relpath(p, each), s) for p, s in _stamps(each).items()]).encode()
@@ -197,6 +210,6 @@ def stamp_of(*folders: Path) -> str:
 
 
 def _stamps(folder: Path) -> dict[Path, tuple[int, ...]]:
-    """A folder's own stamp would change with each temporary file in it."""
+    """Stamp each file. A folder gets none, as it would change with each temporary file."""
     paths = (path for path in sorted(folder.rglob("*")) if path.is_file() or path.is_dir())
     return {path: signature(path.stat()) if path.is_file() else () for path in paths}

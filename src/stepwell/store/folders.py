@@ -1,4 +1,8 @@
-"""Step folders: what a person can read years later without Stepwell."""
+"""Each step of a run has a folder, which a person can read years later without Stepwell.
+
+It holds the step's log, its description in `step.json`, and its output files. Reuse never depends
+on a step folder, so users may edit or delete them.
+"""
 
 import os
 import re
@@ -12,26 +16,30 @@ from msgspec import Struct
 
 from stepwell.filesystems.folder import FolderVolume
 from stepwell.filesystems.volume import Volume
+from stepwell.fingerprint.files import FileDigests, digest_file
 from stepwell.model import serial
 from stepwell.model.errors import StorageError
 from stepwell.model.records import MetricPoint, StepRecord, StoredFile
-from stepwell.model.values import FILE, Value
-from stepwell.store.copies import SharedCopies
+from stepwell.model.values import Value
+from stepwell.store.format import object_path
 from stepwell.store.objects import Objects
 
 LOG = "log.txt"
 DESCRIPTION = "step.json"
-LIVE_METRICS = "metrics-so-far.jsonl"  # only while the step runs
+LIVE_METRICS = "metrics-so-far.jsonl"  # It exists only while the step runs.
 EARLIER_LOG = "log-before-resume.txt"
 EARLIER_FILES = "files-before-resume"
-POINTS = "metric-points.json"  # the series that are too long for `step.json`
+POINTS = "metric-points.json"  # It holds the series that are too long for `step.json`.
 _OURS = (LOG, DESCRIPTION, LIVE_METRICS, EARLIER_LOG, EARLIER_FILES, POINTS)
 _UPLOAD_SECONDS = 2
 _BLOCK_BYTES = 4096
-# What a step may spend on plain copies: the bytes of one file, and of all its files.
+# A step may spend this on plain copies: the bytes of one file, and of all its files.
 _COPIES_IN_FOLDER = 16 << 10, 64 << 10
 _COPIES_IN_BUCKET = 1 << 20, 1 << 20
-_NOT_IN_KEYS = r"[\0-\x1f\x7f\udc80-\udcff]"  # slow to compile, and most runs don't need it
+_NOT_IN_KEYS = r"[\0-\x1f\x7f\udc80-\udcff]"  # It is slow to compile, and most runs don't need it.
+_READ_ONLY = 0o555
+_REMEMBERED_BYTES = 1 << 20
+_BACKDATED_SECONDS = 3  # This is more than a tick of any file system's clock.
 
 
 def item_folder(folder: str, index: int) -> str:
@@ -39,9 +47,9 @@ def item_folder(folder: str, index: int) -> str:
 
 
 def place_of(path: str) -> str:
-    """Where an output file goes in its step's folder, on a disk as in a bucket.
+    """Return where an output file goes in its step's folder, on a disk as in a bucket.
 
-    It can't replace one of ours, and what no key may hold is written as in a URL.
+    It can't replace one of Stepwell's files, and what no key may hold is written as in a URL.
     """
     taken = path.partition("/")[0].casefold().lstrip("_") in _OURS
     path = f"_{path}" if taken else path
@@ -49,7 +57,7 @@ def place_of(path: str) -> str:
 
 
 def is_inside(volume: Volume, key: str) -> bool:
-    """False if the key leaves the store, by its spelling or through a link."""
+    """Tell whether the key stays within the store, both by its spelling and through links."""
     if re.search(_NOT_IN_KEYS, key) or {"", ".", ".."} & set(key.split("/")):
         return False
     root, path = volume.local_path(""), volume.local_path(key)
@@ -58,41 +66,50 @@ def is_inside(volume: Volume, key: str) -> bool:
     return os.path.realpath(path).startswith(os.path.join(os.path.realpath(root), ""))
 
 
-class _Input(Struct):
+class _DescribedInput(Struct):
+    """An `InputRecord` as `step.json` has it, with its fields named for human readers."""
+
     digest: str
     summary: str
 
 
-class _Read(Struct):
+class _DescribedRead(Struct):
+    """A `Read` as `step.json` has it, with its fields named for human readers."""
+
     kind: str
     subject: str
     state: str
 
 
-class _Code(Struct):
-    python: str
-    parts: dict[str, str]
-    description: str = ""
+class _DescribedCode(Struct):
+    """The code that a step ran, as `step.json` has it."""
+
+    python: str  # This version of Python ran it.
+    parts: dict[str, str]  # Each part, such as a function or a global, has its digest here.
+    description: str = ""  # This object holds the CodeDescription, which has the sources.
 
 
-class Described(Struct):
+class StepDescription(Struct):
     """The parts of `step.json` that reports read."""
 
-    inputs: dict[str, _Input] = {}
-    mapped: str = ""  # the input that holds a map's items
-    code: _Code | None = None
-    reads: list[_Read] = []
-    files: dict[str, str] = {}
-    private: list[str] = []
+    inputs: dict[str, _DescribedInput] = {}
+    mapped: str = ""  # This input holds a map's items.
+    code: _DescribedCode | None = None
+    reads: list[_DescribedRead] = []
+    files: dict[str, str] = {}  # Each output has its digest here, by its place in the folder.
+    private: list[str] = []  # Only the owner may read these outputs.
 
 
 class LiveLog:
-    """A file that can be read while it grows."""
+    """A file in a step's folder that can be read while it grows.
+
+    A folder store appends to it. A bucket can't, so there it is uploaded anew now and then.
+    """
 
     def __init__(self, volume: Volume, key: str) -> None:
         self._volume = volume
         self._key = key
-        self.may_be_shared = True  # with the equal logs of other runs
+        self.may_be_shared = True  # It may be a hard link to an equal log of another run.
         self._text = bytearray()
         self._uploaded = -1
         self._due = 0.0
@@ -113,6 +130,7 @@ class LiveLog:
             self.flush()
 
     def flush(self) -> None:
+        """Bring the stored file up to date. It exists afterwards, even if it is empty."""
         if isinstance(self._volume, FolderVolume):
             self.append(b"")
             return
@@ -125,14 +143,17 @@ class LiveLog:
 
 
 class Allowance:
-    """A step's folder gets plain copies of a few small files, so that a reused run stays small."""
+    """The space that one step's folder may spend on plain copies of small files.
+
+    Other files are shared with earlier runs, so that a reused run stays small.
+    """
 
     def __init__(self, largest: int, total: int) -> None:
         self._largest = largest
         self._left = total
 
     def covers(self, size: int) -> bool:
-        """If it does, that much of it is spent."""
+        """Tell whether a file of this size gets a plain copy, and if so spend the space."""
         cost = max(size, _BLOCK_BYTES)
         if size > self._largest or cost > self._left:
             return False
@@ -140,13 +161,80 @@ class Allowance:
         return True
 
 
+class SharedCopies:
+    """One copy of each large file, to which the step folders of a folder store have hard links.
+
+    None is ever a link to the object itself, so no edit in a step folder can reach a result.
+    """
+
+    def __init__(self, volume: FolderVolume, prefix: str, digests: FileDigests) -> None:
+        self._volume = volume
+        self._prefix = prefix
+        self._digests = digests
+
+    def place(
+        self, key: str, digest: str, fill: Callable[[str], None], *, private: bool, reused: bool
+    ) -> None:
+        """Link a reused file to the shared copy, if that is intact. Else `fill` makes a new one."""
+        if not (reused and self._link(key, digest, private)):
+            self._volume.place(key, fill, private=private)
+            self._offer(key, digest, private)
+
+    def absorb(self, key: str) -> None:
+        """Let a finished file share its space with its equals."""
+        with suppress(OSError):
+            digest = digest_file(self._volume.url(key))
+            if not self._link(key, digest, private=False):
+                self._offer(key, digest, private=False)
+
+    def _key(self, digest: str, private: bool) -> str:
+        return f"{self._prefix}/{object_path(digest)}" + (f"-{os.getuid()}" if private else "")
+
+    def _link(self, key: str, digest: str, private: bool) -> bool:
+        shared = self._volume.url(self._key(digest, private))
+        try:
+            before = os.stat(shared)
+            read = self._digests.digest if before.st_size > _REMEMBERED_BYTES else digest_file
+            if read(shared) != digest or not self._volume.link(self._key(digest, private), key):
+                return False
+        except OSError:
+            return False
+        self._remember(shared, digest, before)
+        return True
+
+    def _offer(self, key: str, digest: str, private: bool) -> None:
+        """Make the file the shared copy. Where there are no hard links, it stays a plain one."""
+        path = self._volume.url(key)
+        with suppress(OSError):
+            if (before := os.stat(path)).st_size > _REMEMBERED_BYTES:
+                # With an old time, even an edit in this very moment is sure to show.
+                os.utime(path, (time.time() - _BACKDATED_SECONDS,) * 2)
+                before = os.stat(path)
+            if self._volume.link(key, self._key(digest, private)):
+                # An edit in place would show in other runs' folders too. A group keeps its right
+                # to write, since Linux lets nobody else link to a file without it.
+                kept = _READ_ONLY if self._volume.group is None else _READ_ONLY | 0o020
+                os.chmod(path, before.st_mode & kept)
+                self._remember(self._volume.url(self._key(digest, private)), digest, before)
+
+    def _remember(self, shared: str, digest: str, before: os.stat_result) -> None:
+        """Note the digest again, since a new link moves the ctime and would force a reading."""
+        if before.st_size > _REMEMBERED_BYTES:
+            with suppress(OSError):
+                now = os.stat(shared)
+                if (now.st_ino, now.st_mtime_ns) == (before.st_ino, before.st_mtime_ns):
+                    self._digests.remember(shared, digest, now)
+
+
 class StepFolders:
+    """Writes and reads the step folders of a store. A bucket has no shared `copies`."""
+
     def __init__(self, volume: Volume, objects: Objects, copies: SharedCopies | None) -> None:
-        """A bucket has no `copies`."""
         self._copies = copies
         self._volume = volume
         self._objects = objects
-        self.before_writing: Callable[[], None] = lambda: None  # raises if that is forbidden
+        # Writers call it first. A driver sets it, so that it raises once the run is taken over.
+        self.before_writing: Callable[[], None] = lambda: None
 
     def live_log(self, folder: str) -> LiveLog:
         return LiveLog(self._volume, f"{folder}/{LOG}")
@@ -155,7 +243,7 @@ class StepFolders:
         return self._volume.get(f"{folder}/{LOG}", start) or b""
 
     def live_metrics(self, folders: Sequence[str]) -> dict[str, list[MetricPoint]]:
-        """What the running steps with these folders have logged. A torn line is passed over."""
+        """Read what the running steps with these folders have logged, passing over torn lines."""
         keys = {folder: f"{folder}/{LIVE_METRICS}" for folder in folders}
         keys = {folder: key for folder, key in keys.items() if is_inside(self._volume, key)}
         return {
@@ -168,10 +256,11 @@ class StepFolders:
             if data
         }
 
-    def description(self, folder: str) -> Described | None:
+    def description(self, folder: str) -> StepDescription | None:
+        """Read a folder's `step.json`. Return None if it is missing or damaged."""
         key = f"{folder}/{DESCRIPTION}"
         data = self._volume.get(key) if is_inside(self._volume, key) else None
-        return serial.loads_or_none(data, Described)
+        return serial.loads_or_none(data, StepDescription)
 
     def items(self, step: StepRecord) -> list[int]:
         """Give a map's items that have a folder. Before a resume it may have had more."""
@@ -181,9 +270,11 @@ class StepFolders:
     def item_files(self, folder: str, items: Sequence[int]) -> dict[str, Value]:
         """Give what these items of a map wrote, by their paths in the map's folder."""
         found = self._volume.get_many([f"{item_folder(folder, i)}/{DESCRIPTION}" for i in items])
-        described = (serial.loads_or_none(data, Described) or Described() for data in found)
+        described = (
+            serial.loads_or_none(data, StepDescription) or StepDescription() for data in found
+        )
         return {
-            f"items/{item}/{path}": Value(FILE, object=digest, private=path in each.private)
+            f"items/{item}/{path}": Value.stored_file(digest, private=path in each.private)
             for item, each in zip(items, described, strict=True)
             for path, digest in each.files.items()
             if digest
@@ -203,16 +294,18 @@ class StepFolders:
         reused: bool = False,
         points: StoredFile | None = None,
     ) -> None:
-        """A map's items share one `allowance`. `points` holds the step's long series."""
+        """Fill the folder of a step or an item that has ended, writing `step.json` last.
+
+        A map's items share one `allowance`. `points` holds the step's long series.
+        """
         allowance = allowance or self.allowance()
         files = {place_of(file.path): file for file in outputs if file.digest}
         files |= {POINTS: points} if points else {}
-        if outputs and "files" not in description:  # they were left by a step that gave no result
+        if outputs and "files" not in description:  # A step without a result has left them.
             own = {place: file for place, file in files.items() if file is not points}
             description = {**description, "files": {p: file.digest for p, file in own.items()}}
-            description |= (
-                {"private": private} if (private := [p for p in own if own[p].private]) else {}
-            )
+            if private := [place for place, file in own.items() if file.private]:
+                description["private"] = private
         places = sorted(files, key=lambda place: files[place].size)
         small = {place for place in places if allowance.covers(files[place].size)}
         if reused and not self._copies and len(small) < len(files):
@@ -231,16 +324,16 @@ class StepFolders:
 
     def set_aside(self, folder: str, outputs: Sequence[StoredFile]) -> None:
         """Move away the files that a resumed step made earlier, and hasn't made again."""
-        earlier = self.description(folder) or Described()
+        earlier = self.description(folder) or StepDescription()
         for place in earlier.files.keys() - {place_of(file.path) for file in outputs}:
             if is_inside(self._volume, key := f"{folder}/{place}"):
                 with suppress(StorageError, OSError):
                     self._volume.move(key, f"{folder}/{EARLIER_FILES}/{place}")
                     if path := self._volume.local_path(key):
-                        os.removedirs(path.parent)  # a file may now take an empty folder's name
+                        os.removedirs(path.parent)  # A file may now take an empty folder's name.
 
     def finish_log(self, folder: str, log: LiveLog) -> None:
-        """A long log shares its space with those of the runs that reuse the step."""
+        """Flush the log, and let a long one share its space with the runs that reuse the step."""
         log.flush()
         key = f"{folder}/{LOG}"
         if self._copies and (self._volume.sizes([key])[0] or 0) > _COPIES_IN_FOLDER[0]:
@@ -249,7 +342,7 @@ class StepFolders:
 
     def _copy(self, file: StoredFile, key: str, is_small: bool, reused: bool) -> None:
         def fill(partial: str) -> None:
-            os.stat(os.path.dirname(partial))  # so that a missing folder is made, and is no damage
+            os.stat(os.path.dirname(partial))  # A missing folder must not look like damage.
             self._objects.copy_to(file.digest, Path(partial))
 
         if self._copies and not is_small:

@@ -1,19 +1,20 @@
-"""Immutable content, named by its digest."""
+"""Objects are immutable content, named by its digest. Each is checked before it is handed out."""
 
 import os
 import threading
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
+from functools import cached_property
 from pathlib import Path
 from typing import TypeVar
 
 from stepwell.filesystems.concurrency import concurrently
-from stepwell.filesystems.folder import FolderVolume
-from stepwell.filesystems.permissions import is_private, make_private
+from stepwell.filesystems.folder import FolderVolume, is_private, make_private
 from stepwell.filesystems.volume import Volume
 from stepwell.fingerprint.files import FileDigests, digest_bytes, digest_file
+from stepwell.model.debug import debug
 from stepwell.model.errors import DamagedError, StorageError
-from stepwell.store.suspects import Suspects
-from stepwell.store.trash import Trash
+from stepwell.store.format import object_path as object_path
 
 _T = TypeVar("_T")
 
@@ -21,29 +22,96 @@ _T = TypeVar("_T")
 _SMALL_BYTES = 1 << 20
 
 
-def object_path(digest: str) -> str:
-    return f"{digest[:2]}/{digest}"
+class Trash:
+    """The place where `gc` puts things first. A run that misses one of them takes it back.
+
+    That lets `gc` work beside running runs without a lock. Each `gc` fills a heap of its own, as
+    `trash/HEAP/objects/ab/...`. A heap is deleted only once every run that might have counted on
+    its content has ended, and its content is looked at again then.
+    """
+
+    def __init__(self, volume: Volume, prefix: str) -> None:
+        self._volume = volume
+        self._prefix = prefix
+        self.folder = f"{prefix}/trash"
+
+    def heaps(self) -> list[str]:
+        return self._volume.children(self.folder)
+
+    def key_in(self, heap: str, key: str) -> str:
+        """Return the key that something has in a heap."""
+        return f"{self.folder}/{heap}/{key.removeprefix(self._prefix + '/')}"
+
+    def original(self, heap: str, key: str) -> str:
+        """Return the key that something in a heap had before it was thrown there."""
+        return f"{self._prefix}/{key.removeprefix(f'{self.folder}/{heap}/')}"
+
+    def throw(self, heap: str, key: str) -> None:
+        self._volume.move(key, self.key_in(heap, key))
+
+    def take_back(self, key: str) -> bool:
+        """Restore a key from any heap, and tell whether one had it."""
+        for heap in self.heaps():
+            try:
+                # The heap's copy stays, so that two runs can take it back at once.
+                if self._volume.sizes([self.key_in(heap, key)]) != [None]:
+                    debug("taking %s back from the trash", key)
+                    self._volume.copy(self.key_in(heap, key), key)
+                    return True
+            except StorageError:
+                continue
+        return False
+
+
+class Suspects:
+    """Notes on objects that a reader found altered, so that the next run makes them again.
+
+    A run's quick look can't find all damage, because on a bucket it sees only sizes.
+    """
+
+    def __init__(self, volume: Volume, prefix: str) -> None:
+        self._volume = volume
+        self._prefix = prefix
+
+    @cached_property
+    def digests(self) -> set[str]:
+        return set(self._volume.children(self._prefix))
+
+    def note(self, digest: str) -> None:
+        with suppress(StorageError):  # A reader may have no right to write.
+            self._volume.put(f"{self._prefix}/{digest}", b"")
+
+    def clear(self, digest: str) -> None:
+        """Remove the note on an object that has been written anew."""
+        if digest in self.digests:
+            self._volume.delete(f"{self._prefix}/{digest}")
+            self.digests.discard(digest)
 
 
 class Objects:
+    """The objects under one prefix of a volume.
+
+    A bucket's are downloaded to `cache` for reading. Only a store that a run writes to has a
+    `trash`, and mends what it finds wrong. A report only notes the damage.
+    """
+
     def __init__(
         self, volume: Volume, prefix: str, digests: FileDigests, cache: Path, trash: Trash | None
     ) -> None:
-        """Only a store that a run writes to has a `trash`, and mends what it finds wrong."""
         self._trash = trash
         self._volume = volume
         self._prefix = prefix
         self._digests = digests
         self.suspects = Suspects(volume, f"{prefix}-damaged")
-        self._stored: set[str] = set()
-        self._private: set[str] = set()  # those of them that only the owner can read
-        self._checked: set[str] = set()
+        self._stored: set[str] = set()  # This process has stored these, or found them stored.
+        self._private: set[str] = set()  # Only the owner can read these of them.
+        self._checked: set[str] = set()  # The local files of these have been checked.
         self._locks: dict[str, threading.Lock] = {}
         in_place = volume.local_path(prefix)
         self._is_local = in_place is not None
         # A run goes by the index for an object that nothing has touched. A report reads it all.
-        self._recalls = self._is_local and trash is not None
-        # Where `local` puts objects, each under its `object_path`.
+        self._trusts_index = self._is_local and trash is not None
+        # `local` puts objects here, each under its `object_path`.
         self.folder = in_place or cache
         self.base_url = volume.url(prefix)
 
@@ -54,6 +122,7 @@ class Objects:
         return self._volume.url(self.key(digest))
 
     def put(self, data: bytes) -> str:
+        """Store the bytes, and return their digest."""
         digest = digest_bytes(data)
         if digest not in self._stored:
             self._volume.put(self.key(digest), data)
@@ -99,7 +168,7 @@ class Objects:
         return data
 
     def local(self, digest: str) -> Path:
-        """A checked copy on this machine, for reading only."""
+        """Return the path of a checked copy on this machine, which is for reading only."""
         path = self.folder / object_path(digest)
         with self._locks.setdefault(digest, threading.Lock()):
             if digest not in self._checked:
@@ -112,6 +181,7 @@ class Objects:
         return path
 
     def bring(self, digests: Iterable[str]) -> None:
+        """Fetch several objects at once, so that `local` needn't wait for each."""
         wanted = [digest for digest in set(digests) if digest not in self._checked]
         self.each(self.local, wanted)
 
@@ -122,7 +192,7 @@ class Objects:
         try:
             if not self._download(digest, target):
                 raise self._damage(digest, "missing")
-            if self._recalls and target.stat().st_size > _SMALL_BYTES:
+            if self._trusts_index and target.stat().st_size > _SMALL_BYTES:
                 self._check(digest, self.folder / object_path(digest))
             elif digest_file(target) != digest:
                 raise self._damage(digest, "altered")
@@ -130,7 +200,7 @@ class Objects:
             target.unlink(missing_ok=True)
             raise
         if private:
-            make_private(target)  # a download replaces the file
+            make_private(target)  # A download replaces the file.
 
     def publish(self, digest: str, key: str) -> None:
         """Have the server copy an object, unchecked. It is for one that was just uploaded."""
@@ -142,7 +212,7 @@ class Objects:
             self._volume.copy(self.key(digest), key)
 
     def each(self, action: Callable[[_T], object], things: Sequence[_T]) -> None:
-        """Do something for each, at once where that means waiting for a server."""
+        """Do something for each thing, concurrently where that means waiting for a server."""
         if self._is_local:
             for thing in things:
                 action(thing)
@@ -150,7 +220,7 @@ class Objects:
             concurrently(action, things)
 
     def faults(self, sizes: dict[str, int]) -> dict[str, str]:
-        """Which of these objects are missing or altered, as far as a quick look tells."""
+        """Say which of these objects are missing or altered, as far as a quick look tells."""
         found = self._volume.sizes([self.key(digest) for digest in sizes])
         faults = {}
         for (digest, expected), size in zip(sizes.items(), found, strict=True):
@@ -160,11 +230,13 @@ class Objects:
                 faults[digest] = "altered"
             elif self._is_local and (fault := self._fault_in_place(digest, size)):
                 faults[digest] = fault
+        if faults:
+            debug("these objects can't be used: %s", faults)
         self._stored -= faults.keys()
         return faults
 
     def take_back(self, digest: str) -> bool:
-        """From the trash, where a `gc` may have put it since this run found it."""
+        """Restore an object from the trash, where a `gc` may have put it since this run saw it."""
         return self._trash is not None and self._trash.take_back(self.key(digest))
 
     def forget(self) -> None:
@@ -185,14 +257,14 @@ class Objects:
         return not must_open and not self.faults({digest: size})
 
     def _is_private(self, digest: str) -> bool | None:
-        """None if a folder has no such object, or if this is a bucket."""
+        """Tell whether only its owner can read the object. A bucket or a missing one gives None."""
         try:
             return is_private(self.folder / object_path(digest)) if self._is_local else None
         except OSError:
             return None
 
     def _fault_in_place(self, digest: str, size: int) -> str:
-        """A large object is read only if it has been touched since it was last read."""
+        """Check an object in a folder. A large one is read only if it has been touched."""
         read = self._digests.digest if size > _SMALL_BYTES else digest_file
         try:
             return "" if read(self.folder / object_path(digest)) == digest else "altered"
@@ -208,13 +280,14 @@ class Objects:
 
     def _check(self, digest: str, path: Path) -> None:
         try:
-            actual = self._digests.digest(path) if self._recalls else digest_file(path)
+            actual = self._digests.digest(path) if self._trusts_index else digest_file(path)
         except OSError:
             raise self._damage(digest, "missing") from None
         if actual != digest:
             raise self._damage(digest, "altered")
 
     def _damage(self, digest: str, fault: str) -> DamagedError:
+        """See that the next run makes the object again, and return the error to raise."""
         self._stored.discard(digest)
         if fault == "altered" and self._trash:
             # Its size may be right, and then a quick look would go on trusting it.

@@ -1,44 +1,48 @@
-"""Results by key.
+"""Results are stored by their keys.
 
-The newest result of a key has a fixed name. When one with other reads replaces it, it is kept as
-a variant, under the digest of what it read (its shape) and of what it found. So going back to
-earlier data costs one lookup for each shape, however many variants there are.
+The newest result of a key has a fixed name. When one with other reads replaces it, it is kept as a
+variant, under the digest of what it read (its shape) and of what it found. So going back to earlier
+data costs one lookup for each shape, however many variants there are.
 """
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from stepwell.filesystems.volume import Volume
 from stepwell.model import serial
+from stepwell.model.debug import debug
 from stepwell.model.records import Result
-from stepwell.store.sealing import seal, unseal
+from stepwell.store.format import dump_checked, load_checked, object_path
 from stepwell.store.trees import digest_of
 
 _HISTORY_LENGTH = 16
 _Shape = list[tuple[str, str]]
 
 
-class Damaged:
-    """Stands for a record that is there but can't be trusted."""
+class DamagedResult:
+    """Stands for a record that is there but can't be trusted, so that a run can say so."""
 
 
-def _unseal(data: bytes | None, key: str) -> Result | Damaged | None:
+def _load(data: bytes | None, key: str) -> Result | DamagedResult | None:
     if data is None:
         return None
-    result = unseal(data, Result)
-    return result if result and result.key == key else Damaged()
+    result = load_checked(data, Result)
+    return result if result and result.key == key else DamagedResult()
 
 
 class Results:
+    """All the results of a store, which the reuse decision looks up and finished tasks add to."""
+
     def __init__(self, volume: Volume, prefix: str) -> None:
         self._volume = volume
         self._prefix = prefix
 
-    def newest(self, keys: Sequence[str]) -> list[Result | Damaged | None]:
-        found = self._volume.get_many([self._name("results", key) for key in keys])
-        return [_unseal(data, key) for data, key in zip(found, keys, strict=True)]
+    def newest(self, keys: Sequence[str]) -> list[Result | DamagedResult | None]:
+        """Return the newest result of each key, or None for a key that has none."""
+        found = self._volume.get_many([self.name_of(key) for key in keys])
+        return [_load(data, key) for data, key in zip(found, keys, strict=True)]
 
     def made_by(self, names: Sequence[tuple[str, str]]) -> list[Result]:
-        """The results with these keys that these runs made, as far as they are still kept."""
+        """Return the results with these keys that these runs made, as far as they are kept."""
         found = []
         for (key, run_id), newest in zip(names, self.newest([n[0] for n in names]), strict=True):
             if isinstance(newest, Result) and newest.run_id == run_id:
@@ -46,26 +50,27 @@ class Results:
                 continue
             folder = self._name("variants", key)
             kept = [f"{folder}/{n}" for n in self._volume.children(folder) if n != "shapes"]
-            variants = (_unseal(data, key) for data in self._volume.get_many(kept))
+            variants = (_load(data, key) for data in self._volume.get_many(kept))
             found += [v for v in variants if isinstance(v, Result) and v.run_id == run_id][:1]
         return found
 
     def name_of(self, key: str) -> str:
+        """Return where the newest result of a key lies in the volume."""
         return self._name("results", key)
 
     def variants(self, key: str, state: Callable[[str, str], str]) -> Iterator[Result]:
-        """Earlier results of a key whose reads give the same states today."""
+        """Yield the earlier results of a key whose reads give the same states today."""
         folder = self._name("variants", key)
         names = [f"{folder}/shapes/{name}" for name in self._volume.children(f"{folder}/shapes")]
         for data in self._volume.get_many(names):
             if (shape := serial.loads_or_none(data, _Shape)) is not None:
                 states = [state(kind, subject) for kind, subject in shape]
-                result = _unseal(self._volume.get(f"{folder}/{digest_of(shape, states)}"), key)
+                result = _load(self._volume.get(f"{folder}/{digest_of(shape, states)}"), key)
                 if isinstance(result, Result):
                     yield result
 
     def put(self, results: Sequence[Result]) -> None:
-        """Call it only once the results' objects are stored."""
+        """Make these the newest results of their keys. Their objects must be stored already."""
         earlier = self.newest([result.key for result in results])
         kept = [
             entry
@@ -73,19 +78,23 @@ class Results:
             if isinstance(old, Result) and old.reads != new.reads
             for entry in self._as_variant(old)
         ]
+        debug("storing %d results, and keeping %d as variants", len(results), len(kept) // 2)
         self._volume.put_many(kept)
-        self._volume.put_many([(self._name("results", r.key), seal(r)) for r in results])
+        self._volume.put_many([(self.name_of(r.key), dump_checked(r)) for r in results])
 
     def withdraw(self, keys: Iterable[str]) -> None:
+        """Remove the newest results of these keys, which have turned out to be unsound."""
         for key in keys:
+            debug("withdrawing the result of key %s", key)
             self._volume.delete(self.name_of(key))
 
     def history(self, step_id: str) -> list[str]:
-        """The keys that a step had lately, newest first. It serves explanations only."""
+        """List the keys that a step had lately, newest first. Only explanations use them."""
         data = self._volume.get(self._name("history", digest_of(step_id)))
         return serial.loads_or_none(data, list[str]) or []
 
     def note_key(self, step_id: str, key: str) -> None:
+        """Add a key to a step's history."""
         keys = self.history(step_id)
         if keys[:1] != [key]:
             keys = list(dict.fromkeys([key, *keys]))[:_HISTORY_LENGTH]
@@ -97,8 +106,11 @@ class Results:
         states = [read.state for read in result.reads]
         return [
             (f"{folder}/shapes/{digest_of(shape)}", serial.dumps(shape)),
-            (f"{folder}/{digest_of(shape, states)}", seal(result)),
+            (f"{folder}/{digest_of(shape, states)}", dump_checked(result)),
         ]
 
     def _name(self, area: str, digest: str) -> str:
-        return f"{self._prefix}/{area}/{digest[:2]}/{digest}"
+        return f"{self._prefix}/{area}/{object_path(digest)}"
+
+
+Damaged = DamagedResult  # moved

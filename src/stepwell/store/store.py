@@ -1,4 +1,4 @@
-"""Opening a store, and its parts."""
+"""A `Store` opens a folder or a bucket, and ties together the parts that keep things there."""
 
 import os
 import shutil
@@ -7,44 +7,37 @@ from contextlib import suppress
 from functools import cache, cached_property
 from pathlib import Path
 
-from msgspec import Struct
-
-from stepwell.filesystems.folder import FolderVolume, clone_file
-from stepwell.filesystems.locate import open_volume
-from stepwell.filesystems.mirror import inside
-from stepwell.filesystems.permissions import hand_down, make_folder, make_private
-from stepwell.filesystems.territory import IGNORE_ALL, IGNORE_FILE, own_paths
-from stepwell.filesystems.territory import INTERNAL as INTERNAL
+from stepwell.filesystems.folder import (
+    FolderVolume,
+    clone_file,
+    hand_down,
+    make_folder,
+    make_private,
+)
+from stepwell.filesystems.store_paths import INTERNAL as INTERNAL
+from stepwell.filesystems.store_paths import own_paths
+from stepwell.filesystems.volume import inside, open_volume
 from stepwell.fingerprint.files import FileDigests
-from stepwell.model import serial
+from stepwell.model.debug import debug
 from stepwell.model.errors import StorageError
 from stepwell.model.names import DEFAULT_STORE
 from stepwell.model.values import DIR, EMPTY_FOLDER, Value
 from stepwell.store.checkpoints import Checkpoints
-from stepwell.store.copies import SharedCopies
-from stepwell.store.folders import StepFolders
+from stepwell.store.files import LocalFiles, RemoteFiles, is_remote
+from stepwell.store.folders import SharedCopies, StepFolders
+from stepwell.store.format import FORMAT as FORMAT  # moved
+from stepwell.store.format import read_marker
 from stepwell.store.journals import Journals
-from stepwell.store.kept_paths import KeptPaths
 from stepwell.store.liveness import process_mark
-from stepwell.store.local_files import LocalFiles
-from stepwell.store.objects import Objects
-from stepwell.store.remote_files import RemoteFiles, is_remote
+from stepwell.store.objects import Objects, Trash
 from stepwell.store.results import Results
-from stepwell.store.trash import Trash
-from stepwell.store.values import Values
+from stepwell.store.values import PathCopies, Values
 
-FORMAT = 1
-_FORMAT_KEY = f"{INTERNAL}/format.json"
 _WORKING_FOLDERS = ("scratch", "outputs", "checkpoints")
 
 
-class _Format(Struct):
-    format: int
-    salt: str = ""
-
-
 def concealer(salt: str) -> Callable[[str], str]:
-    """A slow salted digest, so that a stored one doesn't give away a weak secret."""
+    """Make a function that gives slow salted digests, which don't give away a weak secret."""
 
     @cache
     def conceal(text: str) -> str:
@@ -70,27 +63,34 @@ def _machine_folder() -> Path:
 
 
 def local_folder(store: Path | None) -> Path:
-    """For what only this machine needs, and can lose. `store` is None for a bucket."""
+    """Return the folder for what only this machine needs. `store` is None for a bucket."""
     return store / INTERNAL / "local" if store else _machine_folder()
 
 
 class Store:
-    """With `create` the store is made if need be. Without it, opening writes nothing there."""
+    """An open store. It is the only source of truth, and needs no server and no locks.
+
+    `where` is a URL, or a path that may be relative to `base`. With `create` the store is made if
+    need be. Without it, opening writes nothing there.
+    """
 
     def __init__(self, where: str, base: Path, *, create: bool) -> None:
         self.volume = open_volume(where, base)
-        self.salt = self._read_format(create).salt
+        marker, self.is_new = read_marker(self.volume, create)
+        debug("opened the %s store %s", "new" if self.is_new else "existing", self.volume.url())
+        self.salt = marker.salt
         self.conceal = concealer(self.salt)
-        self.folder = self.volume.local_path("")
-        self.local = local_folder(self.folder)
+        self.folder = self.volume.local_path("")  # A bucket has None.
+        self.local = local_folder(self.folder)  # It holds this machine's index and working folders.
         if not create and not os.access(self.local, os.W_OK):
             self.local = _machine_folder()
         self._scratch = self.local / "scratch" / (process_mark() + os.urandom(4).hex())
+        # A store that a team shares belongs to this Unix group.
         self.group = self.volume.group if isinstance(self.volume, FolderVolume) else None
         index = f"digests-{os.uname().nodename}-{os.getuid()}.sqlite"
         self.digests = FileDigests(self.local / index)
         if create and self.group is not None and self.local == local_folder(self.folder):
-            with suppress(OSError):  # what needs one of them reports its fault
+            with suppress(OSError):  # What needs one of them reports its fault.
                 make_folder(self.local, self.group)
                 hand_down(self.local)
                 for name in _WORKING_FOLDERS:
@@ -103,10 +103,13 @@ class Store:
             self._scratch / "objects",
             self.trash if create else None,
         )
-        self.paths = KeptPaths(self, base)
+        self.local_files = LocalFiles(self.digests, lambda: self.own)
+        self.paths = PathCopies(
+            self.local / "outputs", base, self.objects, self.local_files, self.private_copy
+        )
         self.values = Values(self.objects, self.paths)
         self.results = Results(self.volume, INTERNAL)
-        self.journals = Journals(self.volume, f"{INTERNAL}/journals", self.values)
+        self.journals = Journals(self.volume, INTERNAL, self.values)
         self.checkpoints = Checkpoints(
             self.volume, f"{INTERNAL}/checkpoints", self.local / "checkpoints"
         )
@@ -120,16 +123,12 @@ class Store:
 
     @cached_property
     def own(self) -> list[Path]:
-        """The paths whose content is never a step's read."""
+        """Stepwell's own paths, whose content is never a step's read."""
         if self.folder is None:
             return [self.local]
         if os.path.basename(os.path.realpath(self.folder)) == DEFAULT_STORE:
             return [self.folder, self.local]
         return [*own_paths(self.folder), self.local]
-
-    @cached_property
-    def local_files(self) -> LocalFiles:
-        return LocalFiles(self.digests, self.own)
 
     @cached_property
     def scratch(self) -> Path:
@@ -147,7 +146,7 @@ class Store:
         """Put a private copy of a file or folder at the target."""
         if data.codec == DIR:
             target.mkdir(parents=True, exist_ok=True)
-            entries = list(zip(data.keys, data.parts, strict=True))
+            entries = list(data.entries())
             self.objects.each(lambda e: self.materialise(e[1], inside(target, e[0])), entries)
         elif data.codec == EMPTY_FOLDER:
             target.mkdir(exist_ok=True)
@@ -165,30 +164,12 @@ class Store:
             if data.executable:
                 target.chmod(target.stat().st_mode | (0o100 if data.private else 0o111))
 
+    def private_copy(self, data: Value, relative_path: str) -> Path:
+        """Copy a file or folder to a new place in `scratch` that ends with this path."""
+        self.materialise(data, copy := inside(self.scratch / os.urandom(6).hex(), relative_path))
+        return copy
+
     def close(self) -> None:
+        """Close the index of digests, and remove `scratch`."""
         self.digests.close()
         shutil.rmtree(self._scratch, ignore_errors=True)
-
-    def _read_format(self, create: bool) -> _Format:
-        fresh = _Format(FORMAT, os.urandom(16).hex())
-        data = self.volume.get(_FORMAT_KEY)
-        self.is_new = data is None
-        if data is None:
-            if not create:
-                return fresh
-            if self.volume.local_path("") and not self.volume.children(""):
-                self.volume.put(IGNORE_FILE, IGNORE_ALL)
-            data = self.volume.create(_FORMAT_KEY, serial.dumps(fresh))
-        found = serial.loads_or_none(data, _Format)
-        if found is None:
-            raise StorageError(
-                f"{self.volume.url(_FORMAT_KEY)} is damaged",
-                "Delete that file. Steps that read environment variables will then run once more.",
-            )
-        if found.format != FORMAT:
-            raise StorageError(
-                f"the store {self.volume.url()} has format {found.format}, "
-                f"and this Stepwell knows format {FORMAT}",
-                "Upgrade Stepwell, or name another store with --store.",
-            )
-        return found

@@ -1,6 +1,7 @@
-"""Building values from their parts. A value's digest follows from those of its parts."""
+"""These functions build value trees. A value's digest follows from those of its parts."""
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 from msgspec.structs import replace
 
@@ -10,6 +11,7 @@ from stepwell.model import serial
 from stepwell.model.names import count_of
 from stepwell.model.urls import without_credentials
 from stepwell.model.values import (
+    CONTAINERS,
     DICT,
     DIR,
     EMPTY_FOLDER,
@@ -27,18 +29,20 @@ _SUMMARY_LENGTH = 60
 
 
 def digest_of(*parts: object) -> str:
+    """Return one digest for several pieces of plain data."""
     return digest_bytes(serial.dumps(parts))
 
 
 def spells_root(data: bytes, root: str) -> bool:
-    return len(root) > 1 and (root.encode(errors="surrogateescape") in data or _escaped(root, data))
-
-
-def _escaped(root: str, data: bytes) -> bool:
-    return b"\\" in data and serial.dumps(root)[1:-1] in data
+    """Tell whether the bytes have the project's path in them, plainly or as JSON writes it."""
+    return len(root) > 1 and (
+        root.encode(errors="surrogateescape") in data
+        or (b"\\" in data and serial.dumps(root)[1:-1] in data)
+    )
 
 
 def json_value(data: bytes, root: str) -> Value:
+    """Make a value of JSON. Its digest stays the same wherever the project at `root` lies."""
     digest = digest_bytes(data)
     if spells_root(data, root):
         from stepwell.fingerprint.values.digest import digest_value
@@ -48,17 +52,19 @@ def json_value(data: bytes, root: str) -> Value:
     return Value(JSON, digest, text=data.decode())
 
 
-def file_value(name: str, content: str, size: int, **whereabouts: object) -> Value:
-    value = Value(FILE, own=content, name=name, size=size)
-    return sealed(replace(value, **whereabouts))
+def file_value(name: str, content: str, size: int, **fields: Any) -> Value:
+    """Make the value of a file. The other `fields` say where it lies, and aren't digested."""
+    return sealed(Value(FILE, own=content, name=name, size=size, **fields))
 
 
 def folder_value(name: str, entries: Sequence[tuple[str, Value]], location: str = "") -> Value:
+    """Make the value of a folder from its entries, each with its relative path."""
     keys, parts = [key for key, _ in entries], [part for _, part in entries]
     return sealed(Value(DIR, name=name, keys=keys, parts=parts, location=location))
 
 
 def in_project(place: str) -> Value:
+    """Make the value for a plain path that leads to this place in the project."""
     return Value(IN_PROJECT, digest_of(IN_PROJECT, place), place=place, texts=[place])
 
 
@@ -67,7 +73,7 @@ def empty_folder() -> Value:
 
 
 def combined(codec: str, parts: Sequence[Value], root: str, keys: Sequence[str] = ()) -> Value:
-    """A list, tuple or dict. One of plain values is itself plain, however it was put together."""
+    """Make a list, tuple or dict. One of plain values is plain too, however it was built."""
     if codec == TUPLE or not all(part.codec == JSON and part.text for part in parts):
         return sealed(Value(codec, parts=list(parts), keys=list(keys)))
     if codec == LIST:
@@ -77,7 +83,7 @@ def combined(codec: str, parts: Sequence[Value], root: str, keys: Sequence[str] 
 
 
 def sealed(value: Value) -> Value:
-    """Fill in what a value has from its parts."""
+    """Fill in the digest and all else that follows from the value's parts, and return the value."""
     parts = value.parts
     # Which format holds a leaf is no part of its content.
     kind = value.codec if value.codec in (LIST, TUPLE, DICT, FILE, DIR) else ""
@@ -95,7 +101,7 @@ def sealed(value: Value) -> Value:
 
 
 def rebuilt(value: Value, change: Callable[[Value], Value | None], root: str) -> Value:
-    """The value with each part that `change` gives a replacement for replaced."""
+    """Return the tree with each node replaced for which `change` gives a replacement."""
     if (changed := change(value)) is not None:
         return changed
     parts = [rebuilt(part, change, root) for part in value.parts]
@@ -107,7 +113,7 @@ def rebuilt(value: Value, change: Callable[[Value], Value | None], root: str) ->
 
 
 def without_secrets(value: Value) -> Value:
-    """The value as it may leave the driver."""
+    """Remove the credentials from the value's URLs, so that it may leave the driver."""
 
     def clean(part: Value) -> Value | None:
         public = without_credentials(part.location)
@@ -117,7 +123,7 @@ def without_secrets(value: Value) -> Value:
 
 
 def summary(value: Value) -> str:
-    """A few words on a value, which may quote a short one."""
+    """Describe a value in a few words, which may quote a short one."""
     if value.codec == JSON:
         if 0 < len(value.text) <= _SUMMARY_LENGTH:
             return value.text
@@ -131,6 +137,6 @@ def summary(value: Value) -> str:
     if value.codec == DIR:
         files = sum(part.codec == FILE for part in value.parts)
         return f"Dir {value.name} ({count_of(files, 'file')})"
-    if value.codec in (LIST, TUPLE, DICT):
+    if value.codec in CONTAINERS:
         return f"{value.codec} ({count_of(len(value.parts), 'item')})"
     return value.shown if 0 < len(value.shown) <= _SUMMARY_LENGTH else value.summary

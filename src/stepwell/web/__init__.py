@@ -1,1 +1,1 @@
-"""The read-only server behind `stepwell ui`, and its page."""
+"""This package is the read-only server behind `stepwell ui`. Its page lies in `static`."""

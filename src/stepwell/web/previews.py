@@ -1,23 +1,25 @@
-"""The start of a file, as text or as a table. Pickles are never opened."""
+"""A preview shows the start of a file, as text or as a table. Pickles are never opened."""
 
 import codecs
 import csv
 import io
-from collections.abc import Sequence
+import json
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from itertools import islice
 from typing import Any
 
+from stepwell.libraries import all_facts
+from stepwell.libraries.interface import Refusal
 from stepwell.model.units import format_bytes
-from stepwell.web.contents import Content
-from stepwell.web.downloads import IMAGES, PAGES
+from stepwell.web.files import MEDIA_TYPES, Content
 
 TEXT_BYTES = 128_000
 MOST_ROWS = 100
 MOST_COLUMNS = 50
 _LONGEST_CELL = 200
-_LARGEST_SHOWN = 20 << 20  # of an image or a page, and of all that is read of a Parquet file
-_PICKLES = ("pkl", "pickle", "joblib")
+_LARGEST_SHOWN = 20 << 20  # It limits an image, a page, and all that is read of a table file.
+_PICKLES = (".pkl", ".pickle")
 
 _Preview = dict[str, object]
 
@@ -41,12 +43,12 @@ def _table(rows: Sequence[Sequence[object]], is_cut: bool, total: int | None = N
 
 
 def _decoded(data: bytes) -> str | None:
-    """None if it isn't text. A character that was cut in two is left out."""
-    is_wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    if b"\0" in data and not is_wide:
+    """Decode the bytes, or return None if they aren't text. A character cut in two is left out."""
+    encoding = json.detect_encoding(data)
+    if b"\0" in data and encoding not in ("utf-16", "utf-32"):  # Those two start with a mark.
         return None
     try:
-        return codecs.getincrementaldecoder("utf-16" if is_wide else "utf-8-sig")().decode(data)
+        return codecs.getincrementaldecoder(encoding)().decode(data)
     except UnicodeError:
         return data.decode("cp1252", errors="replace")
 
@@ -57,14 +59,14 @@ def _separated(text: str, is_cut: bool) -> _Preview | None:
         reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter)
         rows = list(islice(filter(None, reader), MOST_ROWS + 2))
         if is_cut or len(rows) > MOST_ROWS + 1:
-            is_cut, rows = True, rows[:-1]  # the last may be torn
+            is_cut, rows = True, rows[:-1]  # The last row may be torn.
         if rows:
             return _table(rows, is_cut)
     return None
 
 
-class _Window(io.RawIOBase):
-    """Stored content as a file, of which only so much may be read."""
+class _LimitedFile(io.RawIOBase):
+    """Stored content as a file object. It refuses to read more than a preview is worth."""
 
     def __init__(self, content: Content) -> None:
         self._content = content
@@ -88,34 +90,26 @@ class _Window(io.RawIOBase):
         return data
 
 
-def _parquet(content: Content) -> _Preview:
+def _table_file(content: Content, read: Callable[..., Any]) -> _Preview:
+    """Preview a file in a library's table format, with the reader from that library's adapter."""
     try:
-        import pyarrow
-        import pyarrow.parquet
-    except ImportError:
-        return _none("To preview Parquet files, install pyarrow: pip install pyarrow")
-    if int(pyarrow.__version__.partition(".")[0]) < 15:  # those may unpickle a column's type
-        return _none("To preview Parquet files, upgrade pyarrow to 15 or newer.")
-    try:
-        file = pyarrow.parquet.ParquetFile(_Window(content), buffer_size=1 << 16, pre_buffer=False)
-        names = file.schema_arrow.names
-        batches = file.iter_batches(MOST_ROWS, columns=names[:MOST_COLUMNS], use_threads=False)
-        columns: list[Any] = [c.to_pylist() for batch in islice(batches, 1) for c in batch.columns]
-    except (pyarrow.ArrowException, OSError, ValueError, OverflowError) as error:
-        return _none(f"This Parquet file can't be previewed: {error}")
-    return _table([names, *zip(*columns, strict=True)], True, file.metadata.num_rows)
+        names, rows, total = read(_LimitedFile(content), MOST_ROWS, MOST_COLUMNS)
+    except Refusal as refusal:
+        return _none(refusal.cause)
+    return _table([names, *rows], True, total)
 
 
 def preview(content: Content) -> _Preview:
+    """Describe how the page should show the file, with the data for a text or a table."""
     extension = content.extension
-    if extension in _PICKLES:
+    if f".{extension}" in (*_PICKLES, *all_facts("pickle_suffixes")):
         return _none("This is a pickle. Opening one can run code, so it has no preview.")
-    if extension in IMAGES or extension in PAGES:
+    if media_type := MEDIA_TYPES.get(extension):
         if content.size > _LARGEST_SHOWN:
             return _none(f"At {format_bytes(content.size)} it is too large to preview.")
-        return {"kind": "image" if extension in IMAGES else "page"}
-    if extension in ("parquet", "pq"):
-        return _parquet(content)
+        return {"kind": "image" if media_type.startswith("image/") else "page"}
+    if read := dict(all_facts("table_previews")).get(f".{extension}"):
+        return _table_file(content, read)
     text, is_cut = _decoded(content.read(0, TEXT_BYTES)), content.size > TEXT_BYTES
     if text is None:
         return _none("There is no preview of this kind of file.")

@@ -1,25 +1,28 @@
-"""A run and a step, as the page needs them. Nothing here loads a value."""
+"""This module describes a run and a step as the page needs them. Nothing here loads a value."""
 
 import math
+import threading
+import time
 from collections.abc import Sequence
 from functools import cache, partial
 from itertools import islice
 from operator import itemgetter
-from typing import Any
+from typing import Any, NamedTuple
 
 from stepwell.model import serial
-from stepwell.model.errors import DamagedError
+from stepwell.model.errors import DamagedError, UsageError
 from stepwell.model.metrics import last_values, series
-from stepwell.model.records import StepRecord
+from stepwell.model.names import suggest
+from stepwell.model.records import RunRecord, StepRecord
 from stepwell.model.values import JSON, MANIFEST, Value
-from stepwell.reports.facts import read_facts
-from stepwell.reports.runs import StepRun, explained, flat_params, headline_metrics
+from stepwell.reports.comparison import read_provenance
+from stepwell.reports.runs import StepRun, explained, flat_params, headline_metrics, steps_so_far
 from stepwell.reuse.diffs import read_description
 from stepwell.reuse.reasons import kind_of_read
 from stepwell.store import trees
 from stepwell.store.store import Store
-from stepwell.web.open_runs import OpenRun
 
+_MOST_KEPT = 8
 _SHOWN_BYTES = 20_000
 _MOST_POINTS = 600
 _MOST_CURVES = 60
@@ -28,6 +31,49 @@ _MOST_READS = 500
 _SAMPLED_ITEMS = 50
 
 _Point = tuple[float, float]
+
+
+class CachedRun(NamedTuple):
+    """A run with its steps, as the cache last read them."""
+
+    record: RunRecord
+    steps: dict[str, StepRecord]
+    is_cut_short: bool  # Its journal lacks steps that the run counted.
+    fresh_until: float  # A running run isn't read again before this time.
+
+    def step(self, step_id: str) -> StepRecord:
+        if step_id not in self.steps:
+            hint = suggest(step_id, self.steps, "steps")
+            raise UsageError(f"the run has no step '{step_id}'", hint)
+        return self.steps[step_id]
+
+
+class RunCache:
+    """The few runs that are being looked at. The page polls them, and this makes that cheap."""
+
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self._kept: dict[str, CachedRun] = {}
+        self._lock = threading.Lock()
+
+    def read(self, wanted: str) -> CachedRun:
+        """Read a run by its id, a prefix of that, or `latest`."""
+        journals, kept = self._store.journals, self._kept.get(wanted)
+        started = time.monotonic()
+        record = journals.reread(kept.record) if kept else journals.find(wanted)
+        is_same = kept is not None and kept.record == record
+        if kept and is_same and (record.status != "running" or started < kept.fresh_until):
+            return kept
+        steps = steps_so_far(self._store, record)
+        is_cut_short = journals.is_cut_short(record)
+        now = time.monotonic()
+        # A journal that is slow to read is read less often.
+        run = CachedRun(record, steps, is_cut_short, now + (now - started))
+        with self._lock:
+            self._kept[record.id] = run
+            if len(self._kept) > _MOST_KEPT:
+                del self._kept[next(iter(self._kept))]
+        return run
 
 
 def _value_text(store: Store, value: Value | None) -> str | None:
@@ -44,7 +90,7 @@ def _value_text(store: Store, value: Value | None) -> str | None:
 
 
 def _thinned(points: Sequence[_Point]) -> Sequence[_Point]:
-    """The ends, and the lowest and highest of each stretch, so that no spike is lost."""
+    """Keep the ends, and the lowest and highest point of each stretch, so no spike is lost."""
     if len(points) <= _MOST_POINTS:
         return points
     size = math.ceil(2 * len(points) / _MOST_POINTS)
@@ -58,7 +104,7 @@ def _sampled(points: Sequence[_Point]) -> Sequence[_Point]:
 
 
 def _curves(step: StepRecord) -> dict[str, Sequence[_Point]]:
-    """Each metric's series; for a map, its items' last values by their index."""
+    """Return each metric's series, or for a map its items' last values by their index."""
     found = series(step.metrics.get("", []))
     for index in sorted(filter(None, step.metrics), key=int):
         for name, value in last_values(step.metrics[index]).items():
@@ -72,7 +118,7 @@ def _curves(step: StepRecord) -> dict[str, Sequence[_Point]]:
     return dict(islice(curves, _MOST_CURVES))
 
 
-def run_curves(run: OpenRun) -> dict[str, Sequence[_Point]]:
+def run_curves(run: CachedRun) -> dict[str, Sequence[_Point]]:
     plain = (step for step in run.steps.values() if step.items is None)
     curves = ((f"{s.id}.{name}", points) for s in plain for name, points in _curves(s).items())
     return dict(islice(curves, _MOST_CURVES))
@@ -84,7 +130,7 @@ def _node(step: StepRecord) -> dict[str, Any]:
     return {name: getattr(step, name) for name in names} | times
 
 
-def run_view(store: Store, run: OpenRun) -> dict[str, Any]:
+def run_view(store: Store, run: CachedRun) -> dict[str, Any]:
     record = run.record
     names = ("id", "status", "experiment", "pipeline", "profile", "labels", "started", "finished")
     return {name: getattr(record, name) for name in names} | {
@@ -100,20 +146,21 @@ def run_view(store: Store, run: OpenRun) -> dict[str, Any]:
 
 
 def _used(store: Store, step: StepRecord) -> dict[str, Any] | None:
-    facts = read_facts(store, step, most=_SAMPLED_ITEMS)
-    if facts is None:
+    provenance = read_provenance(store, step, most=_SAMPLED_ITEMS)
+    if provenance is None:
         return None
-    reads = sorted(facts.reads, key=lambda read: (read.kind == "library", read))
+    reads = sorted(provenance.reads, key=lambda read: (read.kind == "library", read))
     return {
         "inputs": [
-            {"name": n, "summary": i.summary, "digest": i.digest} for n, i in facts.inputs.items()
+            {"name": n, "summary": i.summary, "digest": i.digest}
+            for n, i in provenance.inputs.items()
         ],
         "reads": [
             {"kind": kind_of_read(read), "subject": read.subject, "state": read.state}
             for read in reads[:_MOST_READS]
         ],
-        "code": [part.partition(":")[::2] for part in facts.code if part != "python:"],
-        "is_whole": facts.is_whole and len(reads) <= _MOST_READS,
+        "code": [part.partition(":")[::2] for part in provenance.code if part != "python:"],
+        "is_whole": provenance.is_whole and len(reads) <= _MOST_READS,
     }
 
 

@@ -1,4 +1,4 @@
-"""Everything in a store, and what refers to what. For `gc` and `verify`."""
+"""A census lists everything in a store and what refers to what, for `gc` and `verify`."""
 
 from collections.abc import Iterator
 from contextlib import suppress
@@ -8,8 +8,8 @@ from stepwell.filesystems.folder import PARTIAL_SUFFIX
 from stepwell.model.errors import DamagedError
 from stepwell.model.records import Result, RunRecord, StepRecord
 from stepwell.model.values import MANIFEST, Value
-from stepwell.store.journals import read_segment
-from stepwell.store.sealing import unseal
+from stepwell.store.format import load_checked
+from stepwell.store.journals import RUN_FILE, SEGMENT_SUFFIX, ResultName, read_segment, run_id_of
 from stepwell.store.store import INTERNAL, Store
 from stepwell.store.values import objects_of
 
@@ -18,22 +18,35 @@ _PAGE = 500
 
 @dataclass
 class RunEntry:
-    folder: str
-    record: RunRecord | None = None
+    """A run as a census sees it, with all that its journal refers to."""
+
+    folder: str  # Its journal lies here.
+    record: RunRecord | None = None  # It is None if `run.json` is damaged.
     step_folders: set[str] = field(default_factory=set)
-    maps: dict[str, StepRecord] = field(default_factory=dict)  # by their folders
+    maps: dict[str, StepRecord] = field(default_factory=dict)  # They go by their folders.
     objects: set[str] = field(default_factory=set)
     # These are kept too, but may be missing: code for `why`'s diffs, and what a map's items wrote.
     extras: set[str] = field(default_factory=set)
-    results: set[tuple[str, str]] = field(default_factory=set)  # by key, and the run that made each
-    damaged: list[str] = field(default_factory=list)
+    results: set[ResultName] = field(default_factory=set)
+    damaged: list[str] = field(default_factory=list)  # These files of its journal are damaged.
+
+    @property
+    def id(self) -> str:
+        return run_id_of(self.folder)
+
+    @property
+    def ended(self) -> float:
+        """The time of its end, or else of its last heartbeat."""
+        return (self.record.finished or self.record.heartbeat) if self.record else 0
 
 
 @dataclass
 class ResultEntry:
-    name: str
+    """A stored result as a census sees it, with the objects that it refers to."""
+
+    name: str  # The record lies here in the volume.
     size: int
-    key: str = ""  # empty if the record is damaged
+    key: str = ""  # It is empty if the record is damaged.
     run_id: str = ""
     finished: float = 0
     objects: frozenset[str] = frozenset()
@@ -44,7 +57,7 @@ class ResultEntry:
 
 
 def _objects_of(value: Value, store: Store) -> set[str]:
-    """With those that its manifests list."""
+    """Collect the objects of a value, with those that its manifests list."""
     found = set(objects_of(value))
     for manifest in {p.object: p for p in value.walk() if p.codec == MANIFEST}.values():
         with suppress(DamagedError):
@@ -60,40 +73,43 @@ def _objects_of_result(result: Result, store: Store) -> frozenset[str]:
 
 
 class Census:
+    """Reads all the records of a store. Each call looks afresh, as runs may be at work."""
+
     def __init__(self, store: Store) -> None:
         self._store = store
         self._volume = store.volume
-        self.leftovers: dict[str, int] = {}
+        self.leftovers: dict[str, int] = {}  # It has met half-written files of these sizes.
 
     def area(self, name: str) -> dict[str, int]:
-        """The sizes of the keys in one of the store's folders, but for half-written ones."""
+        """Return the sizes of the keys in one of the store's folders, but for half-written ones."""
         found = self._volume.walk(f"{INTERNAL}/{name}")
         partial = {key: size for key, size in found.items() if key.endswith(PARTIAL_SUFFIX)}
         self.leftovers |= partial
         return {key: size for key, size in found.items() if key not in partial}
 
     def results(self, keys: dict[str, int] | None = None) -> list[ResultEntry]:
+        """Read the results at these keys, or else all the results and variants."""
         if keys is None:
             keys = self.area("results") | self.area("variants")
         entries = []
         for name, data in self.contents([key for key in keys if "/shapes/" not in key]):
             entry = ResultEntry(name, len(data))
-            if (result := unseal(data, Result)) and f"/{result.key}" in name:
+            if (result := load_checked(data, Result)) and f"/{result.key}" in name:
                 entry.key, entry.run_id, entry.finished = result.key, result.run_id, result.finished
                 entry.objects = _objects_of_result(result, self._store)
             entries.append(entry)
         return entries
 
     def runs(self) -> list[RunEntry]:
-        """Oldest first."""
+        """Read all runs, oldest first."""
         runs: dict[str, RunEntry] = {}
         for name, data in self.contents(sorted(self.area("journals"))):
             folder, _, leaf = name.rpartition("/")
             run = runs.setdefault(folder, RunEntry(folder))
-            if leaf == "run.json":
-                run.record = unseal(data, RunRecord)
+            if leaf == RUN_FILE:
+                run.record = load_checked(data, RunRecord)
                 self._add_value(run, run.record.result if run.record else None)
-            elif leaf.endswith(".jsonl"):
+            elif leaf.endswith(SEGMENT_SUFFIX):
                 steps, is_damaged = read_segment(data)
                 run.damaged += [name] if is_damaged else []
                 for step in steps:
@@ -105,9 +121,9 @@ class Census:
                 files = folders.item_files(folder, folders.items(step))
                 run.extras.update(file.object for file in files.values())
             if run.record is None:
-                run.damaged.append(f"{run.folder}/run.json")
+                run.damaged.append(f"{run.folder}/{RUN_FILE}")
             else:
-                with suppress(DamagedError):  # another `gc` has just dropped it
+                with suppress(DamagedError):  # Another `gc` has just dropped it.
                     run.record = self._store.journals.with_true_status(run.record)
         return list(runs.values())
 
@@ -117,18 +133,16 @@ class Census:
         run.extras.update(d for each in step.reasons for d in (each.before, each.after) if d)
         if step.items is not None:
             run.maps[step.folder] = step
-        self._add_value(run, step.value)
-        self._add_value(run, step.results)
-        self._add_value(run, step.series)
-        with suppress(DamagedError):
-            listed = self._store.values.read_bytes(step.results) if step.results else b""
-            run.results.update((line[:64], line[65:]) for line in listed.decode().splitlines())
+        for value in (step.value, step.results, step.series):
+            self._add_value(run, value)
+        run.results.update(self._store.journals.result_names(step))
 
     def _add_value(self, run: RunEntry, value: Value | None) -> None:
         if value:
             run.objects.update(_objects_of(value, self._store))
 
     def contents(self, keys: list[str]) -> Iterator[tuple[str, bytes]]:
+        """Yield each of these keys that still exists, with its content."""
         for start in range(0, len(keys), _PAGE):
             page = keys[start : start + _PAGE]
             found = zip(page, self._volume.get_many(page), strict=True)

@@ -1,68 +1,92 @@
-"""`gc`: removing what nothing refers to, and the runs and results that a policy drops."""
+"""`gc` removes what nothing refers to, and the runs and results that a policy drops.
+
+It takes no lock, so runs may go on beside it. `objects.Trash` explains why that is safe.
+"""
 
 import os
+import shutil
 import time
 from collections import Counter
+from collections.abc import Iterable
 from contextlib import closing, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from stepwell.model import serial
+from stepwell.model.debug import debug
 from stepwell.model.errors import StorageError
-from stepwell.store.journals import run_id_of
-from stepwell.store.liveness import is_ahead, process_mark
+from stepwell.store.format import MARKER_KEY
+from stepwell.store.liveness import (
+    abandoned_job_folders,
+    is_ahead,
+    process_mark,
+    remove_job_folders,
+)
 from stepwell.store.store import INTERNAL, Store
 from stepwell.store.upkeep.census import Census, RunEntry
 from stepwell.store.upkeep.exports import unneeded_code
-from stepwell.store.upkeep.job_folders import abandoned_job_folders, remove_job_folders
-from stepwell.store.upkeep.kept import Kept, explain
-from stepwell.store.upkeep.leftovers import ABANDONED_SECONDS, remove_leftovers
-from stepwell.store.upkeep.retention import Policy, Remains, Selection, ended, usage, usages
-from stepwell.store.upkeep.space import Space, Usage, total
-from stepwell.store.upkeep.unfinished import LOCAL, checkpoints, working_folders
+from stepwell.store.upkeep.retention import (
+    ABANDONED_SECONDS,
+    LOCAL,
+    RemovalPlan,
+    RetentionPolicy,
+    UnfinishedWork,
+    count_users,
+    find_checkpoints,
+    find_working_folders,
+    retention_key,
+)
+from stepwell.store.upkeep.space import FileUsage, KeptSpace, Space, changed_at, explain_kept, total
 
 _WITNESSES = "runs.json"
 _COPIES = f"{INTERNAL}/copies"
 _DOCTORS_STORE = f"{INTERNAL}/doctor"
+# A machine's folders for buckets also serve runs on other stores, which `gc` can't see.
+_ABANDONED_IN_CACHE_SECONDS = 60 * ABANDONED_SECONDS
 
 
 @dataclass
-class Collected:
+class CollectionReport:
+    """What one `gc` has removed, or in a dry run would remove, and what it had to leave."""
+
     runs: list[str] = field(default_factory=list)
     results: int = 0
     objects: int = 0
     checkpoints: int = 0
     leftovers: int = 0
     bytes: int = 0
-    waits_for: list[str] = field(default_factory=list)  # runs after whose end more can go
-    driverless: list[str] = field(default_factory=list)  # those of them that only have jobs left
-    ahead: list[str] = field(default_factory=list)  # kept runs that are dated in the future
-    size: int | None = None  # of what is left, if a size was asked for
-    kept: list[Kept] = field(default_factory=list)  # if that is still too large
-    linked: list[str] = field(default_factory=list)  # folders that were left, as a link leads there
+    waits_for: list[str] = field(default_factory=list)  # More can go once these runs have ended.
+    driverless: list[str] = field(default_factory=list)  # These of them only have jobs left.
+    ahead: list[str] = field(default_factory=list)  # These kept runs are dated in the future.
+    size: int | None = None  # This much is left, if a size was asked for.
+    kept: list[KeptSpace] = field(default_factory=list)  # It says why that is still too large.
+    linked: list[str] = field(default_factory=list)  # These were left, as a link leads there.
     unreadable: list[str] = field(default_factory=list)
 
 
 def _step_folders(run: RunEntry) -> list[str]:
-    """Only those that can be the run's own, since what a journal names is about to be deleted."""
-    run_id = run_id_of(run.folder)
-    return [f for f in run.step_folders if run_id in f and not {"", ".."} & set(f.split("/"))]
+    """List the step folders that can be the run's own, as they are about to be deleted."""
+    return [f for f in run.step_folders if run.id in f and not {"", ".."} & set(f.split("/"))]
 
 
-def _first_run(checkpoints: Remains) -> str:
+def _first_run(checkpoints: UnfinishedWork) -> str:
+    """Return the id of the run that began these checkpoints."""
     return checkpoints.keys[0].rpartition("/")[2]
 
 
-class Collector:
+class GarbageCollector:
+    """Carries out one `gc`: it takes a census, makes a plan, and removes what that names."""
+
     def __init__(self, store: Store) -> None:
         self._store = store
         self._volume = store.volume
         self._trash = store.trash
         self._space = Space(store.volume)
-        self._files: dict[str, list[Usage]] = {}
-        self._names: Counter[object] = Counter()  # that each linked file has in the kept runs
+        self._files: dict[str, list[FileUsage]] = {}  # It caches each run's own files.
+        self._names: Counter[object] = Counter()  # It counts each linked file's names in kept runs.
 
-    def collect(self, policy: Policy, *, dry: bool) -> Collected:
+    def collect(self, policy: RetentionPolicy, *, dry: bool) -> CollectionReport:
+        """Apply the policy. With `dry`, only report what would be removed."""
         probes = self._collect_probes(dry)
         report = self._collect(policy, dry)
         folders = abandoned_job_folders()
@@ -71,91 +95,95 @@ class Collector:
         remove_job_folders([] if dry else folders)
         return report
 
-    def _collect_probes(self, dry: bool) -> Collected:
-        """Nothing refers to a run of `stepwell doctor` once it has ended."""
-        marker = f"{_DOCTORS_STORE}/{INTERNAL}/format.json"
+    def _collect_probes(self, dry: bool) -> CollectionReport:
+        """Remove the runs of `stepwell doctor`, which nothing needs once they have ended."""
+        marker = f"{_DOCTORS_STORE}/{MARKER_KEY}"
         if self._volume.get(marker) is None or self._space.is_behind_link(marker):
-            return Collected()
+            return CollectionReport()
         with closing(Store(self._volume.url(_DOCTORS_STORE), Path("/"), create=False)) as store:
-            return Collector(store)._collect(Policy(cutoff=time.time()), dry)
+            return GarbageCollector(store)._collect(RetentionPolicy(cutoff=time.time()), dry)
 
-    def _collect(self, policy: Policy, dry: bool) -> Collected:
+    def _collect(self, policy: RetentionPolicy, dry: bool) -> CollectionReport:
         store, census, space = self._store, Census(self._store), self._space
         # What is referred to is listed first, so nothing that is written meanwhile looks unused.
         objects = {key.rpartition("/")[2]: n for key, n in self._area(census, "objects").items()}
         results = [replace(each, size=space.on_disk(each.size)) for each in census.results()]
         runs = census.runs()
-        unfinished = [*checkpoints(store, space, runs), *working_folders(store, space, runs)]
+        unfinished = [
+            *find_checkpoints(store, space, runs),
+            *find_working_folders(store, space, runs),
+        ]
         driven = {run.record.id for run in runs if run.record and run.record.status == "running"}
         active = self._active() | driven
-        chosen = Selection(runs, results, objects, lambda run: self._release(run, runs))
+        plan = RemovalPlan(runs, results, objects, lambda run: self._release(run, runs))
         # A running run's newest objects have no record yet, and look like anybody's leftovers.
-        orphans = set() if active else chosen.orphans
+        orphans = set() if active else plan.orphans
         code = {} if active else unneeded_code(self._volume, self._area(census, "exports"))
         leftovers = self._lone_copies() | ({} if active else self._reachable(census.leftovers))
         waste = sum(objects[each] for each in orphans) + sum((code | leftovers).values())
         files = [] if policy.max_size is None else self._all_files(runs)
         # The trash and the orphans go once no run is going on, so no run is dropped in their place.
         size = total(file for file in files if not file.key.startswith(f"{self._trash.folder}/"))
-        size -= waste + sum(objects[each] for each in chosen.orphans - orphans)
+        size -= waste + sum(objects[each] for each in plan.orphans - orphans)
         idle = [each for each in unfinished if not self._is_in_use(each, active)]
-        chosen.apply(policy, active | self._behind_links(runs), idle, size)
-        doomed, remains = chosen.freed | orphans, Counter(each.kind for each in chosen.remains)
-        report = Collected(
-            runs=[run_id_of(run.folder) for run in chosen.runs],
-            results=len(chosen.results),
+        plan.apply(policy, active | self._behind_links(runs), idle, size)
+        doomed, kinds = plan.freed | orphans, Counter(each.kind for each in plan.unfinished)
+        report = CollectionReport(
+            runs=[run.id for run in plan.runs],
+            results=len(plan.results),
             objects=len(doomed) + len(code),
-            checkpoints=remains["checkpoint"],
-            leftovers=len(leftovers) + remains["leftover"],
-            bytes=chosen.bytes + waste,
+            checkpoints=kinds["checkpoint"],
+            leftovers=len(leftovers) + kinds["leftover"],
+            bytes=plan.bytes + waste,
             waits_for=sorted(active),
             driverless=sorted(active - driven),
         )
-        records = [each.name for each in chosen.results if not space.is_behind_link(each.name)]
+        records = [each.name for each in plan.results if not space.is_behind_link(each.name)]
         keys = [*records, *map(store.objects.key, doomed), *code]
+        debug("gc chose runs %s and %d keys, with %s going on", report.runs, len(keys), active)
         if not dry:
-            self._remove(chosen, keys, leftovers)
+            self._remove(plan, keys, leftovers)
         if policy.max_size is not None:
-            left = self._left(files, chosen, [*keys, *leftovers]) if dry else self._all_files(runs)
+            left = self._left(files, plan, [*keys, *leftovers]) if dry else self._all_files(runs)
             report.size = total(left)
             if report.size > policy.max_size:
                 labelled = any(map(policy.protects, runs))
-                report.kept = explain(left, labelled=labelled, active=bool(active))
-        ahead = {run_id_of(run.folder) for run in runs if is_ahead(ended(run))}
+                report.kept = explain_kept(left, labelled=labelled, active=bool(active))
+        ahead = {run.id for run in runs if is_ahead(run.ended)}
         report.ahead = sorted(ahead - {*report.runs})
         report.linked, report.unreadable = sorted(space.links), sorted(space.unreadable)
         return report
 
-    def _remove(self, chosen: Selection, keys: list[str], leftovers: dict[str, int]) -> None:
-        for run in chosen.runs:
+    def _remove(self, plan: RemovalPlan, keys: list[str], leftovers: dict[str, int]) -> None:
+        for run in plan.runs:
             self._drop(run)
-        active = self._active() if chosen.remains else set()
-        for each in chosen.remains:
+        active = self._active() if plan.unfinished else set()
+        for each in plan.unfinished:
             if not self._is_in_use(each, active):
-                with suppress(StorageError):  # another user's, which the report then shows as kept
-                    self._remove_remains(each)
+                with suppress(StorageError):  # It is another user's, and is reported as kept.
+                    self._remove_unfinished(each)
         self._throw(keys)
         self._empty_trash()
         self._store.objects.each(self._volume.delete, list(self._lone_copies()))
         if not self._active():
-            remove_leftovers(self._store, self._space, leftovers)
+            _remove_leftovers(self._store, self._space, leftovers)
 
-    def _remove_remains(self, remains: Remains) -> None:
+    def _remove_unfinished(self, work: UnfinishedWork) -> None:
         if not self._store.folder:
-            self._store.checkpoints.discard_run(_first_run(remains))
+            self._store.checkpoints.discard_run(_first_run(work))
             return
-        for key in reversed(remains.keys):
+        for key in reversed(work.keys):
             aside = f"{LOCAL}/scratch/{process_mark()}{os.urandom(4).hex()}"
-            if remains.kind == "checkpoint" and not self._space.is_behind_link(aside):
-                self._volume.move(key, aside)  # so that no run ever finds half of it
+            if work.kind == "checkpoint" and not self._space.is_behind_link(aside):
+                self._volume.move(key, aside)  # Thus no run ever finds half of it.
                 self._volume.remove_tree(aside)
             else:
                 self._volume.remove_tree(key)
 
-    def _left(self, files: list[Usage], chosen: Selection, keys: list[str]) -> list[Usage]:
+    def _left(self, files: list[FileUsage], plan: RemovalPlan, keys: list[str]) -> list[FileUsage]:
         """Give the files that would be left. Shared copies count with their step folders."""
-        gone = {*keys, *(file.key for run in chosen.runs for file in self._files_of(run))}
-        folders = (*(k for each in chosen.remains for k in each.keys), self._trash.folder, _COPIES)
+        gone = {*keys, *(file.key for run in plan.runs for file in self._files_of(run))}
+        folders = (*(k for each in plan.unfinished for k in each.keys), self._trash.folder, _COPIES)
         starts = tuple(f"{folder}/" for folder in folders)
         return [file for file in files if file.key not in gone and not file.key.startswith(starts)]
 
@@ -167,7 +195,7 @@ class Collector:
         return {key: space.on_disk(n) for key, n in sizes.items() if not space.is_behind_link(key)}
 
     def _behind_links(self, runs: list[RunEntry]) -> set[str]:
-        return {run_id_of(run.folder) for run in runs if self._space.is_behind_link(run.folder)}
+        return {run.id for run in runs if self._space.is_behind_link(run.folder)}
 
     def _lone_copies(self) -> dict[str, int]:
         """Give the shared copies that no step folder has. A run that misses one makes another."""
@@ -190,26 +218,26 @@ class Collector:
                 freed += file.size
         return freed
 
-    def _is_in_use(self, remains: Remains, active: set[str]) -> bool:
-        if remains.kind == "checkpoint":
-            return bool(active) and self._store.checkpoints.is_in_use(_first_run(remains))
-        return bool(active)  # any run that is going on may have it
+    def _is_in_use(self, work: UnfinishedWork, active: set[str]) -> bool:
+        if work.kind == "checkpoint":
+            return bool(active) and self._store.checkpoints.is_in_use(_first_run(work))
+        return bool(active)  # Any run that is going on may have it.
 
     def _own_folders(self, run: RunEntry) -> list[str]:
-        jobs = f"{INTERNAL}/jobs/{run_id_of(run.folder)}"
+        jobs = f"{INTERNAL}/jobs/{run.id}"
         folders = [*_step_folders(run), *([jobs] if run.record else []), run.folder]
         return [folder for folder in folders if not self._space.is_behind_link(folder)]
 
-    def _files_of(self, run: RunEntry) -> list[Usage]:
+    def _files_of(self, run: RunEntry) -> list[FileUsage]:
         if run.folder not in self._files:
             self._files[run.folder] = self._space.files(self._own_folders(run))
         return self._files[run.folder]
 
-    def _all_files(self, runs: list[RunEntry]) -> list[Usage]:
+    def _all_files(self, runs: list[RunEntry]) -> list[FileUsage]:
         return self._space.files([INTERNAL, *(f for run in runs for f in _step_folders(run))])
 
     def _active(self) -> set[str]:
-        """Runs that have a driver, or jobs that outlived it."""
+        """Name the runs that have a driver, or jobs that outlived it."""
         driven = {run.id for run in self._store.journals.newest_first() if run.status == "running"}
         jobs = self._volume.walk(f"{INTERNAL}/jobs")
         return driven | {key.split("/")[2] for key in jobs if key.endswith("/ticket")}
@@ -217,42 +245,44 @@ class Collector:
     def _drop(self, run: RunEntry) -> None:
         if run.record:
             self._store.journals.forget(run.record)
-        folders, run_id = self._own_folders(run), run_id_of(run.folder)
-        for folder in folders:  # the journal goes last, as it names the others
+        folders = self._own_folders(run)
+        for folder in folders:  # The journal goes last, as it names the others.
             self._volume.remove_tree(folder)
         for folder in {each.rpartition("/")[0] for each in folders}:
-            if run_id in folder and (path := self._volume.local_path(folder)):
+            if run.id in folder and (path := self._volume.local_path(folder)):
                 with suppress(OSError):
                     path.rmdir()
 
     def _throw(self, keys: list[str]) -> None:
+        """Move these keys to a new heap in the trash."""
         if keys and not self._space.is_behind_link(f"{self._trash.folder}/"):
             heap = f"{time.time():.0f}-{os.urandom(4).hex()}"
             self._store.objects.each(lambda key: self._trash.throw(heap, key), keys)
             self._name_witnesses(heap)
 
     def _name_witnesses(self, heap: str) -> list[str]:
-        """The runs that may have seen the heap's content in its place."""
+        """Record and return the runs that may have seen the heap's content in its place."""
         witnesses = sorted(self._active())
         self._volume.put(f"{self._trash.folder}/{heap}/{_WITNESSES}", serial.dumps(witnesses))
         return witnesses
 
     def _empty_trash(self) -> None:
+        """Restore what is needed after all, and delete the heaps whose witnesses have ended."""
         is_linked = self._space.is_behind_link
         heaps = (h for h in self._trash.heaps() if not is_linked(f"{self._trash.folder}/{h}/"))
-        witnesses = {heap: self._witnesses(heap) for heap in heaps}
+        witnesses = {heap: self._read_witnesses(heap) for heap in heaps}
         if not witnesses:
             return
         active = self._active()
         census = Census(self._store)
         runs = census.runs()
-        used = usages(runs)
+        used = count_users(runs)
         needed = {digest for run in runs for digest in run.objects | run.extras}
         contents = {heap: census.area(f"trash/{heap}") for heap in witnesses}
         for heap, keys in contents.items():
             records = {k: size for k, size in keys.items() if "/results/" in k or "/variants/" in k}
             for result in census.results(records):
-                if result.key and used[usage(result)]:
+                if result.key and used[retention_key(result)]:
                     self._restore(heap, result.name)
         needed.update(digest for result in census.results() for digest in result.objects)
         for heap, keys in contents.items():
@@ -265,8 +295,8 @@ class Collector:
             if (named := witnesses[heap]) is not None and active.isdisjoint(named):
                 self._volume.remove_tree(f"{self._trash.folder}/{heap}")
 
-    def _witnesses(self, heap: str) -> list[str] | None:
-        """None while another `gc` may still be filling the heap."""
+    def _read_witnesses(self, heap: str) -> list[str] | None:
+        """Return a heap's witnesses, or None while another `gc` may still be filling it."""
         data = self._volume.get(f"{self._trash.folder}/{heap}/{_WITNESSES}")
         if (named := serial.loads_or_none(data, list[str])) is not None:
             return named
@@ -278,3 +308,36 @@ class Collector:
         original = self._trash.original(heap, key)
         if self._volume.sizes([original]) == [None]:
             self._trash.take_back(original)
+
+
+def _remove_leftovers(store: Store, space: Space, partial: Iterable[str]) -> None:
+    """Remove what dead processes and dropped results leave. No run may be going on."""
+    census = Census(store)
+    results = census.results()
+    keys = {result.key for result in results}
+    with_variants = {result.key for result in results if result.is_variant}
+    shapes = (name for name in census.area("variants") if "/shapes/" in name)
+    histories = {
+        name: serial.loads_or_none(data, list[str]) or []
+        for name, data in census.contents(list(census.area("history")))
+    }
+    unused = [
+        *partial,
+        *(name for name in shapes if name.split("/")[-3] not in with_variants),
+        *(name for name, history in histories.items() if keys.isdisjoint(history)),
+        *(key for key in census.area("objects-damaged") if _has_gone(store, key)),
+    ]
+    store.objects.each(store.volume.delete, [k for k in unused if not space.is_behind_link(k)])
+
+    if store.folder is None:
+        for folder in (*store.local.glob("scratch/*"), *store.local.glob("outputs/*")):
+            if time.time() - changed_at(folder) > _ABANDONED_IN_CACHE_SECONDS:
+                shutil.rmtree(folder, ignore_errors=True)
+
+
+def _has_gone(store: Store, note: str) -> bool:
+    """Tell whether the object that was noted as damaged has gone."""
+    return store.volume.sizes([store.objects.key(note.rpartition("/")[2])]) == [None]
+
+
+Collector = GarbageCollector  # moved

@@ -1,10 +1,13 @@
-"""What exported pipelines need. A platform may start one at any time, so none ever expires."""
+"""The code of exported pipelines is kept as long as a record names it.
+
+A platform may start such a pipeline at any time, so no record ever expires.
+"""
 
 from msgspec import Struct
 
 from stepwell.filesystems.folder import PARTIAL_SUFFIX
 from stepwell.filesystems.volume import Volume
-from stepwell.store.sealing import seal, unseal
+from stepwell.store.format import dump_checked, load_checked
 from stepwell.store.store import INTERNAL
 
 EXPORTS = f"{INTERNAL}/exports"
@@ -12,22 +15,25 @@ _RECORDS = f"{EXPORTS}/records"
 
 
 class ExportRecord(Struct):
-    pipeline: str
-    output: str  # the exported file's name
-    exported: str  # in UTC
-    objects: list[str]
+    """The record of one export. It keeps `gc` from removing the export's code."""
+
+    pipeline: str  # The pipeline has this name.
+    output: str  # The exported file has this name.
+    exported: str  # It was exported at this time, in UTC.
+    objects: list[str]  # Its code lies in these objects.
 
 
 def keep_export(volume: Volume, listing: str, record: ExportRecord) -> None:
-    volume.put(f"{_RECORDS}/{listing}.json", seal(record))
+    """Record an export under the digest of its listing of files."""
+    volume.put(f"{_RECORDS}/{listing}.json", dump_checked(record))
 
 
 def unneeded_code(volume: Volume, keys: dict[str, int]) -> dict[str, int]:
-    """Those of these keys that no record names. None, if a record can't be read."""
+    """Pick the keys that no record names. If a record can't be read, all are needed."""
     needed: set[str] = set()
     names = [key for key in volume.walk(_RECORDS) if not key.endswith(PARTIAL_SUFFIX)]
     for data in volume.get_many(names):
-        if record := unseal(data, ExportRecord):
+        if record := load_checked(data, ExportRecord):
             needed.update(record.objects)
         elif data is not None:
             return {}

@@ -1,31 +1,46 @@
-"""Which runs and results `gc` drops. It decides from a census, and touches nothing."""
+"""This module chooses the runs, results and unfinished work that `gc` drops. It removes nothing."""
 
+import time
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Literal, NamedTuple
 
-from stepwell.store.liveness import is_ahead
+from stepwell.model.attempts import Attempt
+from stepwell.store.liveness import has_died, has_ended, is_ahead
+from stepwell.store.store import INTERNAL, Store
 from stepwell.store.upkeep.census import ResultEntry, RunEntry
+from stepwell.store.upkeep.space import Space, changed_at, total
+
+ABANDONED_SECONDS = 24 * 3600
+LOCAL = f"{INTERNAL}/local"
+_CHECKPOINTS, _LOCAL_CHECKPOINTS = f"{INTERNAL}/checkpoints", f"{LOCAL}/checkpoints"
+_UNHEARD_SECONDS = 600  # A run may have written for this long after its last heartbeat.
 
 
-class Remains(NamedTuple):
-    """Folders of unfinished work. They go by their own age, as they may outlive their run."""
+class UnfinishedWork(NamedTuple):
+    """Folders that steps have left beside their results: checkpoints, or working folders.
+
+    They go by their own age, as they may outlive their run.
+    """
 
     kind: Literal["checkpoint", "leftover"]
     keys: list[str]
     size: int
-    moment: float
-    owners: Sequence[RunEntry]  # the runs that may need it
-    is_waste: bool = False
+    moment: float  # Something last used them at this time.
+    owners: Sequence[RunEntry]  # These runs may need them.
+    is_waste: bool = False  # Nobody can need them, so they go under any policy.
 
 
-class Policy(NamedTuple):
-    cutoff: float | None = None  # drop what is older
-    max_size: int | None = None
-    keep_labels: Sequence[tuple[str, str | None]] = ()  # without a value, any will do
+class RetentionPolicy(NamedTuple):
+    """What the user has asked `gc` to drop and to spare."""
+
+    cutoff: float | None = None  # What ended before this time is dropped.
+    max_size: int | None = None  # The oldest things are dropped until the store is this small.
+    # Runs with one of these labels are spared. Where the value is None, any will do.
+    keep_labels: Sequence[tuple[str, str | None]] = ()
 
     def protects(self, run: RunEntry) -> bool:
-        if run.record is None:  # it is damaged, and may have had any label
+        if run.record is None:  # It is damaged, and may have had any label.
             return bool(self.keep_labels)
         labels = run.record.labels
         return any(
@@ -33,21 +48,26 @@ class Policy(NamedTuple):
         )
 
 
-def usage(result: ResultEntry) -> tuple[str, str]:
-    """Runs keep a key's newest result by its key, and an earlier one only if they used it."""
+def retention_key(result: ResultEntry) -> tuple[str, str]:
+    """Return the name under which runs keep a result alive.
+
+    A key's newest result is kept by any run with that key, and a variant only by those that used
+    it.
+    """
     return result.key, result.run_id if result.is_variant else ""
 
 
-def usages(runs: Iterable[RunEntry]) -> Counter[tuple[str, str]]:
+def count_users(runs: Iterable[RunEntry]) -> Counter[tuple[str, str]]:
+    """Count how many of these runs keep each `retention_key` alive."""
     return Counter(each for run in runs for used in run.results for each in (used, (used[0], "")))
 
 
-def ended(run: RunEntry) -> float:
-    return (run.record.finished or run.record.heartbeat) if run.record else 0
+class RemovalPlan:
+    """What one `gc` will drop. It counts references, so an object goes with its last user.
 
-
-class Selection:
-    """`release` gives the bytes that go with a run's own files, such as its step folders."""
+    `sizes` has the size of each object. `release` gives the bytes that go with a run's own files,
+    such as its step folders.
+    """
 
     def __init__(
         self,
@@ -58,20 +78,24 @@ class Selection:
     ) -> None:
         self.runs: list[RunEntry] = []
         self.results: list[ResultEntry] = []
-        self.freed: set[str] = set()  # objects that only those needed
-        self.remains: list[Remains] = []
-        self.bytes = 0  # that all of those free
+        self.freed: set[str] = set()  # Only the dropped runs and results needed these objects.
+        self.unfinished: list[UnfinishedWork] = []
+        self.bytes = 0  # Dropping all of that frees this much.
         self._all_runs, self._sizes, self._release_files = runs, sizes, release
-        self._users = usages(runs)
+        self._users = count_users(runs)
         self._results: dict[tuple[str, str], list[ResultEntry]] = defaultdict(list)
         for result in results:
-            self._results[usage(result)].append(result)
+            self._results[retention_key(result)].append(result)
         self._holders = Counter(d for each in results for d in each.objects)
         self._holders.update(d for run in runs for d in run.objects | run.extras)
-        self.orphans = sizes.keys() - self._holders.keys()
+        self.orphans = sizes.keys() - self._holders.keys()  # Nothing refers to these objects.
 
     def apply(
-        self, policy: Policy, active: set[str], remains: Sequence[Remains], size: int
+        self,
+        policy: RetentionPolicy,
+        active: set[str],
+        unfinished: Sequence[UnfinishedWork],
+        size: int,
     ) -> None:
         """Drop by age, and then oldest first until a store of that size fits.
 
@@ -81,12 +105,12 @@ class Selection:
         def is_spared(run: RunEntry) -> bool:
             return policy.protects(run) or bool(run.record and run.record.id in active)
 
-        candidates: list[tuple[float, RunEntry | Remains | tuple[str, str]]] = [
-            (ended(run), run) for run in self._all_runs if not is_spared(run)
+        candidates: list[tuple[float, RunEntry | UnfinishedWork | tuple[str, str]]] = [
+            (run.ended, run) for run in self._all_runs if not is_spared(run)
         ]
-        for each in remains:
+        for each in unfinished:
             if each.is_waste:
-                self._drop_remains(each)
+                self._drop_unfinished(each)
             elif not any(map(is_spared, each.owners)):
                 candidates.append((each.moment, each))
         for used, results in self._results.items():
@@ -100,21 +124,21 @@ class Selection:
                 continue
             if isinstance(candidate, RunEntry):
                 self._drop_run(candidate, active)
-            elif isinstance(candidate, Remains):
-                self._drop_remains(candidate)
+            elif isinstance(candidate, UnfinishedWork):
+                self._drop_unfinished(candidate)
             else:
                 self._drop_results(candidate)
-        self._drop_results(("", ""))  # records that are damaged
+        self._drop_results(("", ""))  # Damaged records have no key.
 
-    def _drop_remains(self, remains: Remains) -> None:
-        self.remains.append(remains)
-        self.bytes += remains.size
+    def _drop_unfinished(self, unfinished: UnfinishedWork) -> None:
+        self.unfinished.append(unfinished)
+        self.bytes += unfinished.size
 
     def _drop_run(self, run: RunEntry, active: set[str]) -> None:
         self.runs.append(run)
         self.bytes += self._release_files(run)
         self._release(run.objects | run.extras)
-        released = usages([run])
+        released = count_users([run])
         self._users.subtract(released)
         for used in released:
             is_in_use = any(each.run_id in active for each in self._results.get(used, ()))
@@ -133,3 +157,55 @@ class Selection:
             if not self._holders[digest] and digest in self._sizes:
                 self.freed.add(digest)
                 self.bytes += self._sizes[digest]
+
+
+def find_checkpoints(
+    store: Store, space: Space, runs: Sequence[RunEntry]
+) -> Iterator[UnfinishedWork]:
+    """Yield the checkpoints, grouped by the run that began them. Later runs may own them too."""
+    by_id = {run.id: run for run in runs}
+    attempts: dict[str, list[Attempt]] = defaultdict(list)
+    for name in store.checkpoints.names():
+        if attempt := store.checkpoints.attempt(name):
+            attempts[name.partition("/")[0]].append(attempt)
+    areas = [_CHECKPOINTS, *([_LOCAL_CHECKPOINTS] if store.folder else [])]
+    for first in sorted({name for area in areas for name in store.volume.children(area)}):
+        keys = [f"{area}/{first}" for area in areas]
+        if not any(map(space.is_behind_link, keys)) and (files := space.files(keys)):
+            ids = {first, *(attempt.run_id for attempt in attempts[first])}
+            owners = [by_id[each] for each in ids if each in by_id]
+            moments = [*(f.changed for f in files), *(each.heartbeat for each in attempts[first])]
+            moment = max([*moments, *(run.ended for run in owners)])
+            yield UnfinishedWork("checkpoint", keys, total(files), moment, owners)
+
+
+def find_working_folders(
+    store: Store, space: Space, runs: Sequence[RunEntry]
+) -> Iterator[UnfinishedWork]:
+    """Yield the working folders, but for those of a live process.
+
+    An interrupted run's may hold its steps' only output, so they belong to that run.
+    """
+    for area in ("scratch", "outputs") if store.folder else ():
+        for name in store.volume.children(f"{LOCAL}/{area}"):
+            key = f"{LOCAL}/{area}/{name}"
+            made, is_dead = changed_at(store.volume.url(key)), has_ended(name)
+            is_old = abs(time.time() - made) > ABANDONED_SECONDS
+            is_idle = is_old if is_dead is None else is_dead
+            if space.is_behind_link(key) or (area == "scratch" and not is_idle):
+                continue
+            files = space.files([key])
+            owners = [run for run in runs if _was_interrupted_at(run, made)]
+            moment = max([made, *(file.changed for file in files), *(run.ended for run in owners)])
+            yield UnfinishedWork(
+                "leftover", [key], total(files), moment, owners, is_idle and not owners
+            )
+
+
+def _was_interrupted_at(run: RunEntry, moment: float) -> bool:
+    if run.record is None or not has_died(run.record):
+        return False
+    return run.record.started - _UNHEARD_SECONDS <= moment <= run.ended + _UNHEARD_SECONDS
+
+
+Policy = RetentionPolicy  # moved

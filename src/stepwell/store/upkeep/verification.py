@@ -1,4 +1,4 @@
-"""Finding all damage in a store. Damage that a run wouldn't see is noted for the next one."""
+"""`verify` finds all damage in a store, and notes for the next run what that wouldn't see."""
 
 import os
 from contextlib import suppress
@@ -11,12 +11,16 @@ from stepwell.store.upkeep.census import Census, RunEntry
 
 
 class Damage(NamedTuple):
-    kind: str  # object, result or journal
-    fault: str  # missing, altered or incomplete
+    """One thing in the store that isn't as it should be."""
+
+    kind: str  # It is "object", "result" or "journal".
+    fault: str  # It is "missing", "altered" or "incomplete".
     url: str
 
 
-class Verdict(NamedTuple):
+class VerificationReport(NamedTuple):
+    """How many things of each kind `verify` has checked, and the damage that it found."""
+
     objects: int
     results: int
     runs: int
@@ -24,9 +28,10 @@ class Verdict(NamedTuple):
 
 
 def _is_intact(store: Store, key: str) -> bool:
-    """An object that has gone since it was listed is left to the search for missing ones.
+    """Tell whether an object's content still has its digest.
 
-    Another user's private one can't be checked.
+    One that has gone since it was listed is left to the search for missing ones, and another user's
+    private one can't be checked.
     """
     path = store.volume.local_path(key)
     copy = store.scratch / os.urandom(8).hex()
@@ -41,7 +46,7 @@ def _is_intact(store: Store, key: str) -> bool:
 
 
 def _missing(store: Store, census: Census, keys: set[str]) -> list[str]:
-    """Looked for again, also in the trash, since runs and `gc` may be at work."""
+    """Look for these keys again, also in the trash, since runs and `gc` may be at work."""
     if not keys:
         return []
     thrown = census.area("trash")
@@ -52,7 +57,8 @@ def _missing(store: Store, census: Census, keys: set[str]) -> list[str]:
     ]
 
 
-def verify(store: Store) -> Verdict:
+def verify(store: Store) -> VerificationReport:
+    """Read every record and object of the store."""
     # What refers is read before what it refers to, the reverse of the order of writing.
     census = Census(store)
     runs, results, objects = census.runs(), census.results(), census.area("objects")
@@ -68,15 +74,14 @@ def verify(store: Store) -> Verdict:
 
     def check_journal(run: RunEntry) -> None:
         if run.record and not run.damaged and store.journals.is_cut_short(run.record):
-            with suppress(DamagedError):  # `gc` has just dropped it
+            with suppress(DamagedError):  # `gc` has just dropped it.
                 if store.journals.reread(run.record) == run.record:
                     cut.append(run.folder)
 
     store.objects.each(check_object, list(objects))
     store.objects.each(check_journal, runs)
-    needed = {d for run in runs for d in run.objects} | {
-        d for each in results for d in each.objects
-    }
+    needed = {digest for run in runs for digest in run.objects}
+    needed.update(digest for result in results for digest in result.objects)
     absent = {store.objects.key(digest) for digest in needed} - objects.keys()
     used = {store.results.name_of(key) for run in runs for key, _ in run.results}
     found = [
@@ -88,4 +93,4 @@ def verify(store: Store) -> Verdict:
         ("journal", "incomplete", sorted(cut)),
     ]
     damage = [Damage(kind, fault, store.volume.url(k)) for kind, fault, keys in found for k in keys]
-    return Verdict(len(objects), len(results), len(runs), damage)
+    return VerificationReport(len(objects), len(results), len(runs), damage)

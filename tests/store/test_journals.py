@@ -3,7 +3,7 @@ import time
 import pytest
 
 from stepwell.model.records import DriverIdentity, TaskRecord
-from stepwell.store.platform_runs import status_so_far
+from stepwell.store.journals import status_so_far
 
 HOUR = 3600
 

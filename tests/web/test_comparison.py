@@ -11,7 +11,7 @@ from web.serving import step, write_run
 from stepwell.cli import reports
 from stepwell.cli.diff import diff
 from stepwell.model.errors import UsageError
-from stepwell.reports import comparing, facts
+from stepwell.reports import comparison
 from stepwell.store.store import Store
 
 
@@ -51,9 +51,9 @@ def test_the_list_of_runs_has_the_parameters_that_differ(runs):
 
 
 def test_of_a_large_map_the_items_that_differ_are_read_first(runs, monkeypatch):
-    monkeypatch.setattr(comparing, "read_facts", partial(facts.read_facts, most=1))
+    monkeypatch.setattr(comparison, "read_provenance", partial(comparison.read_provenance, most=1))
     with closing(Store(str(runs.store), runs.store, create=False)) as store:
-        found = comparing.compare(store, [runs.first, runs.second])
+        found = comparison.compare(store, [runs.first, runs.second])
     assert [row.name for row in found.data if row.kind == "item"] == ["File b"]
     assert "weren't compared" in found.notes[0]
 
@@ -68,7 +68,7 @@ def test_values_that_look_alike_are_told_apart(store):
 
 def test_a_step_that_only_one_run_has_is_named(store):
     first, second = write_run(store, 1), write_run(store, 2, [step("added", started=1)])
-    found = comparing.compare(store, [first.id, second.id])
+    found = comparison.compare(store, [first.id, second.id])
     assert [(row.name, row.values) for row in found.steps] == [("added", [None, "ran"])]
     assert found.notes == ["Not every run has a record of the code and data of added."]
 
