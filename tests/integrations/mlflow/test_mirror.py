@@ -126,8 +126,7 @@ def test_a_run_and_its_reuse_are_mirrored_whatever_their_names_and_values(projec
     assert score["tags"]["stepwell.items.reused"] == "2"
 
 
-def test_a_failed_run_is_resumed_in_place_by_mlflows_own_client(project, tracked):
-    env = {"MLFLOW_TRACKING_INSECURE_TLS": "false"}
+def test_a_failed_run_is_resumed_in_place(project, tracked):
     project.pipeline(
         """
         @sw.step
@@ -147,7 +146,7 @@ def test_a_failed_run_is_resumed_in_place_by_mlflows_own_client(project, tracked
             report(train(load()))
         """
     )
-    run = project.run("--experiment", tracked.experiment, code=1, env=env)["id"]
+    run = project.run("--experiment", tracked.experiment, code=1)["id"]
     before = tracked.runs()
     ends = {run: "FAILED", "load": "FINISHED", "train": "FAILED", "report": "KILLED"}
     assert tracked.statuses() == ends
@@ -155,7 +154,7 @@ def test_a_failed_run_is_resumed_in_place_by_mlflows_own_client(project, tracked
     assert before["report"]["tags"]["stepwell.status"] == "blocked"
 
     project.edit("pipeline.py", '[9, 8, 7])\n    raise ValueError("diverged")', "[3, 2])")
-    assert not warnings_in(project.cli("resume", env=env).stderr)
+    assert not warnings_in(project.cli("resume").stderr)
     after = tracked.runs()
     assert tracked.statuses() == dict.fromkeys(ends, "FINISHED")
     assert all(after[name]["run_id"] == before[name]["run_id"] for name in (run, "load", "report"))
@@ -222,10 +221,7 @@ def test_lost_answers_and_a_race_for_the_experiment_leave_no_duplicates(project,
     assert len(tracked.history(tracked.runs()["train"], "loss")) == 1100
 
 
-@pytest.mark.parametrize(
-    "env", [{}, pytest.param({"MLFLOW_TRACKING_INSECURE_TLS": "false"}, marks=pytest.mark.long)]
-)
-def test_steps_that_a_gateway_refuses_hold_up_no_other(project, tracked, env):
+def test_steps_that_a_gateway_refuses_hold_up_no_other(project, tracked):
     class Gateway(tracked.proxy.RequestHandlerClass):
         def ask_server(self, body):
             return (403, {}, b"Blocked") if b'"banned"' in body else super().ask_server(body)
@@ -243,7 +239,7 @@ def test_steps_that_a_gateway_refuses_hold_up_no_other(project, tracked, env):
             log("allowed", log("banned", log("banned", log("banned", 0))))
         """
     )
-    run = project.run("--experiment", tracked.experiment, env=env)
+    run = project.run("--experiment", tracked.experiment)
     assert ["Blocked" in line for line in warnings_in(run.stderr)] == [True]
     assert list(tracked.statuses().values()) == ["FINISHED"] * 5
     assert tracked.runs()["log-4"]["metrics"] == {"allowed": 1}
@@ -286,6 +282,10 @@ def test_faults_warn_once_and_keep_passwords_to_themselves(project, tracked):
             logins.add(self.headers["Authorization"])
             self.answer(401, body=b"You are not authenticated.")
 
+    class Welcoming(QuietHandler):
+        def do_GET(self):
+            self.answer(200, body=b"<html>Welcome</html>")
+
     def warning(**env):
         run = project.run("--experiment", tracked.experiment, env=env)
         [line] = warnings_in(run.stderr)
@@ -301,6 +301,8 @@ def test_faults_warn_once_and_keep_passwords_to_themselves(project, tracked):
         said = warning(SERVER=server.url.replace("//", "//me:hunter%40/#2@"))
         assert "401 You are not authenticated. Set MLFLOW_TRACKING_USERNAME" in said
         warning(SERVER=server.url, MLFLOW_TRACKING_TOKEN="hunter3\n")
+    with LoopbackServer(Welcoming) as server:
+        assert "200 with a web page. See that tracking_uri is" in warning(SERVER=server.url)
     assert logins == {f"Basic {base64.b64encode(b'me:hunter@/#2').decode()}", "Bearer hunter3"}
     stored = [path for path in (project.root / ".stepwell").rglob("*") if path.is_file()]
     assert stored and not any(b"hunter" in path.read_bytes() for path in stored)

@@ -5,7 +5,6 @@ import pytest
 from stepwell.backends.registry import target_type
 from stepwell.config.settings import load_settings
 from stepwell.integrations.mlflow.process import usable_uri
-from stepwell.integrations.mlflow.tracking import needs_mlflows_client
 from stepwell.model.errors import UsageError
 from stepwell.runner.mirroring import check_mirrors
 
@@ -62,15 +61,3 @@ def test_an_address_needs_its_scheme(project, uri):
 def test_a_pasted_address_is_taken_as_it_was_meant(project, pasted, used):
     section = settings_of(project, f"mlflow: {{tracking_uri: '{pasted}'}}").sections["mlflow"]
     assert usable_uri(section.tracking_uri) == used
-
-
-def test_mlflows_client_serves_what_plain_requests_cannot(project, monkeypatch):
-    monkeypatch.setattr("os.environ", {"HOME": str(project.root), "MLFLOW_TRACKING_TOKEN": "t"})
-    assert not needs_mlflows_client("https://host")
-    assert needs_mlflows_client("sqlite:///mlflow.db") and needs_mlflows_client("databricks")
-    for name in ("MLFLOW_TRACKING_AWS_SIGV4", "MLFLOW_WORKSPACE"):
-        with monkeypatch.context() as patch:
-            patch.setenv(name, "true")
-            assert needs_mlflows_client("https://host")
-    project.write(".mlflow/credentials", "")
-    assert needs_mlflows_client("https://host")

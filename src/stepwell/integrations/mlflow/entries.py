@@ -1,20 +1,24 @@
-"""A run and its steps as the MLflow runs that stand for them."""
+"""This module turns a run and its steps into the MLflow runs that stand for them.
 
+It makes names, text and numbers fit what MLflow takes, since MLflow refuses a whole batch for one.
+"""
+
+import math
+import re
 import time
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeVar
+from zlib import crc32
 
-from stepwell.integrations.mlflow.fitting import fit_keys, fit_number, fit_steps, fit_text
-from stepwell.integrations.mlflow.tracking import Point
 from stepwell.model import serial
 from stepwell.model.metrics import last_values, series
 from stepwell.model.records import Failure, RunRecord, StepRecord
 from stepwell.reuse.wording import sentence
 
-OURS = "stepwell."
-RUN_TAG = f"{OURS}run_id"
-STEP_TAG = f"{OURS}step_id"
+TAG_PREFIX = "stepwell."
+RUN_TAG = f"{TAG_PREFIX}run_id"
+STEP_TAG = f"{TAG_PREFIX}step_id"
 
 _STATUSES = {
     "running": "RUNNING",
@@ -25,19 +29,37 @@ _STATUSES = {
 
 _Series = Mapping[str, Sequence[tuple[float, object]]]
 
+T = TypeVar("T")
 
-class Entry(NamedTuple):
+_KEY_BYTES = 250
+_MARK_BYTES = 9
+_MOST_CHARACTERS = 5000  # Parameters and tags may be this long, on older servers too.
+_MOST_STEP = 2**63
+
+
+class MetricPoint(NamedTuple):
+    """This is one value of a metric, with the fields of MLflow's `Metric` in their order."""
+
+    key: str
+    value: float
+    timestamp: int
+    step: int
+
+
+class MlflowEntry(NamedTuple):
+    """This is all that MLflow should hold of one run or step."""
+
     name: str
     status: str
-    started: int  # in milliseconds
+    started: int  # Times are in milliseconds.
     ended: int | None
     params: dict[str, str]
     tags: dict[str, str]
-    points: list[Point]
+    points: list[MetricPoint]
 
 
-def run_entry(run: RunRecord, steps: Sequence[StepRecord]) -> Entry:
-    """Once it has ended, it has each step's last values, for comparing runs in one table."""
+def run_entry(run: RunRecord, steps: Sequence[StepRecord]) -> MlflowEntry:
+    """Describe a run. Once it has ended it has each step's last values, to compare runs by."""
     summary: dict[str, list[tuple[float, object]]] = {}
     for step in steps if run.status != "running" else ():
         for name, points in _series_of(step).items():
@@ -60,7 +82,8 @@ def run_entry(run: RunRecord, steps: Sequence[StepRecord]) -> Entry:
     return entry._replace(params=fit_keys(params))
 
 
-def step_entry(run: RunRecord, step: StepRecord, output_url: str, parent: str) -> Entry:
+def step_entry(run: RunRecord, step: StepRecord, output_url: str, parent: str) -> MlflowEntry:
+    """Describe a step as a child of the MLflow run whose id is `parent`."""
     facts = {
         "run_id": run.id,
         "step_id": step.id,
@@ -88,19 +111,19 @@ def _entry(
     facts: Mapping[str, str | None],
     metrics: _Series,
     tags: dict[str, str],
-) -> Entry:
+) -> MlflowEntry:
     stamp = round((ended or started) * 1000)
-    points: list[Point] = []
+    points: list[MetricPoint] = []
     for key, values in fit_keys(metrics).items():
         points += _points(key, values, stamp)
     texts = {
-        f"{OURS}metric.{key}": text
+        f"{TAG_PREFIX}metric.{key}": text
         for key, values in metrics.items()
         for _, text in values
         if isinstance(text, str)
     }
-    tags = tags | texts | {f"{OURS}{key}": text for key, text in facts.items() if text}
-    return Entry(
+    tags = tags | texts | {f"{TAG_PREFIX}{key}": text for key, text in facts.items() if text}
+    return MlflowEntry(
         name=fit_text(tags.get("mlflow.runName") or name, 250),
         status=_STATUSES[status],
         started=round(started * 1000),
@@ -112,7 +135,7 @@ def _entry(
 
 
 def _series_of(step: StepRecord) -> _Series:
-    """For a map, the items' last values by their positions."""
+    """Give a step's metrics. For a map, these are the items' last values by their positions."""
     if step.items is None:
         return series(step.metrics.get("", []))
     found: dict[str, list[tuple[float, object]]] = {}
@@ -122,14 +145,14 @@ def _series_of(step: StepRecord) -> _Series:
     return found
 
 
-def _points(key: str, values: Sequence[tuple[float, object]], stamp: int) -> list[Point]:
+def _points(key: str, values: Sequence[tuple[float, object]], stamp: int) -> list[MetricPoint]:
     numbers = [(position, value) for position, value in values if not isinstance(value, str)]
     steps = fit_steps([position for position, _ in numbers])
     points = []
     # Only their times keep the values of one step in order.
     earlier: Counter[int] = Counter()
     for step, (_, value) in zip(steps, numbers, strict=True):
-        points.append(Point(key, fit_number(value), stamp + earlier[step], step))
+        points.append(MetricPoint(key, fit_number(value), stamp + earlier[step], step))
         earlier[step] += 1
     return points
 
@@ -141,3 +164,41 @@ def _error(failure: Failure | None) -> str:
 def _plain(json: str) -> str:
     text = serial.loads_or_none(json.encode(), str)
     return json if text is None else text
+
+
+def fit_text(text: str, most: int = _MOST_CHARACTERS) -> str:
+    text = text.replace("\0", "\\0").encode(errors="backslashreplace").decode()
+    return text if len(text) <= most else f"{text[: most - 3]}..."
+
+
+def _legal(name: str) -> str:
+    """Replace what MLflow refuses in a name, which must also do as a relative path."""
+    parts = re.sub(r"[^/\w.\- :]", "_", name).split("/")
+    path = "/".join("_" if part in ("", ".") else re.sub(r"^\.\.", "__", part) for part in parts)
+    return path.encode()[:_KEY_BYTES].decode(errors="ignore").removesuffix("/.").rstrip("/")
+
+
+def fit_keys(entries: Mapping[str, T]) -> dict[str, T]:
+    """Make the names legal. A changed name gets a suffix if it would be taken for another."""
+    fitted = {name: value for name, value in entries.items() if _legal(name) == name}
+    for name in sorted(entries.keys() - fitted.keys()):
+        key = _legal(name)
+        if key in fitted:
+            stem = key.encode()[: _KEY_BYTES - _MARK_BYTES].decode(errors="ignore")
+            key = f"{stem}-{crc32(name.encode(errors='backslashreplace')):08x}"
+        fitted[key] = entries[name]
+    return fitted
+
+
+def fit_number(value: Any) -> float:
+    try:
+        return float(value)
+    except OverflowError:
+        return math.inf if value > 0 else -math.inf
+
+
+def fit_steps(positions: list[float]) -> list[int]:
+    """Give whole numbers for MLflow's steps. A series that has others is numbered from 0."""
+    if all(abs(position) < _MOST_STEP and position == int(position) for position in positions):
+        return [int(position) for position in positions]
+    return list(range(len(positions)))

@@ -1,4 +1,4 @@
-"""The mirror's process. It keeps MLflow abreast of what it hears, as fast as MLflow allows."""
+"""This is the mirror's process. It copies what the driver reports, as fast as MLflow allows."""
 
 import os
 import re
@@ -11,17 +11,25 @@ from textwrap import shorten
 from typing import Any, BinaryIO, NoReturn, cast
 from urllib.parse import quote, unquote
 
-from stepwell.integrations.mlflow.backlog import THE_RUN, Backlog
-from stepwell.integrations.mlflow.copying import Copier
-from stepwell.integrations.mlflow.messages import Report, RunEnded, Start, StepChanged
-from stepwell.integrations.mlflow.tracking import RefusedError, Tracking, is_server, open_tracking
+from msgspec.structs import replace
+
+from stepwell.integrations.mlflow.copier import (
+    TIMEOUT_VARIABLE,
+    BatchRefusedError,
+    RunCopier,
+    TrackingClient,
+    is_server,
+)
+from stepwell.integrations.mlflow.mirror import MirrorEnd, MirrorReport, MirrorStart, StepChanged
 from stepwell.model import serial
 from stepwell.model.errors import StepwellError
+from stepwell.model.records import RunRecord
 from stepwell.model.secrecy import blank, secret_values
 from stepwell.model.urls import scheme_of, without_credentials
 
-_TIMEOUT_VARIABLE = "MLFLOW_HTTP_REQUEST_TIMEOUT"
-# By scheme. The first call to a database makes its tables, and shouldn't be broken off.
+_THE_RUN = ""  # This stands for the run itself among the ids of its steps.
+
+# These are seconds by scheme. The first call to a database makes its tables, and must finish.
 _PATIENCE = {"http": 8, "https": 8, "sqlite": 600}
 _OTHER_PATIENCE = 30
 _TRIES = 3
@@ -30,37 +38,74 @@ _SECONDS_BETWEEN_ROUNDS = 15
 _MOST_CAUSE = 300
 
 
-class _Timed:
-    """Stands in for a client, and knows since when it has had no answer."""
+class Backlog:
+    """This is what MLflow hasn't been told yet. A step that changes twice here is sent once."""
 
-    def __init__(self) -> None:
-        self.tracking: Tracking | None = None
-        self.silent_since: float | None = None
+    def __init__(self, run: RunRecord) -> None:
+        self.run = run
+        self.steps: dict[str, StepChanged] = {}
+        self._due = {_THE_RUN: None}  # The keys are an ordered set of what is to be copied.
+        self._has_ended = False
+        self._changed = threading.Condition()
 
-    def __getattr__(self, name: str) -> Callable[..., Any]:
-        def call(*arguments: object) -> Any:
-            self.silent_since = self.silent_since or time.monotonic()
-            answer = getattr(self.tracking, name)(*arguments)
-            self.silent_since = None
-            return answer
+    def add(self, change: StepChanged) -> None:
+        with self._changed:
+            self.steps[change.step.id] = change
+            self.put_back(change.step.id)
 
-        return call
+    def end(self, run: RunRecord | None) -> None:
+        """Note the run's final record, which is None if the driver died."""
+        with self._changed:
+            for change in list(self.steps.values()):
+                if change.step.status == "running":
+                    took = time.time() - change.step.started
+                    step = replace(change.step, status="cancelled", seconds=took)
+                    self.add(replace(change, step=step))
+            self.run = run or replace(self.run, status="interrupted", finished=time.time())
+            self._has_ended = True
+            # The run comes last, so that whoever sees the run finished finds all its steps.
+            self._due.pop(_THE_RUN, None)
+            self.put_back(_THE_RUN)
+
+    def take(self) -> str | None:
+        with self._changed:
+            if (key := next(iter(self._due), None)) is not None:
+                del self._due[key]
+            return key
+
+    def put_back(self, key: str) -> None:
+        """Queue a key behind the others, so that one which MLflow refuses holds up no other."""
+        with self._changed:
+            self._due[key] = None
+            self._changed.notify()
+
+    def wait_for_work(self) -> bool:
+        """Wait until there is something to copy, and return whether the run has ended."""
+        with self._changed:
+            self._changed.wait_for(lambda: self._due or self._has_ended)
+            return self._has_ended
+
+    def wait_for_end(self, seconds: float) -> None:
+        with self._changed:
+            self._changed.wait_for(lambda: self._has_ended, seconds)
 
 
-class Mirroring:
-    def __init__(self, start: Start, say: Callable[[Report], None]) -> None:
+class MirrorWorker:
+    """This works through the backlog, and gives one warning at most if MLflow fails."""
+
+    def __init__(self, start: MirrorStart, say: Callable[[MirrorReport], None]) -> None:
         self.backlog = Backlog(start.run)
         self._uri = usable_uri(start.tracking_uri)
         self._say = say
-        self._timed = _Timed()
-        self._copier = Copier(cast(Tracking, self._timed))
         self._warned = threading.Lock()
-        wanted = os.environ.get(_TIMEOUT_VARIABLE, "")
+        wanted = os.environ.get(TIMEOUT_VARIABLE, "")
         usual = _PATIENCE.get(scheme_of(self._uri), _OTHER_PATIENCE)
         self._patience = int(wanted) if wanted.isdecimal() and int(wanted) else usual
+        self._client = TrackingClient(self._uri, self._patience)
+        self._copier = RunCopier(self._client)
 
     def run(self) -> None:
-        """After a fault it tries again now and then, and a last time when the run has ended."""
+        """Copy until the run has ended. After a failure, try again now and then, and at the end."""
         while True:
             is_last = self.backlog.wait_for_work()
             fault = self._catch_up()
@@ -73,16 +118,16 @@ class Mirroring:
         if not fault:
             where = _public(self._uri).rstrip("/")
             page = f"/#/{self._copier.page}" if is_server(self._uri) else ""
-            self._say(Report(f"Mirrored to MLflow: {where}{page}", is_warning=False))
+            self._say(MirrorReport(f"Mirrored to MLflow: {where}{page}", is_warning=False))
 
     def watch(self) -> None:
-        """Returns, with a warning, once MLflow has been silent for too long."""
-        while not (since := self._timed.silent_since) or time.monotonic() - since < self._patience:
+        """Return, with a warning, once MLflow has been silent for too long."""
+        while not (since := self._client.silent_since) or time.monotonic() - since < self._patience:
             time.sleep(0.05)
         self._warn(self._silence())
 
     def _catch_up(self) -> str:
-        """Gives the fault that stopped it, or else the first refusal."""
+        """Copy the backlog. Return the failure that stopped that, or else the first refusal."""
         refused: dict[str, str] = {}
         fault = self._copy_all(refused)
         for key in refused:
@@ -91,35 +136,33 @@ class Mirroring:
 
     def _copy_all(self, refused: dict[str, str]) -> str:
         faults = 0
-        self._timed.silent_since = None
+        self._client.silent_since = None
         while (key := self.backlog.take()) is not None:
             try:
-                if self._timed.tracking is None:
-                    self._timed.tracking = open_tracking(self._uri, self._patience)
                 self._copy(key)
                 faults = 0
-            except RefusedError as error:  # it may well take the others
-                refused[key], self._timed.silent_since = self._cause(error), None
+            except BatchRefusedError as error:  # It may well take the others.
+                refused[key], self._client.silent_since = self._cause(error), None
                 self._copier.forget()
-            except Exception as error:  # MLflow's stores and plugins raise whatever they like
+            except Exception as error:  # MLflow's stores and plugins raise whatever they like.
                 self.backlog.put_back(key)
                 self._copier.forget()
                 faults += 1
                 if faults == _TRIES:
-                    self._timed.silent_since = None
+                    self._client.silent_since = None
                     return self._cause(error)
                 time.sleep(_SECONDS_BETWEEN_TRIES)
         return ""
 
     def _copy(self, key: str) -> None:
         run, steps = self.backlog.run, self.backlog.steps
-        if key == THE_RUN:
+        if key == _THE_RUN:
             self._copier.copy_run(run, [change.step for change in list(steps.values())])
         else:
             self._copier.copy_step(run, steps[key].step, steps[key].output_url)
 
     def _silence(self) -> str:
-        return f"no answer in {self._patience} s. To wait longer, set {_TIMEOUT_VARIABLE}."
+        return f"no answer in {self._patience} s. To wait longer, set {TIMEOUT_VARIABLE}."
 
     def _cause(self, error: Exception) -> str:
         if isinstance(error, TimeoutError):
@@ -132,7 +175,7 @@ class Mirroring:
         if self._warned.acquire(blocking=False):
             where, cause = _public(self._uri), _public(cause)
             text = f"the run isn't fully mirrored to MLflow at {where}: {cause}"
-            self._say(Report(text, is_warning=True))
+            self._say(MirrorReport(text, is_warning=True))
 
 
 def _public(text: str) -> str:
@@ -140,37 +183,37 @@ def _public(text: str) -> str:
 
 
 def usable_uri(uri: str) -> str:
-    """A pasted password may hold / or #, and errors would quote its parts as a host or a path."""
+    """Encode a pasted password, whose / or # would make errors quote it as a host or a path."""
     if found := re.match(r"([^/]*://)([^/:\[]*):(?!\d*/)(.*)@(.*)", uri):
         user, password = (quote(unquote(each), safe="") for each in found.group(2, 3))
         uri = f"{found[1]}{user}:{password}@{found[4]}"
-    return uri.partition("#")[0] if is_server(uri) else uri  # as a browser shows it
+    return uri.partition("#")[0] if is_server(uri) else uri  # A browser shows it with a fragment.
 
 
-def _listen(lines: BinaryIO, mirroring: Mirroring) -> NoReturn:
+def _listen(lines: BinaryIO, worker: MirrorWorker) -> NoReturn:
     for line in lines:
-        message = serial.loads_or_none(line, cast(Any, StepChanged | RunEnded))
+        message = serial.loads_or_none(line, cast(Any, StepChanged | MirrorEnd))
         if isinstance(message, StepChanged):
-            mirroring.backlog.add(message)
+            worker.backlog.add(message)
         elif message:
-            mirroring.backlog.end(message.run)
+            worker.backlog.end(message.run)
             break
     else:
-        mirroring.backlog.end(None)
-    mirroring.watch()
+        worker.backlog.end(None)
+    worker.watch()
     os._exit(0)
 
 
 def main() -> NoReturn:
     reports = os.dup(1)
-    os.dup2(2, 1)  # for what MLflow prints
+    os.dup2(2, 1)  # What MLflow prints must not pass for a report.
 
-    def say(report: Report) -> None:
-        with suppress(OSError):  # the driver may be gone
+    def say(report: MirrorReport) -> None:
+        with suppress(OSError):  # The driver may be gone.
             os.write(reports, serial.dumps(report) + b"\n")
 
     lines = sys.stdin.buffer
-    mirroring = Mirroring(serial.loads(lines.readline(), Start), say)
-    threading.Thread(target=_listen, args=(lines, mirroring), daemon=True).start()
-    mirroring.run()
+    worker = MirrorWorker(serial.loads(lines.readline(), MirrorStart), say)
+    threading.Thread(target=_listen, args=(lines, worker), daemon=True).start()
+    worker.run()
     os._exit(0)

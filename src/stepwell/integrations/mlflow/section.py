@@ -1,4 +1,4 @@
-"""The `mlflow` key of stepwell.yaml."""
+"""This is the `mlflow` key of stepwell.yaml, which the entry point `stepwell.sections` names."""
 
 import re
 from importlib.util import find_spec
@@ -47,6 +47,6 @@ class Mlflow(Struct, forbid_unknown_fields=True, frozen=True):
     def mirror(
         self, root: Path, store: "Store", run: "RunRecord", progress: "Progress"
     ) -> "Mirror":
-        from stepwell.integrations.mlflow.link import Link
+        from stepwell.integrations.mlflow.mirror import MlflowMirror
 
-        return Link(self.tracking_uri.strip(), root, store, run, progress)
+        return MlflowMirror(self.tracking_uri.strip(), root, store, run, progress)

@@ -5,7 +5,7 @@ import re
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from stepwell.integrations.mlflow.fitting import fit_keys, fit_number, fit_steps, fit_text
+from stepwell.integrations.mlflow.entries import fit_keys, fit_number, fit_steps, fit_text
 
 _PIECES = st.sampled_from(["a", "/", ".", "..", "@", "_", " ", "é" * 60, "x" * 247, "\udcff", "\n"])
 
