@@ -84,6 +84,8 @@ def test_a_made_up_secret_counts_by_its_name(name):
 def test_secrets_are_found_in_settings_objects():
     @dataclasses.dataclass(slots=True)
     class Login:
+        """A settings object that has slots in place of a `__dict__`."""
+
         user: str
         passphrase: str
 

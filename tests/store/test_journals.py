@@ -1,9 +1,14 @@
+"""Drivers and the tasks of exported runs write journals, and reports read them."""
+
 import time
+from contextlib import closing
 
 import pytest
 
-from stepwell.model.records import DriverIdentity, TaskRecord
+from stepwell.model.records import DriverIdentity, RunRecord, StepRecord, TaskRecord
 from stepwell.store.journals import status_so_far
+from stepwell.store.liveness import this_driver
+from stepwell.store.store import Store
 
 HOUR = 3600
 
@@ -24,3 +29,32 @@ def test_the_status_follows_from_what_the_tasks_last_said(tasks, silence, cancel
     heard = time.time() - silence
     records = [TaskRecord(each, heard, DriverIdentity("elsewhere", 1, "")) for each in tasks]
     assert status_so_far(records, heard, cancelled) == status
+
+
+@pytest.fixture
+def journals(tmp_path):
+    with closing(Store("store", tmp_path, create=True)) as store:
+        yield store.journals
+
+
+def new_run(**fields):
+    return RunRecord("a" * 12, "running", "main", "main", 1, 1, this_driver(), **fields)
+
+
+def test_a_later_tasks_lines_win_whatever_the_tasks_are_named(journals):
+    run = new_run(platform="kfp")
+    for task, status in ("z", "failed"), ("a", "ran"):
+        with closing(journals.join(run, [StepRecord("fit", "fit", "waiting", "")], task)) as own:
+            own.append(StepRecord("fit", "fit", status, ""))
+        assert [step.status for step in journals.steps(run)] == [status]
+
+
+def test_a_resuming_driver_withdraws_an_earlier_request_to_cancel_and_a_task_does_not(journals):
+    run = new_run()
+    journals.ask_to_cancel(run)
+    writers = [lambda: journals.join(run, [], "exit"), *[lambda: journals.begin(run)] * 2]
+    seen = []
+    for start in writers:
+        with closing(start()) as journal:
+            seen.append(journal.was_cancelled)
+    assert seen == [True, True, False]

@@ -1,4 +1,4 @@
-"""The store's format, objects, step folders and local inputs."""
+"""These tests cover the store's format, objects, step folders and local inputs."""
 
 import json
 from contextlib import closing

@@ -75,7 +75,7 @@ def main(data: sw.File = sw.File("data.csv"), alpha: float = 0.5, seed: int = 2*
 
 @pytest.fixture(scope="session")
 def runs(tmp_path_factory):
-    """Real runs. For the second, code, a parameter and data changed; the third repeats it."""
+    """Make three real runs. The second has other code, parameter and data; the third repeats it."""
     project = Project(tmp_path_factory.mktemp("web") / "my projé")
     project.pipeline(PIPELINE)
     project.write("stepwell.yaml", "compute: {gpu: {backend: local}}")
@@ -94,7 +94,7 @@ def runs(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def site(runs):
+def client(runs):
     with serving(runs.store) as served:
         yield served
 

@@ -1,4 +1,4 @@
-"""The real server in a thread, a client for it, and runs written without running anything."""
+"""These helpers start the real server in a thread, ask it, and write runs without running any."""
 
 import http.client
 import json
@@ -12,7 +12,9 @@ from stepwell.store.store import Store
 from stepwell.web import server
 
 
-class Site:
+class Client:
+    """Sends requests to the server under test, without altering their paths as a browser would."""
+
     def __init__(self, url):
         self.url = url.rstrip("/")
 
@@ -36,10 +38,10 @@ def serving(where):
     with closing(Store(str(where), Path(), create=False)) as store, server.listen(0, 0) as listener:
         running = server.make_server(store)
         thread = threading.Thread(target=running.run, args=([listener],))
-        site = Site(server.url_of(listener))
+        client = Client(server.url_of(listener))
         thread.start()
         try:
-            yield site
+            yield client
         finally:
             running.should_exit = True
             thread.join()
@@ -52,7 +54,7 @@ def step(step_id, status="ran", metrics=None, **fields):
 
 
 def write_run(store, number, steps=(), params=None, **fields):
-    """Its id is the number, in twelve digits, and a higher one started later."""
+    """Write a run whose id is the number in twelve digits. A higher one started later."""
     started = 1_700_000_000 + 60 * number
     usual = {"status": "succeeded", "experiment": "main", "finished": started + 1}
     run = RunRecord(

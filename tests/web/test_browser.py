@@ -1,4 +1,4 @@
-"""The page, in real headless Chromium."""
+"""These tests drive the page in real headless Chromium."""
 
 import re
 import shutil
@@ -15,7 +15,7 @@ from stepwell.store.folders import LIVE_METRICS
 pytestmark = pytest.mark.slow
 
 SCORE = "<i>score #1?"
-IDLE = 5000  # milliseconds between polls when nothing runs
+IDLE = 5000  # The page waits this many milliseconds between polls when nothing runs.
 FLAGS = [
     "--disable-background-networking",
     # Nothing here needs these, and they cost CPU for each window.
@@ -62,8 +62,8 @@ def node(page, step_id):
     return page.locator(f'[data-step="{step_id}"]')
 
 
-def test_from_the_runs_to_a_comparison_by_keyboard(page, expect, site, runs):
-    page.goto(site.url)
+def test_from_the_runs_to_a_comparison_by_keyboard(page, expect, client, runs):
+    page.goto(client.url)
     ids = page.locator("a.run-id")
     expect(ids).to_have_text([runs.third, runs.second, runs.first])
     expect(page.locator("tbody")).to_contain_text("<b>42</b>")
@@ -78,7 +78,7 @@ def test_from_the_runs_to_a_comparison_by_keyboard(page, expect, site, runs):
         page.keyboard.press(key)
     expect(page.locator(".picked")).to_contain_text("2 runs selected")
     page.keyboard.press("c")
-    for _ in range(2):  # the address alone brings the view back
+    for _ in range(2):  # The address alone brings the view back.
         expect(page.locator(".diff .added")).to_have_text("+    return alpha * 3")
         expect(page.locator("tr", has_text="rules.txt")).to_be_visible()
         expect(page.locator(".chart .line")).to_have_count(2)
@@ -89,8 +89,8 @@ def test_from_the_runs_to_a_comparison_by_keyboard(page, expect, site, runs):
     expect(page.locator(".empty")).to_contain_text("Did you mean 'alpha'?")
 
 
-def test_a_run_and_its_steps(page, expect, site, runs):
-    page.goto(f"{site.url}/runs/{runs.third}")
+def test_a_run_and_its_steps(page, expect, client, runs):
+    page.goto(f"{client.url}/runs/{runs.third}")
     expect(node(page, "train")).to_have_text(re.compile("train.*gpu.*reused.*saved"))
     expect(node(page, SCORE)).to_contain_text("2 reused · 1 failed")
     expect(page.locator(".edge")).to_have_count(3)
@@ -116,16 +116,16 @@ def test_a_run_and_its_steps(page, expect, site, runs):
     page.keyboard.press("t")
     page.set_viewport_size({"width": 380, "height": 700})
     for path in ("/", f"/runs/{runs.third}", f"/compare?run={runs.first}&run={runs.second}"):
-        page.goto(site.url + path)
+        page.goto(client.url + path)
         expect(page.locator(".node, .table").first).to_be_visible()
         assert background() != light
         assert page.evaluate("document.documentElement.scrollWidth") == 380
-    page.goto(f"{site.url}/runs/zzz")
+    page.goto(f"{client.url}/runs/zzz")
     expect(page.locator(".empty")).to_contain_text("There is no run 'zzz'")
 
 
-def test_what_users_wrote_is_shown_and_never_run(page, expect, site, runs):
-    page.goto(f"{site.url}/runs/{runs.second}")
+def test_what_users_wrote_is_shown_and_never_run(page, expect, client, runs):
+    page.goto(f"{client.url}/runs/{runs.second}")
     node(page, SCORE).click()
     expect(page.locator(".panel summary")).to_contain_text("<script>window.ran=1</script>")
     node(page, "train").click()
@@ -144,7 +144,7 @@ def test_what_users_wrote_is_shown_and_never_run(page, expect, site, runs):
     assert page.locator("main img, main script").count() == 0
     for name in ("report.html", "plot.svg"):
         query = urlencode({"run": runs.second, "step": "train", "file": name})
-        page.goto(f"{site.url}/raw?{query}")
+        page.goto(f"{client.url}/raw?{query}")
         assert page.locator("script").count() == 1
         assert page.evaluate("[window.ran, origin]") == [None, "null"]
 
@@ -179,13 +179,13 @@ def test_a_run_is_followed_without_losing_ones_place(page, expect, project):
         def main():
             return later(talk())
     """)
-    with serving(project.root / ".stepwell") as site:
+    with serving(project.root / ".stepwell") as client:
         page.clock.install()
-        page.goto(site.url)
+        page.goto(client.url)
         expect(page.locator(".empty")).to_contain_text("No runs yet")
         with project.start("run", "pipeline.py") as driver:
             try:
-                wait_until(lambda: site.api("runs")["runs"])
+                wait_until(lambda: client.api("runs")["runs"])
                 page.clock.fast_forward(IDLE)
                 page.locator("a.run-id").click()
                 node(page, "talk").click()
@@ -229,9 +229,9 @@ def test_many_runs_and_many_steps(page, expect, store):
         steps.append(step(f"s{number}", needs=[steps[-1].id, "constructor"]))
     for number in range(60):
         write_run(store, number, steps if number == 0 else ())
-    with serving(store.folder) as site:
-        wait_until(lambda: site.api("runs")["unread"] == 0)
-        page.goto(site.url)
+    with serving(store.folder) as client:
+        wait_until(lambda: client.api("runs")["unread"] == 0)
+        page.goto(client.url)
         expect(page.locator(".pager")).to_contain_text("50 of 60 runs")
         page.keyboard.press("]")
         page.get_by_role("link", name="0" * 12).click()

@@ -1,4 +1,4 @@
-"""The comparison, which the page and `stepwell diff` share."""
+"""The page and `stepwell diff` share the comparison that is tested here."""
 
 import json
 from contextlib import closing
@@ -90,5 +90,5 @@ def test_the_edit_that_broke_a_step_is_shown(project):
     found = json.loads(said(project.root / ".stepwell", good["id"], "latest", "--json"))
     (change,) = found["code"][0]["diffs"].values()
     assert change.endswith("-    return 1 / 2\n+    return 1 / 0")
-    assert found["data"] == []  # the reads of a failed step are unknown, not gone
+    assert found["data"] == []  # The reads of a failed step are unknown, not gone.
     assert project.json("why")["steps"][0]["reasons"][0]["diff"] == change

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 import pytest
 from click.testing import CliRunner
 from support.projects import wait_until
-from web.serving import Site
+from web.serving import Client
 
 from stepwell.cli.ui import ui
 from stepwell.model.errors import UsageError
@@ -16,7 +16,7 @@ from stepwell.web import server
 def command(project, *words):
     with project.start("ui", "--port", "0", *words) as process:
         try:
-            yield Site(process.stdout.readline().strip())
+            yield Client(process.stdout.readline().strip())
         finally:
             process.send_signal(signal.SIGINT)
         assert "Traceback" not in process.communicate()[1]
@@ -26,11 +26,11 @@ def test_the_command_prints_its_address_and_opens_it(project):
     browser = project.write("browser", '#!/bin/sh\necho "$1" >opening && mv opening opened\n')
     browser.chmod(0o755)
     project.env["BROWSER"] = "./browser"
-    with command(project) as site:
-        assert site.url.startswith("http://127.0.0.1:")
-        assert site.api("runs")["runs"] == []
+    with command(project) as client:
+        assert client.url.startswith("http://127.0.0.1:")
+        assert client.api("runs")["runs"] == []
         wait_until((project.root / "opened").exists)
-        assert (project.root / "opened").read_text() == f"{site.url}/\n"
+        assert (project.root / "opened").read_text() == f"{client.url}/\n"
     assert not (project.root / ".stepwell").exists()
 
 
@@ -67,14 +67,16 @@ def test_a_store_in_a_bucket(project, bucket):
         project.run("--profile", "team", *flags)["id"] for flags in ([], ["-p", "rows=1"])
     )
     keys = bucket.keys()
-    with command(project, "--no-browser", "--profile", "team") as site:
-        listed = wait_until(lambda: site.api("runs", q="metrics.write.rows>1")["runs"])
+    with command(project, "--no-browser", "--profile", "team") as client:
+        listed = wait_until(lambda: client.api("runs", q="metrics.write.rows>1")["runs"])
         assert [run["id"] for run in listed] == [big]
         names = {"run": big, "step": "write"}
-        assert site.api("log", **names)["text"] == "wrote 1200000\n"
-        assert site.api("preview", **names, file="big.csv")["rows"] == [["1", "2"]] * 100
-        assert site.api("preview", **names, file="empty.txt")["text"] == ""
-        assert site.request("/raw", **names, file="big.csv").body == b"a,b\n" + b"1,2\n" * 1_200_000
+        assert client.api("log", **names)["text"] == "wrote 1200000\n"
+        assert client.api("preview", **names, file="big.csv")["rows"] == [["1", "2"]] * 100
+        assert client.api("preview", **names, file="empty.txt")["text"] == ""
+        assert (
+            client.request("/raw", **names, file="big.csv").body == b"a,b\n" + b"1,2\n" * 1_200_000
+        )
     found = project.json("diff", big, small, "--profile", "team")
     assert found["params"] == [{"name": "rows", "values": [1_200_000, 1]}]
     assert bucket.keys() == keys

@@ -24,11 +24,10 @@ def last_values(points: Iterable[MetricPoint]) -> dict[str, object]:
 
 def series(points: Iterable[MetricPoint]) -> dict[str, list[tuple[float, object]]]:
     """Return each metric's `(position, value)` pairs. A point without a position is counted."""
-    found: dict[str, list[tuple[float, object]]] = {}
-    for name, value, position in points:
-        earlier = found.setdefault(name, [])
-        earlier.append((len(earlier) if position is None else position, _loaded(value)))
-    return found
+    return {
+        name: [(n if at is None else at, _loaded(value)) for n, (_, value, at) in enumerate(own)]
+        for name, own in _by_name(points).items()
+    }
 
 
 def step_metrics(by_item: Mapping[str, list[MetricPoint]]) -> dict[str, object]:

@@ -13,8 +13,8 @@ from stepwell.model.errors import UsageError
 from stepwell.model.reads import Read
 from stepwell.model.records import InputRecord, StepRecord
 from stepwell.reports.runs import flat_params, headline_metrics, run_json, steps_so_far
-from stepwell.reuse.diffs import Describe, read_description, source_diff
-from stepwell.reuse.reasons import kind_of_read
+from stepwell.reuse.kinds import kind_of_read
+from stepwell.reuse.wording import Describe, read_description, source_diff
 from stepwell.store.journals import ResultName
 from stepwell.store.store import Store
 from stepwell.store.trees import digest_of

@@ -11,8 +11,7 @@ from stepwell.model.metrics import series, step_metrics, storable
 from stepwell.model.records import RunRecord, StepRecord
 from stepwell.model.units import iso_time
 from stepwell.model.values import Value
-from stepwell.reuse.diffs import Describe, reason_diff
-from stepwell.reuse.wording import reason_json
+from stepwell.reuse.wording import Describe, reason_diff, reason_json
 from stepwell.store.liveness import has_died
 from stepwell.store.store import Store
 
@@ -147,9 +146,6 @@ class Steps(Sequence[StepRun]):
 
     def __contains__(self, key: object) -> bool:
         return any(key in (step, step.id) for step in self._steps)
-
-    def __iter__(self) -> Iterator[StepRun]:
-        return iter(self._steps)
 
     def __len__(self) -> int:
         return len(self._steps)

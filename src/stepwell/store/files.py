@@ -20,7 +20,7 @@ from stepwell.model.debug import debug
 from stepwell.model.errors import StorageError, UsageError
 from stepwell.model.names import did_you_mean
 from stepwell.model.reads import ABSENT
-from stepwell.model.urls import is_url, last_part, without_credentials
+from stepwell.model.urls import last_part, without_credentials
 from stepwell.model.values import DIR, FILE, Value
 from stepwell.store import trees
 from stepwell.store.format import object_path
@@ -144,7 +144,7 @@ def _where_to_look(path: Path) -> str:
 
 def is_remote(value: Value) -> bool:
     """Tell whether the value is a file in a bucket or on a server."""
-    return value.codec == FILE and is_url(value.location)
+    return value.codec == FILE and bool(value.url)
 
 
 class RemoteFiles:

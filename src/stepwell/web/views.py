@@ -17,8 +17,8 @@ from stepwell.model.records import RunRecord, StepRecord
 from stepwell.model.values import JSON, MANIFEST, Value
 from stepwell.reports.comparison import read_provenance
 from stepwell.reports.runs import StepRun, explained, flat_params, headline_metrics, steps_so_far
-from stepwell.reuse.diffs import read_description
-from stepwell.reuse.reasons import kind_of_read
+from stepwell.reuse.kinds import kind_of_read
+from stepwell.reuse.wording import read_description
 from stepwell.store import trees
 from stepwell.store.store import Store
 

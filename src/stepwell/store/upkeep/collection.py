@@ -30,10 +30,10 @@ from stepwell.store.upkeep.retention import (
     LOCAL,
     RemovalPlan,
     RetentionPolicy,
-    UnfinishedWork,
+    WorkFolders,
     count_users,
     find_checkpoints,
-    find_working_folders,
+    find_scratch_folders,
     retention_key,
 )
 from stepwell.store.upkeep.space import FileUsage, KeptSpace, Space, changed_at, explain_kept, total
@@ -69,7 +69,7 @@ def _step_folders(run: RunEntry) -> list[str]:
     return [f for f in run.step_folders if run.id in f and not {"", ".."} & set(f.split("/"))]
 
 
-def _first_run(checkpoints: UnfinishedWork) -> str:
+def _first_run(checkpoints: WorkFolders) -> str:
     """Return the id of the run that began these checkpoints."""
     return checkpoints.keys[0].rpartition("/")[2]
 
@@ -111,7 +111,7 @@ class GarbageCollector:
         runs = census.runs()
         unfinished = [
             *find_checkpoints(store, space, runs),
-            *find_working_folders(store, space, runs),
+            *find_scratch_folders(store, space, runs),
         ]
         driven = {run.record.id for run in runs if run.record and run.record.status == "running"}
         active = self._active() | driven
@@ -127,7 +127,7 @@ class GarbageCollector:
         size -= waste + sum(objects[each] for each in plan.orphans - orphans)
         idle = [each for each in unfinished if not self._is_in_use(each, active)]
         plan.apply(policy, active | self._behind_links(runs), idle, size)
-        doomed, kinds = plan.freed | orphans, Counter(each.kind for each in plan.unfinished)
+        doomed, kinds = plan.freed | orphans, Counter(each.kind for each in plan.work_folders)
         report = CollectionReport(
             runs=[run.id for run in plan.runs],
             results=len(plan.results),
@@ -157,8 +157,8 @@ class GarbageCollector:
     def _remove(self, plan: RemovalPlan, keys: list[str], leftovers: dict[str, int]) -> None:
         for run in plan.runs:
             self._drop(run)
-        active = self._active() if plan.unfinished else set()
-        for each in plan.unfinished:
+        active = self._active() if plan.work_folders else set()
+        for each in plan.work_folders:
             if not self._is_in_use(each, active):
                 with suppress(StorageError):  # It is another user's, and is reported as kept.
                     self._remove_unfinished(each)
@@ -168,7 +168,7 @@ class GarbageCollector:
         if not self._active():
             _remove_leftovers(self._store, self._space, leftovers)
 
-    def _remove_unfinished(self, work: UnfinishedWork) -> None:
+    def _remove_unfinished(self, work: WorkFolders) -> None:
         if not self._store.folder:
             self._store.checkpoints.discard_run(_first_run(work))
             return
@@ -183,7 +183,11 @@ class GarbageCollector:
     def _left(self, files: list[FileUsage], plan: RemovalPlan, keys: list[str]) -> list[FileUsage]:
         """Give the files that would be left. Shared copies count with their step folders."""
         gone = {*keys, *(file.key for run in plan.runs for file in self._files_of(run))}
-        folders = (*(k for each in plan.unfinished for k in each.keys), self._trash.folder, _COPIES)
+        folders = (
+            *(k for each in plan.work_folders for k in each.keys),
+            self._trash.folder,
+            _COPIES,
+        )
         starts = tuple(f"{folder}/" for folder in folders)
         return [file for file in files if file.key not in gone and not file.key.startswith(starts)]
 
@@ -218,7 +222,7 @@ class GarbageCollector:
                 freed += file.size
         return freed
 
-    def _is_in_use(self, work: UnfinishedWork, active: set[str]) -> bool:
+    def _is_in_use(self, work: WorkFolders, active: set[str]) -> bool:
         if work.kind == "checkpoint":
             return bool(active) and self._store.checkpoints.is_in_use(_first_run(work))
         return bool(active)  # Any run that is going on may have it.

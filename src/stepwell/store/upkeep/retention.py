@@ -17,8 +17,8 @@ _CHECKPOINTS, _LOCAL_CHECKPOINTS = f"{INTERNAL}/checkpoints", f"{LOCAL}/checkpoi
 _UNHEARD_SECONDS = 600  # A run may have written for this long after its last heartbeat.
 
 
-class UnfinishedWork(NamedTuple):
-    """Folders that steps have left beside their results: checkpoints, or working folders.
+class WorkFolders(NamedTuple):
+    """Folders of unfinished work: the checkpoints that one run began, or a scratch folder.
 
     They go by their own age, as they may outlive their run.
     """
@@ -79,7 +79,7 @@ class RemovalPlan:
         self.runs: list[RunEntry] = []
         self.results: list[ResultEntry] = []
         self.freed: set[str] = set()  # Only the dropped runs and results needed these objects.
-        self.unfinished: list[UnfinishedWork] = []
+        self.work_folders: list[WorkFolders] = []
         self.bytes = 0  # Dropping all of that frees this much.
         self._all_runs, self._sizes, self._release_files = runs, sizes, release
         self._users = count_users(runs)
@@ -94,7 +94,7 @@ class RemovalPlan:
         self,
         policy: RetentionPolicy,
         active: set[str],
-        unfinished: Sequence[UnfinishedWork],
+        work_folders: Sequence[WorkFolders],
         size: int,
     ) -> None:
         """Drop by age, and then oldest first until a store of that size fits.
@@ -105,12 +105,12 @@ class RemovalPlan:
         def is_spared(run: RunEntry) -> bool:
             return policy.protects(run) or bool(run.record and run.record.id in active)
 
-        candidates: list[tuple[float, RunEntry | UnfinishedWork | tuple[str, str]]] = [
+        candidates: list[tuple[float, RunEntry | WorkFolders | tuple[str, str]]] = [
             (run.ended, run) for run in self._all_runs if not is_spared(run)
         ]
-        for each in unfinished:
+        for each in work_folders:
             if each.is_waste:
-                self._drop_unfinished(each)
+                self._drop_folders(each)
             elif not any(map(is_spared, each.owners)):
                 candidates.append((each.moment, each))
         for used, results in self._results.items():
@@ -124,15 +124,15 @@ class RemovalPlan:
                 continue
             if isinstance(candidate, RunEntry):
                 self._drop_run(candidate, active)
-            elif isinstance(candidate, UnfinishedWork):
-                self._drop_unfinished(candidate)
+            elif isinstance(candidate, WorkFolders):
+                self._drop_folders(candidate)
             else:
                 self._drop_results(candidate)
         self._drop_results(("", ""))  # Damaged records have no key.
 
-    def _drop_unfinished(self, unfinished: UnfinishedWork) -> None:
-        self.unfinished.append(unfinished)
-        self.bytes += unfinished.size
+    def _drop_folders(self, folders: WorkFolders) -> None:
+        self.work_folders.append(folders)
+        self.bytes += folders.size
 
     def _drop_run(self, run: RunEntry, active: set[str]) -> None:
         self.runs.append(run)
@@ -159,9 +159,7 @@ class RemovalPlan:
                 self.bytes += self._sizes[digest]
 
 
-def find_checkpoints(
-    store: Store, space: Space, runs: Sequence[RunEntry]
-) -> Iterator[UnfinishedWork]:
+def find_checkpoints(store: Store, space: Space, runs: Sequence[RunEntry]) -> Iterator[WorkFolders]:
     """Yield the checkpoints, grouped by the run that began them. Later runs may own them too."""
     by_id = {run.id: run for run in runs}
     attempts: dict[str, list[Attempt]] = defaultdict(list)
@@ -176,13 +174,13 @@ def find_checkpoints(
             owners = [by_id[each] for each in ids if each in by_id]
             moments = [*(f.changed for f in files), *(each.heartbeat for each in attempts[first])]
             moment = max([*moments, *(run.ended for run in owners)])
-            yield UnfinishedWork("checkpoint", keys, total(files), moment, owners)
+            yield WorkFolders("checkpoint", keys, total(files), moment, owners)
 
 
-def find_working_folders(
+def find_scratch_folders(
     store: Store, space: Space, runs: Sequence[RunEntry]
-) -> Iterator[UnfinishedWork]:
-    """Yield the working folders, but for those of a live process.
+) -> Iterator[WorkFolders]:
+    """Yield the scratch and output folders on this machine, but for those of a live process.
 
     An interrupted run's may hold its steps' only output, so they belong to that run.
     """
@@ -197,7 +195,7 @@ def find_working_folders(
             files = space.files([key])
             owners = [run for run in runs if _was_interrupted_at(run, made)]
             moment = max([made, *(file.changed for file in files), *(run.ended for run in owners)])
-            yield UnfinishedWork(
+            yield WorkFolders(
                 "leftover", [key], total(files), moment, owners, is_idle and not owners
             )
 

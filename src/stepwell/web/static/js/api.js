@@ -47,8 +47,8 @@ export function repeat(act) {
 }
 
 /**
- * `{data, fault}` of an API call. `again(data)` says after how long to ask again, and a change
- * of `version` asks at once. The last data stays until there is newer.
+ * Returns `{data, fault}` of an API call. `again(data)` says after how long to ask again, and a
+ * change of `version` asks at once. The last data stays until there is newer.
  */
 export function useApi(name, values, again = () => 0, version = "") {
   const url = link(`/api/${name}`, values);

@@ -61,7 +61,7 @@ function App() {
   const { pathname, searchParams: query, href } = useAddress();
   const store = useApi("store", {}).data?.url ?? "";
   const dialog = useRef();
-  const runsLink = useRef("/"); // with the filter that was left
+  const runsLink = useRef("/"); // It keeps the filter that the user left.
   if (pathname === "/") runsLink.current = href;
   const showShortcuts = () => dialog.current.showModal();
   useKeys({ t: switchTheme, r: () => go(runsLink.current), "?": showShortcuts });

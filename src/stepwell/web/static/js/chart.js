@@ -7,7 +7,7 @@ const CHARACTER = 6.8;
 
 export const colourOf = (index) => `var(--series-${index % 8})`;
 
-/** Round values between two ends. */
+/** Picks round values between two ends. */
 export function ticks(low, high, most) {
   const rough = (high - low) / most;
   const power = 10 ** Math.floor(Math.log10(rough));
@@ -28,7 +28,7 @@ function axis(values, from, to, margin) {
   };
 }
 
-/** With as many digits as it takes to tell them apart. */
+/** Writes the ticks with as many digits as it takes to tell them apart. */
 function tickTexts(values) {
   const reach = Math.max(...values.map(Math.abs)) / (values[1] - values[0]) || 1;
   const digits = Math.min(Math.max(Math.floor(Math.log10(reach)) + 2, 4), 15);

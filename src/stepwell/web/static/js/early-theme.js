@@ -1,4 +1,4 @@
-// Not a module, so that it runs before the first paint.
+// This is no module, so that it runs before the first paint.
 try {
   document.documentElement.dataset.theme = localStorage.getItem("theme") ?? "";
 } catch {

@@ -2,7 +2,7 @@ import { useLayoutEffect } from "./preact.js";
 
 const TYPING = "input:not([type=checkbox]), select, dialog";
 
-/** Single keys, for as long as the component is shown and nobody is typing. */
+/** Handles single keys, for as long as the component is shown and nobody is typing. */
 export function useKeys(actions) {
   useLayoutEffect(() => {
     function press(event) {

@@ -1,4 +1,4 @@
-// The small pieces that all pages share.
+// All pages share these small pieces.
 import { capital, count, countsLine, exact } from "./format.js";
 import { Icon } from "./icons.js";
 import { html, useEffect, useState } from "./preact.js";
@@ -11,7 +11,7 @@ export const IconButton = ({ icon, label, ...rest }) =>
     <${Icon} name=${icon} />
   </button>`;
 
-/** Text in which `backticks` mark code. */
+/** Shows text in which `backticks` mark code. */
 const Prose = ({ text }) =>
   text.split("`").map((part, index) => (index % 2 ? html`<code>${part}</code>` : part));
 
@@ -65,7 +65,7 @@ export const Tabs = ({ label, tabs, kind = "tabs" }) =>
     )}
   </nav>`;
 
-/** A bar with a part for each status. With a `total`, what is still to come stays empty. */
+/** Draws a bar with a part for each status. With a `total`, what is still to come stays empty. */
 export function Shares({ counts, total = 0, title = countsLine(counts) }) {
   const parts = Object.entries(counts).filter(([, n]) => n);
   const rest = total - parts.reduce((sum, [, n]) => sum + n, 0);
@@ -90,7 +90,7 @@ export const Failure = ({ error }) =>
     ${error.hint && html`<p><${Prose} text=${error.hint} /></p>`}
   </div>`;
 
-/** The time in seconds, renewed at this interval. */
+/** Returns the time in seconds, renewed at this interval. */
 export function useNow(milliseconds) {
   const [, setTick] = useState(0);
   useEffect(() => {

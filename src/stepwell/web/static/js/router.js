@@ -10,7 +10,7 @@ export function go(href, { replace = false } = {}) {
   if (location.pathname !== path) scrollTo(0, 0);
 }
 
-/** A path with a query. A list gives a name several values, and an empty value drops it. */
+/** Adds a query to a path. A list gives a name several values, and an empty value drops it. */
 export function link(path, values, base = "") {
   const query = new URLSearchParams(base);
   for (const [name, value] of Object.entries(values)) {

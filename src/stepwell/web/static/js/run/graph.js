@@ -7,7 +7,7 @@ import { useLayout } from "./layout.js";
 import { itemsLine, secondsOf, stepLink } from "./steps.js";
 
 const LEAST_READABLE = 0.7;
-const PADDING = 88; // of `.graph`, where its buttons lie
+const PADDING = 88; // `.graph` has this much, and its buttons lie there.
 
 function Node({ step, box, isChosen, end }) {
   const place = {
@@ -43,7 +43,7 @@ function drag(event) {
 
 function Canvas({ layout, steps, chosen, end }) {
   const view = useRef();
-  const centre = useRef(null); // what to keep in the middle while zooming
+  const centre = useRef(null); // This point stays in the middle while zooming.
   const [scale, setScale] = useState(1);
   const fitting = () =>
     Math.min(

@@ -1,4 +1,4 @@
-// Lays out a graph apart from the page, which a large one would freeze.
+// This worker lays out a graph apart from the page, which a large one would freeze.
 import { Graph, layout } from "../../vendor/dagre.js";
 
 const ARROW = 7;
@@ -26,7 +26,7 @@ function depths(nodes) {
 const axes = (isSideways) =>
   isSideways ? ["x", "y", "width", "height"] : ["y", "x", "height", "width"];
 
-/** From one box to another: straight while it passes other boxes, and curved between them. */
+/** Draws an edge, which is straight while it passes other boxes, and curved between them. */
 function route(from, to, bends, isSideways, gap) {
   const [along, across, size] = axes(isSideways);
   const at = (far, wide) => (isSideways ? `${far} ${wide}` : `${wide} ${far}`);

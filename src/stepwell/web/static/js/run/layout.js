@@ -4,7 +4,7 @@ const [HEIGHT, MAP_HEIGHT] = [56, 90];
 
 const widthFor = ({ id }) => Math.min(Math.max(216, 110 + 8 * id.length), 460);
 
-/** `{width, height, boxes, edges}`, or `{failed}`. It is worked out anew only if the shape changes. */
+/** Returns `{width, height, boxes, edges}` or `{failed}`, anew only if the shape changes. */
 export function useLayout(steps) {
   // Numbers stand for the ids, as dagre would take a step named `constructor` for its own.
   const numbers = new Map(steps.map((step, n) => [step.id, `${n}`]));

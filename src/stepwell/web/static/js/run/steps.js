@@ -1,4 +1,4 @@
-// What the graph, the timeline and the panel all say of a step.
+// The graph, the timeline and the panel all describe a step with these functions.
 import { count, countOf } from "../format.js";
 import { here } from "../router.js";
 
