@@ -263,7 +263,7 @@ def json_keys(project):
     for title, kind in ("run", RunStatus), ("step", StepStatus), ("planned step", Verdict):
         yield f"a {title}'s status: {' '.join(typing.get_args(kind))}"
     yield f"an error's kind: {' '.join(typing.get_args(FailureKind))}"
-    reasons = {*wording._NOUNS, *wording._SENTENCES, "output", "uncheckable"}
+    reasons = wording.reason_kinds()
     yield f"a reason's kind: {' '.join(sorted(reasons))}"
 
 

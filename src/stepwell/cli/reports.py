@@ -25,8 +25,7 @@ from stepwell.model.records import RunRecord, RunStatus
 from stepwell.model.units import format_seconds
 from stepwell.reports import text
 from stepwell.reports.runs import Run, StepRun, explained, read_run, run_json
-from stepwell.reuse.diffs import Describe, read_description, reason_diff
-from stepwell.reuse.wording import sentence
+from stepwell.reuse.wording import Describe, read_description, reason_diff, sentence
 from stepwell.store.store import Store
 
 _RESULT_LENGTH = 500
