@@ -4,7 +4,7 @@ import subprocess
 
 import pytest
 
-from stepwell.authoring.template import compile_template
+from stepwell.authoring.command import compile_template
 
 VALUE = """-a  b* $(false) `false` '"\\ ${HOME} #é"""
 

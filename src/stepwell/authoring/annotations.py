@@ -2,9 +2,12 @@
 
 import builtins
 import inspect
+import sys
 import typing
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
+
+_T = TypeVar("_T")
 
 
 class _Unknown:
@@ -35,6 +38,23 @@ class _Names(dict[str, object]):
         return getattr(builtins, name, UNKNOWN)
 
 
+def signature_of(function: Callable[..., Any]) -> inspect.Signature:
+    """Return the signature, with annotations as text if they can't be evaluated yet."""
+    return _read(inspect.signature, function, "annotation_format")
+
+
+def _read(reader: Callable[..., _T], definition: object, format_keyword: str) -> _T:
+    """From Python 3.14 on, reading annotations runs them, and a name in them may be missing."""
+    try:
+        return reader(definition)
+    except Exception:
+        if sys.version_info < (3, 14):
+            raise
+        from annotationlib import Format
+
+        return reader(definition, **{format_keyword: Format.STRING})
+
+
 def evaluated(annotation: object, function: Callable[..., Any]) -> object:
     names = _Names(getattr(inspect.unwrap(function), "__globals__", {}))
     # Twice, for quotes under `from __future__ import annotations`.
@@ -58,7 +78,8 @@ def field_types(annotation: object) -> dict[str, object]:
 
         return {field.name: field.type for field in dataclasses.fields(annotation)}
     names = getattr(annotation, "_fields", None) or getattr(annotation, "model_fields", ())
-    return {name: inspect.get_annotations(annotation).get(name) for name in names}
+    types = _read(inspect.get_annotations, annotation, "format") if names else {}
+    return {name: types.get(name) for name in names}
 
 
 def tuple_types(annotation: object) -> list[object] | None:

@@ -1,10 +1,10 @@
 """Matching a call's arguments to a function's parameters, and back."""
 
-import inspect
 from collections.abc import Callable, Mapping, Sequence
 from inspect import Parameter, Signature
 from typing import Any
 
+from stepwell.authoring.annotations import signature_of
 from stepwell.authoring.callsite import mistake
 from stepwell.model.names import suggest
 
@@ -50,7 +50,7 @@ def bind(
 
 def caller(function: Callable[..., Any]) -> Callable[[Mapping[str, object]], Any]:
     """The inverse of `bind`: something that calls the function with named arguments."""
-    parameters = inspect.signature(function).parameters.values()
+    parameters = signature_of(function).parameters.values()
     positional = [each.name for each in parameters if each.kind < Parameter.VAR_POSITIONAL]
 
     def call(arguments: Mapping[str, object]) -> Any:

@@ -1,11 +1,15 @@
-"""Shell steps."""
+"""`sw.command` makes a step of a line of shell, in which no value is ever read as syntax.
+
+Values reach the shell as arguments. A placeholder becomes a variable, quoted to suit the place
+where it stands, so `{x}`, `"{x}"` and `'{x}'` all give the value as one word.
+"""
 
 import os
 import re
 from collections.abc import Iterable, Mapping
 from inspect import Parameter, Signature
 from pathlib import Path
-from typing import Any, Unpack, cast
+from typing import Any, NamedTuple, Unpack, cast
 
 from stepwell.authoring.actions import Action, DeclaredCode
 from stepwell.authoring.callsite import mistake
@@ -14,8 +18,106 @@ from stepwell.authoring.data import Data, Dir
 from stepwell.authoring.step import Step, StepOptions, step
 from stepwell.model.errors import StepwellError
 
+_TOKEN = re.compile(
+    r"""(?P<brace>\{\{|\}\})
+      | (?P<shell_braces>\$\{(?!\{)[^{}]*\})
+      | \{(?P<name>[^\W\d]\w*)\}
+      | (?P<stray>[{}])
+      | (?<!<)<<-?[ \t]*(?P<quoted>['"\\]?)(?P<delimiter>[A-Za-z_]\w*)['"]?
+      | \$\( | \\[^{}'] | \\' | .""",
+    re.VERBOSE | re.DOTALL,
+)
+_VARIABLE = re.compile(r"\$\{?[#!]?([A-Za-z_]\w*)|\bprintenv\s+([A-Za-z_]\w*)")
+_SET_BY_THE_SHELL = {"PWD", "OLDPWD", "PPID", "_"}
+_EXPANSIONS = {"'": "'\"${%s}\"'", '"': "${%s}", "<<": "${%s}"}
+
 _KILLED = 137
 _FACTS = ("run_id", "step_id", "step_name", "experiment", "status", "output_url")
+
+
+class ShellScript(NamedTuple):
+    text: str
+    placeholders: tuple[str, ...]  # in the order of the script's arguments
+    variables: tuple[str, ...]  # those that the template names
+
+
+class _Quoting:
+    """Follows the shell's quoting far enough to know what surrounds a placeholder."""
+
+    def __init__(self) -> None:
+        self._open = [""]
+        self._documents: list[tuple[str, bool]] = []
+        self._line = ""
+
+    @property
+    def inside(self) -> str:
+        return self._open[-1]
+
+    def read(self, token: re.Match[str]) -> None:
+        text, line = token.group(), self._line
+        self._line = "" if text == "\n" else line + text
+        if self.inside in ("<<", "<<'"):
+            if text == "\n" and line.strip() == self._documents[0][0]:
+                self._documents.pop(0)
+                self._open.pop()
+        elif self.inside == "'":
+            if text.endswith("'"):
+                self._open.pop()
+        elif self.inside == "#":
+            if text == "\n":
+                self._open.pop()
+        elif text == {"(": ")"}.get(self.inside, self.inside):
+            self._open.pop()
+        elif text in ("$(", "`"):
+            self._open.append(text[-1])
+        elif self.inside != '"':
+            self._read_unquoted(token, line)
+
+    def _read_unquoted(self, token: re.Match[str], line: str) -> None:
+        text = token.group()
+        if text in ("'", '"', "(") or (text == "#" and line[-1:] in ("", " ", "\t")):
+            self._open.append(text)
+        elif token["delimiter"]:
+            self._documents.append((token["delimiter"], bool(token["quoted"])))
+        elif text == "\n" and self._documents:
+            self._open.append("<<'" if self._documents[0][1] else "<<")
+
+
+def variables_named(script: str) -> set[str]:
+    return {first or second for first, second in _VARIABLE.findall(script)} - _SET_BY_THE_SHELL
+
+
+def compile_template(template: str) -> ShellScript:
+    from stepwell.authoring.strict_shell import strict
+
+    placeholders: dict[str, str] = {}
+    quoting = _Quoting()
+    pieces, literal = [], []
+    for token in _TOKEN.finditer(template.replace("\r\n", "\n")):
+        if token["stray"]:
+            raise mistake(
+                f"the command has a '{token['stray']}' that isn't part of a {{placeholder}}",
+                "Write literal braces twice, as in awk '{{print $1}}'.",
+            )
+        if name := token["name"]:
+            if quoting.inside == "<<'":
+                raise mistake(
+                    f"{{{name}}} is in a quoted here-document, where the shell fills in nothing",
+                    "Pass it to the program as an argument, before the <<.",
+                )
+            variable = placeholders.setdefault(name, f"_stepwell_{len(placeholders) + 1}")
+            pieces.append(_EXPANSIONS.get(quoting.inside, '"${%s}"') % variable)
+            literal.append(" ")
+        else:
+            pieces.append(token["brace"][0] if token["brace"] else token.group())
+            literal.append(pieces[-1])
+        quoting.read(token)
+    assignments = "".join(f"{v}=${{{n}}}; " for n, v in enumerate(placeholders.values(), 1))
+    return ShellScript(
+        f"{assignments}set --; {strict(''.join(pieces))}",
+        tuple(placeholders),
+        tuple(sorted(variables_named("".join(literal)))),
+    )
 
 
 class CommandFailed(StepwellError):
@@ -49,7 +151,7 @@ def _word(value: object) -> str:
     return os.path.abspath(value) if isinstance(value, os.PathLike) else str(value)
 
 
-def _spelt(text: str) -> str:
+def system_text(text: str) -> str:
     """Text that the locale's encoding can't spell goes to the command as UTF-8."""
     try:
         os.fsencode(text)
@@ -103,8 +205,6 @@ class Command(Action):
     """The function of a shell step."""
 
     def __init__(self, template: str, name: str) -> None:
-        from stepwell.authoring.template import compile_template
-
         self.template = template
         self.script = compile_template(template)
         self.code = DeclaredCode(name, self.script.text, template)
@@ -142,9 +242,9 @@ class Command(Action):
                 *_container(scope.container, scope.root, values.values(), [*own, *named]),
                 *shell,
             ]
-        env = {**os.environ, **{name: _spelt(text) for name, text in own.items()}}
+        env = {**os.environ, **{name: system_text(text) for name, text in own.items()}}
         # After Ctrl-C, `subprocess.run` would kill a program that is still saving its work.
-        status = subprocess.Popen(list(map(_spelt, shell)), env=env).wait()
+        status = subprocess.Popen(list(map(system_text, shell)), env=env).wait()
         check_status(status, scope)
         return Dir(scope.folder("out"))
 

@@ -68,7 +68,7 @@ class TaskScope:
 
     def fetch(self, url: str, is_folder: bool) -> str:
         """A local copy of remote data that didn't arrive as an argument."""
-        from stepwell.filesystems.mirror import mirror
+        from stepwell.filesystems.remote import mirror
 
         return str(mirror(url, is_folder, self.folder(os.urandom(8).hex())))
 

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any, cast
 from weakref import WeakSet
 
-from stepwell.authoring.annotations import evaluated
+from stepwell.authoring.annotations import evaluated, signature_of
 from stepwell.authoring.callsite import call_site, mistake
 from stepwell.model.options import Options
 
@@ -36,7 +36,7 @@ class Definition:
         inner = function.func if isinstance(function, functools.partial) else function
         name = options.name or getattr(inner, "__name__", type(inner).__name__).strip("<>")
         self._options = options._replace(name=name)
-        self._signature = inspect.signature(function)
+        self._signature = signature_of(function)
         self._where = call_site()
         if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
             raise mistake(

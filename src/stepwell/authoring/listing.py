@@ -35,8 +35,7 @@ class Listing(Sequence[File]):
         return self._files
 
     def _list(self, where: str | Dir) -> list[File]:
-        from stepwell.filesystems.listing import list_local
-        from stepwell.filesystems.patterns import Pattern
+        from stepwell.filesystems.patterns import Pattern, list_local
 
         filters: Any = self._arguments["include"], self._arguments["exclude"]
         text = str(where)

@@ -11,9 +11,9 @@ from stepwell.authoring.definitions import Definition
 from stepwell.authoring.mapping import Mapped, map_items, map_now
 from stepwell.authoring.references import MapReference, Reference
 from stepwell.authoring.tracing import active_trace
-from stepwell.model.durations import Duration
 from stepwell.model.names import suggest
 from stepwell.model.options import Options
+from stepwell.model.units import Duration
 
 P = ParamSpec("P")
 R = TypeVar("R")

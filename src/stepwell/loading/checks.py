@@ -10,7 +10,7 @@ from stepwell.authoring.definitions import Definition
 from stepwell.authoring.step import Step
 from stepwell.config.routing import target_of
 from stepwell.config.settings import Settings
-from stepwell.filesystems.locate import local_path
+from stepwell.filesystems.volume import local_path
 from stepwell.model import serial
 from stepwell.model.errors import UsageError
 from stepwell.model.graph import Graph, Node
@@ -54,8 +54,7 @@ def check_sources(graph: Graph, given: Iterable[str], root: Path) -> None:
 
 
 def _check_listing(where: Value, root: Path) -> None:
-    from stepwell.filesystems.listing import local_folder
-    from stepwell.filesystems.patterns import Pattern
+    from stepwell.filesystems.patterns import Pattern, local_folder
 
     text = serial.loads(where.text.encode(), str) if where.text else None
     if text is not None and scheme_of(text) in ("", "file"):

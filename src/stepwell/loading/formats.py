@@ -1,46 +1,78 @@
-"""Pipelines that are written in another tool's format. Packages add them as entry points."""
+"""A format lets the commands load a pipeline that is written for another tool.
 
+A package adds one with an entry point in `stepwell.formats`. If the format has settings, it adds
+their Struct in `stepwell.sections`. Both may lie in one module, which should import little, as
+the commands load it to list its options and to read stepwell.yaml.
+"""
+
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from json import detect_encoding
 from pathlib import Path
-from typing import Any, ClassVar, NamedTuple
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
-from stepwell.authoring.pipeline import Pipeline
 from stepwell.config.settings import Settings, find_root
 from stepwell.model.plugins import load_plugin, plugin_names
 
-# Stands before a format's name where a program's entry would have a module's name.
+if TYPE_CHECKING:
+    from stepwell.authoring.pipeline import Pipeline
+
+# In a program's entry, this and a format's name take the place of a module's name.
 ENTRY_PREFIX = "format:"
+
+_SEARCHED_BYTES = 16 << 20
 
 
 class FormatOption(NamedTuple):
     """An option that a format adds to the commands that load a pipeline. It may be repeated."""
 
-    flags: tuple[str, ...]  # the first, without its dashes, is its name
+    flags: tuple[str, ...]  # The first, without its dashes, is the option's name.
     metavar: str
     help: str
-    sets_params: bool = False  # it is `-p` for several parameters, with commas between them
+    sets_params: bool = False  # It is `-p` for several parameters, with commas between them.
 
     @property
     def name(self) -> str:
         return self.flags[0].removeprefix("--")
 
 
-class Format(ABC):
+class PipelineFormat(ABC):
+    """A format recognises another tool's pipelines, and loads each as a pipeline of plain steps.
+
+    Nothing after `load` knows which format a step came from. `integrations.frontend` has what the
+    formats of YAML files share.
+    """
+
+    # Its files have one of these suffixes, and only they contain this regular expression.
+    suffixes: ClassVar[Sequence[str]] = ()
+    signature: ClassVar[str] = ""
     options: ClassVar[Sequence[FormatOption]] = ()
-    # Whether tags also serve other ends than routing, so that the config needn't name them all.
+    # Its tags also serve other ends than routing, so the config needn't name them all.
     has_free_tags: ClassVar[bool] = False
 
     # These are set before `load`.
-    given: dict[str, list[str]]  # a resumed run is given what `load` leaves here
-    will_run: bool
-    is_shipped: bool  # this is a task of an exported pipeline, in a copy of the project
+    given: dict[str, list[str]]  # It has the options by name. A resumed run gets them again.
+    will_run: bool  # The command runs the pipeline, and doesn't only plan, check or draw it.
+    is_shipped: bool  # This process is a task of an exported pipeline, in a copy of the project.
 
-    @abstractmethod
     def claims(self, path: Path) -> bool:
-        """Asked about every target that isn't a Python file, so it must import little."""
+        """Tell whether a file or folder is in this format. It must be quick and import little."""
+        with suppress(OSError):
+            if self.may_read(path):
+                with open(path, "rb") as file:
+                    data = file.read(_SEARCHED_BYTES)
+                text = data.decode(detect_encoding(data), "replace")
+                return re.search(self.signature, text) is not None
+        return False
+
+    def may_read(self, path: Path) -> bool:
+        """Tell whether a file has one of this format's suffixes."""
+        return path.suffix.lower() in self.suffixes and path.is_file()
 
     def root(self, path: Path) -> Path:
+        """Return the root of the project that the pipeline belongs to."""
         return find_root(path if path.is_dir() else path.parent)
 
     def enter(self, path: Path) -> None:  # noqa: B027
@@ -49,17 +81,24 @@ class Format(ABC):
     @abstractmethod
     def load(
         self, path: Path, pipeline: str, settings: Settings, params: Mapping[str, str]
-    ) -> Pipeline[..., Any]:
-        """`pipeline` is what follows the colon, if anything does."""
+    ) -> "Pipeline[..., Any]":
+        """Return the pipeline. `pipeline` is what follows the colon in `FILE:PIPELINE`, or ""."""
 
     def conclude(self, run: Any) -> None:  # noqa: B027
-        """Called in the driver with the `sw.Run`, once that has ended."""
+        """Do what is left in the driver, once the `sw.Run` has ended."""
 
 
-def format_named(name: str) -> Format:
-    found: Format = load_plugin("formats", name)()
+def format_named(name: str) -> PipelineFormat:
+    found: PipelineFormat = load_plugin("formats", name)()
     return found
 
 
 def format_of(path: Path) -> str | None:
-    return next((name for name in plugin_names("formats") if format_named(name).claims(path)), None)
+    """Name the format that claims a path.
+
+    If none does, the first that may read it is chosen, so that it can say what is wrong with it.
+    """
+    names = plugin_names("formats")
+    claiming = (name for name in names if format_named(name).claims(path))
+    reading = (name for name in names if format_named(name).may_read(path))
+    return next(claiming, None) or next(reading, None)

@@ -21,7 +21,7 @@ from stepwell.model.names import suggest
 from stepwell.observe.imports import record_import_reads
 
 if TYPE_CHECKING:
-    from stepwell.loading.formats import Format
+    from stepwell.loading.formats import PipelineFormat
 
 
 class Target(NamedTuple):
@@ -130,7 +130,7 @@ def _refuse_options(target: Target, names: Iterable[str]) -> None:
 
 
 def _load_format(
-    target: Target, kind: "Format", settings: Settings, params: Mapping[str, str]
+    target: Target, kind: "PipelineFormat", settings: Settings, params: Mapping[str, str]
 ) -> tuple[Pipeline[..., Any], Program]:
     from stepwell.loading.formats import ENTRY_PREFIX
 

@@ -9,8 +9,8 @@ from stepwell.fingerprint.generators import project_modules
 from stepwell.fingerprint.values import buffers
 from stepwell.fingerprint.values.holdings import SAMPLE, Holdings, marks_of, may_hold
 from stepwell.fingerprint.values.names import portable_name
-from stepwell.model.effects import GLOBAL, INHERITED, RESULT, Origin, common_marks
 from stepwell.model.graph import Node
+from stepwell.model.sharing import GLOBAL, INHERITED, RESULT, Origin, common_marks
 
 _LATEST_HOLDERS = 2
 _LATEST_VIEWS = 4

@@ -19,9 +19,9 @@ from stepwell.authoring.binding import named_parameters, takes_any_keyword
 from stepwell.authoring.data import Data
 from stepwell.authoring.definitions import Definition
 from stepwell.loading import literals
-from stepwell.model.durations import to_seconds
 from stepwell.model.errors import UsageError
 from stepwell.model.names import suggest
+from stepwell.model.units import to_seconds
 
 _SWITCHES = {
     **dict.fromkeys(("true", "yes", "on", "1"), True),

@@ -17,7 +17,7 @@ from stepwell.fingerprint.state.states import States
 from stepwell.model.graph import Callee
 
 if TYPE_CHECKING:
-    from stepwell.loading.formats import Format
+    from stepwell.loading.formats import PipelineFormat
     from stepwell.reuse.code import Code, CodeBook
 
 _MOST_PORTABLE = 8
@@ -31,7 +31,7 @@ class Program(Struct, dict=True):
     root: Path
     entry: tuple[str, str] | None = None  # the name and file of the module that the CLI loaded
     import_reads: ImportReads = {}
-    format: "Format | None" = None  # that loaded it in this process
+    format: "PipelineFormat | None" = None  # that loaded it in this process
     definitions: list[Definition] = []
     held: list[object] = []  # arguments that can't be serialised
     _serials: dict[int, int] = {}

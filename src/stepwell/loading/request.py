@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 
 from msgspec import Struct
 
-from stepwell.model.records import Launch, RunRecord
+from stepwell.model.records import Invocation, RunRecord
 
 
 class Request(Struct, frozen=True):
@@ -15,7 +15,7 @@ class Request(Struct, frozen=True):
     refresh: Sequence[str] = ()
     until: str | None = None
     jobs: int | None = None
-    launch: Launch | None = None  # if it comes from the command line
+    launch: Invocation | None = None  # if it comes from the command line
     resumes: RunRecord | None = None
     parent: str = ""  # the run whose step has called `sw.run`
     checked: bool = True  # for its targets, data and mirrors; not if it is only drawn or exported

@@ -8,7 +8,7 @@ from typing import Any
 from stepwell.fingerprint import generators as g
 from stepwell.fingerprint.files import digest_bytes
 from stepwell.model.graph import Node
-from stepwell.model.randomness import Seed
+from stepwell.model.sharing import Seed
 from stepwell.model.values import REFERENCE, Value
 from stepwell.store.trees import digest_of
 

@@ -4,9 +4,8 @@ from typing import Literal
 
 from msgspec import Struct, field
 
-from stepwell.model.effects import Origin
 from stepwell.model.options import Options
-from stepwell.model.randomness import Sharing
+from stepwell.model.sharing import Origin, Sharing
 from stepwell.model.values import REFERENCE, Value
 
 NodeKind = Literal["step", "map", "files", "dynamic"]

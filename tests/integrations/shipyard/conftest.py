@@ -3,11 +3,10 @@ from msgspec import convert
 
 from stepwell.config.settings import Settings
 from stepwell.config.targets import Target
-from stepwell.integrations.shipyard.drafts import Setup
-from stepwell.integrations.shipyard.graph import pipeline_of
-from stepwell.integrations.shipyard.jobs import drafts_of
-from stepwell.integrations.shipyard.reading import read_jobs
-from stepwell.integrations.shipyard.section import Shipyard
+from stepwell.integrations.shipyard.drafts import FileSettings
+from stepwell.integrations.shipyard.format import Shipyard
+from stepwell.integrations.shipyard.graph import drafts_of, pipeline_of
+from stepwell.integrations.shipyard.schema import read_jobs
 
 SECTION = {
     "storage_accounts": {"data": "someaccount"},
@@ -28,18 +27,22 @@ class Loader:
         compute = {"__default__": self.target}
         return Settings(self.path.parent, ".stepwell", compute=compute, sections=sections)
 
+    @property
+    def setup(self):
+        return FileSettings(self.settings, self.settings.sections["shipyard"])
+
     def write(self, *tasks, job=()):
         lines = ["job_specifications:", "- id: work", "  tasks:", *(f"  - {t}" for t in tasks)]
         self.path.write_text("\n".join([*lines, *(f"  {line}" for line in job)]))
 
     def load(self):
-        return pipeline_of(self.path, "", self.settings)
+        return pipeline_of(self.path, "", self.setup)
 
     def drafts(self, *tasks, job=()):
         if tasks:
             self.write(*tasks, job=job)
-        [(found, place)] = read_jobs(self.path, "", print)
-        return drafts_of(found, place, Setup(self.settings))
+        [(found, place)] = read_jobs(self.path, "")
+        return drafts_of(found, place, self.setup)
 
 
 @pytest.fixture

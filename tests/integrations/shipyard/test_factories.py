@@ -3,7 +3,7 @@ import re
 
 import pytest
 
-from stepwell.integrations.shipyard.template import parse_template
+from stepwell.integrations.frontend.quoting import parse_template
 from stepwell.model.errors import UsageError
 
 

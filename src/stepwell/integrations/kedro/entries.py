@@ -9,6 +9,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from stepwell.authoring.annotations import signature_of
 from stepwell.fingerprint.values.plain import plain_json
 from stepwell.integrations.kedro.credentials import Lacking, declare_written, may_hold_secret
 from stepwell.model.errors import UsageError
@@ -100,7 +101,7 @@ def _configured(config: dict[str, Any], root: Path) -> Entry:
         level = level if isinstance(level, dict) else {"type": level}
         kind, arguments = _definition(level)
         if level is config:
-            inspect.signature(kind).bind(**arguments)
+            signature_of(kind).bind(**arguments)
         entry.classes.append(kind)
         entry.path = entry.path or _local(level.get("filepath") or level.get("path"), root)
         # The partitions of a folder may be versioned too, but the folder is what counts.

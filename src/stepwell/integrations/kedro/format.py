@@ -7,11 +7,11 @@ from typing import Any
 
 from stepwell.authoring.pipeline import Pipeline
 from stepwell.config.settings import Settings
-from stepwell.loading.formats import Format, FormatOption
+from stepwell.loading.formats import FormatOption, PipelineFormat
 from stepwell.model.plugins import require_extra
 
 
-class KedroFormat(Format):
+class KedroFormat(PipelineFormat):
     has_free_tags = True
     options = (
         FormatOption(("--pipeline", "--pipelines"), "NAME,...", "the registered pipelines to run."),

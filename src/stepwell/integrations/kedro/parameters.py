@@ -5,6 +5,8 @@ import inspect
 import textwrap
 from typing import Any
 
+from stepwell.authoring.annotations import signature_of
+
 
 def parameter_of(node: Any, name: str, catalog: Any) -> object:
     value = catalog.load(name) if not hasattr(catalog[name], "_data") else catalog[name]._data
@@ -25,7 +27,7 @@ def _uses(node: Any, dataset: str) -> tuple[list[ast.AST], dict[ast.AST, ast.AST
     if not isinstance(definition, ast.FunctionDef) or function.__name__ == "<lambda>":
         return None
     args, kwargs = node._process_inputs_for_bind(node._inputs)
-    given = inspect.signature(function).bind(*args, **kwargs).arguments
+    given = signature_of(function).bind(*args, **kwargs).arguments
     names = {name for name, each in given.items() if each == dataset}
     words = [each for each in ast.walk(definition) if isinstance(each, ast.Name)]
     is_gathered = any(not isinstance(each, str) for each in given.values())

@@ -1,1 +1,1 @@
-"""Batch Shipyard's job files as pipelines."""
+"""This front end runs the job files of Batch Shipyard. Start reading at `graph.pipeline_of`."""

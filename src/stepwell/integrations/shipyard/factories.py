@@ -1,4 +1,4 @@
-"""The values that task factories fill into a command."""
+"""This module makes the values that task factories fill into a command."""
 
 import importlib
 import itertools
@@ -11,12 +11,12 @@ from typing import Any
 from msgspec import Struct
 
 from stepwell.authoring.mapping import MAX_ITEMS
+from stepwell.integrations.frontend.files import FileKey
+from stepwell.integrations.frontend.quoting import CommandTemplate, parse_template
 from stepwell.integrations.shipyard import schema
-from stepwell.integrations.shipyard.reading import Place
-from stepwell.integrations.shipyard.template import Template, parse_template
 from stepwell.model.names import suggest
 
-# The method of `random.Random`, and its parameters.
+# Each has its method of `random.Random`, and that method's parameters.
 _DISTRIBUTIONS = {
     "beta": ("betavariate", ("alpha", "beta")),
     "exponential": ("expovariate", ("lambda",)),
@@ -30,11 +30,11 @@ _DISTRIBUTIONS = {
 }
 _BRACES = "The command is filled in as by str.format, so write literal braces twice: ${{NAME}}."
 
-# What fills each placeholder. A number at the end tells a task from earlier, equal ones.
+# An item has a text for each placeholder. A number at its end tells it from earlier, equal ones.
 Item = list[str | int]
 
 
-def checked_template(command: str, place: Place) -> Template:
+def checked_template(command: str, place: FileKey) -> CommandTemplate:
     try:
         return parse_template(command)
     except ValueError as error:
@@ -42,8 +42,9 @@ def checked_template(command: str, place: Place) -> Template:
 
 
 def filled(
-    template: Template, place: Place, args: Sequence[object], names: Mapping[str, str]
+    template: CommandTemplate, place: FileKey, args: Sequence[object], names: Mapping[str, str]
 ) -> list[str]:
+    """Give the text for each placeholder, or raise an error that points at the command."""
     try:
         return template.values(*args, **names)
     except KeyError as error:
@@ -57,17 +58,18 @@ def filled(
         raise place.mistake(f"the command can't be filled in: {error}", _BRACES) from None
 
 
-def only_key(choices: Struct, place: Place, *others: str) -> str:
+def only_key(choices: Struct, place: FileKey, *others: str) -> str:
+    """Return the one key that is given among the choices, leaving the `others` aside."""
     names = [name for name in choices.__struct_fields__ if name not in others]
     given = [name for name in names if getattr(choices, name) is not None]
     if len(given) != 1:
-        message = f"'{place.keys[-1]}' has {' and '.join(given) or 'nothing to make tasks from'}"
+        message = f"'{place.name}' has {' and '.join(given) or 'nothing to make tasks from'}"
         raise place.mistake(message, f"Give exactly one of: {', '.join(names)}.")
     return given[0]
 
 
-def items_of(factory: schema.Factory, template: Template, task: Place) -> list[Item]:
-    """For every factory but `file`, whose tasks aren't known until the run."""
+def items_of(factory: schema.TaskFactory, template: CommandTemplate, task: FileKey) -> list[Item]:
+    """List the items of any factory but `file`, whose tasks aren't known until the run."""
     place, command = task / "task_factory", task / "command"
     rows: Iterable[Sequence[object]]
     if factory.parametric_sweep:
@@ -89,13 +91,13 @@ def items_of(factory: schema.Factory, template: Template, task: Place) -> list[I
     return items
 
 
-def _range(limits: schema.Range, place: Place) -> range:
+def _range(limits: schema.NumberRange, place: FileKey) -> range:
     if not limits.step:
         raise (place / "step").mistake("'step' can't be 0", "Give 1 to take every number.")
     return range(limits.start, limits.stop, limits.step)
 
 
-def _sweep(sweep: schema.Sweep, place: Place) -> Iterable[Sequence[object]]:
+def _sweep(sweep: schema.ParametricSweep, place: FileKey) -> Iterable[Sequence[object]]:
     only_key(sweep, place)
     if sweep.product is not None:
         ranges = (_range(each, place / "product" / n) for n, each in enumerate(sweep.product))
@@ -111,7 +113,7 @@ def _sweep(sweep: schema.Sweep, place: Place) -> Iterable[Sequence[object]]:
     return zip(*sweep.zip or (), strict=False)
 
 
-def _random(wanted: schema.Random, place: Place) -> Iterator[Sequence[object]]:
+def _random(wanted: schema.RandomFactory, place: FileKey) -> Iterator[Sequence[object]]:
     kind = only_key(wanted, place, "generate", "seed")
     generator = random.Random(wanted.seed)
     draw: Callable[..., object] = generator.randrange
@@ -130,7 +132,7 @@ def _random(wanted: schema.Random, place: Place) -> Iterator[Sequence[object]]:
 
 
 def _distribution(
-    given: dict[str, dict[str, float]], place: Place
+    given: dict[str, dict[str, float]], place: FileKey
 ) -> tuple[str, list[float | None]]:
     if len(given) != 1 or (name := next(iter(given))) not in _DISTRIBUTIONS:
         hint = suggest(next(iter(given), ""), _DISTRIBUTIONS, "distributions")
@@ -141,7 +143,7 @@ def _distribution(
     return method, [given[name].get(parameter) for parameter in parameters]
 
 
-def _custom(custom: schema.Custom, place: Place) -> Iterator[Sequence[object]]:
+def _custom(custom: schema.CustomFactory, place: FileKey) -> Iterator[Sequence[object]]:
     try:
         module: Any = importlib.import_module(custom.module, custom.package)
     except (ModuleNotFoundError, TypeError) as error:

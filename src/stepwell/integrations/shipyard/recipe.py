@@ -1,4 +1,7 @@
-"""What a task of a job file comes to, once the job's and the config's settings are worked in."""
+"""A recipe says what a task does, once the job's and the config's settings are worked in.
+
+The driver makes it from the job file, and the task's process follows it.
+"""
 
 import os
 import re
@@ -8,15 +11,17 @@ from msgspec import Struct
 
 from stepwell.model import serial
 
-# Where a container finds the node's folders.
+# A container finds the node's folders here.
 CONTAINER_ROOT = "/mnt/batch/tasks"
 TASK_ID = "AZ_BATCH_TASK_ID"
+WORKING_FOLDER = "AZ_BATCH_TASK_WORKING_DIR"
 OWN_FOLDER = "task"
 PREPARATION_FOLDER = "preparation"
 VARIABLE = re.compile(r"\$(?:([A-Za-z_]\w*)|\{([A-Za-z_]\w*)\})")
 
 
 def folder_variables(root: str, folder: str = OWN_FOLDER) -> dict[str, str]:
+    """Give the variables by which Azure Batch names the folders under a node's root."""
     return {
         "AZ_BATCH_NODE_ROOT_DIR": root,
         "AZ_BATCH_NODE_SHARED_DIR": f"{root}/shared",
@@ -25,19 +30,19 @@ def folder_variables(root: str, folder: str = OWN_FOLDER) -> dict[str, str]:
         "AZ_BATCH_JOB_PREP_DIR": f"{root}/{PREPARATION_FOLDER}",
         "AZ_BATCH_JOB_PREP_WORKING_DIR": f"{root}/{PREPARATION_FOLDER}/wd",
         "AZ_BATCH_TASK_DIR": f"{root}/{folder}",
-        "AZ_BATCH_TASK_WORKING_DIR": f"{root}/{folder}/wd",
+        WORKING_FOLDER: f"{root}/{folder}/wd",
     }
 
 
 def expanded(text: str, variables: Mapping[str, str]) -> str:
-    """Twice, as Shipyard's scripts did, so that a value may name another variable."""
+    """Fill in variables twice, as Shipyard's scripts did, so that a value may name another."""
     for _ in range(2):
         text = VARIABLE.sub(lambda name: variables.get(name[1] or name[2], name[0]), text)
     return text
 
 
 def absolute(path: str, variables: Mapping[str, str]) -> str:
-    start = variables["AZ_BATCH_TASK_WORKING_DIR"]
+    start = variables[WORKING_FOLDER]
     return os.path.normpath(os.path.join(start, expanded(path, variables)))
 
 
@@ -45,34 +50,42 @@ def is_within(path: str, folder: str) -> bool:
     return f"{path}/".startswith(f"{folder.rstrip('/')}/")
 
 
-class Part(Struct, kw_only=True, omit_defaults=True):
-    pass
+class _RecipePart(Struct, kw_only=True, omit_defaults=True):
+    """Each part of a recipe leaves out its defaults, which keeps the description short."""
 
 
-class Transfer(Part, kw_only=True):
+class FileTransfer(_RecipePart, kw_only=True):
+    """A transfer says which files are copied in or out, and how they are named."""
+
     local_path: str
-    matching: str = ""  # a regular expression for the files' paths
-    strip: int = 0  # leading folders to drop from those
-    rename: bool = False  # there is one file, and the destination is its new name
+    matching: str = ""  # The files' paths must match this regular expression.
+    strip: int = 0  # This many leading folders are dropped from each path.
+    rename: bool = False  # There is one file, and the destination is its new name.
 
     def name_of(self, path: str) -> str:
         parts = path.split("/")
         return "/".join(parts[min(self.strip, len(parts) - 1) :])
 
 
-class Input(Transfer, kw_only=True):
-    argument: str
+class InputTransfer(FileTransfer, kw_only=True):
+    """This transfer puts files in the task's folders before the command starts."""
+
+    argument: str  # This argument of the step holds the files.
     mode: int | None = None
 
 
-class Output(Transfer, kw_only=True):
-    container: str  # a URL or a path
+class OutputTransfer(FileTransfer, kw_only=True):
+    """This transfer uploads files after the command has ended."""
+
+    container: str  # It is a URL or a path.
     prefix: str
     condition: str
 
 
-class Mount(Part, kw_only=True):
-    host_path: str  # empty for a new, empty folder
+class VolumeMount(_RecipePart, kw_only=True):
+    """A mount shows a volume to the task, at `container_path`."""
+
+    host_path: str  # An empty path asks for a new, empty folder.
     container_path: str
     options: str = ""
 
@@ -85,12 +98,12 @@ class Mount(Part, kw_only=True):
         return "ro" in self.options.split(",")
 
 
-class Blob(Part, kw_only=True):
-    """What the tasks of a `file` factory have in common."""
+class BlobNaming(_RecipePart, kw_only=True):
+    """The tasks of a `file` factory use this to fill in and place their blobs' names."""
 
     container: str
     task_filepath: str
-    url: str = ""  # of the container, if the command wants it
+    url: str = ""  # It is the container's, and is set only if the command has {url}.
 
     def placeholders(self, path: str) -> dict[str, str]:
         from urllib.parse import quote
@@ -105,11 +118,13 @@ class Blob(Part, kw_only=True):
         }
 
 
-class Numbering(Part, kw_only=True):
+class Numbering(_RecipePart, kw_only=True):
+    """A numbering gives the generated ids of one task or of a factory's tasks."""
+
     prefix: str
     width: int
-    first: int  # not counting the tasks of `file` factories before it
-    taken: list[int]  # by ids that were written out, in order
+    first: int  # It leaves out the tasks of earlier `file` factories, which only the run can count.
+    taken: list[int]  # The file's own ids use these numbers, which are sorted.
 
     def id_at(self, offset: int) -> str:
         number = self.first + offset
@@ -118,40 +133,43 @@ class Numbering(Part, kw_only=True):
         return self.prefix + str(number).zfill(self.width)
 
 
-class Recipe(Part, kw_only=True):
+class Recipe(_RecipePart, kw_only=True):
+    """A recipe holds all that is a task's code. A change to any field makes the task run."""
+
     job_id: str
     task_id: str = ""
-    copy: int = 0  # 2 for the second of a job's tasks that are otherwise the same
+    copy: int = 0  # It is 2 for the second of a job's tasks that are otherwise the same.
     command: str = ""
-    is_template: bool = False
-    blob: Blob | None = None
+    is_template: bool = False  # A factory fills in the command's placeholders.
+    blob: BlobNaming | None = None
     folder: str = OWN_FOLDER
-    entrypoint: list[str] | None = None
+    entrypoint: list[str] | None = None  # None keeps the image's own.
     run_options: list[str] = []
-    starts_in_image: bool = False  # in the image's working folder
+    starts_in_image: bool = False  # It starts in the image's working folder.
     mounts_task_only: bool = False
     user: str = ""
-    mounts: list[Mount] = []
-    inputs: list[Input] = []
-    outputs: list[Output] = []
-    keeps_folder: bool = False  # another task takes files from it
+    mounts: list[VolumeMount] = []
+    inputs: list[InputTransfer] = []
+    outputs: list[OutputTransfer] = []
+    keeps_folder: bool = False  # Another task takes files from its folder.
 
     def description(self) -> str:
+        """Give the text that counts in the key, and that a user sees when it changes."""
         fields = ((name, getattr(self, name)) for name in self.__struct_fields__)
         entries = ((n, each) for n, v in fields for each in (v if isinstance(v, list) else [v]))
         lines = (f"{name}: {serial.dumps(each).decode()}" for name, each in entries if each)
         return "\n".join([*lines, *["entrypoint: none"] * (self.entrypoint == [])])
 
 
-class Circumstances(Part, kw_only=True):
-    """The rest of a task, which counts in ways of its own or not at all."""
+class TaskSettings(_RecipePart, kw_only=True):
+    """These settings aren't in the recipe, as they count in ways of their own or not at all."""
 
     name: str
     image: str = ""
     gpus: int | None = None
     shm_size: str = ""
     variables: dict[str, str] = {}
-    inherited: list[str] = []
+    inherited: list[str] = []  # It takes these variables from the environment.
     numbering: Numbering | None = None
-    is_repeated: bool = False  # only their ids tell its tasks apart, so those count
-    ledgers: dict[str, str] = {}  # by the writable volumes whose changes must be followed
+    is_repeated: bool = False  # Only their ids tell its tasks apart, so those count.
+    change_logs: dict[str, str] = {}  # Each writable volume has a log of what tasks wrote there.

@@ -1,13 +1,25 @@
-"""The keys of a job file, as Shipyard 3.9.1 knew them."""
+"""This module has the keys of a job file, as Shipyard 3.9.1 knew them, and reads such a file."""
 
+import re
+from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
 
+from stepwell.integrations.frontend.files import (
+    FileKey,
+    read_file,
+    refuse,
+    remarks_on,
+    say,
+    written_keys,
+)
+from stepwell.model.names import suggest
+
 Count = Annotated[int, Meta(ge=0)]
 
 # These concern pools, hardware, or how long Azure Batch keeps things.
-IGNORED = (
+_IGNORED = (
     "allow_run_on_missing_image",
     "auto_complete",
     "auto_pool",
@@ -20,8 +32,8 @@ IGNORED = (
     "retention_time",
 )
 _NO_SINGULARITY = "give the image as `docker_image`"
-# With what to do instead.
-REFUSED = {
+# Each has what to do instead.
+_REFUSED = {
     "multi_instance": "a task runs on one machine; start MPI from a task on a Slurm target",
     "auto_scratch": "use a volume",
     "singularity_image": _NO_SINGULARITY,
@@ -32,12 +44,18 @@ REFUSED = {
     "is_file_share": "mount the Azure file share, and make it a volume",
 }
 
+_WINDOWS_COMMAND = re.compile(r"(?i)^\s*(cmd(\.exe)?\s+/[ck]|powershell(\.exe)?\s)|%AZ_BATCH_\w+%")
+_WINDOWS_IMAGE = re.compile(r"(?i)nanoserver|windowsservercore|/windows[/:]")
+_NO_WINDOWS = "Windows tasks can't run"
 
-class Keys(Struct, kw_only=True, forbid_unknown_fields=True):
-    pass
+
+class _Mapping(Struct, kw_only=True, forbid_unknown_fields=True):
+    """Each mapping of the file derives from this, so that a mistyped key is an error."""
 
 
-class Blobs(Keys, kw_only=True):
+class Blobs(_Mapping, kw_only=True):
+    """These keys choose blobs in a storage account."""
+
     storage_account_settings: str
     remote_path: str
     include: list[str] = []
@@ -45,16 +63,22 @@ class Blobs(Keys, kw_only=True):
     is_file_share: bool = False
 
 
-class Download(Blobs, kw_only=True):
+class BlobDownload(Blobs, kw_only=True):
+    """This entry of `input_data` copies blobs into the task's folders."""
+
     local_path: str = ""
     blobxfer_extra_options: str = ""
 
 
-class Upload(Download, kw_only=True):
+class BlobUpload(BlobDownload, kw_only=True):
+    """This entry of `output_data` copies the task's files to blobs."""
+
     condition: Literal["tasksuccess", "taskfailure", "taskcompletion"] = "tasksuccess"
 
 
-class TaskFiles(Keys, kw_only=True):
+class TaskFiles(_Mapping, kw_only=True):
+    """This entry of `input_data` takes files from the folder of another task."""
+
     job_id: str
     task_id: str
     include: list[str] = []
@@ -62,80 +86,106 @@ class TaskFiles(Keys, kw_only=True):
     destination: str = ""
 
 
-class InputData(Keys, kw_only=True):
-    azure_storage: list[Download] = []
+class InputData(_Mapping, kw_only=True):
+    """`input_data` lists what is copied in before the command starts."""
+
+    azure_storage: list[BlobDownload] = []
     azure_batch: list[TaskFiles] = []
 
 
-class OutputData(Keys, kw_only=True):
-    azure_storage: list[Upload] = []
+class OutputData(_Mapping, kw_only=True):
+    """`output_data` lists what is copied out after the command ends."""
+
+    azure_storage: list[BlobUpload] = []
 
 
-class ResourceFile(Keys, kw_only=True):
+class ResourceFile(_Mapping, kw_only=True):
+    """This entry of `resource_files` fetches one file by its URL."""
+
     blob_source: str
     file_path: str
     file_mode: str = "0770"
 
 
-class Range(Keys, kw_only=True):
+class NumberRange(_Mapping, kw_only=True):
+    """These keys give whole numbers, as Python's `range` does."""
+
     start: int
     stop: int
     step: int = 1
 
 
-class Permutations(Keys, kw_only=True):
+class Permutations(_Mapping, kw_only=True):
+    """This sweep makes a task for each ordered choice of `length` members."""
+
     iterable: str | list[Any]
     length: Count
 
 
 class Combinations(Permutations, kw_only=True):
+    """This sweep makes a task for each unordered choice of `length` members."""
+
     replacement: bool = False
 
 
-class Sweep(Keys, kw_only=True):
-    product: list[Range] | None = None
+class ParametricSweep(_Mapping, kw_only=True):
+    """This factory makes a task for each row of exactly one kind of sweep."""
+
+    product: list[NumberRange] | None = None
     product_iterables: list[str | list[Any]] | None = None
     zip: list[str | list[Any]] | None = None
     combinations: Combinations | None = None
     permutations: Permutations | None = None
 
 
-class Random(Keys, kw_only=True):
+class RandomFactory(_Mapping, kw_only=True):
+    """This factory makes a task for each number that it draws."""
+
     generate: Count
     seed: int | float | str | None = None
-    integer: Range | None = None
+    integer: NumberRange | None = None
     distribution: dict[str, dict[str, float]] | None = None
 
 
-class FileFactory(Keys, kw_only=True):
+class FileFactory(_Mapping, kw_only=True):
+    """This factory makes a task for each blob."""
+
     azure_storage: Blobs
     task_filepath: Literal[
         "file_path", "file_path_with_container", "file_name", "file_name_no_extension"
     ]
 
 
-class Custom(Keys, kw_only=True):
+class CustomFactory(_Mapping, kw_only=True):
+    """This factory makes a task for each row that a module's `generate` yields."""
+
     module: str
     package: str | None = None
     input_args: list[Any] = []
     input_kwargs: dict[str, Any] = {}
 
 
-class Naming(Keys, kw_only=True):
+class IdNaming(_Mapping, kw_only=True):
+    """`autogenerated_task_id` says how tasks without an id are numbered."""
+
     prefix: str = "task-"
     zfill_width: Annotated[int, Meta(ge=0, le=64)] = 5
 
 
-class Factory(Keys, kw_only=True):
-    parametric_sweep: Sweep | None = None
-    random: Random | None = None
+class TaskFactory(_Mapping, kw_only=True):
+    """`task_factory` makes many tasks of one, by exactly one kind of factory."""
+
+    parametric_sweep: ParametricSweep | None = None
+    random: RandomFactory | None = None
     file: FileFactory | None = None
-    custom: Custom | None = None
+    custom: CustomFactory | None = None
     repeat: Count | None = None
-    autogenerated_task_id: Naming | None = None
+    autogenerated_task_id: IdNaming | None = None
 
 
-class ExitOptions(Keys, kw_only=True):
+class ExitOptions(_Mapping, kw_only=True):
+    """These keys say what a task's failure does to its job and to the tasks after it."""
+
     job_action: Literal["none", "disable", "terminate"] | None = None
     dependency_action: Literal["block", "satisfy"] | None = None
 
@@ -146,12 +196,14 @@ class DefaultExit(ExitOptions, kw_only=True):
     exit_options: ExitOptions | None = None
 
 
-class ExitConditions(Keys, kw_only=True):
+class ExitConditions(_Mapping, kw_only=True):
+    """`exit_conditions` has only one entry in Shipyard, which covers every failure."""
+
     default: DefaultExit | None = None
 
 
-class Shared(Keys, kw_only=True):
-    """What both a job and a task may say."""
+class CommonKeys(_Mapping, kw_only=True):
+    """A job and a task may both have these keys."""
 
     environment_variables: dict[str, str] = {}
     max_task_retries: Annotated[int, Meta(ge=-1)] | None = None
@@ -170,7 +222,9 @@ class Shared(Keys, kw_only=True):
     retention_time: Any = None
 
 
-class MergeTask(Shared, kw_only=True):
+class MergeTask(CommonKeys, kw_only=True):
+    """A merge task runs after all other tasks of its job. Every task has these keys."""
+
     id: str = ""
     docker_image: str = ""
     entrypoint: str | None = None
@@ -186,34 +240,44 @@ class MergeTask(Shared, kw_only=True):
     additional_singularity_options: Any = None
 
 
-class Task(MergeTask, kw_only=True):
-    task_factory: Factory | None = None
+class TaskSpecification(MergeTask, kw_only=True):
+    """This entry of `tasks` may also have dependencies and a factory."""
+
+    task_factory: TaskFactory | None = None
     depends_on: list[str] = []
     depends_on_range: tuple[int, int] | None = None
     multi_instance: Any = None
 
 
-class User(Keys, kw_only=True):
+class SpecificUser(_Mapping, kw_only=True):
+    """These ids say as whom a job's containers run."""
+
     uid: Count
     gid: Count
 
 
-class UserIdentity(Keys, kw_only=True):
+class UserIdentity(_Mapping, kw_only=True):
+    """`user_identity` chooses the user of a job's tasks."""
+
     default_pool_admin: bool = False
-    specific_user: User | None = None
+    specific_user: SpecificUser | None = None
 
 
-class JobCommand(Keys, kw_only=True):
+class JobCommand(_Mapping, kw_only=True):
+    """This command runs before or after all tasks of a job."""
+
     command: str
 
 
-class Job(Shared, kw_only=True):
+class JobSpecification(CommonKeys, kw_only=True):
+    """A job has tasks, and the settings that they share."""
+
     id: str
-    tasks: list[Task]
+    tasks: list[TaskSpecification]
     merge_task: MergeTask | None = None
     job_preparation: JobCommand | None = None
     job_release: JobCommand | None = None
-    autogenerated_task_id: Naming | None = None
+    autogenerated_task_id: IdNaming | None = None
     user_identity: UserIdentity | None = None
     restrict_default_bind_mounts: bool = False
     allow_run_on_missing_image: Any = None
@@ -226,5 +290,43 @@ class Job(Shared, kw_only=True):
     recurrence: Any = None
 
 
-class JobFile(Keys, kw_only=True):
-    job_specifications: list[Job]
+class JobFile(_Mapping, kw_only=True):
+    """This is the top of a job file."""
+
+    job_specifications: list[JobSpecification]
+
+
+def read_jobs(path: Path, only: str) -> list[tuple[JobSpecification, FileKey]]:
+    """Read the file's jobs, or `only` the one with that id, and refuse what isn't supported."""
+    file, top = read_file(path, JobFile, "Name a Python file, or a job file of Batch Shipyard.")
+    specified, top = file.job_specifications, top / "job_specifications"
+    jobs = [(job, top / n) for n, job in enumerate(specified) if only in ("", job.id)]
+    if not jobs:
+        hint = suggest(only, (job.id for job in specified), "jobs") if only else "Add one."
+        raise top.mistake(f"there is no job '{only}'" if only else "there is no job", hint)
+    keys = [key for job, place in jobs for key in written_keys(job, place)]
+    say(remarks_on((place for place, _ in keys if place.name in _IGNORED), "is ignored"))
+    refuse([(place, why) for place, value in keys if (why := _objection(place.name, value))])
+    return jobs
+
+
+def _objection(key: str, value: Any) -> str:
+    """Say why a key can't have this value here, or return "" if it can."""
+    if not _is_on(value):
+        return ""
+    match key:
+        case "job_action" if value != "none":
+            return f"a failure blocks only the tasks that depend on it, and can't {value} the job"
+        case "command" if _WINDOWS_COMMAND.search(value):
+            return _NO_WINDOWS
+        case "docker_image" if _WINDOWS_IMAGE.search(value):
+            return _NO_WINDOWS
+        case "federation_constraints" if isinstance(value, dict):
+            pool = value.get("pool")
+            wants_windows = isinstance(pool, dict) and _is_on(pool.get("windows"))
+            return f"it asks for `windows`, and {_NO_WINDOWS}" if wants_windows else ""
+    return _REFUSED.get(key, "")
+
+
+def _is_on(value: object) -> bool:
+    return bool(value) and str(value).lower() not in ("no", "off")

@@ -1,71 +1,86 @@
-"""The function of a job file's step."""
+"""This module runs one task of a job file, as a node of Azure Batch would."""
 
 import os
-from collections.abc import Iterator, Mapping
-from inspect import Parameter, Signature
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 from stepwell.authoring.command import check_status
 from stepwell.authoring.context import TaskScope, current_task
 from stepwell.authoring.data import Data, Dir
-from stepwell.authoring.foreign import ForeignCommand
-from stepwell.integrations.shipyard import launch, task_ids, volumes
-from stepwell.integrations.shipyard.node import Node, gather
-from stepwell.integrations.shipyard.quoting import fill_safely
+from stepwell.backends.local.docker import bind_mount
+from stepwell.integrations.frontend.commands import TaskCommand, plain_path
+from stepwell.integrations.frontend.quoting import fill_safely, parse_template
+from stepwell.integrations.shipyard.folders import (
+    NodeFolders,
+    Signatures,
+    gather,
+    note_changes,
+    shared_logs,
+    signatures,
+)
 from stepwell.integrations.shipyard.recipe import (
     CONTAINER_ROOT,
     TASK_ID,
-    Circumstances,
+    WORKING_FOLDER,
     Recipe,
+    TaskSettings,
+    VolumeMount,
+    absolute,
+    expanded,
     folder_variables,
+    is_within,
 )
-from stepwell.integrations.shipyard.template import parse_template
 from stepwell.model.errors import StepwellError
 from stepwell.model.urls import is_url
 from stepwell.reuse.outputs import OUTPUT
 from stepwell.store.trees import digest_of
 
+# The arguments that hold the results of earlier tasks start with this.
 UPSTREAM = "depends_on"
 
+_NAMES_IT = re.compile(rf"{TASK_ID}|(?<![\w./-])(print)?env\s*($|[|>;&)'\"])")
+_READ_BYTES = 1 << 20
 
-class ShipyardTask(ForeignCommand):
-    """Its result is a folder of the files that it made.
 
-    If it leaves more for the tasks after it, that is the entry `files` of a dict.
+class ShipyardTask(TaskCommand):
+    """The function of a job file's step: it lays out the folders, runs the command and uploads.
+
+    Its result is a folder of the files that it made. If it leaves more for the tasks after it, the
+    result is a dict, and that folder is the entry `files`.
     """
 
     remedy = "Set `shipyard: {cache: true}` in stepwell.yaml to accept that."
-    identity = identity_variables = (TASK_ID,)
-    __signature__ = Signature(
-        [
-            Parameter("item", Parameter.POSITIONAL_OR_KEYWORD),
-            Parameter("data", Parameter.VAR_KEYWORD),
-        ]
-    )
+    identity_variables = (TASK_ID,)
 
-    def __init__(self, recipe: Recipe, given: Circumstances) -> None:
-        super().__init__(given.name, recipe.description(), given.variables, given.inherited)
-        self.image, self.gpus = given.image, given.gpus
-        self.folders = self.local_folders = [
+    def __init__(self, recipe: Recipe, settings: TaskSettings) -> None:
+        super().__init__(
+            recipe.description(),
+            settings.variables,
+            settings.inherited,
+            settings.image,
+            settings.gpus,
+        )
+        self.local_folders = [
             *(mount.host_path for mount in recipe.mounts if mount.is_of_the_host),
             *(output.container for output in recipe.outputs if not is_url(output.container)),
         ]
-        self._recipe, self._given = recipe, given
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return ShipyardTask, (self._recipe, self._given)
+        self._recipe, self._settings = recipe, settings
 
     def identify(self, index: int, ignored: Mapping[str, Any]) -> Mapping[str, str]:
-        if (numbering := self._given.numbering) is None:
+        if (numbering := self._settings.numbering) is None:
             return {TASK_ID: self._recipe.task_id}
         earlier = sum(count for (count,) in ignored.get("numbered_before", ()))
         return {TASK_ID: numbering.id_at(earlier + index)}
 
     def is_log(self, path: str) -> bool:
-        return any(path in volumes.logs(ledger) for ledger in self._given.ledgers.values())
+        return any(
+            path in shared_logs(change_log) for change_log in self._settings.change_logs.values()
+        )
 
-    def __call__(self, /, item: Any, **data: Any) -> object:  # type: ignore[override]
+    def __call__(self, /, item: Any, **data: Any) -> object:
         scope, recipe = current_task(), self._recipe
         variables = {
             **self.variables,
@@ -78,14 +93,14 @@ class ShipyardTask(ForeignCommand):
         upstream = [
             each for name in data if name.startswith(UPSTREAM) for each in _left(data[name])
         ]
-        node = Node(scope, recipe, variables)
+        node = NodeFolders(scope, recipe, variables)
         self._lay_out(node, upstream, item, data)
         with scope.unwatched():
-            before = {volume: volumes.signatures(volume) for volume in self._given.ledgers}
-        status = self._start(scope, node, item)
+            before = {volume: signatures(volume) for volume in self._settings.change_logs}
+        status = self._run(scope, node, item)
         changes, changed_files = self._volume_changes(scope, before)
         with scope.unwatched():
-            shows_id = task_ids.shows(variables[TASK_ID], [*node.files(), *changed_files])
+            shows_id = _shows(variables[TASK_ID], [*node.files(), *changed_files])
         if shows_id:
             scope.note("context", (TASK_ID,))
         self._upload(scope, node, status)
@@ -100,7 +115,9 @@ class ShipyardTask(ForeignCommand):
             result["volumes"] = digest_of(changes)
         return result if len(result) > 1 else result["files"]
 
-    def _lay_out(self, node: Node, upstream: list[Any], item: Any, data: dict[str, Any]) -> None:
+    def _lay_out(
+        self, node: NodeFolders, upstream: list[Any], item: Any, data: dict[str, Any]
+    ) -> None:
         recipe = self._recipe
         for wanted in recipe.inputs:
             value = data[wanted.argument]
@@ -111,52 +128,70 @@ class ShipyardTask(ForeignCommand):
         if recipe.blob:
             node.place_blob(item, recipe.blob.placeholders(item.name)[recipe.blob.task_filepath])
 
-    def _start(self, scope: TaskScope, node: Node, item: Any) -> int:
+    def _run(self, scope: TaskScope, node: NodeFolders, item: Any) -> int:
         recipe, container = self._recipe, scope.container
         entrypoint = recipe.entrypoint
         if entrypoint is None:
             entrypoint = container.entrypoint if container and self.image else []
         command, names = self._command(item, entrypoint)
-        texts = [command, self.template, *self.variables.values()]
-        if self._given.is_repeated or task_ids.is_named(texts, node.files()):
+        texts = [command, recipe.description(), *self.variables.values()]
+        if self._settings.is_repeated or _names_id(texts, node.files()):
             scope.note("context", (TASK_ID,))
         variables = {**node.variables, **names}
+        copies = [node.task / "stdout.txt", node.task / "stderr.txt"]  # Azure Batch keeps these.
         if container is None:
-            return launch.directly(recipe, node, command, entrypoint, variables)
-        shm_size = self._given.shm_size
-        return launch.in_container(
-            container, recipe, node, command, entrypoint, variables, shm_size
-        )
+            with _linked_folders(recipe, node) as folders:
+                start = folders[WORKING_FOLDER]
+                return self.start(command, variables | folders, start, entrypoint, copies=copies)
+        if not command and recipe.entrypoint is None:
+            entrypoint = [*entrypoint, *container.command]
+        options = self._run_options(node, variables)
+        if recipe.user:
+            node.open_to_all()
+        folder = None if recipe.starts_in_image else node.variables[WORKING_FOLDER]
+        return self.start(command, variables, folder, entrypoint, options, copies)
+
+    def _run_options(self, node: NodeFolders, variables: Mapping[str, str]) -> list[str]:
+        """Give the options for `docker run`. The job file's own come last, and so win."""
+        recipe = self._recipe
+        top = node.variables["AZ_BATCH_TASK_DIR"] if recipe.mounts_task_only else CONTAINER_ROOT
+        options = [bind_mount(node.on_host(top), top)]
+        options += (_mount_option(mount, node) for mount in recipe.mounts)
+        if self._settings.shm_size:
+            options.append(f"--shm-size={self._settings.shm_size}")
+        if recipe.user:
+            options.append(f"--user={recipe.user}")
+        options += (expanded(word, {**os.environ, **variables}) for word in recipe.run_options)
+        return options
 
     def _command(self, item: Any, entrypoint: list[str]) -> tuple[str, dict[str, str]]:
+        """Return the command with a factory's item filled in, and the variables that it needs."""
         recipe = self._recipe
         if not recipe.is_template:
             return recipe.command, {}
         template = parse_template(recipe.command)
         if recipe.blob:
             names = template.values(**recipe.blob.placeholders(item.name))
-            return fill_safely(template, names, entrypoint)
+            return fill_safely(template, names, entrypoint, "Rename the blob")
         # These values are the job file's own, and may well be several words.
         return template.joined(item[: len(template.fields)]), {}
 
     def _volume_changes(
-        self, scope: TaskScope, before: dict[str, volumes.Signatures]
+        self, scope: TaskScope, before: dict[str, Signatures]
     ) -> tuple[list[Any], list[Path]]:
-        """In a form that is the same on any machine, and as files."""
+        """Return what changed in the volumes, in a form that suits any machine and as paths."""
         changes: list[Any] = []
         files: list[Path] = []
-        for volume, ledger in self._given.ledgers.items():
+        for volume, change_log in self._settings.change_logs.items():
             with scope.unwatched():
-                changed = volumes.note_changes(
-                    volume, ledger, before[volume], scope.facts["run_id"]
-                )
+                changed = note_changes(volume, change_log, before[volume], scope.facts["run_id"])
             changes += [(os.path.relpath(path, volume), digest) for path, digest in changed.items()]
             files += map(Path, changed)
         for path in files if scope.container else ():
             scope.note(OUTPUT, (str(path),))
         return changes, files
 
-    def _upload(self, scope: TaskScope, node: Node, status: int) -> None:
+    def _upload(self, scope: TaskScope, node: NodeFolders, status: int) -> None:
         unmet = "tasksuccess" if status else "taskfailure"
         for number, output in enumerate(self._recipe.outputs):
             if output.condition == unmet:
@@ -171,6 +206,61 @@ class ShipyardTask(ForeignCommand):
 
 
 def _left(result: object) -> Iterator[dict[str, Any]]:
-    """Of a task's result or a factory's: those that hold more than files."""
+    """Yield those of a task's or a factory's results that hold more than files."""
     results = result if isinstance(result, list) else [result]
     return (each for each in results if isinstance(each, dict))
+
+
+def _host_path(mount: VolumeMount, node: NodeFolders) -> Path:
+    path = node.on_host(mount.host_path)
+    with current_task().unwatched():  # The task itself hasn't asked whether it exists.
+        if not path.exists():
+            path.mkdir(parents=True, exist_ok=True)
+    return path
+
+
+def _mount_option(mount: VolumeMount, node: NodeFolders) -> str:
+    inside = absolute(mount.container_path, node.variables)
+    if not mount.host_path:
+        return f"--volume={inside}"
+    if not mount.host_path.startswith("/"):  # It names one of Docker's own volumes.
+        return f"--volume={mount.host_path}:{inside}:{mount.options or 'rw'}"
+    if mount.options in ("", "rw", "ro"):
+        return bind_mount(_host_path(mount, node), inside, *["readonly"] * mount.is_read_only)
+    return f"--volume={_host_path(mount, node)}:{inside}:{mount.options}"
+
+
+@contextmanager
+def _linked_folders(recipe: Recipe, node: NodeFolders) -> Iterator[dict[str, str]]:
+    """Link the volumes in for a task without a container, and give its folders' variables."""
+    with ExitStack() as stack:
+        for mount in recipe.mounts:
+            inside = absolute(mount.container_path, node.variables)
+            if mount.host_path and is_within(inside, CONTAINER_ROOT):
+                link = node.on_host(mount.container_path)
+                link.parent.mkdir(parents=True, exist_ok=True)
+                if link.is_dir():
+                    link.rmdir()
+                link.symlink_to(_host_path(mount, node))
+                stack.callback(link.unlink, missing_ok=True)
+        yield folder_variables(stack.enter_context(plain_path(node.root)), recipe.folder)
+
+
+def _names_id(texts: Iterable[str], inputs: Iterable[Path]) -> bool:
+    """Tell whether a task may read its id, by its own texts and by inputs that may be scripts.
+
+    No watcher sees a program in a container read a variable. But a generated id is a position, so
+    if it always counted, one new blob would run all the tasks after it.
+    """
+    return any(map(_NAMES_IT.search, texts)) or _shows(TASK_ID, inputs)
+
+
+def _shows(text: str, files: Iterable[Path]) -> bool:
+    """Tell whether the text is in a file's path, or in the start of its content."""
+    for path in files:
+        if text in str(path):
+            return True
+        with suppress(OSError), open(path, "rb") as file:
+            if os.fsencode(text) in file.read(_READ_BYTES):
+                return True
+    return False

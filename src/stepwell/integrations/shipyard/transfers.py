@@ -1,4 +1,4 @@
-"""Storage accounts, and what is copied from and to them."""
+"""This module works out which blobs a task downloads and uploads, as blobxfer would."""
 
 import fnmatch
 import os
@@ -10,15 +10,15 @@ from typing import Any, Literal, NamedTuple
 
 from stepwell.authoring.callsite import standing_for
 from stepwell.authoring.listing import Selection
-from stepwell.filesystems.locate import local_path
+from stepwell.filesystems.volume import local_path
+from stepwell.integrations.frontend.files import FileKey
 from stepwell.integrations.shipyard import schema
-from stepwell.integrations.shipyard.reading import Place
-from stepwell.integrations.shipyard.recipe import Input, Output
+from stepwell.integrations.shipyard.recipe import InputTransfer, OutputTransfer
 from stepwell.model.names import suggest
 from stepwell.model.urls import CLOUD_OF_SCHEME, is_url, scheme_of
 
 _ACCOUNT = re.compile(r"[a-z0-9]{3,24}(?P<host>\.(blob|dfs)\.[\w.-]+)?")
-# blobxfer's options that change how it copies, and not what.
+# These options of blobxfer change how it copies, and not what.
 _IDLE_SWITCH = re.compile(
     r"--((no-)?(progress-bar|file-md5)|recursive|overwrite|skip-on-md5-match|quiet|verbose)|-[qv]"
 )
@@ -27,8 +27,8 @@ _IDLE_OPTION = re.compile(
 )
 
 
-class Source(NamedTuple):
-    """The arguments of a `Selection`. Each task needs its own, made when that task's turn comes."""
+class BlobSource(NamedTuple):
+    """A source chooses blobs, which the run can list as files, as one folder or as a count."""
 
     container: str
     starts: list[str]
@@ -40,12 +40,14 @@ class Source(NamedTuple):
             return Selection(self.container, self.starts, self.matching, gives)
 
 
-class Accounts:
+class StorageAccounts:
+    """This class finds the storage accounts that stepwell.yaml defines for the job file."""
+
     def __init__(self, named: dict[str, str], root: Path) -> None:
         self._named, self._root = named, root
 
-    def locate(self, blobs: schema.Blobs, place: Place) -> tuple[str, str]:
-        """The URL or the path of the container, and the rest of `remote_path`."""
+    def locate(self, blobs: schema.Blobs, place: FileKey) -> tuple[str, str]:
+        """Return the URL or the path of the container, and the rest of `remote_path`."""
         name = blobs.storage_account_settings
         if name not in self._named:
             known = f"{suggest(name, self._named, 'storage accounts')} " if self._named else ""
@@ -75,7 +77,10 @@ class Accounts:
 
 
 def filter_of(include: Sequence[str], exclude: Sequence[str], *, by_end: bool = False) -> str:
-    """With `by_end` a pattern may also match a path's last parts, as it did for blobxfer."""
+    """Make a regular expression of glob patterns.
+
+    With `by_end` a pattern may also match a path's last parts, as it did for blobxfer.
+    """
 
     def any_of(patterns: Sequence[str]) -> str:
         return f"{'(?s:.*/)?' if by_end else ''}(?:{'|'.join(map(fnmatch.translate, patterns))})"
@@ -83,11 +88,11 @@ def filter_of(include: Sequence[str], exclude: Sequence[str], *, by_end: bool = 
     return (f"(?!{any_of(exclude)})" if exclude else "") + any_of(include or ["*"])
 
 
-def factory_source(blobs: schema.Blobs, accounts: Accounts, place: Place) -> Source:
+def factory_source(blobs: schema.Blobs, accounts: StorageAccounts, place: FileKey) -> BlobSource:
     container, prefix = accounts.locate(blobs, place)
     literal = [re.split(r"[*?\[]", pattern)[0] for pattern in blobs.include or ["*"]]
     starts = [max(prefix, each) for each in literal if _share_a_start(prefix, each)]
-    return Source(container, starts, filter_of(blobs.include, blobs.exclude), place.where)
+    return BlobSource(container, starts, filter_of(blobs.include, blobs.exclude), place.where)
 
 
 def _share_a_start(first: str, second: str) -> bool:
@@ -95,20 +100,20 @@ def _share_a_start(first: str, second: str) -> bool:
 
 
 def download(
-    wanted: schema.Download, argument: str, accounts: Accounts, place: Place
-) -> tuple[Input, Source]:
+    wanted: schema.BlobDownload, argument: str, accounts: StorageAccounts, place: FileKey
+) -> tuple[InputTransfer, BlobSource]:
     container, prefix = accounts.locate(wanted, place)
     options, matching = _blobxfer(wanted, place, f"{re.escape(prefix)}/?")
-    source = Source(container, [prefix], matching, place.where)
-    return Input(argument=argument, local_path=wanted.local_path, **options), source
+    source = BlobSource(container, [prefix], matching, place.where)
+    return InputTransfer(argument=argument, local_path=wanted.local_path, **options), source
 
 
-def upload(wanted: schema.Upload, accounts: Accounts, place: Place) -> Output:
+def upload(wanted: schema.BlobUpload, accounts: StorageAccounts, place: FileKey) -> OutputTransfer:
     container, prefix = accounts.locate(wanted, place)
     options, matching = _blobxfer(wanted, place, "")
     if options["rename"] and not prefix.strip("/"):
         raise (place / "remote_path").mistake("--rename needs a blob's name", "Add one here.")
-    return Output(
+    return OutputTransfer(
         container=container,
         prefix=prefix.strip("/"),
         local_path=wanted.local_path or "$AZ_BATCH_TASK_DIR",
@@ -118,8 +123,8 @@ def upload(wanted: schema.Upload, accounts: Accounts, place: Place) -> Output:
     )
 
 
-def _blobxfer(wanted: schema.Download, place: Place, top: str) -> tuple[dict[str, Any], str]:
-    """How files are named, and which are taken. `top` matches the folder that is copied."""
+def _blobxfer(wanted: schema.BlobDownload, place: FileKey, top: str) -> tuple[dict[str, Any], str]:
+    """Return how files are named, and a pattern for those to take. `top` matches their folder."""
     place /= "blobxfer_extra_options"
     naming: dict[str, Any] = {"rename": False}
     filters = {"--include": [*wanted.include], "--exclude": [*wanted.exclude]}
@@ -145,9 +150,9 @@ def _blobxfer(wanted: schema.Download, place: Place, top: str) -> tuple[dict[str
     return naming, depth + filter_of(*filters.values(), by_end=True)
 
 
-def split_words(text: str, place: Place) -> list[str]:
+def split_words(text: str, place: FileKey) -> list[str]:
     try:
         return shlex.split(text)
     except ValueError as error:
-        message = f"'{place.keys[-1]}' can't be split into words: {error}"
+        message = f"'{place.name}' can't be split into words: {error}"
         raise place.mistake(message, "Close each quote.") from None

@@ -1,42 +1,58 @@
-"""A task's own copy of the folders that Azure Batch has on a node."""
+"""A task gets its own copy of the folders of an Azure Batch node, and may share writable volumes.
+
+A container's reads and writes can't be seen, so each task notes in a volume's change log the files
+that changed while it ran. Those are its outputs. All other files are inputs of every task that has
+the volume. A change log that is lost costs one run.
+"""
 
 import os
 import re
 import shutil
+import stat
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from functools import cache
 from pathlib import Path
 
 from stepwell.authoring.context import TaskScope
 from stepwell.authoring.data import Data, Dir
-from stepwell.filesystems.folder import clone_file
-from stepwell.fingerprint.files import signature
+from stepwell.filesystems.folder import append_to, clone_file
+from stepwell.fingerprint.files import FileDigests, digest_file, signature
 from stepwell.integrations.shipyard.recipe import (
     CONTAINER_ROOT,
     OWN_FOLDER,
-    Input,
-    Output,
+    InputTransfer,
+    OutputTransfer,
     Recipe,
     absolute,
     folder_variables,
     is_within,
 )
-from stepwell.integrations.shipyard.volumes import regular_files
+from stepwell.model import serial
 from stepwell.model.errors import StepwellError
+from stepwell.store.trees import digest_of
+
+Signatures = dict[str, tuple[int, ...]]
 
 
-class Node:
-    """`variables` name the folders as a container finds them."""
+class NodeFolders:
+    """These folders stand in for a node's, and are private to one task so that it can be reused.
+
+    `variables` name the folders as a container finds them.
+    """
 
     def __init__(self, scope: TaskScope, recipe: Recipe, variables: Mapping[str, str]) -> None:
         self._scope, self._recipe, self.variables = scope, recipe, variables
         self.root = scope.folder("node")
         self.task = self.root / recipe.folder
+        # The signature of each input tells later whether the command has changed it.
         self._inputs: dict[Path, tuple[int, ...]] = {}
         for folder in folder_variables(str(self.root), recipe.folder).values():
             os.makedirs(folder, exist_ok=True)
 
     def locate(self, path: str) -> Path:
-        """Where a path of the job file is on this machine."""
+        """Find a path of the job file on this machine, also if it leads into a volume."""
         path = absolute(path, self.variables)
         mounts = [m for m in self._recipe.mounts if m.host_path]
         places = {absolute(m.container_path, self.variables): m.host_path for m in mounts}
@@ -46,17 +62,18 @@ class Node:
         return self.on_host(path)
 
     def on_host(self, path: str) -> Path:
+        """Find a path on this machine, leaving volumes aside."""
         path = absolute(path, self.variables)
         if is_within(path, CONTAINER_ROOT):
             return self.root / os.path.relpath(path, CONTAINER_ROOT)
         return Path(path)
 
     def inherit(self, folders: Data) -> None:
-        """What a task before this one left outside its own folder."""
+        """Take over what an earlier task left outside its own folder."""
         for name, path in self._fetch(folders).items():
             _move(path, self.root / name)
 
-    def place(self, data: Data, wanted: Input) -> None:
+    def place(self, data: Data, wanted: InputTransfer) -> None:
         files = self._fetch(data)
         files = {n: p for n, p in files.items() if re.match(wanted.matching, n)}
         if wanted.rename and len(files) > 1:
@@ -86,7 +103,7 @@ class Node:
         self._inputs[target] = signature(target.stat())
 
     def open_to_all(self) -> None:
-        """For a container that runs as another user, who gets what the owner may do."""
+        """Let a container that runs as another user do all that the owner may do."""
         for path in [self.root, *self.root.rglob("*")]:
             path.chmod((path.stat().st_mode >> 6 & 7) * 0o111)
             if path in self._inputs:
@@ -96,7 +113,7 @@ class Node:
         return (real for _, real in self._files(self.root))
 
     def made(self) -> tuple[dict[str, Path], dict[str, Path]]:
-        """All but the untouched inputs: in the working folder, and for the tasks after it."""
+        """Return the new and changed files in the working folder, and those for later tasks."""
         files = {
             path: real
             for path, real in self._files(self.root)
@@ -109,8 +126,8 @@ class Node:
     def whole_task(self) -> dict[str, Path]:
         return _relative(dict(self._files(self.task)), self.task)
 
-    def to_upload(self, output: Output) -> dict[str, Path] | None:
-        """By their blobs' names. None if there is nothing at `local_path`."""
+    def to_upload(self, output: OutputTransfer) -> dict[str, Path] | None:
+        """Return the files by their blobs' names, or None if nothing is at `local_path`."""
         top = self.locate(output.local_path)
         if not top.exists():
             return None
@@ -124,7 +141,7 @@ class Node:
         return {os.path.join(output.prefix, output.name_of(n)): path for n, path in files.items()}
 
     def _files(self, top: Path) -> Iterator[tuple[Path, Path]]:
-        """Each with its real path. A link that a container made mustn't lead to the host's."""
+        """Yield each file with its real path. A container's link mustn't lead to a file outside."""
         bounds = os.path.realpath(self.root if top.is_relative_to(self.root) else top)
         for path, _ in regular_files(str(top)):
             if is_within(real := os.path.realpath(path), bounds):
@@ -163,3 +180,65 @@ def _move(path: Path, target: Path) -> None:
             f"the input {target.name!r} would be both a file and a folder, or lie in a file",
             "Give one of the inputs another path.",
         ) from None
+
+
+def regular_files(top: str) -> Iterator[tuple[str, os.stat_result]]:
+    """Yield the files under a folder, or the file itself. Links to folders aren't followed."""
+    paths = [top]
+    for folder, subfolders, names in os.walk(top):
+        subfolders[:] = [name for name in subfolders if name != ".stepwell"]
+        paths += (os.path.join(folder, name) for name in names)
+    for path in sorted(paths):
+        with suppress(OSError):
+            if stat.S_ISREG((status := os.stat(path)).st_mode):
+                yield path, status
+
+
+def signatures(top: str) -> Signatures:
+    return {path: signature(status) for path, status in regular_files(top)}
+
+
+def note_changes(volume: str, change_log: str, before: Signatures, run_id: str) -> dict[str, str]:
+    """Log and return the digests of the new and changed files, and "" for those that are gone."""
+    after = signatures(volume)
+    changed = {path: "" for path in before if path not in after}
+    for path, now in after.items():
+        if before.get(path) != now:
+            with suppress(OSError):
+                changed[path] = digest_file(path)
+    if changed:
+        lines = (serial.dumps((*entry, run_id)) + b"\n" for entry in changed.items())
+        append_to(Path(change_log), b"".join(lines))
+    return changed
+
+
+def inputs_digest(volume: str, change_log: str, digests: FileDigests) -> str:
+    """Digest the volume's files, except for those that are still as a task left them."""
+    left = {entry[:2] for entry in _entries(change_log)}
+    found = []
+    for path, status in regular_files(volume):
+        try:
+            content = digests.digest(path)
+        except OSError:
+            content = str(signature(status))
+        if (path, content) not in left:
+            found.append((os.path.relpath(path, volume), content))
+    return digest_of(found)
+
+
+@cache
+def shared_logs(change_log: str) -> frozenset[str]:
+    """Return the files that several tasks of one run have changed in turn."""
+    versions: Mapping[tuple[str, str], set[str]] = defaultdict(set)
+    for path, digest, run_id in _entries(change_log):
+        versions[path, run_id].add(digest)
+    return frozenset(path for (path, _), found in versions.items() if len(found) > 1)
+
+
+def _entries(change_log: str) -> list[tuple[str, ...]]:
+    """Read a change log. Each entry has a path, its digest and the run's id."""
+    try:
+        lines = Path(change_log).read_bytes().splitlines()
+    except OSError:
+        return []
+    return [entry for line in lines if (entry := serial.loads_or_none(line, tuple[str, str, str]))]

@@ -3,8 +3,7 @@ import subprocess
 
 import pytest
 
-from stepwell.integrations.shipyard.quoting import fill_safely
-from stepwell.integrations.shipyard.template import parse_template
+from stepwell.integrations.frontend.quoting import fill_safely, parse_template
 from stepwell.model.errors import StepwellError
 
 NAME = "a b';touch ran;'\";touch ran;\"$(touch ran)`touch ran` * \\ $HOME {x,y} #é\\"

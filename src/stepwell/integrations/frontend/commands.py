@@ -1,0 +1,196 @@
+"""This module runs a format's task as a shell command, in a container or directly."""
+
+import os
+import re
+import selectors
+import shlex
+import subprocess
+import tempfile
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+from stepwell.authoring.actions import DeclaredCode
+from stepwell.authoring.command import check_status, system_text, variables_named
+from stepwell.authoring.context import TaskScope, current_task
+from stepwell.authoring.data import Data, Dir
+from stepwell.authoring.foreign import ForeignCommand
+from stepwell.backends.local.docker import bind_mount, by_name
+from stepwell.execute.messages import write_all
+from stepwell.integrations.frontend.files import FileKey
+from stepwell.integrations.frontend.quoting import CommandTemplate, fill_safely
+from stepwell.model.names import StepIds, suggest
+
+_SHELL_SYNTAX = re.compile(r"[$`\\;&|<>()*?\[{~#\n]")
+_POLL_SECONDS = 0.2
+_MOUNT_POINTS = "/mnt/stepwell/task", "/mnt/stepwell/out"
+
+
+class TaskCommand(ForeignCommand):
+    """The function of a step that runs a command from a format's file.
+
+    Its key holds its arguments, its image, its `variables` and its `description`, which must
+    therefore say all else that decides what it does. A subclass lays out the task's folders in its
+    format's way, and calls `start`. `TemplateCommand` is one that suits most formats.
+    """
+
+    def __init__(
+        self,
+        description: str,
+        variables: Mapping[str, str],
+        inherited: Collection[str],
+        image: str = "",
+        gpus: int | None = None,
+    ) -> None:
+        # A format may name a task by its position, which mustn't count, so all have one name.
+        self.code = DeclaredCode("the task", description, description, variables)
+        self.variables = variables
+        self.inherited_variables = sorted(inherited)
+        self.image, self.gpus = image, gpus
+
+    def start(
+        self,
+        command: str,
+        variables: Mapping[str, str],
+        folder: str | None,
+        entrypoint: Sequence[str] = (),
+        run_options: Sequence[str] = (),
+        copies: Sequence[Path] = (),
+    ) -> int:
+        """Run the command in the task's container, if it has one, and return its exit status.
+
+        It starts in `folder`, or else where its image says. `run_options` are for `docker run`.
+        Its output goes to the step's log, and `copies` names a file for each of the two streams.
+        """
+        if container := current_task().container:
+            passing, env, feed = by_name(variables)
+            options = [*passing, *[f"--workdir={folder}"] * bool(folder), *run_options]
+            program = _program("/bin/sh", command, entrypoint)
+            return _run([*container.start, *options, container.image, *program], env, copies, feed)
+        shell = "/bin/bash" if os.path.exists("/bin/bash") else "/bin/sh"
+        # bash looks for OLDPWD, which would make a read of where the user was before.
+        env = {**variables, **dict.fromkeys(("PWD", "OLDPWD"), folder or os.getcwd())}
+        return _run(_program(shell, command, entrypoint), env, copies, cwd=folder)
+
+
+class TemplateCommand(TaskCommand):
+    """A command whose placeholders name its `inputs`, which are its arguments, and its `outputs`.
+
+    It starts in an empty folder. A file or folder among its arguments is filled in as the path of
+    a private copy, and an output as the path of an empty folder. Its result has a `Dir` for each
+    output, by name. In a map, the placeholder `item` is the item.
+    """
+
+    def __init__(
+        self,
+        place: FileKey,
+        template: CommandTemplate,
+        inputs: Collection[str] = (),
+        outputs: Sequence[str] = (),
+        variables: Mapping[str, str] = {},
+        image: str = "",
+        gpus: int | None = None,
+    ) -> None:
+        if unknown := {*template.fields} - {*inputs, *outputs, "item"}:
+            hint = suggest(min(unknown), [*inputs, *outputs], "inputs and outputs")
+            raise place.mistake(f"the task has no input or output '{min(unknown)}'", hint)
+        # Doubled braces keep the command's own text apart from its placeholders.
+        texts = [re.sub("[{}]", r"\g<0>\g<0>", text) for text in template.texts]
+        shown = template._replace(texts=texts).joined([f"{{{name}}}" for name in template.fields])
+        inherited = variables_named(" ".join(template.texts)) - variables.keys()
+        super().__init__(f"{shown}\noutputs: {list(outputs)}", variables, inherited, image, gpus)
+        self._template, self._outputs = template, outputs
+
+    def __call__(self, /, item: object = None, **others: object) -> dict[str, Dir]:
+        scope, arguments = current_task(), {"item": item, **others}
+        own, out = scope.folder("task"), scope.folder("out")
+        (own / "work").mkdir()
+        inputs = _take_inputs(scope, own, arguments)
+        folders = StepIds()
+        outputs = {name: folders.next(name) for name in self._outputs}
+        for folder in outputs.values():
+            (out / folder).mkdir()
+        with plain_path(own) as own_link, plain_path(out) as out_link:
+            # The command finds the two folders at these paths.
+            at_own, at_out = _MOUNT_POINTS if scope.container else (own_link, out_link)
+            arguments |= {name: Path(at_own, path) for name, path in inputs.items()}
+            arguments |= {name: Path(at_out, folder) for name, folder in outputs.items()}
+            values = [str(arguments[name]) for name in self._template.fields]
+            command, carriers = fill_safely(self._template, values)
+            mounts = [bind_mount(own, at_own), bind_mount(out, at_out)]
+            variables = {**self.variables, **carriers}
+            status = self.start(command, variables, f"{at_own}/work", run_options=mounts)
+        check_status(status, scope)
+        return {name: Dir(out / folder) for name, folder in outputs.items()}
+
+
+def _take_inputs(scope: TaskScope, root: Path, arguments: Mapping[str, object]) -> dict[str, Path]:
+    """Copy the data among the arguments below the root, and return each one's relative path."""
+    given = {name: value for name, value in arguments.items() if isinstance(value, Data)}
+    paths: dict[Data, Path] = {}
+    for number, data in enumerate(dict.fromkeys(given.values())):
+        paths[data] = Path("inputs", str(number), data.name)
+        (root / paths[data]).parent.mkdir(parents=True)
+        scope.take(data, root / paths[data])
+    return {name: paths[data] for name, data in given.items()}
+
+
+@contextmanager
+def plain_path(folder: Path) -> Iterator[str]:
+    """Give a path to the folder that needs no quotes, as pipeline files often leave those out."""
+    if re.fullmatch(r"[\w./-]+", str(folder)):
+        yield str(folder)
+        return
+    link = Path(tempfile.gettempdir(), f"stepwell-{os.urandom(6).hex()}")
+    link.symlink_to(folder)
+    try:
+        yield str(link)
+    finally:
+        link.unlink()
+
+
+def _program(shell: str, command: str, entrypoint: Sequence[str]) -> list[str]:
+    """Give the words to run. Plain arguments for an entry point need no shell in the image."""
+    if not command or (entrypoint and not _SHELL_SYNTAX.search(command)):
+        return [*entrypoint, *shlex.split(command)]
+    return [shell, "-c", f"{shlex.join(entrypoint)} {command}".lstrip()]
+
+
+def _run(
+    words: list[str],
+    env: Mapping[str, str],
+    copies: Sequence[Path],
+    feed: str = "",
+    cwd: str | None = None,
+) -> int:
+    """Run a program with `feed` as its input. Pass its output on to ours, and to the `copies`."""
+    pipe = subprocess.PIPE
+    variables = {system_text(name): system_text(v) for name, v in {**os.environ, **env}.items()}
+    with ExitStack() as stack:
+        files = [stack.enter_context(open(path, "wb", buffering=0)).fileno() for path in copies]
+        process = stack.enter_context(
+            subprocess.Popen(
+                [*map(system_text, words)],
+                env=variables,
+                cwd=cwd,
+                stdin=pipe,
+                stdout=pipe,
+                stderr=pipe,
+            )
+        )
+        selector = stack.enter_context(selectors.PollSelector())
+        assert process.stdin and process.stdout and process.stderr
+        with process.stdin:
+            process.stdin.write(os.fsencode(system_text(feed)))
+        selector.register(process.stdout, selectors.EVENT_READ, [1, *files[:1]])
+        selector.register(process.stderr, selectors.EVENT_READ, [2, *files[1:]])
+        ended = False
+        # What it leaves running may hold the pipes open. One more read empties them.
+        while selector.get_map() and not ended:
+            ended = process.poll() is not None
+            for key, _ in selector.select(0 if ended else _POLL_SECONDS):
+                if not (data := os.read(key.fd, 1 << 20)):
+                    selector.unregister(key.fileobj)
+                for descriptor in key.data:
+                    write_all(descriptor, data)
+    return process.returncode
