@@ -50,7 +50,7 @@ def _read(reader: Callable[..., _T], definition: object, format_keyword: str) ->
     except Exception:
         if sys.version_info < (3, 14):
             raise
-        from annotationlib import Format
+        from annotationlib import Format  # type: ignore[import-not-found, unused-ignore]
 
         return reader(definition, **{format_keyword: Format.STRING})
 

@@ -8,8 +8,7 @@ from types import CodeType
 
 from stepwell.authoring.definitions import Definition
 from stepwell.authoring.step import Step
-from stepwell.config.routing import target_of
-from stepwell.config.settings import Settings
+from stepwell.config.settings import Settings, target_of
 from stepwell.filesystems.volume import local_path
 from stepwell.model import serial
 from stepwell.model.errors import UsageError
@@ -17,7 +16,7 @@ from stepwell.model.graph import Graph, Node
 from stepwell.model.names import suggest
 from stepwell.model.urls import CLOUD_OF_SCHEME, scheme_of, without_credentials
 from stepwell.model.values import REFERENCE, SOURCE_DIR, SOURCE_FILE, Value
-from stepwell.store.local_files import require
+from stepwell.store.files import require
 
 
 def called(returned: object, pipeline: Definition) -> object:

@@ -18,7 +18,7 @@ from stepwell.loading.mistakes import users_mistakes
 from stepwell.loading.program import Program
 from stepwell.model.errors import UsageError
 from stepwell.model.names import suggest
-from stepwell.observe.imports import record_import_reads
+from stepwell.reuse.imports import record_import_reads
 
 if TYPE_CHECKING:
     from stepwell.loading.formats import PipelineFormat

@@ -7,8 +7,7 @@ from typing import Any
 
 from stepwell.authoring.definitions import Definition
 from stepwell.authoring.step import Step
-from stepwell.config.routing import target_of
-from stepwell.config.settings import Settings
+from stepwell.config.settings import Settings, target_of
 from stepwell.fingerprint.code.reader import CodeReader
 from stepwell.fingerprint.code.sources import loaded_sources
 from stepwell.fingerprint.project import Project

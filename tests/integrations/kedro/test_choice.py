@@ -2,7 +2,7 @@ from pathlib import Path
 
 import pytest
 
-from stepwell.integrations.kedro.choice import choose, chosen_nodes, nested_params
+from stepwell.integrations.kedro.project import choose, chosen_nodes, nested_params
 from stepwell.model.errors import UsageError
 
 

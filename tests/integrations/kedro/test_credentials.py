@@ -1,6 +1,6 @@
 import pytest
 
-from stepwell.integrations.kedro import credentials
+from stepwell.integrations.kedro import catalog
 from stepwell.model import secrecy
 from stepwell.model.errors import UsageError
 
@@ -16,7 +16,7 @@ def blanked(text):
 
 
 def test_all_is_secret_in_credentials_but_where_and_as_whom():
-    credentials.declare(
+    catalog.declare_credentials(
         {
             "db": {"con": "postgresql://analyst:hunter22@db/sales", "username": "analyst"},
             "s3": {"key": "AKIAXXXX", "client_kwargs": {"endpoint_url": "http://minio:9000"}},
@@ -31,12 +31,12 @@ def test_all_is_secret_in_credentials_but_where_and_as_whom():
 def test_secrets_that_are_written_out_in_an_entry_are_found():
     headers = {"Authorization": "Bearer abcdef", "Accept": "application/json"}
     entry = {"key": "a_table", "load_args": {"headers": headers}, "url": "ftp://me:hunter22@host"}
-    credentials.declare_written(entry)
+    catalog.declare_written(entry)
     assert blanked("Bearer abcdef hunter22 application/json a_table") == (
         "*** *** application/json a_table"
     )
-    assert all(credentials.may_hold_secret(*each) for each in entry.items())
-    assert not credentials.may_hold_secret("load_args", {"sep": ",", "author": "me"})
+    assert all(catalog.may_hold_secret(*each) for each in entry.items())
+    assert not catalog.may_hold_secret("load_args", {"sep": ",", "author": "me"})
 
 
 def test_the_files_of_every_environment_are_withheld(tmp_path):
@@ -47,13 +47,13 @@ def test_the_files_of_every_environment_are_withheld(tmp_path):
     for name in (*secret, "base/catalog.yml"):
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).touch()
-    credentials.declare_files([tmp_path], Loader())
+    catalog.declare_credential_files([tmp_path], Loader())
     assert all(secrecy.holds_secrets(tmp_path / name) for name in secret)
     assert not secrecy.holds_secrets(tmp_path / "base/catalog.yml")
 
 
 def test_a_broken_variable_is_not_quoted(monkeypatch):
-    monkeypatch.setenv(credentials.VARIABLE, "{db: {password: hunter22")
+    monkeypatch.setenv(catalog.CREDENTIALS_VARIABLE, "{db: {password: hunter22")
     with pytest.raises(UsageError, match="isn't a YAML mapping") as caught:
-        credentials.JobCredentials({})
+        catalog.JobCredentials({})
     assert "hunter22" not in str(caught.value) and caught.value.__context__ is None

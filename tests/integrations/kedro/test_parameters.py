@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from stepwell.integrations.kedro.parameters import parameter_of
+from stepwell.integrations.kedro.lookups import parameter_of
 
 pytestmark = pytest.mark.slow
 

@@ -1,1 +1,1 @@
-"""Kedro projects as pipelines."""
+"""This front end runs Kedro projects. Start reading at `graph.as_pipeline`."""

@@ -1,4 +1,4 @@
-"""`kedro stepwell ...`: Stepwell's commands, with the project as their target."""
+"""`kedro stepwell ...` runs Stepwell's commands with the project as their target."""
 
 import os
 import sys
@@ -6,7 +6,7 @@ from typing import Any
 
 import click
 
-# How many words stand before the target.
+# This many words stand before the target.
 _TARGET_AFTER = {"run": 1, "check": 1, "plan": 1, "graph": 1, "export": 2}
 
 

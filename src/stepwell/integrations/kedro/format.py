@@ -1,17 +1,45 @@
-"""A Kedro project as a target of `stepwell run`. Importing this needs no Kedro."""
+"""This module makes Kedro projects known to the commands and to stepwell.yaml, without Kedro."""
 
 import re
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Annotated, Any
 
-from stepwell.authoring.pipeline import Pipeline
+from msgspec import Meta, Struct
+
 from stepwell.config.settings import Settings
 from stepwell.loading.formats import FormatOption, PipelineFormat
 from stepwell.model.plugins import require_extra
 
+if TYPE_CHECKING:
+    from stepwell.authoring.pipeline import Pipeline
+
+
+class NodeOptions(Struct, forbid_unknown_fields=True):
+    """These options of `@sw.step` apply to one node."""
+
+    cache: Annotated[
+        bool | None, Meta(description="True accepts uncheckable reads; false always runs.")
+    ] = None
+    max_age: Annotated[str | None, Meta(description="Reuse while younger than this.")] = None
+    retries: Annotated[int, Meta(ge=0, description="Further attempts after a failure.")] = 0
+    timeout: Annotated[str | None, Meta(description="The longest that an attempt may take.")] = None
+    env: Annotated[
+        list[str], Meta(description="Variables that count though only a library reads them.")
+    ] = []
+
+
+class Kedro(Struct, forbid_unknown_fields=True):
+    """These settings apply to Kedro projects."""
+
+    nodes: Annotated[
+        dict[str, NodeOptions], Meta(description="The options of `@sw.step`, by node name.")
+    ] = {}
+
 
 class KedroFormat(PipelineFormat):
+    """This format runs a Kedro project. Each node becomes a step, with the options of `kedro run`."""
+
     has_free_tags = True
     options = (
         FormatOption(("--pipeline", "--pipelines"), "NAME,...", "the registered pipelines to run."),
@@ -29,7 +57,7 @@ class KedroFormat(PipelineFormat):
     )
 
     def claims(self, path: Path) -> bool:
-        # Not parsed, so that Kedro gets to say what is wrong with a broken file.
+        # The file isn't parsed, so that Kedro gets to say what is wrong with a broken file.
         try:
             text = (path / "pyproject.toml").read_bytes()
         except OSError:
@@ -44,18 +72,17 @@ class KedroFormat(PipelineFormat):
 
     def load(
         self, path: Path, pipeline: str, settings: Settings, params: Mapping[str, str]
-    ) -> Pipeline[..., Any]:
-        from stepwell.integrations.kedro.choice import choose
+    ) -> "Pipeline[..., Any]":
         from stepwell.integrations.kedro.graph import as_pipeline
-        from stepwell.integrations.kedro.project import KedroProject
+        from stepwell.integrations.kedro.project import KedroProject, choose
 
         choice = choose(path, pipeline, self.given, params)
         if choice.env:
-            self.given["env"] = [choice.env]  # it may have come from a variable
-        self._project = KedroProject(choice, again=self.is_shipped)
+            self.given["env"] = [choice.env]  # It may have come from a variable.
+        self._project = KedroProject(choice, is_reopened=self.is_shipped)
         return as_pipeline(self._project, settings, self.will_run)
 
     def conclude(self, run: Any) -> None:
-        from stepwell.integrations.kedro.ending import conclude
+        from stepwell.integrations.kedro.graph import conclude
 
         conclude(self._project, run)

@@ -1,9 +1,12 @@
-"""From Kedro's nodes to steps, and from its datasets to their arguments."""
+"""This module turns Kedro's nodes into steps and its datasets into their arguments.
+
+It also does what `kedro run` would do at the end, once the run is over.
+"""
 
 import sys
 from collections import defaultdict
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from msgspec.structs import asdict
 
@@ -11,15 +14,28 @@ from stepwell.authoring.data import Data, Dir, File
 from stepwell.authoring.pipeline import Pipeline
 from stepwell.authoring.step import Step
 from stepwell.config.settings import CONFIG_FILE, Settings
-from stepwell.integrations.kedro.entries import Entry, is_parameter
-from stepwell.integrations.kedro.handover import data_at
-from stepwell.integrations.kedro.node import NodeStep, datasets_of, import_classes, settings_of
-from stepwell.integrations.kedro.parameters import parameter_of
+from stepwell.integrations.kedro.catalog import (
+    CatalogEntry,
+    is_parameter,
+    make_latest,
+    saved_versions,
+)
+from stepwell.integrations.kedro.lookups import parameter_of
+from stepwell.integrations.kedro.node import (
+    NodeStep,
+    data_at,
+    datasets_of,
+    import_classes,
+    settings_of,
+)
 from stepwell.integrations.kedro.project import KedroProject
-from stepwell.integrations.kedro.versions import saved_versions
-from stepwell.model.errors import UsageError
+from stepwell.model.debug import debug
+from stepwell.model.errors import StepwellError, UsageError
 from stepwell.model.names import suggest
 from stepwell.model.options import Options
+
+if TYPE_CHECKING:
+    from stepwell.reports.runs import Run
 
 
 def as_pipeline(project: KedroProject, settings: Settings, will_run: bool) -> Pipeline[..., Any]:
@@ -31,11 +47,13 @@ def as_pipeline(project: KedroProject, settings: Settings, will_run: bool) -> Pi
     for node in project.pipeline.nodes:
         import_classes(project, node)
 
+    debug("the project has %d chosen nodes", len(project.pipeline.nodes))
+
     def body(**params: object) -> object:
-        wiring = _Wiring(project)
+        builder = _StepBuilder(project)
         for node in project.pipeline.nodes:
-            wiring.add(node, options[node.name])
-        return wiring.result()
+            builder.add(node, options[node.name])
+        return builder.result()
 
     pipeline = Pipeline(body, Options(",".join(project.choice.pipelines)))
     pipeline._where = project.registry_file
@@ -43,7 +61,7 @@ def as_pipeline(project: KedroProject, settings: Settings, will_run: bool) -> Pi
 
 
 def _options(project: KedroProject, settings: Settings) -> dict[str, Options]:
-    """Tags also select, so one that routes nothing is fine. A route that nothing takes isn't."""
+    """Give each node's options. A tag may route nothing, but each route needs a tagged node."""
     nodes = [node for pipeline in project.registered.values() for node in pipeline.nodes]
     tags = sorted({tag for node in nodes for tag in node.tags})
     for tag, where in settings.routes.items():
@@ -53,7 +71,7 @@ def _options(project: KedroProject, settings: Settings) -> dict[str, Options]:
                 f"{suggest(tag, tags, 'tags')} Tag a node with it, or remove the key.",
                 where,
             )
-    nodes += project.pipeline.nodes  # pipelines may tag one node differently, and this one decides
+    nodes += project.pipeline.nodes  # Pipelines may tag one node differently, and this one decides.
     options = {node.name: Options(node.name, tuple(sorted(node.tags))) for node in nodes}
     where, section = str(settings.root / CONFIG_FILE), settings.sections.get("kedro")
     for name, given in section.nodes.items() if section else ():
@@ -70,8 +88,8 @@ def _options(project: KedroProject, settings: Settings) -> dict[str, Options]:
 def _check_inputs(project: KedroProject) -> None:
     named = set(project.catalog)
     for name in sorted(project.pipeline.inputs()):
-        if name in named or (name in project.catalog and not is_parameter(name)):  # by a factory
-            continue
+        if name in named or (name in project.catalog and not is_parameter(name)):
+            continue  # The catalog names it, or a dataset factory matches it.
         taker = next(node.name for node in project.pipeline.nodes if name in node.inputs)
         nodes = (node for each in project.registered.values() for node in each.nodes)
         if maker := next((node.name for node in nodes if name in node.outputs), None):
@@ -85,7 +103,7 @@ def _check_inputs(project: KedroProject) -> None:
 def _note_unused_params(project: KedroProject) -> None:
     taken = {name for name in project.pipeline.inputs() if is_parameter(name)}
     taken.update(project.start_up.parameters)
-    if {"parameters", ""} & taken or project.hooks.reach.catalog:
+    if {"parameters", ""} & taken or project.hooks.dependencies.catalog:
         return
     interpolated = getattr(project.context.config_loader, "_runtime_params_hits", ())
     used = [f"{name.removeprefix('params:')}." for name in (*taken, *interpolated)]
@@ -94,24 +112,27 @@ def _note_unused_params(project: KedroProject) -> None:
             print(f"warning: no node of this run takes the parameter '{name}'", file=sys.stderr)
 
 
-class _Access(NamedTuple):
-    turn: int
+class _PathAccess(NamedTuple):
+    """A node reads or writes a path. Later nodes that touch the path may have to wait for it."""
+
+    turn: int  # It counts the nodes up to this one.
     dataset: str
     path: Path
     writes: bool
-    result: Any  # of the step that does it
+    result: Any  # It is the result of the node's step.
 
 
-class _Wiring:
-    """Takes the nodes in the order in which `kedro run` would run them."""
+class _StepBuilder:
+    """This class calls a step for each node, in the order in which `kedro run` would run them."""
 
     def __init__(self, project: KedroProject) -> None:
         self._project = project
         self._needs = project.pipeline.node_dependencies
         self._results: dict[object, Any] = {}
-        self._makers: dict[str, Any] = {}
-        self._at: dict[Path, list[_Access]] = defaultdict(list)
-        self._below: dict[Path, list[_Access]] = defaultdict(list)
+        self._makers: dict[str, Any] = {}  # Each dataset has the result of the step that makes it.
+        # These have the accesses so far to each path, and to anything below each folder.
+        self._at: dict[Path, list[_PathAccess]] = defaultdict(list)
+        self._below: dict[Path, list[_PathAccess]] = defaultdict(list)
 
     def add(self, node: Any, options: Options) -> None:
         project = self._project
@@ -134,13 +155,13 @@ class _Wiring:
         result = self._results[node] = step(**arguments, **settings_of(project, node))
         self._makers |= dict.fromkeys(node.outputs, result)
         for name, path in paths.items():
-            access = _Access(len(self._results), name, path, name in written, result)
+            access = _PathAccess(len(self._results), name, path, name in written, result)
             self._at[path].append(access)
             for folder in path.parents:
                 self._below[folder].append(access)
 
     def result(self) -> dict[str, object] | None:
-        """The outputs that no node takes, unless they lie outside the project and the store."""
+        """Return the outputs that no node takes, unless they lie outside the project and the store."""
         entries = {name: self._project.entry(name) for name in self._project.pipeline.outputs()}
         return {
             name: self._makers[name][name]
@@ -149,6 +170,7 @@ class _Wiring:
         } or None
 
     def _input(self, node: Any, name: str) -> object:
+        """Give the argument for a node's input, or None if the dataset must load it by itself."""
         if is_parameter(name):
             return parameter_of(node, name, self._project.catalog)
         entry = self._project.entry(name)
@@ -163,8 +185,8 @@ class _Wiring:
             return self._written(entry, entry.path, writers[-1])
         return _on_disk(entry.path, entry.versioned, pinned)
 
-    def _written(self, entry: Entry, path: Path, writer: _Access) -> object:
-        """Data that an earlier node writes under another name, and that may not be there yet."""
+    def _written(self, entry: CatalogEntry, path: Path, writer: _PathAccess) -> object:
+        """Give data that an earlier node writes under another name, and that may not be there yet."""
         other = self._project.entry(writer.dataset)
         is_same = (other.path, other.versioned) == (path, entry.versioned)
         if is_same and other.hands_on_its_file and writer.dataset in self._makers:
@@ -174,14 +196,50 @@ class _Wiring:
         is_folder = path in writer.path.parents or entry.is_folder
         return Dir(path) if is_folder else File(path) if path.suffix else None
 
-    def _touching(self, path: Path) -> list[_Access]:
+    def _touching(self, path: Path) -> list[_PathAccess]:
         around = (access for each in (path, *path.parents) for access in self._at[each])
         return sorted([*around, *self._below[path]], key=lambda access: access.turn)
 
 
 def _on_disk(path: Path, versioned: bool, version: object) -> Data | None:
-    """What isn't there is left for the dataset to find or to miss, under watch."""
+    """Give the data at a path. What isn't there is left for the dataset to miss, under watch."""
     if versioned:
         found = [path / str(version) / path.name] if version else saved_versions(path)
         return data_at(found[-1]) if found else None
     return data_at(path)
+
+
+def conclude(project: KedroProject, run: "Run") -> None:
+    """Bring versioned datasets up to date, call the last hooks and close the session."""
+    _bring_versions_forward(project, run)
+    hook = project.hook_manager.hook
+    if run.status != "succeeded":
+        causes = "; ".join(f"{step.id}: {step.error}" for step in run.steps if step.error)
+        error = StepwellError(causes or f"the run ended as {run.status}")
+        hook.on_pipeline_error(error=error, **project.about_the_run)
+    elif hook.after_pipeline_run.get_hookimpls():
+        hook.after_pipeline_run(run_result=_outputs(project, run), **project.about_the_run)
+    project.session.close()
+
+
+def _bring_versions_forward(project: KedroProject, run: "Run") -> None:
+    reused = {step.name: step for step in run.steps if step.status == "reused"}
+    for node in project.pipeline.nodes:
+        for name in node.outputs if node.name in reused else ():
+            entry = project.entry(name)
+            is_kept = entry.versioned and entry.hands_on_its_file and project.holds(entry)
+            has_others = entry.path and is_kept and len(saved_versions(entry.path)) > 1
+            if entry.path and has_others and (saved := reused[node.name].result[name]):
+                make_latest(saved, entry.path)
+
+
+def _outputs(project: KedroProject, run: "Run") -> dict[str, Any]:
+    """Return the datasets that no node takes, with those in memory filled."""
+    steps, outputs = {step.name: step for step in run.steps}, {}
+    free = project.pipeline.outputs()
+    for node in project.pipeline.nodes:
+        for name in free.intersection(node.outputs) if node.name in steps else ():
+            outputs[name] = project.catalog.get(name, fallback_to_runtime_pattern=True)
+            if project.entry(name).in_memory and steps[node.name].result[name] is not None:
+                outputs[name].save(steps[node.name].result[name])
+    return outputs

@@ -1,31 +1,42 @@
-"""Which parts of a value some code looks up, by its source. When unsure, it is the whole."""
+"""This module finds in the source which parts of a value a hook or a node looks up.
+
+Only those parts need to count, so a change to another parameter runs nothing. Wherever the source
+leaves a doubt, the whole value counts.
+"""
 
 import ast
 import inspect
 import linecache
 import re
+import textwrap
 from collections.abc import Iterator
 from functools import cache
 from itertools import islice
 from types import FrameType, UnionType
 from typing import Any
 
-
-class Attribute(str):
-    """Among the keys of a route."""
+from stepwell.authoring.annotations import signature_of
 
 
-Route = tuple[object, ...]  # from a value down to a part of it
+class AttributeKey(str):
+    """This key of a route is an attribute's name, as in `x.name`, and not an index."""
+
+
+Route = tuple[object, ...]  # Its keys lead from a value down to a part of it.
 WHOLE: list[Route] = [()]
 
 _Function = ast.FunctionDef | ast.AsyncFunctionDef
+_SEES_LOCALS = ("locals", "vars", "eval", "exec")
 _REPORTS = re.compile(
     r"print|(mlflow|wandb)\..*|.*\.(debug|info|warn|warning|error|exception|critical|log_params?)"
 )
 
 
 def routes_of_result(frame: FrameType) -> list[Route]:
-    """Into what the frame is getting from `x.params`, `x[key]`, `x.get(key)` or `x.load(key)`."""
+    """Find the parts that a frame uses of what it is now getting.
+
+    That is the value of `x.params`, `x[key]`, `x.get(key)` or `x.load(key)`.
+    """
     source = _source(frame.f_code.co_filename)
     _, line, _, column = next(islice(frame.f_code.co_positions(), frame.f_lasti // 2, None))
     found = [
@@ -38,6 +49,7 @@ def routes_of_result(frame: FrameType) -> list[Route]:
 
 
 def routes_of_argument(function: Any, name: str, seen: tuple[ast.AST, ...] = ()) -> list[Route]:
+    """Find the parts that a function uses of one of its arguments."""
     if not inspect.isfunction(function) or hasattr(function, "__wrapped__"):
         return WHOLE
     code = function.__code__
@@ -50,6 +62,10 @@ def routes_of_argument(function: Any, name: str, seen: tuple[ast.AST, ...] = ())
     return WHOLE
 
 
+def _parents(tree: ast.AST) -> dict[ast.AST, ast.AST]:
+    return {child: each for each in ast.walk(tree) for child in ast.iter_child_nodes(each)}
+
+
 def _is_access(node: ast.AST) -> bool:
     match node:
         case ast.Subscript() | ast.Attribute(attr="params"):
@@ -59,16 +75,18 @@ def _is_access(node: ast.AST) -> bool:
     return False
 
 
-class _Source:
+class _SourceTree:
+    """The syntax of one file, in which a value can be followed from one use to the next."""
+
     def __init__(self, tree: ast.AST) -> None:
-        self.parents = {c: each for each in ast.walk(tree) for c in ast.iter_child_nodes(each)}
+        self.parents = _parents(tree)
 
     def routes_of_local(
         self, function: ast.AST, name: str, names: dict[str, Any], seen: tuple[ast.AST, ...]
     ) -> Iterator[Route]:
         words = [each for each in ast.walk(function) if isinstance(each, ast.Name)]
         escapes = any(isinstance(each, ast.Global | ast.Nonlocal) for each in ast.walk(function))
-        if escapes or any(word.id in ("locals", "vars", "eval", "exec", "super") for word in words):
+        if escapes or any(word.id in (*_SEES_LOCALS, "super") for word in words):
             yield ()
         for word in words:
             if word.id == name:
@@ -105,7 +123,7 @@ class _Source:
         yield ()
 
     def _step(self, use: ast.expr) -> tuple[object, ast.expr] | None:
-        """For `use[key]`, `use.get(key)` and `use.name`: the key, and what stands for its value."""
+        """For `use[key]`, `use.get(key)` and `use.name`, return the key and that whole expression."""
         match parent := self.parents[use]:
             case ast.Subscript(slice=ast.Constant(value=key) as given) if given is not use:
                 return key, parent
@@ -114,7 +132,7 @@ class _Source:
                     case ast.Call(args=[ast.Constant(value=key), *_]):
                         if name == "get" and call.func is parent:
                             return key, call
-                return Attribute(name), parent
+                return AttributeKey(name), parent
         return None
 
     def _around(self, node: ast.AST, kind: type[ast.AST] | UnionType) -> ast.AST:
@@ -124,7 +142,7 @@ class _Source:
 
 
 def _only_reports(statement: ast.AST) -> bool:
-    """Logging and checking change nothing that a node could see."""
+    """Tell whether a statement only logs or checks, which changes nothing that a node sees."""
     if any(isinstance(each, ast.NamedExpr) for each in ast.walk(statement)):
         return False
     match statement:
@@ -136,8 +154,72 @@ def _only_reports(statement: ast.AST) -> bool:
 
 
 @cache
-def _source(file: str) -> _Source:
+def _source(file: str) -> _SourceTree:
     try:
-        return _Source(ast.parse("".join(linecache.getlines(file))))
+        return _SourceTree(ast.parse("".join(linecache.getlines(file))))
     except SyntaxError:
-        return _Source(ast.parse(""))
+        return _SourceTree(ast.parse(""))
+
+
+def parameter_of(node: Any, name: str, catalog: Any) -> object:
+    """Give a parameter as a node's argument. Its keys are sorted unless the node sees their order."""
+    value = catalog.load(name) if not hasattr(catalog[name], "_data") else catalog[name]._data
+    if type(value) is not dict or (found := _uses(node, name)) is None:
+        return value
+    return _sorted_where_unseen(value, *found)
+
+
+def _uses(node: Any, dataset: str) -> tuple[list[ast.AST], dict[ast.AST, ast.AST]] | None:
+    """Return where the node's function uses an input, and the parent of each piece of syntax."""
+    function = node.func
+    if not inspect.isfunction(function) or hasattr(function, "__wrapped__"):
+        return None
+    try:
+        definition = ast.parse(textwrap.dedent(inspect.getsource(function))).body[0]
+    except (OSError, SyntaxError):
+        return None
+    if not isinstance(definition, ast.FunctionDef) or function.__name__ == "<lambda>":
+        return None
+    args, kwargs = node._process_inputs_for_bind(node._inputs)
+    given = signature_of(function).bind(*args, **kwargs).arguments
+    names = {name for name, each in given.items() if each == dataset}
+    words = [each for each in ast.walk(definition) if isinstance(each, ast.Name)]
+    is_gathered = any(not isinstance(each, str) for each in given.values())
+    if is_gathered or any(word.id in _SEES_LOCALS for word in words):
+        return None
+    return [word for word in words if word.id in names], _parents(definition)
+
+
+def _sorted_where_unseen(value: Any, uses: list[ast.AST], parents: dict[ast.AST, ast.AST]) -> Any:
+    if type(value) is not dict:
+        return value
+    lookups = [_lookup(use, parents) for use in uses]
+    if None in lookups:
+        return value
+
+    def uses_of(key: object) -> list[ast.AST]:
+        return [
+            found
+            for wanted, found in filter(None, lookups)
+            if found and (not isinstance(wanted, ast.Constant) or wanted.value == key)
+        ]
+
+    return {
+        key: _sorted_where_unseen(value[key], uses_of(key), parents)
+        for key in sorted(value, key=repr)
+    }
+
+
+def _lookup(use: ast.AST, parents: dict[ast.AST, ast.AST]) -> tuple[ast.AST, ast.AST | None] | None:
+    """For `p[key]`, `p.get(key)` and `key in p`, return the key and the expression for its value."""
+    parent = parents[use]
+    match parent:
+        case ast.Subscript(value=value, slice=key) if value is use:
+            return key, parent
+        case ast.Compare(left=key, ops=[ast.In() | ast.NotIn()]) if key is not use:
+            return key, None
+        case ast.Attribute(attr="get"):
+            match parents[parent]:
+                case ast.Call(func=called, args=[key, *_]) as call if called is parent:
+                    return key, call
+    return None
