@@ -1,11 +1,10 @@
-"""What an engine starts: `python -m stepwell.job VERSION PYTHON STORE RUN NAME`.
+"""An engine starts this module: `python -m stepwell.job VERSION PYTHON STORE RUN NAME`.
 
 The first two arguments keep their meaning in every release, so any two can tell that they differ.
 """
 
 import os
 import sys
-from pathlib import Path
 
 from stepwell.model.errors import DamagedError, StepwellError, UsageError
 from stepwell.model.version import __version__
@@ -24,14 +23,14 @@ def _check_versions(stepwell: str, python: str) -> None:
 def main(stepwell: str, python: str, *work: str) -> int:
     try:
         _check_versions(stepwell, python)
-        store, run_id, name, *second_stage = work
-        if not second_stage:
-            from stepwell.jobs.bootstrap import arrive
+        from stepwell.jobs.bootstrap import bootstrap_job, is_restarted
 
-            arrive(store, run_id, name)
-        from stepwell.jobs.work import work as run
+        store, run_id, name, *rest = work
+        if not is_restarted(rest):
+            bootstrap_job(store, run_id, name)
+        from stepwell.jobs.worker import run_job
 
-        return run(store, run_id, name, int(second_stage[0]), Path(second_stage[1]))
+        return run_job(store, run_id, name, rest)
     except StepwellError as error:
         print(f"error: {error}", file=sys.stderr)
         return os.EX_DATAERR if isinstance(error, DamagedError) else 2

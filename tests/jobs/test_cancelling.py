@@ -1,6 +1,6 @@
 import pytest
 
-from stepwell.jobs.cancelling import MOST_TRIES, Canceller
+from stepwell.jobs.orphans import MOST_TRIES, Canceller
 from stepwell.model.errors import StepwellError
 
 

@@ -7,8 +7,8 @@ import pytest
 from stepwell.backends.local.container import ContainerBackend
 from stepwell.backends.local.target import LocalTarget
 from stepwell.config.settings import Settings
-from stepwell.jobs import shipping
-from stepwell.jobs.shipping import Shipment
+from stepwell.jobs import shipment as shipping
+from stepwell.jobs.shipment import Shipment
 from stepwell.jobs.targets import ComputeTargets
 from stepwell.loading.program import Program
 from stepwell.model.errors import UsageError

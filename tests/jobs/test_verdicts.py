@@ -1,6 +1,6 @@
 from stepwell.backends.kubernetes import states
 from stepwell.backends.protocol import JobState
-from stepwell.jobs.verdicts import job_failure
+from stepwell.jobs.job_executor import job_failure
 
 
 def hint(state):

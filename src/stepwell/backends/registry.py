@@ -1,4 +1,4 @@
-"""Finding backends by the names in stepwell.yaml."""
+"""Finds backends by the names in stepwell.yaml."""
 
 from typing import Any
 
@@ -30,7 +30,7 @@ def target_type(name: str) -> type[Target]:
 
 
 def open_backend(target: Target, place: Place) -> Backend[Any] | None:
-    """None for a target whose steps are forks of the driver, and so need no jobs."""
+    """Return the target's backend, or None if its steps are forks and so need no jobs."""
     if target.backend != LOCAL:
         return _registered(target.backend)(target, place)
     if not isinstance(target, LocalTarget):
@@ -40,7 +40,7 @@ def open_backend(target: Target, place: Place) -> Backend[Any] | None:
 
         return ContainerBackend(target, place)
     if target.env or target.python:
-        # Much of what variables decide is settled at import, so a fork would come too late.
+        # Much of what variables decide is fixed at import, so a fork would come too late.
         from stepwell.backends.local.process import ProcessBackend
 
         return ProcessBackend(target, place)

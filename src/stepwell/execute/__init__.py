@@ -1,1 +1,1 @@
-"""Runs one batch of tasks. The same code on every backend."""
+"""Runs batches of tasks on this machine, in the same way for a driver and for a job."""

@@ -1,13 +1,13 @@
-"""Describing what went wrong in a task, in the user's terms."""
+"""Describes what went wrong in a task, in the user's terms."""
 
 import signal
 import traceback
 
 from stepwell.authoring.callsite import is_ours
-from stepwell.model.durations import format_seconds
 from stepwell.model.errors import DamagedError, StepwellError, StorageError
-from stepwell.model.records import Failure
+from stepwell.model.records import Failure, FailureKind
 from stepwell.model.secrecy import blank, secret_values
+from stepwell.model.units import format_seconds
 
 _LOG_TAIL_LINES = 15
 _LONGEST_MESSAGE = 4_000
@@ -16,8 +16,8 @@ _ROUGH_CUT = 1 << 20
 _MEMORY_HINT = "Give it more memory, work on less at once, or run fewer steps together with -j."
 
 
-def users_traceback(error: BaseException) -> str:
-    """The traceback without Stepwell's frames."""
+def _users_traceback(error: BaseException) -> str:
+    """Format the error's traceback without Stepwell's own frames."""
     top = traceback.TracebackException.from_exception(error)
     pending = [top]
     while pending:
@@ -28,7 +28,10 @@ def users_traceback(error: BaseException) -> str:
 
 
 def fit_to_store(failure: Failure, log: bytes) -> Failure:
-    """Without secrets, and where there is no traceback, with the end of the log in its place."""
+    """Blank a failure's secrets and bound its length.
+
+    A failure without a traceback gets the end of the log in its place.
+    """
     secrets = secret_values()
     tail = b"\n".join(log[-20_000:].splitlines()[-_LOG_TAIL_LINES:]).decode(errors="replace")
     return Failure(
@@ -55,20 +58,22 @@ def _bounded(text: str, limit: int) -> str:
 def from_error(error: BaseException) -> Failure:
     if isinstance(error, StepwellError):
         where = f"{error.where}: " if error.where else ""
-        kind = "storage" if isinstance(error, StorageError) else "error"
+        kind: FailureKind = "storage" if isinstance(error, StorageError) else "error"
         kind = "damaged" if isinstance(error, DamagedError) else kind
         message = error.message or type(error).__name__
-        return Failure(kind, where + message, hint=error.hint)  # type: ignore[arg-type]
+        return Failure(kind, where + message, hint=error.hint)
     # Only the lines that quote a syntax error's source are indented.
     lines = traceback.format_exception_only(error)
     message = next((line for line in lines if not line.startswith(" ")), "").strip()
     message = _bounded(message, _ROUGH_CUT)
     if isinstance(error, MemoryError):
-        return Failure("memory", message, users_traceback(error), _MEMORY_HINT)
+        return Failure("memory", message, _users_traceback(error), _MEMORY_HINT)
     if isinstance(error, SystemExit):
         message = f"it called sys.exit({error.code!r})"
-        return Failure("error", message, users_traceback(error), "Return a value or raise sw.Skip.")
-    return Failure("error", message, users_traceback(error))
+        return Failure(
+            "error", message, _users_traceback(error), "Return a value or raise sw.Skip."
+        )
+    return Failure("error", message, _users_traceback(error))
 
 
 def timed_out(seconds: float) -> Failure:
@@ -79,8 +84,15 @@ def timed_out(seconds: float) -> Failure:
     )
 
 
+def signalled(name: str) -> Failure:
+    return Failure("crash", f"it was sent {name} from outside, so its work may be unfinished")
+
+
 def from_exit(code: int | None, out_of_memory: bool) -> Failure:
-    """For a process that ended without a word. There is no code if its keeper died with it."""
+    """Describe a process that ended without a report.
+
+    There is no code if its supervisor died with it.
+    """
     if code is None:
         return Failure("crash", "it crashed: the process that supervised it was killed")
     if code >= 0:
@@ -100,7 +112,7 @@ def from_exit(code: int | None, out_of_memory: bool) -> Failure:
 
 
 def memory_kills() -> int:
-    """How many processes the kernel has killed for memory since it started."""
+    """Return how many processes the kernel has killed for memory since it started."""
     try:
         with open("/proc/vmstat", "rb") as counters:
             return int(counters.read().partition(b"\noom_kill ")[2].split(None, 1)[0])

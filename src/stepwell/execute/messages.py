@@ -1,136 +1,139 @@
-"""What passes between a batch's host and its task process."""
+"""What passes between a batch's monitor and its task process, and what they leave in its folder.
+
+Messages are pickles, each behind its length. The folder tells what a task did if it can't report
+that itself, or if its monitor has died.
+"""
 
 import os
 import pickle
+import time
 from collections.abc import Iterator
-from contextlib import suppress
-from typing import Any, Literal
+from contextlib import closing, suppress
+from pathlib import Path
+from typing import Any
 
 import msgspec
 from msgspec import Struct
 
 from stepwell.authoring.context import Container
+from stepwell.model import serial
 from stepwell.model.attempts import Attempt
-from stepwell.model.effects import Effects
-from stepwell.model.graph import Callee, Graph
-from stepwell.model.randomness import Seed, Stream
-from stepwell.model.records import Failure, MetricPoint, StoredFile
+from stepwell.model.records import DriverIdentity, MetricPoint, TaskRecord
+from stepwell.model.sharing import Effects
+from stepwell.model.tasks import CallSpec, TaskOutcome, TaskSpec
+from stepwell.model.urls import without_credentials
 from stepwell.model.values import Value
+from stepwell.observe.hooks.journal import Event, Journal, Op
+from stepwell.observe.hooks.recorder import recorder
 from stepwell.observe.observation import Observation
+from stepwell.store.liveness import is_alive
 
-# In the batch's folder.
+# These files lie in the batch's folder.
 SPEC_FILE = "batch"
-JOURNAL_FILE = "reads"
-NOTES_FILE = "notes"
-FETCHED_FILE = "fetched"  # touched whenever the task asks for remote data by its URL
-LAST_OUTPUT_FILE = "output"  # what was printed after the host had died
+JOURNAL_FILE = "reads"  # The observer writes its events here.
+NOTES_FILE = "notes"  # The task notes its metrics and its reads of the context here.
+FETCHED_FILE = "fetched"  # This is touched whenever the task asks for remote data by its URL.
+LAST_OUTPUT_FILE = "output"  # This holds what was printed after the monitor had died.
+_LOGBOOK_FILE = "task"
+
 _LENGTH_BYTES = 8
 _BRIEF_SECONDS = 0.05
+_PATIENCE_SECONDS = 5
+_UNSEEN_SECONDS = 1
 
 
-class Setting(Struct):
-    """What a batch's target adds to it on this machine."""
+class TargetSetting(Struct):
+    """What a local target adds to a batch. A job has all this from its engine already."""
 
     variables: dict[str, str] = {}
-    container: Container | None = None  # for a command
-    grace: float | None = None  # the seconds between a signal to end and SIGKILL
-
-
-class TaskSpec(Struct):
-    index: int
-    attempt: int
-    item: Value | None
-    folder_url: str
-    key: str
-    checkpoint: str  # its folder, which ends in its name
-    stream: Stream
+    container: Container | None = None  # A command runs in this.
+    grace: float | None = None  # These are the seconds between a signal to end and SIGKILL.
 
 
 class BatchSpec(Struct):
-    """It holds no credentials: the host fetches all data."""
+    """The description of a batch's tasks, with all that their process needs of this machine.
 
-    expands: bool  # a dynamic pipeline, whose body is traced
-    callee: Callee
-    item_parameter: str
-    fixed: dict[str, Value]
+    It holds no credentials, since the monitor fetches all data.
+    """
+
+    call: CallSpec
     tasks: list[TaskSpec]
-    facts: dict[str, str]
-    labels: dict[str, str]
+    setting: TargetSetting
     root: str
     store: str
     salt: str
+    folder_url: str  # This is where a person finds the step's folder.
     objects_url: str
-    objects: str  # the folder with the objects that the arguments need
-    outputs: str  # the folder for each task's `output_dir`
-    own: list[str]  # folders in which nothing counts as a read
+    objects: str  # This folder has the objects that the arguments need.
+    outputs: str  # This folder holds each task's `output_dir`.
+    checkpoints: str  # This folder holds all checkpoints, under their names.
+    checkpoint_names: dict[int, str]
+    own: list[str]  # Nothing in these folders counts as a read.
     observe: str
-    env: list[str]
-    code: dict[str, str]  # the parts of the function's own print
+    env: list[str]  # These variables count as read, whatever the observer sees.
+    circumstances: dict[str, str]  # This goes into the logbook.
+    # These four come from the fingerprint of the code: its parts, the texts that it mentions, the
+    # libraries that it uses, and the descriptors of the files that its globals hold open.
+    code: dict[str, str]
     mentioned: list[str]
     modules: list[str]
     descriptors: list[int]
-    marker: bytes  # ends each task's share of the output
+    marker: bytes  # This ends each task's share of the output.
     interactive: bool
-    resources: dict[str, float]
-    seeds: dict[str, Seed]
-    watched: list[str]
-    checkpoints: str  # the folder that holds them all
-    circumstances: dict[str, str]  # for the logbook
-    setting: Setting = msgspec.field(default_factory=Setting)
-    stays: bool = False  # the process may serve further tasks, and so looks for traces
+    stays: bool = False  # The process may serve further tasks, so it checks for contamination.
+
+    @property
+    def expands(self) -> bool:
+        """Tell whether the task is a dynamic pipeline, whose body is traced."""
+        return self.call.node.kind == "dynamic"
 
 
 class TaskReport(Struct):
-    index: int
-    outcome: Literal["done", "skipped", "failed"]
-    seconds: float = 0
-    began: float = 0  # by the clock
-    watched_seconds: float = 0
+    """A task's outcome as its process knows it, with the evidence for making a result of it.
+
+    The recorder turns the evidence into `outcome.result`, and only the outcome goes further.
+    """
+
+    outcome: TaskOutcome
+    began: float = 0  # This is a time of day.
     value: Value | None = None
     effects: Effects | None = None
-    graph: Graph | None = None
     skip_reason: str = ""
-    failure: Failure | None = None
     observation: Observation | None = None
     metrics: list[MetricPoint] = []
-    noted: list[tuple[str, str]] = []  # reads of the context
+    noted: list[tuple[str, str]] = []  # These are its reads of the context, by kind and subject.
     output_dir: str = ""
     used_checkpoint: bool = False
-    earlier: Attempt | None = None  # the host adds the attempts that it has gone on from
-    outputs: list[StoredFile] = []  # the host adds what a failed task has left in `output_dir`
-    contains_root: bool = False
-    sources: dict[str, str] = {}  # digests of the project files that its process read for itself
-    drifted: list[str] = []  # parts of its code that aren't what the key says
+    earlier: Attempt | None = None  # The monitor adds the attempts that the task went on from.
+    contains_root: bool = False  # Its value spells the project's absolute path.
+    sources: dict[str, str] = {}  # Its process read these source files anew, with these digests.
+    drifted: list[str] = []  # These parts of its code aren't what the key says.
     debugged: bool = False
-    last: bool = True  # the process ends; else it goes on to the next task, or awaits a batch
+    last: bool = True  # Its process ends, and doesn't go on to another task or batch.
 
     @property
     def was_brief(self) -> bool:
-        """And read nothing undeclared, so that a process of its own was mostly overhead."""
+        """Tell whether a process of its own would have been mostly overhead for the task."""
         shareable = self.observation is not None and self.observation.shareable
-        return shareable and self.graph is None and self.seconds < _BRIEF_SECONDS
+        return shareable and self.outcome.graph is None and self.outcome.seconds < _BRIEF_SECONDS
 
 
-class Started(Struct):
-    """The process is ready, and the first task's time starts."""
+class ProcessReady(Struct):
+    """The task process has set itself up, so the first task's time limit starts now."""
 
 
-class Debugging(Struct):
-    """A debugger has taken the terminal."""
-
-
-class Fetch(Struct):
-    """A request for an argument's data by its place, or for other remote data by its URL."""
+class FetchRequest(Struct):
+    """A task asks for an argument's data by its place, or for other remote data by its URL."""
 
     task: int
     place: str = ""
     url: str = ""
     is_folder: bool = False
-    source: str = ""  # a folder whose files go to the URL instead
+    source: str = ""  # If this is set, the files of this folder go to the URL instead.
 
 
-class Metrics(Struct):
-    """A request for the metrics of the steps upstream. Few want them, and a long chain has many."""
+class MetricsRequest(Struct):
+    """A task asks for the metrics upstream. They come on request, as a long chain has many."""
 
 
 def frame(message: object) -> bytes:
@@ -145,7 +148,7 @@ def write_all(descriptor: int, data: bytes) -> None:
 
 
 def read_frame(descriptor: int) -> Any:
-    """The one message that the other side sends, or None if it hangs up instead."""
+    """Read the one message that the other side sends, or return None if it hangs up."""
     buffer = bytearray()
     with suppress(ConnectionError):
         while block := os.read(descriptor, 1 << 16):
@@ -164,3 +167,125 @@ def take_frames(buffer: bytearray) -> Iterator[object]:
         message = pickle.loads(buffer[_LENGTH_BYTES:end])
         del buffer[:end]
         yield message
+
+
+class Logbook(Struct):
+    """What a task writes into its batch's folder as it begins, in case it can't report later.
+
+    The notes and the observer's journal beside it say what the task did next.
+    """
+
+    folder: str
+    # This process outlives all of the task's own. Stored logbooks have its former name.
+    supervisor: DriverIdentity = msgspec.field(name="keeper")
+    run_id: str
+    step_id: str
+    index: int
+    key: str
+    root: str
+    output_dir: str
+    checkpoint: str
+    declared: list[str]  # Its key covers these paths.
+    variables: list[str]  # These count whether or not it is seen to read them.
+    is_traced: bool
+    places: list[str]  # Its files and folders lie here.
+    circumstances: dict[str, str]  # By kind of read, this digests all that it could find.
+    began: float
+    # The task's share of the journal and of the notes begins at these offsets.
+    journal_start: int
+    notes_start: int
+
+    def notes(self, kind: str) -> list[Any]:
+        with suppress(FileNotFoundError), open(Path(self.folder, NOTES_FILE), "rb") as file:
+            file.seek(self.notes_start)
+            notes: Iterator[Any] = take_frames(bytearray(file.read()))
+            return [note for found, note, *_ in notes if found == kind]
+        return []
+
+    @property
+    def journal(self) -> Path:
+        return Path(self.folder, JOURNAL_FILE)
+
+    def events(self) -> list[Event]:
+        with closing(Journal(str(self.journal), private=True)) as journal:
+            journal.skip(self.journal_start)
+            return list(journal.news())
+
+    def shared_imports(self) -> list[Event]:
+        """Return all the imports of a process that earlier tasks have used.
+
+        An import has its effects only once, so those of the earlier tasks count for this one too.
+        """
+        with closing(Journal(str(self.journal), private=True)) as journal:
+            events = journal.news() if self.journal_start else ()
+            return [event for event in events if event[0] in (Op.IMPORT, Op.LIBRARY)]
+
+    def end(self, checkpoint: Path) -> float:
+        """Return when its processes ended.
+
+        If the supervisor died with them, the times of their last files tell it roughly.
+        """
+        with suppress(FileNotFoundError):
+            return Path(self.folder, LAST_OUTPUT_FILE).stat().st_ctime
+        folders = Path(self.folder), Path(self.output_dir), checkpoint
+        moments = (path.lstat().st_ctime for folder in folders for path in folder.rglob("*"))
+        return max(moments, default=self.began) + _UNSEEN_SECONDS
+
+    def has_ended(self) -> bool:
+        """Tell whether its processes are gone, after giving them a moment to save their work."""
+        deadline = time.monotonic() + _PATIENCE_SECONDS
+        while is_alive(TaskRecord("running", 0, self.supervisor)):
+            if time.monotonic() > deadline:
+                return False
+            time.sleep(0.01)
+        return True
+
+
+class LogbookWriter:
+    """Writes the logbooks of a task process. Each task replaces that of the one before it."""
+
+    def __init__(self, folder: Path, supervisor: DriverIdentity) -> None:
+        self._folder, self._supervisor = str(folder), supervisor
+        flags = os.O_RDWR | os.O_CREAT
+        self._entry, self._journal, self._notes = (
+            os.open(folder / name, flags, 0o600)
+            for name in (_LOGBOOK_FILE, JOURNAL_FILE, NOTES_FILE)
+        )
+
+    def begin(
+        self, batch: BatchSpec, task: TaskSpec, declared: list[str], places: list[str]
+    ) -> None:
+        logbook = Logbook(
+            folder=self._folder,
+            supervisor=self._supervisor,
+            run_id=batch.call.facts["run_id"],
+            step_id=batch.call.node.id,
+            index=task.index,
+            key=task.key,
+            root=batch.root,
+            output_dir=f"{batch.outputs}/{task.index}/out",
+            checkpoint=batch.checkpoint_names[task.index],
+            declared=declared,
+            variables=batch.env,
+            is_traced=recorder.traced,
+            places=list(map(without_credentials, places)),
+            circumstances=batch.circumstances,
+            began=time.time(),
+            journal_start=os.lseek(self._journal, 0, os.SEEK_END),
+            notes_start=os.lseek(self._notes, 0, os.SEEK_END),
+        )
+        os.pwrite(self._entry, serial.dumps(logbook) + b"\n", 0)
+
+
+def logbook_in(folder: Path) -> Logbook | None:
+    with suppress(OSError), open(folder / _LOGBOOK_FILE, "rb") as file:
+        # The notes are pickles, so those of another user aren't read.
+        if os.fstat(file.fileno()).st_uid == os.getuid():
+            return serial.loads_or_none(file.readline(), Logbook)
+    return None
+
+
+def all_logbooks(local: Path) -> list[Logbook]:
+    """Return, oldest first, those of running batches and of batches whose monitor died."""
+    found = (logbook_in(path.parent) for path in local.glob(f"scratch/*/*/{_LOGBOOK_FILE}"))
+    return sorted(filter(None, found), key=lambda logbook: logbook.began)

@@ -1,1 +1,1 @@
-"""Batches that run as jobs on an engine. The driver and a job talk only through the store."""
+"""Sends batches to their targets, and holds both ends of a job: the driver's and the worker's."""

@@ -1,32 +1,70 @@
-"""A job's first stage: fetch the work and the project, then start afresh to import it.
+"""The first stage of a job or an exported task: it fetches the project, and then starts afresh.
 
 A bucket's client has threads, which must not be there when the project is imported and forked.
+So the first stage leaves its work in a temporary folder, and replaces itself with the second.
 """
 
 import os
 import shutil
 import signal
 import sys
-from collections.abc import Sequence
-from contextlib import closing
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing, contextmanager
 from functools import partial
 from pathlib import Path
-from typing import NoReturn
+from typing import NoReturn, TypeVar
 
 from stepwell.backends.protocol import INDEX_VARIABLE
-from stepwell.filesystems.locate import open_volume
-from stepwell.filesystems.mirror import inside
-from stepwell.jobs.mailbox import Mailbox
+from stepwell.filesystems.volume import inside, open_volume
+from stepwell.jobs.mailbox import JobMailbox
 from stepwell.model import serial
+from stepwell.model.debug import debug
 from stepwell.model.records import StoredFile
+from stepwell.store.liveness import new_job_folder
 from stepwell.store.objects import Objects
 from stepwell.store.store import Store
-from stepwell.store.upkeep.job_folders import new_job_folder
 
-WORK_FILE = "work.json"
+T = TypeVar("T")
+
+_RESTARTED = "--restarted"
+_WORK_FILE = "work.json"
+
+
+def restart(command: Sequence[str], work: object, fetch: Callable[[Path], None]) -> NoReturn:
+    """Call `fetch` with a new folder, and become `python -m COMMAND`, which gets the work."""
+    folder = new_job_folder()
+    try:
+        fetch(folder)
+        (folder / _WORK_FILE).write_bytes(serial.dumps(work))
+    except BaseException:
+        shutil.rmtree(folder, ignore_errors=True)
+        raise
+    debug("starting afresh with the work in %s", folder)
+    os.execv(sys.executable, [sys.executable, "-P", "-m", *command, _RESTARTED, str(folder)])
+
+
+def is_restarted(argv: Sequence[str]) -> bool:
+    """Tell whether these are the arguments of a second stage."""
+    return list(argv[-2:-1]) == [_RESTARTED]
+
+
+@contextmanager
+def restarted(argv: Sequence[str], kind: type[T]) -> Iterator[tuple[T, Path]]:
+    """Give the second stage its work and its folder, and remove that folder afterwards."""
+    folder = Path(argv[-1])
+    try:
+        yield serial.loads((folder / _WORK_FILE).read_bytes(), kind), folder
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+def project_copy(folder: Path, name: str) -> Path:
+    """Return the place for the project within the folder. The copy keeps the project's name."""
+    return folder / "project" / (name or "root")
 
 
 def fetch_files(objects: Objects, files: Sequence[StoredFile], root: Path) -> None:
+    debug("fetching the project's %d files and folders into %s", len(files), root)
     root.mkdir(parents=True)
     objects.each(partial(_fetch, objects, root), files)
 
@@ -42,25 +80,21 @@ def _fetch(objects: Objects, root: Path, file: StoredFile) -> None:
         target.chmod(0o755 if file.executable else 0o644)
 
 
-def arrive(store_url: str, run_id: str, name: str) -> NoReturn:
+def bootstrap_job(store_url: str, run_id: str, name: str) -> NoReturn:
+    """Be a job's first stage. Its work is the job's number, its spec and its tasks."""
     number = int(os.environ.get(INDEX_VARIABLE, "0"))
     # The work comes first, so that no store is made on a machine that doesn't see the driver's.
     volume = open_volume(store_url, Path("/"))
-    mailbox = Mailbox(volume, run_id, name)
+    mailbox = JobMailbox(volume, run_id, name)
     spec, tasks = mailbox.get_work(number)
-    if volume.get(mailbox.news_key(number, 0)) is not None:
+    if volume.get(mailbox.update_key(number, 0)) is not None:
         # Its engine has started it again after pre-emption. Only the driver may do that.
         sys.exit(128 + signal.SIGTERM)
-    folder = new_job_folder()
-    if spec.files is not None:
-        root = folder / "project" / (os.path.basename(spec.root) or "root")
-        try:
+
+    def fetch(folder: Path) -> None:
+        if spec.files is not None:
+            spec.root = str(project_copy(folder, os.path.basename(spec.root)))
             with closing(Store(store_url, Path("/"), create=True)) as store:
-                fetch_files(store.objects, spec.files, root)
-        except BaseException:
-            shutil.rmtree(folder, ignore_errors=True)
-            raise
-        spec.root = str(root)
-    (folder / WORK_FILE).write_bytes(serial.dumps((spec, tasks)))
-    resume = [sys.executable, "-P", "-m", "stepwell.job", *sys.argv[1:], str(number), str(folder)]
-    os.execv(sys.executable, resume)
+                fetch_files(store.objects, spec.files, Path(spec.root))
+
+    restart(["stepwell.job", *sys.argv[1:]], (number, spec, tasks), fetch)

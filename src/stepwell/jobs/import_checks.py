@@ -1,4 +1,4 @@
-"""Refusing a shipped project whose import, or whose pipeline's body, missed what stayed behind."""
+"""Refuses a shipped project whose import, or whose pipeline's body, missed what stayed behind."""
 
 import ast
 import os
@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from pathlib import Path, PurePath
 
 from stepwell.fingerprint.code.sources import read_source
-from stepwell.observe.imports import ImportReads, record_import_reads
+from stepwell.reuse.imports import ImportReads, record_import_reads
 from stepwell.reuse.left_behind import LeftBehind, is_dotenv, refuse
 
 _IMPORT = "the project's import"
@@ -46,7 +46,7 @@ def _missed(left: LeftBehind, reads: ImportReads) -> Iterator[str]:
 
 
 def _guessed(name: str, root: Path) -> Iterator[tuple[str, str]]:
-    """Native code reads unseen at import, so take the text that went into a global for paths."""
+    """Take the text that went into a global for paths, as native code reads unseen at import."""
     home, _, bound = name.rpartition(".")
     module = sys.modules.get(home)
     if not (module and (file := getattr(module, "__file__", None))):

@@ -1,33 +1,37 @@
-"""What the driver and a job leave for each other in the store."""
+"""What processes on different machines leave for each other in the store.
 
-from typing import TYPE_CHECKING, Literal
+The driver leaves a job its work, and the job answers with numbered updates. A job's first stage
+imports this module, so it must stay quick to import.
+"""
+
+import threading
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from types import SimpleNamespace
+from typing import Any, TypeVar
 
 from msgspec import Struct
 
 from stepwell.filesystems.volume import Volume
 from stepwell.model import serial
-from stepwell.model.attempts import Remains
-from stepwell.model.errors import StorageError
-from stepwell.model.graph import Node
-from stepwell.model.randomness import Stream
+from stepwell.model.errors import DamagedError, StorageError
 from stepwell.model.reads import Uncheckable
-from stepwell.model.records import Failure, MetricPoint, Reason, Result, StoredFile
-from stepwell.model.values import Value
+from stepwell.model.records import StoredFile
+from stepwell.model.tasks import CallSpec, TaskOutcome, TaskSpec
 from stepwell.reuse.visibility import MachineIdentity
-from stepwell.store.store import INTERNAL, Store
+from stepwell.store.format import dump_checked, load_checked
+from stepwell.store.store import INTERNAL
 
-if TYPE_CHECKING:
-    from stepwell.execute.monitor.results import (
-        TaskOutcome,  # slow to import, for a job's first stage
-    )
+T = TypeVar("T")
 
-_JOBS = f"{INTERNAL}/jobs"
-# The labels that hold secrets, as JSON.
+# This variable gives a job, as JSON, the labels that hold secrets.
 LABELS_VARIABLE = "STEPWELL_JOB_LABELS"
+_JOBS = f"{INTERNAL}/jobs"
+_SEND_SECONDS = 0.5
 
 
 class ShippedCode(Struct):
-    """The driver's print of a task's code."""
+    """The driver's fingerprint of a task's code, which a job compares with its own."""
 
     parts: dict[str, str]
     sources: dict[str, str]
@@ -36,147 +40,213 @@ class ShippedCode(Struct):
     uncheckable: list[Uncheckable]
 
 
-class JobTask(Struct):
-    index: int
-    attempt: int
-    item: Value | None
-    code: int  # in `JobSpec.codes`
-    repeat: str
-    stream: Stream
-
-
 class JobSpec(Struct):
-    """Shared by the jobs of an array. It holds no secret: variables go through the engine."""
+    """The description that the jobs of an array share, with all they need to import the project.
 
-    node: Node
-    fixed: dict[str, Value]
-    facts: dict[str, str]
-    labels: dict[str, str]
-    metrics: dict[str, dict[str, object]]
-    folder: str
-    forced: str
-    resumed: bool
+    It holds no secret, since variables go through the engine.
+    """
+
+    call: CallSpec
+    metrics: dict[str, dict[str, object]]  # These are the metrics of the steps upstream.
     image: str
-    resources: dict[str, float]
     grace: float
     observe: str
     codes: list[ShippedCode]
-    expects_same_code: bool
-    root: str  # the driver's
-    files: list[StoredFile] | None  # None if the job runs in that root
-    path: list[str]  # where the project's modules are, relative to the root if they lie in it
-    entry: tuple[str, str] | None
-    script: str  # the name of the driver's `__main__`
-    granted: list[str] = []  # the variables that only tell a step its resources
-    one_by_one: bool = False  # each task's end is in the store before the next begins
+    expects_same_code: bool  # The driver believes that the import gives the same globals there.
+    root: str  # This is the driver's root.
+    files: list[StoredFile] | None  # This is None if the job runs in that root.
+    path: list[str]  # Modules are found here. Folders in the root are relative to it.
+    entry: tuple[str, str] | None  # The pipeline's module has this name and this file.
+    script: str  # The driver's `__main__` has this name.
+    granted: list[str]  # These variables only tell a step its resources.
+    one_by_one: bool  # Each task's outcome must be in the store before the next one begins.
 
 
-class Done(Struct, omit_defaults=True):
-    index: int
-    outcome: Literal["done", "skipped", "failed"]
-    seconds: float = 0
-    watched_seconds: float = 0
-    reused: bool = False
-    result: Result | None = None
-    failure: Failure | None = None
-    metrics: list[MetricPoint] = []
-    reasons: list[Reason] = []
-    notes: list[str] = []
-    keys: list[str] = []
-    log: Value | None = None  # of a task that failed
-    outputs: list[StoredFile] = []  # likewise
-
-    @classmethod
-    def of(cls, filed: "TaskOutcome", store: Store) -> "Done":
-        from stepwell.execute.failures import fit_to_store
-
-        report = filed.report
-        done = cls(report.index, report.outcome, report.seconds, report.watched_seconds)
-        done.result, done.notes, done.keys = filed.result, filed.notes, filed.keys
-        if report.failure:
-            done.failure, done.metrics = fit_to_store(report.failure, filed.log), report.metrics
-            done.log, done.outputs = store.values.of_bytes(filed.log), report.outputs
-        return done
+# These are one job's tasks, each with the position of its code in `JobSpec.codes`.
+JobTasks = list[tuple[TaskSpec, int]]
 
 
-class News(Struct, omit_defaults=True):
-    started: MachineIdentity | None = None
-    output: list[tuple[int, bytes]] = []
-    done: list[Done] = []
-    stopped: list[Remains] = []
-    terminated: bool = False  # it got SIGTERM, and has saved what it could
+class JobUpdate(Struct, omit_defaults=True):
+    """All that has happened in a job since its previous update."""
+
+    started: MachineIdentity | None = None  # Only the first update has this.
+    output: list[tuple[int, bytes]] = []  # Each piece comes with the index of its task.
+    outcomes: list[TaskOutcome] = []
+    terminated: bool = False  # The job got SIGTERM, and has saved what it could.
 
 
 class Ticket(Struct):
-    """Written before the jobs are submitted, so that another driver can find them."""
+    """The record of an array of jobs. It is written first, so another driver can find them."""
 
     name: str
     target: str
     node: str
-    batches: list[dict[int, tuple[str, int]]]  # each task's key and attempt, by its index
+    batches: list[dict[int, tuple[str, int]]]  # Each task's index leads to its key and attempt.
     handles: list[str] = []
 
 
 class Mailbox:
-    """Of the jobs that were submitted together."""
+    """A folder of records in the store. Each has a checksum, so a damaged one is never trusted."""
+
+    def __init__(self, volume: Volume, folder: str) -> None:
+        self._volume = volume
+        self._folder = folder
+
+    def key(self, name: str) -> str:
+        return f"{self._folder}/{name}"
+
+    def put(self, name: str, record: object) -> None:
+        self._volume.put(self.key(name), dump_checked(record))
+
+    def get(self, kind: type[T], names: Iterable[str]) -> list[T | None]:
+        """Return the records, with None for each that is missing. A damaged one raises."""
+        self.refresh()
+        keys = list(map(self.key, names))
+        records = []
+        for key, data in zip(keys, self._volume.get_many(keys), strict=True):
+            records.append(load_checked(data, kind))
+            if data is not None and records[-1] is None:
+                raise DamagedError(f"{self._volume.url(key)} is damaged", "Start another run.")
+        return records
+
+    def delete(self, name: str) -> None:
+        self._volume.delete(self.key(name))
+
+    def refresh(self) -> None:
+        """List the folder, since until then NFS remembers that a file was missing."""
+        if self._volume.local_path(self._folder):
+            self._volume.children(self._folder)
+
+
+class JobMailbox(Mailbox):
+    """The mailbox of the jobs that were submitted together. Each job has a number within it."""
 
     def __init__(self, volume: Volume, run_id: str, name: str) -> None:
-        self._volume = volume
-        self._folder = f"{_JOBS}/{run_id}/{name}"
+        super().__init__(volume, f"{_JOBS}/{run_id}/{name}")
 
-    def put_work(self, spec: JobSpec, batches: list[list[JobTask]]) -> None:
-        work = [(f"{self._folder}/tasks-{n}", serial.dumps(b)) for n, b in enumerate(batches)]
-        self._volume.put_many([(f"{self._folder}/spec", serial.dumps(spec)), *work])
+    def put_work(self, spec: JobSpec, jobs: Sequence[JobTasks]) -> None:
+        records = {"spec": spec, **{f"tasks-{n}": tasks for n, tasks in enumerate(jobs)}}
+        self._volume.put_many(
+            [(self.key(name), dump_checked(each)) for name, each in records.items()]
+        )
 
-    def get_work(self, job: int) -> tuple[JobSpec, list[JobTask]]:
-        spec, tasks = self._volume.get_many([f"{self._folder}/spec", f"{self._folder}/tasks-{job}"])
+    def get_work(self, job: int) -> tuple[JobSpec, JobTasks]:
+        [spec], [tasks] = self.get(JobSpec, ["spec"]), self.get(JobTasks, [f"tasks-{job}"])
         if spec is None or tasks is None:
             raise StorageError(
                 f"the job can't find its work in {self._volume.url(self._folder)}",
                 "The target must see the same store as the driver: use a bucket, or a folder "
                 "that is mounted at the same path.",
             )
-        return serial.loads(spec, JobSpec), serial.loads(tasks, list[JobTask])
+        return spec, tasks
 
     def put_ticket(self, ticket: Ticket) -> None:
-        self._volume.put(f"{self._folder}/ticket", serial.dumps(ticket))
+        self._volume.put(self.key("ticket"), serial.dumps(ticket))
 
-    def news_key(self, job: int, number: int) -> str:
-        return f"{self._folder}/news-{job}-{number}"
+    def update_key(self, job: int, number: int) -> str:
+        return self.key(f"update-{job}-{number}")
 
     def step_id(self) -> str:
-        spec = serial.loads_or_none(self._volume.get(f"{self._folder}/spec"), JobSpec)
-        return spec.node.id if spec else ""
+        spec = load_checked(self._volume.get(self.key("spec")), JobSpec)
+        return spec.call.node.id if spec else ""
 
-    def all_news(self) -> list[News]:
-        """Each job's news is in the order in which it was sent."""
-        names = [name for name in self._volume.children(self._folder) if name.startswith("news-")]
+    def all_updates(self) -> list[JobUpdate]:
+        """Return the updates of all its jobs, each job's in the order in which they were sent."""
+        names = [name for name in self._volume.children(self._folder) if name.startswith("update-")]
         names.sort(key=lambda name: (len(name), name))
-        found = self._volume.get_many([f"{self._folder}/{name}" for name in names])
-        return [serial.loads_or_none(data, News) or News() for data in found]
+        return list(map(read_update, self._volume.get_many(list(map(self.key, names)))))
+
+    def all_news(self) -> Any:  # moved
+        return [
+            SimpleNamespace(output=u.output, done=u.outcomes, stopped=[])
+            for u in self.all_updates()
+        ]
 
     def ended_tasks(self) -> set[int]:
-        return {done.index for each in self.all_news() for done in each.done}
-
-    def refresh(self) -> None:
-        """NFS remembers that a file was missing, until its folder is listed."""
-        if self._volume.local_path(self._folder):
-            self._volume.children(self._folder)
+        outcomes = (outcome for update in self.all_updates() for outcome in update.outcomes)
+        return {outcome.index for outcome in outcomes if outcome.status != "stopped"}
 
     def remove(self) -> None:
         self._volume.remove_tree(self._folder)
 
 
-def remove_all(volume: Volume, run_id: str) -> None:
+def read_update(data: bytes | None) -> JobUpdate:
+    """Decode an update. A damaged one says nothing, so its tasks count as unfinished."""
+    return load_checked(data, JobUpdate) or JobUpdate()
+
+
+def mailboxes(volume: Volume, run_id: str) -> list[JobMailbox]:
+    return [JobMailbox(volume, run_id, name) for name in volume.children(f"{_JOBS}/{run_id}")]
+
+
+def remove_mailboxes(volume: Volume, run_id: str) -> None:
     volume.remove_tree(f"{_JOBS}/{run_id}")
 
 
-def mailboxes(volume: Volume, run_id: str) -> list[Mailbox]:
-    return [Mailbox(volume, run_id, name) for name in volume.children(f"{_JOBS}/{run_id}")]
-
-
 def tickets(volume: Volume, run_id: str) -> list[Ticket]:
-    """Those of a run's jobs that no driver has seen to their end."""
-    folder = f"{_JOBS}/{run_id}"
-    found = volume.get_many([f"{folder}/{name}/ticket" for name in volume.children(folder)])
+    """Return the tickets of a run's jobs that no driver has seen to their end."""
+    found = volume.get_many([mailbox.key("ticket") for mailbox in mailboxes(volume, run_id)])
     return [ticket for data in found if (ticket := serial.loads_or_none(data, Ticket))]
+
+
+class Outbox:
+    """Gathers what happens in a job, and sends it as an update twice a second.
+
+    It has a thread, so that a slow store doesn't hold up the job's monitor.
+    """
+
+    def __init__(self, volume: Volume, mailbox: JobMailbox, job: int, first: JobUpdate) -> None:
+        self._volume, self._mailbox, self._job = volume, mailbox, job
+        self._sent = 0
+        self._queued = [first]
+        self._open = JobUpdate()  # This one is still being added to.
+        self._lock = threading.Lock()
+        self._sending = threading.Lock()
+        self._closed = threading.Event()
+        self._send()
+        self._thread = threading.Thread(
+            target=self._keep_sending, name="stepwell-outbox", daemon=True
+        )
+        self._thread.start()
+
+    def add_output(self, index: int, text: bytes) -> None:
+        with self._lock:
+            self._open.output.append((index, text))
+
+    def add_outcome(self, outcome: TaskOutcome) -> None:
+        with self._lock:
+            self._open.outcomes.append(outcome)
+
+    def flush(self) -> None:
+        with suppress(StorageError):  # The update stays queued, and `close` raises a lasting fault.
+            self._send()
+
+    def close(self, terminated: bool) -> None:
+        self._closed.set()
+        self._thread.join()
+        self._open.terminated = terminated
+        self._send()
+
+    def _keep_sending(self) -> None:
+        while not self._closed.wait(_SEND_SECONDS):
+            self.flush()
+
+    def _send(self) -> None:
+        with self._sending:
+            with self._lock:
+                if self._open != JobUpdate():
+                    self._queued.append(self._open)
+                    self._open = JobUpdate()
+            while self._queued:
+                key = self._mailbox.update_key(self._job, self._sent)
+                self._volume.put(key, dump_checked(self._queued[0]))
+                self._sent += 1
+                del self._queued[0]
+
+
+class Done(TaskOutcome):  # moved
+    """Use TaskOutcome."""
+
+    @classmethod
+    def of(cls, filed: Any, store: object) -> "Done":
+        return cls(*[getattr(filed.outcome_, name) for name in cls.__struct_fields__])

@@ -1,38 +1,102 @@
-"""Jobs whose driver has died: attached to on `resume`, and otherwise ended."""
+"""Cancelling jobs, and seeing to those whose driver has died.
+
+`resume` follows the orphans that it still needs. All others are ended, and what they have left
+is added to their run.
+"""
 
 import time
-from collections.abc import Callable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
+from typing import Any, NamedTuple
 
-from stepwell.backends.protocol import CONFIRM_SECONDS
+from stepwell.backends.protocol import CONFIRM_SECONDS, Backend
+from stepwell.execute.remains import UnreportedTask, record_unreported, recover_local
 from stepwell.filesystems.volume import Volume
-from stepwell.jobs.cancelling import Canceller
-from stepwell.jobs.mailbox import Mailbox, Ticket, tickets
+from stepwell.jobs.mailbox import JobMailbox, Ticket, mailboxes, tickets
 from stepwell.jobs.targets import ComputeTargets
+from stepwell.model.debug import debug
 from stepwell.model.errors import StepwellError
+from stepwell.model.records import RunRecord
 from stepwell.reuse.tasks import Task
+from stepwell.store.store import Store
+
+MOST_TRIES = 5
+# The pause between tries doubles from the backend's time between polls, up to this limit.
+_LONGEST_PAUSE_SECONDS = 8
 
 
-class Orphans:
-    def __init__(self, volume: Volume, run_id: str, sites: ComputeTargets) -> None:
+class _FailedCancel(NamedTuple):
+    """A request to cancel that the engine refused, and when to make it again."""
+
+    due: float
+    handles: Sequence[str]
+    tries: int
+
+
+class Canceller:
+    """Asks an engine to cancel jobs, and asks again later if that fails.
+
+    It never waits or raises. Its owner polls, and lists the jobs that go on as survivors.
+    """
+
+    def __init__(self, backend: Backend[Any]) -> None:
+        self._backend = backend
+        self._failed: list[_FailedCancel] = []
+
+    @property
+    def has_work(self) -> bool:
+        return bool(self._failed)
+
+    def cancel(self, handles: Sequence[str]) -> bool:
+        """Ask for the first time, and tell whether it worked."""
+        return self._try(handles, 1)
+
+    def repeat(self) -> list[str]:
+        """Repeat the requests that are due, and return the handles for which that worked."""
+        now = time.monotonic()
+        due = [each for each in self._failed if each.due <= now]
+        self._failed = [each for each in self._failed if each.due > now]
+        taken = [each for each in due if self._try(each.handles, each.tries + 1)]
+        return [handle for each in taken for handle in each.handles]
+
+    def _try(self, handles: Sequence[str], tries: int) -> bool:
+        debug("cancelling the jobs %s", handles)
+        try:
+            self._backend.cancel(handles)
+        except StepwellError as error:
+            debug("try %d to cancel them has failed: %s", tries, error.message)
+            if tries < MOST_TRIES:
+                pause = min(self._backend.poll_seconds * 2 ** (tries - 1), _LONGEST_PAUSE_SECONDS)
+                self._failed.append(_FailedCancel(time.monotonic() + pause, handles, tries))
+            return False
+        return True
+
+
+class OrphanedJobs:
+    """The jobs that a run's earlier driver submitted and never saw end, found by their tickets."""
+
+    def __init__(self, volume: Volume, run_id: str, targets: ComputeTargets) -> None:
         self._volume = volume
         self._run_id = run_id
-        self._sites = sites
+        self._targets = targets
         self._tickets = tickets(volume, run_id)
         self._claimed: set[tuple[str, int]] = set()
-        # Their results are in the store, and are judged like any other.
-        self._ended = {t.name: Mailbox(volume, run_id, t.name).ended_tasks() for t in self._tickets}
-        # Now, as a backend belongs to its follower's thread once the run is under way.
+        # These tasks have ended. Their results are in the store, and are looked up like any other.
+        self._ended = {
+            t.name: JobMailbox(volume, run_id, t.name).ended_tasks() for t in self._tickets
+        }
+        # The handles are found now, as a backend belongs to its executor's thread later on.
         for ticket in self._tickets:
             with suppress(StepwellError):
                 self._handles(ticket)
 
     def claim(self, tasks: Sequence[Task], target: str) -> list[tuple[Ticket, int, list[Task]]]:
-        """The jobs that are at work on these very tasks, each with its share of them."""
+        """Take the jobs that are at work on these very tasks, each with its share of them."""
         wanted = {(task.index, task.key): task for task in tasks}
         claims = []
         for ticket in self._tickets:
-            if not tasks or (ticket.node, ticket.target) != (tasks[0].call.node.id, target):
+            if (ticket.node, ticket.target) != (tasks[0].call.node.id, target):
                 continue
             for number in range(len(self._handles(ticket))):
                 if (ticket.name, number) in self._claimed:
@@ -45,7 +109,7 @@ class Orphans:
         return claims
 
     def superseded(self, node: str, target: str) -> list[str]:
-        """The step's jobs on the target that `claim` had no use for."""
+        """Return the handles of the step's jobs on the target that `claim` had no use for."""
         return [
             handle
             for ticket in self._tickets
@@ -54,10 +118,10 @@ class Orphans:
             if (ticket.name, number) not in self._claimed
         ]
 
-    def end_unclaimed(self, read_news: Callable[[], None] = lambda: None) -> list[str]:
-        """Cancel them and wait for the engine to confirm it. Gives those that may still run.
+    def end_unclaimed(self, read_updates: Callable[[], None] = lambda: None) -> list[str]:
+        """Cancel the others, wait for their end, and name those that may still run.
 
-        `read_news` is called once they have ended, before their mailboxes are removed.
+        `read_updates` is called once they have ended, before their mailboxes are removed.
         """
         waiting: dict[str, list[str]] = {}
         survivors = []
@@ -71,23 +135,24 @@ class Orphans:
                 survivors.append(f"{ticket.name} on '{ticket.target}' ({error.message})")
         for target, handles_left in waiting.items():
             survivors += (f"{each} on '{target}'" for each in self._end(target, handles_left))
-        read_news()
+        read_updates()
         for ticket in () if survivors else self._tickets:
             with suppress(StepwellError):
-                self._sites.backend(ticket.target).release(ticket.handles)
-                Mailbox(self._volume, self._run_id, ticket.name).remove()
+                self._targets.backend(ticket.target).release(ticket.handles)
+                JobMailbox(self._volume, self._run_id, ticket.name).remove()
         return survivors
 
     def _handles(self, ticket: Ticket) -> list[str]:
-        ticket.handles = ticket.handles or self._sites.backend(ticket.target).find(ticket.name)
+        ticket.handles = ticket.handles or self._targets.backend(ticket.target).find(ticket.name)
         return ticket.handles
 
     def _end(self, target: str, handles: list[str]) -> list[str]:
         with suppress(StepwellError):
-            backend = self._sites.backend(target)
+            backend = self._targets.backend(target)
             canceller, patience = Canceller(backend), backend.target.grace + CONFIRM_SECONDS
             is_taken = canceller.cancel(handles)
             deadline = time.monotonic() + patience
+            debug("waiting up to %g s for '%s' to confirm their end", patience, target)
             while handles and time.monotonic() < deadline and (is_taken or canceller.has_work):
                 if canceller.repeat():
                     is_taken, deadline = True, time.monotonic() + patience
@@ -96,3 +161,23 @@ class Orphans:
                     handles = [handle for handle, state in states if state.phase != "ended"]
                 time.sleep(backend.poll_seconds if handles else 0)
         return handles
+
+
+def recover(store: Store, run: RunRecord) -> None:
+    """Add to a run what its forks and its jobs have left since its driver died."""
+    recover_local(store, run)
+    record_unreported(store, run, list(_sent_by_jobs(store, run)))
+
+
+def _sent_by_jobs(store: Store, run: RunRecord) -> Iterator[UnreportedTask]:
+    for mailbox in mailboxes(store.volume, run.id):
+        step_id = mailbox.step_id()
+        output: dict[int, list[bytes]] = defaultdict(list)
+        for update in mailbox.all_updates():
+            for index, text in update.output:
+                output[index].append(text)
+            for outcome in update.outcomes:
+                yield UnreportedTask(step_id, outcome.as_stopped(), output[outcome.index])
+
+
+Orphans = OrphanedJobs  # moved

@@ -5,34 +5,38 @@ from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 import msgspec
 from msgspec.structs import asdict, replace
 
 from stepwell.authoring.actions import action_of
-from stepwell.backends.local import machine
-from stepwell.backends.local.target import LocalTarget
+from stepwell.backends.local.target import LocalTarget, usable_cores, usable_gpus, usable_memory
 from stepwell.backends.protocol import Backend, Place
 from stepwell.backends.registry import LOCAL, open_backend
 from stepwell.config.settings import Settings
 from stepwell.config.targets import Target, write_quantity
-from stepwell.filesystems.locate import local_path
+from stepwell.filesystems.volume import local_path
 from stepwell.fingerprint.code.sources import loaded_sources, read_source
+from stepwell.fingerprint.project import Project
+from stepwell.libraries.families import ENVIRONMENT_WORDS
 from stepwell.loading.program import Program
 from stepwell.model import serial
 from stepwell.model.errors import StepwellError, UsageError
+from stepwell.model.graph import Node
 from stepwell.model.names import count_of
-from stepwell.model.sizes import format_bytes
+from stepwell.model.units import format_bytes
 from stepwell.model.urls import scheme_of, without_credentials
-from stepwell.reuse.visibility import MachineIdentity, TargetVisibility, whereabouts
-from stepwell.scheduler.capacity import Demand
+from stepwell.reuse.current import CurrentState
+from stepwell.reuse.kinds import Variable, imports_alike
+from stepwell.reuse.visibility import MachineIdentity, TargetVisibility, identify_machine
+from stepwell.scheduler.messages import Demand
 from stepwell.store.store import INTERNAL, Store, local_folder
 from stepwell.store.trees import digest_of
 
 if TYPE_CHECKING:
     from stepwell.backends.local.container import ContainerBackend
-    from stepwell.jobs.shipping import Shipment
+    from stepwell.jobs.shipment import Shipment
 
 _IMAGE_KEYS = ("image", "environment")
 _SEARCH_PATHS = ("PATH", "PYTHONPATH")
@@ -46,7 +50,7 @@ def place_of(settings: Settings) -> Place:
 
 
 def image_identity(image: str, target: Target, function: Callable[..., Any]) -> str:
-    """The image's digest, and what picks among the installations that one image may hold."""
+    """Return the image's digest, with whatever picks among the installations in that image."""
     digest = image.rpartition("@")[2]
     picks = {name: target.env[name] for name in _SEARCH_PATHS if name in target.env}
     python = getattr(target, "python", None)
@@ -56,27 +60,31 @@ def image_identity(image: str, target: Target, function: Callable[..., Any]) -> 
 
 
 class ComputeTarget:
-    def __init__(self, name: str, settings: Settings, place: Place, target: Target) -> None:
+    """A place where steps run: one entry under `compute` in stepwell.yaml, with its backend."""
+
+    def __init__(self, name: str, settings: Settings, place: Place, config: Target) -> None:
         self.name = name
-        self.target = target
-        self.backend = open_backend(self.target, place)
-        self.has_image = any(getattr(target, key, None) for key in _IMAGE_KEYS)
+        self.config = config
+        self.backend = open_backend(config, place)  # This is None if its steps are forks.
+        self.has_image = any(getattr(config, key, None) for key in _IMAGE_KEYS)
         self.ships_code = self.backend is not None and not self.backend.in_place
-        self.jobs_outlive_driver = self.target.backend != LOCAL or self.has_image
+        self.jobs_outlive_driver = self.config.backend != LOCAL or self.has_image
         self._place = place
-        self._where = settings.lines.get(name, "")
+        self._where = settings.lines.get(name, "")  # This is its line in stepwell.yaml.
         self._store: Store | None = None
-        self._seen: list[MachineIdentity] = []
+        self._seen: list[MachineIdentity] = []  # Its earlier jobs have run on these.
+
+    target = property(lambda self: self.config)  # moved
+
+    def vantage(self, *given: Any) -> TargetVisibility:  # moved
+        return self.visibility(*given)
 
     @property
     def demand(self) -> Demand | None:
-        """What a batch needs of this machine, if it runs on it."""
-        target = self.target
-        return (
-            Demand(target.cpus, target.memory or 0, target.gpus)
-            if target.backend == LOCAL
-            else None
-        )
+        """Return what a batch needs of this machine, or None if it runs on another."""
+        config = self.config
+        is_local = config.backend == LOCAL
+        return Demand(config.cpus, config.memory or 0, config.gpus) if is_local else None
 
     @cached_property
     def image(self) -> str:
@@ -84,11 +92,14 @@ class ComputeTarget:
 
     @property
     def containers(self) -> "ContainerBackend | None":
-        contained = self.has_image and self.target.backend == LOCAL
+        contained = self.has_image and self.config.backend == LOCAL
         return cast("ContainerBackend", self.backend) if contained else None
 
     def runs_jobs(self, function: Callable[..., Any]) -> bool:
-        """A command in a local container needs no job, and so no Python in its image."""
+        """Tell whether the step runs as a job, and not as a fork of the driver.
+
+        A command in a local container needs no job, and so no Python in its image.
+        """
         return self.backend is not None and (not self.containers or action_of(function).is_python)
 
     def check(self) -> None:
@@ -101,34 +112,35 @@ class ComputeTarget:
             raise UsageError(f"'{self.name}': {error.message}", error.hint, self._where) from None
 
     def shipment(self) -> "Shipment":
-        from stepwell.jobs.shipping import Shipment
+        from stepwell.jobs.shipment import Shipment
 
         return Shipment(self._place.root, [Path(self._place.store), self._place.local])
 
-    def vantage(
+    def visibility(
         self, store: Store, program: Program, function: Callable[..., Any]
     ) -> TargetVisibility:
+        """Return which of a step's reads the driver can check on the target's behalf."""
         if self.backend is None:
             return TargetVisibility()
-        digest = image_identity(self.image, self.target, function)
+        digest = image_identity(self.image, self.config, function)
         if not self.runs_jobs(function):
-            return TargetVisibility(self.target.env, image=digest)
+            return TargetVisibility(self.config.env, image=digest)
         if self._store is None:
             self._store = store
             found = store.volume.get(self._key)
             self._seen = serial.loads_or_none(found, list[MachineIdentity]) or []
         here = self._here
-        vantage = TargetVisibility(
-            self.target.env,
+        visibility = TargetVisibility(
+            self.config.env,
             self.backend.inherits_env,
             digest,
             same_libraries={each.libraries for each in self._seen} == {here.libraries},
             same_files={each.files for each in self._seen} == {here.files},
         )
         if self.ships_code:
-            vantage.ships = self.shipment().is_faithful
-        vantage.same_globals = vantage.imports_alike(_import_reads(program))
-        return vantage
+            visibility.ships = self.shipment().is_faithful
+        visibility.same_globals = imports_alike(visibility, _import_reads(program))
+        return visibility
 
     def learn(self, found: MachineIdentity) -> None:
         """Remember where the target's jobs run, as the driver can check more if that is here."""
@@ -141,14 +153,15 @@ class ComputeTarget:
 
     @cached_property
     def _here(self) -> MachineIdentity:
-        return whereabouts(self._place.root)
+        return identify_machine(self._place.root)
 
     @cached_property
     def _key(self) -> str:
+        """Return where the store remembers the machines that this target's jobs ran on."""
         assert self.backend
-        config = msgspec.to_builtins(self.target, enc_hook=write_quantity)
+        config = msgspec.to_builtins(self.config, enc_hook=write_quantity)
         # Most values may be secrets, and only these can change where libraries come from.
-        config["env"] = {k: v for k, v in self.target.env.items() if re.search("PATH$|HOME$", k)}
+        config["env"] = {k: v for k, v in self.config.env.items() if re.search("PATH$|HOME$", k)}
         for resource in ("max_parallel", "cpus", "memory", "grace"):
             del config[resource]
         return f"{INTERNAL}/sites/{digest_of(config, self.backend.installation(), self._here)}"
@@ -158,16 +171,17 @@ def _import_reads(program: Program) -> Iterable[tuple[str, str]]:
     if program.entry:
         return [read[1:] for reads in program.import_reads.values() for read in reads]
     # A script was imported unwatched, so any of its modules may have read any variable.
-    named = (re.search(rb"environ|getenv|dotenv", read_source(path)) for path in loaded_sources())
-    return [("env", "*")] if any(named) else []
+    words = "|".join(["environ", "getenv", *ENVIRONMENT_WORDS]).encode()
+    named = (re.search(words, read_source(path)) for path in loaded_sources())
+    return [(Variable.name, "*")] if any(named) else []
 
 
 def _check_fit(demand: Demand) -> None:
-    if demand.cpus and demand.cpus > (cores := machine.usable_cores()):
+    if demand.cpus and demand.cpus > (cores := usable_cores()):
         lack = f"{demand.cpus:g} cpus, and this machine has {cores}"
-    elif demand.memory and demand.memory > (memory := machine.usable_memory()):
+    elif demand.memory and demand.memory > (memory := usable_memory()):
         lack = f"{format_bytes(demand.memory)}, and this machine has {format_bytes(memory)}"
-    elif demand.gpus and demand.gpus > (gpus := len(machine.usable_gpus())):
+    elif demand.gpus and demand.gpus > (gpus := len(usable_gpus())):
         lack = f"{count_of(demand.gpus, 'GPU')}, and this machine shows {gpus}"
     else:
         return
@@ -176,12 +190,13 @@ def _check_fit(demand: Demand) -> None:
     )
 
 
-def _adapted(target: Target, image: str, gpus: int | None) -> Target:
+def _adapted_config(target: Target, image: str, gpus: int | None) -> Target:
+    """Give a target the image and the GPUs that a step brings."""
     is_local = target.backend == LOCAL
     if gpus == 0:
         target = replace(target, gpus=0)
     elif gpus and is_local and not target.gpus:
-        target = replace(target, gpus=min(gpus, len(machine.usable_gpus())))
+        target = replace(target, gpus=min(gpus, len(usable_gpus())))
     if not image:
         return target
     kind: Any = LocalTarget if is_local else type(target)
@@ -190,26 +205,28 @@ def _adapted(target: Target, image: str, gpus: int | None) -> Target:
 
 
 class ComputeTargets:
+    """All the targets of a run. Each is opened once, when a step first needs it."""
+
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         self._place = place_of(settings)
-        self._sites: dict[tuple[str, str, int | None], ComputeTarget] = {}
+        self._targets: dict[tuple[str, str, int | None], ComputeTarget] = {}
 
     def __getitem__(self, name: str) -> ComputeTarget:
-        return self._site(name, "", None)
+        return self._adapted_target(name, "", None)
 
     def for_step(self, name: str, function: Callable[..., Any]) -> ComputeTarget:
-        """The target, with the image and the GPUs that a command brings."""
+        """Return the target, with the image and the GPUs that the step's command brings."""
         action = action_of(function)
-        return self._site(name, action.image, action.gpus)
+        return self._adapted_target(name, action.image, action.gpus)
 
-    def _site(self, name: str, image: str, gpus: int | None) -> ComputeTarget:
-        if (key := (name, image, gpus)) not in self._sites:
-            target = _adapted(self._settings.compute[name], image, gpus)
-            site = self._sites[key] = ComputeTarget(name, self._settings, self._place, target)
-            if image and site.containers:
-                site.containers.shows_project = False
-        return self._sites[key]
+    def _adapted_target(self, name: str, image: str, gpus: int | None) -> ComputeTarget:
+        if (key := (name, image, gpus)) not in self._targets:
+            target = _adapted_config(self._settings.compute[name], image, gpus)
+            each = self._targets[key] = ComputeTarget(name, self._settings, self._place, target)
+            if image and each.containers:
+                each.containers.shows_project = False
+        return self._targets[key]
 
     def backend(self, name: str) -> Backend[Any]:
         if name not in self._settings.compute or not (backend := self[name].backend):
@@ -217,7 +234,25 @@ class ComputeTargets:
         return backend
 
     def close(self) -> None:
-        for site in self._sites.values():
-            if site.backend:
+        for each in self._targets.values():
+            if each.backend:
                 with suppress(StepwellError):
-                    site.backend.close()
+                    each.backend.close()
+
+
+class RunContext(NamedTuple):
+    """The little that executors need to know of the run that they serve."""
+
+    run_id: str
+    resumed: bool  # An earlier driver may have left jobs running.
+    program: Program
+    project: Project
+    current: CurrentState
+    observe: str  # This observer serves the steps that ask for none.
+    targets: ComputeTargets
+    # This gives None for a dynamic pipeline, whose body is traced on the driver's machine.
+    target_of: Callable[[Node], ComputeTarget | None]
+
+    @property
+    def store(self) -> Store:
+        return self.current.store

@@ -1,4 +1,4 @@
-"""What is kept of a task without a result: its remains, and what led to its checkpoint."""
+"""The stored record of what led to a checkpoint."""
 
 from msgspec import Struct
 
@@ -6,8 +6,8 @@ from stepwell.model.reads import Read, Uncheckable
 from stepwell.model.records import DriverIdentity, MetricPoint, StoredFile
 
 
-class Remains(Struct, omit_defaults=True):
-    """What a task had logged and saved when it ended without a result."""
+class Remains(Struct, omit_defaults=True):  # moved
+    """A stopped `TaskOutcome` replaces this."""
 
     index: int
     metrics: list[MetricPoint] = []
@@ -20,19 +20,19 @@ class Attempt(Struct, omit_defaults=True):
     key: str
     run_id: str
     experiment: str
-    driver: DriverIdentity  # the process that hosts the task
+    driver: DriverIdentity  # This process monitors the task.
     heartbeat: float
-    number: int = 0  # the tries that have had this checkpoint before
+    number: int = 0  # So many tries have had this checkpoint before.
     ended: bool = False
-    stamp: str = ""  # of the checkpoint's files, as they were when the reads were taken
-    events: int = 0  # how many the observer had noted when the files first had that stamp
-    seen: str = ""  # a digest of those events
+    stamp: str = ""  # This stamps the checkpoint's files as they were when the reads were taken.
+    events: int = 0  # The observer had noted so many when the files first had that stamp.
+    seen: str = ""  # This is a digest of those events.
     reads: list[Read] = []
     uncheckable: list[Uncheckable] = []
-    changed: list[str] = []  # inputs that something else changed while the task ran
-    altered: list[Read] = []  # inputs that the task changed itself, as it left them
-    found: list[Read] = []  # those of them that it only added to, as it first found them
-    consumed: list[str] = []  # those of them that it rewrote or removed
-    written: list[str] = []  # the files that it wrote outside its own folders
+    changed: list[str] = []  # Something else changed these inputs while the task ran.
+    altered: list[Read] = []  # The task changed these inputs itself, and left them so.
+    found: list[Read] = []  # It only added to these of them, and first found them so.
+    consumed: list[str] = []  # It rewrote or removed these of them.
+    written: list[str] = []  # It wrote these files outside its own folders.
     earlier_metrics: list[MetricPoint] = []
     metrics: list[MetricPoint] = []

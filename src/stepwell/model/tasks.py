@@ -11,8 +11,8 @@ from msgspec import Struct, field
 from msgspec.structs import replace
 
 from stepwell.model.graph import Graph, Node
-from stepwell.model.randomness import Stream
 from stepwell.model.records import Failure, MetricPoint, Reason, Result, StoredFile
+from stepwell.model.sharing import RandomStream
 from stepwell.model.values import Value
 
 S = TypeVar("S", bound=Struct)
@@ -53,7 +53,7 @@ class TaskSpec(Struct):
     item: Value | None = None
     key: str = ""
     repeat: str = ""  # This tells it from the equal tasks of its run.
-    stream: Stream = field(default_factory=Stream)
+    stream: RandomStream = field(default_factory=RandomStream)
     attempt: int = 1
 
     def spec(self, **changes: Any) -> "TaskSpec":

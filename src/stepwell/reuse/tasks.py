@@ -1,15 +1,14 @@
-"""A task: one call of a step with known arguments, and so a key."""
+"""Tasks as the deciding process has them, and their keys."""
 
 import sys
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from msgspec import Struct, field
+from msgspec import field
 
-from stepwell.model.graph import Node
-from stepwell.model.randomness import Stream
-from stepwell.model.records import Input
+from stepwell.model.records import InputRecord
 from stepwell.model.secrecy import blank
+from stepwell.model.tasks import CallSpec, TaskSpec
 from stepwell.model.values import JSON, Value
 from stepwell.reuse.code import Code, CodeBook
 from stepwell.reuse.visibility import TargetVisibility
@@ -17,45 +16,44 @@ from stepwell.store import trees
 from stepwell.store.folders import item_folder
 
 PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
-# The version of the reuse rules. Raise it whenever a fix makes earlier results doubtful.
+# This is the version of the reuse rules. Raise it whenever a fix makes earlier results doubtful.
 RULES = 2
 
 
-class Call(Struct):
-    """What the tasks of one step share."""
+class Call(CallSpec, kw_only=True):
+    """What the tasks of one step share, with the live objects that this process has for them."""
 
-    node: Node
     function: Callable[..., Any]
-    fixed: dict[str, Value]
-    facts: dict[str, str]  # run_id, step_id, step_name, experiment, status
-    labels: Mapping[str, str]
+    # This gives the metrics of the steps upstream. Few tasks want them, so it works on demand.
     metrics: Callable[[], Mapping[str, Mapping[str, object]]]
-    folder: str
-    forced: str = ""  # the flag that makes it run this time
-    resumed: bool = False
-    resources: Mapping[str, float] = {}
-    vantage: TargetVisibility = field(default_factory=TargetVisibility)
+    visibility: TargetVisibility = field(default_factory=TargetVisibility)
+
+    @property
+    def vantage(self) -> TargetVisibility:  # moved
+        return self.visibility
+
+    @vantage.setter
+    def vantage(self, visibility: TargetVisibility) -> None:  # moved
+        self.visibility = visibility
 
 
-class Task(Struct):
+class Task(TaskSpec, kw_only=True):
+    """One call of a step with known arguments. It is the unit that is reused, run and retried."""
+
     call: Call
-    index: int
-    item: Value | None
-    arguments: dict[str, Value]
+    arguments: dict[str, Value]  # These are the call's fixed arguments, and the item.
     code: Code
-    key: str
-    repeat: str = ""  # tells it from the equal tasks of its run
-    stream: Stream = field(default_factory=Stream)
 
     @property
     def folder(self) -> str:
         return self.call.folder if self.item is None else item_folder(self.call.folder, self.index)
 
     def keyed(self) -> dict[str, Value]:
+        """Return the arguments that count for the key."""
         return _keyed(self.call, self.arguments)
 
     def data(self) -> dict[str, Value]:
-        """The files and folders among the arguments, by their places."""
+        """Return the files and folders among the arguments, by their places."""
         return places(self.arguments)
 
 
@@ -73,27 +71,33 @@ def _keyed(call: Call, arguments: dict[str, Value]) -> dict[str, Value]:
 
 
 class Keys:
+    """Makes the keys under which results are looked up, from a task's code and arguments.
+
+    It also describes arguments for a stored result, in a way that gives no secret away.
+    """
+
     def __init__(self, book: CodeBook, secrets: list[str], conceal: Callable[[str], str]) -> None:
         self._book = book
         self._secrets = secrets
         self._conceal = conceal
 
     def task(self, call: Call, index: int = 0, item: Value | None = None, repeat: str = "") -> Task:
-        arguments = call.fixed
-        if item is not None:
-            arguments = {next(iter(call.node.arguments)): item, **arguments}
+        """Make a task with its key. A dynamic pipeline is never reused, so its task has none."""
+        arguments = call.arguments_with(item)
+        if not call.node.is_step:
+            return Task(call=call, arguments=arguments, code=Code([]))
         names = {name for value in _keyed(call, arguments).values() for name in value.definitions}
         code = self._book.of_task(call.function, tuple(sorted(names)), call.node.callee)
-        task = Task(call, index, item, arguments, code, "", repeat)
+        task = Task(index, item, repeat=repeat, call=call, arguments=arguments, code=code)
         task.key = self.key(task)
         return task
 
     def key(
         self, task: Task, arguments: Mapping[str, Value] | None = None, repeat: str = ""
     ) -> str:
-        """The task's key, or the one that it would have with other arguments or another repeat."""
+        """Return the task's key, or what it would be with other arguments or another repeat."""
         digests = [(name, self.digest(v)) for name, v in (arguments or task.keyed()).items()]
-        image, code = task.call.vantage.image, task.code.digest
+        image, code = task.call.visibility.image, task.code.digest
         return trees.digest_of(RULES, PYTHON, image, code, digests, repeat or task.repeat)
 
     def repeat(self, task: Task, repeat: str) -> None:
@@ -102,14 +106,14 @@ class Keys:
         task.key = self.key(task)
 
     def digest(self, value: Value) -> str:
-        """A quick digest of a weak secret could be reversed by trying candidates."""
+        """Return a value's digest, made slow if it holds a secret that could be found by trying."""
         text = value.text if value.codec == JSON else ""
         slow = sorted(self._conceal(secret) for secret in self._secrets if secret in text)
         return trees.digest_of(value.digest, slow) if slow else value.digest
 
-    def inputs(self, arguments: Mapping[str, Value]) -> dict[str, Input]:
+    def inputs(self, arguments: Mapping[str, Value]) -> dict[str, InputRecord]:
         return {
-            name: Input(self.digest(value), self.summary(value, name))
+            name: InputRecord(self.digest(value), self.summary(value, name))
             for name, value in arguments.items()
         }
 

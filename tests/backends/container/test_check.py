@@ -1,7 +1,7 @@
 import pytest
 from engines.jobs import make_backend
 
-from stepwell.backends.local.docker import by_name
+from stepwell.backends.local.container import by_name
 from stepwell.model.errors import StepwellError, UsageError
 
 

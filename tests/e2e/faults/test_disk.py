@@ -113,7 +113,7 @@ def test_a_large_object_that_turned_to_zeros_is_made_again(project):
 
 @pytest.mark.slow
 def test_a_bucket_names_large_files_and_mends_what_a_reader_found(s3_bucket, project, monkeypatch):
-    from stepwell.filesystems.locate import open_volume
+    from stepwell.filesystems.volume import open_volume
 
     project.env |= s3_bucket.env | {"STEPWELL_STORE": s3_bucket.url}
     for name, value in s3_bucket.env.items():

@@ -1,1 +1,1 @@
-"""Runs each batch in its own process tree on this machine."""
+"""The backends of `local` targets whose steps can't be forks of the driver."""

@@ -1,10 +1,17 @@
-"""A `local` target with an image: each job is a container, named by its handle."""
+"""The backend of a `local` target with an image: each job is a container, named by its handle.
 
+It drives Docker and podman through the command line that they share.
+"""
+
+import json
 import os
 import re
+import shutil
 import signal
+import subprocess
+import threading
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property, partial
 from pathlib import Path
@@ -13,14 +20,6 @@ from typing import Any
 from stepwell.authoring.context import Container
 from stepwell.backends import cloud_access
 from stepwell.backends.images import SILENT_MEMORY_KILL, parse_reference, under_init
-from stepwell.backends.local.docker import (
-    Docker,
-    bind_mount,
-    by_name,
-    complaint,
-    installed,
-    restoring,
-)
 from stepwell.backends.local.target import LocalTarget
 from stepwell.backends.protocol import (
     INDEX_VARIABLE,
@@ -35,25 +34,31 @@ from stepwell.model.errors import StepwellError, UsageError
 _LABEL = "stepwell.job"
 _STARTING_SECONDS = 120
 _OWN_OPTIONS = ("--rm", "--name", "--restart", "--detach", "-d", "--entrypoint")
+_ABSENT = r"(?i)no such (container|image|object)|no container with|image not known"
+# Given by name, these would steer the client itself.
+_CLIENT_PLACE = r"PATH|HOME|TMPDIR|SSL_CERT_(FILE|DIR)|(XDG|LD|DYLD)_.*"
+_CLIENT_VARIABLE = rf"(?i){_CLIENT_PLACE}|.*_PROXY|(DOCKER|CONTAINERS?|STORAGE)_.*"
 
 
 class ContainerBackend(Backend[LocalTarget]):
+    """Runs jobs, and commands, in containers on this machine that mount the project in place."""
+
     target_type = LocalTarget
     in_place = True
     poll_seconds = 0.25
-    # Not so for a command that brings its own image, and its own mounts.
+    # This is False for a command that brings its own image, and its own mounts.
     shows_project = True
 
     def __init__(self, target: LocalTarget, place: Place) -> None:
         super().__init__(target, place)
         self._images: dict[str, dict[str, Any]] = {}
         self._first_seen: dict[str, float] = {}
-        # What the engine doesn't keep, for any process that polls: why a container ended.
+        # The engine doesn't keep why a container ended, so notes tell any process that polls.
         self._notes = place.local / "containers"
 
     def check(self) -> None:
         parse_reference(self.target.image or "")
-        installed(self.target.engine)
+        _installed(self.target.engine)
         if taken := self._given(*_OWN_OPTIONS):
             raise UsageError(
                 f"`options` can't hold {taken}, as Stepwell starts and removes the containers",
@@ -67,14 +72,15 @@ class ContainerBackend(Backend[LocalTarget]):
         return pinned
 
     def for_command(self, name: str, image: str, env_names: Sequence[str], gpus: str) -> Container:
-        """`release` ends the container. `gpus` are the host's, as in CUDA_VISIBLE_DEVICES.
+        """Describe a container in which a task runs its command. `release` ends it.
 
-        The named variables are taken from the process that starts it.
+        `gpus` are this machine's, as in CUDA_VISIBLE_DEVICES. The named variables are taken from
+        the process that starts the container.
         """
         names = [f"--env={name}" for name in env_names if name != "CUDA_VISIBLE_DEVICES"]
         own = [f"--name={name}", f"--label={_LABEL}={name}", "--entrypoint=", "--stop-timeout=0"]
         shared = self._options(image, gpus, {*env_names})
-        before, places = restoring(self.target.env)
+        before, places = _restoring(self.target.env)
         if self._client_folder != self.place.root:
             before += ["/bin/sh", "-c", 'cd "$0" && exec "$@"', str(self._client_folder)]
         start = [*before, self._docker.program, "run", *own, *names, *places, *shared]
@@ -105,10 +111,10 @@ class ContainerBackend(Backend[LocalTarget]):
             own = [f"--name={handles[index]}", f"--env={INDEX_VARIABLE}={index}"]
             answer = attempt(*options, *own, *command)
             if answer.returncode in (126, 127):
-                self._note(handles[index], "image", complaint(answer))
+                self._note(handles[index], "image", _complaint(answer))
             elif answer.returncode:
                 hint = "Check the target's `options`, `gpus`, `cpus` and `memory`."
-                raise self._docker.failure("run", complaint(answer), hint)
+                raise self._docker.failure("run", _complaint(answer), hint)
 
         try:
             with ThreadPoolExecutor(4) as pool:
@@ -144,21 +150,21 @@ class ContainerBackend(Backend[LocalTarget]):
             (self._notes / handle).unlink(missing_ok=True)
 
     @cached_property
-    def _docker(self) -> Docker:
+    def _docker(self) -> "Docker":
         return Docker(self.target.engine)
 
     @property
     def _client_folder(self) -> Path:
-        """When memory runs out, podman's monitor drops a file where the client was started."""
+        """Return where to start the client, as podman drops a file there when memory runs out."""
         return self._notes if self._docker.is_podman and self.target.memory else self.place.root
 
     def _describe(self, image: str) -> dict[str, Any]:
-        """As with `docker run`, an image is pulled only if the engine lacks it."""
+        """Inspect an image. As with `docker run`, it is pulled only if the engine lacks it."""
         if image in self._images:
             return self._images[image]
         found, reason = self._docker.inspect("image", [image]), "the engine doesn't have it"
         if not found and not parse_reference(image).is_local:
-            reason = complaint(self._docker.attempt("pull", "--quiet", image, timeout=None))
+            reason = _complaint(self._docker.attempt("pull", "--quiet", image, timeout=None))
             found = self._docker.inspect("image", [image])
         if not found:
             raise StepwellError(
@@ -168,7 +174,7 @@ class ContainerBackend(Backend[LocalTarget]):
         return found[0]
 
     def _options(self, image: str, gpus: str, variables: Iterable[str]) -> list[str]:
-        """What jobs and commands share. The user's options come last, and so win."""
+        """Return the options that jobs and commands share. The user's come last, and so win."""
         try:
             self._notes.mkdir(parents=True, exist_ok=True)
         except OSError as error:
@@ -189,7 +195,7 @@ class ContainerBackend(Backend[LocalTarget]):
         ]
 
     def _user(self, variables: set[str]) -> list[str]:
-        """Whoever makes files that belong to the driver's user."""
+        """Choose the user in the container whose files will belong to the driver's user."""
         if self._given("--user", "-u", "--userns"):
             return []
         if self._docker.is_rootless:
@@ -208,12 +214,12 @@ class ContainerBackend(Backend[LocalTarget]):
         if (memory := self.target.memory) and not self._given("--memory", "-m"):
             options += [f"--memory={int(memory)}", f"--memory-swap={int(memory)}"]
         if not self._given("--ipc"):
-            # PyTorch's data loaders fail with the usual 64 MB. Only what is used takes memory.
+            # Pools of data loaders fail with the usual 64 MB. Only what is used takes memory.
             options.append(f"--shm-size={int(memory or 8 << 30)}")
         return options
 
     def _gpus(self, gpus: str) -> list[str]:
-        """Inside, they are numbered from 0, so CUDA_VISIBLE_DEVICES isn't passed on."""
+        """Pass the GPUs on. Inside they are numbered from 0, so CUDA_VISIBLE_DEVICES stays out."""
         devices = [device.strip() for device in gpus.split(",") if device.strip() not in ("", "-1")]
         if self._docker.is_podman:
             return [f"--device=nvidia.com/gpu={device}" for device in devices]
@@ -225,7 +231,7 @@ class ContainerBackend(Backend[LocalTarget]):
         return ["--network=host"] if is_needed and not self._given("--network", "--net") else []
 
     def _given(self, *names: str) -> str:
-        """The first of these that is among the user's options."""
+        """Return the first of the user's options that is one of these."""
         words = (re.match(r"--[\w-]+|-\w|", option) for option in self.target.options)
         return next((word[0] for word in words if word and word[0] in names), "")
 
@@ -272,7 +278,7 @@ def _handles(name: str, count: int, is_array: bool = False) -> list[str]:
 
 
 def _pinned(image: str, found: dict[str, Any]) -> str:
-    """A registry's digest where there is one, since a cluster knows the image by that."""
+    """Pin the image, by a registry's digest if it has one, since a cluster knows it by that."""
     asked = parse_reference(image)
     if asked.digest:
         return image
@@ -284,10 +290,154 @@ def _pinned(image: str, found: dict[str, Any]) -> str:
 
 
 def _outermost(folders: Sequence[Path]) -> list[Path]:
-    """With the places that their links lead to, and without those that lie within another."""
+    """Add the places that the folders' links lead to, and drop those within another."""
     paths = {*folders, *(folder.resolve() for folder in folders)}
     return sorted(path for path in paths if path.exists() and not paths & {*path.parents})
 
 
 def _mount(path: str | Path, *options: str) -> str:
     return bind_mount(path, path, *options)
+
+
+def _installed(engine: str | None) -> list[str]:
+    """Return the programs that may serve as the client, best first."""
+    names = [engine] if engine else ["docker", "podman"]
+    programs = [path for path in map(shutil.which, names) if path]
+    if not programs:
+        raise UsageError(
+            f"a local target with an image needs {' or '.join(names)}, which isn't on PATH",
+            "Install Docker or podman, or take `image` out to run the step on this machine.",
+        )
+    return programs
+
+
+def by_name(variables: Mapping[str, str]) -> tuple[list[str], dict[str, str], str]:
+    """Pass variables with no value on a command line.
+
+    It returns options for `run`, the client's own variables, and the client's input.
+    """
+    piped = [
+        name
+        for name, value in variables.items()
+        if re.fullmatch(_CLIENT_VARIABLE, name) and value.isprintable()
+    ]
+    named = {name: value for name, value in variables.items() if name not in piped}
+    options = [f"--env={name}" for name in named] + ["--env-file=/dev/stdin"] * bool(piped)
+    return options, named, "".join(f"{name}={variables[name]}\n" for name in piped)
+
+
+def bind_mount(source: object, target: object, *options: str) -> str:
+    """Return the option for a mount, in a form that takes any path, unlike `--volume`."""
+    fields = ["type=bind", f"source={source}", f"target={target}", *options]
+    quoted = ['"' + f.replace('"', '""') + '"' if re.search('[,"]', f) else f for f in fields]
+    return f"--mount={','.join(quoted)}"
+
+
+def _restoring(variables: Mapping[str, str]) -> tuple[list[str], list[str]]:
+    """Keep variables such as PATH from steering a client that is started with them.
+
+    It returns the words before the client, which give it the driver's own values back, and the
+    options for `run`, which give the container the target's.
+    """
+    places = [name for name in variables if re.fullmatch(_CLIENT_PLACE, name)]
+    unset = [word for name in places if name not in os.environ for word in ("-u", name)]
+    reset = [f"{name}={os.environ[name]}" for name in places if name in os.environ]
+    before = [shutil.which("env") or "env", *unset, *reset] if places else []
+    return before, [f"--env={name}={variables[name]}" for name in places]
+
+
+class Docker:
+    """The command-line client of the first installed engine that answers, Docker's or podman's."""
+
+    def __init__(self, engine: str | None) -> None:
+        complaints = []
+        for self.program in _installed(engine):
+            answer = self.attempt("info", "--format", "{{json .}}")
+            # Docker's client describes itself, and may exit with 0, though no engine answered.
+            info = json.loads(answer.stdout) if answer.stdout.startswith("{") else {}
+            if info.get("ServerVersion") or info.get("host"):
+                break
+            complaints.append(f"{self.name}: {_complaint(answer)}")
+        else:
+            raise StepwellError(
+                f"no container engine answers ({'; '.join(complaints)})",
+                "Start Docker, or install podman. `docker info` or `podman info` must work.",
+            )
+        security = " ".join(info.get("SecurityOptions") or ())
+        self.is_podman = "host" in info or "BuildahVersion" in info
+        self.is_rootless = "rootless" in security or bool(
+            info.get("host", {}).get("security", {}).get("rootless")
+        )
+        self.remaps_users = "name=userns" in security
+        self.cpus: int = info.get("NCPU") or info.get("host", {}).get("cpus", 0)
+
+    @property
+    def name(self) -> str:
+        return os.path.basename(self.program)
+
+    def attempt(
+        self,
+        *arguments: str,
+        env: Mapping[str, str] | None = None,
+        feed: str = "",
+        timeout: float | None = 120,
+        cwd: str | os.PathLike[str] = "/",
+    ) -> subprocess.CompletedProcess[str]:
+        try:
+            return subprocess.run(
+                [self.program, *arguments],
+                env={**os.environ, **(env or {})},
+                input=feed,
+                capture_output=True,
+                encoding="utf-8",
+                errors="replace",
+                timeout=timeout,
+                cwd=cwd,
+                # Ctrl-C may end a pull, but mustn't leave a container half made.
+                start_new_session=timeout is not None,
+            )
+        except subprocess.TimeoutExpired:
+            raise self.failure(arguments[0], f"no answer in {timeout} s") from None
+        except (OSError, ValueError) as error:
+            raise self.failure(arguments[0], str(error)) from None
+
+    def call(self, *arguments: str) -> str:
+        """Run a command and return its output. It is no failure if some named things are gone."""
+        answer = self.attempt(*arguments)
+        if answer.returncode and not re.search(_ABSENT, answer.stderr):
+            raise self.failure(arguments[0], _complaint(answer))
+        return answer.stdout
+
+    def inspect(self, kind: str, names: Sequence[str]) -> list[dict[str, Any]]:
+        """Describe those of the containers or images that exist."""
+        found: list[dict[str, Any]] | None = json.loads(self.call(kind, "inspect", *names) or "[]")
+        return found or []
+
+    def begin(self, *arguments: str) -> None:
+        """Start a command that takes its time, and goes on if the driver ends."""
+        nowhere = subprocess.DEVNULL
+        try:
+            process = subprocess.Popen(
+                [self.program, *arguments],
+                stdin=nowhere,
+                stdout=nowhere,
+                stderr=nowhere,
+                start_new_session=True,
+            )
+        except OSError as error:
+            raise self.failure(arguments[0], str(error)) from None
+        threading.Thread(target=process.wait, daemon=True).start()
+
+    def failure(self, command: str, reason: str, hint: str = "") -> StepwellError:
+        return StepwellError(
+            f"`{self.name} {command}` failed: {reason}",
+            hint or f"Check that `{self.name} info` works.",
+        )
+
+
+def _complaint(answer: subprocess.CompletedProcess[str]) -> str:
+    """Return the client's error on one line, without its warnings and its advice."""
+    noise = r"(?i)\s*$|time=.*level=warn|WARN|(See|Run) '.*--help'|Usage:|Trying to pull"
+    lines = [line.strip() for line in answer.stderr.splitlines() if not re.match(noise, line)]
+    text = re.sub(r"^(docker: )?(Error[^:]*: )?", "", " ".join(lines))
+    return text[-1000:] or f"exit status {answer.returncode}"

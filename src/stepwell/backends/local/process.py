@@ -1,4 +1,4 @@
-"""Jobs as fresh interpreters on this machine, for a local target with its own `env` or `python`."""
+"""The backend of a local target with its own `env` or `python`: each job is a fresh interpreter."""
 
 import os
 import shutil
@@ -21,15 +21,15 @@ from stepwell.backends.protocol import (
     JobState,
     Place,
 )
-from stepwell.execute.monitor import terminal
+from stepwell.execute import terminal
 from stepwell.model.errors import StepwellError, UsageError
 
-# Tells a job to end when its standard input does, which is when the driver has gone.
+# This tells a job to end when its standard input does, which is when the driver has gone.
 LEASH_VARIABLE = "STEPWELL_JOB_LEASH"
 
 
 class ProcessBackend(Backend[LocalTarget]):
-    """Like all local steps, its jobs end with the driver."""
+    """Runs each job as a child process. Like all local steps, its jobs end with the driver."""
 
     target_type = LocalTarget
     in_place = True
@@ -49,7 +49,7 @@ class ProcessBackend(Backend[LocalTarget]):
             )
 
     def installation(self) -> str:
-        """A bare name means another Python once another environment is activated."""
+        """Return the Python's path, as a bare name means another one in another environment."""
         return shutil.which(self._python, path=self.target.env.get("PATH")) or ""
 
     def submit(self, request: JobRequest) -> list[str]:

@@ -1,5 +1,10 @@
-"""The keys of a `local` target."""
+"""The keys of a `local` target, and what this machine has to hand out to such targets."""
 
+import math
+import os
+import re
+from contextlib import suppress
+from pathlib import Path
 from typing import Annotated, Literal
 
 from msgspec import Meta, field
@@ -8,6 +13,8 @@ from stepwell.config.targets import Target
 
 
 class LocalTarget(Target, kw_only=True, forbid_unknown_fields=True):
+    """A target on this machine. Its steps are forks, unless it sets `image`, `env` or `python`."""
+
     image: Annotated[str | None, Meta(description="Run steps in this container image.")] = None
     engine: Annotated[
         Literal["docker", "podman"] | None, Meta(description="Default: whichever works here.")
@@ -18,3 +25,38 @@ class LocalTarget(Target, kw_only=True, forbid_unknown_fields=True):
     options: Annotated[list[str], Meta(description="More arguments for `docker run`.")] = field(
         default_factory=list
     )
+
+
+def _cgroup_numbers(*names: str) -> list[int]:
+    try:
+        words = " ".join(Path("/sys/fs/cgroup", name).read_text() for name in names).split()
+        return list(map(int, words))
+    except (OSError, ValueError):
+        return []
+
+
+def usable_cores() -> int:
+    """Return how many cores this process may use, within its container's quota."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    quota = _cgroup_numbers("cpu.max") or _cgroup_numbers(
+        "cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"
+    )
+    if len(quota) == 2 and quota[0] > 0:
+        return max(1, min(cores or 1, math.ceil(quota[0] / quota[1])))
+    return cores or 1
+
+
+def usable_memory() -> int:
+    physical = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    limits = *_cgroup_numbers("memory.max"), *_cgroup_numbers("memory/memory.limit_in_bytes")
+    return min([physical, *limits])
+
+
+def usable_gpus() -> list[str]:
+    """Return the GPUs that this process may use, as CUDA_VISIBLE_DEVICES names them."""
+    if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
+        return [name for name in map(str.strip, visible.split(",")) if name not in ("", "-1")]
+    with suppress(OSError):
+        found = [name for name in os.listdir("/dev") if re.fullmatch(r"nvidia\d+", name)]
+        return list(map(str, range(len(found))))
+    return []

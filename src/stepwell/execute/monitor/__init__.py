@@ -1,1 +1,5 @@
-"""The side of a batch that reaches the store: it starts the task process, and files its work."""
+"""This module has moved."""
+
+from stepwell.execute import terminal  # moved
+
+__all__ = ["terminal"]

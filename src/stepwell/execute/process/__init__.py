@@ -1,1 +1,1 @@
-"""The task process, where a step is called."""
+"""The code that runs inside a task process."""

@@ -12,8 +12,9 @@ from typing import Any
 
 from stepwell.execute.process import streams
 from stepwell.execute.process.exit_handlers import ExitHandlers
+from stepwell.libraries import loaded_facts
 from stepwell.model.errors import StepwellError
-from stepwell.model.reads import Uncheckable
+from stepwell.model.reads import DATABASE, UNFINISHED
 from stepwell.observe import compressors, open_writers, queues
 from stepwell.observe.hooks import appends
 from stepwell.observe.hooks.paths import look
@@ -22,31 +23,33 @@ from stepwell.observe.observation import Observation
 from stepwell.observe.watch import Watch
 
 _PATIENCE_SECONDS = 10
-# SQLite's shared index, and the history to which IPython's kernels all write each cell.
-_NO_DATA = re.compile(r"-shm$|/history\.sqlite[^/]*$")
 _POOLS = ("concurrent.futures.thread", "concurrent.futures.process")
 _PLAIN_FILES = (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom, io.FileIO)
 
 
-class Ending:
-    """Make one in a task process, before its first task."""
+class TaskEnding:
+    """Does after each task what Python does at the end of a script.
+
+    It waits for the step's threads and processes, runs its exit handlers, and flushes its files.
+    Make one in a task process, before its first task.
+    """
 
     def __init__(self, watch: Watch, root: Path) -> None:
         self._watch = watch
         self._handlers = ExitHandlers(root)
         self._programs = Programs()
-        self._queues = queues.awaited()  # by threads of the import, whose exit handlers don't run
+        self._queues = queues.awaited()  # The import's threads read these, and get no exit handler.
         open_writers.archives.grown()
         self._earlier_threads = set(_threads())
         files = open_writers.writable_files()
         self._earlier_files = files.items()
         # No call on a path shows a write to these, so their states have to tell.
         untapped = (path for path in open_writers.untapped(files) if not watch.ignores(path))
-        self._databases = {path: look(path) for path in untapped if not _NO_DATA.search(path)}
+        self._databases = {path: look(path) for path in untapped if _holds_data(path)}
         self._has_open_files = False
         if process := sys.modules.get("multiprocessing.process"):
-            process._children.clear()  # they aren't this step's to wait for
-        gc.freeze()  # so that a search of the heap finds only what the steps have made
+            process._children.clear()  # They aren't this step's to wait for.
+        gc.freeze()  # A search of the heap then finds only what the steps have made.
 
     def end(self) -> Observation:
         """Wait for what the step has left running, flush what it wrote, and stop watching."""
@@ -65,18 +68,18 @@ class Ending:
             )
         observation = self._watch.end()
         written = [path for path, before in self._databases.items() if look(path) != before]
-        observation.uncheckable += (Uncheckable("database", os.path.basename(p)) for p in written)
+        observation.uncheckable += (DATABASE.of(os.path.basename(p)) for p in written)
         is_spent |= bool(written)
-        observation.uncheckable += (Uncheckable("unfinished", name) for name in cut_short)
+        observation.uncheckable += (UNFINISHED.of(name) for name in cut_short)
         observation.shareable &= not is_spent
         return observation
 
     def leave(self) -> None:
-        """Tear down what the last value may have needed. The host waits for the process to end."""
+        """Tear down what the last value may have needed. The monitor waits for this."""
         self._handlers.run_late()
         if self._has_open_files:
             for writer in [each for each in reversed(gc.get_objects()) if _needs_closing(each)]:
-                with suppress(Exception):  # as in a finalizer
+                with suppress(Exception):  # A finalizer would ignore it too.
                     writer.close()
             open_writers.flush_buffers(open_writers.buffers_among(gc.get_objects()))
         streams.flush_all()
@@ -85,14 +88,14 @@ class Ending:
         threads = set(_threads())
         if threads <= self._earlier_threads and not any(map(_is_a_pools, threads)):
             return False
-        open_writers.flush()  # the step may be killed while it waits
+        open_writers.flush()  # The step may be killed while it waits.
         notice = threading.Timer(_PATIENCE_SECONDS, self._say_what_runs)
         notice.daemon = True
         notice.start()
         internals: Any = threading
         if all(map(_is_a_pools, self._earlier_threads)):
             internals._shutdown()
-        else:  # a thread of the import may run until the driver's script ends
+        else:  # A thread of the import may run until the driver's script ends.
             for stop_pools in reversed(internals._threading_atexits):
                 stop_pools()
             while waiting := set(_threads()) - self._earlier_threads:
@@ -113,7 +116,7 @@ class Ending:
         )
 
     def _flush(self) -> bool:
-        """True if the step has left a file open that the next one could write to unseen."""
+        """Flush the step's files, and tell whether the next task could write to one unseen."""
         open_writers.flush()
         appended = [file for file in appends.opened if not file.closed]
         open_writers.flush_buffers(appended)
@@ -135,8 +138,14 @@ class Ending:
         return self._has_open_files
 
 
+def _holds_data(path: str) -> bool:
+    """Tell a database from SQLite's shared index, and from a library's own bookkeeping."""
+    patterns = "-shm$", *loaded_facts("bookkeeping_patterns")
+    return not any(re.search(each, path) for each in patterns)
+
+
 def _threads() -> list[threading.Thread]:
-    """The other threads that a script would wait for."""
+    """Return the other threads that a script would wait for."""
     current = threading.current_thread()
     return [each for each in threading.enumerate() if not each.daemon and each is not current]
 
@@ -156,7 +165,7 @@ def _wait_for_processes() -> bool:
 
 
 def _needs_closing(found: object) -> bool:
-    """Whether it may finish a file as Python exits, as the writers of zip, Parquet and HDF5 do."""
+    """Tell whether it may finish a file as Python exits, as zip and Parquet writers do."""
     kind = type(found)
     if kind in _PLAIN_FILES or kind.__module__ in ("tempfile", "builtins"):
         return False

@@ -27,7 +27,7 @@ _register = atexit.register
 _rmtree = shutil.rmtree
 _finalize: Any = weakref.finalize
 _STOPPING = ("close", "stop", "flush", "shutdown")
-_late: list[tuple[int, Callable[[], object]]] = []  # each with the process that registered it
+_late: list[tuple[int, Callable[[], object]]] = []  # Each has the process that registered it.
 
 
 @contextmanager
@@ -36,7 +36,7 @@ def second_import(root: Path, *, goes_on: bool = True) -> Iterator[None]:
 
     Its files stay as they are, and its exit handlers don't run. `goes_on` says that tasks follow.
     """
-    sorter = _Sorter(repeats=True)
+    sorter = _HandlerSorter(repeats=True)
     atexit.register = sorter
     try:
         with rehearsal(root, goes_on=goes_on):
@@ -45,11 +45,11 @@ def second_import(root: Path, *, goes_on: bool = True) -> Iterator[None]:
         atexit.register, sorter.repeats = _register, False
 
 
-class _Sorter:
-    """Stands in for `atexit.register`."""
+class _HandlerSorter:
+    """Stands in for `atexit.register`, and sorts each handler by the table above."""
 
     def __init__(self, repeats: bool) -> None:
-        self.repeats = repeats
+        self.repeats = repeats  # The import repeats one that another process has made.
 
     def __call__(self, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         frame = sys._getframe(1)
@@ -63,27 +63,27 @@ class _Sorter:
         elif self.repeats or _is_a_librarys_own(frame):
             _late.append((os.getpid(), partial(function, *args, **kwargs)))
             if self.repeats:
-                _register(function, *args, **kwargs)  # a job's process ends as usual
+                _register(function, *args, **kwargs)  # A job's process ends as usual.
         else:
             _register(_remove_tree if function is _rmtree else function, *args, **kwargs)
         return function
 
 
 def _is_fresh(folder: Any) -> bool:
-    """Whether it is named as `tempfile` names what it makes, and so is this import's own."""
+    """Tell whether it is named as `tempfile` names its folders, and so is this import's own."""
     parent, name = os.path.split(os.fsdecode(folder))
     return parent == tempfile.gettempdir() and name.startswith(tempfile.gettempprefix())
 
 
 def _stops(function: Any) -> bool:
-    """Whether it only ends a library's object, of which this process has its own."""
+    """Tell whether it only ends a library's object, of which this process has its own."""
     code = getattr(function, "__code__", None)
     is_projects = code is not None and is_users_code(code.co_filename)
     return getattr(function, "__name__", "") in _STOPPING and not is_projects
 
 
 def _is_a_librarys_own(caller: FrameType) -> bool:
-    """A library tears itself down at exit, and the step's value may still need it."""
+    """Tell whether a library registers its own teardown, which the step's value must precede."""
     frame: FrameType | None = caller
     while frame and not is_users_code(frame.f_code.co_filename):
         if frame.f_code.co_name == "<module>":
@@ -97,15 +97,15 @@ def _remove_tree(*args: Any, **kwargs: Any) -> None:
 
 
 class ExitHandlers:
-    """Make one in a task process, before its first task."""
+    """Runs the exit handlers of a task process, each at its time. Make it before the first task."""
 
     def __init__(self, root: Path) -> None:
         self._root = root
         atexit._clear()
-        atexit.register = _Sorter(repeats=False)
+        atexit.register = _HandlerSorter(repeats=False)
         for finalizer in list(_finalize._registry):
             finalizer.atexit = False
-        self._finalizers: list[Any] = []  # that project code has made
+        self._finalizers: list[Any] = []  # Project code has made these.
         make = _finalize.__init__
 
         def make_and_note(finalizer: Any, /, *args: Any, **kwargs: Any) -> None:
@@ -114,10 +114,10 @@ class ExitHandlers:
                 self._finalizers.append(finalizer)
 
         _finalize.__init__ = make_and_note
-        _finalize._registered_with_atexit = True  # `run_late` sees to those of this process
+        _finalize._registered_with_atexit = True  # `run_late` sees to those of this process.
 
     def run_the_steps(self) -> bool:
-        """Run those that the step registered. False if there were none."""
+        """Run the handlers that the step registered, and tell whether there were any."""
         for finalizer in (each for each in self._finalizers if each.atexit):
             _register(finalizer)
         self._finalizers.clear()
@@ -142,7 +142,7 @@ class ExitHandlers:
 
 @contextmanager
 def _sparing(is_spared: Callable[[Path], bool]) -> Iterator[None]:
-    """A script removes its temporary folders after its last step, which may need their files."""
+    """Keep handlers from removing folders, whose files the script's later steps may need."""
 
     def rmtree(path: Any, *args: Any, **kwargs: Any) -> None:
         if not is_spared(Path(os.fsdecode(path)).absolute()):

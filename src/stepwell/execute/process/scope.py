@@ -1,4 +1,4 @@
-"""The running task's side of `sw.context()`, `sw.log_metric` and its files."""
+"""The task process's side of `sw.context()`, `sw.log_metric` and the files in its arguments."""
 
 import os
 import socket
@@ -16,10 +16,9 @@ from stepwell.authoring.data import Data, Dir, File
 from stepwell.execute.messages import (
     NOTES_FILE,
     BatchSpec,
-    Fetch,
-    Metrics,
+    FetchRequest,
+    MetricsRequest,
     TaskReport,
-    TaskSpec,
     frame,
     read_frame,
     take_frames,
@@ -29,17 +28,22 @@ from stepwell.loading.tracer import source_value
 from stepwell.model.errors import StepwellError
 from stepwell.model.metrics import storable
 from stepwell.model.secrecy import blank, secret_values
+from stepwell.model.tasks import TaskSpec
 from stepwell.model.urls import is_url, without_credentials
-from stepwell.model.values import ARGUMENT, DIR, HELD, IN_PROJECT, SOURCE_DIR, Value
+from stepwell.model.values import DIR, HELD, IN_PROJECT, Value
 from stepwell.reuse.tasks import places
 from stepwell.store import trees
 from stepwell.store.encoding.packing import unpack
 from stepwell.store.encoding.paths import OWN_TOKEN, Anchors, below_copies, token_of
+from stepwell.store.folders import item_folder
 from stepwell.store.objects import object_path
 
 
-class Links:
-    """A task process's lines to its host. They also work from the processes that it forks."""
+class MonitorLink:
+    """A task process's way to leave notes for its monitor and to ask it for data.
+
+    It also works from the processes that a step forks.
+    """
 
     def __init__(
         self, folder: Path, requests: int, muted: Callable[[], AbstractContextManager[None]]
@@ -60,7 +64,7 @@ class Links:
             self._taken += len(block)
         return list(take_frames(buffer))
 
-    def fetch(self, request: Fetch) -> str:
+    def fetch(self, request: FetchRequest) -> str:
         with self.muted():
             reply = self.ask(request)
         if isinstance(reply, str | Path):
@@ -68,7 +72,7 @@ class Links:
         raise reply or StepwellError("the run ended while data was being fetched")
 
     def ask(self, request: object) -> Any:
-        """The host's answer, or None if it gives none. During a step, call it muted."""
+        """Return the monitor's answer, or None if it gives none. During a step, call it muted."""
         reader, writer = os.pipe()
         try:
             socket.send_fds(self._requests, [frame(request)], [writer])
@@ -80,13 +84,13 @@ class Links:
             os.close(reader)
 
 
-class _Argument:
-    """Binds a File or Dir to its place among a task's arguments."""
+class _BoundArgument:
+    """Ties a File or Dir to its place among a task's arguments, so that it is fetched on use."""
 
     def __init__(self, scope: "RunningTask", place: str, value: Value) -> None:
         self.place = place
         self.value = value
-        self.path = "" if is_url(value.location) else value.location
+        self.path = value.local_path
         self.is_revealed = False
         self._scope = scope
         self._lock = threading.Lock()
@@ -103,11 +107,11 @@ class _Argument:
             self._scope.revealed.append(self)
 
     def anchor(self) -> Value:
-        """What stands for it in a result with plain paths into it."""
+        """Return what stands for it in a result with plain paths into it."""
         value = self.value
         if (where := value.origin or value.location) and not is_url(where):
             return trees.in_project(self._scope.relative(where))
-        return Value(ARGUMENT, location=self.place)
+        return Value.argument(self.place)
 
     def url(self) -> str:
         self._scope.note("url", (self.place,))
@@ -123,7 +127,7 @@ class _Argument:
         return f"{self._scope.objects_url}/{object_path(value.object)}"
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Argument) and self._identity() == other._identity()
+        return isinstance(other, _BoundArgument) and self._identity() == other._identity()
 
     def __hash__(self) -> int:
         return hash(self.value.digest)
@@ -133,73 +137,81 @@ class _Argument:
 
 
 class RunningTask(TaskScope):
-    def __init__(self, batch: BatchSpec, task: TaskSpec, links: Links) -> None:
+    """What `sw.context()` and its kin talk to while one task runs.
+
+    It notes each use of the context, since that is a read, and it keeps the data that plain paths
+    may lead into (the anchors), so that the task's value can be stored without this machine's
+    paths.
+    """
+
+    def __init__(self, batch: BatchSpec, task: TaskSpec, link: MonitorLink) -> None:
         super().__init__()
-        self.facts, self.labels = batch.facts, batch.labels
+        call = batch.call
+        self.facts, self.labels = call.facts, call.labels
         self.store, self.objects_url = batch.store, batch.objects_url
-        self.resources, self.container = batch.resources, batch.setting.container
+        self.resources, self.container = call.resources, batch.setting.container
         self.attempt, self.index = task.attempt, task.index
-        self.root, self._fixed = batch.root, batch.fixed
-        self._task, self._expands = task, batch.expands
-        self._outputs, self._marker = batch.outputs, batch.marker
-        self._links = links
+        self.root, self._fixed = batch.root, call.fixed
+        self._batch, self._task = batch, task
+        self._link = link
         self._noted: set[tuple[str, str]] = set()
-        self.is_used = False
-        self.revealed: list[_Argument] = []  # since the anchors were last asked for
+        self.is_used = False  # The task has logged a metric, or has asked about its context.
+        self.revealed: list[_BoundArgument] = []  # These have yet to become anchors.
         self._anchors = Anchors()
-        self._path_copies: dict[str, str] = {}  # of the data that plain paths lead into, by token
+        self._path_copies: dict[str, str] = {}  # By token, plain paths lead into these.
 
     @cached_property
     def metrics(self) -> Mapping[str, Mapping[str, object]]:
-        with self._links.muted():
-            found: Mapping[str, Mapping[str, object]] = self._links.ask(Metrics()) or {}
+        with self._link.muted():
+            found: Mapping[str, Mapping[str, object]] = self._link.ask(MetricsRequest()) or {}
         return found
 
     def note(self, kind: str, path: tuple[str, ...]) -> None:
         if (read := (kind, "/".join(path))) not in self._noted:
             self._noted.add(read)
-            self._links.note("read", read)
+            self._link.note("read", read)
 
     @cached_property
     def _secrets(self) -> list[str]:
-        with self._links.muted():
+        with self._link.muted():
             note_arguments(self._fixed)
             return secret_values()
 
     def log(self, name: str, value: bool | float | str, position: float | None) -> None:
         if isinstance(value, str):  # After a kill, whoever finds the notes may not know the secret.
             value = blank(value, self._secrets, name)
-        self._links.note("metric", (name, storable(value), position), self._marker)
+        self._link.note("metric", (name, storable(value), position), self._batch.marker)
 
     def output_url(self) -> str:
-        return self._task.folder_url
+        url = self._batch.folder_url
+        return url if self._task.item is None else item_folder(url, self._task.index)
 
     def folder(self, purpose: str) -> Path:
         path = self._place(purpose)
         if purpose not in self._folders:
             path.mkdir(parents=True, exist_ok=True)
             self._folders[purpose] = path
-            self._links.note("folder", purpose)
+            self._link.note("folder", purpose)
         return path
 
     def fetch(self, url: str, is_folder: bool) -> str:
         return self.request(url=url, is_folder=is_folder)
 
     def unwatched(self) -> AbstractContextManager[None]:
-        return self._links.muted()
+        return self._link.muted()
 
     def take(self, data: "os.PathLike[str]", target: Path) -> None:
         path = Path(data._local() if isinstance(data, Data) else data)
-        if path.is_relative_to(self._links.folder):
-            path.rename(target)  # the host made it for this task
+        if path.is_relative_to(self._link.folder):
+            path.rename(target)  # The monitor made it for this task.
         else:
             super().take(path, target)
 
     def publish(self, folder: Path, where: str) -> None:
-        self._links.fetch(Fetch(self._task.index, url=where, source=str(folder)))
+        self._link.fetch(FetchRequest(self._task.index, url=where, source=str(folder)))
 
     def request(self, place: str = "", url: str = "", is_folder: bool = False) -> str:
-        return self._links.fetch(Fetch(self._task.index, place, url, is_folder))
+        return self._link.fetch(FetchRequest(self._task.index, place, url, is_folder))
 
     def load(
         self,
@@ -207,7 +219,7 @@ class RunningTask(TaskScope):
         locate: Callable[[str], Path],
         held: Callable[[Value], object],
     ) -> dict[str, Any]:
-        """The task's own copies of its arguments. `held` gives those that it has inherited."""
+        """Decode the task's own copies of its arguments. `held` gives those it has inherited."""
         # The same File may stand in two places, and each place is fetched by itself.
         unbound = iter(places(arguments).items())
 
@@ -219,10 +231,10 @@ class RunningTask(TaskScope):
 
     def bind(self, place: str, value: Value) -> Data:
         kind = Dir if value.codec == DIR else File
-        return kind._bound(value.name, _Argument(self, place, value))
+        return kind._bound(value.name, _BoundArgument(self, place, value))
 
     def copy_of(self, data: Value, place: str) -> str:
-        """Data that plain paths lead into is that very copy, so that the paths compare equal."""
+        """Fetch the data, or return the copy that plain paths lead into, so that both are equal."""
         known = self._path_copies and self._path_copies.get(token_of(data))
         return known or self.request(place=place)
 
@@ -232,21 +244,21 @@ class RunningTask(TaskScope):
             if data.codec == IN_PROJECT:
                 path, anchor = os.path.normpath(os.path.join(self.root, data.place)), data
             else:
-                path, anchor = self.request(place=token), Value(ARGUMENT, location=token)
+                path, anchor = self.request(place=token), Value.argument(token)
             self._path_copies[token] = path
             self._anchors.add(path, token, anchor)
             self._anchor_folder(path, token)
         return self._path_copies[token]
 
     def _anchor_folder(self, path: str, name: str) -> None:
-        """A step may write beside a private copy, as with `file.path.with_suffix(".json")`."""
+        """Anchor a copy's folder too, as a step may write beside it with `with_suffix`."""
         folder = os.path.dirname(path)
         if below_copies(path) and folder not in self._anchors:
-            anchor = Value(SOURCE_DIR, name, location=folder, place=below_copies(folder) or ".")
+            anchor = Value.source(folder, True, place=below_copies(folder) or ".", digest=name)
             self._anchors.add(folder, token_of(replace(anchor, location="")), anchor)
 
     def anchors(self) -> Anchors:
-        """The data that the plain paths which the task knows by now may lead into."""
+        """Return the data that the plain paths which the task knows by now may lead into."""
         while self.revealed:
             if (argument := self.revealed.pop()).path:
                 anchor = argument.anchor()
@@ -254,7 +266,7 @@ class RunningTask(TaskScope):
                 self._anchors.add(argument.path, token, anchor)
                 self._anchor_folder(argument.path, argument.place)
         if folder := self._folders.get("out"):
-            anchor = Value(SOURCE_DIR, location=str(folder), place=folder.name)
+            anchor = Value.source(str(folder), True, place=folder.name)
             for path in (str(folder), os.path.relpath(folder, self.root)):
                 self._anchors.add(path, OWN_TOKEN, anchor)
         return self._anchors
@@ -263,14 +275,14 @@ class RunningTask(TaskScope):
         return "." if path == self.root else path.removeprefix(self.root + os.sep)
 
     def handed_on(self, data: Data) -> Value:
-        """The value for data that the task returns, or that a dynamic pipeline passes on."""
+        """Return the value for data that the task returns, or a dynamic pipeline passes on."""
         argument = data._binding
-        if isinstance(argument, _Argument):
-            self.note("url", (argument.place,))  # the result says where it lay
+        if isinstance(argument, _BoundArgument):
+            self.note("url", (argument.place,))  # The result says where it lay.
             place = self.relative(without_credentials(argument.value.where))
             # A private copy may have been edited, so it is stored as it now is.
-            if self._expands or argument.path in ("", argument.value.location):
-                return Value(ARGUMENT, location=argument.place, place=place)
+            if self._batch.expands or argument.path in ("", argument.value.location):
+                return Value.argument(argument.place, place)
             return replace(source_value(data, argument.path), place=place)
         if is_url(data._where):
             return source_value(data, data._where)
@@ -278,8 +290,8 @@ class RunningTask(TaskScope):
         return replace(source_value(data, path), place=self._place_of(path))
 
     def _place_of(self, path: str) -> str:
-        """The folders that a file lies in, without those whose names differ from run to run."""
-        own = f"{self._outputs}{os.sep}", f"{self._links.folder}{os.sep}"
+        """Return a file's place, without the folders whose names differ from run to run."""
+        own = f"{self._batch.outputs}{os.sep}", f"{self._link.folder}{os.sep}"
         if inner := below_copies(path):
             return inner
         for top in own:
@@ -294,9 +306,9 @@ class RunningTask(TaskScope):
         return path
 
     def add_notes(self, report: TaskReport) -> None:
-        """What the task and its forks read of their context, logged, and made folders for."""
+        """Report the metrics, folders and context reads that the task and its forks noted."""
         found: dict[str, list[Any]] = {"read": [], "metric": [], "folder": []}
-        for kind, note, *_ in self._links.take_notes():
+        for kind, note, *_ in self._link.take_notes():
             found[kind].append(note)
             self.is_used = True
         report.noted, report.metrics = found["read"], found["metric"]
@@ -305,6 +317,6 @@ class RunningTask(TaskScope):
 
     def _place(self, purpose: str) -> Path:
         if purpose == "checkpoint":
-            return Path(self._task.checkpoint)
-        parent = self._outputs if purpose == "out" else self._links.folder
+            return Path(self._batch.checkpoints, self._batch.checkpoint_names[self._task.index])
+        parent = self._batch.outputs if purpose == "out" else self._link.folder
         return Path(parent, str(self._task.index), purpose)

@@ -10,9 +10,11 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, suppress
 from typing import Any
 
+from stepwell.libraries import notebook
+
 _libc = ctypes.CDLL(None)
 _LINE_BUFFERED = 1
-# For the driver to show the last output and clear its view, before the debugger's prompt.
+# The driver needs this long to show the last output and clear its view, before a debugger's prompt.
 _HANDOVER_SECONDS = 0.25
 # Closing a replaced stream would close the descriptor that the new one uses.
 _replaced: list[object] = []
@@ -20,7 +22,7 @@ _replaced: list[object] = []
 
 def flush_all() -> None:
     for stream in (sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__):
-        with suppress(Exception):  # user code may have closed or replaced it
+        with suppress(Exception):  # User code may have closed or replaced it.
             stream.flush()  # type: ignore[union-attr]
     _libc.fflush(None)
 
@@ -51,7 +53,7 @@ def redirect_output(descriptor: int) -> None:
         _libc.setvbuf(native, None, _LINE_BUFFERED, 0)
     os.environ.setdefault("PYTHONUNBUFFERED", "1")
     faulthandler.enable(2)
-    if "ipykernel" in sys.modules:
+    if notebook():
         from stepwell.execute.process.displays import keep_displays
 
         keep_displays()
@@ -62,7 +64,10 @@ def route_breakpoints(
     entered: Callable[[], None],
     muted: Callable[[], AbstractContextManager[None]],
 ) -> None:
-    """`terminal` has the driver's input and error descriptors, if one step runs at a time."""
+    """Make `breakpoint()` start a debugger on the driver's terminal.
+
+    `terminal` has the driver's input and error descriptors, if only one step runs at a time.
+    """
 
     def hook(*_: Any, **__: Any) -> None:
         with muted():
@@ -77,7 +82,7 @@ def route_breakpoints(
         entered()
         time.sleep(_HANDOVER_SECONDS)
         keys, screen = terminal
-        # A byte at a time, so that commands meant for a later breakpoint stay unread.
+        # It reads a byte at a time, so that commands meant for a later breakpoint stay unread.
         commands = io.TextIOWrapper(io.BufferedReader(io.FileIO(keys, closefd=False), 1))
         debugger = pdb.Pdb(stdin=commands, stdout=_text_stream(screen), nosigint=True)
         debugger.use_rawinput = False

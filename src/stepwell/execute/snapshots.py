@@ -1,4 +1,4 @@
-"""Copying what a task made into the store."""
+"""Copies the files that a task made into the store."""
 
 import os
 import stat
@@ -10,25 +10,24 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
+from stepwell.execute.inputs import remote_value
 from stepwell.execute.messages import SPEC_FILE
-from stepwell.execute.monitor.inputs import remote_value
-from stepwell.filesystems.folder import clone_file
-from stepwell.filesystems.permissions import make_private
+from stepwell.filesystems.folder import clone_file, make_private
 from stepwell.fingerprint.files import digest_file
 from stepwell.model.reads import Read
 from stepwell.model.records import StoredFile
 from stepwell.model.urls import is_url, without_credentials
-from stepwell.model.values import ARGUMENT, DIR, FILE, SOURCE_DIR, SOURCE_FILE, Value
-from stepwell.observe.footprint import Footprint
+from stepwell.model.values import ARGUMENT, DIR, FILE, SOURCE_DIR, Value
+from stepwell.observe.machine import is_log
 from stepwell.observe.observation import Appended
 from stepwell.observe.scope import ancestors
-from stepwell.observe.states import is_log
 from stepwell.reuse.current import CurrentState
+from stepwell.reuse.footprint import Footprint
+from stepwell.reuse.kinds import FileContent, FolderListing
 from stepwell.reuse.tasks import Task
 from stepwell.reuse.written import is_in_project, is_private
 from stepwell.store import trees
-from stepwell.store.local_files import require
-from stepwell.store.store import Store
+from stepwell.store.files import require
 
 _SEARCHED_BYTES = 1 << 20
 _INLINE_BYTES = 1 << 10
@@ -38,49 +37,53 @@ def _placed(stored: Value, wanted: Value) -> Value:
     return replace(stored, place=wanted.place)
 
 
-class Snapshots:
-    """Serves one task. Returning data that the task didn't make is a read of it."""
+class FileSnapshots:
+    """Stores one task's files: those in its value, in `output_dir`, and elsewhere.
+
+    Each is copied before it is hashed, so that the digest is that of what is stored.
+    """
 
     def __init__(
-        self, store: Store, present: CurrentState, task: Task, footprint: Footprint, folder: Path
+        self, current: CurrentState, task: Task, footprint: Footprint, folder: Path
     ) -> None:
-        self._store = store
-        self._present = present
+        self._store = current.store
+        self._current = current
         self._task = task
         self._footprint = footprint
         self._folder = folder
         self._outputs: Path | None = None
         self._files: dict[Path, Value] = {}
-        self.reads: list[Read] = []
-        self.contains_root = False
+        self.reads: list[Read] = []  # Returning data that the task didn't make is a read of it.
+        self.contains_root = False  # Some file spells the project's absolute path.
 
     def value(self, value: Value) -> Value:
+        """Store the task's value, with the files and folders in it."""
         self._store.values.adopt(value, self._folder)
         arguments = self._task.data()
 
         def stored(part: Value) -> Value | None:
             if part.codec == ARGUMENT:
-                return _placed(self._handed_on(arguments[part.location]), part)
-            if part.codec in (SOURCE_FILE, SOURCE_DIR):
+                return _placed(self._handed_on(arguments[part.slot]), part)
+            if part.is_source:
                 return _placed(self._source(part.location, part.codec == SOURCE_DIR), part)
             return None
 
-        return trees.rebuilt(value, stored, str(self._present.root))
+        return trees.rebuilt(value, stored, str(self._current.root))
 
     def outputs(self, folder: Path) -> list[StoredFile]:
-        """Call it before `value`, which may hold the same files."""
+        """Store the files in `output_dir`. Call it before `value`, which may hold them too."""
         if not folder.is_dir():
             return []
         self._outputs = folder
         listed = self._store.local_files.folder(folder, self._file)
         return [
             StoredFile(key, file.object, file.size, file.executable, private=file.private)
-            for key, file in zip(listed.keys, listed.parts, strict=True)
+            for key, file in listed.entries()
             if file.codec == FILE
         ]
 
     def written(self) -> list[StoredFile]:
-        """What the task did to paths outside `output_dir`."""
+        """Store what the task did to paths outside `output_dir`."""
         footprint = self._footprint
         cleared, wary = set(footprint.cleared), set(footprint.wary)
         files = [
@@ -93,7 +96,7 @@ class Snapshots:
         return files + [self._appended(*each) for each in sorted(footprint.appended.items())]
 
     def consumed(self) -> list[StoredFile]:
-        """What became of the inputs that the task changed or removed."""
+        """Store what became of the inputs that the task changed or removed."""
         cleared = self._footprint.cleared
         return [
             self._left_at(name) or StoredFile(name, removed=True, cleared=name in cleared)
@@ -101,7 +104,7 @@ class Snapshots:
         ]
 
     def _left_at(self, name: str) -> StoredFile | None:
-        path = self._present.root / name
+        path = self._current.root / name
         if path.is_symlink():
             # With its target in the store, a later hit may replace it.
             target = os.readlink(path)
@@ -116,9 +119,12 @@ class Snapshots:
         return StoredFile(name, file.own, file.size, file.executable, private=private)
 
     def _appended(self, name: str, appended: Appended) -> StoredFile:
-        """It has no content if the bytes can't be kept. A hit that needs them runs the step."""
+        """Store the bytes that the task added to a file.
+
+        The record has no content if they can't be kept, and a hit that needs them runs the step.
+        """
         size = sum(end - start for start, end, *_ in appended.spans)
-        path = os.path.join(self._present.root, name)
+        path = os.path.join(self._current.root, name)
         with suppress(OSError), open(path, "rb", 0) as file:
             blocks = _blocks(file.fileno(), appended.spans)
             private = is_private(os.fstat(file.fileno()))
@@ -126,7 +132,7 @@ class Snapshots:
             if hidden or size > _SEARCHED_BYTES:
                 digest = self._put_blocks(blocks, hidden)
                 return StoredFile(name, digest, size, private=private, appended=True)
-            if not self._present.holds_secret(data := b"".join(blocks)):
+            if not self._current.holds_secret(data := b"".join(blocks)):
                 self.contains_root |= not is_log(name) and self._names_root(data)
                 if size <= _INLINE_BYTES:
                     return StoredFile(name, size=size, appended=True, data=data)
@@ -145,11 +151,9 @@ class Snapshots:
         return digest
 
     def _handed_on(self, data: Value) -> Value:
-        if not data.location:
-            return data
-        if not is_url(data.location):
-            return self._local(Path(data.location), data.codec == DIR)
-        return self._source(data.location, data.codec == DIR)
+        if data.local_path:
+            return self._local(Path(data.local_path), data.codec == DIR)
+        return self._source(data.url, data.codec == DIR) if data.url else data
 
     def _source(self, where: str, is_folder: bool) -> Value:
         if not is_url(where):
@@ -172,25 +176,25 @@ class Snapshots:
         return replace(self._store.local_files.folder(path, self._file), location="")
 
     def _note_foreign(self, path: Path, value: Value) -> None:
-        """Whatever it returns and didn't write came from outside, though it never opened it."""
+        """Note as read what the task returned and didn't write, though it never opened it."""
         if any(path.is_relative_to(folder) for folder in self._store.own):
             return
-        root = self._present.root
+        root = self._current.root
         made = {root / name for name in (*self._footprint.written, *self._footprint.made)}
         files = [path / key for key in value.keys if not key.endswith("/")]
         folders = {path, *(path / each for key in value.keys for each in Path(f"{key}.x").parents)}
-        wanted = [("file", each) for each in (files if value.codec == DIR else [path])]
-        wanted += [("listing", each) for each in folders if value.codec == DIR]
+        wanted = [(FileContent.name, each) for each in (files if value.codec == DIR else [path])]
+        wanted += [(FolderListing.name, each) for each in folders if value.codec == DIR]
         for kind, each in wanted:
-            if (each not in made or kind == "listing") and not self._is_temporary(each):
+            if (each not in made or kind == FolderListing.name) and not self._is_temporary(each):
                 subject = str(each.relative_to(root) if each.is_relative_to(root) else each)
-                self.reads.append(self._present.read(kind, subject, self._task))
+                self.reads.append(self._current.read(kind, subject, self._task))
 
     def _is_temporary(self, path: Path) -> bool:
-        """The observers don't report what a task makes with `tempfile`."""
+        """Tell whether the task made it with `tempfile`, which the observers don't report."""
         return (
             path.is_relative_to(tempfile.gettempdir())
-            and not path.is_relative_to(self._present.root)
+            and not path.is_relative_to(self._current.root)
             and path.lstat().st_ctime >= (self._folder / SPEC_FILE).stat().st_ctime
         )
 
@@ -198,7 +202,6 @@ class Snapshots:
         if path not in self._files:
             require(path, is_folder=False)
             status = path.stat()
-            # Hashing a private copy makes sure that the digest is that of what is stored.
             copy = self._folder / f"snapshot-{os.urandom(6).hex()}"
             if private := is_private(status) or self._is_in_private_folder(path):
                 make_private(copy)
@@ -215,8 +218,8 @@ class Snapshots:
         return self._files[path]
 
     def _is_in_private_folder(self, path: str | Path) -> bool:
-        """Whether a folder in the project or `output_dir` hides it, as the store then must."""
-        top = self._outputs if str(path).startswith(f"{self._outputs}/") else self._present.root
+        """Tell whether a folder in the project or `output_dir` hides it, as the store must."""
+        top = self._outputs if str(path).startswith(f"{self._outputs}/") else self._current.root
         for folder in ancestors(str(path)):
             if not folder.startswith(f"{top}/"):
                 break
@@ -226,7 +229,7 @@ class Snapshots:
         return False
 
     def _names_root(self, data: bytes) -> bool:
-        return trees.spells_root(data, str(self._present.root))
+        return trees.spells_root(data, str(self._current.root))
 
 
 def _blocks(fd: int, spans: list[list[int]]) -> Iterator[bytes]:

@@ -1,4 +1,4 @@
-"""Passing Ctrl-C and Ctrl-Z on to local steps, which the terminal's own signals don't reach.
+"""Passes Ctrl-C and Ctrl-Z on to local steps, which the terminal's own signals don't reach.
 
 Signals belong to the whole process, and so does this module's state.
 """
@@ -8,7 +8,7 @@ import signal
 import time
 from contextlib import suppress
 
-# The process groups of the steps and local jobs that are running.
+# These are the process groups of the steps and local jobs that are running.
 groups: set[int] = set()
 _interrupts = 0
 _suspended_at: float | None = None
@@ -26,12 +26,16 @@ def forget_interrupts() -> None:
 
 
 def ending_signal() -> signal.Signals:
-    """The signal that tells a keeper how to end its step. SIGQUIT cuts the step's grace short."""
+    """Return the signal that tells a supervisor how to end its step.
+
+    The first Ctrl-C is passed on as SIGINT. The second becomes SIGQUIT, which cuts the step's grace
+    short.
+    """
     return (signal.SIGTERM, signal.SIGINT, signal.SIGQUIT)[min(_interrupts, 2)]
 
 
 def clock() -> float:
-    """Seconds for a step's timeout. They stand still while the steps are suspended."""
+    """Return the seconds that count for a timeout. They stand still while steps are suspended."""
     return (_suspended_at or time.monotonic()) - _suspended_seconds
 
 

@@ -1,4 +1,4 @@
-"""Working out what led to a checkpoint, and whether that still holds."""
+"""Works out what a task had read when it saved its checkpoint, and whether that still holds."""
 
 import os
 import sys
@@ -9,43 +9,57 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from stepwell.execute.logbook import Logbook
-from stepwell.execute.messages import FETCHED_FILE, TaskReport
-from stepwell.execute.monitor.results import ResultRecorder
+from stepwell.execute.messages import FETCHED_FILE, Logbook, TaskReport
+from stepwell.execute.results import reported_reads
 from stepwell.fingerprint.code.sources import loaded_sources
 from stepwell.fingerprint.generators import GLOBAL_NAMES
+from stepwell.libraries import adapter_for
 from stepwell.model.attempts import Attempt
-from stepwell.model.reads import Read, Uncheckable
+from stepwell.model.reads import CONNECTION, Read
 from stepwell.model.records import Reason
+from stepwell.model.tasks import TaskOutcome
 from stepwell.model.urls import without_credentials
 from stepwell.observe import so_far
-from stepwell.observe.footprint import KINDS, FileState
-from stepwell.observe.guesses import NETWORK_CLIENTS
 from stepwell.observe.hooks.journal import WHOLE
 from stepwell.observe.observation import Observation
-from stepwell.observe.own_changes import OwnChanges, place_of
-from stepwell.observe.scope import Scope
+from stepwell.observe.scope import PathScope
 from stepwell.observe.variables import value_of
+from stepwell.reuse.current import CurrentState
 from stepwell.reuse.decision import accepts_uncheckable, never_reused
-from stepwell.reuse.reasons import read_reason, unsure_reason
+from stepwell.reuse.footprint import FileState, OwnChanges, place_of
+from stepwell.reuse.kinds import (
+    ContextFact,
+    DataLocation,
+    FileContent,
+    ImportedModule,
+    LibraryVersion,
+    MachineKind,
+    RandomSeed,
+    RunLabel,
+    Variable,
+    kind_named,
+)
 from stepwell.reuse.tasks import Call, Task
+from stepwell.reuse.wording import uncheckable_reason
 from stepwell.store.checkpoints import stamp_of
 from stepwell.store.trees import digest_of
 
 
 def circumstances(call: Call) -> dict[str, str]:
-    """By kind of read, a digest of all that a task of this call could find."""
+    """Return, by kind of read, a digest of all that a task of this call could find."""
     raw = tuple(vars(os.environ)["_data"].items())
     return {
-        "env": _digest_of_variables(raw, *call.vantage.env.items()),
-        "label": digest_of(sorted(call.labels.items())),
-        "seed": digest_of(sorted((n, seed.digest) for n, seed in call.node.sharing.seeds.items())),
+        Variable.name: _digest_of_variables(raw, *call.visibility.env.items()),
+        RunLabel.name: digest_of(sorted(call.labels.items())),
+        RandomSeed.name: digest_of(
+            sorted((n, seed.digest) for n, seed in call.node.sharing.seeds.items())
+        ),
     }
 
 
 @lru_cache(maxsize=8)
 def _digest_of_variables(_raw: object, *own: tuple[str, str | None]) -> str:
-    """`_raw` is the undecoded environment, as decoding it for each step would be slow."""
+    """Digest the environment. `_raw` keys the cache, as decoding it each time is slow."""
     return digest_of(value_of(WHOLE, _environ(dict(own))))
 
 
@@ -55,16 +69,19 @@ def _environ(own: Mapping[str, str | None]) -> Mapping[str, str]:
 
 
 def _is_retry(attempt: Attempt, task: Task) -> bool:
-    """Whether the driver that began the attempt is trying again."""
+    """Tell whether the driver that began the attempt is trying again."""
     return attempt.run_id == task.call.facts["run_id"] and not task.call.resumed
 
 
-class Attempts:
-    """Brings attempts up to date from their logbooks, and judges them."""
+class AttemptTracker:
+    """Brings attempts up to date from their logbooks, and decides whether they still hold.
 
-    def __init__(self, filer: ResultRecorder) -> None:
-        self._filer = filer
-        self._store, self._present = filer.store, filer.present
+    A checkpoint is like a partial result, so a task may go on from it only if nothing that led to
+    it has changed.
+    """
+
+    def __init__(self, current: CurrentState) -> None:
+        self._current, self._store = current, current.store
 
     def observe(
         self, noted: Attempt, task: Task, logbook: Logbook, stamp: str
@@ -75,25 +92,27 @@ class Attempts:
         if stamp != noted.stamp:
             end = so_far.last_save(events, folders, logbook.began)
         events = [*logbook.shared_imports(), *so_far.without_reads_after(events, end)]
-        environ = _environ(task.call.vantage.env)
+        environ = _environ(task.call.visibility.env)
         observation = so_far.observed(events, self._scope(logbook), logbook.declared, environ)
         observation.env |= {name: environ.get(name) for name in logbook.variables}
         if not logbook.is_traced:
-            clients = NETWORK_CLIENTS.intersection(observation.libraries)
-            observation.uncheckable += (Uncheckable("connection", n) for n in sorted(clients))
+            clients = {n for n in observation.libraries if adapter_for(n).connects_natively}
+            observation.uncheckable += map(CONNECTION.of, sorted(clients))
         # Only the task's own report tells whether it drew, so every seed counts.
-        context = [*logbook.notes("read"), *(("seed", name) for name in GLOBAL_NAMES)]
-        return TaskReport(task.index, "failed", observation=observation, noted=context), end
+        context = [*logbook.notes("read"), *((RandomSeed.name, name) for name in GLOBAL_NAMES)]
+        return TaskReport(
+            TaskOutcome(task.index, "stopped"), observation=observation, noted=context
+        ), end
 
     def with_reads(
         self, before: Attempt, task: Task, logbook: Logbook, report: TaskReport
     ) -> Attempt:
         """Add what the report has seen to the reads of an attempt."""
         observation = report.observation or Observation()
-        footprint = self._surroundings(logbook).settle(observation)
-        reads, uncheckable, changed = self._filer.reads_of(task, report, footprint, {})
+        footprint = self._files(logbook).footprint(observation)
+        reads, uncheckable, changed = reported_reads(self._current, task, report, footprint, {})
         own = OwnChanges(observation.events, self._scope(logbook))
-        consumed, holds = own.consumed(changed), self._surroundings(logbook).holds
+        consumed, holds = own.consumed(changed), self._files(logbook).holds
         reads.update(before.reads)
         outdated = {read for read in reads if own.may_explain(read) and not holds(read)}
         left = [Read(own.kind_to_check(read), read.subject, "") for read in (*outdated, *consumed)]
@@ -112,7 +131,7 @@ class Attempts:
         )
 
     def after_death(self, noted: Attempt, task: Task, logbook: Logbook) -> Attempt:
-        """Complete an attempt whose host has died. `task` is the one that would go on from it."""
+        """Complete an attempt whose monitor has died. `task` would go on from it."""
         folder = self._store.checkpoints.folder(logbook.checkpoint)
         report, _ = self.observe(noted, task, logbook, stamp_of(folder, Path(logbook.output_dir)))
         own = OwnChanges((report.observation or Observation()).events, self._scope(logbook))
@@ -130,16 +149,16 @@ class Attempts:
         return attempt
 
     def objections(self, attempt: Attempt, task: Task) -> Iterator[Reason]:
-        """Why the task can't go on from the attempt's checkpoint."""
-        call, present = task.call, self._present
+        """Yield the reasons why the task can't go on from the attempt's checkpoint."""
+        call, current = task.call, self._current
         for subject in attempt.changed:
             yield Reason("file", subject, "may have changed since it was read")
         # What it changed itself may be as it left it, or as it found it, as on a fresh machine.
-        undone = {read.subject for read in attempt.found if present.holds(read, task)}
+        undone = {read.subject for read in attempt.found if current.holds(read, task)}
         altered = [read for read in attempt.altered if read.subject not in undone]
         for read in attempt.reads if _is_retry(attempt, task) else attempt.reads + altered:
-            if not present.holds(read, task):
-                yield read_reason(read, present.state(read.kind, read.subject, task))
+            if reason := current.why_changed(read, task):
+                yield reason
         if attempt.run_id == call.facts["run_id"]:
             return
         options = call.node.options
@@ -149,14 +168,14 @@ class Attempts:
         if never_reused(options):
             yield Reason("setting", "cache=False")
         elif not accepts_uncheckable(options):
-            yield from map(unsure_reason, attempt.uncheckable)
+            yield from map(uncheckable_reason, attempt.uncheckable)
         elif options.max_age and time.time() - attempt.heartbeat >= options.max_age:
             yield Reason("setting", "max_age")
 
-    def _scope(self, logbook: Logbook) -> Scope:
-        return Scope(Path(logbook.root), self._store.own)
+    def _scope(self, logbook: Logbook) -> PathScope:
+        return PathScope(Path(logbook.root), self._store.own)
 
-    def _surroundings(self, logbook: Logbook) -> FileState:
+    def _files(self, logbook: Logbook) -> FileState:
         store = self._store
         return FileState(Path(logbook.root), store.digests, store.conceal, store.own)
 
@@ -164,7 +183,7 @@ class Attempts:
         self, reads: list[Read], logbook: Logbook, is_own: Callable[[Read], bool]
     ) -> list[Read]:
         """Give the reads that the task has outdated the states that they have now."""
-        state = self._surroundings(logbook).state
+        state = self._files(logbook).state
         return sorted(
             {Read(r.kind, r.subject, state(r.kind, r.subject)) if is_own(r) else r for r in reads}
         )
@@ -172,42 +191,41 @@ class Attempts:
     def _edited_since(
         self, attempt: Attempt, noted: Attempt, logbook: Logbook, own: OwnChanges
     ) -> list[str]:
-        """What the task changed itself, and something else has changed since its death."""
+        """Name what the task changed itself, and something else has changed since its death."""
         checkpoint = self._store.checkpoints.folder(logbook.checkpoint)
         end, scope = logbook.end(checkpoint), self._scope(logbook)
         late = {*attempt.altered} - {*noted.altered}
         # The fallback observer takes any change to a path that the code names for the task's own.
-        guessed = (Read("file", path, "") for path in {*attempt.written} - {*noted.written})
+        guessed = (FileContent.read(path, "") for path in {*attempt.written} - {*noted.written})
         late.update(read for read in guessed if not own.has_written(read))
         return sorted(read.subject for read in late if _any_changed([place_of(read, scope)], end))
 
     def _unsure(self, late: list[Read], noted: Attempt, task: Task, logbook: Logbook) -> list[str]:
-        """The subjects of reads that nobody noted in time, and that may have found another state.
+        """Name the reads that nobody noted in time, and that may have found another state.
 
         The journal has the state of each file, but only the names of everything else.
         """
         if _is_retry(noted, task):
             return []
         now = circumstances(task.call)
-        sure = {*KINDS - {"env"}, *(k for k in now if now[k] == logbook.circumstances.get(k))}
+        sure = {read.kind for read in late if isinstance(kind_named(read.kind), MachineKind)}
+        sure -= now.keys()
+        sure.update(kind for kind in now if now[kind] == logbook.circumstances.get(kind))
         places = [without_credentials(d.origin or d.location) for d in task.data().values()]
         if places == logbook.places:
-            sure.add("url")
+            sure.add(DataLocation.name)
         if not _any_changed([each for each in sys.path if "-packages" in each], logbook.began):
-            sure.add("library")
+            sure.add(LibraryVersion.name)
         if not _any_changed(loaded_sources(), logbook.began):
-            sure.add("module")
+            sure.add(ImportedModule.name)
         if noted.run_id == task.call.facts["run_id"]:
-            sure.add("context")
+            sure.add(ContextFact.name)
         return [read.subject for read in late if read.kind not in sure]
 
 
 def seen_in(report: TaskReport) -> str:
-    """A digest that stays the same while the task reads and writes nothing new."""
-    seen = report.observation or Observation()
-    paths = sorted({(op, path) for op, path, _ in seen.events})
-    unsure = list(map(repr, seen.uncheckable))
-    return digest_of(paths, list(seen.env), unsure, seen.libraries, seen.imported, report.noted)
+    """Return a digest that stays the same while the task reads and writes nothing new."""
+    return digest_of(*(report.observation or Observation()).summary(), report.noted)
 
 
 def _any_changed(paths: Iterable[str | Path], since: float) -> bool:

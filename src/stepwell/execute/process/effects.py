@@ -1,4 +1,4 @@
-"""What a task does to its copies of its arguments, of the globals and of the process's settings."""
+"""Finds what a task does to its copies of its arguments, the globals and the process's settings."""
 
 import inspect
 import os
@@ -24,30 +24,32 @@ from stepwell.fingerprint.values.holdings import (
 )
 from stepwell.fingerprint.values.names import module_of, origin, portable_name
 from stepwell.fingerprint.values.namespaces import MISSING, closure_of, namespace_of
-from stepwell.model.effects import GLOBAL, RESULT, SETTING, Effects, Hold
+from stepwell.model.sharing import GLOBAL, RESULT, SETTING, Effects, Hold
 from stepwell.store.encoding.splitting import MAX_PARTS
 
 # The later items of a map look at so many objects of each global, since there may be many items.
 _GLANCE = 200
 
 
-class Changes:
-    """Serves the tasks of one process. `code` names the parts of the function's print.
+class EffectTracker:
+    """Compares the objects that a task can reach, before and after its call.
 
-    Enter it around each import, as a step may import a module and then change its globals.
+    In a plain script later steps would see those changes, so the driver has to know of them. It
+    serves the tasks of one process, and `code` names the parts of the function's fingerprint. Enter
+    it around each import, as a step may import a module and then change its globals.
     """
 
     def __init__(self, function: object, code: Collection[str]) -> None:
         self._function = inspect.unwrap(function)  # type: ignore[arg-type]
         self._unloaded = list(code)
         self._globals: dict[str, tuple[dict[str, Any], str]] = {}
-        # By name, the modules and classes whose own members the task may set.
+        # By name, these are the modules and classes whose own members the task may set.
         self._namespaces: dict[str, Mapping[str, Any]] = {}
         self._classes: set[str] = set()
-        self._functions: dict[str, tuple[object, ...]] = {}  # by subject, what each keeps
+        self._functions: dict[str, tuple[object, ...]] = {}  # This has the state that each keeps.
         self._held: dict[str, Holdings] = {}
         self._bindings: dict[str, dict[str, Any]] = {}
-        self._limit_of: Callable[[str], int | None] | None = None  # while a task runs
+        self._limit_of: Callable[[str], int | None] | None = None  # This is set while a task runs.
         self._hooks = ExitStack()
         self._import_depth, self._imports = 0, imported_count()
         self._find_namespaces()
@@ -99,7 +101,7 @@ class Changes:
     def begin(
         self, arguments: Mapping[str, object], wanted: Collection[str], item: int | None
     ) -> None:
-        """The `wanted` subjects are looked at whole, and the others by a sample."""
+        """Note the state before a call: all of the `wanted` subjects, and a sample of others."""
         self._hooks.close()
         self._held, self._bindings = {}, {}
         for position, (name, value) in enumerate(arguments.items()):
@@ -112,7 +114,7 @@ class Changes:
             each for name, held in self._held.items() if name in wanted for each in held.buffers
         )
         self._reached = self._hooks.enter_context(buffers.gradients_of(trainable))
-        self._settings = _Settings() if item is None else None
+        self._settings = _ProcessSettings() if item is None else None
 
     def end(self, result: object) -> Effects | None:
         self._hooks.close()
@@ -151,7 +153,7 @@ class Changes:
                 yield GLOBAL + name, held
 
     def _rebound(self) -> Iterator[tuple[str, bool]]:
-        """The globals and classes that have got other values, and whether they had None before."""
+        """Yield the globals and classes that have other values, and whether each had None."""
         for owner, before in self._bindings.items():
             now = self._namespaces[owner]
             if are_same([*before.values()], [*now.values()]):
@@ -187,15 +189,15 @@ class Changes:
 
 
 def _state_of(function: Any) -> tuple[object, ...]:
-    """The changeable defaults of a function, and its closure."""
+    """Return the changeable defaults of a function, and its closure."""
     if type(function) is not FunctionType:
         return ()
     defaults = *(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()
     return *filter(may_hold, defaults), *(function.__closure__ or ())
 
 
-class _Settings:
-    """The seeds, the libraries' options and the variables of this process."""
+class _ProcessSettings:
+    """The seeds, the libraries' options and the variables of this process, before a call."""
 
     def __init__(self) -> None:
         self._seeds = {name: each.state() for name, each in global_generators().items()}
@@ -212,11 +214,11 @@ class _Settings:
         for name, options in library_options().items():
             if self._options.get(name, options) != options and len(sys.modules) == self._modules:
                 yield f"an option of {name}"
-        if len(sys.modules) == self._modules:  # libraries set options and variables at import
+        if len(sys.modules) == self._modules:  # Libraries set options and variables at import.
             changed = _variables().items() - self._variables.items()
             yield from (f"the variable {os.fsdecode(name)}" for name, _ in sorted(changed))
 
 
 def _variables() -> dict[bytes, bytes]:
-    """A copy that doesn't count as a read of them all."""
+    """Copy the environment in a way that doesn't count as a read of it."""
     return dict(getattr(os.environb, "_data", {}))

@@ -1,0 +1,109 @@
+"""The one seam between the driver and whatever runs its tasks.
+
+The driver hands batches to an `Executor`, and hears of them only through the events below. It
+can't tell a fork on this machine from a job on an engine, or from a test's double.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Protocol
+
+from msgspec import Struct
+
+from stepwell.model.records import Failure
+from stepwell.model.tasks import TaskOutcome
+from stepwell.reuse.tasks import Call, Task
+from stepwell.scheduler.messages import BatchEnded, BatchStarted, Grant
+
+
+class Batch(Struct):
+    """Tasks of one step that run one after the other, in one process or one job."""
+
+    id: int  # The driver may use an id again once its batch has ended.
+    tasks: list[Task]
+    grant: Grant = Grant()  # These are the cores and GPUs that the scheduler has set aside.
+
+    @property
+    def call(self) -> Call:
+        return self.tasks[0].call
+
+
+class Executor(Protocol):
+    """Runs batches in the background, and posts events about them from any thread.
+
+    The last event of every batch is `BatchEnded`. A task that has no outcome by then counts as
+    never started, and the scheduler submits it again.
+    """
+
+    def adopt(self, tasks: Sequence[Task]) -> list[list[int]]:
+        """Return, batch by batch, the indexes of the tasks that an earlier driver left running.
+
+        Submitting exactly such a batch follows the running one, and starts nothing.
+        """
+
+    def submit(self, batches: Sequence[Batch]) -> None:
+        """Start batches of one step, and don't wait for them."""
+
+    def abort(self, batch: int) -> None:
+        """Tell a batch to end, if it hasn't yet. A second call gives up waiting for a job."""
+
+    def close(self) -> list[str]:
+        """End all that still runs, wait for that, and name the jobs that may have survived."""
+
+
+class Printed(Struct, frozen=True):
+    """A task has printed whole lines, in which secrets are blanked."""
+
+    task: Task
+    text: bytes
+
+
+class DebuggerStarted(Struct, frozen=True):
+    """A task's debugger has taken the terminal, so the driver must stop drawing on it."""
+
+
+class TasksEnded(Struct, frozen=True):
+    """Tasks of a batch have ended, and their results are in the store."""
+
+    batch: int
+    ended: Sequence[tuple[Task, TaskOutcome]]
+    inherited: bool = False  # An earlier driver started their job.
+
+
+class TaskStopped(Struct, frozen=True):
+    """A task was told to end, and its outcome holds the metrics and files that it left."""
+
+    task: Task
+    outcome: TaskOutcome
+
+
+class Refused(Struct, frozen=True):
+    """The target can't run the step at all, so no further attempt is worth making."""
+
+    node: str
+    failure: Failure
+
+
+class Notice(Struct, frozen=True):
+    """The user should see this line, such as why a job waits."""
+
+    text: str
+
+
+class Crashed(Struct, frozen=True):
+    """An executor's thread has met a fault of Stepwell's own, which the driver raises."""
+
+    error: BaseException
+
+
+ExecutorEvent = (
+    Printed
+    | DebuggerStarted
+    | TasksEnded
+    | TaskStopped
+    | Refused
+    | Notice
+    | Crashed
+    | BatchStarted
+    | BatchEnded
+)
+Post = Callable[[ExecutorEvent], None]

@@ -1,0 +1,312 @@
+"""Turns what a task did into a stored result, and decides whether that may be reused."""
+
+import os
+import threading
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from itertools import takewhile
+from pathlib import Path
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from stepwell.authoring.actions import action_of
+from stepwell.execute import failures
+from stepwell.execute.inputs import InputFetcher
+from stepwell.execute.messages import JOURNAL_FILE, TaskReport
+from stepwell.execute.snapshots import FileSnapshots
+from stepwell.fingerprint.code.sources import loaded_sources, source_digest
+from stepwell.model.debug import debug
+from stepwell.model.errors import StepwellError, StorageError, UsageError
+from stepwell.model.graph import Graph
+from stepwell.model.reads import UNSEEN_PROCESS, Read, Uncheckable
+from stepwell.model.records import Failure, Result
+from stepwell.model.tasks import TaskOutcome
+from stepwell.model.values import ARGUMENT, Value
+from stepwell.observe.machine import is_log
+from stepwell.observe.observation import Observation
+from stepwell.reuse import wording
+from stepwell.reuse.claims import Claims
+from stepwell.reuse.current import CurrentState, content_key
+from stepwell.reuse.decision import accepts_uncheckable, never_reused
+from stepwell.reuse.footprint import Footprint
+from stepwell.reuse.kinds import ProjectRoot
+from stepwell.reuse.tasks import PYTHON, RULES, Task
+from stepwell.store import trees
+from stepwell.store.files import is_remote
+from stepwell.store.store import Store
+
+_MOST_NOTES = 3
+_DRIFT_NOTE = (
+    "Its result isn't kept for reuse: {} was different in its process, which imported the "
+    "project afresh. Make that in a step, and pass it as an argument."
+)
+_DISPUTED_NOTE = (
+    "Its result isn't kept for reuse: another step, job or run wrote {} at the same time. "
+    "Write it to sw.context().output_dir, which is each one's own."
+)
+
+
+class _Candidate(NamedTuple):
+    """A task whose results will be stored under their keys, unless its files are disputed."""
+
+    task: Task
+    outcome: TaskOutcome
+    results: list[Result]
+    footprint: Footprint
+
+
+class ResultRecorder:
+    """Stores the results of tasks, with all that a later decision on reuse needs to know.
+
+    Every result goes into its outcome, so that the run can use it. It is stored under its key
+    only if nothing puts it in doubt. Any thread may use the recorder.
+    """
+
+    def __init__(self, current: CurrentState, *, is_copy: bool = False) -> None:
+        self._current, self._store = current, current.store
+        self._is_copy = is_copy  # The project was shipped here, so every change has to go back.
+        self._writers = _WriterLog()
+        self.claims = Claims(current.store.local, JOURNAL_FILE)
+
+    def record(
+        self, done: Sequence[tuple[Task, TaskReport]], folder: Path, inputs: InputFetcher
+    ) -> None:
+        """Give each report's outcome its result, or the failure that kept it from having one."""
+        candidates: list[_Candidate] = []
+        unchanged: dict[int, bool] = {}  # The items of a map share most of their arguments.
+
+        def record_one(pair: tuple[Task, TaskReport]) -> None:
+            task, report = pair
+            outcome = report.outcome
+            try:
+                self._fail_if_missed(report)
+                if outcome.graph:
+                    self._adopt_graph(outcome.graph, inputs.data_of(task.index), folder)
+                elif not outcome.failure and task.call.node.is_step:
+                    footprint = self._footprint(report)
+                    results = self._make_result(task, report, footprint, folder, inputs, unchanged)
+                    candidates.append(_Candidate(task, outcome, results, footprint))
+            except (StepwellError, OSError) as error:
+                outcome.fail(outcome.failure or failures.from_error(error))
+
+        for task, report in done:
+            with _blaming_what_was_missed(report.outcome):
+                inputs.check_neighbours(task.index)
+        self._store.objects.each(record_one, done)
+        try:
+            self._store.results.put(self._undisputed(candidates, folder))
+            for _, report in done:
+                self._withdraw_clashes(report.outcome, report.began)
+        except StorageError as error:
+            for _, report in done:
+                report.outcome.fail(report.outcome.failure or failures.from_error(error))
+
+    def _fail_if_missed(self, report: TaskReport) -> None:
+        """Fail a task that looked for something which wasn't shipped with the project."""
+        left_behind, files = self._current.left_behind, self._current.files
+        if left_behind and report.observation:
+            found = files.footprint(report.observation)
+            with _blaming_what_was_missed(report.outcome):
+                left_behind.check(found.reads, files.state, found.cleared)
+
+    def _footprint(self, report: TaskReport) -> Footprint:
+        footprint = self._current.files.footprint(report.observation or Observation())
+        # The fallback observer can't see what a program writes, which would stay in a job's copy.
+        if self._is_copy and any(
+            each.kind == UNSEEN_PROCESS.name for each in footprint.uncheckable
+        ):
+            seen = {*footprint.written, *footprint.made, *footprint.appended, *footprint.consumed}
+            found = self._current.files.changed_since(report.began)
+            footprint.written += (name for name in found if not (name in seen or is_log(name)))
+        return footprint
+
+    def _undisputed(self, candidates: Sequence[_Candidate], folder: Path) -> list[Result]:
+        """Return the results whose files no other task can have written."""
+        footprints = [each.footprint for each in candidates]
+        disputes = self.claims.disputed(folder, self._current.root, footprints)
+        reusable = []
+        for (task, outcome, results, _), disputed in zip(candidates, disputes, strict=True):
+            if outcome.result and not disputed:
+                self._current.files.note_left(outcome.result.written)
+                outcome.keys = [result.key for result in results]
+                reusable += results
+            elif disputed and not never_reused(task.call.node.options):
+                outcome.notes.append(_DISPUTED_NOTE.format(disputed[0]))
+        return reusable
+
+    def _withdraw_clashes(self, outcome: TaskOutcome, began: float) -> None:
+        if outcome.result and outcome.result.written:
+            clashes = self._writers.clashes(outcome.result, outcome.keys, began)
+            self._store.results.withdraw({key for keys in clashes.values() for key in keys})
+            outcome.notes += map(_DISPUTED_NOTE.format, list(clashes)[:1] if outcome.keys else ())
+
+    def _adopt_graph(self, graph: Graph, data: dict[str, Value], folder: Path) -> None:
+        """Store the values in a dynamic pipeline's graph, and put back the data it passed on."""
+
+        def adopted(value: Value) -> Value:
+            self._store.values.adopt(value, folder)
+            return trees.rebuilt(
+                value,
+                lambda part: data[part.slot] if part.codec == ARGUMENT else None,
+                str(self._current.root),
+            )
+
+        for node in graph.nodes:
+            node.arguments = {name: adopted(value) for name, value in node.arguments.items()}
+        graph.result = adopted(graph.result)
+
+    def _make_result(
+        self,
+        task: Task,
+        report: TaskReport,
+        footprint: Footprint,
+        folder: Path,
+        inputs: InputFetcher,
+        unchanged: dict[int, bool],
+    ) -> list[Result]:
+        """Set the task's result, and return it once for each key under which it can be reused."""
+        outcome, current, store = report.outcome, self._current, self._store
+        snapshots = FileSnapshots(current, task, _with_earlier(footprint, report), folder)
+        store.objects.put(task.code.description)
+        opened = [part for data in inputs.opened.get(task.index, ()) for part in data.walk()]
+        outputs = snapshots.outputs(Path(report.output_dir)) if report.output_dir else []
+        result = outcome.result = Result(
+            key=task.key,
+            rules=RULES,
+            python=PYTHON,
+            code=task.code.description_digest,
+            inputs=current.keys.inputs(task.keyed()),
+            run_id=task.call.facts["run_id"],
+            step_id=task.call.node.id,
+            finished=time.time(),
+            seconds=outcome.seconds,
+            value=report.value and inputs.with_data(report.value, task, snapshots.value),
+            effects=inputs.with_edits(report.effects, task),
+            skip_reason=report.skip_reason,
+            image=task.call.visibility.image,
+            fetched=[store.remote_files.fetched(p) or "" for p in opened if is_remote(p)],
+            metrics=report.metrics,
+            log=store.values.of_bytes(outcome.log) if outcome.log else None,
+            outputs=outputs,
+            written=snapshots.written() + (snapshots.consumed() if self._is_copy else []),
+        )
+        reads, uncheckable, changed = reported_reads(current, task, report, footprint, unchanged)
+        reads.update(snapshots.reads, inputs.reads.get(task.index, ()))
+        if report.contains_root or snapshots.contains_root:
+            reads.add(current.read(ProjectRoot.name, "", task))
+        result.reads = sorted(reads)
+        result.uncheckable = sorted(uncheckable)
+        unhashable = {n: v.unhashable for n, v in task.keyed().items() if v.unhashable}
+        outcome.notes = _notes(task, result, changed, unhashable)
+        outcome.notes += map(_DRIFT_NOTE.format, report.drifted[:1])
+        if changed or report.drifted or unhashable or report.debugged:
+            doubts = [*changed, *report.drifted, *unhashable] or ["the debugger"]
+            debug("the result of %s isn't kept for reuse, due to %s", result.step_id, doubts)
+            return []
+        other_key = content_key(task, current.keys, store.remote_files.fetched)
+        return [result, replace(result, key=other_key)] if other_key else [result]
+
+
+def reported_reads(
+    current: CurrentState,
+    task: Task,
+    report: TaskReport,
+    footprint: Footprint,
+    unchanged: dict[int, bool],
+) -> tuple[set[Read], set[Uncheckable], list[str]]:
+    """Return what the task read, what of that can't be checked, and what changed while it ran."""
+    observation = report.observation or Observation()
+    reads, uncheckable = current.reads_of(task, observation, footprint, report.noted)
+    changed = [*footprint.changed, *_changed_inputs(current.store, task, report, unchanged)]
+    if report.earlier:  # Its checkpoint came of these.
+        reads.update(report.earlier.reads)
+        uncheckable.update(report.earlier.uncheckable)
+        changed += report.earlier.consumed
+    return reads, uncheckable, changed
+
+
+def _changed_inputs(
+    store: Store, task: Task, report: TaskReport, unchanged: dict[int, bool]
+) -> Iterator[str]:
+    """Name the files that the key describes, but that the task may have found otherwise."""
+    for value in task.keyed().values():
+        for data in value.data():
+            if data.local_path:
+                if id(data) not in unchanged:
+                    unchanged[id(data)] = store.local_files.is_unchanged(data)
+                if not unchanged[id(data)]:
+                    yield data.name
+    yield from _edited(report.sources, source_digest)
+    if report.observation and report.observation.spawned_python:
+        # A worker pool's processes import the project from disk, whatever is pinned here.
+        yield from _edited(loaded_sources(), store.digests.digest)
+
+
+def _edited(sources: Mapping[str, str], digest_of: Callable[[str], str]) -> Iterator[str]:
+    """Name the source files that don't have the given digests, or can't be read."""
+    for path, digest in sources.items():
+        with suppress(OSError):
+            if digest_of(path) == digest:
+                continue
+        yield os.path.basename(path)
+
+
+@contextmanager
+def _blaming_what_was_missed(outcome: TaskOutcome) -> Iterator[None]:
+    """Fail the task if the block refuses it. One that has failed keeps its own error as well."""
+    try:
+        yield
+    except UsageError as error:
+        own = outcome.failure or Failure("input", "")
+        message = f"{error.message}: {own.message}" if own.message else error.message
+        outcome.fail(replace(own, message=message, hint=error.hint))
+
+
+def _with_earlier(footprint: Footprint, report: TaskReport) -> Footprint:
+    """Add the files that the attempts before its checkpoint wrote, unless it has used them."""
+    if not report.earlier:
+        return footprint
+    used = {*footprint.appended, *footprint.removed, *(read.subject for read in footprint.reads)}
+    return replace(
+        footprint, written=sorted({*report.earlier.written} - used | {*footprint.written})
+    )
+
+
+def _notes(task: Task, result: Result, changed: list[str], unhashable: dict[str, str]) -> list[str]:
+    """Say why the result won't be reused, unless the user asked for that."""
+    options = task.call.node.options
+    if never_reused(options):
+        return []
+    notes = [wording.unhashable_note(*each) for each in unhashable.items()]
+    notes += map(wording.changed_note, dict.fromkeys(changed))
+    if not accepts_uncheckable(options):
+        remedy = action_of(task.call.function).remedy
+        notes += (wording.uncheckable_note(each, remedy) for each in result.uncheckable)
+    return notes[:_MOST_NOTES]
+
+
+class _WriterLog:
+    """Finds the tasks of one run that were recorded with the same file at the same time.
+
+    `Claims` goes by what the observers saw, but the fallback observer learns of native writes only
+    while a result is made. Any thread may use the log.
+    """
+
+    def __init__(self) -> None:
+        self._recorded: dict[str, list[tuple[float, Sequence[str]]]] = defaultdict(list)
+        self._lock = threading.Lock()
+
+    def clashes(self, result: Result, keys: Sequence[str], began: float) -> dict[str, list[str]]:
+        """Note a task's files, and return for each the keys of all whose copy is in doubt."""
+        found = {}
+        with self._lock:
+            for file in (file for file in result.written if file.digest and not file.appended):
+                earlier = self._recorded[file.path]
+                rivals = list(takewhile(lambda each: each[0] >= began, reversed(earlier)))
+                if rivals:
+                    found[file.path] = [*keys, *(key for _, theirs in rivals for key in theirs)]
+                earlier.append((time.time(), keys))
+        return found

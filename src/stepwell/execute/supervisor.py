@@ -1,0 +1,98 @@
+"""The supervisor: a process that forks a task process for each batch, and watches over it.
+
+There is one for each slot. It traces its task, and ends whatever the task leaves running. It runs
+no user code, so every task starts from the same state.
+"""
+
+import os
+import pickle
+import signal
+import socket
+import struct
+import sys
+from contextlib import suppress
+from typing import Any, NoReturn
+
+from stepwell.execute.messages import JOURNAL_FILE
+from stepwell.execute.process.streams import redirect_output
+from stepwell.execute.process.task import ProcessSetup, become_fresh_interpreter, run_batch
+from stepwell.loading.program import Program
+from stepwell.model.debug import debug, stop_debugging
+from stepwell.observe.supervise import choose_observer, supervise
+from stepwell.store.liveness import this_driver
+
+_MESSAGE_BYTES = 1 << 14
+
+
+class Supervisor:
+    """Serves the requests that a `SupervisorHandle` sends down the channel.
+
+    It answers with numbers: first its own process id, and then, for each batch, the task
+    process's id and its exit code.
+    """
+
+    def __init__(
+        self,
+        channel: socket.socket,
+        program: Program,
+        terminal: tuple[int, int],
+        handlers: dict[int, Any],
+    ) -> None:
+        self._channel = channel
+        self._program = program
+        self._terminal = terminal  # These are the driver's descriptors for input and errors.
+        self._handlers = handlers  # A task gets back these signal handlers of the project's.
+
+    def serve(self) -> NoReturn:
+        try:
+            with suppress(ConnectionError):
+                self._send(os.getpid())
+                while (request := socket.recv_fds(self._channel, _MESSAGE_BYTES, 4))[0]:
+                    self._supervise(request[0], request[1])
+        except BaseException:
+            sys.excepthook(*sys.exc_info())
+        finally:
+            os._exit(0)
+
+    def _supervise(self, message: bytes, descriptors: list[int]) -> None:
+        folder, observe, forks, grace = pickle.loads(message)
+        # `unread` is the monitor's end of the output pipe. While the supervisor holds it too, a
+        # step can still print after the monitor has died.
+        reports, output, requests, unread = descriptors
+        observer = choose_observer(observe)[0]
+        setup = ProcessSetup(
+            folder, observer, reports, output, requests, self._terminal, this_driver()
+        )
+
+        def start() -> NoReturn:
+            stop_debugging()
+            self._channel.close()
+            os.close(unread)
+            for number, handler in self._handlers.items():
+                signal.signal(number, handler)
+            redirect_output(output)
+            if forks:
+                run_batch(self._program, setup)
+            become_fresh_interpreter(self._program, setup)
+
+        def started(pid: int) -> None:
+            for descriptor in (reports, output, requests):
+                os.close(descriptor)
+            self._send(pid)
+
+        journal = setup.folder / JOURNAL_FILE
+        with open(unread, "rb") as rest:
+            code = supervise(
+                start, observer=observer, journal=journal, started=started, grace=grace
+            )
+            try:
+                self._send(code)
+            except ConnectionError:
+                from stepwell.execute.remains import keep_last_output
+
+                debug("the monitor has died, so the task's last output stays in %s", folder)
+                keep_last_output(setup.folder, rest.read() or b"")
+                raise
+
+    def _send(self, number: int) -> None:
+        self._channel.sendall(struct.pack("i", number))

@@ -1,0 +1,414 @@
+"""Which of the project's files a job gets, if it doesn't run in the project's folder.
+
+Ignored files, credentials and environments stay behind. A manifest names them, so that a step
+which looks for one fails with a clear error.
+"""
+
+import json
+import os
+import re
+import stat
+import subprocess
+from collections.abc import Collection, Iterable
+from contextlib import suppress
+from fnmatch import fnmatchcase
+from functools import cache
+from itertools import islice
+from pathlib import Path
+from typing import NamedTuple
+
+from msgspec.structs import replace
+from pathspec import GitIgnoreSpec
+
+from stepwell.fingerprint.code.sources import loaded_sources, read_source
+from stepwell.libraries import all_facts
+from stepwell.model import serial
+from stepwell.model.errors import UsageError
+from stepwell.model.records import StoredFile
+from stepwell.model.secrecy import holds_secrets, is_secret, variables_in
+from stepwell.model.units import format_bytes
+from stepwell.reuse.left_behind import IGNORE_FILE, MANIFEST, Manifest, is_dotenv, shipping_rule
+from stepwell.store.objects import Objects
+from stepwell.store.store import Store
+
+MAX_BYTES = 512 << 20
+# A linked folder that is larger holds data, and goes as a link.
+MAX_LINKED_BYTES = 64 << 20
+MAX_LINKED_FILES = 5000
+# A job is told this many names of what stayed behind, and takes the rest to be there.
+MAX_NAMES = 10_000
+MAX_NAMES_IN_FOLDER = 2000
+_UNLISTED = ("__pycache__", ".stepwell")  # No step's listing shows these either.
+# No step misses what tools leave in these, and an empty one would mislead them.
+_LITTER = (".dist-info", ".egg-info", ".pyc", "/node_modules")
+# The config may hold secrets, and a job needs none of these.
+_TOOLING = [".git", ".hg", "/stepwell.yaml", ".*_cache/", ".ipynb_checkpoints/"]
+_CREDENTIALS = r"""(?xi)(^|/)(
+    \.env(rc|[._-][^/]*)? | [^/]*\.(env|pem|key|p12|pfx|ppk|jks|keytab|tfstate|kubeconfig)
+  | id_(rsa|dsa|ecdsa|ed25519)(_sk)? | \.(aws|azure|gnupg|kube|ssh)(/.*)? | \.config/gcloud(/.*)?
+  | [._]netrc | \.(databrickscfg|git-credentials|my\.cnf|npmrc|pgpass|pypirc|s3cfg|vault-token)
+  | \.docker/config\.json | \.dvc/config\.local | kaggle\.json | kubeconfig | rclone\.conf
+  | \.?(credentials|secrets?)(\.(json|ya?ml|toml|ini|cfg))? | client_secret[^/]*\.json
+  | (credentials|secrets)[._-][^/]*\.(json|ya?ml|toml|ini|cfg) | (credentials|[^/]*accessKeys)\.csv
+  | \.?(credentials|secrets)/[^/]*(?<!\.py) | [^/]*(api_?key|[._-]token)\.txt | token\.json
+  | \.(dockercfg|htpasswd|token|(\w+_)token) | %s
+)$"""
+_PRIVATE_KEY = rb"-----BEGIN [A-Z ]*PRIVATE KEY( BLOCK)?-----(\s|\\n)+[\w+/:-]{8}"
+_KEY_BYTES = range(100, 16_000)
+_KEY_SUFFIXES = ("", ".asc", ".json", ".p8", ".txt", ".yaml", ".yml")
+
+
+class _LinkedFolderTooLarge(Exception):
+    """A linked folder has too many bytes or files to be shipped as a copy."""
+
+
+def _is_environment(folder: Path) -> bool:
+    return any(os.path.exists(folder / marker) for marker in ("pyvenv.cfg", "conda-meta"))
+
+
+class Shipment:
+    """The project's files as they are now, sorted into those that go and those that stay."""
+
+    def __init__(self, root: Path, own: Collection[Path]) -> None:
+        self._root = root
+        self._own = own  # These are Stepwell's own folders.
+        self._files: dict[str, os.stat_result] = {}
+        self._others: list[StoredFile] = []  # These are the folders and links that go.
+        self._left_out: set[str] = set()
+        self._missed: list[str] = []  # A step might look for these of the paths left out.
+        self._links: list[str] = []  # These go as links to folders outside the project.
+        self._room: list[int] = []  # The current linked folder may add so many bytes and files.
+        self._walk(root, _IgnoreRules.around(root).inside(root))
+        # These folders go with fewer entries than they have here.
+        self._thinned = {os.path.dirname(path) for path in self._left_out}
+
+    def is_faithful(self, relative: str, listed: bool) -> bool:
+        """Tell whether a job finds the path, and with `listed` its entries, as they are here."""
+        path, real = Path(relative), Path(os.path.realpath(self._root / relative))
+        if self._link_over(relative):
+            return False
+        target = real.relative_to(self._root) if real.is_relative_to(self._root) else path
+        # A link to a file is shipped as a copy, and one to a folder as a link.
+        crossed = () if relative in self._files else (path, *path.parents, target, *target.parents)
+        if any(str(each) in self._left_out for each in crossed):
+            return False
+        return not listed or ("" if target == Path() else str(target)) not in self._thinned
+
+    def check(self, modules: Iterable[str], *, only_the_root: bool) -> None:
+        """Refuse a project that is too large, or whose steps need a module that stays behind."""
+        for module in sorted(modules):
+            if not Path(module).is_relative_to(self._root):
+                if only_the_root:
+                    raise UsageError(
+                        f"the steps need {module}, which is outside the project and isn't shipped",
+                        "Move stepwell.yaml up to a folder that holds both, or install the package "
+                        "(not as editable) here and in the image.",
+                    )
+            elif holds_secrets(module):
+                raise UsageError(
+                    f"the steps need {os.path.relpath(module, self._root)}, which holds a secret "
+                    "and so isn't shipped",
+                    "Take the secret out, and give it to the target as a variable.",
+                )
+            elif link := self._link_over(os.path.relpath(module, self._root)):
+                raise UsageError(
+                    f"the steps need a module in {link}, a linked folder that isn't shipped: it "
+                    f"has over {format_bytes(MAX_LINKED_BYTES)} or {MAX_LINKED_FILES:,} files",
+                    f"Name its data in {IGNORE_FILE}, or link only to the package.",
+                )
+            elif not self.is_faithful(relative := os.path.relpath(module, self._root), False):
+                raise UsageError(
+                    f"the steps need {relative}, which is ignored and so wouldn't be shipped",
+                    f"Stop ignoring it, or add `{shipping_rule(relative)}` to {IGNORE_FILE}.",
+                )
+        total = sum(status.st_size for status in self._files.values())
+        if total > MAX_BYTES:
+            largest = sorted(self._files, key=lambda path: -self._files[path].st_size)[:3]
+            raise UsageError(
+                f"the project is {format_bytes(total)}, and at most {format_bytes(MAX_BYTES)} "
+                f"is shipped; its largest files are {', '.join(largest)}",
+                f"Name data in {IGNORE_FILE}, and pass it to steps as sw.File or sw.Dir.",
+            )
+
+    def add(self, files: Iterable[Path]) -> None:
+        """Ship these files of the project, although it ignores them."""
+        for path in files:
+            if not holds_secrets(path):
+                self._files[str(path.relative_to(self._root))] = path.stat()
+
+    def upload(self, store: Store, objects: Objects | None = None) -> list[StoredFile]:
+        """Store what the store lacks. A source file goes as it was when it was fingerprinted."""
+        pinned, into = loaded_sources(), objects or store.objects
+        files: dict[str, StoredFile] = {}
+        for relative, status in self._files.items():
+            path, executable = str(self._root / relative), bool(status.st_mode & stat.S_IXUSR)
+            with suppress(FileNotFoundError):
+                size = len(read_source(path)) if path in pinned else status.st_size
+                digest = pinned.get(path) or store.digests.digest(path)
+                files[relative] = StoredFile(relative, digest, size, executable)
+        lacking = into.faults({file.digest: file.size for file in files.values()})
+
+        def put(file: StoredFile) -> None:
+            # A step that runs here meanwhile may have changed or removed the file.
+            path = self._root / file.path
+            try:
+                data = read_source(str(path)) if str(path) in pinned else path.read_bytes()
+            except FileNotFoundError:
+                del files[file.path]
+            else:
+                files[file.path] = replace(file, digest=into.put(data), size=len(data))
+
+        into.each(put, [file for file in files.values() if file.digest in lacking])
+        manifest, folders = self._manifest()
+        if manifest != Manifest():
+            data = serial.dumps(manifest)
+            files[MANIFEST] = StoredFile(MANIFEST, into.put(data), len(data))
+        return [*self._others, *(StoredFile(f, folder=True) for f in folders), *files.values()]
+
+    def _link_over(self, relative: str) -> str:
+        return next((link for link in self._links if f"{relative}/".startswith(f"{link}/")), "")
+
+    def _manifest(self) -> tuple[Manifest, list[str]]:
+        """Name what stays behind. Its folders go, so that a step can write into them."""
+        manifest, folders = Manifest(links=self._links), []
+        litter = *_LITTER, *(f"/{name}" for name in all_facts("log_folders"))
+        pending = [each for each in self._missed if each not in self._files]
+        for relative in pending:
+            path = self._root / relative
+            if relative.endswith(litter) or path.name in _UNLISTED or holds_secrets(path):
+                continue
+            if not os.path.isdir(path):
+                if relative not in self._files and os.path.exists(path):
+                    manifest.files.append(relative)
+                    self._note_variables(manifest, relative)
+            elif path not in self._own and not _is_environment(path):
+                folders.append(relative)
+                names = _few_names(path) if len(pending) < MAX_NAMES else None
+                if names is None:
+                    manifest.unlisted.append(relative)
+                pending += (f"{relative}/{name}" for name in names or ())
+        return manifest, folders
+
+    def _note_variables(self, manifest: Manifest, relative: str) -> None:
+        with suppress(OSError):
+            if is_dotenv(os.path.basename(relative)) and (self._root / relative).is_file():
+                found = variables_in((self._root / relative).read_text("utf-8-sig", "replace"))
+                manifest.settings[relative] = [n for n, text in found if not is_secret(n, text)]
+                manifest.loaded |= {n: relative for n, text in found if os.getenv(n) == text}
+
+    def _walk(self, folder: Path, rules: "_IgnoreRules") -> None:
+        for path in sorted(folder.iterdir()):
+            if path.name not in _UNLISTED and path not in self._own:
+                with suppress(FileNotFoundError):  # A step that runs here has just removed it.
+                    self._sort_in(path, rules)
+
+    def _sort_in(self, path: Path, rules: "_IgnoreRules") -> None:
+        relative, is_folder = str(path.relative_to(self._root)), os.path.isdir(path)
+        readable = os.access(path, os.R_OK | os.X_OK if is_folder else os.R_OK)
+        can_go = readable and (not _is_environment(path) if is_folder else path.is_file())
+        stays = not can_go or holds_secrets(path) or rules.stays(path, is_folder)
+        if stays and not (can_go and is_folder and rules.asks_within(path)):
+            self._left_out.add(relative)
+            if not rules.is_tooling(path, is_folder):
+                self._missed.append(relative)
+        elif not is_folder:
+            self._files[relative] = status = path.stat()
+            self._spend(status.st_size)
+        elif not (path.is_symlink() and self._went_as_link(path, relative, rules, stays)):
+            self._others.append(StoredFile(relative, folder=True))
+            if not path.is_symlink():
+                self._spend(0)
+                self._walk(path, rules.inside(path, stays))
+
+    def _went_as_link(self, path: Path, relative: str, rules: "_IgnoreRules", stays: bool) -> bool:
+        """Ship a linked folder, as a copy if it lies outside the project and is small."""
+        real = Path(os.path.realpath(path))
+        if real.is_relative_to(self._root):
+            self._others.append(StoredFile(relative, link=os.path.relpath(real, path.parent)))
+            return True
+        is_loop = any(Path(os.path.realpath(e)).is_relative_to(real) for e in path.parents)
+        if not is_loop and self._copy(path, rules.inside(path, stays)):
+            return False
+        self._others.append(StoredFile(relative, link=str(real)))
+        self._links.append(relative)
+        return True
+
+    def _copy(self, folder: Path, rules: "_IgnoreRules") -> bool:
+        before = dict(self._files), [*self._others], {*self._left_out}, [*self._missed]
+        links, outer = [*self._links], self._room
+        self._room = outer or [MAX_LINKED_BYTES, MAX_LINKED_FILES]
+        try:
+            self._walk(folder, rules)
+        except _LinkedFolderTooLarge:
+            if outer:
+                raise
+            self._files, self._others, self._left_out, self._missed = before
+            self._links = links
+            return False
+        finally:
+            self._room = outer
+        return True
+
+    def _spend(self, size: int) -> None:
+        if self._room:
+            self._room[:] = self._room[0] - size, self._room[1] - 1
+            if min(self._room) < 0:
+                raise _LinkedFolderTooLarge
+
+
+def _few_names(folder: Path) -> list[str] | None:
+    """Return the names in a folder, or None if they are too many or can't be listed."""
+    with suppress(OSError), os.scandir(folder) as entries:
+        names = sorted(entry.name for entry in islice(entries, MAX_NAMES_IN_FOLDER + 1))
+        return names if len(names) <= MAX_NAMES_IN_FOLDER else None
+    return None
+
+
+class _IgnoreFile(NamedTuple):
+    """The patterns of one ignore file, which are relative to its folder."""
+
+    base: Path
+    lines: list[str]
+    spec: GitIgnoreSpec
+
+    def deciding(self, path: Path, is_folder: bool) -> str:
+        """Return the pattern that decides on the path, or "" if none speaks of it."""
+        index = self.spec.check_file(f"{path.relative_to(self.base)}{'/' * is_folder}").index
+        return "" if index is None else self.lines[index]
+
+
+def _is_valid(pattern: str) -> bool:
+    """Tell whether git would use the pattern. For git, one that isn't valid matches nothing."""
+    try:
+        return any(
+            each.include is not None for each in GitIgnoreSpec.from_lines([pattern]).patterns
+        )
+    except (ValueError, re.error):
+        return False
+
+
+def _ignore_file(base: Path, lines: list[str]) -> _IgnoreFile:
+    lines = list(filter(_is_valid, lines))
+    return _IgnoreFile(base, lines, GitIgnoreSpec.from_lines(lines))
+
+
+def _read_ignore_file(base: Path, name: str) -> list[_IgnoreFile]:
+    if not (base / name).is_file():
+        return []
+    data = (base / name).read_bytes()
+    encoding = json.detect_encoding(data)
+    text = data.decode(encoding, "surrogateescape" if encoding.startswith("utf-8") else "replace")
+    return [_ignore_file(base, text.splitlines())]
+
+
+def _names(pattern: str, path: Path, is_folder: bool) -> bool:
+    """Tell whether a `!` pattern matches the path itself, and not only a folder that holds it."""
+    pattern = pattern.rstrip()
+    last = re.sub(r"\\(.)", r"[\1]", pattern[1:].rstrip("/").rpartition("/")[2])
+    return fnmatchcase(path.name, last) and (is_folder or not pattern.endswith("/"))
+
+
+@cache
+def _git_says(top: Path, *words: str) -> str:
+    with suppress(OSError, subprocess.TimeoutExpired):
+        asked = subprocess.run(["git", *words], cwd=top, capture_output=True, timeout=10)
+        return os.fsdecode(asked.stdout).strip()
+    return ""
+
+
+def _outer_files(root: Path) -> list[_IgnoreFile]:
+    """Read the user's global rules, the repository's own, and those of the folders above."""
+    top = next((each for each in [root, *root.parents] if (each / ".git").exists()), root)
+    config = os.environ.get("XDG_CONFIG_HOME") or os.path.expanduser("~/.config")
+    everywhere = _git_says(top, "config", "--path", "core.excludesFile") or f"{config}/git/ignore"
+    exclude = ".git/info/exclude"
+    if (top / ".git").is_file():  # A worktree or a submodule has it elsewhere.
+        exclude = _git_says(top, "rev-parse", "--git-path", "info/exclude")
+    files = _read_ignore_file(top, exclude)
+    for folder in reversed([each for each in root.parents if each.is_relative_to(top)]):
+        files += _read_ignore_file(folder, ".gitignore")
+    # A project may well live in a folder that a repository around it ignores.
+    return [
+        *_read_ignore_file(root, everywhere),
+        *(f for f in files if not _ignores_folder(f, root)),
+    ]
+
+
+def _ignores_folder(file: _IgnoreFile, folder: Path) -> bool:
+    return file.base != folder and file.deciding(folder, True)[:1] not in ("", "!")
+
+
+@cache
+def _credential_names() -> re.Pattern[str]:
+    return re.compile(_CREDENTIALS % "|".join(all_facts("secret_patterns")))
+
+
+@cache
+def _is_private_key(path: Path, version: int) -> bool:
+    with suppress(OSError):
+        return re.search(_PRIVATE_KEY, path.read_bytes()) is not None
+    return False
+
+
+def holds_credentials(path: Path, root: Path) -> bool:
+    """Tell whether the file's name, its link's target or its content shows credentials."""
+    target = os.path.basename(os.path.realpath(path)) if path.is_symlink() else ""
+    if any(_credential_names().search(name) for name in (str(path.relative_to(root)), target)):
+        return True
+    if path.suffix not in _KEY_SUFFIXES or not path.is_file():
+        return False
+    status = path.stat()
+    return status.st_size in _KEY_BYTES and _is_private_key(path, status.st_mtime_ns)
+
+
+class _IgnoreRules(NamedTuple):
+    """The ignore files that are in force in one folder. Later ones overrule earlier ones."""
+
+    root: Path
+    git: list[_IgnoreFile]
+    ours: list[_IgnoreFile]
+    is_ignored: bool = False  # The folder itself is, so only what is asked for goes.
+
+    @classmethod
+    def around(cls, root: Path) -> "_IgnoreRules":
+        return cls(root, _outer_files(root), [_ignore_file(root, _TOOLING)])
+
+    def inside(self, folder: Path, is_ignored: bool = False) -> "_IgnoreRules":
+        git, ours = _read_ignore_file(folder, ".gitignore"), _read_ignore_file(folder, IGNORE_FILE)
+        return _IgnoreRules(self.root, self.git + git, self.ours + ours, is_ignored)
+
+    def is_tooling(self, path: Path, is_folder: bool) -> bool:
+        return bool(self.ours[0].deciding(path, is_folder))
+
+    def stays(self, path: Path, is_folder: bool) -> bool:
+        ours = next(filter(None, (f.deciding(path, is_folder) for f in reversed(self.ours))), "")
+        if not ours.startswith("!"):
+            is_private = not is_folder and holds_credentials(path, self.root)
+            return bool(ours) or is_private or self.is_ignored or self._git_ignores(path, is_folder)
+        # `!conf/` or `!*.json` brings back neither `conf/.git` nor a key.
+        asked = ours[1:].strip().rstrip("/")
+        if asked.rpartition("/")[2] == path.name or _credential_names().search(asked):
+            return False
+        if self.is_tooling(path, is_folder):
+            return not self.is_tooling(self.root / asked.lstrip("/"), True)
+        return not is_folder and holds_credentials(path, self.root)
+
+    def asks_within(self, folder: Path) -> bool:
+        """Tell whether a `!` pattern of ours spells a path through the folder."""
+        for file in self.ours:
+            way = folder.relative_to(file.base).parts
+            for line in (line for line in file.lines if line.startswith("!")):
+                parts = line[1:].strip().strip("/").split("/")
+                pairs = zip(way, parts, strict=False)
+                is_longer = len(parts) > len(way) or "**" in parts[1:]
+                if is_longer and parts[0] != "**" and all(fnmatchcase(*each) for each in pairs):
+                    return True
+        return False
+
+    def _git_ignores(self, path: Path, is_folder: bool) -> bool:
+        for file in reversed(self.git):
+            pattern = file.deciding(path, is_folder)
+            # To git, bringing a folder back says nothing of what is in it.
+            if pattern and (pattern[0] != "!" or _names(pattern, path, is_folder)):
+                return pattern[0] != "!"
+        return False
