@@ -3,9 +3,8 @@
 import pytest
 from servers.proxy import LoopbackServer, QuietHandler
 
-from stepwell.backends.digests import registry_digest
+from stepwell.backends.image_registry import RegistryLogin, registry_digest
 from stepwell.backends.images import parse_reference
-from stepwell.backends.logins import Login
 
 DIGEST = "sha256:" + "a" * 64
 
@@ -28,7 +27,7 @@ class TokenRegistry(QuietHandler):
 def test_each_login_is_tried_for_a_token(no_cloud, passwords, found):
     with LoopbackServer(TokenRegistry) as server:
         image = parse_reference(f"{server.url.removeprefix('http://')}/team/train:7")
-        assert registry_digest(image, [Login("me", each) for each in passwords]) == found
+        assert registry_digest(image, [RegistryLogin("me", each) for each in passwords]) == found
 
 
 class RedirectingRegistry(QuietHandler):

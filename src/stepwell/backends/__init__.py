@@ -1,1 +1,1 @@
-"""Where batches run."""
+"""A backend starts jobs on an engine. `protocol` says what it must do, and `registry` finds it."""

@@ -1,4 +1,4 @@
-"""Which of the driver's settings lead a job in a container to the same buckets."""
+"""This module picks the driver's settings that lead a job in a container to the same buckets."""
 
 import ipaddress
 import os
@@ -18,8 +18,8 @@ ENDPOINT_VARIABLES = {
     ),
     "gs": ("STORAGE_EMULATOR_HOST", "GOOGLE_BASE_URL"),
 }
-# Where the store is, but not who may use it: the driver's keys stay with the driver.
-_WHEREABOUTS = {
+# These say where the store is, but not who may use it: the driver's keys stay with the driver.
+_LOCATION_VARIABLES = {
     "s3": ("AWS_REGION", "AWS_DEFAULT_REGION", "AWS_VIRTUAL_HOSTED_STYLE_REQUEST"),
     "az": ("AZURE_STORAGE_ACCOUNT_NAME", "AZURE_STORAGE_ACCOUNT"),
     "gs": (),
@@ -40,15 +40,15 @@ _DEFAULT_FILES = {
 
 
 def cloud_of(store: str) -> str:
-    """`s3`, `az` or `gs`, or "" for a folder."""
+    """Give `s3`, `az` or `gs` for a store in a bucket, and "" for a folder."""
     return CLOUD_OF_SCHEME.get(scheme_of(store), "")
 
 
 def cloud_variables(store: str) -> dict[str, str]:
-    """The driver's settings for all clouds, since a step's data may lie on any of them.
+    """Give the driver's settings for all clouds, since a step's data may lie on any of them.
 
-    Files of logins are named by absolute paths. Those that lie in the home folder are added for
-    the cloud that is in use.
+    Files of logins are named by absolute paths. Those that lie in the home folder are added for the
+    cloud that is in use.
     """
     given = {name: value for name, value in os.environ.items() if name.startswith(_PREFIXES)}
     clouds = [cloud_of(store), "s3" if "AWS_PROFILE" in given else ""]
@@ -57,19 +57,19 @@ def cloud_variables(store: str) -> dict[str, str]:
 
 
 def store_variables(store: str, own: Iterable[str], *, loopback: bool = False) -> dict[str, str]:
-    """Where the driver finds the store, without its keys, unless the job's `own` variables say.
+    """Give the variables that locate the store, without keys, unless the job has its `own`.
 
-    An endpoint on this machine is left out, as it would lead a job to itself, unless `loopback`.
+    An endpoint on this machine would lead a job to itself, so it is left out unless `loopback`.
     """
     if not (cloud := cloud_of(store)):
         return {}
-    taken, groups = set(own), [_WHEREABOUTS[cloud]]
+    taken, groups = set(own), [_LOCATION_VARIABLES[cloud]]
     if loopback or not loopback_endpoint(cloud, os.environ):
         groups.append(ENDPOINT_VARIABLES[cloud])
     names = [name for group in groups if taken.isdisjoint(group) for name in group]
     found = {name: os.environ[name] for name in names if os.environ.get(name)}
     implied = [found.pop(name, "") for name in _IMPLYING_AN_ENDPOINT]
-    if any(implied) and taken.isdisjoint(_WHEREABOUTS[cloud]):
+    if any(implied) and taken.isdisjoint(_LOCATION_VARIABLES[cloud]):
         from stepwell.filesystems.clouds.azure import Azure
         from stepwell.filesystems.clouds.cloud import parse_bucket_url
 
@@ -78,7 +78,7 @@ def store_variables(store: str, own: Iterable[str], *, loopback: bool = False) -
 
 
 def login_files(variables: Mapping[str, str]) -> dict[str, str]:
-    """Those of the variables that name a file that exists, with its absolute path."""
+    """Pick the variables that name a file that exists, and make its path absolute."""
     paths = {
         name: os.path.abspath(os.path.expanduser(value))
         for name, value in variables.items()
@@ -88,7 +88,7 @@ def login_files(variables: Mapping[str, str]) -> dict[str, str]:
 
 
 def loopback_endpoint(cloud: str, variables: Mapping[str, str]) -> str:
-    """The host on which these variables seek the cloud, if that is the asking machine itself."""
+    """Give the host at which these variables seek the cloud, if that is the asking machine."""
     name = next((name for name in ENDPOINT_VARIABLES[cloud] if variables.get(name)), "")
     endpoint = variables.get(name, "").strip()
     if name == "AZURE_STORAGE_USE_EMULATOR":

@@ -1,4 +1,4 @@
-"""Names of container images, and how Python is started in one."""
+"""This module parses the names of container images, and says how Python is started in one."""
 
 import re
 from collections.abc import Sequence
@@ -32,8 +32,10 @@ while True:
 SILENT_MEMORY_KILL = "it got SIGKILL under a memory limit, and the engine gave no other reason"
 
 
-class Reference(NamedTuple):
-    name: str  # as it was written, without tag and digest
+class ImageReference(NamedTuple):
+    """This is an image's name in parts, with Docker's defaults filled in."""
+
+    name: str  # This is as it was written, without tag and digest.
     registry: str
     repository: str
     tag: str
@@ -41,13 +43,13 @@ class Reference(NamedTuple):
 
     @property
     def is_local(self) -> bool:
-        """podman gives images that it builds the host `localhost`, which stands for no registry."""
+        """Tell whether it has no registry. podman gives what it builds the host `localhost`."""
         return self.registry == "localhost"
 
 
-def parse_reference(image: str) -> Reference:
+def parse_reference(image: str) -> ImageReference:
     if re.fullmatch(DIGEST, image):
-        return Reference("", "localhost", "", "", image)
+        return ImageReference("", "localhost", "", "", image)
     parts = re.fullmatch(_REFERENCE, image, re.ASCII)
     if parts is None:
         raise UsageError(
@@ -57,7 +59,9 @@ def parse_reference(image: str) -> Reference:
     registry, path = registry_name(parts["host"] or DOCKER_HUB), parts["path"]
     if registry == DOCKER_HUB and "/" not in path:
         path = f"library/{path}"
-    return Reference(parts["name"], registry, path, parts["tag"] or "latest", parts["digest"] or "")
+    return ImageReference(
+        parts["name"], registry, path, parts["tag"] or "latest", parts["digest"] or ""
+    )
 
 
 def registry_name(host: str) -> str:
@@ -65,5 +69,5 @@ def registry_name(host: str) -> str:
 
 
 def under_init(arguments: Sequence[str]) -> list[str]:
-    """Arguments that make a container's Python act on `arguments` as any other process would."""
+    """Wrap Python's arguments, so that in a container it takes signals as any process does."""
     return ["-I", "-S", "-c", _INIT, *arguments]

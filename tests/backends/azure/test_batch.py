@@ -3,7 +3,7 @@ from engines.azure_batch_engine import IDENTITY, pool
 from engines.azure_cloud import LostReply, Refusal
 from engines.jobs import only_on
 
-from stepwell.backends.azure.batch import account, pools
+from stepwell.backends.azure import batch_account
 from stepwell.backends.protocol import JobRequest
 from stepwell.model.errors import StepwellError
 
@@ -17,7 +17,7 @@ AUTO = {"vm_size": "Standard_D4s_v5", "max_dedicated": 1, "max_spot": 3}
 @pytest.fixture
 def cloud(engine, monkeypatch):
     """Its pool `full` never starts a task."""
-    monkeypatch.setattr(account, "_FIRST_PAUSE", 0)
+    monkeypatch.setattr(batch_account, "_FIRST_PAUSE", 0)
     engine.cloud.pools["full"] = pool(["running"])
     engine.cloud.calls.clear()
     return engine.cloud
@@ -181,7 +181,7 @@ def test_a_requeued_task_is_told_by_its_count_or_by_its_way_back(jobs, engine, c
 def test_an_auto_pool_outlasts_its_driver_only_while_it_has_work(
     jobs, engine, cloud, identity, monkeypatch
 ):
-    monkeypatch.setattr(pools, "RESOURCE_MANAGER", cloud.url)
+    monkeypatch.setattr(batch_account, "RESOURCE_MANAGER", cloud.url)
     keys = {"pool_id": None, "auto_pool": AUTO | {"identity": identity}}
     keys |= {} if identity else {"key_vault": None}
     backend, before = jobs.backend(**keys), engine.leftovers()

@@ -10,8 +10,8 @@ from engines.cluster import GATE, SECRET, Gate, configure
 from engines.jobs import make_backend, only_on
 from support.projects import wait_until
 
-from stepwell.backends.azure import pinning
-from stepwell.backends.azure.sdk import Connection
+from stepwell.backends.azure import shared
+from stepwell.backends.azure.shared import AzureConnection
 from stepwell.model.errors import StepwellError
 
 pytestmark = only_on("azureml", "azure_batch")
@@ -66,10 +66,10 @@ def test_only_an_azure_registry_is_shown_the_azure_login(jobs, engine, monkeypat
     cloud = engine.cloud
     monkeypatch.setattr(cloud, "is_registry_private", True)
     with pytest.raises(StepwellError, match="az login"):
-        pinning.pin(cloud.image, Connection())
+        shared.pin_image(cloud.image, AzureConnection())
     assert cloud.count("POST", "/oauth2/exchange") == 0
-    monkeypatch.setattr(pinning, "AZURE_REGISTRY", cloud.host)
-    assert pinning.pin(cloud.image, Connection()).endswith(cloud.digest())
+    monkeypatch.setattr(shared, "AZURE_REGISTRY", cloud.host)
+    assert shared.pin_image(cloud.image, AzureConnection()).endswith(cloud.digest())
     cloud.calls.clear()
 
 

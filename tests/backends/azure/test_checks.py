@@ -8,7 +8,7 @@ import msgspec
 import pytest
 from engines.jobs import make_backend
 
-from stepwell.backends.azure.ml.workspace import find_workspace
+from stepwell.backends.azure.ml_backend import find_workspace
 from stepwell.model import plugins
 from stepwell.model.errors import UsageError
 
@@ -112,7 +112,7 @@ def test_the_workspace_comes_from_keys_then_a_file_then_variables(tmp_path, monk
 
 
 def test_loading_the_backends_imports_no_sdk():
-    modules = "stepwell.backends.azure.ml.backend, stepwell.backends.azure.batch.backend"
+    modules = "stepwell.backends.azure.ml_backend, stepwell.backends.azure.batch_backend"
     subprocess.run(
         [sys.executable, "-c", f"import sys, {modules}; sys.exit('azure' in sys.modules)"],
         check=True,

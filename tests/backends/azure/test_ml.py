@@ -2,7 +2,7 @@ import pytest
 from engines.azure_cloud import MANAGEMENT, LostReply, Refusal, token
 from engines.jobs import only_on, until
 
-from stepwell.backends.azure.ml.workspace import open_client
+from stepwell.backends.azure.ml_backend import open_client
 from stepwell.model.errors import StepwellError
 
 pytestmark = only_on("azureml")

@@ -1,9 +1,9 @@
 import pytest
 from engines.azure_batch_engine import node_targets, pool
 
-from stepwell.backends.azure.batch import pools, states
-from stepwell.backends.azure.batch.target import AutoPool, AzureBatchTarget
-from stepwell.backends.azure.ml.endings import read_error
+from stepwell.backends.azure.batch_account import AutoPool, scale_formula
+from stepwell.backends.azure.batch_backend import AzureBatchTarget, pool_wait, task_ending
+from stepwell.backends.azure.ml_backend import read_error
 
 TARGET = AzureBatchTarget(pool_id="p", image="train", memory=1 << 30, time=60)
 START = {"startTime": "2026-01-01T00:00:00.1234567Z"}
@@ -28,7 +28,7 @@ QUOTA = {"code": "AccountCoreQuotaReached", "message": "No cores", "values": [{"
 )
 def test_how_a_batch_task_ended(failure, info, cause, code):
     info = info | ({"failureInfo": {"code": failure}} if failure else {})
-    assert states.ending({"executionInfo": info}, TARGET)[:3] == ("ended", cause, code)
+    assert task_ending({"executionInfo": info}, TARGET)[:3] == ("ended", cause, code)
 
 
 @pytest.mark.parametrize(
@@ -47,7 +47,7 @@ def test_how_a_batch_task_ended(failure, info, cause, code):
     ],
 )
 def test_why_a_batch_task_waits(own, words, is_stuck):
-    wait = states.wait("p", own, own["nodes"])
+    wait = pool_wait("p", own, own["nodes"])
     assert (words in wait.reason, wait.is_stuck) == (True, is_stuck), wait
 
 
@@ -57,7 +57,7 @@ def test_why_a_batch_task_waits(own, words, is_stuck):
 )
 def test_an_auto_pool_follows_pending_tasks_within_its_maximums(samples, nodes):
     own = AutoPool(vm_size="x", max_dedicated=2, max_spot=5)
-    assert node_targets(pools.formula(own, first_tasks=3), samples) == nodes
+    assert node_targets(scale_formula(own, first_tasks=3), samples) == nodes
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,6 @@ from engines.images import digest, python_image, shell_image
 from engines.jobs import only_on, until
 from engines.kubernetes_engine import Node
 
-from stepwell.backends.kubernetes import cluster
 from stepwell.model.errors import StepwellError
 
 pytestmark = only_on("kubernetes")
@@ -141,7 +140,9 @@ def test_a_driver_in_a_pod_needs_few_rights(jobs, node, namespace, tmp_path, mon
     client = "kubernetes.config.incluster_config"
     monkeypatch.setattr(f"{client}.SERVICE_TOKEN_FILENAME", str(tmp_path / "token"))
     monkeypatch.setattr(f"{client}.SERVICE_CERT_FILENAME", str(node.folder / "tls.crt"))
-    monkeypatch.setattr(cluster, "_OWN_NAMESPACE", tmp_path / "namespace")
+    monkeypatch.setattr(
+        "stepwell.backends.kubernetes.backend._OWN_NAMESPACE", tmp_path / "namespace"
+    )
 
     for cpus, cause in [(0.1, "exit"), (999, "unschedulable")]:
         backend = jobs.backend(image=image, cpus=cpus, schedule_timeout=0)

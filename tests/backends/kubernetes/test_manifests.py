@@ -1,8 +1,8 @@
 import msgspec
 import pytest
 
-from stepwell.backends.kubernetes import manifests, reach
-from stepwell.backends.kubernetes.target import KubernetesTarget
+from stepwell.backends.kubernetes import manifests
+from stepwell.backends.kubernetes.manifests import KubernetesTarget
 from stepwell.backends.protocol import JobRequest
 from stepwell.config.targets import read_quantity
 from stepwell.model.errors import UsageError
@@ -11,7 +11,7 @@ from stepwell.model.errors import UsageError
 def spec(**keys):
     target = msgspec.convert({"image": "train", **keys}, KubernetesTarget, dec_hook=read_quantity)
     request = JobRequest("job", [], env=target.env, image="train")
-    return manifests.pod_spec(manifests.job(target, request))
+    return manifests.pod_spec(manifests.job_manifest(target, request))
 
 
 @pytest.mark.parametrize(
@@ -63,27 +63,27 @@ def test_mistakes(keys, said):
 
 
 def test_a_folder_store_needs_a_shared_writable_volume():
-    reach.check_reach("/data/store", spec(volumes=["shared:/data"]), {})
+    manifests.check_store_access("/data/store", spec(volumes=["shared:/data"]), {})
     for volumes in ([], ["shared:/dat"], ["shared:/data:ro"], {"/data": {"empty_dir": {}}}):
         with pytest.raises(UsageError, match="can't reach the store"):
-            reach.check_reach("/data/store", spec(volumes=volumes), {})
+            manifests.check_store_access("/data/store", spec(volumes=volumes), {})
 
 
 def test_pods_get_the_drivers_endpoint_unless_it_is_loopback(no_cloud, monkeypatch):
     monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "stays here")
     monkeypatch.setenv("AWS_ENDPOINT_URL", "http://127.0.0.1:9000")
     with pytest.raises(UsageError, match="the pod itself"):
-        reach.check_reach("s3://bucket", spec(), {})
+        manifests.check_store_access("s3://bucket", spec(), {})
     env = {"AWS_ENDPOINT_URL": "http://store.test:9000"}
-    reach.check_reach("s3://bucket", spec(env=env), env)
+    manifests.check_store_access("s3://bucket", spec(env=env), env)
     monkeypatch.setenv("AWS_ENDPOINT_URL", env["AWS_ENDPOINT_URL"])
-    assert reach.store_variables("s3://bucket", spec()) == env
+    assert manifests.store_variables("s3://bucket", spec()) == env
 
 
 def test_pods_get_the_endpoint_of_a_connection_string_but_not_its_key(no_cloud, monkeypatch):
     monkeypatch.setenv("AZURE_STORAGE_CONNECTION_STRING", "AccountName=lab;AccountKey=b3du")
     told = {"AZURE_STORAGE_ENDPOINT": "https://lab.blob.core.windows.net"}
-    assert reach.store_variables("az://runs", spec()) == told
-    assert reach.store_variables("az://runs", spec(env={"AZURE_STORAGE_ACCOUNT": "own"})) == {}
+    assert manifests.store_variables("az://runs", spec()) == told
+    assert manifests.store_variables("az://runs", spec(env={"AZURE_STORAGE_ACCOUNT": "own"})) == {}
     monkeypatch.setenv("AZURE_STORAGE_CONNECTION_STRING", "UseDevelopmentStorage=true")
-    assert reach.store_variables("az://runs", spec()) == {}
+    assert manifests.store_variables("az://runs", spec()) == {}

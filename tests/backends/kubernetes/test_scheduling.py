@@ -1,6 +1,8 @@
 import pytest
 
-from stepwell.backends.kubernetes.scheduling import may_get_a_node, waits_for_quota
+from stepwell.backends.kubernetes.states import may_get_a_node, waits_for_quota
+
+pytestmark = pytest.mark.slow  # Quantities are parsed by the official client.
 
 SPEC = {"containers": [{"resources": {"requests": {"memory": "2Gi"}}}]}
 

@@ -19,8 +19,8 @@ from stepwell.model.errors import StepwellError
 WAITS = "tell(os.getpid()); time.sleep(600)"
 
 
-def living_overseers():
-    return subprocess.check_output(["ps", "-eo", "args"], text=True).count("ray::StepwellOverseer")
+def living_owners():
+    return subprocess.check_output(["ps", "-eo", "args"], text=True).count("ray::StepwellJobOwner")
 
 
 @only_on("ray")
@@ -74,12 +74,12 @@ class TestOnTheSharedCluster:
         assert backend.installation() != engine.client_address
 
     def test_mistakes_are_explained_and_nothing_is_left(self, jobs, engine):
-        before = living_overseers()
+        before = living_owners()
         backend = jobs.backend(labels={"no spaces": "x"})
         with pytest.raises(StepwellError, match="no spaces"):
             jobs.submit(backend, "pass")
         backend.close()
-        until(lambda: living_overseers() <= before)
+        until(lambda: living_owners() <= before)
 
     def test_a_runtime_environment_is_applied_or_its_failure_named(self, jobs):
         good = jobs.backend(runtime_env={"env_vars": {"MODE": "fast"}})

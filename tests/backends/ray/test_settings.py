@@ -1,17 +1,12 @@
 """What needs no cluster, nor Ray itself."""
 
-import os
-import signal
 import subprocess
 import sys
 
 import pytest
 from engines.jobs import make_backend
 
-from stepwell.backends.ray.backend import needs_of, selector_of
-from stepwell.backends.ray.link import Link
-from stepwell.backends.ray.placement import shortage
-from stepwell.backends.ray.process import run_process
+from stepwell.backends.ray.backend import RayConnection, needs_of, selector_of
 from stepwell.model.errors import UsageError
 
 ELSEWHERE = "192.0.2.1:6379"  # kept for documentation, and only ever bound
@@ -24,10 +19,6 @@ def backend(tmp_path, monkeypatch):
     return lambda store=str(tmp_path), **keys: make_backend(
         {"backend": "ray", **keys}, tmp_path, store
     )
-
-
-def node(alive=True, labels=None, **resources):
-    return {"Alive": alive, "Resources": resources, "Labels": labels or {}}
 
 
 @pytest.mark.parametrize("address", [None, "auto", "127.0.0.1:6379", "ray://localhost:10001"])
@@ -65,7 +56,7 @@ def test_the_driver_never_imports_ray():
 
 def test_jobs_of_an_earlier_local_cluster_are_lost(backend):
     local = backend()
-    assert [state.cause for state in local.poll(["overseer-1/job/0"])] == ["lost"]
+    assert [state.cause for state in local.poll(["owner-1/job/0"])] == ["lost"]
     assert local.find("job") == []
     local.close()
 
@@ -73,8 +64,8 @@ def test_jobs_of_an_earlier_local_cluster_are_lost(backend):
 def test_a_connection_that_the_head_fumbles_is_made_again(monkeypatch):
     fumbled = {"error": "Initialization failure from server:\nTraceback", "connected": False}
     answers = iter([fumbled, fumbled, {"value": ["handle"]}])
-    monkeypatch.setattr(Link, "_exchange", lambda *_: next(answers))
-    assert Link("ray://localhost:10001").call("find", "job") == ["handle"]
+    monkeypatch.setattr(RayConnection, "_exchange", lambda *_: next(answers))
+    assert RayConnection("ray://localhost:10001").call("find", "job") == ["handle"]
 
 
 def test_keys_become_rays_terms(backend):
@@ -84,37 +75,3 @@ def test_keys_become_rays_terms(backend):
     assert selector_of(target) == {"zone": "in(a,b)", "spot": "false", "rack": "7", "kind": "!old"}
     assert target.resources() == {"gpus": 2, "memory": 2**30, "TPU": 4}
     assert needs_of(backend(resources={"CPU": 0, "GPU": 0.5}).target) == {"GPU": 0.5}
-
-
-@pytest.mark.parametrize(
-    ("rule", "fits"),
-    [("a", True), ("b", False), ("!a", False), ("in(b,a)", True), ("!in(b,c)", True)],
-)
-def test_labels_select_nodes(rule, fits):
-    nodes = [node(labels={"zone": "a"})]
-    assert (shortage({}, {"zone": rule}, nodes, may_grow=False) is None) == fits
-
-
-def test_a_job_needs_all_of_it_on_one_node():
-    nodes = [node(CPU=8), node(CPU=2, GPU=1)]
-    assert shortage({"CPU": 2, "GPU": 1}, {}, nodes, may_grow=False) is None
-    assert shortage({"CPU": 4, "GPU": 1}, {}, nodes, may_grow=False)
-    assert shortage({"CPU": 1, "GPU": 2}, {}, nodes, may_grow=False).message == (
-        "no Ray node has CPU=1, GPU=2 (the most on one node is GPU=1)"
-    )
-
-
-def test_a_job_waits_long_only_if_a_node_may_come():
-    def patience(nodes, may_grow):
-        return shortage({"GPU": 1}, {}, nodes, may_grow).patience
-
-    assert patience([node(CPU=1)], False) < 60 < patience([node(CPU=1)], True)
-    assert patience([node(alive=False, GPU=1)], False) > 60
-
-
-def test_a_process_gives_its_code_and_output():
-    command = ["sh", "-c", 'echo "$WORD"; kill -USR1 $$']
-    assert run_process(command, {"WORD": "é"}, 1, lambda: False) == (128 + signal.SIGUSR1, "é\n")
-    code, log = run_process([os.devnull], {}, 1, lambda: False)
-    assert code == 127
-    assert "can't be started" in log

@@ -1,7 +1,7 @@
 import pytest
 
 from stepwell.backends.protocol import JobState
-from stepwell.backends.slurm.states import read_rows, state_of, with_log
+from stepwell.backends.slurm import read_rows, state_of, with_log
 
 
 @pytest.mark.parametrize(

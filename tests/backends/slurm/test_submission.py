@@ -6,7 +6,7 @@ import pytest
 from engines.jobs import make_backend
 
 from stepwell.backends.registry import target_type
-from stepwell.backends.slurm.submission import batch_script, sbatch_options
+from stepwell.backends.slurm import batch_script, sbatch_options
 from stepwell.config.settings import load_settings
 from stepwell.model.errors import UsageError
 

@@ -1,4 +1,4 @@
-"""What both services start: `python -m stepwell.backends.azure.launcher WORD...`.
+"""Both services start this on a node, as `python -m stepwell.backends.azure.launcher WORD...`.
 
 Each service has its own way to split a command and to fill in `$` and braces, so text comes
 percent-encoded, as `arg:TEXT`, `env:NAME=TEXT` and `vault:URL`. These keep their meaning in every
@@ -18,16 +18,18 @@ VAULT_API = "api-version=7.4"
 
 
 def word(kind: str, text: str) -> str:
+    """Encode one word of the launcher's command line."""
     return f"{kind}:{quote(text, safe='/:@=,+', errors='surrogateescape')}"
 
 
 def vault_resource(url: str) -> str:
-    """What a token for this vault is asked for, which differs among Azure's clouds."""
+    """Name the resource for which a vault's tokens are made. It differs among Azure's clouds."""
     suffix = re.match(r"https://[\w-]+\.(vault\.[\w.]+)", url)
     return f"https://{suffix[1] if suffix else 'vault.azure.net'}"
 
 
 def _fetch(url: str) -> dict[str, str]:
+    """Read the job's variables from a secret in the vault, as the node's managed identity."""
     from stepwell.filesystems.clouds.azure import managed_identity_token
     from stepwell.filesystems.transfers import RequestError, Retries
     from stepwell.filesystems.web import read_body, send

@@ -1,1 +1,8 @@
-"""Jobs on a Kubernetes cluster."""
+"""The `kubernetes` backend runs jobs on a Kubernetes cluster.
+
+`manifests` turns a target into objects, `backend` sends them, and `states` reads their status.
+"""
+
+from stepwell.backends.kubernetes import manifests as shapes  # moved
+
+__all__ = ["shapes"]  # moved

@@ -1,1 +1,1 @@
-"""Tasks on an Azure Batch pool."""
+# moved

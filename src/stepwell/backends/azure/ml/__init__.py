@@ -1,1 +1,1 @@
-"""Command jobs in an Azure Machine Learning workspace."""
+# moved

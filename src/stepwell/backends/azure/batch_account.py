@@ -1,0 +1,317 @@
+"""This module makes the calls to a Batch account, and describes pools that live for one run.
+
+The Batch service makes and deletes an auto pool with its job, but can't give it a managed identity.
+Only Resource Manager can, so such a pool is made there, under its job's id.
+"""
+
+import base64
+import json
+import os
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, suppress
+from functools import cached_property
+from typing import Annotated, Any
+from urllib.parse import urlsplit
+
+from msgspec import Meta, Struct
+
+from stepwell.backends.azure.shared import (
+    AZURE_REGISTRY,
+    MANAGEMENT_SCOPE,
+    REPEATABLE,
+    AzureConnection,
+    AzureServiceError,
+    azure_errors,
+)
+from stepwell.backends.cloud_access import is_loopback
+from stepwell.backends.common import Json
+from stepwell.backends.images import parse_reference
+from stepwell.backends.protocol import LOG_BYTES
+from stepwell.model.debug import debug
+from stepwell.model.errors import StepwellError, UsageError
+
+SERVICE = "Azure Batch"
+
+_MOST_TASKS = 100
+_MOST_BYTES = 950_000  # A call's body must stay under 1 MB.
+_ROUNDS = 7
+_FIRST_PAUSE = 0.25
+_MOST_NAMES_IN_A_URL = 20
+_QUOTA_HINT = "If a quota is reached, delete old jobs or pools, or ask Azure for more."
+
+_Nodes = Annotated[int, Meta(ge=0)]
+_Resource = Annotated[
+    str,
+    Meta(
+        pattern=r"^/subscriptions/[^/]+/.+",
+        examples=["/subscriptions/ID/resourceGroups/NAME/providers/..."],
+    ),
+]
+_VmImage = Annotated[
+    str, Meta(pattern=r"^([^:]+(:[^:]+){2,3}|/subscriptions/.+)$", examples=["publisher:offer:sku"])
+]
+
+RESOURCE_MANAGER = "https://management.azure.com"
+
+_API = "api-version=2024-07-01"
+_INTERVAL = "PT5M"  # The service allows no shorter one.
+_POOL_HINT = (
+    "The driver must be allowed to list the Batch accounts there, and to make pools in this one."
+)
+
+# A new pool has no samples, and is first scaled before its tasks are added. So it starts with
+# what the first array needs. The last minutes count too, which keeps nodes from step to step.
+_FORMULA = """\
+sampled = $PendingTasks.GetSamplePercent(3 * TimeInterval_Minute);
+tasks = sampled < 30 ? {first} : max($PendingTasks.GetSample(3 * TimeInterval_Minute, 1));
+dedicated = min(tasks, {dedicated});
+$TargetDedicatedNodes = dedicated;
+$TargetLowPriorityNodes = min(tasks - dedicated, {spot});
+$NodeDeallocationOption = taskcompletion;"""
+
+
+def account_url(written: str | None) -> str:
+    """Give the account's URL, from the target's `account_url` or from the environment."""
+    if not (url := (written or os.environ.get("AZURE_BATCH_ENDPOINT", "")).strip()):
+        raise UsageError(
+            "can't tell which Batch account to use",
+            "Set `account_url` or AZURE_BATCH_ENDPOINT to https://NAME.REGION.batch.azure.com.",
+        )
+    scheme, _, host = url.rstrip("/").rpartition("://")
+    if scheme not in ("", "https") and not (scheme == "http" and is_loopback(host)):
+        raise UsageError(f"the Batch account's URL is {url}", "Start it with https://.")
+    return f"{scheme or 'https'}://{host}"
+
+
+def shared_key() -> str:
+    """Give the account's key from the environment, or "" if a token is to be used."""
+    key = os.environ.get("AZURE_BATCH_ACCESS_KEY", "").strip()
+    try:
+        base64.b64decode(key, validate=True)
+    except ValueError:
+        raise UsageError("AZURE_BATCH_ACCESS_KEY isn't valid base64", "Copy it again.") from None
+    return key
+
+
+class BatchAccount:
+    """This wraps the SDK's client, so that things go and come as the service's own JSON."""
+
+    def __init__(self, url: str | None, connection: AzureConnection) -> None:
+        self._url, self._connection = url, connection
+
+    def pool(self, pool_id: str) -> Json | None:
+        with _batch_errors(404):
+            return dict(self._client.get_pool(pool_id).as_dict())
+        return None
+
+    def nodes(self, pool_id: str) -> list[Json]:
+        with _batch_errors(404):
+            return self._all("list_nodes", pool_id, select=["id", "state", "errors"])
+        return []
+
+    def delete_pool(self, pool_id: str) -> None:
+        with _batch_errors(404, 409):
+            self._client.begin_delete_pool(pool_id)
+
+    def job(self, job_id: str) -> Json | None:
+        with _batch_errors(404):
+            return dict(self._client.get_job(job_id).as_dict())
+        return None
+
+    def jobs(self, prefix: str) -> list[Json]:
+        wanted = ["id", "state", "creationTime", "poolInfo"]
+        with _batch_errors():
+            return self._all("list_jobs", filter=f"startswith(id,'{prefix}')", select=wanted)
+
+    def create_job(self, job: Json) -> None:
+        try:
+            with _batch_errors():
+                self._client.create_job(job, **REPEATABLE)
+        except AzureServiceError as error:
+            if error.code != "JobExists":  # It exists if a reply was lost.
+                raise
+
+    def delete_job(self, job_id: str) -> None:
+        with _batch_errors(404, 409):
+            self._client.begin_delete_job(job_id)
+
+    def tasks(self, job_id: str, prefixes: Sequence[str] = ()) -> list[Json] | None:
+        """List at least the tasks whose ids have these prefixes, or None if the job is gone."""
+        clauses = [f"startswith(id,'{prefix}')" for prefix in prefixes]
+        only = " or ".join(clauses) if len(clauses) <= _MOST_NAMES_IN_A_URL else ""
+        wanted = ["id", "state", "stateTransitionTime", "executionInfo"]
+        with _batch_errors(404):
+            return self._all("list_tasks", job_id, filter=only or None, select=wanted)
+        return None
+
+    def add_tasks(self, job_id: str, tasks: list[Json]) -> None:
+        """Add tasks in bulk. The SDK's `create_tasks` would retry for ever, with no pause."""
+        for attempt in range(_ROUNDS):
+            time.sleep(_FIRST_PAUSE * (2**attempt - 1))
+            if not (tasks := [left for part in _parts(tasks) for left in self._add(job_id, part)]):
+                return
+            debug("%d tasks weren't added to %s in attempt %d", len(tasks), job_id, attempt + 1)
+        raise StepwellError(f"{SERVICE} keeps failing to add {tasks[0]['id']}", "Try again later.")
+
+    def terminate(self, job_id: str, task_id: str) -> None:
+        with _batch_errors(404, 409):  # It has ended already.
+            self._client.terminate_task(job_id, task_id, **REPEATABLE)
+
+    def output(self, job_id: str, task_id: str) -> str:
+        """Read the end of a task's output from its node, which may be gone."""
+        tails = []
+        for name in ("stdout.txt", "stderr.txt"):
+            with suppress(AzureServiceError), _batch_errors():
+                file = (job_id, task_id, name)
+                if size := int(self._client.get_task_file_properties(*file).content_length):
+                    part = f"bytes={max(size - LOG_BYTES, 0)}-{size - 1}"
+                    tails += self._client.download_task_file(*file, ocp_range=part)
+        return b"".join(tails).decode(errors="replace")
+
+    def _add(self, job_id: str, tasks: list[Json]) -> list[Json]:
+        """Add tasks in one call if they fit, and return those that are worth another try."""
+        try:
+            with _batch_errors():
+                answer = self._client.create_task_collection(job_id, {"value": tasks}, **REPEATABLE)
+        except AzureServiceError as error:
+            if error.code != "RequestBodyTooLarge" or len(tasks) == 1:
+                raise
+            half = len(tasks) // 2
+            return self._add(job_id, tasks[:half]) + self._add(job_id, tasks[half:])
+        added = set()
+        for result in answer.as_dict().get("value", ()):
+            status, fault = result["status"].lower(), result.get("error", {})
+            # It exists if an earlier reply was lost.
+            if status == "success" or fault.get("code") == "TaskExists":
+                added.add(result["taskId"])
+            elif status == "clienterror":
+                raise StepwellError(
+                    f"{SERVICE} refuses the task {result['taskId']}: {describe_error(fault)}",
+                    "Check the target's keys against its pool.",
+                )
+        return [task for task in tasks if task["id"] not in added]
+
+    def _all(self, listing: str, *owner: str, **query: Any) -> list[Json]:
+        return [each.as_dict() for each in getattr(self._client, listing)(*owner, **query)]
+
+    @cached_property
+    def _client(self) -> Any:
+        from azure.batch import BatchClient
+        from azure.core.credentials import AzureNamedKeyCredential
+
+        url, key = account_url(self._url), shared_key()
+        name = os.environ.get("AZURE_BATCH_ACCOUNT") or urlsplit(url).netloc.partition(".")[0]
+        credential = AzureNamedKeyCredential(name, key) if key else self._connection
+        return BatchClient(url, credential, **self._connection.options)
+
+
+def _batch_errors(*ignored_statuses: int) -> AbstractContextManager[None]:
+    return azure_errors(SERVICE, _QUOTA_HINT, ignored_statuses)
+
+
+def describe_error(fault: Json) -> str:
+    """Put an error into words, from any of the shapes in which the service reports one."""
+    message = fault.get("message") or ""
+    text = message.get("value", "") if isinstance(message, dict) else message
+    details = [*fault.get("details", ()), *fault.get("values", ()), *fault.get("errorDetails", ())]
+    parts = [text.partition("\n")[0], *(each.get("value", "") for each in details)]
+    return f"{fault.get('code')}: {'; '.join(filter(None, parts))}"
+
+
+def _parts(tasks: list[Json]) -> Iterator[list[Json]]:
+    """Split tasks into calls. The last is the largest, since they differ only in their numbers."""
+    size = max(min(_MOST_BYTES // len(json.dumps(tasks[-1])), _MOST_TASKS), 1)
+    return (tasks[start : start + size] for start in range(0, len(tasks), size))
+
+
+class AutoPool(Struct, kw_only=True, forbid_unknown_fields=True):
+    """These are the keys under a target's `auto_pool`."""
+
+    vm_size: Annotated[str, Meta(description="Such as Standard_D4s_v5.")]
+    max_dedicated: Annotated[_Nodes, Meta(description="Most dedicated nodes.")] = 0
+    max_spot: Annotated[_Nodes, Meta(description="Most spot nodes, on top of those.")] = 0
+    identity: Annotated[
+        _Resource | None, Meta(description="The resource id of a managed identity for the nodes.")
+    ] = None
+    subnet_id: Annotated[_Resource | None, Meta(description="The nodes' subnet.")] = None
+    vm_image: Annotated[
+        _VmImage, Meta(description="publisher:offer:sku, or a gallery image's id.")
+    ] = "microsoft-dsvm:ubuntu-hpc:2404"
+    node_agent_sku: Annotated[str, Meta(description="The agent that fits `vm_image`.")] = (
+        "batch.node.ubuntu 24.04"
+    )
+
+    def __post_init__(self) -> None:
+        if not self.max_dedicated and not self.max_spot:
+            raise ValueError("Give `max_dedicated` or `max_spot`, or the pool would get no node")
+
+
+def scale_formula(pool: AutoPool, first_tasks: int) -> str:
+    return _FORMULA.format(first=first_tasks, spot=pool.max_spot, dedicated=pool.max_dedicated)
+
+
+def auto_pool_info(pool: AutoPool, image: str | None, first_tasks: int) -> Json:
+    """Give the `poolInfo` of a job whose pool the Batch service makes and deletes."""
+    machine = _machine(pool, image, "dockerCompatible") | {"nodeAgentSKUId": pool.node_agent_sku}
+    spec = _common(pool) | {
+        "virtualMachineConfiguration": machine,
+        "enableAutoScale": True,
+        "autoScaleFormula": scale_formula(pool, first_tasks),
+        "autoScaleEvaluationInterval": _INTERVAL,
+    }
+    life = {"autoPoolIdPrefix": "stepwell", "poolLifetimeOption": "job", "keepAlive": False}
+    return {"autoPoolSpecification": life | {"pool": spec}}
+
+
+def create_pool(
+    pool: AutoPool, image: str | None, first_tasks: int, url: str, connection: AzureConnection
+) -> None:
+    """Make a pool with an identity. `url` is the account's, with the pool's id as its path."""
+    machine = _machine(pool, image, "DockerCompatible") | {"nodeAgentSkuId": pool.node_agent_sku}
+    scale = {"formula": scale_formula(pool, first_tasks), "evaluationInterval": _INTERVAL}
+    body = {
+        "identity": {"type": "UserAssigned", "userAssignedIdentities": {pool.identity: {}}},
+        "properties": _common(pool)
+        | {
+            "deploymentConfiguration": {"virtualMachineConfiguration": machine},
+            "scaleSettings": {"autoScale": scale},
+        },
+    }
+    parts, subscription = urlsplit(url), str(pool.identity).split("/")[2]
+    with azure_errors("Azure Resource Manager", _POOL_HINT):
+        account = _account_id(subscription, parts.netloc, connection)
+        address = f"{RESOURCE_MANAGER}{account}/pools{parts.path}?{_API}"
+        connection.request("PUT", address, MANAGEMENT_SCOPE, body)
+
+
+def _account_id(subscription: str, host: str, connection: AzureConnection) -> str:
+    accounts = f"/subscriptions/{subscription}/providers/Microsoft.Batch/batchAccounts"
+    page: Json = {"nextLink": f"{RESOURCE_MANAGER}{accounts}?{_API}"}
+    while page.get("nextLink"):
+        page = connection.request("GET", page["nextLink"], MANAGEMENT_SCOPE)
+        for account in page["value"]:
+            if account["properties"]["accountEndpoint"].lower() == host.lower():
+                return str(account["id"])
+    raise UsageError(f"the subscription of the pool's `identity` has no account {host}", _POOL_HINT)
+
+
+def _common(pool: AutoPool) -> Json:
+    network = {"networkConfiguration": {"subnetId": pool.subnet_id}} if pool.subnet_id else {}
+    return {"vmSize": pool.vm_size, **network}
+
+
+def _machine(pool: AutoPool, image: str | None, container_type: str) -> Json:
+    if pool.vm_image.startswith("/"):
+        reference = {"id" if pool.identity else "virtualMachineImageId": pool.vm_image}
+    else:
+        keys = ("publisher", "offer", "sku", "version")
+        reference = dict(zip(keys, pool.vm_image.split(":"), strict=False))
+    if not image:
+        return {"imageReference": reference}
+    containers: Json = {"type": container_type}
+    registry = parse_reference(image).registry
+    if pool.identity and registry.endswith(AZURE_REGISTRY):
+        login = {"registryServer": registry, "identityReference": {"resourceId": pool.identity}}
+        containers["containerRegistries"] = [login]
+    return {"imageReference": reference, "containerConfiguration": containers}
