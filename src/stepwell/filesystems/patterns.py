@@ -15,7 +15,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
-from stepwell.filesystems.volume import local_path
+from stepwell.filesystems.paths import local_path
 from stepwell.model.errors import StorageError, UsageError
 from stepwell.model.urls import scheme_of, without_credentials
 

@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 from stepwell.filesystems.concurrency import concurrently
+from stepwell.filesystems.paths import inside
 from stepwell.filesystems.patterns import Pattern
 from stepwell.filesystems.transfers import NoBucketError
-from stepwell.filesystems.volume import inside
 from stepwell.model.errors import StorageError
 from stepwell.model.urls import last_part, scheme_of, without_credentials
 

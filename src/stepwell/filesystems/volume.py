@@ -1,11 +1,11 @@
 """A volume is the folder or bucket that holds a store. This module opens one by its path or URL."""
 
-import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Protocol
 
-from stepwell.model.errors import StorageError
+from stepwell.filesystems.paths import inside as inside  # moved
+from stepwell.filesystems.paths import local_path as local_path  # moved
 from stepwell.model.urls import scheme_of
 
 
@@ -73,33 +73,10 @@ class Volume(Protocol):
 def open_volume(where: str, base: Path) -> Volume:
     """Open the folder or bucket at `where`. Nothing is contacted until it is used."""
     if scheme_of(where) in ("", "file"):
+        from stepwell.filesystems import paths
         from stepwell.filesystems.folder import FolderVolume, sharing_group
 
-        return FolderVolume(path := local_path(where, base), sharing_group(path))
+        return FolderVolume(path := paths.local_path(where, base), sharing_group(path))
     from stepwell.filesystems.bucket import BucketVolume
 
     return BucketVolume(where)
-
-
-def local_path(where: str, base: Path) -> Path:
-    """Make an absolute path from a file:// URL, or from a path that may start with `~`."""
-    if scheme_of(where) == "file":
-        from urllib.parse import unquote
-
-        path = where.partition("://")[2]
-        if path.startswith("localhost/"):
-            path = path.removeprefix("localhost")
-        where = unquote(path, errors="surrogateescape")
-    return base.absolute() / os.path.expanduser(where)
-
-
-def inside(folder: Path, relative: str) -> Path:
-    """Give the path of a stored or remote name within a folder, and make its subfolders."""
-    if any(part in ("", ".", "..") for part in relative.removesuffix("/").split("/")):
-        raise StorageError(
-            f"the name {relative!r} can't be a path within a folder",
-            "Rename it so that it has no `..`, `.` or doubled slash, or use sw.files.",
-        )
-    target = folder / relative
-    target.parent.mkdir(parents=True, exist_ok=True)
-    return target
