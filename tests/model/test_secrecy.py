@@ -5,8 +5,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from stepwell.execute.monitor.blanking import blank_metrics
-from stepwell.jobs.screening import SecretCheck
+from stepwell.execute.output import blank_metrics
+from stepwell.jobs.submission import SecretCheck
 from stepwell.model import secrecy
 from stepwell.model.credentials import secrets_in_value
 from stepwell.model.errors import UsageError

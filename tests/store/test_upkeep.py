@@ -8,7 +8,7 @@ import pytest
 
 from stepwell.integrations.exports import uploading
 from stepwell.integrations.exports.runtime.code import code_objects, fetch_code
-from stepwell.jobs.shipping import Shipment
+from stepwell.jobs.shipment import Shipment
 from stepwell.store.liveness import new_job_folder
 from stepwell.store.store import Store
 from stepwell.store.upkeep import collection

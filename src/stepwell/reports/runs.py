@@ -98,7 +98,7 @@ def steps_so_far(store: Store, run: RunRecord) -> dict[str, StepRecord]:
     If the run's driver has died, what its tasks have left is first added to the journal.
     """
     if died := has_died(run):
-        from stepwell.reports.recovery import recover
+        from stepwell.jobs.orphans import recover
 
         recover(store, run)
     steps = store.journals.steps(run)
