@@ -1,4 +1,4 @@
-"""What an exported pipeline's tasks start: `python -m stepwell.task VERSION WORD...`.
+"""An exported pipeline's tasks start `python -m stepwell.task VERSION ARGUMENT...`.
 
 The first argument keeps its meaning in every release, so any two can tell that they differ.
 """
@@ -9,7 +9,7 @@ from stepwell.model.errors import StepwellError, UsageError
 from stepwell.model.version import __version__
 
 
-def main(version: str, *words: str) -> int:
+def main(version: str, *argv: str) -> int:
     try:
         if version != __version__:
             raise UsageError(
@@ -17,12 +17,12 @@ def main(version: str, *words: str) -> int:
                 f"and the pipeline was exported with Stepwell {version}",
                 "Use the same version in both places, and export again.",
             )
-        from stepwell.integrations.exports.runtime.arrival import arrived
+        from stepwell.integrations.exports.runtime.bootstrap import bootstrapped
 
-        with arrived(words) as (order, given, root):
+        with bootstrapped(argv) as (spec, args, root):
             from stepwell.integrations.exports.runtime.work import work
 
-            return work(order, given, root)
+            return work(spec, args, root)
     except StepwellError as error:
         print(f"error: {error}", file=sys.stderr)
         return 2

@@ -1,4 +1,4 @@
-"""`sw.run` and `sw.get_run`: the command line's powers from a script or a notebook."""
+"""`sw.run` and `sw.get_run` give a script or a notebook the command line's powers."""
 
 import atexit
 import os
@@ -17,18 +17,19 @@ from stepwell.backends.registry import target_type
 from stepwell.config.settings import Settings, find_root, find_runs_root, load_settings
 from stepwell.fingerprint.code.sources import forget_sources, pin_sources
 from stepwell.fingerprint.project import Project
+from stepwell.libraries import notebook
 from stepwell.loading import importing
 from stepwell.loading.program import Program
 from stepwell.loading.request import Request
-from stepwell.reports.choose import choose_progress
+from stepwell.reports.display import choose_progress
 from stepwell.reports.runs import Run, StepRun, read_run
-from stepwell.runner.running import run_traced
+from stepwell.runner.run import run_traced
 from stepwell.runner.traced import trace
 from stepwell.store.store import Store
 
 __all__ = ["Run", "StepRun", "get_run", "run"]
 
-# Where `sw.run` last ran, which is where `sw.get_run` looks first.
+# `sw.get_run` looks first in the store in which `sw.run` last ran.
 _last_store: tuple[str, Path] | None = None
 
 
@@ -93,7 +94,7 @@ def run(
     atexit.register(done._store.close)
     if done.status == "cancelled":
         raise KeyboardInterrupt
-    if not quiet and "ipykernel" in sys.modules:
+    if not quiet and notebook():
         _show_pictures(done)
     return done
 
@@ -106,8 +107,8 @@ def _run_in_step(
     store: "str | os.PathLike[str] | None",
     quiet: bool,
 ) -> tuple[Run, Settings]:
-    """The inner run has the outer one's root, and its store unless it names another."""
-    from stepwell.runner.nesting import InnerRun
+    """Run inside a step, with the outer run's root, and its store unless another is named."""
+    from stepwell.runner.nested import InnerRun
 
     inner = InnerRun(step, pipeline.name)
     request = replace(request, parent=step.facts["run_id"])
@@ -115,19 +116,19 @@ def _run_in_step(
         where = store or (step.store if profile is None else None)
         settings = load_settings(Path(step.root), profile, where, target_type)
         with trace(pipeline, Program(settings.root), settings, request, inner.watched()) as traced:
-            done = run_traced(traced, choose_progress(quiet), inner.new_session)
+            done = run_traced(traced, choose_progress(quiet), inner.keep)
     inner.report(done)
     return done, settings
 
 
 def _show_pictures(done: Run) -> None:
-    from stepwell.execute.process import displays
+    from stepwell.execute.process.displays import picture_number, show_picture
 
-    for step in done.steps if displays.notebook_shell() else ():
-        numbered = {displays.picture_number(file.path): file for file in step._record.files}
+    for step in done.steps:
+        numbered = {picture_number(file.path): file for file in step._record.files}
         for number in sorted(numbered.keys() - {0}):
             file = numbered[number]
-            displays.show_picture(file.path, done._store.objects.get(file.digest))
+            show_picture(file.path, done._store.objects.get(file.digest))
 
 
 def get_run(
@@ -136,7 +137,7 @@ def get_run(
     store: "str | os.PathLike[str] | None" = None,
     profile: str | None = None,
 ) -> Run:
-    """A run by its id, a unique prefix of that, or `latest`."""
+    """Find a run by its id, a unique prefix of that, or `latest`."""
     task = current_task()
     if store is None and profile is None and (task.store or _last_store):
         where, root = (task.store, Path.cwd()) if task.store or not _last_store else _last_store

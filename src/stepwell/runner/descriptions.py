@@ -1,24 +1,26 @@
-"""`step.json`: a step or an item in terms that need no Stepwell to understand."""
+"""A `step.json` describes a step or an item in terms that need no Stepwell to understand."""
 
+from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
 from msgspec.structs import asdict
 
-from stepwell.model.durations import iso_time
 from stepwell.model.errors import StorageError
 from stepwell.model.metrics import last_values, series, step_metrics
 from stepwell.model.names import count_of
 from stepwell.model.records import Result, StepRecord
+from stepwell.model.units import iso_time
 from stepwell.model.values import DICT, DIR, FILE, JSON, LIST, TUPLE, Value
 from stepwell.model.version import __version__
 from stepwell.reuse.tasks import PYTHON, Task
 from stepwell.reuse.wording import reason_json
-from stepwell.runner.session import Session
+from stepwell.runner.setup import RunSetup
 from stepwell.store import trees
 from stepwell.store.folders import POINTS, place_of
-from stepwell.store.series import is_long
-from stepwell.store.store import FORMAT, Store
+from stepwell.store.format import FORMAT
+from stepwell.store.journals import is_long
+from stepwell.store.store import Store
 
 _SPELT_OUT_PARTS = 64
 _SPELT_OUT_BYTES = 16_000
@@ -42,21 +44,21 @@ def _value(value: Value, store: Store) -> dict[str, object]:
     return described
 
 
-def _identity(session: Session, record: StepRecord) -> dict[str, object]:
+def _identity(setup: RunSetup, record: StepRecord) -> dict[str, object]:
     return {
         "format": FORMAT,
         "stepwell": __version__,
-        "run_id": session.run_id,
-        "experiment": session.traced.experiment,
-        "labels": session.labels,
+        "run_id": setup.run_id,
+        "experiment": setup.traced.experiment,
+        "labels": setup.labels,
         "step_id": record.id,
         "step_name": record.name,
         "target": record.target,
     }
 
 
-def _execution(session: Session, task: Task, result: Result | None) -> dict[str, Any]:
-    inputs = session.keys.inputs(task.keyed())
+def _execution(setup: RunSetup, task: Task, result: Result | None) -> dict[str, Any]:
+    inputs = setup.current.keys.inputs(task.keyed())
     described: dict[str, Any] = {
         "key": task.key,
         "inputs": {n: {"digest": i.digest, "summary": i.summary} for n, i in inputs.items()},
@@ -73,7 +75,7 @@ def _execution(session: Session, task: Task, result: Result | None) -> dict[str,
         described["private"] = private
     if long := is_long(result.metrics, of_item=task.item is not None):
         described["points"] = POINTS if task.item is None else f"../../{POINTS}"
-    if not long or result.run_id == session.run_id:
+    if not long or result.run_id == setup.run_id:
         described["series"] = {n: each for n, each in series(result.metrics).items() if each[1:]}
     return described | {
         "origin": {
@@ -85,16 +87,16 @@ def _execution(session: Session, task: Task, result: Result | None) -> dict[str,
         "metrics": last_values(result.metrics),
         "reads": [{"kind": r.kind, "subject": r.subject, "state": r.state} for r in result.reads],
         "files": {place_of(file.path): file.digest for file in result.outputs},
-        "result": result.value and _value(result.value, session.store),
+        "result": result.value and _value(result.value, setup.store),
     }
 
 
-def _whole_map(session: Session, record: StepRecord, first: Task) -> dict[str, Any]:
-    """Its mapped argument stands for all the items, not for the first."""
-    described, mapped = _execution(session, first, None), next(iter(first.arguments))
-    items = [task.item for task in session.outcomes[record.id].tasks if task.item]
+def _whole_map(setup: RunSetup, tasks: Sequence[Task]) -> dict[str, Any]:
+    """Describe a map by its first task, but let the mapped argument stand for all the items."""
+    described, mapped = _execution(setup, tasks[0], None), tasks[0].call.item_parameter
+    items = [task.item for task in tasks if task.item]
     described["inputs"][mapped] = {
-        "digest": trees.digest_of([session.keys.digest(item) for item in items]),
+        "digest": trees.digest_of([setup.current.keys.digest(item) for item in items]),
         "summary": count_of(len(items), "item"),
     }
     del described["key"]
@@ -102,32 +104,31 @@ def _whole_map(session: Session, record: StepRecord, first: Task) -> dict[str, A
 
 
 def describe_item(
-    session: Session, record: StepRecord, task: Task, result: Result | None, status: str
+    setup: RunSetup, record: StepRecord, task: Task, result: Result | None, status: str
 ) -> dict[str, object]:
-    identity = _identity(session, record) | {"index": task.index, "status": status}
-    return identity | _execution(session, task, result)
+    identity = _identity(setup, record) | {"index": task.index, "status": status}
+    return identity | _execution(setup, task, result)
 
 
 def describe_step(
-    session: Session, record: StepRecord, task: Task | None, result: Result | None
+    setup: RunSetup, record: StepRecord, tasks: Sequence[Task], result: Result | None
 ) -> dict[str, object]:
-    described = _identity(session, record) | {
+    described = _identity(setup, record) | {
         "status": record.status,
         "reasons": [reason_json(reason) for reason in record.reasons],
         "metrics": step_metrics(record.metrics),
     }
-    if task:
+    if tasks:
+        task = tasks[0]
         is_map = task.item is not None
-        described |= (
-            _whole_map(session, record, task) if is_map else _execution(session, task, result)
-        )
+        described |= _whole_map(setup, tasks) if is_map else _execution(setup, task, result)
         if record.status == "failed":
             # No result has stored it, and `why` and `diff` show what was changed.
             with suppress(StorageError):
-                session.store.objects.put(task.code.description)
+                setup.store.objects.put(task.code.description)
     if record.items is not None:
         described |= {"items": record.items}
-        described["result"] = record.value and _value(record.value, session.store)
+        described["result"] = record.value and _value(record.value, setup.store)
     if record.series:
         described["points"] = POINTS
     if record.failure:

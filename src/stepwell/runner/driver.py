@@ -1,333 +1,356 @@
-"""The loop of a run: it does what the scheduler asks, and tells it what came of that."""
+"""This is the loop of a run. It does what the scheduler asks, and tells it what came of that."""
 
+import reprlib
 import time
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Sequence
 from functools import partial
 from queue import Empty, SimpleQueue
-from typing import Any
 
-from stepwell.backends.local.backend import LocalBackend
-from stepwell.jobs import events as n
-from stepwell.jobs.batches import Batches
-from stepwell.model.attempts import Remains
-from stepwell.model.durations import format_seconds
+from msgspec import Struct
+from msgspec.structs import asdict, replace
+
+from stepwell.execute.executor import (
+    Batch,
+    Crashed,
+    DebuggerStarted,
+    Executor,
+    ExecutorEvent,
+    Notice,
+    Post,
+    Printed,
+    Refused,
+    TasksEnded,
+    TaskStopped,
+)
+from stepwell.model.debug import debug, is_debugging
 from stepwell.model.errors import DamagedError, StepwellError, UsageError
-from stepwell.model.graph import Graph, Node, references
-from stepwell.model.records import Failure, FailureKind, RunStatus, StepRecord
+from stepwell.model.graph import Graph, Node
+from stepwell.model.records import Failure, RunStatus
+from stepwell.model.tasks import TaskOutcome
+from stepwell.model.units import format_seconds
 from stepwell.reports.progress import Progress
-from stepwell.runner.interrupts import Interrupted, Interrupts
-from stepwell.runner.leftovers import check_leftovers
-from stepwell.runner.preparing import prepare
-from stepwell.runner.recorder import StepRecorder
-from stepwell.runner.session import Session
+from stepwell.reuse import written
+from stepwell.reuse.tasks import Task
+from stepwell.runner.cancel import Interrupted, Interrupts
+from stepwell.runner.graph import RunGraph
+from stepwell.runner.recorder import Recorder, failure_of, failure_text
+from stepwell.runner.walk import GraphWalk
 from stepwell.scheduler import messages as m
 from stepwell.scheduler.dispatch import Capacity
-from stepwell.scheduler.messages import Demand
 from stepwell.scheduler.scheduler import Scheduler
-from stepwell.store.journals import Journal
+from stepwell.store.journals import JournalWriter
 
 _IDLE_SECONDS = 0.5
-_MOST_MENDINGS = 3
+_QUIET_SECONDS = 3.0  # After so long without an event, the debug log says what the run waits for.
+_MOST_RESTARTS = 3
+# These commands wait for all that was decided before them, such as the ends of a node's inputs.
+_DEFERRED = (m.Prepare, m.BeginExits, m.Stop)
 
 
 class Driver:
+    """It joins the scheduler, the walk, an executor and the recorders, all in one thread.
+
+    Other threads and signal handlers reach it only through its queue of events. An exported task
+    uses the same driver for one node, and a test gives it an executor that starts no process.
+    """
+
     def __init__(
         self,
-        session: Session,
-        journal: Journal,
+        walk: GraphWalk,
+        journal: JournalWriter,
         progress: Progress,
-        backend: LocalBackend,
         capacity: Capacity,
+        new_executor: Callable[[Post], Executor],
+        new_recorder: Callable[[RunGraph, Node], Recorder],
     ) -> None:
-        self._session = session
+        self._walk = walk
         self._journal = journal
         self._progress = progress
-        limits = {name: each.max_parallel for name, each in session.traced.settings.compute.items()}
+        self._new_recorder = new_recorder
+        compute = walk.setup.traced.settings.compute
+        limits = {name: target.max_parallel for name, target in compute.items()}
         self._new_scheduler = partial(Scheduler, capacity, limits)
-        self._scheduler = self._new_scheduler()
-        self._mendings = 0
-        self._news: SimpleQueue[n.News | m.Cancel] = SimpleQueue()
+        self._events: SimpleQueue[ExecutorEvent | m.Cancel] = SimpleQueue()
         self._commands: deque[m.SchedulerCommand] = deque()
-        self._batches = Batches(session, backend, self._news.put)
-        self._interrupts = Interrupts(lambda: self._news.put(m.Cancel()))
-        journal.on_cancel = lambda: self._news.put(m.Cancel())
-        self._ledgers: dict[str, StepRecorder] = {}
-        self._journaled: dict[str, None] = {}
-        self._working: dict[str, StepRecorder] = {}
-        self._uncounted: dict[
-            StepRecorder, float
-        ] = {}  # when running maps' new counts are journaled
+        self._executor = new_executor(self._events.put)
+        self._interrupts = Interrupts(self.cancel)
+        journal.on_cancel = self.cancel
+        self._recorders: dict[str, Recorder] = {}
+        self._running: dict[str, Recorder] = {}  # These nodes have had a batch, and haven't ended.
+        self._restarts = 0
         self._status: RunStatus = "running"
+        self._next_flush = 0.0
+        self._last_event = time.monotonic()
+        self._quiet_seconds = _QUIET_SECONDS
 
-    @property
-    def records(self) -> list[StepRecord]:
-        """In the journal's order, which is the one that later reports have."""
-        ledgers = (self._ledgers[name] for name in self._journaled)
-        return [each.record for each in ledgers if each.node.is_step or each.record.failure]
+    def run(
+        self,
+        nodes: Sequence[Node],
+        items: Collection[int] | None = None,
+        earlier: RunStatus = "succeeded",
+    ) -> RunStatus:
+        """See the nodes through, and say how they have ended.
 
-    def run(self) -> RunStatus:
+        An exported task may have only some `items` of its map, and its exit steps are told how
+        the `earlier` tasks have ended.
+        """
+        self._nodes, self._items, self._earlier = nodes, items, earlier
         with self._interrupts.caught():
             try:
-                self._tell(m.Added(self._enter(self._session.nodes)))
+                self._begin()
                 while self._status == "running":
                     self._turn()
             finally:
-                self._journal.run.survivors = self._batches.close()
+                debug("the driver waits for its executor to close")
+                self._journal.run.survivors = self._executor.close()
                 for job in self._journal.run.survivors:
                     self._progress.warn(f"the job {job} may still be running")
         return self._status
 
-    def _turn(self) -> None:
-        # News comes first, so that a free slot doesn't wait behind a long series of lookups.
-        starting = self._commands and not isinstance(self._commands[0], m.Prepare)
-        if not starting and (news := self._next_news()) is not None:
-            _NEWS[type(news)](self, news)
-        elif self._commands:
-            command = self._commands.popleft()
-            _COMMANDS[type(command)](self, command)
-        if (wake := self._scheduler.next_wake) is not None and wake <= time.monotonic():
-            self._tell(m.Tick(time.monotonic()))
-        for ledger in [each for each, due in self._uncounted.items() if due <= time.time()]:
-            del self._uncounted[ledger]
-            self._record(ledger)
+    def cancel(self) -> None:
+        """Cancel the run, from any thread or from a signal handler."""
+        self._events.put(m.Cancel())
 
-    def _next_news(self) -> n.News | m.Cancel | None:
+    def _begin(self) -> None:
+        self._commands.clear()
+        self._scheduler = self._new_scheduler()
+        self._announce(self._nodes)
+        self._tell(m.Added(self._walk.works(self._nodes)))
+
+    def _announce(self, nodes: Sequence[Node]) -> None:
+        for node in nodes:
+            self._recorders[node.id] = self._new_recorder(self._walk.graph, node)
+            self._recorders[node.id].publish()
+
+    def _turn(self) -> None:
+        # Events come first, so that a free slot doesn't wait behind a long series of lookups.
+        is_urgent = self._commands and not isinstance(self._commands[0], m.Prepare)
+        if not is_urgent and (event := self._next_event()) is not None:
+            self._handle(event)
+        elif self._commands:
+            self._carry_out(self._commands.popleft())
+        now = time.monotonic()
+        if (wake := self._scheduler.next_wake) is not None and wake <= now:
+            self._tell(m.Tick(now))
+        if now >= self._next_flush:
+            self._next_flush = now + _IDLE_SECONDS
+            for recorder in self._running.values():
+                recorder.flush_if_due()
+        if is_debugging() and now - self._last_event >= self._quiet_seconds:
+            debug("nothing has happened for %s", format_seconds(now - self._last_event))
+            for line in self._scheduler.waits(now):
+                debug("%s", line)
+            self._quiet_seconds *= 4
+
+    def _next_event(self) -> ExecutorEvent | m.Cancel | None:
         if self._commands:
-            return None if self._news.empty() else self._news.get()
+            return None if self._events.empty() else self._events.get()
         wake = self._scheduler.next_wake
         patience = _IDLE_SECONDS if wake is None else max(0, wake - time.monotonic())
         try:
-            return self._news.get(timeout=min(patience, _IDLE_SECONDS))
+            return self._events.get(timeout=min(patience, _IDLE_SECONDS))
         except Empty:
-            for ledger in self._working.values():
-                ledger.log.upload_if_due()
             return None
 
     def _tell(self, event: m.SchedulerEvent) -> None:
+        if is_debugging():
+            debug("event %s", _brief(event))
+            self._last_event, self._quiet_seconds = time.monotonic(), _QUIET_SECONDS
         commands = self._scheduler.handle(event)
-        # A node is prepared only after all that was decided before, its inputs' ends included.
         self._commands.extendleft(c for c in reversed(commands) if not isinstance(c, _DEFERRED))
         self._commands.extend(c for c in commands if isinstance(c, _DEFERRED))
 
-    def _enter(self, nodes: Iterable[Node]) -> list[m.Work]:
-        ledgers = [self._new_ledger(node) for node in nodes]
-        for ledger in ledgers:
-            if earlier := self._ledgers.get(ledger.node.id):
-                ledger.earlier = earlier.record
-            self._ledgers[ledger.node.id] = ledger
-            self._publish(ledger)
-        return [self._work(each.node) for each in ledgers]
+    def _carry_out(self, command: m.SchedulerCommand) -> None:
+        if is_debugging():
+            debug("command %s", _brief(command))
+        match command:
+            case m.Prepare(name):
+                self._prepare(self._walk.graph.nodes[name])
+            case m.Submit():
+                self._submit(command)
+            case m.Abort(batch):
+                self._executor.abort(batch)
+            case m.Retrying():
+                self._retrying(command)
+            case m.Finish(name, status):
+                self._running.pop(name, None)
+                self._walk.finish(self._walk.graph.nodes[name], status)
+                self._recorders[name].finish(status)
+            case m.BeginExits(status):
+                self._begin_exits(status)
+            case m.Stop(status):
+                self._status = status
 
-    def _new_ledger(self, node: Node) -> StepRecorder:
-        return StepRecorder(self._session, node)
+    def _handle(self, event: ExecutorEvent | m.Cancel) -> None:
+        match event:
+            case Printed(task, text):
+                self._recorders[task.call.node.id].write_output(task, text)
+                self._progress.output(_label(task), text)
+            case TasksEnded():
+                self._tasks_ended(event)
+            case TaskStopped(task, outcome):
+                self._stopped(task, outcome)
+            case m.BatchStarted():
+                self._tell(event)
+            case m.BatchEnded():
+                self._progress.resume()
+                self._tell(event)
+            case Refused(name, failure):
+                if self._recorders[name].record.status == "running":
+                    self._fail(name, failure)
+            case DebuggerStarted():
+                debug("a task's debugger has the terminal")
+                self._progress.pause()
+            case Notice(line):
+                self._progress.notice(line)
+            case m.Cancel():
+                self._progress.notice("Cancelling.")
+                self._tell(event)
+            case Crashed(error):
+                raise error
 
-    def _work(self, node: Node) -> m.Work:
-        # In an exported run, the others have ended in earlier tasks.
-        needs = [name for name in node.needs() if name in self._ledgers]
-        site = self._session.site(node)
-        target, demand = (site.name, site.demand) if site else ("", Demand())
-        is_map = node.kind == "map"
-        return m.Work(node.id, needs, node.options, target, is_map, node.on_exit, demand)
-
-    def _publish(self, ledger: StepRecorder) -> None:
-        if ledger.node.is_step or ledger.record.failure:
-            self._record(ledger)
-            self._progress.step(ledger.record)
-
-    def _record(self, ledger: StepRecorder) -> None:
-        self._journaled[ledger.node.id] = None
-        self._journal.append(ledger.refresh())
-
-    def _prepare(self, command: m.Prepare) -> None:
-        ledger = self._ledgers[command.node]
-        if ledger.record.status == "cancelled":
+    def _prepare(self, node: Node) -> None:
+        recorder = self._recorders[node.id]
+        if recorder.record.status == "cancelled":
             return
         try:
-            prepared = prepare(self._session, ledger, self._batches, self._interrupts)
-            self._session.changes.review(ledger.node, self._session.outcomes.get(command.node))
-            self._tell(prepared)
+            prepared = self._walk.prepare(node, recorder, self._items, self._interrupts.breakable)
+            self._tell(self._make_ready(node, prepared) if prepared.to_run else prepared)
         except Interrupted:
-            self._cancel(m.Cancel())
+            self._handle(m.Cancel())
         except StepwellError as error:
-            self._break_off(ledger, error)
+            self._fail(node.id, failure_of(error, node))
 
-    def _break_off(self, ledger: StepRecorder, error: StepwellError) -> None:
-        message = f"{error.where or ledger.node.where}: {error.message}"
-        kind: FailureKind = "damaged" if isinstance(error, DamagedError) else "input"
-        ledger.break_off(Failure(kind, message, hint=error.hint))
-        self._tell(m.NodeFailed(ledger.node.id))
+    def _make_ready(self, node: Node, prepared: m.Prepared) -> m.Prepared:
+        """Store the arguments of the tasks that have to run, and say how those will start."""
+        setup, results = self._walk.setup, self._walk.graph.results[node.id]
+        tasks, target = [results.tasks[i] for i in prepared.to_run], setup.placement.target(node)
+        as_jobs = bool(target and target.runs_jobs(results.call.function))
+        if as_jobs:
+            from stepwell.jobs.submission import SecretCheck
 
-    def _submit(self, command: m.Submit) -> None:
-        ledger = self._working[command.node] = self._ledgers[command.node]
-        if is_first := ledger.record.status == "waiting":
-            ledger.record.status, ledger.record.started = "running", time.time()
-        together = [command]
+            SecretCheck().check_literals(node, setup.traced.literals)
+        for value in (*results.call.fixed.values(), *(task.item for task in tasks if task.item)):
+            setup.store.values.adopt(value, setup.traced.literals)
+        under_way = self._executor.adopt(tasks) if as_jobs else []
+        return replace(prepared, as_jobs=as_jobs, under_way=under_way)
+
+    def _fail(self, name: str, failure: Failure) -> None:
+        debug("%s fails outside its tasks: %s", name, failure.message)
+        self._recorders[name].fail(failure)
+        self._tell(m.NodeFailed(name))
+
+    def _submit(self, first: m.Submit) -> None:
+        """Submit a node's next batches together, so that jobs can start as one array."""
+        batches = [self._batch(first)]
         while self._commands and isinstance(following := self._commands[0], m.Submit):
-            if following.node != command.node:
+            if following.node != first.node:
                 break
-            together.append(following)
             self._commands.popleft()
-        self._batches.submit(together)
-        if is_first:
-            self._publish(ledger)
+            if is_debugging():
+                debug("command %s", _brief(following))
+            batches.append(self._batch(following))
+        recorder = self._running[first.node] = self._recorders[first.node]
+        started = time.time()
+        self._executor.submit(batches)
+        if recorder.record.status == "waiting":
+            recorder.record.status, recorder.record.started = "running", started
+            recorder.publish()
 
-    def _abort(self, command: m.Abort) -> None:
-        self._batches.abort(command.batch)
+    def _batch(self, command: m.Submit) -> Batch:
+        tasks = self._walk.graph.results[command.node].tasks
+        for index, attempt in command.attempts.items():
+            tasks[index].attempt = attempt
+        return Batch(command.batch, [tasks[index] for index in command.attempts], command.grant)
 
     def _retrying(self, command: m.Retrying) -> None:
-        ledger = self._ledgers[command.node]
-        failure = ledger.take_failure(command.task)
-        task = self._session.outcomes[command.node].tasks[command.task]
-        attempts = ledger.node.options.retries + 1
+        results = self._walk.graph.results[command.node]
+        task, failure = results.tasks[command.task], results.failures.pop(command.task)
+        attempts = task.call.node.options.retries + 1
         text = (
             f"attempt {command.attempt - 1} of {attempts} failed: {failure.message}; "
             f"trying again in {format_seconds(command.delay)}"
         )
-        if ledger.node.is_step:
-            ledger.write_failure(task, failure, f"{text}\n")
-        self._progress.notice(f"{ledger.label(task)}: {text}")
+        self._recorders[command.node].write_output(task, failure_text(failure, f"{text}\n"))
+        self._progress.notice(f"{_label(task)}: {text}")
 
-    def _finish(self, command: m.Finish) -> None:
-        ledger = self._ledgers[command.node]
-        self._working.pop(command.node, None)
-        self._uncounted.pop(ledger, None)
-        ledger.finish(command.status)
-        if ledger.node.is_step and command.status in ("ran", "reused"):
-            self._session.usable[command.node] = self._session.outcomes[command.node]
-        if ledger.node.is_step:
-            ledger.write_folder()
-        self._publish(ledger)
-
-    def _settle(self, command: m.BeginExits) -> None:
-        met_damage = any(ledger.met_damage for ledger in self._ledgers.values())
-        if met_damage and command.status != "cancelled" and self._mendings < _MOST_MENDINGS:
-            self._mend()
-            return
-        self._session.settle(command.status)
-        self._journal.flush()  # exit steps may look at the run
-
-    def _mend(self) -> None:
-        """Go through the graph again. Only what was damaged, and what depends on that, will run."""
-        self._mendings += 1
-        self._progress.notice("A stored object is damaged, so the step that made it runs again.")
-        self._session.start_over()
-        self._commands.clear()
-        self._scheduler = self._new_scheduler()
-        self._tell(m.Added(self._enter(self._session.nodes)))
-
-    def _stop(self, command: m.Stop) -> None:
-        self._status = command.status
-
-    def _printed(self, news: n.Printed) -> None:
-        ledger = self._ledgers[news.task.call.node.id]
-        if ledger.node.is_step:
-            ledger.write_output(news.task, news.text)
-            ledger.log.upload_if_due()
-        self._progress.output(ledger.label(news.task), news.text)
-
-    def _debugging(self, news: n.Debugging) -> None:
-        self._progress.pause()
-
-    def _filed(self, news: n.TasksFiled) -> None:
-        ledger = self._ledgers[news.submit.node]
-        if ledger.record.status != "running":
-            for filed in news.filed:
-                outputs = filed.result.outputs if filed.result else filed.report.outputs
-                remains = Remains(filed.task.index, filed.report.metrics, outputs)
-                if remains.metrics or remains.outputs:
-                    self._stopped(n.Stopped(filed.task, remains))
-            return
-        taken = news.filed
-        if news.inherited:
-            # Its job has the project as it was. A task that isn't heard of is started again.
-            is_outdated = self._session.judge.is_outdated
-            taken = [f for f in taken if not (f.result and is_outdated(f.result, f.task))]
-        try:
-            ledger.add_filed(taken, news.submit.attempts)
-            self._session.changes.review(ledger.node, self._session.outcomes[ledger.node.id])
-        except (DamagedError, UsageError) as error:
-            self._break_off(ledger, error)
-            return
-        site = self._session.site(ledger.node)
-        for filed in taken:
-            report = filed.report
-            if report.graph and report.outcome == "done":
-                self._expand(ledger, report.graph)
-            if filed.result and site and (site.ships_code or filed.reused):
-                self._session.bring_back(filed.result.written, "reused" if filed.reused else "ran")
-            is_reused = filed.reused and (report.outcome == "done" or ledger.node.kind == "map")
-            outcome: m.TaskEnding = "reused" if is_reused else report.outcome
-            batch, now = news.submit.batch, time.monotonic()
-            self._tell(m.TaskEnded(batch, report.index, outcome, report.seconds, now))
-        if ledger.node.kind == "map":
-            self._count(ledger)
-
-    def _count(self, ledger: StepRecorder) -> None:
-        self._progress.step(ledger.counted())
-        # Less often as a map goes on, since on a bucket each line may cost a segment.
-        now = time.time()
-        self._uncounted.setdefault(ledger, now + max(1, (now - ledger.record.started) / 50))
-
-    def _stopped(self, news: n.Stopped) -> None:
-        ledger = self._ledgers[news.task.call.node.id]
-        if ledger.node.is_step:
-            ledger.add_remains(news.task, news.remains)
-            if ledger.record.status != "running":  # a step is ended before its tasks have stopped
-                ledger.write_folder()
-                self._record(ledger)
-
-    def _refused(self, news: n.Refused) -> None:
-        ledger = self._ledgers[news.node]
-        if ledger.record.status == "running":
-            ledger.break_off(news.failure)
-            self._tell(m.NodeFailed(news.node))
-
-    def _notice(self, news: n.Notice) -> None:
-        self._progress.notice(news.text)
-
-    def _expand(self, ledger: StepRecorder, graph: Graph) -> None:
-        try:
-            check_leftovers(self._session, ledger.node, graph)
-            self._session.wiring.expand(ledger.node, graph)
-            works = self._enter(graph.nodes)
-        except StepwellError as error:
-            self._break_off(ledger, error)
+    def _begin_exits(self, status: RunStatus) -> None:
+        met_damage = any(recorder.met_damage for recorder in self._recorders.values())
+        if met_damage and status != "cancelled" and self._restarts < _MOST_RESTARTS:
+            # Only what was damaged, and what depends on that, will run this time.
+            self._restarts += 1
+            self._progress.notice(
+                "A stored object is damaged, so the step that made it runs again."
+            )
+            self._walk.start_over()
+            self._begin()
         else:
-            self._tell(m.Expanded(ledger.node.id, works, references(graph.result)))
+            self._walk.status = self._earlier if status == "succeeded" else status
+            self._journal.flush()  # Exit steps may look at the run.
 
-    def _batch_ended(self, news: m.BatchEnded) -> None:
-        self._batches.ended(news.batch)
-        self._progress.resume()
-        self._tell(news)
+    def _tasks_ended(self, event: TasksEnded) -> None:
+        if not event.ended:
+            return
+        ended, node = event.ended, event.ended[0][0].call.node
+        recorder, results = self._recorders[node.id], self._walk.graph.results[node.id]
+        if recorder.record.status != "running":
+            for task, outcome in ended:
+                if (left := outcome.as_stopped()).metrics or left.outputs:
+                    self._stopped(task, left)
+            return
+        if event.inherited:
+            # Its job has the project as it was. A task that isn't heard of is started again.
+            is_outdated = self._walk.decider.is_outdated
+            ended = [(t, o) for t, o in ended if not (o.result and is_outdated(o.result, t))]
+        for _, outcome in ended:
+            if outcome.reasons is not None:
+                results.add_reasons_of_job(outcome.reasons)
+        try:
+            self._walk.add(node, ended, recorder)
+        except (DamagedError, UsageError) as error:
+            self._fail(node.id, failure_of(error, node))
+            return
+        setup = self._walk.setup
+        target = setup.placement.target(node)
+        for task, outcome in ended:
+            if outcome.graph:
+                self._expand(node, outcome.graph)
+            if outcome.result and target and (target.ships_code or outcome.reused):
+                # The task wrote into another copy of the project, or its job restored nothing.
+                origin: written.Origin = "reused" if outcome.reused else "ran"
+                written.bring_back(outcome.result.written, setup.current.root, setup.store, origin)
+            ending, now = results.ending(outcome), time.monotonic()
+            self._tell(m.TaskEnded(event.batch, task.index, ending, outcome.seconds, now))
+        recorder.show_counts()
 
-    def _crashed(self, news: n.Crashed) -> None:
-        raise news.error
+    def _stopped(self, task: Task, outcome: TaskOutcome) -> None:
+        debug("%s was stopped, and its metrics and files are kept", _label(task))
+        self._walk.graph.results[task.call.node.id].add(task, outcome)
+        self._recorders[task.call.node.id].add_stopped(task, outcome)
 
-    def _cancel(self, news: m.Cancel) -> None:
-        self._progress.notice("Cancelling.")
-        self._tell(news)
+    def _expand(self, node: Node, graph: Graph) -> None:
+        try:
+            expanded = self._walk.expand(node, graph)
+            self._announce(graph.nodes)
+        except StepwellError as error:
+            self._fail(node.id, failure_of(error, node))
+        else:
+            self._tell(expanded)
 
 
-_DEFERRED = (m.Prepare, m.BeginExits, m.Stop)
-_COMMANDS: dict[type, Callable[[Driver, Any], None]] = {
-    m.Prepare: Driver._prepare,
-    m.Submit: Driver._submit,
-    m.Abort: Driver._abort,
-    m.Retrying: Driver._retrying,
-    m.Finish: Driver._finish,
-    m.BeginExits: Driver._settle,
-    m.Stop: Driver._stop,
-}
-_NEWS: dict[type, Callable[[Driver, Any], None]] = {
-    n.Printed: Driver._printed,
-    n.Debugging: Driver._debugging,
-    n.TasksFiled: Driver._filed,
-    n.Stopped: Driver._stopped,
-    n.Crashed: Driver._crashed,
-    n.Refused: Driver._refused,
-    n.Notice: Driver._notice,
-    m.BatchStarted: Driver._tell,
-    m.BatchEnded: Driver._batch_ended,
-    m.Cancel: Driver._cancel,
-}
+def _label(task: Task) -> str:
+    name = task.call.node.id
+    return name if task.item is None else f"{name}[{task.index}]"
+
+
+def _brief(message: Struct) -> str:
+    """Describe an event or a command in one line, however many nodes or tasks it has."""
+    fields = asdict(message)
+    if "works" in fields:
+        fields["works"] = [work.id for work in fields["works"]]
+    shown = (
+        f"{name}={reprlib.repr(value) if isinstance(value, list | dict) else value}"
+        for name, value in fields.items()
+    )
+    return " ".join([type(message).__name__, *shown])

@@ -1,4 +1,4 @@
-"""Trying a compute target with a tiny task."""
+"""`stepwell doctor` tries each compute target with a tiny task."""
 
 import os
 import platform
@@ -16,17 +16,19 @@ from stepwell.config.settings import DEFAULT_TARGET, Settings
 from stepwell.jobs.targets import ComputeTargets, place_of
 from stepwell.loading.program import Program
 from stepwell.loading.request import Request
-from stepwell.model.durations import format_seconds
 from stepwell.model.errors import StepwellError
 from stepwell.model.records import RunRecord
+from stepwell.model.units import format_seconds
 from stepwell.model.urls import is_url
 from stepwell.reports.progress import Progress
-from stepwell.runner.running import run_traced
+from stepwell.runner.run import run_traced
 from stepwell.runner.traced import trace
 from stepwell.store.store import INTERNAL
 
 
 class Probed(NamedTuple):
+    """This is what came of trying one target: its answer, or what is wrong and the remedy."""
+
     target: str
     backend: str
     ok: bool
@@ -45,7 +47,7 @@ def doctor() -> str:
 
 
 class _Wait(Progress):
-    """Shows nothing, and cancels the run when its time is up."""
+    """This display shows nothing. It notes why a job waits, and cancels a run that is late."""
 
     def __init__(self, seconds: float) -> None:
         super().__init__()
@@ -70,7 +72,7 @@ class _Wait(Progress):
 
 
 def probe(name: str, settings: Settings, seconds: float) -> Probed:
-    """It runs in a store of its own within the real one, so it is nobody's `latest` run."""
+    """Try a target, in a store within the real one, so that this is nobody's `latest` run."""
     target = settings.compute[name]
     store = settings.store if is_url(settings.store) else place_of(settings).store
     wait = _Wait(seconds)

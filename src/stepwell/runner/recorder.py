@@ -1,273 +1,357 @@
-"""One step's entry in a run: its journal record, its log and its folder."""
+"""A run's steps are recorded here: each has lines in the journal, a log and a folder."""
 
 import time
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 from stepwell.execute.failures import fit_to_store
-from stepwell.model.attempts import Remains
-from stepwell.model.errors import DamagedError
+from stepwell.model.errors import DamagedError, StepwellError
 from stepwell.model.graph import Node
 from stepwell.model.records import (
     FailedItem,
     Failure,
+    FailureKind,
     Reason,
     Result,
     StepRecord,
     StepStatus,
     StoredFile,
 )
+from stepwell.model.tasks import TaskOutcome
+from stepwell.reports.progress import Progress
 from stepwell.reuse.tasks import Task
 from stepwell.runner.descriptions import describe_item, describe_step
-from stepwell.runner.outcomes import Outcomes
-from stepwell.runner.session import Session
+from stepwell.runner.graph import RunGraph
+from stepwell.runner.results import NodeResults
+from stepwell.runner.setup import RunSetup
 from stepwell.store.folders import EARLIER_LOG, LOG, POINTS
-from stepwell.store.series import store_points
-
-if TYPE_CHECKING:
-    from stepwell.execute.monitor.results import TaskOutcome
+from stepwell.store.journals import JournalWriter, store_points
 
 _MOST_FAILED_ITEMS = 100
 _MOST_LIVE_ITEMS = 200
 _MOST_NOTES = 5
-# A task, its result if it has one, its log, and its status.
-Item = tuple[Task, Result | None, bytes, str]
+_ITEM_STATUSES = {"done": "ran", "skipped": "ran", "failed": "failed", "stopped": "cancelled"}
+
+
+class Recorder(Protocol):
+    """The driver tells a recorder all that happens to one node.
+
+    `StepRecorder` writes that to the store. A batch of an exported map has a recorder that only
+    collects it, for the task that gathers the map.
+    """
+
+    record: StepRecord
+    met_damage: bool  # The node needed a stored object that is damaged.
+
+    def publish(self) -> None:
+        """The record has a new status, which the journal and the display are to get."""
+
+    def begin(self, results: NodeResults) -> None:
+        """The node's tasks are made. `results` takes each outcome before the recorder does."""
+
+    def write_output(self, task: Task, text: bytes) -> None:
+        """A task has printed these lines."""
+
+    def add(self, ended: Sequence[tuple[Task, TaskOutcome]]) -> None:
+        """These tasks were reused, or an attempt at each has ended."""
+
+    def add_stopped(self, task: Task, outcome: TaskOutcome) -> None:
+        """A task that was told to end has left this. The node may have ended already."""
+
+    def show_counts(self) -> None:
+        """More of the node's tasks have ended while it runs."""
+
+    def flush_if_due(self) -> None:
+        """Some time has passed while the node runs."""
+
+    def fail(self, failure: Failure) -> None:
+        """The node has failed outside its tasks, and `finish` will follow."""
+
+    def finish(self, status: StepStatus) -> None:
+        """The node has ended."""
+
+
+def waiting_record(setup: RunSetup, graph: RunGraph, node: Node) -> StepRecord:
+    target, needs = setup.placement.target_name(node), graph.needed_steps(node)
+    return StepRecord(node.id, node.name, "waiting", target, setup.folder(node), needs)
+
+
+def counted(record: StepRecord, results: NodeResults | None) -> StepRecord:
+    """Bring a record's reasons and counts up to date, and give it back."""
+    if results:
+        record.reasons = list(results.reasons)
+        if results.is_map:
+            record.items, record.total = results.counts(), len(results.tasks)
+    return record
+
+
+def marked_output(task: Task, text: bytes) -> bytes:
+    """Mark each line with its item, as a map's own log has the lines of all its items."""
+    if task.item is None:
+        return text
+    return b"".join(b"[%d] %s\n" % (task.index, line) for line in text.splitlines())
+
+
+def failure_of(error: StepwellError, node: Node) -> Failure:
+    """Describe an error that a node met outside its tasks."""
+    kind: FailureKind = "damaged" if isinstance(error, DamagedError) else "input"
+    return Failure(kind, f"{error.where or node.where}: {error.message}", hint=error.hint)
+
+
+def failure_text(failure: Failure, sequel: str = "") -> bytes:
+    """Give what a step's log says of a failure."""
+    return ((failure.traceback or f"{failure.message}\n") + sequel).encode()
+
+
+class RunRecorder:
+    """It makes the recorders of a run's nodes, and keeps the newest record of each step."""
+
+    def __init__(self, setup: RunSetup, journal: JournalWriter, progress: Progress) -> None:
+        self.setup = setup
+        self.progress = progress
+        self._journal = journal
+        self._steps: dict[str, StepRecord] = {}
+
+    @property
+    def steps(self) -> list[StepRecord]:
+        """These are in the journal's order, which is the one that later reports have."""
+        return list(self._steps.values())
+
+    def recorder(self, graph: RunGraph, node: Node) -> "StepRecorder":
+        earlier = self._steps.get(node.id) if node.is_step else self._steps.pop(node.id, None)
+        return StepRecorder(self, graph, node, earlier)
+
+    def append(self, record: StepRecord) -> None:
+        self._steps[record.id] = record
+        self._journal.append(record)
 
 
 class StepRecorder:
-    def __init__(self, session: Session, node: Node) -> None:
-        self._session = session
-        self._store = session.store
-        self.node = node
-        folder = session.folder(node)
-        self.record = StepRecord(node.id, node.name, "waiting", session.target(node), folder)
-        self.log = self._store.folders.live_log(folder)
-        self._allowance = self._store.folders.allowance()
-        self._outcomes: Outcomes | None = None
-        self._result: Result | None = None
-        self._origins: set[str] = set()
-        self.earlier: StepRecord | None = None  # before the run met damage and started over
-        self.met_damage = False
-        self._used: set[str] = set()
-        self._left: dict[int, list[StoredFile]] = {}  # by task, the outputs of failed attempts
-        self._earlier_items: set[int] = set()  # those that had a folder when the run was resumed
-        self._heard_reasons = False
-        self._key = ""  # of a stored result, for later runs to compare theirs with
+    """It writes one node's record, log and folder, and a folder for each item that left something.
 
-    def begin(self, outcomes: Outcomes) -> None:
-        self._outcomes = outcomes
+    Listings and dynamic pipelines have neither log nor folder, and a record only if they fail.
+    `earlier` is the node's record from before the run met damage and started over.
+    """
+
+    def __init__(
+        self, run: RunRecorder, graph: RunGraph, node: Node, earlier: StepRecord | None
+    ) -> None:
+        self._run, self._graph, self._node, self._earlier = run, graph, node, earlier
+        self._setup, self._store = run.setup, run.setup.store
+        self.record = waiting_record(run.setup, graph, node)
+        self.met_damage = False
+        self._log = self._store.folders.live_log(self.record.folder)
+        self._allowance = self._store.folders.allowance()
+        self._results: NodeResults | None = None
+        self._result: Result | None = None  # Only a plain step has this.
+        self._origins: set[str] = set()  # The reused results came from these runs.
+        self._used: set[str] = set()  # Each line has a stored result's key, and its run.
+        self._left: dict[int, list[StoredFile]] = {}  # By task, failed attempts left these outputs.
+        self._earlier_items: set[int] = set()  # These had a folder when the run was resumed.
+        self._key = ""  # Later runs compare their keys with this one of a stored result.
+        self._counts_due: float | None = None  # A running map's new counts are journaled then.
+
+    def publish(self) -> None:
+        if self._node.is_step or self.record.failure:
+            self._run.append(self._refreshed())
+            self._run.progress.step(self.record)
+
+    def begin(self, results: NodeResults) -> None:
+        self._results = results
         self.record.started = time.time()
-        if self._session.resumed and self.node.is_step:
+        if not results.tasks:
+            results.add_reasons([Reason("empty", self.record.id)])
+        if results.call.resumed and self._node.is_step:
             self._set_log_aside()
-            if outcomes.is_map:
-                self._earlier_items = set(self._store.folders.items(self.counted()))
+            if results.is_map:
+                self._earlier_items = set(self._store.folders.items(counted(self.record, results)))
+
+    def write_output(self, task: Task, text: bytes) -> None:
+        self.write_log(marked_output(task, text))
+
+    def write_log(self, text: bytes) -> None:
+        if self._node.is_step:
+            self._store.folders.before_writing()
+            self._log.append(text)
+
+    def add(self, ended: Sequence[tuple[Task, TaskOutcome]]) -> None:
+        logs = []
+        for task, outcome in ended:
+            if outcome.reused and outcome.result:
+                logs.append(self._add_reused(task, outcome.result))
+            else:
+                self._add_attempt(task, outcome)
+                logs.append(outcome.log)
+            if result := outcome.result:
+                self._key = min(self._key or result.key, result.key)
+                if task.item is None:
+                    self._result = result
+                    self.record.files, self.record.skip_reason = result.outputs, result.skip_reason
+        self._write_items([(*each, log) for each, log in zip(ended, logs, strict=True)])
+
+    def add_stopped(self, task: Task, outcome: TaskOutcome) -> None:
+        if not self._node.is_step:
+            return
+        self._keep_outputs(task, outcome)
+        store_points(self.record, self._store.values)
+        self._write_items([(task, outcome, b"")])
+        if self.record.status != "running":  # A step is ended before its tasks have stopped.
+            self._write_folder()
+            self._run.append(self._refreshed())
+
+    def show_counts(self) -> None:
+        if self._node.kind == "map":
+            self._run.progress.step(counted(self.record, self._results))
+            # They are journaled less often as a map goes on, as a line may cost a bucket's segment.
+            now = time.time()
+            self._counts_due = self._counts_due or now + max(1, (now - self.record.started) / 50)
+
+    def flush_if_due(self) -> None:
+        self._log.upload_if_due()
+        if self._counts_due and self._counts_due <= time.time():
+            self._counts_due = None
+            self._run.append(self._refreshed())
+
+    def fail(self, failure: Failure) -> None:
+        self.record.failure = fit_to_store(failure, b"")
+
+    def finish(self, status: StepStatus) -> None:
+        record, results = self._refreshed(), self._results
+        record.status = status
+        if results:
+            self._complete(results)
+        failures = [record.failure, *(results.failures.values() if results else ())]
+        self.met_damage = any(failure and failure.kind == "damaged" for failure in failures)
+        if status == "reused" and self._earlier and self._earlier.status == "ran":
+            self.record = self._earlier
+        if self._node.is_step:
+            self._write_folder()
+        self.publish()
 
     def _set_log_aside(self) -> None:
-        """The log is written anew, from the stored result or by the step."""
+        """Keep the log of a run's earlier try, as the step or its result will write a new one."""
         volume, folder = self._store.volume, self.record.folder
         if earlier := self._store.folders.read_log(folder):
             kept = f"{folder}/{EARLIER_LOG}"
-            if self.earlier is None:
+            if self._earlier is None:
                 volume.put(kept, (volume.get(kept) or b"") + earlier)
             volume.delete(f"{folder}/{LOG}")
 
-    def label(self, task: Task) -> str:
-        return self.node.id if task.item is None else f"{self.node.id}[{task.index}]"
+    def _add_reused(self, task: Task, result: Result) -> bytes:
+        """Repeat the log of a reused result, and give it."""
+        self._origins.add(result.run_id)
+        self._used.add(f"{result.key} {result.run_id}\n")
+        self.record.saved_seconds += result.seconds
+        log = self._store.values.read_bytes(result.log) if result.log else b""
+        if log:
+            self.write_output(task, log)
+        return log
 
-    def write_output(self, task: Task, text: bytes) -> None:
-        """A map's own log has the lines of all its items, each marked with its item."""
-        if task.item is not None:
-            mark = f"[{task.index}] ".encode()
-            text = b"".join(mark + line + b"\n" for line in text.splitlines())
-        self._append_log(text)
+    def _add_attempt(self, task: Task, outcome: TaskOutcome) -> None:
+        record = self.record
+        record.task_seconds += outcome.seconds
+        record.watched_seconds += outcome.watched_seconds
+        record.attempts = max(record.attempts, outcome.attempt)
+        record.notes = list(dict.fromkeys([*record.notes, *outcome.notes]))[:_MOST_NOTES]
+        if outcome.result:
+            self._used.update(f"{key} {outcome.result.run_id}\n" for key in outcome.keys)
+        else:
+            self._keep_outputs(task, outcome)
 
-    def _append_log(self, text: bytes) -> None:
-        self._store.folders.before_writing()
-        self.log.append(text)
-
-    def write_failure(self, task: Task, failure: Failure, sequel: str = "") -> None:
-        cause = failure.traceback or f"{failure.message}\n"
-        self.write_output(task, f"{cause}{sequel}".encode())
-
-    def add_reused(self, hits: Sequence[tuple[Task, Result]]) -> None:
-        items: list[Item] = []
-        for task, result in hits:
-            self._add(task, result, reused=True)
-            self._origins.add(result.run_id)
-            self._used.add(f"{result.key} {result.run_id}\n")
-            self.record.saved_seconds += result.seconds
-            log = self._store.values.read_bytes(result.log) if result.log else b""
-            if log:
-                self.write_output(task, log)
-            items.append((task, result, log, "reused"))
-        self._write_items(items)
-
-    def add_filed(self, filed: Sequence["TaskOutcome"], attempts: dict[int, int]) -> None:
-        assert self._outcomes
-        for each in filed:
-            if each.reasons is not None:
-                self._take_reasons(each.reasons)
-        self.add_reused([(each.task, each.result) for each in filed if each.reused and each.result])
-        filed = [each for each in filed if not each.reused]
-        for each in filed:
-            task, report = each.task, each.report
-            self.record.task_seconds += report.seconds
-            self.record.watched_seconds += report.watched_seconds
-            self.record.attempts = max(self.record.attempts, attempts[task.index])
-            if each.result:
-                self._add(task, each.result, reused=False)
-                self._used.update(f"{key} {each.result.run_id}\n" for key in each.keys)
-            elif report.failure:
-                self._outcomes.failures[task.index] = fit_to_store(report.failure, each.log)
-                self._keep(task, Remains(task.index, report.metrics, report.outputs))
-            self.record.notes = list(dict.fromkeys([*self.record.notes, *each.notes]))[:_MOST_NOTES]
-        self._write_items(
-            [(f.task, f.result, f.log, "ran" if f.result else "failed") for f in filed]
-        )
-
-    def add_remains(self, task: Task, remains: Remains) -> None:
-        """Keep what a task has left that was told to end. The step may have ended already."""
-        self._keep(task, remains)
-        store_points(self.record, self._store.values)
-        self._write_items([(task, None, b"", "cancelled")])
-
-    def _keep(self, task: Task, remains: Remains) -> None:
-        """An attempt that got less far takes nothing away from an earlier one."""
-        assert self._outcomes
-        if remains.metrics:
-            self._outcomes.set_metrics(task, remains.metrics)
-        if remains.outputs:
-            files = [*self._left.get(task.index, ()), *remains.outputs]
+    def _keep_outputs(self, task: Task, outcome: TaskOutcome) -> None:
+        """Add an unfinished attempt's files to those of earlier ones, which may have more."""
+        if outcome.outputs:
+            files = [*self._left.get(task.index, ()), *outcome.outputs]
             self._left[task.index] = list({file.path: file for file in files}.values())
             if task.item is None:
                 self.record.files = self._left[task.index]
 
-    def _take_reasons(self, reasons: list[Reason]) -> None:
-        """A job can check all reads, so its reasons replace the driver's."""
-        assert self._outcomes
-        if not self._heard_reasons:
-            self._outcomes.reasons.clear()
-            self._heard_reasons = True
-        self._outcomes.add_reasons(reasons)
-
-    def take_failure(self, index: int) -> Failure:
-        """Of an attempt that will be made again."""
-        assert self._outcomes
-        return self._outcomes.failures.pop(index)
-
-    def break_off(self, failure: Failure) -> None:
-        self.record.failure = fit_to_store(failure, b"")
-
-    def refresh(self) -> StepRecord:
-        self.record.needs = self._session.wiring.needed_steps(self.node)
-        by_item = self._outcomes.metrics if self._outcomes and self._outcomes.is_map else {}
+    def _refreshed(self) -> StepRecord:
+        record, results = self.record, self._results
+        record.needs = self._graph.needed_steps(self._node)
+        by_item = results.metrics if results and results.is_map else {}
         # These outlast the driver's death. A journal has many such lines, so they stay short.
-        if self.record.status == "running" and 0 < len(by_item) <= _MOST_LIVE_ITEMS:
-            self.record.metrics = {
+        if record.status == "running" and 0 < len(by_item) <= _MOST_LIVE_ITEMS:
+            record.metrics = {
                 item: list({point[0]: point for point in points}.values())
                 for item, points in by_item.items()
             }
-        return self.counted()
+        return counted(record, results)
 
-    def counted(self) -> StepRecord:
-        if self._outcomes:
-            self.record.reasons = list(self._outcomes.reasons)
-            if self._outcomes.is_map:
-                self.record.items = self._outcomes.counts()
-                self.record.total = len(self._outcomes.tasks)
-        return self.record
+    def _complete(self, results: NodeResults) -> None:
+        record, values = self.record, self._store.values
+        record.seconds = time.time() - record.started
+        record.metrics = results.metrics
+        store_points(record, values)
+        if self._used:
+            record.results = values.of_bytes("".join(sorted(self._used)).encode())
+        self._note_failures(results)
+        if record.status in ("ran", "reused") and (value := results.view()):
+            record.value = values.embeddable(value)
+        if not results.reasons and len(self._origins) == 1:
+            record.origin = min(self._origins)
 
-    def finish(self, status: StepStatus) -> None:
-        record, outcomes = self.refresh(), self._outcomes
-        record.status = status
-        if outcomes:
-            record.seconds = time.time() - record.started
-            record.metrics = outcomes.metrics
-            store_points(record, self._store.values)
-            if self._used:
-                record.results = self._store.values.of_bytes("".join(sorted(self._used)).encode())
-            self._note_failures(outcomes)
-            if status in ("ran", "reused") and (value := outcomes.view()):
-                record.value = self._store.values.embeddable(value)
-            if not outcomes.tasks:
-                record.reasons = [Reason("empty", record.id)]
-            if not outcomes.reasons and len(self._origins) == 1:
-                record.origin = min(self._origins)
-        failures = [record.failure, *(outcomes.failures.values() if outcomes else ())]
-        self.met_damage = any(failure and failure.kind == "damaged" for failure in failures)
-        if status == "reused" and self.earlier and self.earlier.status == "ran":
-            self.record = self.earlier
-
-    def write_folder(self) -> None:
-        record, outcomes = self.record, self._outcomes
-        task = outcomes.tasks[0] if outcomes and outcomes.tasks else None
-        described = describe_step(self._session, record, task, self._result)
-        self._store.folders.before_writing()
-        self._store.folders.finish_log(record.folder, self.log)
-        if self._session.resumed and (self._result or record.files):
-            self._store.folders.set_aside(record.folder, record.files)
-        series, reused = record.series, bool(self._origins)
-        points = StoredFile(POINTS, series.object, series.size) if series else None
-        try:
-            self._store.folders.write(
-                record.folder, described, record.files, reused=reused, points=points
-            )
-        except DamagedError:
-            self.met_damage = True
-        if self._key:
-            self._store.results.note_key(self.node.id, self._key)
-
-    def _add(self, task: Task, result: Result, reused: bool) -> None:
-        assert self._outcomes
-        self._outcomes.add(task, result, reused)
-        self._key = min(self._key or result.key, result.key)
-        if task.item is None:
-            self._result = result
-            self.record.files, self.record.skip_reason = result.outputs, result.skip_reason
-
-    def _note_failures(self, outcomes: Outcomes) -> None:
-        record = self.record
-        failed = sorted(outcomes.failures.items())
-        for index, failure in failed if self.node.is_step else ():
-            self.write_failure(outcomes.tasks[index], failure)
-        if not outcomes.is_map:
+    def _note_failures(self, results: NodeResults) -> None:
+        record, failed = self.record, sorted(results.failures.items())
+        for index, failure in failed:
+            self.write_output(results.tasks[index], failure_text(failure))
+        if not results.is_map:
             record.failure = failed[0][1] if failed else record.failure
             return
         for index, failure in failed[:_MOST_FAILED_ITEMS]:
-            item = outcomes.tasks[index].item
-            summary = self._session.keys.summary(item) if item else ""
+            item = results.tasks[index].item
+            summary = self._setup.current.keys.summary(item) if item else ""
             record.failed_items.append(FailedItem(index, summary, failure))
         if record.status == "failed" and failed and not record.failure:
-            allowed = self.node.options.failures_allowed(len(outcomes.tasks))
+            allowed = self._node.options.failures_allowed(len(results.tasks))
             record.failure = Failure(
                 failed[0][1].kind,
-                f"{len(failed):,} of {len(outcomes.tasks):,} items failed; the first, "
+                f"{len(failed):,} of {len(results.tasks):,} items failed; the first, "
                 f"{record.failed_items[0].item}: {failed[0][1].message}",
                 hint="" if allowed else "To go on without them, set allow_failures on the map.",
             )
 
-    def _write_items(self, items: Sequence[Item]) -> None:
-        def outputs(item: Item) -> list[StoredFile]:
-            return item[1].outputs if item[1] else self._left.get(item[0].index, [])
+    def _write_folder(self) -> None:
+        record, results, folders = self.record, self._results, self._store.folders
+        described = describe_step(
+            self._setup, record, results.tasks if results else [], self._result
+        )
+        folders.before_writing()
+        folders.finish_log(record.folder, self._log)
+        if results and results.call.resumed and (self._result or record.files):
+            folders.set_aside(record.folder, record.files)
+        series, reused = record.series, bool(self._origins)
+        points = StoredFile(POINTS, series.object, series.size) if series else None
+        try:
+            folders.write(record.folder, described, record.files, reused=reused, points=points)
+        except DamagedError:
+            self.met_damage = True
+        if self._key:
+            self._store.results.note_key(self._node.id, self._key)
 
-        def write(item: Item) -> None:
-            task, result, log, status = item
-            described = describe_item(self._session, self.record, task, result, status)
-            files = outputs(item)
-            if task.index in self._earlier_items and (result or files):
-                self._store.folders.set_aside(task.folder, files)
-            self._store.folders.write(
-                task.folder,
-                described,
-                files,
-                log,
-                allowance=self._allowance,
-                reused=status == "reused",
+    def _write_items(self, items: Sequence[tuple[Task, TaskOutcome, bytes]]) -> None:
+        """Write the folders of a map's items, each of which comes with its log."""
+        folders = self._store.folders
+
+        def outputs(outcome: TaskOutcome) -> list[StoredFile]:
+            return outcome.result.outputs if outcome.result else self._left.get(outcome.index, [])
+
+        def write(item: tuple[Task, TaskOutcome, bytes]) -> None:
+            task, outcome, log = item
+            files, reused = outputs(outcome), outcome.reused
+            status = "reused" if reused else _ITEM_STATUSES[outcome.status]
+            described = describe_item(self._setup, self.record, task, outcome.result, status)
+            if task.index in self._earlier_items and (outcome.result or files):
+                folders.set_aside(task.folder, files)
+            folders.write(
+                task.folder, described, files, log, allowance=self._allowance, reused=reused
             )
 
-        def needs_folder(item: Item) -> bool:
-            """One from before a resume would go on saying that the item failed."""
-            return bool(item[2] or outputs(item)) or item[0].index in self._earlier_items
-
-        wanted = [item for item in items if item[0].item is not None and needs_folder(item)]
+        # A folder from before a resume would go on saying that its item failed.
+        wanted = [
+            (task, outcome, log)
+            for task, outcome, log in items
+            if task.item is not None
+            and (log or outputs(outcome) or task.index in self._earlier_items)
+        ]
         self._store.objects.each(write, wanted)

@@ -4,8 +4,8 @@ import pytest
 
 from stepwell.config.settings import load_settings
 from stepwell.integrations.exports.kubeflow import Kubeflow
-from stepwell.integrations.exports.places import exported_target_type
-from stepwell.integrations.exports.planning import Planner, Wish
+from stepwell.integrations.exports.planner import ExportPlanner, ExportRequest
+from stepwell.integrations.exports.targets import exported_target_type
 from stepwell.loading.locating import Target
 from stepwell.loading.program import Program
 from stepwell.reports.progress import Progress
@@ -22,9 +22,9 @@ def planned(project):
         project.write("stepwell.yaml", config)
         settings = load_settings(project.root, None, "s3://team/store", exported_target_type)
         source, progress = Target(HERE / "pipeline.py", "", HERE), Progress()
-        wish = Wish(source, HERE / "out.yaml", params, labels or {}, None, image, False)
+        request = ExportRequest(source, HERE / "out.yaml", params, labels or {}, None, image, False)
         platform = kind(progress.warn)
-        planner = Planner(wish, platform, progress)
+        planner = ExportPlanner(request, platform, progress)
         made = planner.plan(pipeline, Program(HERE), settings._replace(root=HERE))
         made.frozen, made.documents = planner.frozen, platform.documents(made)
         return made

@@ -9,8 +9,8 @@ from ruamel.yaml import YAML
 
 import stepwell as sw
 from stepwell.integrations.exports.azureml import AzureMl
-from stepwell.integrations.exports.runtime.order import read_given, read_order
-from stepwell.integrations.exports.writing import yaml_text
+from stepwell.integrations.exports.platform import yaml_text
+from stepwell.integrations.exports.runtime.spec import read_runtime_args, read_spec
 from stepwell.model.errors import UsageError
 
 HERE = Path(__file__).parent
@@ -203,13 +203,13 @@ def test_mistakes(planned):
 def test_a_task_reads_what_the_export_wrote(planned):
     labels = {"a b": "$(x) {{y}} '\"\n\udcff%41"}
     [stage] = planned(one, labels=labels).stages
-    words = stage.order.words()
+    words = stage.spec.argv()
     assert not set("".join(words)) & set("$'\"{} \n")
-    assert read_order([*words, "run=--step=x"]) == stage.order
-    given = read_given([*words, "param:a%3Db=c=d", "param:e=<empty>", "labels= a=1, b=x=y"])
+    assert read_spec([*words, "run=--step=x"]) == stage.spec
+    given = read_runtime_args([*words, "param:a%3Db=c=d", "param:e=<empty>", "labels= a=1, b=x=y"])
     assert (given.params, given.labels) == ({"a=b": "c=d", "e": ""}, {"a": "1", "b": "x=y"})
     with pytest.raises(UsageError, match="labels can't be read"):
-        read_given(["labels=build"])
+        read_runtime_args(["labels=build"])
 
 
 @pytest.mark.parametrize("version", [(1, 1), (1, 2)])

@@ -136,7 +136,7 @@ def test_a_parameter_that_the_body_decides_by_is_frozen(planned, body, capsys):
 
 def test_a_frozen_parameter_keeps_the_given_value(planned):
     plan = planned(sw.pipeline(loop), x="3")
-    assert [(each.id, each.order.frozen) for each in plan.stages] == [
+    assert [(each.id, each.spec.frozen) for each in plan.stages] == [
         (name, {"x": "3"}) for name in ("use", "use-2", "use-3")
     ]
 

@@ -1,4 +1,4 @@
-"""A plan as a pipeline job of Azure ML, and its SDK."""
+"""Azure ML runs an export as a pipeline job, with a command job for each stage."""
 
 import logging
 import math
@@ -14,11 +14,17 @@ from stepwell.backends.azure.ml.target import AzureMlTarget
 from stepwell.backends.azure.ml.workspace import open_client
 from stepwell.backends.azure.pinning import pin
 from stepwell.backends.azure.sdk import Connection, Json, translated
-from stepwell.integrations.exports.names import Names, input_names
-from stepwell.integrations.exports.parameters import Parameter
-from stepwell.integrations.exports.places import Place
-from stepwell.integrations.exports.plan import Plan, Platform, Stage, Submitted, task_command
-from stepwell.integrations.exports.runtime.order import EMPTY, REQUIRED, parameter_key
+from stepwell.integrations.exports.parameters import ExportedParameter
+from stepwell.integrations.exports.platform import (
+    ExportPlan,
+    NamePool,
+    Platform,
+    Stage,
+    Submitted,
+    input_names,
+)
+from stepwell.integrations.exports.runtime.spec import EMPTY, REQUIRED, parameter_key
+from stepwell.integrations.exports.targets import ExportedTarget
 from stepwell.model.errors import StepwellError, UsageError
 
 _SCHEMA = "https://azuremlschemas.azureedge.net/latest/pipelineJob.schema.json"
@@ -27,6 +33,8 @@ _SERVERLESS = "serverless"
 
 
 class AzureMl(Platform):
+    """It writes a pipeline job for Azure ML, and checks and submits that with the SDK."""
+
     title = "Azure ML"
     extra = "azure"
     modules = ("azure.ai.ml",)
@@ -39,13 +47,13 @@ class AzureMl(Platform):
             except StepwellError:
                 return None
 
-    def documents(self, plan: Plan) -> list[object]:
-        for place in {stage.place.name: stage.place for stage in plan.stages}.values():
-            if not isinstance(place.target, AzureMlTarget):
-                self._warn(f"'{place.name}' has no `cluster_name`, so it gets the default compute")
-            if place.environment and not parse_environment(place.environment)[1]:
+    def documents(self, plan: ExportPlan) -> list[object]:
+        for target in {stage.target.name: stage.target for stage in plan.stages}.values():
+            if not isinstance(target.config, AzureMlTarget):
+                self._warn(f"'{target.name}' has no `cluster_name`, so it gets the default compute")
+            if target.environment and not parse_environment(target.environment)[1]:
                 self._warn(
-                    f"the environment {place.environment} has no version, so results are keyed "
+                    f"the environment {target.environment} has no version, so results are keyed "
                     "on its name, and may outlive a change to it. Write it as NAME:VERSION."
                 )
         return [_PipelineJob(plan).document()]
@@ -53,8 +61,8 @@ class AzureMl(Platform):
     def validate(self, file: Path) -> None:
         self._load(file)
 
-    def submit(self, file: Path, plan: Plan, host: str | None) -> Submitted:
-        targets = (plan.default, *(stage.place.target for stage in plan.stages))
+    def submit(self, file: Path, plan: ExportPlan, host: str | None) -> Submitted:
+        targets = (plan.default, *(stage.target.config for stage in plan.stages))
         found = (each for each in targets if isinstance(each, AzureMlTarget))
         target = next(found, AzureMlTarget(cluster_name=_SERVERLESS))
         with open_client(target, plan.root) as client, translated(self.title):
@@ -66,7 +74,7 @@ class AzureMl(Platform):
         from azure.ai.ml.exceptions import MlException
         from marshmallow import ValidationError
 
-        logging.getLogger("azure.ai.ml").setLevel(logging.ERROR)  # it has a handler of its own
+        logging.getLogger("azure.ai.ml").setLevel(logging.ERROR)  # It has a handler of its own.
         try:
             return load_job(file)
         except (MlException, ValidationError) as error:
@@ -74,19 +82,21 @@ class AzureMl(Platform):
 
 
 class _PipelineJob:
-    def __init__(self, plan: Plan) -> None:
+    """It builds the document of one plan, and keeps the names that it has given."""
+
+    def __init__(self, plan: ExportPlan) -> None:
         self._plan = plan
         self._input_names = input_names()
         self._inputs = self._input_names.of_all((p.name for p in plan.parameters), "parameter")
         self._labels, self._done = map(self._input_names.new, ("labels", "done"))
-        self._jobs = Names("_", _LONGEST_NAME, "[a-z_][a-z0-9_]*").of_all(
+        self._jobs = NamePool("_", _LONGEST_NAME, "[a-z_][a-z0-9_]*").of_all(
             (each.id for each in plan.stages), "step"
         )
         self._after = {k: self._input_names.new(f"after_{job}") for k, job in self._jobs.items()}
-        steps = [stage for stage in plan.stages if not stage.part.node.on_exit]
-        used = {name for stage in steps for name in stage.part.needs}
+        steps = [stage for stage in plan.stages if not stage.node.on_exit]
+        used = {name for stage in steps for name in stage.needs}
         last = [stage.id for stage in steps if stage.id not in used]
-        self._needs = {s.id: last if s.part.node.on_exit else s.part.needs for s in plan.stages}
+        self._needs = {s.id: last if s.node.on_exit else s.needs for s in plan.stages}
         self._awaited = {name for needs in self._needs.values() for name in needs}
         self._has_exits = len(steps) < len(plan.stages)
 
@@ -108,7 +118,7 @@ class _PipelineJob:
         }
 
     def _job(self, stage: Stage) -> Json:
-        place, seconds = stage.place, getattr(stage.place.target, "time", None)
+        target, seconds = stage.target, getattr(stage.target.config, "time", None)
         passed = [*self._inputs.values(), self._labels]
         inputs = {name: _bound(f"parent.inputs.{name}") for name in passed}
         # Only data can order jobs, so each leaves a folder for those that follow it.
@@ -119,8 +129,8 @@ class _PipelineJob:
         job = {
             "type": "command",
             "display_name": stage.id,
-            "compute": _compute(place.target),
-            "environment": _environment(place),
+            "compute": _compute(target.config),
+            "environment": _environment(target),
             "environment_variables": stage.env,
             "limits": seconds and {"timeout": math.ceil(seconds)},
             "inputs": inputs,
@@ -130,26 +140,26 @@ class _PipelineJob:
         return {key: value for key, value in job.items() if value}
 
     def _command(self, stage: Stage) -> str:
-        """Inputs are pasted into the command, so they stand where a shell reads nothing."""
-        mark = f"END_OF_VALUE_{stage.order.shape}"
-        order = replace(stage.order, end_mark=mark)
+        """Write a job's command. Inputs are pasted in, so they go where a shell reads nothing."""
+        mark = f"END_OF_VALUE_{stage.spec.shape}"
+        spec = replace(stage.spec, end_mark=mark)
         if self._has_exits:
-            order.on_failure = "answer" if stage.part.node.on_exit else "defer"
+            spec.on_failure = "answer" if stage.node.on_exit else "defer"
         given = {parameter_key(name): _bound(f"inputs.{n}") for name, n in self._inputs.items()}
         given["labels"] = _bound(f"inputs.{self._labels}")
-        words = shlex.join([*task_command(stage.place), *order.words()])
-        words += ' "run=$AZUREML_ROOT_RUN_ID"'
+        line = shlex.join([*stage.command(), *spec.argv()])
+        line += ' "run=$AZUREML_ROOT_RUN_ID"'
         if stage.id in self._awaited:
-            words += f' "output={_bound(f"outputs.{self._done}")}/done.json"'
+            line += f' "output={_bound(f"outputs.{self._done}")}/done.json"'
         values = "".join(f"{key}={text}\n{mark}\n" for key, text in given.items())
-        return f"{words} <<'ALL_{mark}'\n{values}ALL_{mark}\n"
+        return f"{line} <<'ALL_{mark}'\n{values}ALL_{mark}\n"
 
 
 def _bound(source: str) -> str:
     return "${{" + source + "}}"
 
 
-def _input(parameter: Parameter) -> object:
+def _input(parameter: ExportedParameter) -> object:
     if parameter.default is None:
         return REQUIRED
     return parameter.default if parameter.kind in (bool, int, float) else parameter.text or EMPTY
@@ -159,12 +169,12 @@ def _compute(target: object) -> str:
     return f"azureml:{target.cluster_name}" if isinstance(target, AzureMlTarget) else ""
 
 
-def _environment(place: Place) -> object:
-    if place.image:
-        return {"image": place.image}
-    name, version = parse_environment(place.environment)
+def _environment(target: ExportedTarget) -> object:
+    if target.image:
+        return {"image": target.image}
+    name, version = parse_environment(target.environment)
     return f"azureml:{name}:{version}" if version else f"azureml:{name}@latest"
 
 
 def _experiment(name: str) -> str:
-    return Names("-", _LONGEST_NAME, "[A-Za-z0-9][A-Za-z0-9_-]*").new(name, "experiment")
+    return NamePool("-", _LONGEST_NAME, "[A-Za-z0-9][A-Za-z0-9_-]*").new(name, "experiment")

@@ -1,1 +1,1 @@
-"""One task of an exported pipeline, which a platform runs with no driver."""
+"""This is what runs in each task of an exported pipeline, which a platform starts."""

@@ -1,4 +1,4 @@
-"""Telling the user where a step's own copies make the run differ from the plain script.
+"""Each step works on its own copies, and the user is told where that changes the outcome.
 
 A task reports what it changed and what its result holds. The graph says who else has those.
 """
@@ -12,12 +12,18 @@ from collections.abc import Callable, Iterator
 from functools import cache
 from itertools import pairwise
 from types import CodeType, FunctionType
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from stepwell.authoring.actions import action_of
+from stepwell.fingerprint.settings import option_parts
+from stepwell.fingerprint.state.objects import Edit, Mark, content_of, edits_between, is_same
+from stepwell.fingerprint.state.process import DATABASES, FOLDER, NAMED, VARIABLES, Settings
+from stepwell.fingerprint.state.states import reached_by
 from stepwell.fingerprint.values.holdings import may_hold
 from stepwell.fingerprint.values.namespaces import MISSING, global_value
-from stepwell.model.effects import (
+from stepwell.model.errors import UsageError
+from stepwell.model.graph import Graph, Node
+from stepwell.model.sharing import (
     CLOSURE,
     EMPTY,
     GLOBAL,
@@ -29,15 +35,12 @@ from stepwell.model.effects import (
     Origin,
     common_marks,
 )
-from stepwell.model.errors import UsageError
-from stepwell.model.graph import Graph, Node
 from stepwell.model.values import REFERENCE, Value
 from stepwell.observe import open_writers
-from stepwell.reuse.code import Code, CodeBook
-from stepwell.runner.effects import StepEffects
-from stepwell.runner.outcomes import Outcomes
-from stepwell.runner.traced import TracedPipeline
-from stepwell.runner.wiring import Wiring
+from stepwell.reuse.code import Code
+from stepwell.runner.graph import RunGraph
+from stepwell.runner.results import NodeResults, StepEffects
+from stepwell.runner.setup import RunSetup
 
 _MOST_SHARES = 200
 _TABLES = ("dict ", "DataFrame ")
@@ -48,18 +51,18 @@ _Span = tuple[int | None, int | None]
 
 
 class _Share(NamedTuple):
-    """A subject's share in the objects of a result, of an argument of the body, or of a global."""
+    """It says which objects of one root an argument or a global of a step reaches."""
 
-    root: str
+    root: str  # This is a result, an object that the body made, or a global.
     path: tuple[str, ...] = ()
     marks: Marks = None
     is_whole: bool = True
-    via: str = ""  # objects that reach a call by the same way stay linked
-    trains: bool = False  # it is an optimizer of those objects
-    span: _Span = (None, None)  # the bounds of a slice at the end of the path
+    via: str = ""  # Objects that reach a call by the same way stay linked.
+    trains: bool = False  # It is an optimizer of those objects.
+    span: _Span = (None, None)  # These are the bounds of a slice at the end of the path.
 
     def meets(self, other: "_Share") -> Marks:
-        """The marks of the objects that both have: none if they have nothing in common."""
+        """Give the marks of the objects that both have, or [] if they have nothing in common."""
         shorter = min(len(self.path), len(other.path))
         if self.root != other.root or self.path[:shorter] != other.path[:shorter]:
             return []
@@ -71,7 +74,7 @@ class _Share(NamedTuple):
 
 
 class _Twins(NamedTuple):
-    """Two subjects of one call that would have objects in common in the plain script."""
+    """These two subjects of one call would have objects in common in the plain script."""
 
     subject: str
     share: _Share
@@ -80,41 +83,45 @@ class _Twins(NamedTuple):
     marks: Marks
 
 
-class Changes:
-    """Follows the steps of one run, each of which is prepared and then reviewed."""
+class CopyReview:
+    """It finds the changes that a step makes to its copies, and that a later call would have seen.
 
-    def __init__(
-        self,
-        traced: TracedPipeline,
-        wiring: Wiring,
-        book: CodeBook,
-        warn: Callable[[str], None],
-    ) -> None:
-        self._program, self._wiring, self._book, self._warn = traced.program, wiring, book, warn
-        self._orders: dict[str, _Order] = {}
-        # By root: who is given it, in the order of the calls, with what they go by in messages.
+    Each step is prepared before it runs and reviewed afterwards. A subject is an argument, a
+    global, a variable of a closure or a setting of the process.
+    """
+
+    def __init__(self, setup: RunSetup, graph: RunGraph, warn: Callable[[str], None]) -> None:
+        self._program, self._book = setup.traced.program, setup.current.book
+        self._graph, self._warn = graph, warn
+        self._orders: dict[str, _Order] = {}  # These sort the nodes as the script calls them.
+        # By root, these are given it, in the order of the calls, with their names for messages.
         self._users: dict[str, list[tuple[_Order, str, _Share]]] = defaultdict(list)
         self._last_use: dict[str, _Order] = {}
-        self._last_calls: dict[str, Node] = {}  # by the digest of their code
-        self._dynamic: dict[int, Node] = {}  # the last call of each dynamic pipeline
-        self._globals: dict[str, dict[str, str]] = {}  # by a code's digest, each global's root
-        self._held: dict[str, list[tuple[str, _Share]]] = {}  # by node and part of its result
+        self._last_calls: dict[str, Node] = {}  # They go by the digest of their code.
+        self._dynamic: dict[int, Node] = {}  # Each dynamic pipeline has its last call here.
+        # By the digest of a code, this has the root of each of its globals.
+        self._globals: dict[str, dict[str, str]] = {}
+        # By node, this says what each part of its result holds of earlier objects.
+        self._held: dict[str, list[tuple[str, _Share]]] = {}
         self._indexed: set[str] = set()
         self._told: set[tuple[str, str]] = set()
-        self._index(traced.graph, None)
+        self._index(graph.traced, None)
         # The project's exit handlers run in the driver, after every step.
         self._at_exit = {
             name: f"the exit handler {getattr(handler, '__name__', 'of the project')}"
             for handler in open_writers.exit_handlers
-            for name in book.of_task(handler, ()).parts
+            for name in self._book.of_task(handler, ()).parts
             if name.startswith(GLOBAL)
         }
 
     def prepare(self, node: Node) -> None:
-        """Say what its tasks must watch closely. Fail if it would train a model in vain."""
-        for name in [name for name in self._wiring.expansions if name not in self._indexed]:
+        """Say what a step's tasks must watch closely. Fail if it would train a model in vain."""
+        for name in [name for name in self._graph.expansions if name not in self._indexed]:
             self._indexed.add(name)
-            self._index(self._wiring.expansions[name], self._wiring.nodes[name])
+            self._index(self._graph.expansions[name], self._graph.nodes[name])
+        for name, summary in self._graph.elsewhere.items():
+            if name not in self._held:
+                self._note_holds(self._graph.nodes[name], summary.holds)
         if not node.is_step:
             return
         shares, order = self._all_shares(node), self._orders[node.id]
@@ -130,12 +137,12 @@ class Changes:
                 raise self._broken_link(node, twins)
         node.watched = sorted(wanted)
 
-    def review(self, node: Node, outcomes: Outcomes | None) -> None:
+    def review(self, results: NodeResults) -> None:
         """Warn or fail once all the tasks of a step have ended, whether they ran or were reused."""
-        if not outcomes or sum(outcomes.counts().values()) < len(outcomes.tasks):
+        node, effects, tasks = results.call.node, results.effects, len(results.tasks)
+        if sum(results.counts().values()) < tasks:
             return
-        effects, tasks = outcomes.effects, len(outcomes.tasks)
-        self.note_holds(node, effects.holds)
+        self._note_holds(node, effects.holds)
         if not (effects.changed or effects.trained):
             return
         self._review_links(node, effects)
@@ -155,7 +162,7 @@ class Changes:
             self._tell(node, subject, f"{message} {remedy}")
 
     def _has_other_purpose(self, node: Node, effects: StepEffects, subject: str, user: str) -> bool:
-        """Printing is none, as most steps print. Nor are the metrics of a model that is lost."""
+        """Tell whether a step does more than print, or log the metrics of a model that is lost."""
         if effects.has_others or (effects.has_metrics and not effects.trained):
             return True
         # A report sets options for its own output, and trials that report start from one model.
@@ -163,7 +170,7 @@ class Changes:
         return is_for_itself and (effects.has_log or effects.has_metrics)
 
     def _is_same_step(self, node: Node, user: str) -> bool:
-        other, function_of = self._wiring.nodes.get(user), self._program.function
+        other, function_of = self._graph.nodes.get(user), self._program.function
         return other is not None and function_of(other.callee) is function_of(node.callee)
 
     def _code_of(self, node: Node) -> Code:
@@ -215,7 +222,7 @@ class Changes:
         return self._globals[code.digest]
 
     def _root_of(self, node: Node | None, name: str) -> str:
-        """One object goes by several names once another module imports it."""
+        """Identify a global by its object, which has several names once a module imports it."""
         value = self._value_of(node, name.removeprefix(GLOBAL))
         return f"{GLOBAL}{id(value)}" if value is not MISSING and may_hold(value) else name
 
@@ -223,21 +230,21 @@ class Changes:
         return [_share_of(part) for part in value.walk() if part.codec == REFERENCE]
 
     def _given(self, node: Node, subject: str) -> list[_Share]:
-        """What the body gave it, or the global that it reads."""
+        """Give the shares in what the body passed as a subject, or in a global."""
         if subject.startswith(GLOBAL):
             return [_Share(self._root_of(node, subject), via=GLOBAL)]
-        parent, origins = self._wiring.parents.get(node.id), node.origins.get(subject, [])
+        parent, origins = self._graph.parents.get(node.id), node.origins.get(subject, [])
         shares = self._made(origins, parent, f"{node.id} {subject}", node)
-        if subject.startswith(CLOSURE):  # it comes with the step's code, as a global does
+        if subject.startswith(CLOSURE):  # It comes with the step's code, as a global does.
             return [share._replace(via=GLOBAL) for share in shares]
-        if subject in node.arguments and self._wiring.needs_of(node):
+        if subject in node.arguments and self._graph.needs_of(node):
             return self._referenced(node.arguments[subject]) + shares
         return shares
 
     def _made(
         self, origins: list[Origin], parent: Node | None, holder: str, node: Node | None = None
     ) -> list[_Share]:
-        """The shares in objects that a body made, or that a dynamic `parent` was given."""
+        """Give the shares in objects that a body made, or that a dynamic `parent` was given."""
         shares: list[_Share] = []
         for each in origins:
             if each.name.startswith(GLOBAL):
@@ -258,11 +265,11 @@ class Changes:
         return shares
 
     def _shares(self, node: Node, subject: str) -> list[_Share]:
-        """What it is given, and what those results hold of earlier ones."""
+        """Give the shares in what a subject is given, and in what that holds of earlier results."""
         shares = self._given(node, subject)
         for share in shares:
-            if made := self._wiring.results.get(share.root):  # by a dynamic pipeline
-                shares += self._referenced(_part_of(made, share.path))
+            if made := self._graph.expansions.get(share.root):
+                shares += self._referenced(_part_of(made.result, share.path))
         return shares + [
             held._replace(via=share.via, is_whole=held.is_whole and len(share.path) == bool(part))
             for share in shares
@@ -274,7 +281,7 @@ class Changes:
         given = [(n, share) for n in _subjects_of(node) for share in self._shares(node, n)]
         return given + [(n, _Share(root, via=GLOBAL)) for n, root in self._globals_of(node).items()]
 
-    def note_holds(self, node: Node, holds: list[Hold]) -> None:
+    def _note_holds(self, node: Node, holds: list[Hold]) -> None:
         """Follow what a step's result holds back to where it came from."""
         held: list[tuple[str, _Share]] = []
         for hold in holds:
@@ -340,7 +347,7 @@ class Changes:
         )
 
     def _later_user(self, node: Node, subject: str, marks: list[str]) -> tuple[str, bool]:
-        """Who would see the change in a plain script, and whether that can make it by itself."""
+        """Say who would see a change in a plain script, and whether it can make that by itself."""
         order = self._orders[node.id]
         # The steps of a dynamic pipeline may be unknown yet, but its code leads to them.
         callers = [*self._last_calls.values(), *self._dynamic.values()]
@@ -370,12 +377,12 @@ class Changes:
         return (users[0].id, True) if users and not next_call else (next_call, False)
 
     def _can_repeat(self, node: Node, subject: str, user: Node) -> bool:
-        """Whether a later step reaches the code that made a change, as it does with a cache."""
+        """Tell whether a later step reaches the code that made a change, as with a cache."""
         function, name = self._program.function(node.callee), subject.removeprefix(GLOBAL)
         if subject.startswith(GLOBAL) and function is self._program.function(user.callee):
             return True
         setters = self._naming(node, subject, r"\bglobal [\w, ]*") or self._naming(node, subject)
-        if type(self._value_of(node, name)) is FunctionType:  # it keeps a default or a closure
+        if type(self._value_of(node, name)) is FunctionType:  # It keeps a default or a closure.
             setters = {f"code:{name}"}
         own = f".{getattr(function, '__qualname__', '')}"
         is_shared = bool(setters) and setters <= self._code_of(user).parts.keys()
@@ -389,13 +396,13 @@ class Changes:
         parts, name = self._code_of(node).parts, subject.removeprefix(GLOBAL)
         if subject in parts or f"code:{name}" in parts:
             return True
-        # A global that only a step defines is in no print.
+        # A global that only a step defines is in no fingerprint.
         module = f"code:{name.rpartition('.')[0]}."
         naming = (part for part in self._naming(node, subject) if part.startswith(module))
         return self._value_of(node, name) is MISSING and any(naming)
 
     def _naming(self, node: Node, subject: str, after: str = "") -> set[str]:
-        """The functions and classes that a step reaches and that spell the global's name."""
+        """Name the functions and classes that a step reaches and that spell the global's name."""
         if not subject.startswith(GLOBAL):
             return set()
         word = re.compile(rf"{after}\b{re.escape(subject.rpartition('.')[2])}\b")
@@ -408,7 +415,7 @@ def _has_shape(mark: str) -> bool:
 
 @cache
 def _is_void(code: CodeType) -> bool:
-    """Whether the function can only return None."""
+    """Tell whether the function can only return None."""
     return all(
         (before.opname, before.argval) == ("LOAD_CONST", None)
         if last.opname == "RETURN_VALUE"
@@ -418,13 +425,13 @@ def _is_void(code: CodeType) -> bool:
 
 
 def _subjects_of(node: Node) -> list[str]:
-    """Its arguments, and the variables of its closure."""
+    """Name a node's arguments, and the variables of its closure."""
     return list({**node.arguments, **node.origins})
 
 
 def _share_of(reference: Value) -> _Share:
-    """It keeps as much of the reference's path as names one part for sure."""
-    share = _Share(reference.location, via=reference.location)
+    """Give a reference's share, with as much of its path as names one part for sure."""
+    share = _Share(reference.node, via=reference.node)
     for kind, key in reference.path:
         if isinstance(key, list):
             return share if key[2] else share._replace(span=(key[0], key[1]))
@@ -469,3 +476,75 @@ def _lost_change(node: Node, subject: str, user: str, does_it_too: bool) -> tupl
         )
     remedy = f"Return the new value from {name}, and pass that on as an argument."
     return message, remedy + " For a cache, use functools.cache." * does_it_too
+
+
+def check_leftovers(setup: RunSetup, graph: RunGraph, dynamic: Node, made: Graph) -> None:
+    """Refuse a dynamic pipeline whose body sets something for the calls after it.
+
+    That body runs in a process of its own, when those calls may have begun or ended already.
+    """
+    later = list(_steps_after(graph, dynamic)) if made.left else []
+    if not later:
+        return
+    from stepwell.fingerprint.state.changes import load_changes
+
+    states = setup.traced.program.states
+    with states.entered(dynamic.callee) as start:
+        edits, settings, losses = load_changes(made.left, states.root)
+        entries = [(holder, key, content_of(holder)) for holder, key, _ in (*edits, *losses)]
+    for step in later:
+        function = setup.traced.program.function(step.callee)
+        code = setup.current.book.of_task(function, (), step.callee)
+        with states.entered(step.callee) as own:
+            reached = reached_by(function, code.parts)
+            # What the outer body has set anew in between is as the plain script has it.
+            names = [
+                reached.name_of(holder, key)
+                for holder, key, before in entries
+                if reached.covers(holder, key) and _is_as_before(Edit(holder, key, before))
+            ]
+        names += _settings_missed(settings, start.settings, own.settings, code.mentioned)
+        if names:
+            raise UsageError(
+                f"'{dynamic.name}' changes {names[0]}, which the later call of '{step.name}' "
+                "wouldn't see, as a dynamic pipeline's body runs in a process of its own",
+                f"Return the value and pass it to '{step.name}', call that step inside "
+                f"'{dynamic.name}', or undo the change before the body ends.",
+                dynamic.where,
+            )
+
+
+def _steps_after(graph: RunGraph, node: Node) -> Iterator[Node]:
+    """Yield the steps that the bodies around a node have called after it."""
+    inner: Node | None = node
+    while inner:
+        parent = graph.parents.get(inner.id)
+        nodes = (graph.expansions[parent.id] if parent else graph.traced).nodes
+        position = [each.id for each in nodes].index(inner.id)
+        yield from (each for each in nodes[position + 1 :] if each.is_step)
+        inner = parent
+
+
+def _is_as_before(entry: Edit) -> bool:
+    holder, key, before = entry
+    now: Any = content_of(holder)
+    if key is Mark.WHOLE:
+        return not edits_between(holder, before, now)
+    return is_same(before.get(key, Mark.ABSENT), now.get(key, Mark.ABSENT))
+
+
+def _settings_missed(
+    left: Settings, start: Settings, own: Settings, mentioned: list[str]
+) -> Iterator[str]:
+    for group, values in left.items():
+        for name in values:
+            if group in NAMED or start.get(group, {}).get(name) != own.get(group, {}).get(name):
+                continue
+            if group == FOLDER:
+                yield "the working folder"
+            elif group == DATABASES:
+                yield "an in-memory database"
+            elif option_parts({group: {name: None}}):
+                yield f"an option of {group}"
+            elif group == VARIABLES and name.decode(errors="replace") in mentioned:
+                yield f"the variable {name.decode(errors='replace')}"

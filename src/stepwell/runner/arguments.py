@@ -1,4 +1,4 @@
-"""From arguments as they were traced to the values that they stand for when the run gets there."""
+"""Traced arguments become the values that they stand for when the run reaches their node."""
 
 import os
 import re
@@ -11,7 +11,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from stepwell.authoring.mapping import check_size, map_items
-from stepwell.filesystems.locate import local_path
+from stepwell.filesystems.volume import local_path
 from stepwell.fingerprint.values.plain import plain_json
 from stepwell.model.errors import StepwellError, UsageError
 from stepwell.model.graph import Node
@@ -38,9 +38,9 @@ from stepwell.store.encoding.packing import Packer, select, unpack
 from stepwell.store.encoding.paths import Anchors, token_of
 from stepwell.store.store import Store
 
-# A node's value, or with a name one of a map's other views.
+# It gives a node's value or, for a name, one of a map's other views.
 Outputs = Callable[[str, str], Value | None]
-# A reference, and the selectors that lead to its object from a part of the result.
+# This is a reference, and the selectors that lead to its object from a part of the result.
 _Member = tuple[Value, list[Selector]]
 
 
@@ -52,7 +52,8 @@ def _is_stored(paths: Value) -> bool:
     return all(each.codec != IN_PROJECT for each in paths.parts[1:])
 
 
-def _view_of(reference: Value) -> tuple[str, list[Selector]]:
+def view_of(reference: Value) -> tuple[str, list[Selector]]:
+    """Give the view of a node's result that a reference names, and the rest of its path."""
     path = reference.path
     return (str(path[0][1]), path[1:]) if path and path[0][0] == "view" else ("", path)
 
@@ -66,7 +67,7 @@ def _is_changeable(value: Value) -> bool:
 
 
 def _are_apart(value: Value, members: list[_Member]) -> bool:
-    """Whether the references are slices and items of a list that have no part in common."""
+    """Tell whether the references are slices and items of a list that have no part in common."""
     keys = [path[0][1] if path and path[0][0] == "item" else "" for _, path in members]
     if value.codec not in (LIST, TUPLE) or any(isinstance(key, str) for key in keys):
         return False
@@ -82,11 +83,11 @@ def _are_apart(value: Value, members: list[_Member]) -> bool:
 
 
 def _clusters(value: Value, references: list[Value]) -> Iterator[tuple[Value, list[_Member]]]:
-    """The parts of a result that several references lead to or into, with the rest of each path.
+    """Yield the parts of a result that several references lead into, with the rest of each path.
 
     Parts that were stored apart have nothing in common, so they needn't be loaded.
     """
-    pending = [(value, [(each, _view_of(each)[1]) for each in references])]
+    pending = [(value, [(each, view_of(each)[1]) for each in references])]
     for part, members in pending:
         if not members[1:] or not _is_changeable(part):
             continue
@@ -104,7 +105,12 @@ def _clusters(value: Value, references: list[Value]) -> Iterator[tuple[Value, li
         pending += ((part.parts[position], found) for position, found in inner.items())
 
 
-class Resolver:
+class ArgumentResolver:
+    """It replaces the references and file locations in traced arguments with real values.
+
+    References that lead to the same objects stay linked, as they would be in the plain script.
+    """
+
     def __init__(self, store: Store, root: Path, literals: Path, outputs: Outputs) -> None:
         self._store = store
         self._root = root
@@ -116,26 +122,26 @@ class Resolver:
         self.anchors = self.packer.anchors = Anchors()
 
     def arguments(self, node: Node) -> tuple[dict[str, Value], list[Value] | None]:
-        """What all the tasks of a node get, and a map's items."""
+        """Give the arguments that all the tasks of a node get, and a map's items."""
         templates = dict(node.arguments)
         first = next(iter(templates)) if node.kind == "map" else None
         keyed = {n: each for n, each in templates.items() if n not in node.options.ignore}
         linked = self._linked(node.id, list(keyed.values()), keyed.get(first or ""), all_kinds=True)
-        fixed = {name: self.resolve(each, linked) for name, each in templates.items()}
-        items = None if first is None else self.items(fixed.pop(first))
+        fixed = {name: self._resolve(each, linked) for name, each in templates.items()}
+        items = None if first is None else self._items(fixed.pop(first))
         self._last_loaded = None, None
         numbers: dict[str, int] = {}
         fixed = {name: numbered(each, numbers, str(self._root)) for name, each in fixed.items()}
         return fixed, items and [numbered(each, dict(numbers), str(self._root)) for each in items]
 
     def result(self, name: str, template: Value) -> Value:
-        """What a pipeline returns."""
-        return self.resolve(template, self._linked(name, [template], None, all_kinds=False))
+        """Give what a pipeline returns."""
+        return self._resolve(template, self._linked(name, [template], None, all_kinds=False))
 
     def _linked(
         self, name: str, templates: list[Value], items: Value | None, *, all_kinds: bool
     ) -> dict[int, Value]:
-        """By their ids, the values of the references that lead to objects in common.
+        """Give, by their ids, the values of the references that lead to objects in common.
 
         Without `all_kinds`, that is only for parts of a result that was stored as one.
         """
@@ -143,7 +149,7 @@ class Resolver:
         for part in {
             id(p): p for t in templates for p in t.walk() if p.codec == REFERENCE
         }.values():
-            by_source[part.location, _view_of(part)[0]].append(part)
+            by_source[part.node, view_of(part)[0]].append(part)
         linked: dict[int, Value] = {}
         for (node, view), references in by_source.items():
             if references[1:] and (whole := self._outputs(node, view)):
@@ -177,8 +183,8 @@ class Resolver:
             alone[id(items)] = trees.sealed(Value(LIST, parts=parts))
         return alone
 
-    def resolve(self, template: Value, linked: Mapping[int, Value] = {}) -> Value:
-        """A result that doesn't exist becomes None."""
+    def _resolve(self, template: Value, linked: Mapping[int, Value] = {}) -> Value:
+        """Resolve one argument. A reference to a result that doesn't exist becomes None."""
         urls = [
             part.location
             for part in template.walk()
@@ -201,24 +207,23 @@ class Resolver:
 
         return trees.rebuilt(template, resolved, str(self._root))
 
-    def items(self, value: Value) -> list[Value]:
-        """What a map runs over."""
+    def _items(self, value: Value) -> list[Value]:
+        """Give the items that a map runs over."""
         if value.codec in (LIST, TUPLE):
             check_size(len(value.parts))
             return value.parts
         return [self.packer.pack(item) for item in map_items(self.load(value))]
 
     def listing(self, arguments: dict[str, Value]) -> tuple[list[Value], str]:
-        """The files, and the literal prefix under which they were looked for."""
-        from stepwell.filesystems.listing import list_local
-        from stepwell.filesystems.patterns import Pattern
+        """Give the files of a listing, and the literal prefix under which it looked."""
+        from stepwell.filesystems.patterns import Pattern, list_local
 
         if "starts" in arguments:
             return self._selection(**{name: self.load(each) for name, each in arguments.items()})
         filters = self.load(arguments["include"]), self.load(arguments["exclude"])
         where = arguments["where"]
         if where.codec == REFERENCE:
-            where = self.resolve(where)
+            where = self._resolve(where)
         if where.codec == DIR:
             wanted = Pattern("", *filters, literal=True).matches
             entries = zip(where.keys, where.parts, strict=True)
@@ -245,7 +250,7 @@ class Resolver:
         return list(map(remote.value_of, remote.remote.list(pattern))), pattern.prefix
 
     def load(self, value: Value, *, brings: bool = False) -> Any:
-        """With `brings`, the data that its plain paths lead into is there too."""
+        """Load a value. With `brings`, the data that its plain paths lead into is there too."""
 
         def path_of(data: Value) -> str:
             path = (self._store.paths.bring if brings else self._store.paths.path)(data)
@@ -257,7 +262,7 @@ class Resolver:
     def _selection(
         self, where: str, starts: list[str], matching: str, gives: str
     ) -> tuple[list[Value], str]:
-        from stepwell.filesystems.listing import select_local
+        from stepwell.filesystems.patterns import select_local
 
         wanted, remote = re.compile(matching).fullmatch, self._store.remote_files
         found: dict[str, Any]
@@ -275,7 +280,7 @@ class Resolver:
         return [trees.sealed(replace(file, name=path)) for path, file in entries], prefix
 
     def _stored(self, source: Value) -> Value:
-        """Data in a dynamic pipeline's private copy, whose path is another in each run."""
+        """Store data from a dynamic pipeline's private copy, whose path differs in each run."""
         files, path = self._store.local_files, Path(source.location)
 
         def file(each: Path) -> Value:
@@ -300,8 +305,8 @@ class Resolver:
         return path if path.exists() else self._store.objects.local(digest)
 
     def _referenced(self, reference: Value) -> Value:
-        view, path = _view_of(reference)
-        value = self._outputs(reference.location, view)
+        view, path = view_of(reference)
+        value = self._outputs(reference.node, view)
         if value is None:
             return trees.json_value(b"null", "")
         for selector in path:
@@ -309,9 +314,9 @@ class Resolver:
                 value = self._select(value, selector)
             except StepwellError:
                 raise
-            except Exception as error:  # the value's own `__getitem__` may run here
+            except Exception as error:  # The value's own `__getitem__` may run here.
                 raise UsageError(
-                    f"the result of '{reference.location}', {trees.summary(value)}, "
+                    f"the result of '{reference.node}', {trees.summary(value)}, "
                     f"has no {selector[0]} {selector[1]!r} ({type(error).__name__})",
                     "Correct the index, or what the step returns.",
                 ) from error

@@ -1,0 +1,147 @@
+"""A run is set up here, and its record is left complete however it ends."""
+
+import time
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, closing, contextmanager
+from functools import partial
+
+from stepwell.backends.local.target import usable_cores, usable_gpus, usable_memory
+from stepwell.execute.executor import Executor, Post
+from stepwell.execute.fork_server import ForkServer, affordable_slots
+from stepwell.filesystems.transfers import report_transfers
+from stepwell.jobs.router import TargetRouter
+from stepwell.jobs.targets import RunContext
+from stepwell.model.debug import debug
+from stepwell.model.errors import StepwellError
+from stepwell.model.records import Failure, RunRecord, StepRecord
+from stepwell.model.values import Value
+from stepwell.reports.progress import Progress
+from stepwell.reports.runs import Run
+from stepwell.runner.driver import Driver
+from stepwell.runner.mirrors import mirrored
+from stepwell.runner.recorder import RunRecorder
+from stepwell.runner.setup import Placement, RunSetup, set_up
+from stepwell.runner.shared_files import keep_assembled, shared_file_warnings
+from stepwell.runner.traced import TracedPipeline
+from stepwell.runner.walk import GraphWalk
+from stepwell.scheduler.dispatch import Capacity
+from stepwell.store.liveness import this_driver
+from stepwell.store.store import Store
+
+
+def run_traced(
+    traced: TracedPipeline,
+    progress: Progress,
+    when_ended: Callable[[GraphWalk], None] = lambda walk: None,
+) -> Run:
+    """Run a traced pipeline to its end. `when_ended` gets the walk, with every node's results."""
+    cores = usable_cores()
+    slots = affordable_slots(traced.request.jobs or cores)
+    capacity = Capacity(slots, cores, usable_memory(), usable_gpus())
+    with ExitStack() as stack:
+        walk, new_executor = stack.enter_context(opened(traced, progress, interactive=slots == 1))
+        store, run = walk.setup.store, new_run_record(walk.setup)
+        debug("run %s begins with %d slots on %d cores", run.id, slots, cores)
+        turn = store.journals.take_over(run) if traced.request.resumes else 0
+        journal = store.journals.begin(run, turn)
+        store.folders.before_writing = journal.require_turn
+        progress = stack.enter_context(mirrored(traced.settings, store, run, progress))
+        recorders = RunRecorder(walk.setup, journal, progress)
+        driver = Driver(walk, journal, progress, capacity, new_executor, recorders.recorder)
+        with progress.showing(run), closing(journal), ending(run, lambda: recorders.steps):
+            run.status = driver.run(traced.graph.nodes)
+            if run.status == "succeeded":
+                store_result(walk.setup, run, result := walk.result())
+                store.paths.bring_all(result)
+        keep_assembled(walk.graph, traced.program.root, store)
+        for warning in shared_file_warnings(walk.graph, traced.program.root):
+            progress.warn(warning)
+        progress.conclude(run, recorders.steps)
+    when_ended(walk)
+    return Run(store, run, recorders.steps)
+
+
+@contextmanager
+def opened(
+    traced: TracedPipeline,
+    progress: Progress,
+    *,
+    interactive: bool,
+    grace: float | None = None,
+    run_id: str = "",
+    placement: Placement | None = None,
+) -> Iterator[tuple[GraphWalk, Callable[[Post], Executor]]]:
+    """Open the store, and give the walk and the executor that a driver needs.
+
+    The fork server is made first, since the store's client may start threads.
+    """
+    settings = traced.settings
+    with ExitStack() as stack:
+        server = ForkServer(traced.program, grace, interactive=interactive)
+        stack.callback(server.close)
+        store = stack.enter_context(closing(Store(settings.store, settings.root, create=True)))
+        if store.is_new or traced.request.no_cache:
+            server.warm_up()
+        walk = GraphWalk(set_up(traced, store, run_id, placement), progress.warn)
+        stack.callback(walk.close)
+        report_transfers(progress.transfer)
+        stack.callback(report_transfers, None)
+        yield walk, partial(_executor, walk, server)
+
+
+def _executor(walk: GraphWalk, server: ForkServer, post: Post) -> Executor:
+    setup, traced = walk.setup, walk.setup.traced
+    context = RunContext(
+        run_id=setup.run_id,
+        resumed=walk.resumed,
+        program=traced.program,
+        project=traced.project,
+        current=setup.current,
+        observe=traced.settings.observe,
+        targets=traced.sites,
+        target_of=setup.placement.target,
+    )
+    return TargetRouter(context, server, post)
+
+
+def new_run_record(setup: RunSetup) -> RunRecord:
+    traced, now = setup.traced, time.time()
+    earlier = traced.request.resumes
+    return RunRecord(
+        id=setup.run_id,
+        status="running",
+        pipeline=traced.name,
+        experiment=traced.experiment,
+        started=earlier.started if earlier else now,
+        heartbeat=now,
+        driver=this_driver(),
+        labels=setup.labels,
+        params=traced.params,
+        profile=traced.settings.profile,
+        launch=traced.request.launch,
+        parent=traced.request.parent,
+    )
+
+
+@contextmanager
+def ending(run: RunRecord, steps: Callable[[], Iterable[StepRecord]]) -> Iterator[None]:
+    """Complete a run's record, however the block ends that sets its status and its result."""
+    try:
+        yield
+    except StepwellError as error:
+        run.status, run.failure = "failed", Failure("storage", error.message, hint=error.hint)
+    except BaseException:
+        run.status = "interrupted"
+        raise
+    finally:
+        run.finished = time.time()
+        run.counts = dict(Counter(step.status for step in steps()))
+        debug("run %s has ended as %s", run.id, run.status)
+
+
+def store_result(setup: RunSetup, run: RunRecord, result: Value) -> None:
+    """Store the value of a run that has succeeded, and remove its checkpoints."""
+    setup.store.values.adopt(result, setup.traced.literals)
+    run.result = setup.store.values.embeddable(result)
+    setup.store.checkpoints.tidy(run.id)
