@@ -20,9 +20,9 @@ from stepwell.reuse.visibility import TargetVisibility
 PRELUDE = "import os, subprocess, sys\nfrom pathlib import Path\n"
 
 
-class Keeper:
+class Supervisor:
     def __init__(self, *options):
-        script = Path(__file__).with_name("keeper.py")
+        script = Path(__file__).with_name("supervisor.py")
         self.process = subprocess.Popen(
             [sys.executable, script, *options],
             stdin=subprocess.PIPE,
@@ -66,8 +66,8 @@ class Outcome:
 
 
 class Bench:
-    def __init__(self, keeper, observer, folder):
-        self.keeper, self.observer = keeper, observer
+    def __init__(self, supervisor, observer, folder):
+        self.supervisor, self.observer = supervisor, observer
         self.root, self.scratch = folder / "project", folder / "scratch"
         self.root.mkdir()
         self.scratch.mkdir()
@@ -88,10 +88,10 @@ class Bench:
         (self.scratch / "answers").unlink(missing_ok=True)
         request = {"root": str(self.root), "scratch": str(self.scratch), "env": dict(os.environ)}
         request |= {"observer": self.observer, "calls": calls, "begin": begin}
-        return self.keeper.start(request)
+        return self.supervisor.start(request)
 
     def finish(self):
-        assert self.keeper.answer() == 0, self.log
+        assert self.supervisor.answer() == 0, self.log
         outcomes = []
         for value, observation in pickle.loads((self.scratch / "answers").read_bytes()):
             if isinstance(value, RuntimeError):

@@ -1,30 +1,30 @@
 import pytest
-from observe.bench import Bench, Keeper
+from observe.bench import Bench, Supervisor
 
 
 @pytest.fixture(scope="session")
-def keeper():
-    with Keeper() as keeper:
-        yield keeper
+def supervisor():
+    with Supervisor() as supervisor:
+        yield supervisor
 
 
-def _bench(keeper, observer, folder, monkeypatch):
-    if observer == "kernel" and keeper.obstacle:
-        pytest.skip(keeper.obstacle)
+def _bench(supervisor, observer, folder, monkeypatch):
+    if observer == "kernel" and supervisor.obstacle:
+        pytest.skip(supervisor.obstacle)
     monkeypatch.delenv("PYTEST_CURRENT_TEST", raising=False)
-    return Bench(keeper, observer, folder.resolve())
+    return Bench(supervisor, observer, folder.resolve())
 
 
 @pytest.fixture(params=["kernel", "python"])
-def bench(request, keeper, tmp_path, monkeypatch):
-    return _bench(keeper, request.param, tmp_path, monkeypatch)
+def bench(request, supervisor, tmp_path, monkeypatch):
+    return _bench(supervisor, request.param, tmp_path, monkeypatch)
 
 
 @pytest.fixture
-def traced(keeper, tmp_path, monkeypatch):
-    return _bench(keeper, "kernel", tmp_path, monkeypatch)
+def traced(supervisor, tmp_path, monkeypatch):
+    return _bench(supervisor, "kernel", tmp_path, monkeypatch)
 
 
 @pytest.fixture
-def fallback(keeper, tmp_path, monkeypatch):
-    return _bench(keeper, "python", tmp_path, monkeypatch)
+def fallback(supervisor, tmp_path, monkeypatch):
+    return _bench(supervisor, "python", tmp_path, monkeypatch)

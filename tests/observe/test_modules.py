@@ -79,7 +79,7 @@ def test_a_pickle_counts_only_what_it_names(bench, top):
 
 def test_a_pickle_that_names_the_main_script(bench):
     outcome = bench.run("import pickle; pickle.loads(b'c__main__\\ntask\\n.')")
-    assert outcome.observation.imported == ["keeper:task"]
+    assert outcome.observation.imported == ["supervisor:task"]
 
 
 def test_source_that_the_step_asks_for_is_a_read(bench):

@@ -1,7 +1,7 @@
 import pytest
 
 from stepwell.execute.resources import resource_variables
-from stepwell.observe.variables import value_of
+from stepwell.observe.machine import value_of
 
 
 @pytest.mark.parametrize("subject", ["os.environ", "O*"])

@@ -1,4 +1,4 @@
-"""What a task depended on besides its key, as results store it.
+"""These types say what a task depended on besides its key, as results store it.
 
 `reuse/kinds.py` has a class for each kind of `Read`. The kinds of `Uncheckable` have nothing to
 check, so each is one entry at the end of this file.

@@ -1,4 +1,4 @@
-"""Tells a look that only guards a write from one that may decide the step's result.
+"""This module tells a look that only guards a write from one that may decide the result.
 
 `if os.path.exists(p): os.remove(p)` before writing `p` is a guard. The same test before
 `n = int(open(p).read())` is not: that step does something else once it has made the file.
@@ -16,11 +16,13 @@ _LEAVING = (ast.Return, ast.Yield, ast.YieldFrom, ast.Break, ast.Continue)
 
 
 class Purpose(Enum):
-    DECIDES = auto()
-    GUARDS = auto()  # it makes no difference once the path has been written
-    PREPARES = auto()  # and all that depends on it is making folders, and messages
-    MAY_CLEAR = auto()  # and something may be removed
-    CLEARS = auto()  # and whatever it finds is removed
+    """This says why the code tests a path that it goes on to write."""
+
+    DECIDES = auto()  # The step may do something else, depending on the answer.
+    GUARDS = auto()  # The answer makes no difference once the path has been written.
+    PREPARES = auto()  # It guards, and only making folders and messages depend on it.
+    MAY_CLEAR = auto()  # It guards, and something may be removed.
+    CLEARS = auto()  # It guards, and whatever it finds is removed.
 
 
 def _parsed(file: str) -> ast.Module:
@@ -37,7 +39,7 @@ def _parse(source: str) -> ast.Module:
 
 
 def is_sweep(file: str, line: int) -> bool:
-    """Whether the listing at this line only feeds a loop that removes what it names."""
+    """Tell whether the listing at this line only feeds a loop that removes what it names."""
     for node in ast.walk(_parsed(file)):
         if isinstance(node, ast.For) and _spans(node.iter, line):
             picks = any(isinstance(part, _PICKING) for part in ast.walk(node.iter))
@@ -53,7 +55,7 @@ def _only_sweeps(body: list[ast.stmt], loop: ast.For) -> bool:
             handled = [each for handler in statement.handlers for each in handler.body]
             parts = [*statement.body, *handled, *statement.orelse, *statement.finalbody]
             return _only_sweeps(parts, loop)
-        if isinstance(statement, ast.Assign):  # such as the entry's whole path
+        if isinstance(statement, ast.Assign):  # It may make the entry's whole path.
             is_local = all(isinstance(target, ast.Name) for target in statement.targets)
             return is_local and _is_joined(statement.value)
         return _only_tidies([statement])
@@ -72,6 +74,7 @@ def _removes(node: ast.AST) -> bool:
 
 
 def purpose_of_test(file: str, line: int) -> Purpose:
+    """Work out from the source why the code at this line looks at a path."""
     tree = _parsed(file)
     scope: ast.AST = tree
     for node in ast.walk(tree):
@@ -82,7 +85,7 @@ def purpose_of_test(file: str, line: int) -> Purpose:
         elif isinstance(node, ast.Assert) and _spans(node, line):
             return Purpose.GUARDS
         elif isinstance(node, ast.keyword) and node.arg == "header" and _spans(node, line):
-            return Purpose.GUARDS  # of a table that is appended to
+            return Purpose.GUARDS  # The step appends to a table.
     return Purpose.DECIDES
 
 
@@ -98,7 +101,7 @@ def _purpose_of_branch(branch: ast.If, scope: ast.AST) -> Purpose:
     elif _clears(branch):
         return Purpose.CLEARS
     elif _removes(branch) and not _removed(branch) & set(map(_operand, ast.walk(branch.test))):
-        return Purpose.DECIDES  # on the fate of another path
+        return Purpose.DECIDES  # It decides whether another path is removed.
     if _removes(branch):
         return Purpose.MAY_CLEAR
     fails = any(isinstance(node, ast.Raise) for node in ast.walk(branch))
@@ -106,7 +109,7 @@ def _purpose_of_branch(branch: ast.If, scope: ast.AST) -> Purpose:
 
 
 def _clears(branch: ast.If) -> bool:
-    """Whether it removes the very path that it tests for."""
+    """Tell whether a branch removes the very path that it tests for."""
     test = branch.test
     either = isinstance(test, ast.BoolOp) and isinstance(test.op, ast.Or)
     tested = {_operand(each) for each in (vars(test)["values"] if either else [test])}
@@ -118,7 +121,7 @@ def _removed(branch: ast.If) -> set[str | None]:
 
 
 def _operand(call: ast.AST) -> str | None:
-    """The path that a call is about, as the source spells it."""
+    """Return the path that a call is about, as the source spells it."""
     if not isinstance(call, ast.Call):
         return None
     path = call.args[0] if call.args else getattr(call.func, "value", call.func)
@@ -147,7 +150,7 @@ def _only_tidies(body: list[ast.stmt]) -> bool:
 
 
 def _keeps_to_itself(branch: ast.If, scope: ast.AST) -> bool:
-    """Whether the rest of the function can tell that the branch ran only by the file it made."""
+    """Tell whether the rest of the function can know of the branch only by the file it made."""
     inside = {node for statement in branch.body for node in ast.walk(statement)}
     if any(isinstance(node, _LEAVING) for node in inside):
         return False

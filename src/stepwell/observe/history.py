@@ -1,56 +1,65 @@
-"""Gathers what a task did to each path. It looks at nothing itself."""
+"""This module sums up a task's events path by path. It looks at no file itself."""
 
 from collections import Counter
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
+from stepwell.libraries import all_facts
 from stepwell.observe.hooks.journal import Event, Op
 from stepwell.observe.hooks.paths import FILE, FOLDER, LINK, State
 from stepwell.observe.scope import ancestors
 
-# Before it replaces a file, HDF5 opens it just to see whether it is in use.
-_HDF5 = (".h5", ".h5ad", ".hdf", ".hdf5", ".nc")
-_DATABASES = (".db", ".ddb", ".duckdb", ".sqlite", ".sqlite3")
+# Files with these suffixes are updated in place, and adapters may name more.
+_DATABASES = (".db", ".sqlite", ".sqlite3")
 
-Place = tuple[str, int] | None  # a line of project code; None for a shell
+# A place is a file and a line of the project's code, or None for a shell.
+Place = tuple[str, int] | None
 
 
 class ListingCall(NamedTuple):
-    moment: int
+    """This is one listing of a folder by the task."""
+
+    moment: int  # This is the position of its event.
     names: list[str]
-    patterns: list[str] | None  # None if every name mattered
+    patterns: list[str] | None  # It is None if every name mattered.
     place: Place = None
 
 
 class History:
-    """Reads and looks are those of what the task found, not of what it had put there."""
+    """A history sums up all that a task did to one path.
+
+    A read or a look counts only if it met what the task found there, and not the task's own work.
+    """
 
     def __init__(self, first: State) -> None:
-        self.first = first
+        self.first = first  # The path had this state when the task first met it.
+
+        # These say what the task learnt of what it found.
         self.read = False
         self.looked = False
-        self.sized = False
+        self.sized = False  # A look may have seen the size.
         self.hardlinked = False
-        self.mentioned = False
-        self.unfollowed: State = None  # what a look that follows no link found
-        self.asked: list[Place] = []
-        self.read_unasked = False  # before it first asked
+        self.mentioned = False  # The code names it, so native code may have used it unseen.
+        self.unfollowed: State = None  # A look that follows no link found this.
+        self.asked: list[Place] = []  # The user's code looked at it from these places.
+        self.read_unasked = False  # It was read before the first of those looks.
         self.listings: list[ListingCall] = []
-        self.examined = False  # before it wrote, it could have noticed a file here
-        self.examined_folder = False  # or a folder
+        self.examined = False  # Before the task wrote, it could have noticed a file here.
+        self.examined_folder = False  # It could have noticed a folder.
 
-        self.altered_at: int | None = None  # when it first wrote, or may have
-        self.owned = False  # nothing is left of what it found
+        # These say what the task changed. A moment is the position of an event.
+        self.altered_at: int | None = None  # It first wrote then, or may have.
+        self.owned = False  # Nothing is left of what it found.
         self.replaced = False
-        self.updated = False
-        self.wanted_folder = False
-        self.arrived = False
-        self.removed: State = None  # as it was when first removed
-        self.read_back = False
-        self.rewritten = False  # after it was read back
+        self.updated = False  # It opened the file to read and write.
+        self.wanted_folder = False  # It tried to make a folder here.
+        self.arrived = False  # It renamed a folder to this path.
+        self.removed: State = None  # The path had this state when it was first removed.
+        self.read_back = False  # It read its own work.
+        self.rewritten = False  # It wrote again after that.
         self.appended = False
-        self.gone = False  # the last that it did was to remove it
-        self.cleared_at: int | None = None  # when it set out to remove the whole folder
+        self.gone = False  # The last thing that it did was to remove the path.
+        self.cleared_at: int | None = None  # It set out then to remove the whole folder.
 
     def add(self, moment: int, op: str, state: State, probe: bool) -> None:
         if op in (Op.STAT, Op.LSTAT, Op.LOOK):
@@ -62,7 +71,7 @@ class History:
             self._read(state)
         elif op == Op.REMOVE and state is None:
             self.looked |= not self.owned
-            self.owned = True  # had anything been there, it would be gone
+            self.owned = True  # Had anything been there, it would be gone.
         elif op == Op.MKDIR:
             self.wanted_folder = True
             if state is None:
@@ -71,8 +80,9 @@ class History:
             self._alter(moment, op, state)
 
     def written_natively(self, path: str, moment: int) -> None:
-        """A mentioned path has changed where the hooks couldn't see how."""
-        self._alter(moment, Op.UPDATE if path.endswith(_DATABASES) else Op.CREATE, self.first)
+        """Note that a mentioned path has changed, where the hooks couldn't see how."""
+        is_database = path.endswith((*_DATABASES, *all_facts("database_suffixes")))
+        self._alter(moment, Op.UPDATE if is_database else Op.CREATE, self.first)
 
     def _look(self, op: str, state: State, probe: bool) -> None:
         if self.owned:
@@ -109,14 +119,17 @@ class History:
 
 
 class Histories(dict[str, History]):
+    """This maps each path that a task has used to its history."""
+
     def __init__(self, events: Iterable[Event]) -> None:
         super().__init__()
         self.temporary: set[str] = set()
         self.chmodded: set[str] = set()
-        self.touched: set[str] = set()  # files that it opened to write, and didn't empty
-        self.told: set[str] = set()  # files whose writer asked for its position
+        self.touched: set[str] = set()  # It opened these to write, and didn't empty them.
+        self.told: set[str] = set()  # The writers of these asked for their position.
         self._arrived: set[str] = set()
         self._cleared: dict[str, int] = {}
+        # These keep the events about a call's purpose until that call's own event comes.
         self._probes: Counter[str] = Counter()
         self._asides: dict[str, bool] = {}
         self._asked: dict[str, list[Place]] = {}
@@ -150,7 +163,7 @@ class Histories(dict[str, History]):
                 self._add(moment, op, path, detail)
 
     def cleared_at(self, path: str) -> int | None:
-        """When the task first set out to remove a folder that is, or holds, this path."""
+        """Return when the task first set out to remove a folder that is, or holds, this path."""
         if not self._cleared:
             return None
         moments = (self._cleared.get(each) for each in (path, *ancestors(path)))
@@ -163,11 +176,11 @@ class Histories(dict[str, History]):
             history.owned |= state is None
 
     def _listed_nothing(self, moment: int, folder: str, patterns: list[str] | None) -> None:
-        """There was no folder. If the task makes one, the next run will find that."""
+        """Note that there was no folder. If the task makes one, the next run will find that."""
         history = self._of(folder, None)
         if patterns is None:
             history.add(moment, Op.READ, None, probe=False)
-        else:  # to a glob, an empty folder is the same as none
+        else:  # To a glob, an empty folder is the same as none.
             history.listings.append(
                 ListingCall(moment, [], patterns, self._listers.pop(folder, None))
             )
@@ -179,7 +192,7 @@ class Histories(dict[str, History]):
             if moved_in and state is not None:
                 self[path].add(0, Op.CREATE, None, probe=False)
             elif state is None and self.cleared_at(path) is not None:
-                self[path].owned = True  # had anything been there, it would be gone
+                self[path].owned = True  # Had anything been there, it would be gone.
         return self[path]
 
     def _add(self, moment: int, op: str, path: str, detail: Any) -> None:
@@ -207,7 +220,8 @@ class Histories(dict[str, History]):
             history.asked += [place for place in asked if place not in history.asked]
         if probe:
             self._probes[path] -= 1
-        if op == Op.CREATE and history.updated and path.endswith(_HDF5):
+        # Some libraries open a file before they replace it, just to see whether it is in use.
+        if op == Op.CREATE and history.updated and path.endswith(all_facts("probed_suffixes")):
             history.read &= state != history.first
         if op == Op.ARRIVE:
             self._arrived.add(path)

@@ -1,6 +1,6 @@
-"""What each observer can't see, in words for the user."""
+"""This module says what each observer can't see, in words for `stepwell doctor`."""
 
-from stepwell.observe.supervise import Observer
+from stepwell.observe.process_tree import Observer
 
 _BOTH = [
     "Environment variables that only a library or a compiled program reads; name them in env=.",
@@ -30,4 +30,5 @@ _OWN = {
 
 
 def blind_spots(observer: Observer) -> list[str]:
+    """Return a sentence for each sort of read that the observer misses."""
     return _OWN[observer] + _BOTH

@@ -1,6 +1,6 @@
-"""Looks at the files, programs and variables around a project.
+"""This module looks at the files, programs and variables around a project.
 
-Recording a read and checking it later both go through this module, so they can't disagree.
+Recording a read and checking it later both go through it, so they can't disagree.
 """
 
 import os
@@ -16,18 +16,22 @@ from blake3 import blake3
 
 from stepwell.filesystems.store_paths import holds_only_runs
 from stepwell.fingerprint.files import FileDigests, digest_bytes
+from stepwell.libraries import all_facts
 from stepwell.model import serial
 from stepwell.model.reads import ABSENT
 from stepwell.model.secrecy import redact, secret_values
+from stepwell.observe.hooks.journal import WHOLE
 from stepwell.observe.hooks.paths import FILE, FOLDER, LINK, UNREADABLE, State, look, names_in
 from stepwell.observe.scope import UNLISTED, PathScope, ancestors
-from stepwell.observe.variables import GPUS, POOLS, value_of
 
 # The subject of a program starts with this if it lies in Python's folder and PATH didn't find it.
 BESIDE_PYTHON = "<environment>/bin/"
 # The times of a file lag behind the clock by up to this much.
 TICK_SECONDS = 0.02
+GPUS = "CUDA_VISIBLE_DEVICES"
 
+# These differ from one shell prompt to the next, or with what else runs at the time.
+_PASSING = frozenset({"_", "OLDPWD", "PWD", "SHLVL", GPUS})
 _SIDECARS = ("-wal", "-shm", "-journal")
 _SQLITE = b"SQLite format 3\0"
 _READABLE_LENGTH = 80
@@ -65,7 +69,7 @@ class Machine:
 
     def is_granted(self, variable: str, resources: Mapping[str, object]) -> bool:
         """Tell whether Stepwell sets the variable to tell a step its share of the machine."""
-        if variable in POOLS:
+        if variable in all_facts("pool_variables"):
             return variable not in os.environ or "cpus" in resources
         return variable == GPUS and "gpus" in resources
 
@@ -176,13 +180,28 @@ def visible(folder: str, names: Iterable[str], scope: PathScope) -> set[str]:
     """Leave out of a listing what Python, SQLite, loggers and Stepwell itself put there."""
     if scope.runs_folder(folder) == folder and holds_only_runs(Path(folder)):
         return set()
-    hidden = (*scope.own, scope.wandb)
+    hidden = (*scope.own, *scope.logs)
     return {
         name
         for name in set(names) - UNLISTED
         if not (name.endswith(_SIDECARS) and database_of(f"{folder}/{name}"))
         and f"{folder}/{name.rstrip('/')}/" not in hidden
     }
+
+
+def value_of(subject: str, environ: Mapping[str, str]) -> str | None:
+    """Return the value of one variable, or those of a family such as `APP_*`, or of all."""
+    if subject != WHOLE and not subject.endswith("*"):
+        return environ.get(subject)
+    start = "" if subject == WHOLE else subject[:-1].upper()
+    passing = _PASSING.union(all_facts("pool_variables"))
+    return "\0".join(
+        f"{name}={value}"
+        for name, value in sorted(environ.items())
+        if name.upper().startswith(start)
+        and name not in passing
+        and not name.startswith("STEPWELL_")
+    )
 
 
 def type_of(state: State) -> str:

@@ -1,4 +1,4 @@
-"""Runs a project's top-level code again, or for a mere look, without harm to its files.
+"""This module runs a project's top-level code again, or for a plan, without harm to its files.
 
 That code may empty a log or clear a folder, which by now holds what steps have written. So what
 it writes to an existing file goes to a stand-in, and what it removes or renames stays.
@@ -23,21 +23,24 @@ from stepwell.observe.scope import PathScope, ancestors
 
 _OPENS = (("builtins", "open"), ("bz2", "_builtin_open"), ("tarfile", "bltn_open"))
 
-# By path, what the code would have left in each file that it emptied. None if it removed it.
+# The code would have left these bytes in each file that it emptied, and None for a removal.
 spared: dict[str, bytes | None] = {}
 
 
 @contextmanager
 def rehearsal(root: Path, *, goes_on: bool) -> Iterator[None]:
-    """With `goes_on`, the files that the code leaves open lead to the real ones afterwards."""
-    stage, patches = _Stage(PathScope(root, ())), Patches()
-    hooks: dict[str, Callable[..., Any]] = {"open": stage.os_open, "mkdir": stage.mkdir}
-    hooks |= dict.fromkeys(("remove", "unlink", "rmdir"), stage.remove)
-    hooks |= dict.fromkeys(("symlink", "link"), stage.link)
-    hooks |= dict.fromkeys(("rename", "replace"), stage.rename)
+    """Protect existing files from the code in this block.
+
+    With `goes_on`, the files that the code leaves open lead to the real ones afterwards.
+    """
+    sandbox, patches = _Sandbox(PathScope(root, ())), Patches()
+    hooks: dict[str, Callable[..., Any]] = {"open": sandbox.os_open, "mkdir": sandbox.mkdir}
+    hooks |= dict.fromkeys(("remove", "unlink", "rmdir"), sandbox.remove)
+    hooks |= dict.fromkeys(("symlink", "link"), sandbox.link)
+    hooks |= dict.fromkeys(("rename", "replace"), sandbox.rename)
     for name, hook in hooks.items():
         patches.precede(os, name, hook, Instead)
-    patches.precede(io, "open", stage.open, Instead)
+    patches.precede(io, "open", sandbox.open, Instead)
     for module, name in _OPENS:
         if module in sys.modules:
             patches.replace(sys.modules[module], name, io.open)
@@ -47,18 +50,23 @@ def rehearsal(root: Path, *, goes_on: bool) -> Iterator[None]:
         open_writers.lend()
     finally:
         patches.undo()
-        stage.close(goes_on)
+        sandbox.close(goes_on)
 
 
-class _Stage:
+class _Sandbox:
+    """This takes over the calls that would change an existing file during a rehearsal.
+
+    Each hook gets the real function, and calls it unless the call would do harm.
+    """
+
     def __init__(self, scope: PathScope) -> None:
         self._scope = scope
-        self._own: set[str] = set()  # what the code has made, and so may change
+        self._own: set[str] = set()  # The code has made these, and so may change them.
         self._stand_ins: dict[str, str] = {}
         self._emptied: set[str] = set()
         self._removed: set[str] = set()
         self._folder = ""
-        self._is_over = False  # a log handler keeps the `open` that it was made with
+        self._is_over = False  # A log handler keeps the `open` that it was made with.
 
     def open(self, call: Callable[..., Any], file: Any, *a: Any, **k: Any) -> Any:
         def opener(name: Any, flags: int) -> int:
@@ -126,14 +134,14 @@ class _Stage:
 
     def _path(self, file: Any, dir_fd: int | None = None) -> str | None:
         if not self._is_over and not isinstance(file, int):
-            with suppress(TypeError, ValueError, FileNotFoundError):  # the real call will say so
+            with suppress(TypeError, ValueError, FileNotFoundError):  # The real call will say so.
                 path = self._scope.canonical(absolute(file, dir_fd))
                 with recorder:
                     return None if self._scope.ignores(path) else path
         return None
 
     def _is_foreign(self, path: str) -> bool:
-        """Whether it was there before. If nothing is there, the code is about to make it."""
+        """Tell whether a path was there before. If nothing is, the code is about to make it."""
         if look(path, follow=False) is None:
             self._own.add(path)
         return self._own.isdisjoint([path, *ancestors(path)])
@@ -149,7 +157,7 @@ class _Stage:
         if not (flags & (os.O_CREAT | os.O_TRUNC | os.O_APPEND) and self._is_foreign(path)):
             return False
         kind, size, *_ = look(path) or (None, 0)
-        is_lock = flags & os.O_RDWR and not size  # which must be the one that others see
+        is_lock = flags & os.O_RDWR and not size  # A lock must be the one that others see.
         harms = flags & (os.O_TRUNC | os.O_APPEND) and not (is_lock or flags & os.O_EXCL)
         return kind == FILE and bool(harms or self._is_removed(path))
 

@@ -1,4 +1,7 @@
-"""Which paths can be a step's input or output. It goes by what a file is, never by /tmp."""
+"""This module says which paths can be a step's input or output.
+
+It goes by what a file is, and not by where it lies, so a file in /tmp counts like any other.
+"""
 
 import functools
 import os
@@ -7,14 +10,13 @@ import sys
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from stepwell.observe.hooks.places import STANDARD, STEPWELL
+from stepwell.libraries import all_facts
+from stepwell.observe.hooks.paths import STANDARD, STEPWELL
 
+# No listing shows these folders.
 UNLISTED = frozenset({"__pycache__/", ".stepwell/"})
-# Away from the project's root, a folder of that name may as well hold its settings, as with Hydra.
-_WANDB_LOGS = (
-    r"/wandb/((offline-)?run-\d|latest-run/|debug[^/]*\.log/|settings/|wandb-resume\.json/)"
-)
 
+# These files belong to the system or the interpreter, and hold nobody's data.
 _SYSTEM = r"""
     /etc/(
         ld\.so\..* | localtime | timezone | locale\..* | fonts(/.*)? | mime\.types | os-release
@@ -29,63 +31,65 @@ _SYSTEM = r"""
     )(/.*)?
   | /(usr|lib|lib64|opt|nix)/.*\.(so(\.[\d.]+)?|dylib)
   | .*/glibc-hwcaps(/.*)?
-  | .*\.nb[ci](\.tmp\..*)? | .*\.pyc
+  | .*\.pyc
   | /var/cache/(fontconfig|ldconfig)(/.*)? | (/System)?/Library/Fonts(/.*)?
   | /usr/(X11|X11R6|lib/openoffice/share/fonts)(/.*)? | .*/share/locale/.*\.mo
-  | /(var/)?tmp/polars-\w+(/(spill|file-cache)(/.*)?)?
-  | /dev/shm(/(sem\.|torch_|psm_|__KMP_|nccl-|cuda\.).*)?
-  | .*/(joblib_memmapping_folder_|torchinductor_|torch-shm-dir-).*
+  | /dev/shm(/(sem\.|psm_).*)?
   | .*/(pyvenv\.cfg|pybuilddir\.txt|Modules/Setup(\.local)?|python[\d.]*(\._pth|\.zip))
 """
+# Each pair is a variable that names a folder, and how the paths of a tool's cache start in there.
+# Such a folder may hold data too, so only what the tool puts there is left out.
 _CACHES = (
-    *("fontconfig", "huggingface", "matplotlib", "numba", "pip", "torch", "torch_extensions"),
-    *("uv", "wandb"),
+    *(("XDG_CACHE_HOME", name) for name in ("fontconfig/", "pip/", "uv/")),
+    *(("HOME", name) for name in (".fontconfig/", ".fonts/", ".fonts.conf/", ".fonts.conf.d/")),
+    *(("HOME", name) for name in (".local/share/fonts/", ".config/fontconfig/", "Library/Fonts/")),
 )
-_HOME_CACHES = (
-    *(".duckdb/extensions", ".fontconfig", ".fonts", ".fonts.conf", ".fonts.conf.d"),
-    *(".local/share/fonts", ".config/fontconfig", ".config/wandb", ".matplotlib", ".nv"),
-    *(".local/share/wandb", ".triton", "Library/Fonts"),
-)
-# Such a variable may name a folder that holds data too, so only what the library puts there goes.
-_CACHE_VARIABLES = {
-    "HF_HOME": ("hub/", "datasets/", "modules/", "xet/", "assets/", "token/", "stored_tokens/"),
-    "HF_HUB_CACHE": ("models--", "datasets--", "spaces--", ".locks/", "version.txt/"),
-    "MPLCONFIGDIR": ("fontlist-", "tex.cache/"),
-    "TORCH_HOME": ("hub/",),
-    "TRITON_HOME": (".triton/",),
-}
 
 
 @functools.cache
 def _system() -> re.Pattern[str]:
-    return re.compile(_SYSTEM, re.VERBOSE | re.DOTALL)
+    return re.compile("|".join([f"(?x:{_SYSTEM})", *all_facts("scratch_patterns")]), re.DOTALL)
+
+
+@functools.cache
+def _logs() -> re.Pattern[str]:
+    return re.compile("|".join(all_facts("log_patterns")))
 
 
 def prefixes(paths: Iterable[str | Path]) -> tuple[str, ...]:
-    """For `(path + "/").startswith(...)`: the paths as they are named, and as they really are."""
+    """Return the paths as they are named and as they really are, each with a closing slash."""
     named = {os.path.abspath(path) for path in paths}
     return tuple({path.rstrip("/") + "/" for path in named | set(map(os.path.realpath, named))})
 
 
 def ancestors(path: str) -> Iterable[str]:
+    """Yield the folders above a path, the nearest first, without the root."""
     while path := path.rpartition("/")[0]:
         yield path
 
 
+def resembles_path(text: str) -> bool:
+    """Tell whether a text has a folder or a suffix, as the name of a file would."""
+    return "/" in text.strip("/") or re.search(r"[^.\s]\.[A-Za-z]\w{0,9}$", text) is not None
+
+
+def _cache_folders() -> tuple[str, ...]:
+    """Return how the paths of caches start, and those of an environment's own libraries."""
+    home = os.path.expanduser("~")
+    usual = {"HOME": home, "XDG_CACHE_HOME": f"{home}/.cache"}
+    caches = (*_CACHES, *all_facts("caches"))
+    folders = {name: os.environ.get(name) or usual.get(name) for name in dict(caches)}
+    return _under(caches, *folders.items())
+
+
 @functools.cache
-def _libraries(home: str, cache: str, named: tuple[str | None, ...]) -> tuple[str, ...]:
-    """The folders of libraries' caches, and those of a virtual or Conda environment's libraries."""
+def _under(caches: tuple[tuple[str, str], ...], *named: tuple[str, str | None]) -> tuple[str, ...]:
+    """Resolve the folders once for each setting of the variables, as that costs many calls."""
+    folders = {variable: prefixes([folder] if folder else []) for variable, folder in named}
     environments = {sys.prefix, sys.base_prefix} - {"/usr", "/usr/local"}
     return (
-        *(folder + name + "/" for folder in prefixes([cache]) for name in _CACHES),
-        *(folder + name + "/" for folder in prefixes([home]) for name in _HOME_CACHES),
+        *(folder + name for variable, name in caches for folder in folders[variable]),
         *(folder + name for folder in prefixes(environments) for name in ("lib/", "lib64/")),
-        *(
-            folder + name
-            for value, names in zip(named, _CACHE_VARIABLES.values(), strict=True)
-            for folder in prefixes([value] if value else [])
-            for name in names
-        ),
     )
 
 
@@ -96,47 +100,57 @@ def _links_from(path: str) -> Iterable[str]:
 
 
 class PathScope:
-    """Most steps touch no path at all, so the places are looked up on first use."""
+    """A scope tells the paths that count for one project from those of the system and caches.
+
+    It also turns a path into a read's subject and back. Most steps touch no path at all, so it
+    looks the places up on first use.
+    """
 
     def __init__(self, root: Path, own: Sequence[Path]) -> None:
         self._named_root = os.path.abspath(root)
         self.root = os.path.realpath(root)
-        self.wandb = f"{self.root}/wandb/"
         self._own = [os.path.abspath(path) for path in own]
 
     @functools.cached_property
     def own(self) -> tuple[str, ...]:
+        """These are the prefixes of Stepwell's own paths, such as the store's."""
         return prefixes(self._own)
 
     @functools.cached_property
+    def logs(self) -> tuple[str, ...]:
+        """Libraries log to these folders in the project's root."""
+        return tuple(f"{self.root}/{name}/" for name in all_facts("log_folders"))
+
+    @functools.cached_property
     def _ignored(self) -> tuple[str, ...]:
-        home = os.path.expanduser("~")
-        variables = tuple(map(os.environ.get, _CACHE_VARIABLES))
-        found = _libraries(home, os.environ.get("XDG_CACHE_HOME") or f"{home}/.cache", variables)
+        found = _cache_folders()
         inside = self.root + "/"
         if sys.prefix == self.root:
             found = tuple(folder for folder in found if not folder.startswith(inside + "lib"))
-        return (*self.own, self.wandb, *(each for each in found if not inside.startswith(each)))
+        return (*self.own, *self.logs, *(each for each in found if not inside.startswith(each)))
 
     @functools.cached_property
     def _on_the_way(self) -> set[str]:
-        """Resolving a path looks at every folder on the way, and libraries make their caches'."""
+        """Resolving a path looks at these folders, and libraries make them for their caches."""
         home = os.path.expanduser("~")
         config = os.environ.get("XDG_CONFIG_HOME") or f"{home}/.config"
         ends = [*self._ignored, f"{self.root}/", f"{self._named_root}/", STANDARD, STEPWELL]
-        ends += [f"{config}/matplotlib/", *(f"{path}/" for path in _links_from(sys.executable))]
+        ends += (f"{config}/{name}/" for name in all_facts("config_folders"))
+        ends += (f"{path}/" for path in _links_from(sys.executable))
         return {"/", *(path for end in ends for path in ancestors(end))}
 
     def canonical(self, path: str) -> str:
+        """Spell a path in the project with the root's real name."""
         if (path + "/").startswith(self._named_root + "/"):
             return self.root + path[len(self._named_root) :]
         return path
 
     def ignores(self, path: str) -> bool:
+        """Tell whether nothing that a step does to this path counts."""
         folder = path + "/"
         if folder.startswith(self._ignored):
             return True
-        if "/wandb/" in folder and re.search(_WANDB_LOGS, folder.removeprefix(self.root)):
+        if _logs().search(folder.removeprefix(self.root)):
             return True
         if folder.startswith(self.root + "/"):
             rest = folder[len(self.root) :]
@@ -144,7 +158,7 @@ class PathScope:
         return _system().fullmatch(path) is not None
 
     def is_in_step_folder(self, path: str) -> bool:
-        """A step may load what an earlier run left there, which a user can edit or remove."""
+        """Tell whether a path lies in an earlier run's folder, which users can edit or remove."""
         if "/_store/" in path or not any(own.endswith("/_store/local/") for own in self.own):
             return False
         return path.startswith(self.own) and os.path.dirname(path) + "/" not in self.own
@@ -159,15 +173,17 @@ class PathScope:
         return None
 
     def is_on_the_way(self, path: str) -> bool:
-        """Whether this is a folder whose mere existence says nothing."""
+        """Tell whether this is a folder whose mere existence says nothing."""
         return path in self._on_the_way
 
     def subject(self, path: str) -> str:
+        """Return a path as a read stores it: relative to the root, if it lies inside."""
         if path == self.root:
             return "."
         return path.removeprefix(self.root.rstrip("/") + "/")
 
     def locate(self, subject: str) -> str:
+        """Return the absolute path of a subject."""
         return self.root if subject == "." else os.path.join(self.root, subject)
 
 

@@ -1,32 +1,7 @@
-"""What the subject of an "env" read stands for: one variable, a family of them, or all."""
+"""This module has moved."""
 
-from collections.abc import Mapping
+from stepwell.libraries import all_facts
+from stepwell.observe.machine import GPUS, value_of  # moved
 
-from stepwell.observe.hooks.journal import WHOLE
-
-GPUS = "CUDA_VISIBLE_DEVICES"
-POOLS = (
-    "OMP_NUM_THREADS",
-    "OPENBLAS_NUM_THREADS",
-    "MKL_NUM_THREADS",
-    "VECLIB_MAXIMUM_THREADS",
-    "NUMEXPR_NUM_THREADS",
-    "POLARS_MAX_THREADS",
-    "RAYON_NUM_THREADS",
-    "LOKY_MAX_CPU_COUNT",
-)
-# These differ from one shell prompt to the next, or with what else runs at the time.
-_PASSING = frozenset({"_", "OLDPWD", "PWD", "SHLVL", GPUS, *POOLS})
-
-
-def value_of(subject: str, environ: Mapping[str, str]) -> str | None:
-    if subject != WHOLE and not subject.endswith("*"):
-        return environ.get(subject)
-    start = "" if subject == WHOLE else subject[:-1].upper()
-    return "\0".join(
-        f"{name}={value}"
-        for name, value in sorted(environ.items())
-        if name.upper().startswith(start)
-        and name not in _PASSING
-        and not name.startswith("STEPWELL_")
-    )
+POOLS = all_facts("pool_variables")
+__all__ = ["GPUS", "value_of"]

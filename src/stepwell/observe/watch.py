@@ -1,8 +1,11 @@
-"""Watches one step call at a time, from inside the task process."""
+"""This module watches one task at a time, from inside the task's process."""
 
 import _thread
+import contextlib
+import fcntl
 import functools
 import os
+import stat
 import sys
 from collections.abc import Callable, Collection, Sequence
 from contextlib import AbstractContextManager
@@ -10,30 +13,24 @@ from pathlib import Path
 from typing import Any
 
 from stepwell.fingerprint.project import Project
-from stepwell.fingerprint.values.names import portable_name
-from stepwell.model.reads import Uncheckable
-from stepwell.observe import guesses
-from stepwell.observe.filtering import EventFilter
+from stepwell.model.reads import CONNECTION, SPECIAL_PATH
+from stepwell.observe import open_writers
+from stepwell.observe.fallback import note_guesses
 from stepwell.observe.hooks import appends, environment, processes
 from stepwell.observe.hooks.install import install, install_untraced
-from stepwell.observe.hooks.journal import APPENDING, BUSY, Event, Journal, Op
+from stepwell.observe.hooks.journal import APPENDING, BUSY, Event, EventJournal, Op
 from stepwell.observe.hooks.patches import Patches
+from stepwell.observe.hooks.paths import path_of
+from stepwell.observe.hooks.processes import describe_address
 from stepwell.observe.hooks.recorder import recorder
-from stepwell.observe.inherited import note_inherited, reopen_inherited
-from stepwell.observe.observation import Observation
+from stepwell.observe.observation import EventFilter, Observation, appended_by, opens_untapped
+from stepwell.observe.process_tree import Observer
 from stepwell.observe.scope import PathScope
-from stepwell.observe.spans import appended_by, opens_untapped
-from stepwell.observe.supervise import Observer
-from stepwell.observe.variables import value_of
-
-__all__ = ["OuterStep", "Watch", "prepare", "project_at", "reopen_inherited"]
-
-_SECONDS_PER_EVENT = 12e-6  # as measured, roughly
 
 
 @functools.cache
 def project_at(root: Path) -> Project:
-    """One for the process, so that tasks inherit what it has found out."""
+    """Return the process's one `Project`, so that tasks inherit what it has found out."""
     return Project(root)
 
 
@@ -41,15 +38,18 @@ def project_at(root: Path) -> Project:
 def prepare(root: Path) -> Patches:
     """Put the hooks in place, idle. Doing so before forking spares each task milliseconds."""
     recorder.is_project = project_at(root).is_project_file
-    PathScope(root, ()).ignores("/")  # fills the caches
+    PathScope(root, ()).ignores("/")  # This fills the caches.
     patches = install()
     appends.install(patches)
     patches.rebind(thorough=True)
     return patches
 
 
-class Watch:
-    """Installs the hooks for good, so make just one, in a process that ends with the task."""
+class StepObserver:
+    """This turns the hooks on and off around each task, and sums up what the task did.
+
+    It installs the hooks for good, so make just one, in a process that ends with its tasks.
+    """
 
     def __init__(
         self, *, root: Path, journal: Path, observer: Observer, own: Sequence[Path]
@@ -59,17 +59,17 @@ class Watch:
         if not recorder.traced:
             install_untraced(patches)
             patches.rebind()
-        self._journal = Journal(str(journal))
+        self._journal = EventJournal(str(journal))
         self._scope = PathScope(root, [*own, journal])
         self._environ: dict[bytes, bytes] = vars(os.environ)["_data"]
-        self._search_path = os.environ.get("PYTHONPATH")
+        self._python_path = os.environ.get("PYTHONPATH")
         setting = "\n".join([observer, "tracked", str(journal), sys.prefix])
         os.environ.update(processes.with_hooks(os.environ, setting))
         # An import has its effects once, so it counts for every later call in this process.
         self._libraries: set[str] = set()
         self._imported: set[str] = set()
         self._events = 0
-        self._before: dict[bytes, bytes] = {}
+        self._before: dict[bytes, bytes] = {}  # The task began with these variables.
 
     def begin(
         self,
@@ -94,87 +94,79 @@ class Watch:
         environment.start_afresh()
         appends.start_afresh()
         self._journal.skip()
-        self._news: list[Event] = []
-        self._sieve = EventFilter(self._scope, declared)
+        self._unfiltered: list[Event] = []
+        self._filter = EventFilter(self._scope, declared)
         recorder.sink = self._journal.add
         if inherited or not recorder.traced:
             with recorder:
                 for fd in inherited:
-                    note_inherited(fd)
+                    _note_inherited(fd)
                 if not recorder.traced:
-                    guesses.note_guesses(mentioned, modules, self._scope)
-                    self._sieve.take(self._journal.news())
+                    note_guesses(mentioned, modules, self._scope)
+                    self._filter.take(self._journal.read_new())
         # Guesses are made again for each call, so they don't stand in the way of sharing.
-        self._guessed = 0 if inherited else len(self._sieve.events)
+        self._guessed = 0 if inherited else len(self._filter.events)
 
     def ignores(self, path: str) -> bool:
+        """Tell whether nothing that a step does to this path counts."""
         return self._scope.ignores(self._scope.canonical(path))
 
     def catch_up(self) -> None:
-        """Read what the call has done so far, for the two questions below."""
-        self._news += self._journal.news()
+        """Read what the task has done so far, for the two questions below."""
+        self._unfiltered += self._journal.read_new()
 
     def has_opened_to_write(self) -> bool:
-        """Whether the call may have left a file open, other than one whose appends are seen."""
-        return any(op in (Op.CREATE, Op.UPDATE) for op, _, _ in self._news) or opens_untapped(
-            self._news
-        )
+        """Tell whether the task may have left a file open whose writes no tap sees."""
+        events = self._unfiltered
+        return any(op in (Op.CREATE, Op.UPDATE) for op, _, _ in events) or opens_untapped(events)
 
     def may_have_left_programs(self) -> bool:
-        """Whether the call has started a process, and none that serves connections."""
-        ops = {op for op, _, _ in self._news}
+        """Tell whether the task has started a process, and none that serves connections."""
+        ops = {op for op, _, _ in self._unfiltered}
         return Op.FORK in ops and Op.LISTEN not in ops
 
     def end(self) -> Observation:
+        """Stop counting, and return what the task has done."""
         recorder.sink = None
-        sieve = self._sieve
-        sieve.take([*self._news, *self._journal.news(), *appends.events()])
-        self._news.clear()
-        self._events += sieve.count
-        self._libraries |= sieve.libraries
-        self._imported |= {portable_import(name) for name in sieve.imported}
-        if not recorder.traced:
-            clients = guesses.NETWORK_CLIENTS & self._libraries
-            sieve.uncheckable.update(Uncheckable("connection", name) for name in clients)
-        names = sieve.env.union(self._declared_env)
-        before, search_path = self._original if names or sieve.events else ({}, [])
-        return Observation(
-            events=sieve.events,
-            appended=appended_by(sieve.events) if sieve.events else {},
-            env={name: value_of(name, before) for name in sorted(names)},
-            reads=list(sieve.reads),
-            uncheckable=sorted(sieve.uncheckable),
-            search_path=search_path if sieve.events else [],
-            libraries=sorted(self._libraries),
-            imported=sorted(self._imported),
-            watched_seconds=sieve.seconds + sieve.count * _SECONDS_PER_EVENT,
-            shareable=self._left_no_trace(),
-            spawned_python=sieve.spawned_python,
-        )
+        kept = self._filter
+        kept.take([*self._unfiltered, *self._journal.read_new(), *appends.events()])
+        self._unfiltered.clear()
+        self._events += kept.count
+        self._libraries |= kept.libraries
+        self._imported |= kept.imported
+        kept.libraries, kept.imported = self._libraries, self._imported
+        kept.env.update(self._declared_env)
+        environ, search_path = self._original if kept.env or kept.events else ({}, [])
+        observation = kept.observation(environ, search_path, is_traced=recorder.traced)
+        observation.appended = appended_by(kept.events) if kept.events else {}
+        observation.shareable = self._left_no_trace()
+        return observation
 
     def muted(self) -> AbstractContextManager[None]:
-        """What this thread does meanwhile is Stepwell's own doing."""
+        """Return a context in which what this thread does is Stepwell's own doing."""
         return recorder
 
     def surround_imports(self, manager: AbstractContextManager[None]) -> None:
+        """Have each module that is imported from now on load inside this context."""
         recorder.around_imports.append(manager)
 
     @functools.cached_property
     def _original(self) -> tuple[dict[str, str], list[str]]:
-        """The variables as the call found them, and the folders of their PATH."""
+        """These are the variables as the task found them, and the folders of their PATH."""
         before = {os.fsdecode(name): os.fsdecode(value) for name, value in self._before.items()}
         before.pop("PYTHONPATH", None)
-        if self._search_path is not None:
-            before["PYTHONPATH"] = self._search_path
+        if self._python_path is not None:
+            before["PYTHONPATH"] = self._python_path
         return before, os.get_exec_path(before)
 
     def _left_no_trace(self) -> bool:
-        sieve = self._sieve
+        """Tell whether another task can follow in this process, and still miss no read."""
+        kept = self._filter
         return (
-            not (sieve.uncheckable or sieve.reads or sieve.forked)
-            and all(op in APPENDING for op, _, _ in sieve.events[self._guessed :])
-            and not opens_untapped(sieve.events)
-            and sieve.env.issubset(self._declared_env)
+            not (kept.uncheckable or kept.reads or kept.forked)
+            and all(op in APPENDING for op, _, _ in kept.events[self._guessed :])
+            and not opens_untapped(kept.events)
+            and kept.env.issubset(self._declared_env)
             and self._events < BUSY
             and self._environ == self._before
             and self._process == _process_state()
@@ -220,11 +212,6 @@ class OuterStep:
         return os.path.normpath(os.path.join(self._root, path))
 
 
-def portable_import(imported: str) -> str:
-    module, colon, name = imported.partition(":")
-    return portable_name(module) + colon + name
-
-
 def _process_state() -> tuple[Any, ...]:
     try:
         return os.getcwd(), _thread._count(), sys.path.copy()
@@ -233,10 +220,71 @@ def _process_state() -> tuple[Any, ...]:
 
 
 def _has_children() -> bool:
-    if not hasattr(os, "waitid"):  # macOS before Python 3.13
+    if not hasattr(os, "waitid"):  # macOS lacks it before Python 3.13.
         return "multiprocessing.spawn" in sys.modules
     try:
         os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
     except ChildProcessError:
         return False
     return True
+
+
+def reopen_inherited(keep: Collection[int]) -> None:
+    """Give each inherited file its own offset, so that one task's reading can't move another's.
+
+    Files that are written at their end are appended to, so that tasks keep each other's lines.
+    Those that only native code writes keep the shared offset, for the same reason.
+    """
+    for fd in map(int, os.listdir("/dev/fd")):
+        if fd > 2 and fd not in keep:
+            with contextlib.suppress(OSError):  # The descriptor of that very listing is closed.
+                _reopen(fd)
+    open_writers.tap()
+
+
+def _reopen(fd: int) -> None:
+    flags = fcntl.fcntl(fd, fcntl.F_GETFL)
+    shares_offset = flags & os.O_ACCMODE == os.O_WRONLY and not flags & os.O_APPEND
+    if shares_offset or not stat.S_ISREG(os.fstat(fd).st_mode):
+        return
+    # The link in /proc leads to the same file even if that has been replaced or deleted.
+    link = f"/proc/self/fd/{fd}"
+    path = link if os.path.exists(link) else path_of(fd)
+    fresh = os.open(path or link, flags & (os.O_ACCMODE | os.O_APPEND | os.O_NONBLOCK))
+    try:
+        if os.path.sameopenfile(fd, fresh):
+            os.lseek(fresh, os.lseek(fd, 0, os.SEEK_CUR), os.SEEK_SET)
+            os.dup2(fresh, fd, inheritable=os.get_inheritable(fd))
+    finally:
+        os.close(fresh)
+
+
+def _note_inherited(fd: int) -> None:
+    """Count a descriptor that the step's code can reach as if the step had opened it."""
+    try:
+        found, flags = os.fstat(fd), fcntl.fcntl(fd, fcntl.F_GETFL)
+    except OSError:
+        return
+    if stat.S_ISSOCK(found.st_mode):
+        recorder.emit(Op.UNCHECKABLE, _peer(fd), CONNECTION.name)
+    elif stat.S_ISREG(found.st_mode) and flags & os.O_ACCMODE != os.O_WRONLY:
+        path = path_of(fd)
+        if path is not None:
+            recorder.paths.opened(path, flags & os.O_ACCMODE)
+        else:
+            recorder.emit(Op.UNCHECKABLE, f"descriptor {fd}", SPECIAL_PATH.name)
+
+
+def _peer(fd: int) -> str:
+    from _socket import socket
+
+    borrowed = socket(fileno=fd)
+    try:
+        return describe_address(borrowed.getpeername())
+    except (OSError, ValueError):
+        return "a socket opened at import"
+    finally:
+        borrowed.detach()
+
+
+Watch = StepObserver  # moved

@@ -1,7 +1,7 @@
-"""Tells whether another task wrote a file while this one ran, in whatever run or job.
+"""This module tells whether another task, of any run or job, wrote a file while one ran.
 
 A task's files are copied into the store after it ends, so by then they may be another's. Every
-process that hosts tasks keeps a list in a folder that they share. It names the journal of each
+process that monitors tasks keeps a list in a folder that they share. It names the journal of each
 batch that begins, and the paths that the batch wrote once it has ended, however it ended. The
 paths that a hit changes are listed too.
 """
@@ -24,17 +24,18 @@ from stepwell.observe.machine import is_log
 from stepwell.observe.scope import ancestors
 from stepwell.reuse.footprint import Footprint
 
-_Claim = tuple[str, str]  # what was done, and to which real path
+# A claim has what was done, and the real path that it was done to.
+_Claim = tuple[str, str]
 _WRITING = (Op.CREATE, Op.UPDATE, Op.REMOVE, Op.ARRIVE, Op.APPEND)
 
 
-class _Tail:
-    """Reads the records that have been added to a file, each of which follows its length."""
+class _RecordTail:
+    """This reads the records that have been added to a file, each of which follows its length."""
 
     def __init__(self, path: str, offset: int = 0) -> None:
         self.path, self.offset = path, offset
 
-    def news(self) -> Iterator[Any]:
+    def read_new(self) -> Iterator[Any]:
         try:
             with open(self.path, "rb", buffering=0) as file:
                 file.seek(self.offset)
@@ -48,20 +49,25 @@ class _Tail:
             data = data[end:]
 
 
-class _Batch:
+class _RunningBatch:
+    """This follows the journal of a batch that is still running, for the paths that it writes."""
+
     def __init__(self, journal: str, offset: int) -> None:
-        self.tail = _Tail(journal, offset)
+        self.tail = _RecordTail(journal, offset)
         self._claims: set[_Claim] = set()
 
     def claims(self) -> set[_Claim]:
         real = _resolver()
-        news = {(op, path) for op, path, _ in self.tail.news() if op in _WRITING}
-        self._claims.update((op, real(path)) for op, path in news)
+        done = {(op, path) for op, path, _ in self.tail.read_new() if op in _WRITING}
+        self._claims.update((op, real(path)) for op, path in done)
         return self._claims
 
 
 class Claims:
-    """Safe to share between threads. A batch is known by the folder of its process."""
+    """This writes one process's list of batches, and reads the lists of all others.
+
+    A batch is known by the folder of its process. Threads may share this object.
+    """
 
     def __init__(self, local: Path, journal: str = "") -> None:
         """`local` is the store's folder on this machine, and `journal` the name of a batch's."""
@@ -70,52 +76,54 @@ class Claims:
         self._fd: int | None = None
         self._lock = threading.Lock()
         self._clock = itertools.count()
-        self._lists: dict[str, _Tail] = {}
-        self._running: dict[tuple[str, str], _Batch] = {}  # by list and journal
-        self._ended: dict[_Claim, int] = {}  # when the last batch that did this was heard to end
+        self._lists: dict[str, _RecordTail] = {}
+        # Each batch that is running is known by its list and its journal.
+        self._running: dict[tuple[str, str], _RunningBatch] = {}
+        # By `_clock`, the last batch that made each claim was found to have ended then.
+        self._ended: dict[_Claim, int] = {}
         self._began: dict[Path, int] = {}
-        self._offsets: dict[Path, int] = {}  # of processes that wait for another batch
+        self._offsets: dict[Path, int] = {}  # These processes wait for another batch.
 
     def begin(self, folder: Path) -> None:
-        """Call it before the batch can write anything."""
+        """List a batch, before it can write anything."""
         with self._lock:
             self._join()
-            self._hear()
+            self._read_lists()
             self._began[folder] = next(self._clock)
             journal, offset = str(folder / self._journal), self._offsets.pop(folder, 0)
-            self._running[self._name, journal] = _Batch(journal, offset)
-            self._say(journal, offset)
+            self._running[self._name, journal] = _RunningBatch(journal, offset)
+            self._report(journal, offset)
 
     def end(self, folder: Path, *, goes_on: bool = False) -> None:
-        """Call it once the batch is filed, and before the steps that wait for it can begin."""
+        """List what a batch wrote, once its results are stored and before later steps begin."""
         with self._lock:
             if self._began.pop(folder, None) is not None:
                 batch = self._running.pop((self._name, str(folder / self._journal)))
                 claims = batch.claims()
                 self._ended |= dict.fromkeys(claims, next(self._clock))
-                self._say(batch.tail.path, list(claims))
+                self._report(batch.tail.path, list(claims))
                 if goes_on:
                     self._offsets[folder] = batch.tail.offset
 
     def announce(self, changes: Sequence[StoredFile], root: Path) -> None:
-        """A hit makes these changes, at the expense of any running task that has the same files."""
+        """List the changes that a hit makes, as a running task may have the same files."""
         real = _resolver()
         files = (file for file in changes if not file.folder)
         claims = [(_op_of(file), real(os.path.join(root, file.path))) for file in files]
         with self._lock:
             self._join()
-            self._say("", claims)
+            self._report("", claims)
 
     def disputed(self, folder: Path, root: Path, tasks: Sequence[Footprint]) -> list[list[str]]:
-        """For each task, the files that may not be as it left them. Ask after copying them."""
+        """Name each task's files that may not be as it left them. Ask after copying them."""
         threats = list(map(_threats, tasks))
         with self._lock:
             if not any(threats) or (began := self._began.get(folder)) is None:
                 return [[] for _ in tasks]
-            self._hear()
+            self._read_lists()
             own = self._name, str(folder / self._journal)
             running = [each.claims() for key, each in self._running.items() if key != own]
-            self._hear()  # of batches that have ended meanwhile, and whose journals are gone
+            self._read_lists()  # A batch may have ended meanwhile, and its journal be gone.
             real = _resolver()
 
             def is_rivalled(claim: _Claim) -> bool:
@@ -141,15 +149,15 @@ class Claims:
         self._folder.mkdir(parents=True, exist_ok=True)
         self._fd = os.open(self._folder / self._name, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
         weakref.finalize(self, os.close, self._fd)
-        with suppress(OSError):  # a file system may have no locks
+        with suppress(OSError):  # A file system may have no locks.
             fcntl.flock(self._fd, fcntl.LOCK_EX)
         others = {name: _is_in_use(self._folder / name) for name in self._other_lists()}
         for name in (name for name, in_use in others.items() if not in_use):
             with suppress(OSError):
                 if any(others.values()):
                     path = self._folder / name
-                    self._lists[name] = _Tail(str(path), path.stat().st_size)
-                elif (self._folder / name).stat().st_size:  # an empty one may await its lock
+                    self._lists[name] = _RecordTail(str(path), path.stat().st_size)
+                elif (self._folder / name).stat().st_size:  # An empty one may await its lock.
                     (self._folder / name).unlink()
 
     def _other_lists(self) -> list[str]:
@@ -158,23 +166,24 @@ class Claims:
         except OSError:
             return []
 
-    def _hear(self) -> None:
+    def _read_lists(self) -> None:
         for name in self._other_lists():
-            tail = self._lists.setdefault(name, _Tail(f"{self._folder}/{name}"))
-            for journal, news in tail.news():
-                if isinstance(news, int):
-                    self._running[name, journal] = _Batch(journal, news)
+            tail = self._lists.setdefault(name, _RecordTail(f"{self._folder}/{name}"))
+            for journal, report in tail.read_new():
+                if isinstance(report, int):
+                    self._running[name, journal] = _RunningBatch(journal, report)
                 else:
                     self._running.pop((name, journal), None)
-                    self._ended |= dict.fromkeys(news, next(self._clock))
+                    self._ended |= dict.fromkeys(report, next(self._clock))
         for name in {name for name, _ in self._running} - {self._name}:
-            if not _is_in_use(self._folder / name):  # it was killed, and its tasks with it
+            if not _is_in_use(self._folder / name):  # It was killed, and its tasks with it.
                 for key in [key for key in self._running if key[0] == name]:
                     self._ended |= dict.fromkeys(self._running.pop(key).claims(), next(self._clock))
 
-    def _say(self, journal: str, news: int | list[_Claim]) -> None:
+    def _report(self, journal: str, report: int | list[_Claim]) -> None:
+        """List where a batch begins in its journal, or the claims with which it has ended."""
         assert self._fd is not None
-        body = marshal.dumps((journal, news), 4)
+        body = marshal.dumps((journal, report), 4)
         os.write(self._fd, len(body).to_bytes(4, "little") + body)
 
 
@@ -183,7 +192,7 @@ def _op_of(change: StoredFile) -> str:
 
 
 def _threats(footprint: Footprint) -> dict[str, tuple[str, ...]]:
-    """By path, what another task must not have done to it."""
+    """Return, by path, what another task must not have done to it."""
     threats: dict[str, tuple[str, ...]] = dict.fromkeys(footprint.lost, (Op.REMOVE,))
     # Bytes that were seen as they were appended are checked as they are copied.
     unseen = (n for n, each in footprint.appended.items() if not (each.is_exact or is_log(n)))
@@ -200,7 +209,7 @@ def _is_in_use(path: Path) -> bool:
 
 
 def _resolver() -> Callable[[str], str]:
-    """Two tasks may reach a file through different links to its folder."""
+    """Return a function that resolves a path's folder, which tasks may reach by other links."""
     real_folder = cache(os.path.realpath)
 
     def real(path: str) -> str:

@@ -1,4 +1,4 @@
-"""The present state of all that a task's reuse depends on: its code, and whatever it may read."""
+"""This module finds the present state of a task's code, and of whatever it may read."""
 
 import os
 import re
@@ -30,7 +30,7 @@ from stepwell.reuse.kinds import (
 from stepwell.reuse.left_behind import LeftBehind
 from stepwell.reuse.tasks import Keys, Task
 from stepwell.store import trees
-from stepwell.store.remote_files import is_remote
+from stepwell.store.files import is_remote
 from stepwell.store.store import Store
 
 

@@ -1,4 +1,4 @@
-"""The one decision: reuse a stored result, or run and say why.
+"""This module makes the one decision: to reuse a stored result, or to run and say why.
 
 Runs, plans, jobs and exported tasks all decide here. For each task the decider:
 
@@ -28,7 +28,7 @@ from stepwell.reuse.reasons import Explainer
 from stepwell.reuse.tasks import Call, Task
 from stepwell.reuse.wording import sentence, uncheckable_reason
 from stepwell.store.liveness import is_ahead
-from stepwell.store.results import Damaged
+from stepwell.store.results import DamagedResult
 from stepwell.store.values import objects_of
 
 
@@ -135,13 +135,13 @@ class ReuseDecider:
             holding = concurrently(lambda read: self._current.holds(read, slow[read]), [*slow])
             self._holding.update(zip(slow, holding, strict=True))
 
-    def _choose(self, task: Task, newest: Result | Damaged | None) -> Decision:
+    def _choose(self, task: Task, newest: Result | DamagedResult | None) -> Decision:
         """Choose among the results of one key. A miss has no reasons if there are none."""
         if unhashable := [(n, v.unhashable) for n, v in task.keyed().items() if v.unhashable]:
             return Decision(reasons=[Reason("unhashable", *each) for each in unhashable])
         if newest is None:
             return Decision()
-        if isinstance(newest, Damaged):
+        if isinstance(newest, DamagedResult):
             return Decision(reasons=[Reason("damaged", "its record", "altered")])
         changed = self._changed_reads(newest, task)
         if not changed:

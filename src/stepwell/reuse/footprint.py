@@ -1,4 +1,4 @@
-"""Turns what the observer saw of a task into its footprint: what it read, and what it changed."""
+"""This module turns the observation of a task into what it read and what it changed."""
 
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence

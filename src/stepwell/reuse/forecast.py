@@ -1,4 +1,4 @@
-"""Foresees the project's files as they will be once the hits of a plan have been applied."""
+"""This module foresees the project's files as the hits of a plan would leave them."""
 
 from collections.abc import Collection, Iterable, Sequence
 

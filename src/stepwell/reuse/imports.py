@@ -1,4 +1,4 @@
-"""Records what each top-level statement of the project reads while it is imported."""
+"""This module records what each top-level statement of the project reads at import."""
 
 import sys
 from collections.abc import Iterator
@@ -10,12 +10,12 @@ from typing import Any
 from stepwell.fingerprint.project import Project
 from stepwell.model.reads import UNSEEN_PROCESS
 from stepwell.observe import open_writers
-from stepwell.observe.filtering import EventFilter
 from stepwell.observe.hooks import environment, modules
 from stepwell.observe.hooks.install import install, install_untraced
 from stepwell.observe.hooks.journal import Event, Op
 from stepwell.observe.hooks.paths import LINK
 from stepwell.observe.hooks.recorder import recorder
+from stepwell.observe.observation import EventFilter
 from stepwell.observe.scope import PathScope
 from stepwell.reuse.kinds import (
     FileContent,

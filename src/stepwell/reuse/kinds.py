@@ -1,4 +1,4 @@
-"""The kinds of read. Each is one class that records it, checks it and explains it.
+"""Each kind of read is one class here, which records it, checks it and explains it.
 
 A result stores each read as three strings: the name of a kind, a subject and a state. To add a
 kind, register a subclass of the family that fits:

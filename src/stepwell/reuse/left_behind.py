@@ -1,4 +1,4 @@
-"""Knows what the user's project has and a shipped copy lacks, so no task takes it for absent."""
+"""This module knows which files a shipped copy of the project lacks."""
 
 import os
 from collections import defaultdict

@@ -1,4 +1,4 @@
-"""Explains why no result has a task's key, by comparing the task with an earlier result."""
+"""This module explains why no result has a task's key, by comparing it with earlier ones."""
 
 from collections.abc import Callable, Iterator
 

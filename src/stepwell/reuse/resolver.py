@@ -1,4 +1,4 @@
-"""Decides, path by path, what was an input and what an output.
+"""This module decides, path by path, what was an input and what an output.
 
 The test for each rule is the next run: it must be reused only if running would do the same.
 """
@@ -11,7 +11,6 @@ from functools import cache
 
 from stepwell.model.reads import ABSENT, SPECIAL_PATH, Read, Uncheckable
 from stepwell.observe.guards import Purpose, is_sweep, purpose_of_test
-from stepwell.observe.guesses import resembles_path
 from stepwell.observe.history import Histories, History, ListingCall
 from stepwell.observe.hooks.paths import (
     FILE,
@@ -34,7 +33,7 @@ from stepwell.observe.machine import (
     visible,
 )
 from stepwell.observe.observation import Appended, Observation
-from stepwell.observe.scope import ancestors
+from stepwell.observe.scope import ancestors, resembles_path
 from stepwell.reuse.kinds import (
     FileContent,
     FileEmptiness,
@@ -225,9 +224,8 @@ class ReadResolver:
                 self.reads.add((FileContent if history.read else PathType).read(path, kind))
 
     def _add_content(self, read: Read, path: str) -> None:
-        if not self._is_as_found(
-            path, self._histories[path]
-        ):  # This must be asked after the hashing.
+        # The file was hashed before this check, so a change during the hashing is noticed.
+        if not self._is_as_found(path, self._histories[path]):
             self.changed.add(path)
         elif read.state == UNREADABLE:
             self.uncheckable.add(SPECIAL_PATH.of(path))

@@ -1,4 +1,4 @@
-"""Describes what the driver can know of the place where a task would run."""
+"""This module describes what the driver can know of the place where a task would run."""
 
 import os
 import sys

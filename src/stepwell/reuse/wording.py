@@ -1,6 +1,6 @@
-"""Puts reasons, remedies and changes of code into words.
+"""This module puts reasons, remedies and changes of code into words.
 
-Every report imports this module, so it must stay light. The kinds of read word their own reasons,
+Every report imports it, so it must stay light. The kinds of read word their own reasons,
 and the tables here have the reasons that come from a key, a setting or the store.
 """
 

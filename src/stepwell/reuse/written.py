@@ -1,4 +1,4 @@
-"""Does again, on a hit, what a step did to paths outside `output_dir`.
+"""This module does again, on a hit, what a step did to paths outside `output_dir`.
 
 Nothing is removed or replaced unless the store holds that very content. Where it doesn't, or where
 the step might not do what it did before, the step runs.

@@ -1,4 +1,4 @@
-"""Notices which bytes of a file a task appends, as other tasks may append to it meanwhile."""
+"""These hooks notice which bytes of a file a task appends, as others may append meanwhile."""
 
 from __future__ import annotations
 
@@ -12,37 +12,42 @@ from typing import Any
 
 from .journal import Event, Op
 from .patches import Hooked, Patches
-from .places import is_noise
+from .paths import is_noise
 from .recorder import absolute, caller, recorder
 
-_MARKED_ENCODINGS = ("utf8sig", "utf16", "utf32")  # they begin an empty file with a mark
+_MARKED_ENCODINGS = ("utf8sig", "utf16", "utf32")  # They begin an empty file with a mark.
 _CHUNK_BYTES = 1 << 20
-_HARMLESS = frozenset({"fsync", "fdatasync", "flock", "lockf"})  # uses of a descriptor
+# These uses of a descriptor write nothing.
+_HARMLESS = frozenset({"fsync", "fdatasync", "flock", "lockf"})
 
-# The file objects that this process has opened to append.
+# This process has opened these file objects to append.
 opened: weakref.WeakSet[Any] = weakref.WeakSet()
-# By path, the spans that the task has written so far. Its children report each write at once.
+# The task has written these spans of each file. Its children report each write at once.
 _spans: dict[str, list[list[int]]] = {}
 _task_pid = 0
 
 
 def install(patches: Patches) -> None:
-    hooked = _Open(io.open, _opened)
+    hooked = _TappingOpen(io.open, _opened)
     patches.replace(builtins, "open", hooked)
     patches.replace(io, "open", hooked)
 
 
 def start_afresh() -> None:
+    """Forget what the task before this one has appended."""
     global _task_pid
     _task_pid = os.getpid()
     _spans.clear()
 
 
 def events() -> list[Event]:
+    """Return the events for all that the task has appended."""
     return [(Op.WROTE, path, spans) for path, spans in _spans.items()]
 
 
-class _Open(Hooked):
+class _TappingOpen(Hooked):
+    """This stands in for `open`, and puts a `Tap` on each file that is opened to append."""
+
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         file = self.__wrapped__(*args, **kwargs)
         mode = args[1] if len(args) > 1 else kwargs.get("mode", "")
@@ -66,19 +71,19 @@ def _opened(file: Any) -> None:
 
 
 def keep_lines_whole(file: Any) -> None:
-    """A full buffer is written in mid-line, and another task's lines may follow at once."""
+    """Delay a text file's writes, as another task's lines could follow a half-written line."""
     if type(file) is io.TextIOWrapper:
         file._CHUNK_SIZE = _CHUNK_BYTES  # type: ignore[attr-defined]
 
 
 class Tap:
-    """Stands in for the methods of a raw file, which its buffer looks up for each call.
+    """A tap takes over the methods of a raw file, and notes where each write has landed.
 
     The file must have `O_APPEND` set. With `lent`, that is Stepwell's doing, and not the user's.
     """
 
     def __init__(self, raw: io.FileIO, path: str, lent: bool = False) -> None:
-        self._raw = weakref.ref(raw)  # a cycle would keep an unbuffered file open
+        self._raw = weakref.ref(raw)  # A cycle would keep an unbuffered file open.
         self._number = raw.fileno()
         self._path = path
         self._lent = lent
@@ -87,7 +92,7 @@ class Tap:
 
     @property
     def _fd(self) -> int:
-        raw = self._raw()  # the garbage collector clears the reference before the last flush
+        raw = self._raw()  # The garbage collector clears the reference before the last flush.
         if raw is not None and raw.closed:
             raise ValueError("I/O operation on closed file")
         return self._number
@@ -128,7 +133,7 @@ class Tap:
         return size
 
     def fileno(self) -> int:
-        """Whoever has the number can write unseen, so this counts as one more opening."""
+        """Count this as one more opening, since whoever has the number can write unseen."""
         number = self._fd
         frame = caller()
         if frame is None or _HARMLESS.isdisjoint(frame.f_code.co_names):

@@ -1,4 +1,4 @@
-"""Notices project code asking for the date. Timers don't count, nor do libraries' time stamps."""
+"""These hooks notice the project asking for the date. Timers and libraries' stamps don't count."""
 
 from __future__ import annotations
 
@@ -11,20 +11,9 @@ from .journal import Op
 from .patches import Patches
 from .recorder import recorder
 
-# These ask on their caller's behalf. `pandas.Timestamp` is native, and so has no frames.
-_GO_BETWEENS = frozenset(
-    {
-        "arrow",
-        "pendulum",
-        "pydantic",
-        "email.utils",
-        "django.utils.timezone",
-        "pandas.core.tools.datetimes",
-        "pandas.core.indexes.datetimes",
-        "pandas.core.arrays.datetimes",
-    }
-)
-# The position of the argument without which each means the present.
+# These standard modules ask on their caller's behalf.
+_RELAYS = frozenset({"email.utils"})
+# Each of these means the present, unless it has an argument at this position.
 _TIME_ARGUMENT = {"strftime": 1, "localtime": 0, "gmtime": 0, "ctime": 0, "asctime": 0}
 
 
@@ -41,7 +30,7 @@ def install(patches: Patches) -> None:
 
 
 def _asked(subject: str) -> None:
-    if recorder.asker(_GO_BETWEENS):
+    if recorder.asker(_RELAYS, "clock_relays"):
         recorder.emit(Op.UNCHECKABLE, subject, "clock")
 
 

@@ -1,31 +1,38 @@
-"""Notices the environment variables that project code reads."""
+"""These hooks notice the environment variables that the project's code reads."""
 
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from types import CodeType, FrameType
 from typing import Any
 
+from ...libraries import adapter_for
 from .journal import WHOLE, Op
 from .patches import Patches
-from .recorder import recorder
+from .recorder import caller, module_of, recorder
 
 _MAPPINGS = frozenset({"os", "collections", "_collections_abc", "copy"})
-# These read what their caller names.
-_GO_BETWEENS = _MAPPINGS | {
-    *("posixpath", "pathlib", "string", "getpass", "configparser", "json", "pprint"),
-    *("click", "typer", "decouple", "dotenv", "dynaconf", "environ", "environs", "envparse"),
-    *("omegaconf", "antlr4", "starlette.config"),
+# These standard modules read what their caller names.
+_RELAYS = _MAPPINGS | {
+    "posixpath",
+    "pathlib",
+    "string",
+    "getpass",
+    "configparser",
+    "json",
+    "pprint",
 }
 
 
-class _Reads:
+class _VariableReads:
+    """This decides which uses of `os.environ` are reads by the project, during one task."""
+
     def __init__(self) -> None:
-        self.assigned: set[str] = set()  # by project code, so no longer inputs
+        self.assigned: set[str] = set()  # The project has set these, so they are no inputs.
         self.noted: set[str] = set()
-        self.copies: list[str] = []
-        self.iterated: dict[Any, Any] = {}
+        self.copies: list[str] = []  # Each token stands for one copy of the environment.
+        self.iterated: dict[Any, Any] = {}  # The last iteration gave these very keys.
 
     def get(self, key: Any) -> None:
         name = os.fsdecode(key)
@@ -37,7 +44,7 @@ class _Reads:
             return
         if recorder.libraries_count:
             recorder.emit(Op.ENV, name)
-        elif recorder.asker(_GO_BETWEENS):
+        elif _asker():
             self.noted.add(name)
             recorder.emit(Op.ENV, name)
 
@@ -47,23 +54,38 @@ class _Reads:
 
     def iterate(self, keys: list[Any]) -> None:
         self.iterated = {key: key for key in keys}
-        frame = recorder.asker(_GO_BETWEENS - {"dotenv"})
-        if frame is not None:
+        frame = _asker()
+        if frame is not None and not _is_library_copy(frame):
             token = f"{os.getpid()}:{len(self.copies)}:{id(frame)}"
             self.copies.append(token)
             recorder.emit(Op.ENV_COPY, token, list(_names_in(frame)))
 
 
-reads = _Reads()
+reads = _VariableReads()
+
+
+def _asker() -> FrameType | None:
+    return recorder.asker(_RELAYS, "variable_relays")
+
+
+def _is_library_copy(asker: FrameType) -> bool:
+    """Tell whether a library makes this copy whose `variable_readers` say what it uses of it."""
+    frame = caller()
+    while frame is not None and frame is not asker:
+        if adapter_for(module_of(frame)).copies_environment:
+            return True
+        frame = frame.f_back
+    return False
 
 
 def start_afresh() -> None:
+    """Forget what the task before this one has read and set."""
     for memory in (reads.assigned, reads.noted, reads.copies, reads.iterated):
         memory.clear()
 
 
 def passed_to_child(env: Mapping[Any, Any] | None) -> None:
-    """The latest copy of the environment wasn't for reading, if this is what became of it."""
+    """Take back the latest copy of the environment, if it only served to start this child."""
     if env is not None and env is not os.environ and reads.copies:
         names = {os.fsdecode(name) for name in env}
         if 2 * len(names & {os.fsdecode(name) for name in reads.iterated}) > len(reads.iterated):
@@ -71,7 +93,7 @@ def passed_to_child(env: Mapping[Any, Any] | None) -> None:
 
 
 def _names_in(frame: FrameType) -> Iterator[str]:
-    """The variables that this code may look up in its copy."""
+    """Yield the variables that this code may look up in its copy."""
 
     def strings(value: object) -> Iterator[str]:
         if isinstance(value, str) and value.isidentifier() and value.isupper():
@@ -113,9 +135,39 @@ def install(patches: Patches) -> None:
         return iter(keys)
 
     def __repr__(self: Any) -> Any:
-        if recorder.listening() and recorder.asker(_GO_BETWEENS):
+        if recorder.listening() and _asker():
             recorder.emit(Op.ENV, WHOLE)
         return show(self)
 
     for method in (__getitem__, __setitem__, __delitem__, __iter__, __repr__):
         patches.replace(environ, method.__name__, method)
+    patches.for_each_package(lambda package: _hook_readers(patches, package))
+
+
+def _hook_readers(patches: Patches, package: str) -> None:
+    """Hook the methods with which a library picks variables from a copy of the environment."""
+    for reader in adapter_for(package).variable_readers:
+
+        def patch(module: Any, reader: Any = reader) -> None:
+            holder = getattr(module, reader.holder, None)
+            if original := getattr(holder, reader.method, None):
+                patches.replace(holder, reader.method, _noting(original, reader.names))
+
+        patches.once_imported(reader.module, patch)
+
+
+def _noting(original: Any, names: Callable[[Any], Iterable[str]]) -> Any:
+    def note(owner: Any) -> None:
+        try:
+            found = list(names(owner))
+        except Exception:  # This version of the library has other insides.
+            found = [WHOLE]
+        for name in found:
+            recorder.emit(Op.ENV, name)
+
+    def method(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if recorder.listening():
+            recorder.run(note, self)
+        return original(self, *args, **kwargs)
+
+    return method

@@ -1,4 +1,8 @@
-"""Notices calls that open, make and remove files."""
+"""These hooks notice calls that open, make, remove, examine and list files.
+
+The tracer sees those calls too, but not their purpose. So under it the hooks add only what Python
+knows, such as the pattern of a glob. Without it they report the calls as well.
+"""
 
 from __future__ import annotations
 
@@ -8,19 +12,48 @@ import sys
 from contextlib import suppress
 from typing import Any
 
-from .journal import Op
-from .patches import Patches
-from .paths import FILE, look
-from .recorder import Handlers, absolute, caller, module_of, recorder
+from .journal import UNSTOPPED, Op, raise_if_signalled
+from .patches import Hooked, Patches
+from .paths import FILE, is_noise, look, names_in, state_of, tidy
+from .recorder import Handlers, absolute, caller, module_of, outside, recorder
 
-_ACCESS_READ, _ACCESS_COPY = 1, 3  # as in `mmap`
+_ACCESS_READ, _ACCESS_COPY = 1, 3  # `mmap` has these values.
+
+_PATH_MODULES = frozenset({"genericpath", "posixpath", "pathlib", "os", "glob"})
+_TESTS = frozenset(
+    {"exists", "lexists", "isfile", "isdir", "islink", "is_file", "is_dir", "is_symlink"}
+)
+_WALKS = frozenset({"realpath", "_joinrealpath", "resolve", "samefile", "ismount", "makedirs"})
+_FOLDER_TESTS = frozenset({"isdir", "is_dir"})
+# These overwrite a file whatever they find.
+_COPIES = frozenset({"copy", "copy2", "copyfile", "_samefile", "_stat", "_islink"})
+_QUESTIONS = _TESTS | {"stat", "lstat", "getsize", "getmtime"}
+# These lead exactly where the kernel starts a lookup, and make any path an absolute one.
+_CWD, _ROOT = "/proc/thread-self/cwd/", "/proc/thread-self/root"
+
+# The functions in `glob` and `pathlib` that list a folder for a pattern start like this.
+_SELECTORS = ("_select", "select_", "_iterate_dir", "_iterdir")
+_LISTING_RELAYS = frozenset({"glob", "pathlib"})
+
+# These are the patterns of the globs so far, by the folder where they start.
+_patterns: dict[str, set[str]] = {}
+# These are their fixed parts, which Python 3.12 also finds by listing.
+_fixed: dict[str, set[str]] = {}
+
+
+def install(patches: Patches) -> None:
+    """Put in the hooks that both observers need."""
+    patches.precede(os, "stat", _stat, _DirectStat)
+    patches.precede(os, "lstat", _lstat, _DirectStat)
+    patches.precede(os, "access", _access)
 
 
 def install_untraced(patches: Patches) -> None:
+    """Add the hooks that stand in for the tracer."""
     patches.precede(os, "readlink", _readlink)
     patches.precede(os, "open", _os_open)
 
-    def rebind(glob: Any) -> None:  # in Python 3.13.0 it holds on to the original
+    def rebind(glob: Any) -> None:  # In Python 3.13.0 it holds on to the original.
         if hasattr(getattr(glob, "_StringGlobber", None), "lstat"):
             patches.replace(glob._StringGlobber, "lstat", staticmethod(os.lstat))
 
@@ -42,7 +75,7 @@ def _open(path: Any, mode: str | None, flags: int) -> None:
 
 
 def _touch(path: Any, times: object, ns: object, dir_fd: int) -> None:
-    """`Path.touch` doesn't open a marker file that is already there."""
+    """Note `Path.touch`, which doesn't open a marker file that is already there."""
     name = absolute(path, dir_fd)
     with recorder:
         state = look(name)
@@ -77,7 +110,7 @@ def _library(name: Any) -> None:
 
 
 def _truncate(path: Any, size: int) -> None:
-    if not isinstance(path, int):  # else it was noted when opened
+    if not isinstance(path, int):  # A descriptor was noted when it was opened.
         recorder.paths.note(Op.UPDATE, absolute(path))
 
 
@@ -104,12 +137,187 @@ def _mapped(fd: int, _: int, access: int, *__: object) -> None:
             os.utime(fd)
 
 
+class _DirectStat(Hooked):
+    """This stands in for `os.stat`, and reports the answer itself so the tracer needn't stop it.
+
+    A stop costs several times as much as the call, and the answer is all that the tracer would find
+    out.
+    """
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        is_plain = len(args) == 1 and kwargs.keys() <= {"follow_symlinks"}
+        if is_plain and recorder.traced and recorder.listening():
+            if hasattr(type(args[0]), "__fspath__"):
+                args = (os.fspath(args[0]),)
+            if type(args[0]) is str and (answer := self._unstopped(args[0], kwargs)):
+                return answer
+        if recorder.listening():
+            recorder.run(self._before, *args, **kwargs)
+        return self.__wrapped__(*args, **kwargs)
+
+    def _unstopped(self, name: str, options: dict[str, Any]) -> os.stat_result | None:
+        """Make the call past the tracer. Return None to leave an unusual case to the tracer."""
+        if not name or ".." in name or name.endswith(("/", ".")):
+            return None
+        start = _ROOT if name[0] == "/" else _CWD
+        follows = self._before is _stat and options.get("follow_symlinks", True)
+        op = Op.STAT if follows else Op.LSTAT
+        try:
+            path = tidy(name if start is _ROOT else f"{os.getcwd()}/{name}")
+        except OSError as error:
+            raise_if_signalled(error)
+            return None
+        try:
+            found: os.stat_result = self.__wrapped__(start + name, dir_fd=UNSTOPPED, **options)
+        except FileNotFoundError as error:
+            if not self._reaches(start):
+                return None
+            recorder.run(_answered, path, op, None)
+            error.filename = name
+            raise
+        except OSError as error:
+            raise_if_signalled(error)
+            return None
+        except (ValueError, TypeError):
+            return None
+        recorder.run(_answered, path, op, found)
+        return found
+
+    def _reaches(self, start: str) -> bool:
+        try:
+            return bool(self.__wrapped__(start, dir_fd=UNSTOPPED))
+        except OSError as error:
+            raise_if_signalled(error)
+            return False
+
+
+def _answered(path: str, op: str, found: os.stat_result | None) -> None:
+    if not is_noise(path):
+        _note_purpose(path, op)
+        recorder.emit(op, path, found and state_of(found))
+
+
+def _stat(path: Any, *, dir_fd: int | None = None, follow_symlinks: bool = True) -> None:
+    if not isinstance(path, int):
+        _looked(absolute(path, dir_fd), Op.STAT if follow_symlinks else Op.LSTAT)
+
+
+def _lstat(path: Any, *, dir_fd: int | None = None) -> None:
+    _looked(absolute(path, dir_fd), Op.LSTAT)
+
+
+def _access(path: Any, mode: int, *, dir_fd: int | None = None, **_: bool) -> None:
+    _looked(absolute(path, dir_fd), Op.LOOK)
+
+
+def _looked(path: str, op: str) -> None:
+    if not is_noise(path):
+        _note_purpose(path, op)
+        if not recorder.traced:
+            recorder.paths.note(op, path, follow=op != Op.LSTAT)
+
+
+def _note_purpose(path: str, op: str) -> None:
+    """Tell from the stack what the next look at a path can notice, and who wants to know."""
+    frame, through = caller(), []
+    while frame is not None and module_of(frame).partition(".")[0] in _PATH_MODULES:
+        through.append(frame.f_code.co_name)
+        frame = outside(frame.f_back)
+    if op != Op.LOOK and not (_TESTS.isdisjoint(through) and _WALKS.isdisjoint(through)):
+        recorder.emit(Op.PROBE, path)
+    is_copy = frame and module_of(frame) == "shutil" and frame.f_code.co_name in _COPIES
+    if is_copy or not _WALKS.isdisjoint(through):
+        recorder.emit(Op.ASIDE, path, True)
+    elif not _FOLDER_TESTS.isdisjoint(through):
+        recorder.emit(Op.ASIDE, path, False)
+    if frame and _QUESTIONS.issuperset(through) and recorder.runs_project(frame):
+        recorder.emit(Op.ASK, path, (frame.f_code.co_filename, frame.f_lineno))
+
+
+def _list(path: Any) -> None:
+    folder = absolute(path)
+    if not is_noise(folder):
+        _note_lister(folder)
+        recorder.emit(Op.MATCH, folder, _patterns_for(folder))
+        if not recorder.traced:
+            recorder.paths.listed(folder)
+            _guess_sizes(folder)
+
+
+def _note_lister(folder: str) -> None:
+    if frame := recorder.asker(_LISTING_RELAYS):
+        recorder.emit(Op.LISTER, folder, (frame.f_code.co_filename, frame.f_lineno))
+
+
+def _guess_sizes(folder: str) -> None:
+    """Count the entries' sizes if the code that lists says `stat`. No hook sees `DirEntry`."""
+    frame = recorder.asker()
+    if frame is None or "scandir" not in frame.f_code.co_names:
+        return
+    codes = [frame.f_code, *frame.f_code.co_consts]  # Comprehensions may have their own.
+    if any("stat" in getattr(code, "co_names", ()) for code in codes):
+        for name in names_in(folder) or ():
+            recorder.paths.note(Op.STAT, f"{folder}/{name.rstrip('/')}")
+
+
+def _patterns_for(folder: str) -> list[str] | None:
+    """Return the patterns that a listing serves: none if it is to delete, and None if all count."""
+    frame = caller()
+    while frame is not None:
+        module, function = module_of(frame).partition(".")[0], frame.f_code.co_name
+        if module == "shutil" and function.startswith("_rmtree"):
+            return []
+        if module not in ("glob", "pathlib") or function == "iterdir":
+            return None
+        if function.startswith(_SELECTORS):
+            # Globs are lazy and may interleave, so any that began at or above it may be asking.
+            inside = folder + "/"
+            found = [each for base, each in list(_patterns.items()) if inside.startswith(base)]
+            return sorted(_fixed.get(folder, set()).union(*found)) or None
+        frame = frame.f_back
+    return None
+
+
+def _glob(pattern: Any, recursive: bool, root: Any, dir_fd: int | None) -> None:
+    text = os.fsdecode(pattern)
+    start = "/" if text.startswith("/") else absolute(root or ".", dir_fd)
+    _expect(start, text if recursive else text.replace("**", "*"))
+
+
+def _expect(start: str, pattern: str) -> None:
+    """Remember a glob's pattern for the listings that are about to follow."""
+    parts = [part for part in pattern.split("/") if part]
+    fixed = next((n for n, part in enumerate(parts) if not {*"*?["}.isdisjoint(part)), None)
+    for n, part in enumerate(parts[:fixed]):
+        _fixed.setdefault(absolute("/".join([start, *parts[:n]])), set()).add(part)
+    if fixed is None:
+        return
+    base, wild = absolute("/".join([start, *parts[:fixed]])), parts[fixed:]
+    if wild[-1] == "**":
+        wild.append("*")
+    if ".." in wild:
+        _patterns["/"] = {"*"}
+    if is_noise(base):
+        return
+    _patterns.setdefault(base.rstrip("/") + "/", set()).update(wild)
+    with recorder:
+        if look(base) is None:  # The glob may give up without trying to list it.
+            _note_lister(base)
+            recorder.emit(Op.MATCH, base, wild)
+            recorder.emit(Op.LOOK, base)
+
+
 AUDITS: Handlers = {
     "shutil.rmtree": _remove_tree,
     "os.utime": _touch,
     "mmap.__new__": _mapped,
     "tempfile.mkstemp": _temporary,
     "tempfile.mkdtemp": _temporary,
+    "os.listdir": _list,
+    "os.scandir": _list,
+    "glob.glob/2": _glob,
+    "pathlib.Path.glob": lambda base, pattern: _expect(absolute(base), str(pattern)),
+    "pathlib.Path.rglob": lambda base, pattern: _expect(absolute(base), f"**/{pattern}"),
 }
 UNTRACED_AUDITS: Handlers = {
     "open": _open,

@@ -1,23 +1,19 @@
-"""Puts all hooks in place."""
+"""This module puts the hooks in place, in a task's process or in a Python child of one."""
 
 from __future__ import annotations
 
+import os
+import re
 import sys
+import warnings
+from importlib.machinery import SourceFileLoader
 from typing import Any
 
-from . import (
-    clock,
-    environment,
-    files,
-    introspection,
-    listings,
-    modules,
-    processes,
-    settings,
-    stats,
-)
+from . import appends, clock, environment, files, modules, processes
+from .journal import EventJournal, Op
 from .patches import Patches
-from .recorder import Handlers, recorder
+from .paths import VARIABLE, names_in
+from .recorder import Handlers, is_listed_as, recorder
 
 _handlers: Handlers = {}
 _audited = False
@@ -27,19 +23,19 @@ def install() -> Patches:
     """Put in the hooks that both observers need."""
     global _audited
     _handlers.clear()
-    _handlers.update(files.AUDITS | listings.AUDITS | modules.AUDITS | processes.AUDITS)
+    _handlers.update(files.AUDITS | modules.AUDITS | processes.AUDITS)
     _handlers["exec"] = modules.executing
-    if not _audited:  # an audit hook can't be removed
+    if not _audited:  # An audit hook can't be removed.
         _audited = True
         sys.addaudithook(_audit)
     patches = Patches()
-    for part in (modules, stats, introspection, environment, settings, clock, processes):
+    for part in (modules, files, environment, clock, processes):
         part.install(patches)
     return patches
 
 
 def install_untraced(patches: Patches) -> None:
-    """Add those that stand in for the kernel."""
+    """Add the hooks that stand in for the tracer."""
     _handlers.update(files.UNTRACED_AUDITS | processes.UNTRACED_AUDITS)
     files.install_untraced(patches)
     processes.install_untraced(patches)
@@ -47,7 +43,61 @@ def install_untraced(patches: Patches) -> None:
 
 def _audit(event: str, args: tuple[Any, ...]) -> None:
     if event in _handlers:
-        if event == "exec":  # it also ends a muted stretch
+        if event == "exec":  # It also ends a muted stretch.
             modules.executing(args[0])
         elif recorder.listening():
             recorder.run(_handlers[event], *args)
+
+
+def start_child() -> None:
+    """Start the hooks in a Python process that a step has started."""
+    observer, tracked, journal, prefix = os.environ[VARIABLE].split("\n")
+    is_worker = _is_pool_worker()
+    recorder.traced = observer == "kernel"
+    recorder.code_is_tracked = is_worker and tracked == "tracked"
+    if not recorder.code_is_tracked:
+        os.environ[VARIABLE] = "\n".join([observer, "untracked", journal, prefix])
+    if is_worker and "resource_tracker" in sys.orig_argv[-1]:
+        # Ending a pool with its task is no leak: this process is there to clean up after it.
+        warnings.filterwarnings("ignore", "resource_tracker: There appear")
+    sink = EventJournal(journal).add
+    if recorder.code_is_tracked and "resource_tracker" not in sys.orig_argv[-1]:
+        sink(Op.WORKER, "", None)
+    if sys.prefix != prefix:
+        # The child has another environment, whose folders have the libraries' versions as names.
+        for entry in sys.path:
+            if entry.endswith(("site-packages", "dist-packages")) and (names := names_in(entry)):
+                sink(Op.LIST, entry, names)
+    _distrust_bytecode()
+    patches = install()
+    appends.install(patches)
+    if not recorder.traced:
+        install_untraced(patches)
+    recorder.sink = sink
+
+
+def _is_pool_worker() -> bool:
+    """Tell whether a pool has started this interpreter, to call functions that the key covers."""
+    started = []
+    for option, word in zip(sys.orig_argv[1:], sys.orig_argv[2:], strict=False):
+        if option == "-m":
+            started.append(word)
+        elif option == "-c":
+            started += re.findall(r"from ([\w.]+) import", word)
+    return any(
+        module.startswith("multiprocessing.") or is_listed_as(module, "pool_modules")
+        for module in started
+    )
+
+
+def _distrust_bytecode() -> None:
+    """Compile the project's modules anew, as a `.pyc` outlives a quick edit of the same size."""
+    usual = SourceFileLoader.get_code
+
+    def get_code(self: SourceFileLoader, fullname: str) -> Any:
+        path = self.get_filename(fullname)
+        if recorder.is_project(path):
+            return self.source_to_code(self.get_data(path), path)
+        return usual(self, fullname)
+
+    SourceFileLoader.get_code = get_code  # type: ignore[method-assign,assignment]

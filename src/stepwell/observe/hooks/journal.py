@@ -1,4 +1,4 @@
-"""The file to which the tracer and every hooked process append what they see."""
+"""This module defines the events of a task, and the file in which they are gathered."""
 
 from __future__ import annotations
 
@@ -8,56 +8,62 @@ import os
 from collections.abc import Iterator
 from typing import Any
 
-Event = tuple[str, str, Any]  # what happened, to what, and a detail
+# An event has one of the constants in `Op`, a subject such as a path, and a detail.
+Event = tuple[str, str, Any]
 
 
 class Op:
-    """What happened. For a path, the detail is its state just before, unless noted."""
+    """These constants say what happened in an event.
 
+    The detail of an event on a path is the path's state just before, unless a comment says more.
+    """
+
+    # These are calls on paths.
     READ = "read"
-    UPDATE = "update"  # opened to read and write; only the outcome tells which it did
-    CREATE = "create"  # earlier content is gone, or at least wasn't read
+    UPDATE = "update"  # It was opened to read and write, and only its end state tells which it was.
+    CREATE = "create"  # Its earlier content is gone, or at least wasn't read.
     APPEND = "append"
     REMOVE = "remove"
     MKDIR = "mkdir"
-    SYMLINK = "symlink"  # detail: the target
-    HARDLINK = "hardlink"  # a read that also moves the file's ctime
-    ARRIVE = "arrive"  # a folder was renamed to this path
+    SYMLINK = "symlink"  # The detail is the link's target.
+    HARDLINK = "hardlink"  # This is a read that also moves the file's ctime.
+    ARRIVE = "arrive"  # A folder was renamed to this path.
     STAT = "stat"
     LSTAT = "lstat"
-    LOOK = "look"  # nothing but its existence was seen
-    LIST = "list"  # detail: the names
+    LOOK = "look"  # Nothing but its existence was seen.
+    LIST = "list"  # The detail has the names.
     EXECUTE = "execute"
     CHMOD = "chmod"
-    MENTION = "mention"  # may be read where hooks can't see it
+    MENTION = "mention"  # The code names it, and may read it where hooks can't see that.
 
-    # What Python knows about the purpose of a call on a path.
-    PROBE = "probe"  # the next stat only asks whether it exists
-    ASK = "ask"  # the user's code wants to know; detail: its file and line, if it is Python
-    ASIDE = "aside"  # the next look can't tell whether there is a file; detail: nor a folder
-    LISTER = "lister"  # the user's code makes the next listing; detail: its file and line
-    MATCH = "match"  # the next listing only serves these patterns
-    TEMPORARY = "temporary"
-    TOUCH = "touch"  # the next CREATE keeps what the file holds
-    CLEAR = "clear"  # the folder is about to be removed with all that it holds
-    TAPPED = "tapped"  # what goes through the last opening to append is reported as WROTE
-    WROTE = "wrote"  # detail: the start, end and CRC of each span of appended bytes
-    TELL = "tell"  # the writer asked where it is, as to decide on a header
+    # These add what Python knows about the purpose of a call on a path.
+    PROBE = "probe"  # The next stat only asks whether it exists.
+    ASK = "ask"  # The user's code makes the next look. The detail has its file and line, if any.
+    ASIDE = "aside"  # The next look can't notice a file, nor a folder if the detail is true.
+    LISTER = "lister"  # The user's code makes the next listing. The detail has its file and line.
+    MATCH = "match"  # The next listing only serves the patterns in the detail.
+    TEMPORARY = "temporary"  # `tempfile` has made it.
+    TOUCH = "touch"  # The next CREATE keeps what the file holds.
+    CLEAR = "clear"  # The folder is about to be removed with all that it holds.
+    TAPPED = "tapped"  # What goes through the last opening to append is reported as WROTE.
+    WROTE = "wrote"  # The detail has the start, end and CRC of each span of appended bytes.
+    TELL = "tell"  # The writer asked where it is, as to decide on a header.
 
+    # These are about anything else.
     NOTE = "note"  # This is a read of any kind. The detail has the kind and what was found.
+    UNCHECKABLE = "uncheckable"  # The detail is its kind.
     ENV = "env"
-    ENV_COPY = "env copy"  # subject: a token; detail: the names that the copying code spells out
-    ENV_PASSED = "env passed"  # the copy with this token went to a child process
+    ENV_COPY = "env copy"  # The subject is a token. The detail has the names that the code spells.
+    ENV_PASSED = "env passed"  # The copy with this token went to a child process.
     LIBRARY = "library"
-    IMPORT = "import"  # subject: a module, or `module:name` for one of its definitions
+    IMPORT = "import"  # The subject is a module, or `module:name` for one of its definitions.
     CONNECT = "connect"
     LISTEN = "listen"
     FORK = "fork"
-    WORKER = "worker"  # a pool's fresh interpreter, which imports the project from disk
-    UNCHECKABLE = "uncheckable"  # detail: its kind
-    PAUSE = "pause"  # until RESUME, events are those of a run that the step has started
+    WORKER = "worker"  # A pool has started a fresh interpreter, which imports the project anew.
+    PAUSE = "pause"  # Until RESUME, the events are those of a run that the step has started.
     RESUME = "resume"
-    COST = "cost"  # detail: seconds
+    COST = "cost"  # The detail says how many seconds the tracing has taken.
 
 
 APPENDING = frozenset({Op.APPEND, Op.TAPPED, Op.WROTE, Op.TELL})
@@ -66,32 +72,36 @@ APPENDING = frozenset({Op.APPEND, Op.TAPPED, Op.WROTE, Op.TELL})
 # is this long serves no further map item, so no item loses a read to an earlier one.
 BUSY = 10_000
 
-WHOLE = "os.environ"  # in place of a variable's name: all of them
+WHOLE = "os.environ"  # In place of a variable's name, this stands for all of them.
 
 # Calls on these paths fail harmlessly, and tell the tracer to ignore the calling thread.
 MUTE = "/proc/stepwell/mute"
 UNMUTE = "/proc/stepwell/unmute"
-# One on this path tells it to let go of the calling process, which another keeper will trace.
+# A call on this path makes the tracer let go of the process, so that another can trace it.
 RELEASE = "/proc/stepwell/release"
-# As the folder of a stat on an absolute path it has no effect, and the filter lets that call pass.
+# The seccomp filter lets a stat pass if it has this `dir_fd`, which an absolute path ignores.
 UNSTOPPED = -0x53570000
 
-_FORMAT = 4  # of marshal; a child may be another version of Python
+_FORMAT = 4  # The version of marshal is fixed, since a child may be another version of Python.
 _CHUNK = 1 << 20
 
 
 def raise_if_signalled(error: OSError) -> None:
-    """An error with no number came from a step's signal handler, as a TimeoutError may."""
+    """Pass on an error with no number, which came from a signal handler of the step."""
     if error.errno is None:
         raise error
 
 
-class Journal:
-    """One record is one `write`, so those of different processes never mix."""
+class EventJournal:
+    """The tracer and every hooked process of a batch append their events to this file.
+
+    It outlives them, so it also tells what a task had read before it was killed. One record is one
+    `write`, so those of different processes never mix.
+    """
 
     def __init__(self, path: str, private: bool = False) -> None:
         self.path = path
-        self._private = private  # no user's code runs in this process
+        self._private = private  # No user's code runs in this process and could close the file.
         self.written = 0
         self._reads: set[Event] = set()
         self._offset = 0
@@ -100,7 +110,7 @@ class Journal:
     def _open(self) -> None:
         low = os.open(self.path, os.O_RDWR | os.O_APPEND | os.O_CREAT, 0o600)
         try:
-            # Out of the way of code that expects the lowest descriptors to be free.
+            # A high number stays out of the way of code that expects the low ones to be free.
             floor = min(100, abs(os.sysconf("SC_OPEN_MAX")) // 2)
             self.fd = fcntl.fcntl(low, fcntl.F_DUPFD_CLOEXEC, floor)
         finally:
@@ -118,6 +128,7 @@ class Journal:
         return self.fd
 
     def add(self, op: str, subject: str, detail: Any = None) -> None:
+        """Append one event."""
         event = (op, subject, detail)
         if self.written > BUSY and op == Op.READ:
             if event in self._reads:
@@ -133,8 +144,8 @@ class Journal:
         """Pass over what has been written so far, or up to this offset."""
         self._offset = os.lseek(self._descriptor(), 0, os.SEEK_END) if to is None else to
 
-    def news(self) -> Iterator[Event]:
-        """The records since the last `skip` or `news`."""
+    def read_new(self) -> Iterator[Event]:
+        """Yield the events since the last call, or since `skip`."""
         fd = self._descriptor()
         end = os.lseek(fd, 0, os.SEEK_END)
         while self._offset < end:
@@ -149,5 +160,10 @@ class Journal:
                 size = 4 + int.from_bytes(chunk[start : start + 4], "little")
             self._offset += start
 
+    news = read_new  # moved
+
     def close(self) -> None:
         os.close(self.fd)
+
+
+Journal = EventJournal  # moved

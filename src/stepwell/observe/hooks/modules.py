@@ -1,4 +1,8 @@
-"""Notices which modules are imported, and keeps the import system's own work out of the reads."""
+"""These hooks notice which modules a step imports, and when it looks at its own source.
+
+They also keep the work of the import system out of the reads, and the source that a warning or a
+traceback quotes.
+"""
 
 from __future__ import annotations
 
@@ -13,19 +17,20 @@ from typing import Any
 
 from .journal import Op
 from .patches import Patches
-from .places import STEPWELL, is_noise
-from .recorder import Handlers, absolute, caller, module_of, recorder
+from .paths import STEPWELL, is_noise
+from .recorder import Handlers, absolute, caller, is_listed_as, module_of, recorder
 
 _bootstrap: Any = sys.modules["_frozen_importlib"]
 _IMPORT_STATEMENT = opmap["IMPORT_NAME"]
 # These only pass on functions and values that the step's own code already reaches.
-_COURIERS = ("multiprocessing.", "concurrent.futures.", "joblib.externals.", "loky.", "stepwell.")
+_POOLS = ("multiprocessing.", "concurrent.futures.", "stepwell.")
 
-_libraries: set[str] = set()  # top-level names that need no second thought
-_loose: set[str] = set()  # project files that were run, not imported
+_libraries: set[str] = set()  # These top-level names have been noted already.
+_loose: set[str] = set()  # These files of the project were run, and not imported.
 
 
 def start_afresh() -> None:
+    """Forget which modules have been noted."""
     _libraries.clear()
     _loose.clear()
 
@@ -60,6 +65,7 @@ def install(patches: Patches) -> None:
         return spec
 
     def _load_unlocked(spec: Any) -> Any:
+        patches.importing(spec.name)
         origin = str(spec.origin)
         if origin.endswith((".py", ".pyc")) and not is_noise(origin) and recorder.listening():
             recorder.thread.loading = True
@@ -81,10 +87,13 @@ def install(patches: Patches) -> None:
     # Whether a file that runpy opens is a read is decided when its code starts to run.
     patches.once_imported("runpy", lambda runpy: patches.silence(runpy, "_get_code_from_file"))
     patches.once_imported("pkgutil", lambda pkgutil: patches.silence(pkgutil, "get_importer"))
+    patches.once_imported("linecache", lambda module: _hook_linecache(patches, module))
+    patches.once_imported("inspect", lambda module: _hook_inspect(patches, module))
+    patches.once_imported("importlib.metadata", lambda module: _hook_metadata(patches, module))
 
 
 def _as_machinery(function: Any) -> Any:
-    """Tracebacks and warnings pass over frames with this file name."""
+    """Give a function the file name that tracebacks and warnings pass over."""
     function.__code__ = function.__code__.replace(co_filename="<frozen importlib._bootstrap>")
     return function
 
@@ -104,6 +113,7 @@ def _hook_find_spec(patches: Patches, util: ModuleType) -> None:
 
 
 def done_loading() -> None:
+    """End the muting that began when a module started to load."""
     if recorder.thread.loading:
         recorder.thread.loading = False
         recorder.unmute()
@@ -127,7 +137,7 @@ def _note(name: str, spec: Any = None) -> bool:
     if top in _libraries or not top:
         return False
     module = sys.modules.get(top)
-    if issubclass(type(module), ModuleType):  # plain attribute access would wake a lazy one
+    if issubclass(type(module), ModuleType):  # Plain attribute access would wake a lazy one.
         spec = object.__getattribute__(module, "__dict__").get("__spec__")
     if top in ("__main__", "__mp_main__"):
         return False
@@ -142,7 +152,8 @@ def _note(name: str, spec: Any = None) -> bool:
 
 
 def _named(name: str, spec: Any = None) -> None:
-    if _note(name, spec) and recorder.code_is_tracked and not _asked_by_courier():
+    """Note a module that was imported by a name which no analysis of the code can know."""
+    if _note(name, spec) and recorder.code_is_tracked and not _asked_by_pool():
         present = spec is not None or name.partition(".")[0] in sys.modules
         if present or _first_frame(recorder.runs_project):
             recorder.emit(Op.IMPORT, name)
@@ -154,22 +165,26 @@ def _first_frame(test: Callable[[FrameType], bool]) -> bool:
     while frame is not None and (
         "importlib" in frame.f_code.co_filename
         or module_of(frame) == "pickle"
-        or "cloudpickle" in module_of(frame).split(".")
+        # Other libraries have their own copies of a pickler, at any depth.
+        or any(is_listed_as(part, "pickling_modules") for part in module_of(frame).split("."))
     ):
         frame = frame.f_back
     return frame is not None and test(frame)
 
 
-def _asked_by_courier() -> bool:
-    def is_courier(frame: FrameType) -> bool:
-        spec = frame.f_globals.get("__spec__")  # a worker's main module may be the pool's
-        module = getattr(spec, "name", "")
-        return f"{module}.".startswith(_COURIERS)
+def _asked_by_pool() -> bool:
+    """Tell whether a pool of workers is importing, to pass on the step's own functions."""
 
-    return _first_frame(is_courier)
+    def is_pool(frame: FrameType) -> bool:
+        spec = frame.f_globals.get("__spec__")  # A worker's main module may be the pool's.
+        module = getattr(spec, "name", "")
+        return f"{module}.".startswith(_POOLS) or is_listed_as(module, "pool_modules")
+
+    return _first_frame(is_pool)
 
 
 def _imported(frame: FrameType | None, name: str, package: Any, fromlist: Any, level: int) -> None:
+    """Note an import statement, or a call of `__import__`."""
     if frame is None or module_of(frame).startswith("stepwell."):
         return
     file = frame.f_code.co_filename
@@ -189,11 +204,12 @@ def _imported(frame: FrameType | None, name: str, package: Any, fromlist: Any, l
 
 
 def _found(name: str, path: Any, spec: Any) -> None:
+    """Note that the import system has looked for a module."""
     if path is None:
         _note(name, spec)
     if recorder.code_is_tracked:
         return
-    # Nobody has analysed this process's code, so files stand for it, and for what would shadow it.
+    # No key covers this process's code, so its files count, and those that would shadow them.
     origin = str(spec.origin) if spec else ""
     leaf = name.rpartition(".")[2]
     for entry in sys.path if path is None else path:
@@ -209,7 +225,7 @@ def _found(name: str, path: Any, spec: Any) -> None:
 
 
 def executing(code: object) -> None:
-    """A module's code is about to run."""
+    """Note that some code is about to run. A file of the project counts unless it was imported."""
     imported = recorder.thread.loading
     done_loading()
     if not isinstance(code, CodeType) or not recorder.listening():
@@ -223,7 +239,7 @@ def executing(code: object) -> None:
 
 
 def _reruns_main() -> bool:
-    """A spawned worker runs the main script again, which is an import in all but name."""
+    """Tell whether a spawned worker is running the main script again, which is like an import."""
     frame = caller()
     return (
         recorder.code_is_tracked
@@ -239,13 +255,63 @@ def _read_whole(file: str) -> None:
 
 
 def _unpickling(module: str, name: str) -> None:
-    """Of a project module, only what the pickle names counts. It may not be imported yet."""
+    """Note a definition that a pickle names, so that only it counts of a project's module."""
     top = module.partition(".")[0]
     with recorder:
         spec = None if top in sys.modules else _bootstrap._find_spec(top, None)
     is_project = module == "__main__" or _note(module, spec)
-    if is_project and recorder.code_is_tracked and not _asked_by_courier():
+    if is_project and recorder.code_is_tracked and not _asked_by_pool():
         recorder.emit(Op.IMPORT, f"{module}:{name}")
+
+
+def _hook_linecache(patches: Patches, linecache: ModuleType) -> None:
+    getlines = linecache.getlines
+
+    def counted(filename: str, module_globals: Any = None) -> Any:
+        if recorder.listening() and recorder.asker(frozenset({"linecache"})):
+            recorder.run(_read_whole, filename)
+        return getlines(filename, module_globals)
+
+    patches.replace(linecache, "getlines", counted)
+    patches.silence(linecache, "updatecache")
+    patches.silence(linecache, "checkcache")
+
+
+def _hook_inspect(patches: Patches, inspect: ModuleType) -> None:
+    getsourcelines = inspect.getsourcelines
+
+    def counted(object: Any) -> Any:
+        found = getsourcelines(object)
+        if recorder.listening() and recorder.asker(frozenset({"inspect"})):
+            recorder.run(_read_whole, inspect.getfile(inspect.unwrap(object)))
+        return found
+
+    patches.replace(inspect, "getsourcelines", counted)
+    patches.silence(inspect, "getsourcefile")
+    patches.silence(inspect, "getmodule")
+
+
+def _hook_metadata(patches: Patches, metadata: ModuleType) -> None:
+    distribution = metadata.distribution
+
+    def counted(distribution_name: str) -> Any:
+        if recorder.listening() and recorder.asker(frozenset({"importlib"})):
+            recorder.run(_note_modules, metadata, distribution_name)
+        return distribution(distribution_name)
+
+    patches.replace(metadata, "distribution", counted)
+    patches.silence(getattr(metadata, "FastPath", None), "search")  # It lists all of sys.path.
+
+
+def _note_modules(metadata: ModuleType, name: str) -> None:
+    """Count a library as used, since the step has asked for its version."""
+    with recorder:
+        found = next(iter(metadata.distributions(name=name)), None)
+        rows = (found and found.read_text("RECORD")) or name.replace("-", "_")
+    tops = {row.partition(",")[0].partition("/")[0].removesuffix(".py") for row in rows.split("\n")}
+    for top in tops - {"__pycache__"}:
+        if top.isidentifier():
+            recorder.emit(Op.LIBRARY, top)
 
 
 AUDITS: Handlers = {"pickle.find_class": _unpickling}

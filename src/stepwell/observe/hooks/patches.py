@@ -1,4 +1,4 @@
-"""Replaces functions in a way that can be undone, also where project code already holds them."""
+"""This module replaces functions by hooks, even where the project's code already holds them."""
 
 from __future__ import annotations
 
@@ -14,7 +14,10 @@ _MISSING = object()
 
 
 class Hooked:
-    """Stands in for a built-in function. Like one, it doesn't bind, and it can be pickled."""
+    """This stands in for a built-in function, and calls a hook before it.
+
+    Like a built-in function it doesn't bind to instances, and it can be pickled.
+    """
 
     def __init__(self, original: Any, before: Callable[..., object]) -> None:
         self.__wrapped__ = original
@@ -29,7 +32,7 @@ class Hooked:
         return getattr(self.__wrapped__, name)
 
     def __eq__(self, other: object) -> bool:
-        return other is self or other is self.__wrapped__  # for `in os.supports_dir_fd`
+        return other is self or other is self.__wrapped__  # `in os.supports_dir_fd` needs this.
 
     def __hash__(self) -> int:
         return hash(self.__wrapped__)
@@ -45,19 +48,24 @@ class Hooked:
 
 
 class Instead(Hooked):
-    """Its hook gets the original, and makes the call itself."""
+    """This stands in for a built-in function, and its hook decides whether to call the original."""
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return self._before(self.__wrapped__, *args, **kwargs)
 
 
 class Patches:
+    """This installs hooks and remembers what they replaced, so that they can be taken out again."""
+
     def __init__(self) -> None:
         self._undo: list[tuple[Any, str, Any]] = []
         self._swaps: list[tuple[Any, Any]] = []
         self._waiting: dict[str, Callable[[ModuleType], None]] = {}
+        self._packages: set[str] = set()  # The `_package_hooks` have been told of these.
+        self._package_hooks: list[Callable[[str], None]] = []
 
     def replace(self, owner: Any, name: str, value: Any) -> None:
+        """Set an attribute until `undo`."""
         self._undo.append((owner, name, vars(owner).get(name, _MISSING)))
         _assign(owner, name, value)
 
@@ -74,7 +82,7 @@ class Patches:
         self.swap(hooked.__wrapped__, hooked)
 
     def silence(self, owner: Any, name: str) -> None:
-        """Nothing that this function does is a read."""
+        """Make nothing that this function does count as a read."""
         original = getattr(owner, name, None)
         if original is None:
             return
@@ -90,11 +98,29 @@ class Patches:
         self._swaps.append((original, substitute))
 
     def once_imported(self, name: str, patch: Callable[[ModuleType], None]) -> None:
+        """Call `patch` with a module now, or as soon as something imports it."""
         self._waiting[name] = patch
         if name in sys.modules:
             self.imported(name)
 
+    def for_each_package(self, hook: Callable[[str], None]) -> None:
+        """Call a hook with the name of each package that is or will be imported."""
+        self._package_hooks.append(hook)
+        self._packages = {name.partition(".")[0] for name in list(sys.modules)}
+        for package in self._packages - sys.stdlib_module_names:
+            hook(package)
+
+    def importing(self, name: str) -> None:
+        """Tell the hooks of `for_each_package` before the first module of a package loads."""
+        package = name.partition(".")[0]
+        if package not in self._packages and package not in sys.stdlib_module_names:
+            self._packages.add(package)
+            with recorder:
+                for hook in self._package_hooks:
+                    hook(package)
+
     def imported(self, name: str) -> None:
+        """Apply the patch that has been waiting for this module."""
         patch = self._waiting.pop(name, None)
         if patch is not None:
             patch(sys.modules[name])
@@ -105,15 +131,15 @@ class Patches:
         Being thorough takes a pass over the heap. It also reaches defaults, closures, and the
         globals of functions that were unpickled, which belong to no module.
         """
-        exchange = _Exchange(dict(self._swaps))
-        exchange.in_modules()
+        rebinder = _Rebinder(dict(self._swaps))
+        rebinder.in_modules()
         if thorough:
-            exchange.in_functions()
+            rebinder.in_functions()
 
     def undo(self) -> None:
         for owner, name, value in reversed(self._undo):
             _assign(owner, name, value)
-        _Exchange({substitute: original for original, substitute in self._swaps}).in_modules()
+        _Rebinder({substitute: original for original, substitute in self._swaps}).in_modules()
 
 
 def _assign(owner: Any, name: str, value: Any) -> None:
@@ -123,19 +149,21 @@ def _assign(owner: Any, name: str, value: Any) -> None:
         else:
             setattr(owner, name, value)
     except TypeError:
-        # A built-in class. A subclass in its place would change the type of its values.
+        # The class is built in, and a subclass in its place would change the type of its values.
         namespace = gc.get_referents(vars(owner))[0]
         namespace[name] = value
         getattr(sys, "_clear_internal_caches", sys._clear_type_cache)()
 
 
-class _Exchange:
+class _Rebinder:
+    """This exchanges the functions that the project has bound to names of its own."""
+
     def __init__(self, swaps: dict[Any, Any]) -> None:
         self._swaps = swaps
 
     def in_modules(self) -> None:
         for name, module in list(sys.modules.items()):
-            if type(module) is ModuleType:  # looking into a lazy module would load it
+            if type(module) is ModuleType:  # Looking into a lazy module would load it.
                 file = module.__dict__.get("__file__")
                 if recorder.is_project(file) if isinstance(file, str) else name == "__main__":
                     self._in_namespace(module.__dict__)
@@ -165,7 +193,7 @@ class _Exchange:
                 namespace[name] = new
 
     def _in_dataclasses(self, namespace: dict[str, Any]) -> None:
-        """A dataclass keeps each `default_factory` in the closure of its `__init__`."""
+        """Reach each `default_factory`, which a dataclass keeps in its `__init__`'s closure."""
         for value in list(namespace.values()):
             if issubclass(type(value), type) and "__dataclass_fields__" in vars(value):
                 init = vars(value).get("__init__")

@@ -1,23 +1,42 @@
-"""Turns calls on paths into events. Both observers call this just before the call happens."""
+"""This module turns calls on paths into events, and knows the paths that never count.
+
+The tracer and the hooks both call it just before the step's own call happens.
+"""
 
 from __future__ import annotations
 
 import fcntl
 import os
+import re
 import stat
 import sys
 from collections.abc import Callable
 
-# Bound now, so that they are the originals whatever is hooked later.
+# These are bound now, so that they are the originals whatever is hooked later.
 from os import lstat as _lstat
 from os import readlink as _readlink
 from os import stat as _stat
 from typing import Any
 
 from .journal import Op, raise_if_signalled
-from .places import is_noise
 
-State = tuple[str, int, int, int, int] | None  # type, size, mtime, ctime, inode
+STEPWELL = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
+STARTUP = os.path.join(os.path.dirname(os.path.abspath(__file__)), "startup")
+# This variable has four lines for child interpreters: the observer, whether their code is
+# "tracked", the journal and the task's `sys.prefix`.
+VARIABLE = "STEPWELL_WATCH"
+STANDARD = os.path.dirname(os.__file__)
+
+_FOLDERS = (
+    *("/proc/", "/sys/"),
+    STEPWELL + "/",
+    STANDARD + "/",
+    os.path.join(sys.prefix, "lib", os.path.basename(STANDARD), ""),
+)
+
+
+# The state of a path has its type, size, mtime, ctime and inode, or is None if nothing is there.
+State = tuple[str, int, int, int, int] | None
 Emit = Callable[[str, str, Any], None]
 
 FILE, FOLDER, LINK, SPECIAL, UNREADABLE = "file", "folder", "link", "special", "unreadable"
@@ -25,11 +44,35 @@ _TYPES = {stat.S_IFREG: FILE, stat.S_IFDIR: FOLDER, stat.S_IFLNK: LINK}
 _NO_CONTENT = os.O_DIRECTORY | getattr(os, "O_PATH", 0)
 
 
+def is_noise(path: str) -> bool:
+    """Tell whether this is a pseudo-file, or part of the interpreter, a library or Stepwell."""
+    path += "/"
+    return (
+        path.startswith(_FOLDERS)
+        or "/site-packages/" in path
+        or "/dist-packages/" in path
+        or "/__pycache__/" in path
+        or (path.startswith("/dev/") and not path.startswith("/dev/shm/"))
+    )
+
+
+def is_users_code(filename: str) -> bool:
+    """Tell whether a source file is the user's, in a child that knows nothing of the project."""
+    if filename.startswith("<"):
+        return not filename.startswith("<frozen ")
+    return not is_noise(filename)
+
+
+def is_python(program: str) -> bool:
+    """Tell whether a program's name is that of a Python interpreter."""
+    return re.fullmatch(r"(python|pypy)[\d.]*[dt]?", os.path.basename(program), re.I) is not None
+
+
 def look(path: str, follow: bool = True) -> State:
-    """The state of a path, or None if there is nothing."""
+    """Return the state of a path, or None if nothing is there."""
     try:
         found = _stat(path) if follow else _lstat(path)
-    except InterruptedError:  # possible on FUSE
+    except InterruptedError:  # This can happen on FUSE.
         return look(path, follow)
     except PermissionError:
         return UNREADABLE, 0, 0, 0, 0
@@ -47,7 +90,7 @@ def state_of(found: os.stat_result) -> State:
 
 
 def names_in(folder: str) -> list[str] | None:
-    """The entries of a folder, those of folders ending in a slash."""
+    """Return the entries of a folder, or None if there is none. Folders end in a slash."""
     try:
         with os.scandir(folder) as entries:
             return [entry.name + "/" * _is_folder(entry) for entry in entries]
@@ -65,7 +108,7 @@ def _is_folder(entry: os.DirEntry[str]) -> bool:
 
 
 def tidy(path: str) -> str:
-    """An absolute path without `.`, `..` and doubled slashes, still through the same links."""
+    """Remove `.`, `..` and doubled slashes from an absolute path, but keep it on the same links."""
     if "/." not in path and "//" not in path and not path.endswith("/"):
         return path
     done = ""
@@ -81,7 +124,7 @@ def tidy(path: str) -> str:
 
 
 def path_of(fd: int) -> str | None:
-    """Where one of this process's descriptors was opened."""
+    """Return the path at which one of this process's descriptors was opened."""
     try:
         if sys.platform == "darwin":
             return os.fsdecode(fcntl.fcntl(fd, fcntl.F_GETPATH, bytes(1024)).rstrip(b"\0"))
@@ -93,6 +136,7 @@ def path_of(fd: int) -> str | None:
 
 
 def open_op(flags: int) -> str:
+    """Say what an `open` with these flags does to a file."""
     access = flags & os.O_ACCMODE
     if flags & _NO_CONTENT:
         return Op.LOOK
@@ -104,12 +148,16 @@ def open_op(flags: int) -> str:
 
 
 class PathEvents:
-    """Takes absolute, tidy paths."""
+    """This emits the events for each sort of call on a path, which must be absolute and tidy.
+
+    Both observers use it, so that they describe the same call in the same way.
+    """
 
     def __init__(self, emit: Emit) -> None:
         self._emit = emit
 
     def note(self, op: str, path: str, follow: bool = True) -> State:
+        """Emit one event with the path's present state, and return that state."""
         if is_noise(path):
             return None
         state = look(path, follow)
@@ -126,11 +174,11 @@ class PathEvents:
             return None
         state = look(path)
         if state and (state[0] == FOLDER or (op == Op.CREATE and flags & os.O_EXCL)):
-            op = Op.LOOK  # no content is reached
+            op = Op.LOOK  # The call reaches no content.
         elif state is None and op in (Op.CREATE, Op.APPEND) and not look(os.path.dirname(path)):
-            op, path = Op.READ, os.path.dirname(path)  # the call will fail for want of this
+            op, path = Op.READ, os.path.dirname(path)  # The call will fail for want of this.
         elif op == Op.CREATE and flags & os.O_EXCL:
-            self._emit(Op.LOOK, path, None)  # it would have failed had anything been there
+            self._emit(Op.LOOK, path, None)  # It would fail if anything were there.
         elif op == Op.CREATE and not flags & os.O_TRUNC:
             self._emit(Op.TOUCH, path, None)
         self._emit(op, path, state)
@@ -146,7 +194,7 @@ class PathEvents:
             self._emit(Op.LIST, folder, names)
 
     def entered(self, folder: str) -> None:
-        """Later paths start at the folder's real name, so the links on the way are reads."""
+        """Note a change of folder. Later paths start at its real name, so the links count."""
         self.note(Op.LOOK, folder)
         while folder != "/" and os.path.realpath(folder) != folder:
             self.note(Op.LSTAT, folder, follow=False)
@@ -180,7 +228,7 @@ class PathEvents:
 
     def symlinked(self, target: str, link: str, replace: bool = False) -> None:
         if not replace and look(link, follow=False):
-            self.note(Op.LSTAT, link, follow=False)  # the call will fail
+            self.note(Op.LSTAT, link, follow=False)  # The call will fail.
         elif not is_noise(link):
             if not replace:
                 self._emit(Op.LOOK, link, None)

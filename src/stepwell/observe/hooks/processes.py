@@ -1,4 +1,4 @@
-"""Notices child processes and connections, and passes the hooks on to Python children."""
+"""These hooks notice child processes and connections."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from typing import Any
 from . import environment
 from .journal import Op
 from .patches import Patches
-from .places import STARTUP, VARIABLE, is_python
+from .paths import STARTUP, VARIABLE, is_python
 from .recorder import Handlers, absolute, caller, module_of, recorder
 
 # Libraries start these to learn about the machine.
@@ -20,7 +20,7 @@ _MACHINE_QUERIES = frozenset(
 
 
 def with_hooks(env: Mapping[str, str], setting: str) -> dict[str, str]:
-    """The variables that make a Python child load the hooks."""
+    """Return the variables that make a Python child load the hooks."""
     entries = [each for each in env.get("PYTHONPATH", "").split(os.pathsep) if each != STARTUP]
     rest = os.pathsep.join(entries)
     return {VARIABLE: setting, "PYTHONPATH": STARTUP + os.pathsep + rest if rest else STARTUP}
@@ -53,6 +53,7 @@ def _hook_listen(patches: Patches, module: ModuleType) -> None:
 
 
 def describe_address(address: Any) -> str:
+    """Spell a socket's address as the tracer does."""
     if isinstance(address, tuple):
         host = os.fsdecode(address[0]) if isinstance(address[0], str | bytes) else str(address[0])
         return f"[{host}]:{address[1]}" if ":" in host else f"{host}:{address[1]}"
@@ -81,13 +82,13 @@ def _popen(program: Any, args: Any, cwd: object, env: Any) -> None:
 
 
 def _first_program(script: Any) -> str:
-    """The shell's own name if the script opens by setting variables, as a command's does."""
+    """Name a shell script's first program, or the shell if the script first sets variables."""
     word = next(iter(os.fsdecode(script).split()), "sh")
     return "sh" if "=" in word else word
 
 
 def _spawn(program: Any, args: Any, env: Any) -> None:
-    if module_of(caller()) != "subprocess":  # which has been noted already
+    if module_of(caller()) != "subprocess":  # `Popen` has been noted already.
         _start(program, env)
 
 

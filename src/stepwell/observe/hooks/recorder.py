@@ -1,4 +1,4 @@
-"""What all hooks in a process share: where events go, and whose code is asking."""
+"""This module has what all hooks in a process share: where events go, and who is asking."""
 
 from __future__ import annotations
 
@@ -6,37 +6,46 @@ import os
 import sys
 from _thread import _local
 from collections.abc import Callable
+from functools import cache
 from os import access as _access
 from types import FrameType
 from typing import Any
 
+from ...libraries import is_listed
 from .journal import MUTE, UNMUTE, Op
-from .paths import Emit, PathEvents, path_of, tidy
-from .places import is_users_code
+from .paths import Emit, PathEvents, is_users_code, path_of, tidy
 
-Handlers = dict[str, Callable[..., object]]  # by audit event
-
-
-class _Thread(_local):
-    muted = 0  # Stepwell or the import system is at work
-    inside = False  # a hook is at work
-    loading = False  # muted until the module's code starts to run
+# Such a table has a hook for each name of an audit event.
+Handlers = dict[str, Callable[..., object]]
 
 
-class Recorder:
-    """Hooks do nothing while there is no `sink`."""
+class _ThreadState(_local):
+    """Each thread has its own answer to whether its calls are the step's."""
+
+    muted = 0  # Above zero, Stepwell or the import system is at work.
+    inside = False  # A hook is at work.
+    loading = False  # The thread is muted until the module's code starts to run.
+
+
+class EventRecorder:
+    """Every hook reports through the one instance of this class.
+
+    Hooks stay installed between tasks, and do nothing while there is no `sink`. Inside `with
+    recorder:`, nothing that the thread does counts, for the hooks or for the tracer.
+    """
 
     def __init__(self) -> None:
         self.sink: Emit | None = None
-        self.traced = False  # the kernel reports calls on paths, so hooks needn't
-        self.code_is_tracked = True  # false in a child that runs a script of its own
-        self.libraries_count = False  # true while a project module's statement is the reader
+        self.traced = False  # The tracer reports calls on paths, so hooks needn't.
+        self.code_is_tracked = True  # It is false in a child that runs a script of its own.
+        self.libraries_count = False  # It is true while the project is being imported.
         self.is_project: Callable[[str], bool] = is_users_code
-        self.around_imports: list[Any] = []  # context managers, entered while each module loads
-        self.thread = _Thread()
+        self.around_imports: list[Any] = []  # Each module loads inside these context managers.
+        self.thread = _ThreadState()
         self.paths = PathEvents(self.emit)
 
     def listening(self) -> bool:
+        """Tell whether what this thread does now is the step's own doing."""
         thread = self.thread
         return self.sink is not None and not thread.muted and not thread.inside
 
@@ -57,7 +66,7 @@ class Recorder:
         try:
             hook(*args, **kwargs)
         except (TypeError, ValueError, FileNotFoundError):
-            pass  # bad arguments or no working folder: the real call will say so
+            pass  # The arguments are bad or the folder is gone, and the real call will say so.
         finally:
             self.thread.inside = False
 
@@ -78,32 +87,51 @@ class Recorder:
         self.unmute()
 
     def runs_project(self, frame: FrameType) -> bool:
+        """Tell whether a frame runs the project's code."""
         file = frame.f_code.co_filename
         if file.startswith("<") and not file.startswith("<frozen "):
-            file = frame.f_globals.get("__file__") or file  # generated, as for a dataclass
+            file = frame.f_globals.get("__file__") or file  # It is generated, as for a dataclass.
         return self.is_project(file)
 
-    def asker(self, go_betweens: frozenset[str] = frozenset()) -> FrameType | None:
-        """The project code that made this call, directly or through the given packages."""
+    def asker(self, relays: frozenset[str] = frozenset(), listed: str = "") -> FrameType | None:
+        """Return the frame of the project's code that made this call, or None if a library did.
+
+        The call may have come through modules that only act for their caller: the standard
+        `relays`, and those that a library's adapter has `listed` under that member.
+        """
         frame: FrameType | None = caller()
         while frame is not None:
             if self.runs_project(frame):
                 return frame
             module = module_of(frame)
-            if module not in go_betweens and module.partition(".")[0] not in go_betweens:
+            is_relay = module in relays or module.partition(".")[0] in relays
+            if not (is_relay or (listed and is_listed_as(module, listed))):
                 return None
             frame = outside(frame.f_back)
         return None
 
 
+@cache
+def is_listed_as(module: str, member: str) -> bool:
+    """Tell whether a library's adapter lists this module under a member, such as `clock_relays`."""
+    if module.partition(".")[0] in sys.stdlib_module_names:
+        return False
+    try:
+        with recorder:  # Loading the adapter is no read of the step's.
+            return is_listed(module, member)
+    except ImportError:  # The interpreter is shutting down.
+        return False
+
+
 def outside(frame: FrameType | None) -> FrameType | None:
+    """Skip the frames of hooks, starting at this one."""
     while frame is not None and frame.f_globals.get("__package__") == __package__:
         frame = frame.f_back
     return frame
 
 
 def caller() -> FrameType | None:
-    """The innermost frame that isn't a hook's."""
+    """Return the innermost frame that isn't a hook's."""
     return outside(sys._getframe(1))
 
 
@@ -112,7 +140,7 @@ def module_of(frame: FrameType | None) -> str:
 
 
 def absolute(path: Any, dir_fd: int | None = None) -> str:
-    """The path that an argument names. Raises ValueError for a descriptor that has none."""
+    """Return the path that an argument names, or raise ValueError if it has none."""
     if isinstance(path, int):
         name = path_of(path)
     else:
@@ -125,4 +153,4 @@ def absolute(path: Any, dir_fd: int | None = None) -> str:
     return tidy(name)
 
 
-recorder = Recorder()
+recorder = EventRecorder()

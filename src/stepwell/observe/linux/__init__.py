@@ -1,1 +1,1 @@
-"""The Linux watcher: ptrace, with a seccomp filter that stops only the calls of interest."""
+"""This package traces a task on Linux, with ptrace and a filter that stops only certain calls."""

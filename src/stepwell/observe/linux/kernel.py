@@ -1,4 +1,8 @@
-"""The few kernel interfaces that `os` lacks."""
+"""This module has the kernel's interfaces that `os` lacks: seccomp, ptrace and prctl.
+
+The seccomp filter stops a traced thread at the system calls of interest, and lets all others run at
+full speed.
+"""
 
 import ctypes
 import errno
@@ -6,7 +10,75 @@ import os
 import struct
 from ctypes import c_long, c_void_p
 
-from stepwell.observe.linux import syscalls
+from stepwell.observe.hooks.journal import UNSTOPPED
+
+# The calls of interest have these numbers on x86-64, and on AArch64, which lacks the older ones.
+_NUMBERS: dict[str, tuple[int, int | None]] = {
+    "openat": (257, 56),
+    "newfstatat": (262, 79),
+    "statx": (332, 291),
+    "open": (2, None),
+    "openat2": (437, 437),
+    "creat": (85, None),
+    "stat": (4, None),
+    "lstat": (6, None),
+    "access": (21, None),
+    "faccessat": (269, 48),
+    "faccessat2": (439, 439),
+    "readlink": (89, None),
+    "readlinkat": (267, 78),
+    "getdents": (78, None),
+    "getdents64": (217, 61),
+    "mkdir": (83, None),
+    "mkdirat": (258, 34),
+    "rmdir": (84, None),
+    "unlink": (87, None),
+    "unlinkat": (263, 35),
+    "rename": (82, None),
+    "renameat": (264, 38),
+    "renameat2": (316, 276),
+    "link": (86, None),
+    "linkat": (265, 37),
+    "symlink": (88, None),
+    "symlinkat": (266, 36),
+    "truncate": (76, 45),
+    "chmod": (90, None),
+    "fchmodat": (268, 53),
+    "chdir": (80, 49),
+    "execve": (59, 221),
+    "execveat": (322, 281),
+    "connect": (42, 203),
+    "bind": (49, 200),
+    "listen": (50, 201),
+    "sendto": (44, 206),
+    "chroot": (161, 51),
+    "pivot_root": (155, 41),
+    "setns": (308, 268),
+    "open_by_handle_at": (304, 265),
+    "clone": (56, 220),
+    "clone3": (435, 435),
+    "fork": (57, None),
+    "vfork": (58, None),
+    "sched_setaffinity": (203, 122),
+    "sched_getaffinity": (204, 123),
+}
+_MACHINES = {"x86_64": (0, 0xC000003E, 317), "aarch64": (1, 0xC00000B7, 277)}
+
+SUPPORTED = os.uname().machine in _MACHINES and struct.calcsize("P") == 8
+_COLUMN, ARCH, _SECCOMP = _MACHINES.get(os.uname().machine, _MACHINES["x86_64"])
+NAMES = {number: name for name, row in _NUMBERS.items() if (number := row[_COLUMN]) is not None}
+
+_IO_URING_SETUP = 425
+_X32_BIT = 0x40000000
+_AT_EMPTY_PATH = 0x1000
+_FLAGS_ARGUMENT = {"newfstatat": 3, "statx": 2}
+
+_LOAD, _IF_EQUAL, _IF_AT_LEAST, _IF_ANY_BIT, _RETURN = 0x20, 0x15, 0x35, 0x45, 0x06
+# An instruction has a code, the jumps if true and if false, and an operand.
+_Instruction = tuple[int, int, int, int]
+_ALLOW = (_RETURN, 0, 0, 0x7FFF0000)
+_TRACE = (_RETURN, 0, 0, 0x7FF00000)
+_REFUSE = (_RETURN, 0, 0, 0x00050000 | errno.ENOSYS)
 
 EVENT_EXEC, EVENT_SECCOMP, EVENT_STOP = 4, 7, 128
 
@@ -24,10 +96,40 @@ _ptrace, _prctl, _syscall = _libc.ptrace, _libc.prctl, _libc.syscall
 _ptrace.argtypes = _syscall.argtypes = [c_long] * 4
 _prctl.argtypes = [c_long] * 5
 
-_filter = syscalls.build_filter()
-_buffer = ctypes.create_string_buffer(88)  # a `struct ptrace_syscall_info`
+_buffer = ctypes.create_string_buffer(88)  # It holds a `struct ptrace_syscall_info`.
 _BUFFER = ctypes.addressof(_buffer)
 _call = struct.Struct("4xI16xQ6Q")
+
+
+def _build_filter() -> bytes:
+    """Return a classic BPF program over `struct seccomp_data`."""
+    program: list[_Instruction] = [
+        *((_LOAD, 0, 0, 4), (_IF_EQUAL, 1, 0, ARCH), _TRACE),
+        *((_LOAD, 0, 0, 0), (_IF_AT_LEAST, 0, 1, _X32_BIT), _TRACE),
+        # What io_uring opens is invisible. Programs do without it, as they must in Docker.
+        *((_IF_EQUAL, 0, 1, _IO_URING_SETUP), _REFUSE),
+    ]
+    for number, name in NAMES.items():
+        verdict = _verdict(name)
+        program += [(_IF_EQUAL, 0, len(verdict), number), *verdict]
+    return b"".join(struct.pack("HBBI", *instruction) for instruction in [*program, _ALLOW])
+
+
+def _verdict(name: str) -> list[_Instruction]:
+    if name in _FLAGS_ARGUMENT:  # With AT_EMPTY_PATH it is an fstat.
+        flags = _argument(_FLAGS_ARGUMENT[name])
+        noted = [_argument(0), (_IF_EQUAL, 0, 1, UNSTOPPED & 0xFFFFFFFF), _ALLOW]
+        return [*noted, flags, (_IF_ANY_BIT, 0, 1, _AT_EMPTY_PATH), _ALLOW, _TRACE]
+    if name == "sendto":  # Without the length of an address it is a send.
+        return [_argument(5), (_IF_EQUAL, 0, 1, 0), _ALLOW, _TRACE]
+    return [_TRACE]
+
+
+def _argument(index: int) -> _Instruction:
+    return _LOAD, 0, 0, 16 + 8 * index
+
+
+_filter = _build_filter()
 
 
 def _checked(result: int) -> int:
@@ -38,6 +140,7 @@ def _checked(result: int) -> int:
 
 
 def adopt_orphans() -> None:
+    """Make this process the parent of its descendants whose own parents have ended."""
     _checked(_prctl(_SET_CHILD_SUBREAPER, 1, 0, 0, 0))
 
 
@@ -46,12 +149,12 @@ def die_with_parent() -> None:
 
 
 def install_filter() -> None:
-    """Call this only once traced: without a tracer, every call of interest fails."""
+    """Install the filter. Do so only once traced, or every call of interest fails."""
     _checked(_prctl(_SET_NO_NEW_PRIVS, 1, 0, 0, 0))
     code = ctypes.create_string_buffer(_filter)
     program = (c_void_p * 2)(len(_filter) // 8, ctypes.addressof(code))
     # Older kernels slow down filtered processes against speculation, unless told not to.
-    _checked(_syscall(syscalls.SECCOMP, _SET_MODE_FILTER, _SPEC_ALLOW, ctypes.addressof(program)))
+    _checked(_syscall(_SECCOMP, _SET_MODE_FILTER, _SPEC_ALLOW, ctypes.addressof(program)))
 
 
 def seize(pid: int) -> None:
@@ -63,7 +166,7 @@ def detach(tid: int) -> None:
 
 
 def resume(tid: int, signal: int = 0) -> None:
-    _ptrace(_CONT, tid, 0, signal)  # fails only if it has just been killed
+    _ptrace(_CONT, tid, 0, signal)  # It fails only if the thread has just been killed.
 
 
 def stay_stopped(tid: int) -> None:
@@ -71,26 +174,26 @@ def stay_stopped(tid: int) -> None:
 
 
 def former_id(tid: int) -> int:
-    """The id that a thread had before its exec gave it the process's."""
+    """Return the id that a thread had before its exec gave it the process's."""
     _checked(_ptrace(_GETEVENTMSG, tid, 0, _BUFFER))
     return int.from_bytes(_buffer[:8], "little")  # type: ignore[arg-type]
 
 
 def sender(tid: int) -> int:
-    """The process that sent the signal at which a thread is stopped. 0 if it can't be told."""
+    """Return the process that sent the signal at which a thread is stopped, or 0."""
     info = ctypes.create_string_buffer(128)
     _ptrace(_GETSIGINFO, tid, 0, ctypes.addressof(info))
     return int.from_bytes(info.raw[16:20], "little")
 
 
 def pending_call(tid: int) -> tuple[int, ...]:
-    """The ABI, the number and the six arguments of the call at which a thread is stopped."""
+    """Return the ABI, the number and the six arguments of the call at which a thread stopped."""
     _checked(_ptrace(_GET_SYSCALL_INFO, tid, len(_buffer), _BUFFER))
     return _call.unpack_from(_buffer)
 
 
-class Memory:
-    """Reads the memory of stopped threads."""
+class TraceeMemory:
+    """This reads the memory of stopped threads, where the paths of their calls lie."""
 
     def __init__(self) -> None:
         self._files: dict[int, int] = {}
@@ -109,6 +212,6 @@ class Memory:
         return text if end else self.read(tid, address, _LONGEST_PATH).partition(b"\0")[0]
 
     def forget(self, tid: int) -> None:
-        """The thread has ended, or has become another program."""
+        """Close the file of a thread that has ended, or has become another program."""
         if tid in self._files:
             os.close(self._files.pop(tid))

@@ -1,7 +1,12 @@
-"""Keeps a thread that is stopped again and again on one core with the tracer, for a moment.
+"""This module makes a burst of watched calls cheaper, by keeping them on the tracer's core.
 
-Left alone, the two take turns on two cores, and waking an idle core costs more than all the rest
-of a stop. They part before any call that would show the thread's cores, or pass them on.
+At each watched call the step's thread sleeps while the tracer works, and then the tracer sleeps.
+The kernel puts the two on different cores, so each call wakes an idle core twice. On an idle
+machine that is about two thirds of the call's cost, and on a busy one pairing makes no difference.
+
+It is only an optimization, and changes no event. The step must never notice it, as a thread pool
+that is sized by a single core would be slow. So the two part after a moment, and before any call
+that would show the thread's cores.
 """
 
 import os
@@ -9,28 +14,32 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 
+# These calls would show the thread's cores, or pass them on to a child.
 REVEALING = frozenset(
     {"clone", "clone3", "fork", "vfork", "sched_getaffinity", "sched_setaffinity"}
 )
 
+# A burst is so many stops of one thread within so many seconds.
 _BURST_STOPS = 8
 _BURST_SECONDS = 0.008
-_LEASE_SECONDS = 0.03  # then the kernel may spread the load again
-_PROCESSOR_FIELD = 36  # of /proc/PID/stat, after the name
+_LEASE_SECONDS = 0.03  # After this long, the kernel may spread the load again.
+_PROCESSOR_FIELD = 36  # This field of /proc/PID/stat, counted after the name, is the core.
 
 
-class Pairing:
-    """`part_after` has `part` called in so many seconds, or gives False if it can't."""
+class CorePairing:
+    """This pins the tracer and a thread that it keeps stopping to one core, for a moment."""
 
     def __init__(self, part_after: Callable[[float], bool]) -> None:
+        """`part_after` has `part` called in so many seconds, or returns False if it can't."""
         self._part_after = part_after
-        self._tid = 0
-        self._stops = 0
+        self._tid = 0  # This thread made the latest stop.
+        self._stops = 0  # It has made so many in a row.
         self._since = 0.0
         self._core: set[int] = set()
-        self._cores_before: dict[int, set[int]] = {}
+        self._cores_before: dict[int, set[int]] = {}  # It is empty unless the two are paired.
 
     def stopped(self, tid: int) -> None:
+        """Count a stop, and pair with the thread if it is part of a burst."""
         if tid != self._tid:
             self.part()
             self._tid = tid
@@ -42,11 +51,12 @@ class Pairing:
                     self._pair(tid)
 
     def part(self) -> None:
-        """Also from a signal's handler."""
+        """Give both their cores back. A signal's handler may call this too."""
         self._stops = 0
         for tid, cores in list(self._cores_before.items()):
-            with suppress(OSError):  # it has ended
-                if os.sched_getaffinity(tid) == self._core:  # or somebody else has moved it since
+            with suppress(OSError):  # It has ended.
+                # If somebody else has moved it since, their choice stays.
+                if os.sched_getaffinity(tid) == self._core:
                     os.sched_setaffinity(tid, cores)
             self._cores_before.pop(tid, None)
 

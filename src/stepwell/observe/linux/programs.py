@@ -1,11 +1,12 @@
-"""What can be learnt about a program that the Python hooks don't reach."""
+"""This module finds out what it can about a program that the Python hooks don't reach."""
 
 import os
 import re
 from collections.abc import Iterator
 
+from stepwell.model.reads import CLOCK, UNSEEN_PROCESS
 from stepwell.observe.hooks.journal import WHOLE, Event, Op
-from stepwell.observe.hooks.places import STARTUP, VARIABLE, is_python
+from stepwell.observe.hooks.paths import STARTUP, VARIABLE, is_python
 
 SHELLS = frozenset({"ash", "bash", "busybox", "dash", "ksh", "sh", "zsh"})
 _INTERPRETERS = r"[gmn]?awk|R|Rscript|perl[\d.]*|ruby[\d.]*|node(js)?|julia|jq"
@@ -14,7 +15,7 @@ _SCRIPTS = (".awk", ".jl", ".js", ".mjs", ".pl", ".py", ".r", ".rb")
 _CONTAINER_CLIENTS = frozenset(
     {"apptainer", "bwrap", "docker", "enroot", "nerdctl", "podman", "singularity"}
 )
-_TOO_OLD = r"\D+(2.*|3\.\d\D*)"  # a Python that can't load the hooks
+_TOO_OLD = r"\D+(2.*|3\.\d\D*)"  # Such a Python can't load the hooks.
 _LONGEST_SCRIPT = 1 << 20
 
 _SHELL_VARIABLE = r"\$(?:\{[#!]?|\(\(\s*)?([A-Za-z_]\w*)"
@@ -23,8 +24,12 @@ _LOOKUP = r"""(?i:env|environ|environ\.get)\s*[\[({.]\s*["']?([A-Za-z_]\w*)"""
 _DATE = r"\b(datetime\.(?:utc)?now|date\.today|Sys\.Date|Sys\.time)\("
 
 
-class Program:
-    """The program that a process has just become."""
+class TracedProgram:
+    """This describes the program that a traced process has just become.
+
+    Reading a variable or the clock makes no system call, so it finds those reads in the program's
+    name, arguments and scripts.
+    """
 
     def __init__(self, pid: int) -> None:
         self.name = name_of(pid)
@@ -42,12 +47,13 @@ class Program:
         self._interprets = self.is_bare_python or bool(re.fullmatch(_INTERPRETERS, self.name))
 
     def started(self) -> Iterator[Event]:
+        """Yield the reads that the program's name and arguments show."""
         called, *arguments = self.words or [self.name]
         called = os.path.basename(called)
         if called in _CONTAINER_CLIENTS:
-            yield Op.UNCHECKABLE, called, "process"
+            yield Op.UNCHECKABLE, called, UNSEEN_PROCESS.name
         elif called == "date":
-            yield Op.UNCHECKABLE, called, "clock"
+            yield Op.UNCHECKABLE, called, CLOCK.name
         elif called in ("printenv", "envsubst") or (called == "env" and not arguments):
             names = [word for word in arguments if word.isidentifier()] or [WHOLE]
             yield from ((Op.ENV, name, None) for name in names)
@@ -55,6 +61,7 @@ class Program:
             yield from self._named_in("\n".join(arguments))
 
     def reading(self, path: str) -> Iterator[Event]:
+        """Yield the reads that a file shows, if it is a script of this program."""
         if self.is_shell or (self._interprets and path.lower().endswith(_SCRIPTS)):
             with open(path, "rb") as file:
                 text = file.read(_LONGEST_SCRIPT)
@@ -66,10 +73,13 @@ class Program:
         for name in set(re.findall(pattern, script)) - _SHELL_OWN:
             yield Op.ENV, name, None
         if not self.is_shell:
-            yield from ((Op.UNCHECKABLE, call, "clock") for call in set(re.findall(_DATE, script)))
+            yield from (
+                (Op.UNCHECKABLE, call, CLOCK.name) for call in set(re.findall(_DATE, script))
+            )
 
 
 def name_of(pid: int) -> str:
+    """Return the file name of the program that a process runs."""
     return os.readlink(f"/proc/{pid}/exe").rpartition("/")[2]
 
 
@@ -79,6 +89,7 @@ def _strings(path: str) -> list[str]:
 
 
 def _loads_hooks(pid: int, words: list[str]) -> bool:
+    """Tell whether a Python with these arguments will import the hooks' `sitecustomize`."""
     options = iter(words[1:])
     for word in options:
         if not word.startswith("-") or word.startswith(("-c", "-m")):

@@ -1,18 +1,20 @@
-"""Answers each stop of a traced thread, and writes what its call is about to do to the journal."""
+"""This module answers each stop of a traced thread, and writes its call to the journal."""
 
 import errno
 import os
+import re
 import signal
 import sys
+from _socket import AF_INET, AF_INET6, AF_UNIX, inet_ntop
 from collections.abc import Callable, Iterable, Sequence
+from typing import Any
 
-from stepwell.observe.hooks.journal import MUTE, RELEASE, UNMUTE, Event, Journal, Op
-from stepwell.observe.hooks.paths import FILE, FOLDER, PathEvents, tidy
-from stepwell.observe.hooks.places import is_noise
-from stepwell.observe.linux import kernel, sockets, syscalls
-from stepwell.observe.linux.pairing import REVEALING, Pairing
-from stepwell.observe.linux.programs import SHELLS, Program, name_of
-from stepwell.observe.linux.saves import Saves
+from stepwell.model.reads import UNSEEN_PROCESS
+from stepwell.observe.hooks.journal import MUTE, RELEASE, UNMUTE, Event, EventJournal, Op
+from stepwell.observe.hooks.paths import FILE, FOLDER, Emit, PathEvents, State, is_noise, look, tidy
+from stepwell.observe.linux import kernel
+from stepwell.observe.linux.pairing import REVEALING, CorePairing
+from stepwell.observe.linux.programs import SHELLS, TracedProgram, name_of
 
 _ENCODING = sys.getfilesystemencoding()
 _CWD = -100 & 0xFFFFFFFF
@@ -23,29 +25,40 @@ _JOB_CONTROL = (signal.SIGSTOP, signal.SIGTSTP, signal.SIGTTIN, signal.SIGTTOU)
 _HARMLESS = frozenset(
     {errno.ESRCH, errno.ENOENT, errno.EIO, errno.EFAULT, errno.EBADF, errno.ENOTDIR, errno.EINVAL}
 )
-_SECONDS_PER_STOP = 40e-6  # as measured, roughly
+_SECONDS_PER_STOP = 40e-6  # This is a rough measurement.
 _STOPS_PER_REPORT = 128
 
 Arguments = Sequence[int]
 
+# Checkpoints and outputs lie in a folder store, or for a bucket in the user's cache.
+_SAVED = re.compile(r"/(_store/local|stepwell(-\d+)?)/(checkpoints|outputs)/")
+_MOST_FILES = 8
+_MOST_LOOKS = 20
+
 
 class SyscallTracer:
-    """Calls are stopped on entry only. What a call finds is learnt by looking just before it."""
+    """The tracer turns the system calls of a task and all its descendants into events.
 
-    def __init__(self, journal: Journal, part_after: Callable[[float], bool]) -> None:
-        self.pairing = Pairing(part_after)
+    So it sees compiled code and other programs, which the hooks don't. It stops a call only on
+    entry, and learns what the call will find by looking just before it.
+    """
+
+    def __init__(self, journal: EventJournal, part_after: Callable[[float], bool]) -> None:
+        self.pairing = CorePairing(part_after)
         self._journal = journal
-        self._paths = PathEvents(Saves(journal.add).add)
-        self._memory = kernel.Memory()
+        self._paths = PathEvents(_SaveWatcher(journal.add).add)
+        self._memory = kernel.TraceeMemory()
         self._muted: set[int] = set()
-        self._programs: dict[int, Program | None] = {}
-        self._names: dict[str, str] = {}  # real path of a folder -> the path it was opened by
-        self._listeners: list[tuple[int, int]] = []
+        self._programs: dict[int, TracedProgram | None] = {}
+        # By its real path, this has the path by which each folder was opened.
+        self._names: dict[str, str] = {}
+        self._listeners: list[tuple[int, int]] = []  # Each is a thread and its socket.
         self._stops = 0
-        self._tid = 0
+        self._tid = 0  # This thread is stopped now.
         self._handlers = self._build_handlers()
 
     def stopped(self, tid: int, status: int) -> None:
+        """Note why a thread has stopped, and let it go on."""
         event, received = status >> 16, os.WSTOPSIG(status)
         if event == kernel.EVENT_STOP and received in _JOB_CONTROL:
             kernel.stay_stopped(tid)
@@ -58,10 +71,11 @@ class SyscallTracer:
                 self._executed()
         except OSError as error:
             if error.errno not in _HARMLESS:
-                self._journal.add(Op.UNCHECKABLE, self._describe(), "process")
+                self._journal.add(Op.UNCHECKABLE, self._describe(), UNSEEN_PROCESS.name)
         kernel.resume(tid, 0 if event else received)
 
     def exited(self, tid: int) -> None:
+        """Forget a thread."""
         self.pairing.part()
         self._memory.forget(tid)
         self._muted.discard(tid)
@@ -79,35 +93,35 @@ class SyscallTracer:
         if self._stops % _STOPS_PER_REPORT == 0:
             self._journal.add(Op.COST, "", _STOPS_PER_REPORT * _SECONDS_PER_STOP)
         arch, number, *arguments = kernel.pending_call(self._tid)
-        name = syscalls.NAMES.get(number, "") if arch == syscalls.ARCH else ""
+        name = kernel.NAMES.get(number, "") if arch == kernel.ARCH else ""
         if name in REVEALING:
             self.pairing.part()
             return
-        if name.startswith("execve"):  # a thread may come out of it with another id
+        if name.startswith("execve"):  # A thread may come out of it with another id.
             self.pairing.part()
         self.pairing.stopped(self._tid)
         if self._tid in self._muted and name not in ("access", "faccessat", "faccessat2"):
             return
         handler = self._handlers.get(name)
-        if handler is None:  # a foreign ABI, or another view of the file system
+        if handler is None:  # It has a foreign ABI, or enters another view of the file system.
             raise OSError(errno.ENOTSUP, name)
         handler(arguments)
 
     def _executed(self) -> None:
         self.exited(kernel.former_id(self._tid))
         self.exited(self._tid)
-        program = self._programs[self._tid] = Program(self._tid)
+        program = self._programs[self._tid] = TracedProgram(self._tid)
         if program.loads_hooks:
             self._muted.add(self._tid)
-        if program.words and program.words[0].startswith("/"):  # such as a script's interpreter
+        if program.words and program.words[0].startswith("/"):  # It may be a script's interpreter.
             self._paths.note(Op.EXECUTE, tidy(program.words[0]))
         self._add(program.started())
 
-    def _program(self) -> Program | None:
-        """None for threads, and for processes that have only forked, unless from a shell."""
+    def _program(self) -> TracedProgram | None:
+        """Return the program. A thread or a mere fork has none, unless in a shell."""
         if self._tid not in self._programs:
             is_shell = name_of(self._tid) in SHELLS
-            self._programs[self._tid] = Program(self._tid) if is_shell else None
+            self._programs[self._tid] = TracedProgram(self._tid) if is_shell else None
         return self._programs[self._tid]
 
     def _add(self, events: Iterable[Event]) -> None:
@@ -180,7 +194,7 @@ class SyscallTracer:
         return self._names.get(real, real)
 
     def _open(self, path: str, flags: int) -> None:
-        if path.startswith("/proc/") and path.endswith("/status"):  # it lists a thread's cores
+        if path.startswith("/proc/") and path.endswith("/status"):  # It lists a thread's cores.
             self.pairing.part()
         state = self._paths.opened(path, flags)
         if state and state[0] == FOLDER:
@@ -198,7 +212,7 @@ class SyscallTracer:
         if not is_noise(path):
             program = self._program()
             if program and program.is_shell:
-                self._journal.add(Op.ASK, path)  # it may be the script's own `[ -f … ]`
+                self._journal.add(Op.ASK, path)  # It may be the script's own `[ -f … ]`.
             elif program and program.removes_trees and op == Op.LSTAT:
                 self._paths.clearing(path)
             self._paths.note(op, path, follow=op != Op.LSTAT)
@@ -224,7 +238,7 @@ class SyscallTracer:
         if is_noise(folder):
             return
         with open(f"/proc/{self._tid}/fdinfo/{fd & 0xFFFFFFFF}", "rb") as info:
-            if info.readline().split()[1] != b"0":  # a listing takes several calls
+            if info.readline().split()[1] != b"0":  # A listing takes several calls.
                 return
         program = self._program()
         if program and program.name == "rm":
@@ -238,7 +252,7 @@ class SyscallTracer:
 
     def _address(self, address: int, size: int) -> str | None:
         raw = self._memory.read(self._tid, address, min(size & 0xFFFFFFFF, 128))
-        return sockets.decode_address(raw, self._folder(_CWD))
+        return _decode_address(raw, self._folder(_CWD))
 
     def _bind(self, address: int, size: int) -> None:
         name = self._address(address, size)
@@ -255,8 +269,60 @@ class SyscallTracer:
             # Only now can the kernel's table tell which ports it gave to the task's own servers.
             for tid, fd in self._listeners:
                 if os.path.lexists(f"/proc/{tid}/fd/{fd}"):
-                    self._add((Op.LISTEN, port, None) for port in sockets.listening_ports(tid, fd))
+                    self._add((Op.LISTEN, port, None) for port in _listening_ports(tid, fd))
 
 
 def _stat_op(flags: int) -> str:
     return Op.LSTAT if flags & _NO_FOLLOW else Op.STAT
+
+
+class _SaveWatcher:
+    """This notes when a step's checkpoints and outputs are complete, as closing isn't traced.
+
+    What the step reads after that can't have led to them. So it passes each event on only after a
+    look at the files that were saved lately.
+    """
+
+    def __init__(self, emit: Emit) -> None:
+        self._emit = emit
+        self._recent: dict[str, State] = {}
+        self._looks = 0
+
+    def add(self, op: str, path: str, detail: Any) -> None:
+        if self._looks:
+            self._looks -= 1
+            for saved, before in self._recent.items():
+                if (state := look(saved)) and state != before:
+                    self._recent[saved] = state
+                    self._emit(Op.LOOK, saved, state)
+        if op in (Op.CREATE, Op.UPDATE, Op.APPEND) and _SAVED.search(path):
+            self._recent.pop(path, None)
+            self._recent = dict([*self._recent.items(), (path, None)][-_MOST_FILES:])
+            self._looks = _MOST_LOOKS
+        self._emit(op, path, detail)
+
+
+def _decode_address(raw: bytes, cwd: str) -> str | None:
+    """Spell a `struct sockaddr`, unless it is of a family that leads nowhere outside."""
+    family, port = int.from_bytes(raw[:2], "little"), int.from_bytes(raw[2:4], "big")
+    if family == AF_INET and len(raw) >= 8:
+        return f"{inet_ntop(AF_INET, raw[4:8])}:{port}"
+    if family == AF_INET6 and len(raw) >= 24:
+        return f"[{inet_ntop(AF_INET6, raw[8:24])}]:{port}"
+    if family == AF_UNIX and raw[2:3] == b"\0":
+        return "@" + os.fsdecode(raw[3:].rstrip(b"\0"))
+    if family == AF_UNIX and raw[2:]:
+        return os.path.normpath(os.path.join(cwd, os.fsdecode(raw[2:].partition(b"\0")[0])))
+    return None
+
+
+def _listening_ports(tid: int, fd: int) -> list[str]:
+    """Return the port of a listening TCP socket as ":port", which the kernel may have chosen."""
+    inode = os.readlink(f"/proc/{tid}/fd/{fd}").removeprefix("socket:[").rstrip("]")
+    ports = []
+    for table in ("tcp", "tcp6"):
+        if os.path.exists(path := f"/proc/{tid}/net/{table}"):
+            with open(path) as file:
+                rows = [line.split() for line in file]
+            ports += [f":{int(row[1].rpartition(':')[2], 16)}" for row in rows if row[9] == inode]
+    return ports

@@ -1,4 +1,4 @@
-"""Found through PYTHONPATH by the Python children of a step, whatever their version."""
+"""The Python children of a step find this through PYTHONPATH, and it starts the hooks in them."""
 
 import os
 import sys
@@ -10,15 +10,15 @@ def _start() -> None:
     setting = os.environ.get("STEPWELL_WATCH")
     try:
         if setting and sys.version_info >= (3, 10):
-            # By path, since this interpreter may lack Stepwell, and importing all of it is slow.
-            package = type(sys)("_stepwell_hooks")
-            package.__path__ = [os.path.dirname(here)]
+            # This interpreter may lack Stepwell, so an empty package leads to the hooks by path.
+            package = type(sys)("_stepwell")
+            package.__path__ = [os.path.dirname(os.path.dirname(os.path.dirname(here)))]
             sys.modules[package.__name__] = package
-            __import__("_stepwell_hooks.child", fromlist=["start"]).start()
+            __import__("_stepwell.observe.hooks.install", fromlist=["start_child"]).start_child()
     except OSError:
-        pass  # the step is over, and its journal is gone
+        pass  # The step is over, and its journal is gone.
     finally:
-        os.access("/proc/stepwell/unmute", os.F_OK)  # the tracer ignores start-up until now
+        os.access("/proc/stepwell/unmute", os.F_OK)  # The tracer ignores start-up until now.
 
 
 def _chain() -> None:

@@ -9,10 +9,10 @@ import tempfile
 from pathlib import Path
 
 import pytest
-from observe.bench import Bench, Keeper, wait_until
+from observe.bench import Bench, Supervisor, wait_until
 
 from stepwell.observe.limits import blind_spots
-from stepwell.observe.supervise import choose_observer
+from stepwell.observe.process_tree import choose_observer
 
 DAEMON = """
     if not os.fork():
@@ -56,7 +56,7 @@ def test_the_fallback_can_be_asked_for():
 def test_exit_codes(bench, body, code):
     bench.step(body)
     bench.start()
-    assert bench.keeper.answer() == code
+    assert bench.supervisor.answer() == code
 
 
 def test_a_daemon_is_ended(bench):
@@ -73,18 +73,18 @@ def test_a_daemon_that_ignores_sigterm_is_killed(bench):
 
 
 @pytest.mark.parametrize("finish", ["time.sleep(600)", "while True: os.stat('.')"])
-def test_sigterm_to_the_keeper_ends_the_tree(bench, finish):
+def test_sigterm_to_the_supervisor_ends_the_tree(bench, finish):
     _, daemon = start_daemon(bench, finish=finish)
-    bench.keeper.process.terminate()
-    assert bench.keeper.answer() == -signal.SIGTERM
+    bench.supervisor.process.terminate()
+    assert bench.supervisor.answer() == -signal.SIGTERM
     assert is_gone(daemon)
     assert bench.run("return 1").value == 1
 
 
 def test_a_killed_tracer_takes_its_tracees_along(traced):
-    with Keeper() as traced.keeper:
+    with Supervisor() as traced.supervisor:
         processes = start_daemon(traced, finish="time.sleep(600)")
-        traced.keeper.process.kill()
+        traced.supervisor.process.kill()
         wait_until(lambda: all(map(is_gone, processes)))
 
 
@@ -168,7 +168,7 @@ def test_a_step_never_sees_that_it_shared_a_core_with_the_tracer(traced):
 def test_a_handler_from_before_the_fork_is_kept(tmp_path):
     script = """if True:
         import os, pathlib, signal, sys
-        from stepwell.observe.supervise import supervise
+        from stepwell.observe.process_tree import supervise
         signal.signal(signal.SIGALRM, lambda *_: os._exit(5))
         signal.signal(signal.SIGCHLD, signal.SIG_IGN)
         start = lambda: signal.raise_signal(signal.SIGALRM)
@@ -181,7 +181,7 @@ def test_a_handler_from_before_the_fork_is_kept(tmp_path):
 def test_a_cancelled_step_has_its_grace(tmp_path, grace, saving, code):
     script = f"""if True:
         import os, pathlib, signal, sys, time
-        from stepwell.observe.supervise import supervise
+        from stepwell.observe.process_tree import supervise
         def start():
             signal.signal(signal.SIGTERM, lambda *_: (time.sleep({saving}), os._exit(5)))
             os.kill(os.getppid(), signal.SIGTERM)
@@ -207,8 +207,8 @@ def test_exec_from_a_thread(traced):
 def test_a_user_who_is_not_root(traced):
     folder = Path(tempfile.mkdtemp())
     try:
-        with Keeper("--nobody") as keeper:
-            bench = Bench(keeper, "kernel", folder)
+        with Supervisor("--nobody") as supervisor:
+            bench = Bench(supervisor, "kernel", folder)
             bench.write("x", "one")
             for each in (folder, bench.scratch):
                 each.chmod(0o777)

@@ -1,4 +1,4 @@
-"""A keeper for the tests: runs one supervised task for each line of JSON on standard input."""
+"""A supervisor for the tests: runs one supervised task for each line of JSON on standard input."""
 
 import gc
 import importlib
@@ -10,8 +10,8 @@ import sys
 import traceback
 from pathlib import Path
 
-from stepwell.observe.supervise import choose_observer, supervise
-from stepwell.observe.watch import Watch, reopen_inherited
+from stepwell.observe.process_tree import choose_observer, supervise
+from stepwell.observe.watch import StepObserver, reopen_inherited
 
 
 def task(request):
@@ -26,7 +26,7 @@ def task(request):
     sys.path[0] = str(root)
     steps = importlib.import_module("steps")  # before the hooks, as under `sw.run`
     reopen_inherited(())
-    watch = steps.watch = Watch(
+    watch = steps.watch = StepObserver(
         root=root, journal=scratch / "journal", observer=request["observer"], own=[scratch]
     )
     answers = []
