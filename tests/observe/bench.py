@@ -117,7 +117,7 @@ class Bench:
         """What stands in the way of reusing this outcome now."""
         footprint, files = outcome.footprint, self.files
         outputs = footprint.written + footprint.made
-        task = SimpleNamespace(call=SimpleNamespace(vantage=TargetVisibility()))
+        task = SimpleNamespace(call=SimpleNamespace(visibility=TargetVisibility()))
         now = SimpleNamespace(machine=files.machine)
         reads = [r for r in footprint.reads if not kind_named(r.kind).holds(r, now, task, outputs)]
         return {each.subject for each in reads + footprint.uncheckable} | set(footprint.changed)

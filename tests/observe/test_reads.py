@@ -352,3 +352,13 @@ def test_the_fallback_takes_a_mentioned_file_that_appears_as_written(fallback, m
         outcome = fallback.run(mentioned=[mention], modules=["polars"])
         assert outcome.footprint.written == ["out/x.bin"] and not fallback.broken(outcome)
         os.utime(fallback.root / "out/x.bin", (1, 1))
+
+
+def test_the_debug_log_says_what_the_events_count_as(bench, monkeypatch, capfd):
+    bench.write("in.txt", "1")
+    monkeypatch.setattr("stepwell.model.debug._is_on", True)
+    bench.run("Path('out.txt').write_text(open('in.txt').read())")
+    log = capfd.readouterr().err
+    assert f"observed on {bench.root}/in.txt: read\n" in log
+    assert "counts as read: file in.txt\n" in log
+    assert "counts as written: out.txt\n" in log

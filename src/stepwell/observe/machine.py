@@ -14,7 +14,7 @@ from pathlib import Path
 
 from blake3 import blake3
 
-from stepwell.filesystems.store_paths import holds_only_runs
+from stepwell.filesystems.paths import holds_only_runs
 from stepwell.fingerprint.files import FileDigests, digest_bytes
 from stepwell.libraries import all_facts
 from stepwell.model import serial

@@ -61,6 +61,7 @@ class _Sandbox:
 
     def __init__(self, scope: PathScope) -> None:
         self._scope = scope
+        scope.ignores("/")  # The first answer opens files, so it must not come from a hook.
         self._own: set[str] = set()  # The code has made these, and so may change them.
         self._stand_ins: dict[str, str] = {}
         self._emptied: set[str] = set()

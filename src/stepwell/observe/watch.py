@@ -38,7 +38,9 @@ def project_at(root: Path) -> Project:
 def prepare(root: Path) -> Patches:
     """Put the hooks in place, idle. Doing so before forking spares each task milliseconds."""
     recorder.is_project = project_at(root).is_project_file
-    PathScope(root, ()).ignores("/")  # This fills the caches.
+    scope = PathScope(root, ())
+    scope.ignores("/")  # These two fill the caches.
+    scope.is_on_the_way("/")
     patches = install()
     appends.install(patches)
     patches.rebind(thorough=True)

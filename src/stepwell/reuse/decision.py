@@ -97,7 +97,7 @@ class ReuseDecider:
         return any(
             not self._holds(kind, read, task, own)
             for kind, read in _reads_to_check(result, task)
-            if read.subject not in own and kind.is_visible(read.subject, task.call.vantage)
+            if read.subject not in own and kind.is_visible(read.subject, task.call.visibility)
         )
 
     def _decide(self, tasks: Sequence[Task]) -> list[Decision]:
@@ -105,7 +105,7 @@ class ReuseDecider:
         setting = setting_reason(call)
         if setting and (call.node.on_exit or not call.resumed):
             return [Decision(reasons=[setting]) for _ in tasks]
-        if not call.vantage.same_globals:
+        if not call.visibility.same_globals:
             unseen = Reason("unseen", "what the project reads at import")
             return [Decision(reasons=[setting or unseen]) for _ in tasks]
         self._holding.clear()  # Earlier steps may have changed files since the last call.
@@ -162,7 +162,7 @@ class ReuseDecider:
         outputs = written.lasting(result.written)
         changed: list[tuple[Read, Reason]] = []
         for kind, read in _reads_to_check(result, task):
-            if not kind.is_visible(read.subject, task.call.vantage):
+            if not kind.is_visible(read.subject, task.call.visibility):
                 changed.append((read, Reason("unseen", read.subject)))
             elif not self._holds(kind, read, task, outputs):
                 changed.append((read, kind.reason(read, self._state(kind, read.subject, task))))
@@ -190,7 +190,7 @@ class ReuseDecider:
         if not result.written:
             return Decision(None if reasons else result, reasons)
         files = result.written
-        if not task.call.vantage.same_files:
+        if not task.call.visibility.same_files:
             outside = [f for f in files if os.path.isabs(f.path) and not f.appended]
             reasons += [Reason("unseen", file.path) for file in outside]
             files = [file for file in files if not os.path.isabs(file.path)]
@@ -253,7 +253,7 @@ class ReuseDecider:
 
 def _reads_to_check(result: Result, task: Task) -> Iterator[tuple[ReadKind, Read]]:
     """Yield the reads with their kinds, but for those that the image in the key vouches for."""
-    target = task.call.vantage
+    target = task.call.visibility
     for read in result.reads:
         kind = kind_named(read.kind)
         if not (kind.is_fixed_by_image and target.settles(read)):

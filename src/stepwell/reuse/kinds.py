@@ -232,7 +232,7 @@ class Variable(MachineKind):
         return None if is_granted and name not in call.node.options.env else read
 
     def state(self, subject: str, now: Sources, task: "Task") -> str:
-        own = task.call.vantage.env
+        own = task.call.visibility.env
         if subject in own:
             return self.describe(own[subject], now.machine)
         return self.look(subject, now.machine)
@@ -659,7 +659,7 @@ class RandomSeed(RunKind):
 
 
 @register
-class RandomStream(RunKind):
+class RandomDraw(RunKind):
     """The task drew from a generator that it shares with others, so its place among them counts."""
 
     name = "stream"
@@ -680,3 +680,6 @@ def _entry(entries: object, path: list[str]) -> str:
             return ABSENT
         entries = entries[key]
     return repr(entries)
+
+
+RandomStream = RandomDraw  # moved

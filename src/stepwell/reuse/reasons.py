@@ -76,7 +76,7 @@ class Explainer:
         copies = by_content(task, self._store.remote_files.fetched) if remote_files(task) else {}
         same = {name: self._keys.digest(value) for name, value in copies.items()}
         code = {each.code: self._code_changes(each.code, task) for each in current}
-        image = task.call.vantage.image
+        image = task.call.visibility.image
         compared = [
             (each, [*code[each.code], *_other_changes(each, inputs, same, item, image)])
             for each in current
