@@ -11,7 +11,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from stepwell.authoring.mapping import check_size, map_items
-from stepwell.filesystems.volume import local_path
+from stepwell.filesystems.paths import local_path
 from stepwell.fingerprint.values.plain import plain_json
 from stepwell.model.errors import StepwellError, UsageError
 from stepwell.model.graph import Node

@@ -78,8 +78,7 @@ def _suspend(*_: object) -> None:
 def cancel_run(store: Store, run: RunRecord, settings: Callable[[], Settings]) -> RunRecord:
     """Cancel a run from another process: ask its live driver to, or end the jobs of a dead one."""
     from stepwell.jobs.mailbox import tickets
-    from stepwell.jobs.orphans import OrphanedJobs
-    from stepwell.reports.recovery import recover
+    from stepwell.jobs.orphans import OrphanedJobs, recover
 
     if run.status == "running" or (run.platform and run.status == "interrupted"):
         debug("asking the driver of run %s to cancel, and waiting for that", run.id)

@@ -34,7 +34,7 @@ from stepwell.reuse import written
 from stepwell.reuse.tasks import Task
 from stepwell.runner.cancel import Interrupted, Interrupts
 from stepwell.runner.graph import RunGraph
-from stepwell.runner.recorder import Recorder, failure_of, failure_text
+from stepwell.runner.recorder import NodeRecorder, failure_of, failure_text
 from stepwell.runner.walk import GraphWalk
 from stepwell.scheduler import messages as m
 from stepwell.scheduler.dispatch import Capacity
@@ -62,7 +62,7 @@ class Driver:
         progress: Progress,
         capacity: Capacity,
         new_executor: Callable[[Post], Executor],
-        new_recorder: Callable[[RunGraph, Node], Recorder],
+        new_recorder: Callable[[RunGraph, Node], NodeRecorder],
     ) -> None:
         self._walk = walk
         self._journal = journal
@@ -76,8 +76,10 @@ class Driver:
         self._executor = new_executor(self._events.put)
         self._interrupts = Interrupts(self.cancel)
         journal.on_cancel = self.cancel
-        self._recorders: dict[str, Recorder] = {}
-        self._running: dict[str, Recorder] = {}  # These nodes have had a batch, and haven't ended.
+        self._recorders: dict[str, NodeRecorder] = {}
+        self._running: dict[
+            str, NodeRecorder
+        ] = {}  # These have had a batch, and haven't ended.
         self._restarts = 0
         self._status: RunStatus = "running"
         self._next_flush = 0.0

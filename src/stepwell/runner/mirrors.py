@@ -41,7 +41,7 @@ def check_mirrors(settings: Settings) -> None:
         tracker.check()
 
 
-class _Relay:
+class _MirroredProgress:
     """It stands in for the display, and tells the mirrors of each step too."""
 
     def __init__(self, progress: Progress, mirrors: list[Mirror]) -> None:
@@ -74,7 +74,7 @@ def mirrored(
 ) -> Iterator[Progress]:
     """Give what the driver should report to. Enter it after the fork server is made."""
     with _mirrors(settings, store, run, progress) as mirrors:
-        yield cast(Progress, _Relay(progress, mirrors)) if mirrors else progress
+        yield cast(Progress, _MirroredProgress(progress, mirrors)) if mirrors else progress
 
 
 def mirror_finished(settings: Settings, store: Store, run: RunRecord, progress: Progress) -> None:

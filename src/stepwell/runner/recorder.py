@@ -33,7 +33,7 @@ _MOST_NOTES = 5
 _ITEM_STATUSES = {"done": "ran", "skipped": "ran", "failed": "failed", "stopped": "cancelled"}
 
 
-class Recorder(Protocol):
+class NodeRecorder(Protocol):
     """The driver tells a recorder all that happens to one node.
 
     `StepRecorder` writes that to the store. A batch of an exported map has a recorder that only

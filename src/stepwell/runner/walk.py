@@ -22,7 +22,7 @@ from stepwell.scheduler.messages import Demand, Expanded, Prepared, Work
 from stepwell.store import trees
 
 if TYPE_CHECKING:
-    from stepwell.runner.recorder import Recorder
+    from stepwell.runner.recorder import NodeRecorder
 
 
 class GraphWalk:
@@ -69,7 +69,7 @@ class GraphWalk:
     def prepare(
         self,
         node: Node,
-        recorder: "Recorder | None" = None,
+        recorder: "NodeRecorder | None" = None,
         items: Collection[int] | None = None,
         interruptible: Callable[[], AbstractContextManager[None]] = nullcontext,
     ) -> Prepared:
@@ -113,7 +113,7 @@ class GraphWalk:
         self,
         node: Node,
         ended: Iterable[tuple[Task, TaskOutcome]],
-        recorder: "Recorder | None" = None,
+        recorder: "NodeRecorder | None" = None,
     ) -> None:
         """Take the outcomes of a node's tasks, whether those ran or were reused."""
         results, ended = self.graph.results[node.id], list(ended)

@@ -9,17 +9,15 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from stepwell.backends.azure.ml.environments import parse_environment
-from stepwell.backends.azure.ml.target import AzureMlTarget
-from stepwell.backends.azure.ml.workspace import open_client
-from stepwell.backends.azure.pinning import pin
-from stepwell.backends.azure.sdk import Connection, Json, translated
+from stepwell.backends.azure.ml_backend import AzureMlTarget, open_client, parse_environment
+from stepwell.backends.azure.shared import AzureConnection, azure_errors, pin_image
+from stepwell.backends.common import Json
 from stepwell.integrations.exports.parameters import ExportedParameter
 from stepwell.integrations.exports.platform import (
     ExportPlan,
+    ExportStage,
     NamePool,
     Platform,
-    Stage,
     Submitted,
     input_names,
 )
@@ -41,9 +39,9 @@ class AzureMl(Platform):
     has_environments = True
 
     def pin(self, image: str) -> str | None:
-        with closing(Connection()) as connection:
+        with closing(AzureConnection()) as connection:
             try:
-                return pin(image, connection)
+                return pin_image(image, connection)
             except StepwellError:
                 return None
 
@@ -65,7 +63,7 @@ class AzureMl(Platform):
         targets = (plan.default, *(stage.target.config for stage in plan.stages))
         found = (each for each in targets if isinstance(each, AzureMlTarget))
         target = next(found, AzureMlTarget(cluster_name=_SERVERLESS))
-        with open_client(target, plan.root) as client, translated(self.title):
+        with open_client(target, plan.root) as client, azure_errors(self.title):
             job = client.jobs.create_or_update(self._load(file))
         return Submitted(job.name, job.studio_url or "")
 
@@ -117,7 +115,7 @@ class _PipelineJob:
             "jobs": {self._jobs[stage.id]: self._job(stage) for stage in plan.stages},
         }
 
-    def _job(self, stage: Stage) -> Json:
+    def _job(self, stage: ExportStage) -> Json:
         target, seconds = stage.target, getattr(stage.target.config, "time", None)
         passed = [*self._inputs.values(), self._labels]
         inputs = {name: _bound(f"parent.inputs.{name}") for name in passed}
@@ -139,7 +137,7 @@ class _PipelineJob:
         }
         return {key: value for key, value in job.items() if value}
 
-    def _command(self, stage: Stage) -> str:
+    def _command(self, stage: ExportStage) -> str:
         """Write a job's command. Inputs are pasted in, so they go where a shell reads nothing."""
         mark = f"END_OF_VALUE_{stage.spec.shape}"
         spec = replace(stage.spec, end_mark=mark)

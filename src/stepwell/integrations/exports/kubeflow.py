@@ -11,17 +11,16 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from stepwell.backends.digests import registry_digest
+from stepwell.backends.common import Json
+from stepwell.backends.image_registry import machine_logins, registry_digest
 from stepwell.backends.images import parse_reference
-from stepwell.backends.kubernetes import shapes
-from stepwell.backends.kubernetes.shapes import Json
-from stepwell.backends.kubernetes.target import KubernetesTarget
-from stepwell.backends.logins import from_this_machine
+from stepwell.backends.kubernetes import manifests
+from stepwell.backends.kubernetes.manifests import KubernetesTarget
 from stepwell.integrations.exports.platform import (
     ExportPlan,
+    ExportStage,
     NamePool,
     Platform,
-    Stage,
     Submitted,
     input_names,
 )
@@ -59,7 +58,7 @@ class Kubeflow(Platform):
 
     def pin(self, image: str) -> str | None:
         reference = parse_reference(image)
-        digest = registry_digest(reference, from_this_machine(reference))
+        digest = registry_digest(reference, machine_logins(reference))
         return digest and f"{reference.name}@{digest}"
 
     def documents(self, plan: ExportPlan) -> list[object]:
@@ -178,7 +177,7 @@ class _PipelineSpec:
             tasks[name] = task
         return tasks
 
-    def _tasks_of(self, stage: Stage) -> Json:
+    def _tasks_of(self, stage: ExportStage) -> Json:
         name, needs = self.tasks[stage.id], [self._last[each] for each in stage.needs]
         if stage.node.kind != "map":
             self._last[stage.id] = name
@@ -217,7 +216,7 @@ class _PipelineSpec:
             "inputs": {"parameters": {n: {"componentInputParameter": n} for n in self._types}},
         }
 
-    def _container(self, stage: Stage, name: str, role: Role) -> Json:
+    def _container(self, stage: ExportStage, name: str, role: Role) -> Json:
         key, pod = self._keys.new(name), self._pods[stage.target.name]
         runs_steps = role in ("whole", "batch")
         component: Json = {"executorLabel": f"exec-{key}"}
@@ -266,7 +265,7 @@ class _Pod:
             self.resources = self._resources()
             self.config = self._config()
             # A task can name only single keys of a Secret, so a whole one is read from its files.
-            names = [each["secretRef"]["name"] for each in shapes.secrets(target)[0]]
+            names = [each["secretRef"]["name"] for each in manifests.secrets(target)[0]]
         except UsageError as error:
             raise UsageError(
                 f"'{exported.name}': {error.message}", error.hint, exported.where
@@ -287,7 +286,7 @@ class _Pod:
     def _resources(self) -> Json:
         """Give each amount as a number of cores or gigabytes for older servers, and as text."""
         found: Json = {}
-        amounts = shapes.resources(self._target)
+        amounts = manifests.resources(self._target)
         for side, word in (("requests", "Request"), ("limits", "Limit")):
             for name, unit in (("cpu", 1), ("memory", 1e9)):
                 if amount := amounts[side].pop(name, None):
@@ -306,22 +305,22 @@ class _Pod:
         metadata = {"labels": target.labels, "annotations": target.annotations}
         self.config = {
             "nodeSelector": target.node_selector and {"labels": target.node_selector},
-            "tolerations": shapes.tolerations(target),
+            "tolerations": manifests.tolerations(target),
             "imagePullPolicy": target.image_pull_policy,
             "imagePullSecret": [
-                _named("secretName", name) for name in shapes.listed(target.image_pull_secrets)
+                _named("secretName", name) for name in manifests.listed(target.image_pull_secrets)
             ],
             "podMetadata": {key: value for key, value in metadata.items() if value},
             "activeDeadlineSeconds": target.time and math.ceil(target.time),
         }
         keys: dict[str, list[Json]] = {}
-        for variable in shapes.secrets(target)[1]:
+        for variable in manifests.secrets(target)[1]:
             source = variable["valueFrom"]["secretKeyRef"]
             pair = {"secretKey": source["key"], "envVar": variable["name"]}
             keys.setdefault(source["name"], []).append(pair)
         for name, pairs in keys.items():
             self._add("secretAsEnv", _named("secretName", name) | {"keyToEnv": pairs})
-        for volume, mount in zip(*shapes.volumes(target), strict=True):
+        for volume, mount in zip(*manifests.volumes(target), strict=True):
             self._mount(volume, mount)
         return self.config
 

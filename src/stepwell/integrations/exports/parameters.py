@@ -179,7 +179,7 @@ class NeededValues:
         def look(frame: FrameType, event: str, _: object) -> None:
             if event in ("call", "return") and self.is_users(frame):
                 for variable, line in _compared_by_identity(frame.f_code).items():
-                    if type(held := frame.f_locals.get(variable)) is Unknown:
+                    if type(held := frame.f_locals.get(variable)) is UnknownValue:
                         self.lines.setdefault(held._name, f"{frame.f_code.co_filename}:{line}")
 
         before = sys.getprofile()
@@ -206,7 +206,7 @@ def _only_passes_on(frame: FrameType) -> bool:
     return module.startswith("stepwell.") and not module.startswith("stepwell.model.")
 
 
-class Unknown:
+class UnknownValue:
     """It stands in for a parameter's value, and tells where a pipeline's body needs the real one.
 
     What is computed from it is unknown too.
@@ -221,9 +221,9 @@ class Unknown:
         if self._needs.is_users(frame := sys._getframe(1)):
             self._needs.note(self._name, frame)
             raise ValueNeededError
-        return Unknown
+        return UnknownValue
 
-    def __getattr__(self, name: str) -> "Unknown":
+    def __getattr__(self, name: str) -> "UnknownValue":
         if name.startswith("_") or _only_passes_on(sys._getframe(1)):
             raise AttributeError(name)
         return self
@@ -236,14 +236,14 @@ class Unknown:
     def __reduce__(self) -> tuple[type, tuple[str]]:
         return str, (TEXT,)
 
-    def __deepcopy__(self, memo: object = None) -> "Unknown":
+    def __deepcopy__(self, memo: object = None) -> "UnknownValue":
         return self
 
     __copy__ = __deepcopy__
 
 
 def _deciding(answer: Callable[[], object]) -> Callable[..., object]:
-    def decide(self: Unknown, *_: object) -> object:
+    def decide(self: UnknownValue, *_: object) -> object:
         if _only_passes_on(frame := sys._getframe(1)):
             return answer()
         self._needs.note(self._name, frame)
@@ -252,14 +252,14 @@ def _deciding(answer: Callable[[], object]) -> Callable[..., object]:
     return decide
 
 
-def _derive(self: Unknown, /, *_: Any, **__: Any) -> Unknown:
+def _derive(self: UnknownValue, /, *_: Any, **__: Any) -> UnknownValue:
     return self
 
 
 for _method in _DERIVING:
-    setattr(Unknown, _method, _derive)
+    setattr(UnknownValue, _method, _derive)
 for _method, _answer in _DECIDING.items():
-    setattr(Unknown, _method, _deciding(_answer))
+    setattr(UnknownValue, _method, _deciding(_answer))
 
 
 class ShapeFinder:
@@ -287,7 +287,7 @@ class ShapeFinder:
 
     @contextmanager
     def traced(self) -> Iterator[TracedPipeline]:
-        """Trace with the values that were given, and with `Unknown` for those that have none."""
+        """Trace with the values that were given, and with `UnknownValue` for those that have none."""
         needs = NeededValues(self._project)
         with ExitStack() as stack:
             try:
@@ -321,7 +321,7 @@ class ShapeFinder:
         return found
 
     def _trace(self, stack: ExitStack, unknown: list[str], needs: NeededValues) -> TracedPipeline:
-        params = {**self._request.params, **{name: Unknown(name, needs) for name in unknown}}
+        params = {**self._request.params, **{name: UnknownValue(name, needs) for name in unknown}}
         request = replace(self._request, params=params)
         traced = trace(self.pipeline, self._program, self._settings, request, needs.watching())
         return stack.enter_context(traced)

@@ -14,7 +14,7 @@ from stepwell.authoring.pipeline import Pipeline
 from stepwell.config.settings import DEFAULT_TARGET, Settings, target_of
 from stepwell.config.targets import write_quantity
 from stepwell.integrations.exports.parameters import ExportedParameter, ParameterValues, ShapeFinder
-from stepwell.integrations.exports.platform import ExportPlan, Platform, Stage
+from stepwell.integrations.exports.platform import ExportPlan, ExportStage, Platform
 from stepwell.integrations.exports.runtime.spec import (
     ExportedNode,
     ExportedTaskSpec,
@@ -164,7 +164,7 @@ class ExportPlanner:
 
     def _stage(
         self, common: ExportedTaskSpec, exported: ExportedNode, target: ExportedTarget
-    ) -> Stage:
+    ) -> ExportStage:
         node, config = exported.node, target.config
         if node.kind == "dynamic" and common.targets:
             self._progress.notice(
@@ -183,7 +183,7 @@ class ExportPlanner:
             grace=float(config.grace),
             env=delicate | {name: target.env[name] for name in _IN_KEYS if name in target.env},
         )
-        return Stage(
+        return ExportStage(
             node,
             exported.needs,
             target,

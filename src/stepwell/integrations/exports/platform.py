@@ -26,7 +26,7 @@ _TAG = "tag:yaml.org,2002:"
 _PLAIN = r"(?!(?i:y|n|yes|no|on|off|true|false|null)$)(--|\$)?[A-Za-z_][\w./@%=,+-]*"
 
 
-class Stage(NamedTuple):
+class ExportStage(NamedTuple):
     """A stage is one node of the graph, with all that a platform needs to make its tasks."""
 
     node: Node
@@ -59,7 +59,7 @@ class ExportPlan:
     experiment: str
     root: Path
     parameters: Sequence[ExportedParameter]
-    stages: Sequence[Stage]
+    stages: Sequence[ExportStage]
     default: Target  # This is the config of `__default__`.
 
 

@@ -6,8 +6,8 @@ from contextlib import closing
 from datetime import UTC, datetime
 from pathlib import Path
 
+from stepwell.filesystems.paths import local_path
 from stepwell.filesystems.patterns import Pattern, list_local
-from stepwell.filesystems.volume import local_path
 from stepwell.integrations.exports.parameters import TEXT
 from stepwell.integrations.exports.runtime.bootstrap import code_objects
 from stepwell.jobs.shipment import Shipment

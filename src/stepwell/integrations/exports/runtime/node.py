@@ -26,7 +26,7 @@ from stepwell.reuse.tasks import Task
 from stepwell.runner.driver import Driver
 from stepwell.runner.graph import RunGraph
 from stepwell.runner.recorder import (
-    Recorder,
+    NodeRecorder,
     RunRecorder,
     counted,
     failure_of,
@@ -62,7 +62,7 @@ class MapSplit(Struct):
 
 
 class ShareRecorder:
-    """This `Recorder` collects a share of a map and shows its progress, but writes nothing."""
+    """This `NodeRecorder` collects a share of a map and shows its progress, but writes nothing."""
 
     met_damage = False
 
@@ -199,7 +199,7 @@ class NodeRunner:
         return status
 
     def _drive(
-        self, new_recorder: Callable[[RunGraph, Node], Recorder], items: list[int] | None = None
+        self, new_recorder: Callable[[RunGraph, Node], NodeRecorder], items: list[int] | None = None
     ) -> RunStatus:
         spec, cores = self._spec, usable_cores()
         # A target's resources are those of one step, and the task has no more.

@@ -50,8 +50,7 @@ class TaskMailbox:
 
 
 def _file(kind: type, name: object) -> str:
-    word = "ending" if kind is NodeSummary else kind.__name__.lower().removeprefix("map")
-    return f"{word}-{file_name(name)}.json"
+    return f"{kind.__name__.lower()}-{file_name(name)}.json"
 
 
 class SharedRun:
