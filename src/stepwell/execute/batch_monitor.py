@@ -239,8 +239,6 @@ class BatchMonitor:
                 channels.is_waiting = process not in ready
                 return
             if self._must_end():
-                cause = "was aborted" if self._is_aborted else "has timed out"
-                debug("batch %d %s, and waits for its process to end", self._batch.id, cause)
                 channels.process.terminate()
             self._post_ended(self._record(has_ended=False))
             self._let_reports_gather(channels)
@@ -282,6 +280,7 @@ class BatchMonitor:
 
     def _must_end(self) -> bool:
         if self._time_left() <= 0:
+            debug("batch %d has timed out, so its process is told to end", self._batch.id)
             self._timed_out = self._reported
         return self._is_aborted or self._timed_out is not None
 

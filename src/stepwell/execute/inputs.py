@@ -25,7 +25,7 @@ from stepwell.execute.messages import (
 )
 from stepwell.filesystems.concurrency import concurrently
 from stepwell.filesystems.folder import FolderVolume
-from stepwell.filesystems.volume import inside
+from stepwell.filesystems.paths import inside
 from stepwell.fingerprint.files import digest_file, signature
 from stepwell.model.debug import debug
 from stepwell.model.errors import StepwellError, StorageError

@@ -18,6 +18,7 @@ from msgspec import Struct
 from stepwell.authoring.context import Container
 from stepwell.model import serial
 from stepwell.model.attempts import Attempt
+from stepwell.model.graph import Callee
 from stepwell.model.records import DriverIdentity, MetricPoint, TaskRecord
 from stepwell.model.sharing import Effects
 from stepwell.model.tasks import CallSpec, TaskOutcome, TaskSpec
@@ -81,6 +82,10 @@ class BatchSpec(Struct):
     marker: bytes  # This ends each task's share of the output.
     interactive: bool
     stays: bool = False  # The process may serve further tasks, so it checks for contamination.
+
+    @property
+    def callee(self) -> Callee:
+        return self.call.node.callee
 
     @property
     def expands(self) -> bool:

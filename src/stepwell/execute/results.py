@@ -5,7 +5,7 @@ import threading
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from itertools import takewhile
 from pathlib import Path
 from typing import NamedTuple
@@ -93,8 +93,10 @@ class ResultRecorder:
                 outcome.fail(outcome.failure or failures.from_error(error))
 
         for task, report in done:
-            with _blaming_what_was_missed(report.outcome):
+            try:
                 inputs.check_neighbours(task.index)
+            except UsageError as error:
+                _blame(report.outcome, error)
         self._store.objects.each(record_one, done)
         try:
             self._store.results.put(self._undisputed(candidates, folder))
@@ -109,8 +111,10 @@ class ResultRecorder:
         left_behind, files = self._current.left_behind, self._current.files
         if left_behind and report.observation:
             found = files.footprint(report.observation)
-            with _blaming_what_was_missed(report.outcome):
+            try:
                 left_behind.check(found.reads, files.state, found.cleared)
+            except UsageError as error:
+                _blame(report.outcome, error)
 
     def _footprint(self, report: TaskReport) -> Footprint:
         footprint = self._current.files.footprint(report.observation or Observation())
@@ -254,15 +258,11 @@ def _edited(sources: Mapping[str, str], digest_of: Callable[[str], str]) -> Iter
         yield os.path.basename(path)
 
 
-@contextmanager
-def _blaming_what_was_missed(outcome: TaskOutcome) -> Iterator[None]:
-    """Fail the task if the block refuses it. One that has failed keeps its own error as well."""
-    try:
-        yield
-    except UsageError as error:
-        own = outcome.failure or Failure("input", "")
-        message = f"{error.message}: {own.message}" if own.message else error.message
-        outcome.fail(replace(own, message=message, hint=error.hint))
+def _blame(outcome: TaskOutcome, missed: UsageError) -> None:
+    """Fail a task for what it has missed. One that has failed by itself keeps its error too."""
+    own = outcome.failure or Failure("input", "")
+    message = f"{missed.message}: {own.message}" if own.message else missed.message
+    outcome.fail(replace(own, message=message, hint=missed.hint))
 
 
 def _with_earlier(footprint: Footprint, report: TaskReport) -> Footprint:

@@ -15,7 +15,8 @@ from pathlib import Path
 from typing import NoReturn, TypeVar
 
 from stepwell.backends.protocol import INDEX_VARIABLE
-from stepwell.filesystems.volume import inside, open_volume
+from stepwell.filesystems.paths import inside
+from stepwell.filesystems.volume import open_volume
 from stepwell.jobs.mailbox import JobMailbox
 from stepwell.model import serial
 from stepwell.model.debug import debug

@@ -16,7 +16,7 @@ from stepwell.backends.protocol import Backend, Place
 from stepwell.backends.registry import LOCAL, open_backend
 from stepwell.config.settings import Settings
 from stepwell.config.targets import Target, write_quantity
-from stepwell.filesystems.volume import local_path
+from stepwell.filesystems.paths import local_path
 from stepwell.fingerprint.code.sources import loaded_sources, read_source
 from stepwell.fingerprint.project import Project
 from stepwell.libraries.families import ENVIRONMENT_WORDS

@@ -10,8 +10,8 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import IO
 
+from stepwell.backends.common import log_tail, python_path
 from stepwell.backends.local.target import LocalTarget
-from stepwell.backends.processes import log_tail, python_path
 from stepwell.backends.protocol import (
     INDEX_VARIABLE,
     UPLOAD_SECONDS,

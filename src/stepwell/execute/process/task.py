@@ -43,7 +43,7 @@ from stepwell.fingerprint.state import imports
 from stepwell.loading.importing import enter
 from stepwell.loading.program import Program, name_script
 from stepwell.loading.tracer import GraphTracer
-from stepwell.model.debug import stop_debugging
+from stepwell.model.debug import VARIABLE, stop_debugging
 from stepwell.model.errors import DamagedError, StepwellError
 from stepwell.model.records import DriverIdentity
 from stepwell.model.tasks import TaskOutcome, TaskSpec
@@ -88,11 +88,13 @@ def run_batch(program: Program, setup: ProcessSetup) -> NoReturn:
     reopen_inherited(setup.terminal)
     batch = pickle.loads((setup.folder / m.SPEC_FILE).read_bytes())
     with _failing_batch(setup.reports, batch):
-        program.enter(batch.call.node.callee)
+        program.enter(batch.callee)
     # bash looks for OLDPWD as it starts, which would make a read of where the user was before.
     os.environ["PWD"] = os.environ["OLDPWD"] = os.getcwd()
     # The arguments may hold secrets, and a killed run leaves this folder behind.
     os.truncate(setup.folder / m.SPEC_FILE, 0)
+    # Otherwise the variable would reach the step's programs, and could end up in its result.
+    os.environ.pop(VARIABLE, None)
     apply_variables(batch.setting.variables)
     announce_secret_variables(setup.output)
     try:
@@ -111,8 +113,8 @@ class _TaskProcess:
     def __init__(self, program: Program, batch: m.BatchSpec, setup: ProcessSetup) -> None:
         self._program, self._batch, self._setup = program, batch, setup
         self._pid = os.getpid()
-        self._inherited_sources = {} if batch.call.node.callee.pickled else loaded_sources()
-        self._function = program.function(batch.call.node.callee)
+        self._inherited_sources = {} if batch.callee.pickled else loaded_sources()
+        self._function = program.function(batch.callee)
         self._call = caller(self._function)
         self._generators = Generators(batch.call.node.sharing.seeds)
         self._drifted: list[str] = []  # These parts of the code differ from the driver's.
@@ -163,10 +165,10 @@ class _TaskProcess:
         batch = self._batch
         if not action_of(self._function).is_python or batch.expands:
             return
-        if not (batch.stays or batch.call.node.callee.pickled):
+        if not (batch.stays or batch.callee.pickled):
             return
-        found = self._fingerprint(concealer(batch.salt) if batch.call.node.callee.pickled else str)
-        if batch.call.node.callee.pickled:
+        found = self._fingerprint(concealer(batch.salt) if batch.callee.pickled else str)
+        if batch.callee.pickled:
             self._descriptors = list(found.descriptors)
             changed = found.differences(batch.code, has_script=self._program.entry is None)
             self._drifted = [name.partition(":")[2] for name in changed]
@@ -242,7 +244,7 @@ class _TaskProcess:
             tracer = GraphTracer(
                 self._program, self._setup.folder, scope.handed_on, shared, scope.anchors
             )
-            states, callee = self._program.states, self._batch.call.node.callee
+            states, callee = self._program.states, self._batch.callee
             with states.recording_dynamic(callee, self._function, live.values()):
                 graph = report.outcome.graph = tracer.trace(lambda: self._call(live), live)
                 graph.left = states.changes_by_now()
@@ -355,8 +357,8 @@ def resume(start: BinaryIO) -> NoReturn:
         if program.entry:
             os.chdir(program.root)
             enter(program.entry[0], Path(program.entry[1]))
-        program.take_over(batch.call.node.callee)
-        program.function(batch.call.node.callee)
+        program.take_over(batch.callee)
+        program.function(batch.callee)
     streams.flush_all()
     streams.redirect_output(setup.output)
     run_batch(program, setup)
