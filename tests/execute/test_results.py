@@ -1,6 +1,5 @@
 """The recorder, given reports as a task process would send them."""
 
-from stepwell.model.values import Value
 from contextlib import closing
 
 import pytest
@@ -14,6 +13,7 @@ from stepwell.model.graph import Node
 from stepwell.model.options import Options
 from stepwell.model.records import Failure
 from stepwell.model.tasks import TaskOutcome
+from stepwell.model.values import Value
 from stepwell.reuse.current import CurrentState
 from stepwell.reuse.decision import ReuseDecider
 from stepwell.reuse.tasks import Call

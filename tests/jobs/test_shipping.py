@@ -126,7 +126,7 @@ def test_another_python_of_an_image_is_another_environment(project, store, monke
 
     def environment(**keys):
         settings = Settings(project.root, "kept", compute={"a": LocalTarget(image="train", **keys)})
-        return ComputeTargets(settings)["a"].vantage(store, Program(project.root), print).image
+        return ComputeTargets(settings)["a"].visibility(store, Program(project.root), print).image
 
     assert environment() == environment(python="python3", cpus=2, env={"A": "b"}) == "sha256:0"
     others = environment(python="/opt/old/bin/python"), environment(env={"PYTHONPATH": "/old"})

@@ -10,7 +10,6 @@ from typing import NamedTuple
 
 from stepwell.execute.messages import JOURNAL_FILE, LAST_OUTPUT_FILE, Logbook, all_logbooks
 from stepwell.execute.output import Blanker, OutputSplitter
-from stepwell.model.attempts import Remains
 from stepwell.model.errors import StepwellError
 from stepwell.model.metrics import continued, last_values
 from stepwell.model.records import MetricPoint, RunRecord, StepRecord, StoredFile
@@ -31,7 +30,7 @@ class UnreportedTask(NamedTuple):
     """A task whose end no driver has heard of, with the metrics and files that it left."""
 
     step_id: str
-    remains: TaskOutcome | Remains  # moved
+    remains: TaskOutcome
     output: Sequence[bytes]  # It printed these pieces.
 
 

@@ -7,8 +7,7 @@ imports this module, so it must stay quick to import.
 import threading
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
-from types import SimpleNamespace
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from msgspec import Struct
 
@@ -156,12 +155,6 @@ class JobMailbox(Mailbox):
         names.sort(key=lambda name: (len(name), name))
         return list(map(read_update, self._volume.get_many(list(map(self.key, names)))))
 
-    def all_news(self) -> Any:  # moved
-        return [
-            SimpleNamespace(output=u.output, done=u.outcomes, stopped=[])
-            for u in self.all_updates()
-        ]
-
     def ended_tasks(self) -> set[int]:
         outcomes = (outcome for update in self.all_updates() for outcome in update.outcomes)
         return {outcome.index for outcome in outcomes if outcome.status != "stopped"}
@@ -242,11 +235,3 @@ class Outbox:
                 self._volume.put(key, dump_checked(self._queued[0]))
                 self._sent += 1
                 del self._queued[0]
-
-
-class Done(TaskOutcome):  # moved
-    """Use TaskOutcome."""
-
-    @classmethod
-    def of(cls, filed: Any, store: object) -> "Done":
-        return cls(*[getattr(filed.outcome_, name) for name in cls.__struct_fields__])

@@ -178,6 +178,3 @@ def _sent_by_jobs(store: Store, run: RunRecord) -> Iterator[UnreportedTask]:
                 output[index].append(text)
             for outcome in update.outcomes:
                 yield UnreportedTask(step_id, outcome.as_stopped(), output[outcome.index])
-
-
-Orphans = OrphanedJobs  # moved

@@ -74,11 +74,6 @@ class ComputeTarget:
         self._store: Store | None = None
         self._seen: list[MachineIdentity] = []  # Its earlier jobs have run on these.
 
-    target = property(lambda self: self.config)  # moved
-
-    def vantage(self, *given: Any) -> TargetVisibility:  # moved
-        return self.visibility(*given)
-
     @property
     def demand(self) -> Demand | None:
         """Return what a batch needs of this machine, or None if it runs on another."""

@@ -3,15 +3,7 @@
 from msgspec import Struct
 
 from stepwell.model.reads import Read, Uncheckable
-from stepwell.model.records import DriverIdentity, MetricPoint, StoredFile
-
-
-class Remains(Struct, omit_defaults=True):  # moved
-    """A stopped `TaskOutcome` replaces this."""
-
-    index: int
-    metrics: list[MetricPoint] = []
-    outputs: list[StoredFile] = []
+from stepwell.model.records import DriverIdentity, MetricPoint
 
 
 class Attempt(Struct, omit_defaults=True):

@@ -1,5 +1,0 @@
-"""This module has moved."""
-
-from stepwell.execute import terminal  # moved
-
-__all__ = ["terminal"]

@@ -1,5 +1,0 @@
-"""This module has moved."""
-
-from stepwell.jobs.submission import SecretCheck  # moved
-
-__all__ = ["SecretCheck"]
