@@ -4,7 +4,7 @@ import importlib.metadata
 import pytest
 from support.code_sandbox import write
 
-from stepwell.fingerprint.libraries import Libraries
+from stepwell.fingerprint.distributions import InstalledLibraries
 
 
 @pytest.fixture
@@ -22,8 +22,8 @@ def install(site, name, version, *requirements, provides=None, **extra_files):
 
 def versions(*modules):
     importlib.invalidate_caches()
-    reads = Libraries().reads(modules)
-    assert all(Libraries().state(read.subject) == read.state for read in reads)
+    reads = InstalledLibraries().reads(modules)
+    assert all(InstalledLibraries().state(read.subject) == read.state for read in reads)
     return {read.subject: read.state for read in reads}
 
 

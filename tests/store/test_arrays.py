@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from stepwell.fingerprint.files import digest_file
-from stepwell.store.encoding.packing import Packer, unpack
+from stepwell.store.encoding.packer import Packer, unpack
 
 BASE = np.arange(400 * 500, dtype=float).reshape(400, 500)
 BASE[3, 4] = np.nan

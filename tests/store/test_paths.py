@@ -10,7 +10,7 @@ import pytest
 from stepwell.fingerprint.values.digest import digest_value
 from stepwell.model.values import FILE, PATHS, Value
 from stepwell.store import trees
-from stepwell.store.encoding.packing import Packer, unpack
+from stepwell.store.encoding.packer import Packer, unpack
 from stepwell.store.encoding.paths import Anchors, relative_place, token_of
 
 DATA = trees.in_project("data")

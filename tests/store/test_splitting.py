@@ -5,7 +5,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from stepwell.store.encoding.splitting import can_split
+from stepwell.store.encoding.packer import can_split
 
 RESULT = object()
 ARRAY, TABLE, PATH = np.zeros(2), pd.DataFrame({"a": [1]}), Path("a")

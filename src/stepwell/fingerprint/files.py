@@ -13,6 +13,8 @@ from typing import TYPE_CHECKING
 
 from blake3 import blake3
 
+from stepwell.model.debug import debug
+
 if TYPE_CHECKING:
     import sqlite3
 
@@ -23,7 +25,7 @@ _FINE_TICK = _SECOND // 50
 _COARSE_TICK = 2 * _SECOND
 # Waiting for a tick to end pays only if reading the file again would take about as long.
 _BYTES_PER_SECOND_OF_WAITING = 50 << 20
-_WRITE_BACK = 600 * _SECOND  # by then the system has written a file to the disk
+_WRITE_BACK = 600 * _SECOND  # By then the system has written a file to the disk.
 _LOCK_TIMEOUT = 0.5
 _DIGEST_SIZE = 32
 
@@ -44,7 +46,7 @@ def digest_file(path: str | Path) -> str:
 
 
 def signature(status: os.stat_result) -> tuple[int, ...]:
-    """What changes whenever a file's content does. Unlike the mtime, the ctime can't be set."""
+    """Return what changes whenever a file's content does. Unlike mtime, ctime can't be set."""
     return status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino, status.st_dev
 
 
@@ -52,7 +54,7 @@ class FileDigests:
     """A memory of files' digests, kept between runs in an index that is safe to lose."""
 
     def __init__(self, index: Path | None) -> None:
-        self._index = _Index(index) if index else None
+        self._index = _DigestIndex(index) if index else None
         self._unsaved: dict[bytes, bytes] = {}
         self._lock = threading.Lock()
 
@@ -65,9 +67,11 @@ class FileDigests:
         real_name = os.fsencode(os.path.realpath(path))
         if real_name != name and (known := self._recall(real_name, status)):
             return known
-        settled = _settle(status)
-        digest, steady = _read(path)
-        if settled and steady == signature(status):
+        if status.st_size > _BYTES_PER_SECOND_OF_WAITING:
+            debug("hashing %s (%d bytes)", path, status.st_size)
+        is_steady = _wait_for_tick(status)
+        digest, after = _read(path)
+        if is_steady and after == signature(status):
             self._keep(real_name, status, digest)
         return digest
 
@@ -75,7 +79,7 @@ class FileDigests:
         """Note the digest of a file that the caller has just written, or linked to."""
         with suppress(OSError):
             status = status or os.stat(path)
-            if time.time_ns() - status.st_mtime_ns > _COARSE_TICK or _settle(status):
+            if time.time_ns() - status.st_mtime_ns > _COARSE_TICK or _wait_for_tick(status):
                 self._keep(os.fsencode(os.path.realpath(path)), status, digest)
 
     def close(self) -> None:
@@ -111,12 +115,12 @@ def _boot() -> bytes:
 
 
 def _entry(status: os.stat_result, digest: bytes, boot: bytes) -> bytes:
-    """The digest, sealed with the signature: a damaged entry fails just as an outdated one does."""
+    """Seal a digest with the signature, so that a damaged entry fails as an outdated one does."""
     return digest + blake3(digest + repr(signature(status)).encode() + boot).digest(16)
 
 
-def _settle(status: os.stat_result) -> bool:
-    """Whether any edit from now on must change the signature. For a big file, wait until so."""
+def _wait_for_tick(status: os.stat_result) -> bool:
+    """Tell whether any later edit must change the signature. For a big file, wait until it must."""
     tick = _FINE_TICK if status.st_ctime_ns % _SECOND else _COARSE_TICK
     remaining = status.st_ctime_ns + tick - time.time_ns()
     if remaining <= 0:
@@ -128,7 +132,7 @@ def _settle(status: os.stat_result) -> bool:
 
 
 def _read(path: str | Path) -> tuple[str, tuple[int, ...] | None]:
-    """A file's digest, and its signature afterwards if that can vouch for the content."""
+    """Return a file's digest, and its signature afterwards if that can vouch for the content."""
     descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY)
     try:
         _require_regular(os.fstat(descriptor), path)
@@ -150,8 +154,8 @@ def _require_regular(status: os.stat_result, path: str | Path) -> None:
         raise OSError(errno.EINVAL, "Not a regular file", os.fspath(path))
 
 
-class _Index:
-    """Entries by path in SQLite. Every fault in it amounts to an entry that isn't there."""
+class _DigestIndex:
+    """Keeps entries by path in SQLite. Every fault in it amounts to an entry that isn't there."""
 
     def __init__(self, path: Path) -> None:
         self._path = path
@@ -167,7 +171,7 @@ class _Index:
             query = "SELECT entry FROM digests WHERE path = ?"
             rows = self._connect().execute(query, (name,)).fetchall()
         except (sqlite3.Error, OSError, UnicodeError) as error:
-            self._readable = False  # or a lock would be waited for once per file
+            self._readable = False  # Otherwise a lock would be waited for once per file.
             self._recover(error)
             return None
         return rows[0][0] if rows and isinstance(rows[0][0], bytes) else None
@@ -181,7 +185,7 @@ class _Index:
     def _write(self, entries: Mapping[bytes, bytes]) -> None:
         import sqlite3
 
-        self._disconnect()  # the file may have been deleted or replaced since it was opened
+        self._disconnect()  # The file may have been deleted or replaced since it was opened.
         try:
             with self._connect() as connection:
                 connection.executemany("REPLACE INTO digests VALUES (?, ?)", entries.items())

@@ -10,7 +10,7 @@ _OWN_FOLDER = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
 
 
 class Project:
-    """The code that is tracked by content. It needn't lie under the root."""
+    """The code that is tracked by its content, as opposed to a version. It may lie anywhere."""
 
     def __init__(self, root: Path) -> None:
         self.root = root
@@ -20,7 +20,7 @@ class Project:
         foreign = [_OWN_FOLDER, standard, os.path.join(sys.base_prefix, "bin")]
         if sys.prefix != str(root):
             foreign.append(os.path.join(sys.prefix, "bin"))
-        # Packages with a version but no list of files. They count both as code and as libraries.
+        # These packages have a version but no list of files. They count as code and as libraries.
         self.versioned: set[str] = set()
         # So does an installed package that defines steps: it is the user's, however it got here.
         installed = _installed_definers()
@@ -38,7 +38,7 @@ class Project:
         self._linked = _prefixes(linked)
 
     def is_project_file(self, path: str) -> bool:
-        """Whether code with this file name is the user's. Names like `<string>` are."""
+        """Tell whether code with this file name is the user's. Names like `<string>` are."""
         answer = self._answers.get(path)
         if answer is None:
             answer = self._answers[path] = self._decide(path)
@@ -55,7 +55,7 @@ class Project:
 
 
 def _installed_definers() -> dict[str, str]:
-    """The folder or file of each package in a library folder that has made a step or pipeline."""
+    """Find the folder or file of each installed package that has made a step or a pipeline."""
     found = {}
     # Where it was made matters, since `sw.step(pandas.read_csv)` doesn't make pandas the user's.
     made = (each for each in defined() if _in_library_folder(each._where))
@@ -83,7 +83,7 @@ def _entries(folder: str) -> list[os.DirEntry[str]]:
 
 
 def _linked_sources(folder: str) -> list[str]:
-    """Editable installs that are symbolic links to a working tree."""
+    """Find the editable installs that are symbolic links to a working tree."""
     return [
         entry.path
         for entry in _entries(folder)
@@ -92,7 +92,7 @@ def _linked_sources(folder: str) -> list[str]:
 
 
 def _metadata_folders(folder: str) -> list[str]:
-    """What `pip install --target` leaves in a folder that may also hold the user's code."""
+    """Find what `pip install --target` leaves in a folder that may also hold the user's code."""
     return [entry.path for entry in _entries(folder) if entry.name.endswith(".dist-info")]
 
 

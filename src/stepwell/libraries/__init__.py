@@ -12,12 +12,13 @@ from __future__ import annotations
 
 import os
 import sys
+from _thread import get_ident
 from functools import cache
 from importlib import import_module
 from typing import Any
 
 from .families import FAMILIES, PREFIXES
-from .interface import Adapter, Format, Notebook, Traits
+from .interface import Adapter, FileFormat, Notebook, Traits
 
 __all__ = [
     "Adapter",
@@ -41,6 +42,8 @@ _KNOWN = _MODULES.union(FAMILIES)
 _NO_ADAPTER, _NO_TRAITS = Adapter(), Traits()
 _MOST_CLASSES = 50_000
 
+_adapters: dict[str, Adapter] = {}
+_loading: list[int] = []  # These threads are loading an adapter.
 # Classes are looked up by identity, as a metaclass may define its own equality.
 _traits: dict[int, tuple[type, Traits]] = {}
 
@@ -52,7 +55,10 @@ def adapter_for(module: str) -> Adapter:
 
 def loaded_adapters() -> dict[str, Adapter]:
     """Return the adapters of the libraries that this process has imported, by their names."""
-    return {name: _adapter(name) for name in sorted(sys.modules.keys() & _KNOWN)}
+    names = sys.modules.keys() & _KNOWN
+    if get_ident() in _loading:  # A hook on imports is asking, while an adapter is half loaded.
+        names &= _adapters.keys()
+    return {name: _adapter(name) for name in sorted(names)}
 
 
 def loaded_facts(member: str) -> tuple[Any, ...]:
@@ -93,7 +99,7 @@ def exact_traits(kind: type) -> Traits:
 
 
 @cache
-def format_named(codec: str) -> Format | None:
+def format_named(codec: str) -> FileFormat | None:
     """Return the format that stores call by this name, without importing its library."""
     classes = (each for a in _adapters_spelling(f'"{codec}"') for each in a.classes.values())
     return next((e.format for e in classes if e.format and e.format.codec == codec), None)
@@ -104,14 +110,23 @@ def notebook() -> Notebook | None:
     return next((each for each in loaded_facts("notebooks") if each.is_running()), None)
 
 
-@cache
 def _adapter(package: str) -> Adapter:
+    if package not in _adapters:
+        _adapters[package] = _load(package)
+    return _adapters[package]
+
+
+def _load(package: str) -> Adapter:
     name = package.lstrip("_")  # A library's compiled half is often a package such as `_duckdb`.
-    if name in _MODULES:
+    if name not in _MODULES:
+        prefix = next((each for each in PREFIXES if package.startswith(each)), package)
+        return FAMILIES.get(prefix, _NO_ADAPTER)
+    _loading.append(get_ident())
+    try:
         adapter: Adapter = import_module(f"{__name__}.adapters.{name}").ADAPTER
-        return adapter
-    prefix = next((each for each in PREFIXES if package.startswith(each)), package)
-    return FAMILIES.get(prefix, _NO_ADAPTER)
+    finally:
+        _loading.remove(get_ident())
+    return adapter
 
 
 def _adapters_spelling(text: str) -> list[Adapter]:

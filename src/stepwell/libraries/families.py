@@ -81,3 +81,7 @@ ANNOTATION_WORDS = frozenset({"TypeAdapter", "validate_call"})
 ENVIRONMENT_WORDS = frozenset({"dotenv"})
 # Each of these asks for the date in compiled code if it is given one of these texts.
 CLOCK_CALLS = {"numpy.datetime64": ("now", "today")}
+# A function that calls one of these makes a random generator of its own.
+GENERATOR_CONSTRUCTORS = frozenset(
+    {"Generator", "RandomState", "SeedSequence", "default_rng", "seed_instance"}
+)

@@ -6,8 +6,8 @@ An adapter may be loaded where its library isn't, so it reaches the library thro
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from importlib import import_module
 from types import MappingProxyType
 from typing import Any, BinaryIO, NamedTuple
 
@@ -165,7 +165,7 @@ class Traits(NamedTuple):
     # Each user sets these attributes for itself, as `model.eval()` does.
     modes: Names = ()
     # An instance is stored in this format if it comes back the same. Subclasses don't inherit it.
-    format: Format | None = None
+    format: FileFormat | None = None
     # This gives pickle a better recipe for an instance, or NotImplemented.
     reduce: Callable[[Any, PickleContext], Any] | None = None
     # This copies an instance whose texts pickle wouldn't show, and passes each through the given
@@ -199,7 +199,8 @@ class LazyModule:
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__"):  # Code that inspects objects must not cause an import.
             raise AttributeError(name)
-        return vars(self).setdefault(name, getattr(import_module(self._module_name), name))
+        __import__(self._module_name)  # The hooks would take `import_module` for a step's import.
+        return vars(self).setdefault(name, getattr(sys.modules[self._module_name], name))
 
 
 class Refusal(Exception):
@@ -228,7 +229,11 @@ class DigestContext:
 
     stored: bool  # Steps only get an unpickled copy, so what pickle leaves out doesn't count.
     modules: set[str]  # The versions of these libraries count for the value.
-    roots_removed: int  # The project's root has been taken out of so many texts.
+
+    @property
+    def roots_removed(self) -> int:
+        """Count the texts that the project's root has been taken out of so far."""
+        raise NotImplementedError
 
     def cells(self, count: int, batch: Callable[[int, int], list[object]]) -> Parts:
         """Take in a long column of Python objects, a batch at a time to bound the memory used."""
@@ -293,6 +298,10 @@ class Buffer:
         """Tell whether the value collects gradients."""
         return False
 
+    def has_gradient(self, value: Any) -> bool:
+        """Tell whether a trainable value holds a gradient now."""
+        return False
+
     def on_gradient(self, value: Any, note: Callable[[Any], None]) -> Callable[[], object] | None:
         """Have `note` called when a trainable value gets a gradient, and return what ends that."""
         return None
@@ -335,7 +344,6 @@ class GlobalGenerator(Generator):
 
     name: str  # Stores and messages call it by this name, which is that of a module.
     home: tuple[str, str]  # This module has it under this name.
-    constructors: Names  # Calling one of these makes a generator of the same library.
     # A value that holds it means the generator of whichever process that value is in.
     stands_for_process = True
 
@@ -360,7 +368,7 @@ class OptionAccess(NamedTuple):
     cosmetic: Names = ()  # These are carried to a step, but change no result.
 
 
-class Format:
+class FileFormat:
     """An open file format for the instances of one class."""
 
     codec: str  # Stores call it by this name.

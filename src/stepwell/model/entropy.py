@@ -6,15 +6,15 @@ from functools import cache, lru_cache, wraps
 from typing import Any
 from weakref import WeakValueDictionary
 
-_WORDS = 624  # in the pool of a Mersenne Twister
+_WORDS = 624  # The pool of a Mersenne Twister has so many.
 _MASK = 0xFFFFFFFF
-_FIRST_WORD = 0x80000000  # of a pool that nothing has drawn from
-_LONGEST_SEED = 100  # in words; the system gives as many as the pool has
+_FIRST_WORD = 0x80000000  # This starts a pool that nothing has drawn from.
+_LONGEST_SEED = 100  # This is in words. The system gives as many as the pool has.
 _MOST_REFILLS_BACK, _MOST_REFILLS_AHEAD = 30, 500
 
 # A seed may have been set before Stepwell was imported.
 _unseeded = _at_import = random.getstate()
-# The generator objects whose state the system gave, and those whose state was chosen.
+# The system gave these generator objects their state, and somebody chose that of those.
 _from_system: WeakValueDictionary[int, random.Random] = WeakValueDictionary()
 _chosen: WeakValueDictionary[int, random.Random] = WeakValueDictionary()
 
@@ -35,7 +35,7 @@ random.Random.setstate = _noting(random.Random.setstate)  # type: ignore[method-
 
 
 def is_seeded(generator: random.Random) -> bool:
-    """Whether the state of a generator object follows from a seed."""
+    """Tell whether the state of a generator object follows from a seed."""
     if id(generator) in _chosen or id(generator) in _from_system:
         return id(generator) in _chosen
     return _has_short_seed(random.Random.getstate(generator)[1][:_WORDS])
@@ -57,11 +57,17 @@ os.register_at_fork(after_in_child=_note_unseeded)
 
 
 def random_was_seeded() -> bool:
-    """Whether the generator behind the functions of `random` follows from a seed."""
+    """Tell whether the generator behind the functions of `random` follows from a seed."""
     start = random.getstate()[1][:2]
     if start != _unseeded[1][:2] and (start[0] == _FIRST_WORD or start not in _refills(_unseeded)):
         return True
     return _unseeded is _at_import and _was_seeded_early()
+
+
+def random_is_fresh() -> bool:
+    """Tell whether `random` has been seeded, and nothing has drawn from it since."""
+    first, *_, position = random.getstate()[1]
+    return bool(first == _FIRST_WORD and position == _WORDS)
 
 
 @cache

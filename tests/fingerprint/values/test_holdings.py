@@ -9,7 +9,7 @@ import polars as pl
 import pytest
 
 from stepwell.fingerprint.values.holdings import SAMPLE, Holdings
-from stepwell.store.encoding.packing import Packer, unpack
+from stepwell.store.encoding.packer import Packer, unpack
 
 
 def table():

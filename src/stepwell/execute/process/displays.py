@@ -1,44 +1,37 @@
-"""`display`, `plt.show` and `input` in the steps of a notebook, which only its kernel can reach."""
+"""Makes displays and prompts work in the steps of a notebook, which only its kernel can reach."""
 
 import base64
 import builtins
 import getpass
 import re
-import sys
 from collections.abc import Mapping
 from contextlib import suppress
 from itertools import count
 from typing import Any, NoReturn
 
 from stepwell.authoring.context import current_task
+from stepwell.libraries import loaded_adapters, notebook
 
 _SUFFIXES = {"image/png": "png", "image/jpeg": "jpg", "image/svg+xml": "svg"}
 _TYPES = {suffix: kind for kind, suffix in _SUFFIXES.items()}
-
-
-def notebook_shell() -> Any:
-    """None outside a Jupyter kernel and its forks."""
-    ipython = sys.modules.get("IPython")
-    shell = ipython and ipython.get_ipython()
-    return shell if hasattr(shell, "kernel") else None
+notebook_shell = notebook  # moved
 
 
 def keep_displays() -> None:
-    """In a task's process: pictures go to `output_dir`, and anything else to the log."""
-    if shell := notebook_shell():
-        shell.display_pub.publish = _keep
-        shell.display_pub.clear_output = lambda wait=False: None
-        # The kernel's own would wait for ever.
-        builtins.input = getpass.getpass = _no_input
-        if pyplot := sys.modules.get("matplotlib.pyplot"):
-            pyplot.close("all")  # or the step would draw on what the cell has left open
+    """Send the pictures that a task displays to its `output_dir`, and anything else to its log."""
+    if running := notebook():
+        running.divert(_keep)
+        builtins.input = getpass.getpass = _no_input  # The kernel's own would wait for ever.
+        for adapter in loaded_adapters().values():
+            if adapter.discard_drawings:
+                adapter.discard_drawings()
 
 
 def _no_input(*_: object, **__: object) -> NoReturn:
     raise EOFError("a step has no input; ask in a cell, and pass the answer as a parameter")
 
 
-def _keep(data: Mapping[str, Any], *_: object, **__: object) -> None:
+def _keep(data: Mapping[str, Any]) -> None:
     kind = next((kind for kind in _SUFFIXES if kind in data), None)
     if kind is None:
         print(data.get("text/plain", ""))
@@ -55,12 +48,14 @@ def _keep(data: Mapping[str, Any], *_: object, **__: object) -> None:
 
 
 def picture_number(path: str) -> int:
-    """In what order the step displayed this output file, or 0 if it didn't."""
+    """Return the position of this output file among those that the step displayed, or else 0."""
     found = re.fullmatch(rf"display-(\d+)\.({'|'.join(_TYPES)})", path)
     return int(found[1]) if found else 0
 
 
 def show_picture(path: str, picture: bytes) -> None:
+    """Show in the notebook a picture that a step has displayed."""
     kind = _TYPES[path.rpartition(".")[2]]
     text = picture if kind == "image/svg+xml" else base64.b64encode(picture)
-    notebook_shell().display_pub.publish({kind: text.decode(errors="replace"), "text/plain": path})
+    if running := notebook():
+        running.show({kind: text.decode(errors="replace"), "text/plain": path})

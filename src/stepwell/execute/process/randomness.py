@@ -1,32 +1,53 @@
-"""Giving a task its own stream of each generator that it shares with other tasks.
+"""Gives a task its own stream of each generator that it shares with other tasks.
 
 Every task starts from a copy of the same process, so without this all would draw the same numbers.
 """
 
 import copyreg
+import dis
 import importlib
 import json
 import os
 import sys
-from collections.abc import Callable, Iterable, Mapping
-from functools import cache
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import cache, cached_property
+from types import CodeType, FrameType, FunctionType, ModuleType
 from typing import Any
 
 from blake3 import blake3
 
-from stepwell.execute.process.lazy_generators import LazyGenerators, makers_in, process_makers
-from stepwell.fingerprint import generators as g
+from stepwell.authoring.definitions import Definition
 from stepwell.fingerprint.code.sources import imported_count
-from stepwell.model.randomness import COPIES, OBJECTS, Seed, Stream
+from stepwell.fingerprint.generators import (
+    generators_in,
+    generators_of,
+    global_generators,
+    process_generators,
+    project_modules,
+)
+from stepwell.libraries.families import GENERATOR_CONSTRUCTORS
+from stepwell.libraries.interface import Generator
+from stepwell.model.sharing import COPIES, OBJECTS, RandomStream, Seed
+
+# A maker is a function that makes a generator on first use, and keeps it. This gives the lines of
+# each that keep it, or None if a cache keeps what the function returns.
+_Makers = dict[CodeType, frozenset[int] | None]
+
+_CONSTRUCTORS = GENERATOR_CONSTRUCTORS | {"Random"}
+# A function that has kept no generator after so many chances is left alone.
+_MOST_MISSES = 20
+_LOADS = ("LOAD_GLOBAL", "LOAD_DEREF", "LOAD_ATTR", "LOAD_METHOD", "LOAD_CONST")
+_STORES = ("STORE_GLOBAL", "STORE_DEREF", "STORE_ATTR")
 
 _parsed = cache(json.loads)
 
 
-class _Use:
-    """One generator, while one task has it."""
+class _GeneratorUse:
+    """One generator while one task has it, with what it takes to tell a draw and to undo it."""
 
     def __init__(
-        self, name: str, generator: g.Generator, label: str | None, seed: Seed | None = None
+        self, name: str, generator: Generator, label: str | None, seed: Seed | None = None
     ) -> None:
         """Without a label, the task goes on from the state that the generator has."""
         self.name = name
@@ -49,51 +70,51 @@ class _Use:
         self.is_moved, self._given = False, self._look()
 
 
-class Generators:
+class SharedGenerators:
     """The shared generators of a task process, which its tasks have in turn.
 
     Enter it around each import, as a module that a step imports may seed or make a generator.
     """
 
-    current: "Generators | None" = None  # of the task that this process is running
+    current: "SharedGenerators | None" = None  # These serve the task that is running now.
 
     def __init__(self, seeds: Mapping[str, Seed]) -> None:
         self._seeds = seeds
-        for name in seeds:  # the pipeline's body may have imported it, in another process
+        for name in seeds:  # The pipeline's body may have imported it, in another process.
             importlib.import_module(name)
-        self._globals = g.global_generators()
-        self._objects = g.process_generators()
+        self._globals = global_generators()
+        self._objects = process_generators()
         for name in self._globals:
             self._reset(name)
-        self._stream = Stream()
-        self._uses: list[_Use] = []
+        self._stream = RandomStream()
+        self._uses: list[_GeneratorUse] = []
         self._has_forked = self._has_copied = False
         self._import_depth = 0
         self._before_import: tuple[int, set[str], dict[str, tuple[bool, Any]]] = 0, set(), {}
         self._watched_types: set[type] = set()
-        self._lazy = LazyGenerators(self._share)
+        self._lazy = _MakerTracer(self._share)
         os.register_at_fork(before=self._note_fork)
 
-    def begin(self, stream: Stream) -> None:
-        Generators.current, self._stream = self, stream
+    def begin(self, stream: RandomStream) -> None:
+        SharedGenerators.current, self._stream = self, stream
         self._has_forked = self._has_copied = False
         self._uses = []
         for name, generator in self._globals.items():
             seed = self._seeds.get(name)
             label = self._label(name) if seed else None
-            self._uses.append(_Use(name, generator, label, seed))
+            self._uses.append(_GeneratorUse(name, generator, label, seed))
         self._share(self._objects)
         self._lazy.watch(process_makers())
 
     def share_arguments(self, arguments: Mapping[str, object]) -> None:
         if self._stream.shared:
-            self._share(g.generators_in(arguments[name] for name in self._stream.shared))
+            self._share(generators_in(arguments[name] for name in self._stream.shared))
 
     def shared_objects(self) -> list[object]:
         return [use.generator.source for use in self._uses if use.name == OBJECTS]
 
     def position(self) -> str:
-        """How far the task's generator objects are from where the script made them, as a word.
+        """Return a word for how far the generator objects are from where the script made them.
 
         It is empty if they are just there. A run inside the task adds it to its streams' labels.
         """
@@ -123,9 +144,9 @@ class Generators:
                     reads.add(("stream", use.name))
             if use.name == OBJECTS and (has_drawn or use.is_moved):
                 use.put_back()
-            elif has_drawn:  # the task may have seeded it
+            elif has_drawn:  # The task may have seeded it.
                 self._reset(use.name)
-        loaded = g.global_generators()
+        loaded = global_generators()
         # What the task drew from a library that it imported itself can't be told.
         reads.update(("seed", name) for name in loaded.keys() - self._globals.keys())
         self._globals = loaded | self._globals
@@ -135,7 +156,7 @@ class Generators:
     def __enter__(self) -> None:
         self._import_depth += 1
         if self._import_depth == 1:
-            states = {n: (e.is_seeded(), e.state()) for n, e in g.global_generators().items()}
+            states = {n: (e.is_seeded(), e.state()) for n, e in global_generators().items()}
             self._before_import = imported_count(), set(sys.modules), states
 
     def __exit__(self, *_: object) -> None:
@@ -144,14 +165,14 @@ class Generators:
         if self._import_depth or imported_count() == count:
             return
         # A script would import the module once, and its steps would draw one after another.
-        for name, generator in g.global_generators().items():
+        for name, generator in global_generators().items():
             was_seeded, state = states.get(name, (False, None))
             is_new = generator.is_seeded() and generator.state() != state
             if is_new and (generator.is_fresh() or not was_seeded):
-                self._uses.append(_Use(OBJECTS, generator, self._label(OBJECTS)))
-        fresh = {name: each for name, each in g.project_modules().items() if name not in modules}
-        self._share(g.generators_of(fresh))
-        self._lazy.watch(makers_in(fresh.values()))
+                self._uses.append(_GeneratorUse(OBJECTS, generator, self._label(OBJECTS)))
+        fresh = {name: each for name, each in project_modules().items() if name not in modules}
+        self._share(generators_of(fresh))
+        self._lazy.watch(_makers_in(fresh.values()))
 
     def _label(self, name: str) -> str | None:
         return None if name in self._stream.kept else self._stream.label
@@ -162,12 +183,12 @@ class Generators:
         else:
             self._globals[name].unseed()
 
-    def _share(self, generators: Iterable[g.Generator]) -> bool:
-        """Give the task its own stream of each. False if it had them all already."""
+    def _share(self, generators: Iterable[Generator]) -> bool:
+        """Give the task its own stream of each, and tell whether any of them was new."""
         known = {id(use.generator.source) for use in self._uses}
         new = [each for each in generators if id(each.source) not in known]
         for generator in new:
-            self._uses.append(_Use(OBJECTS, generator, self._label(OBJECTS)))
+            self._uses.append(_GeneratorUse(OBJECTS, generator, self._label(OBJECTS)))
             self._watch_copies(type(generator.source))
         return bool(new)
 
@@ -188,3 +209,114 @@ class Generators:
 
     def _note_fork(self) -> None:
         self._has_forked = True
+
+
+def _makers_in(modules: Iterable[ModuleType]) -> _Makers:
+    found: _Makers = {}
+    for function, is_cached in (each for module in modules for each in _functions(module)):
+        code = function.__code__
+        if _CONSTRUCTORS.isdisjoint(code.co_names):
+            continue
+        if is_cached:
+            found[code] = None
+        elif lines := frozenset(_filling_lines(code)):
+            found[code] = lines
+    return found
+
+
+@cache
+def process_makers() -> _Makers:
+    """Find the project's functions that make a generator on first use. Call it before forking."""
+    return _makers_in(project_modules().values())
+
+
+def _functions(module: ModuleType) -> Iterator[tuple[FunctionType, bool]]:
+    """Yield the module's functions and methods, each with whether a cache keeps its results."""
+    members = list(vars(module).values())
+    for kind in [each for each in members if issubclass(type(each), type)]:
+        if vars(kind).get("__module__") == module.__name__:
+            members += vars(kind).values()
+    for member in members:
+        kind = type(member)
+        if kind is property or kind is cached_property:
+            members.append(member.fget if kind is property else member.func)
+        elif kind in (staticmethod, classmethod) or issubclass(kind, Definition):
+            members.append(member.__wrapped__)
+        elif kind is type(process_makers) and type(member.__wrapped__) is FunctionType:
+            yield member.__wrapped__, True
+        elif kind is FunctionType:
+            yield member, False
+
+
+def _filling_lines(code: CodeType) -> Iterator[int]:
+    """Yield the lines that fill in a name or a table after a test of it, as in `if RNG is None`."""
+    instructions = list(dis.get_instructions(code))
+    loaded: dict[object, set[object]] = {}  # Each line loads these names.
+    tested_until: dict[object, int] = {}  # The branch after a test of each name ends here.
+    for position, each in enumerate(instructions):
+        line = each.positions and each.positions.lineno
+        if each.opname in _LOADS and isinstance(each.argval, str):
+            loaded.setdefault(line, set()).add(each.argval)
+        elif "JUMP" in each.opname:
+            tested_until |= dict.fromkeys(loaded.get(line, ()), each.argval)
+        elif line and each.opname in (*_STORES, "STORE_SUBSCR"):
+            target = each if each.opname in _STORES else instructions[position - 2]
+            if isinstance(target.argval, str) and each.offset < tested_until.get(target.argval, 0):
+                yield line
+
+
+class _MakerTracer:
+    """Catches a shared generator that a step makes on first use, before anything draws from it.
+
+    A script makes it once, and each step goes on where the last one stopped. Here every task would
+    make it anew from the same seed. Only a program that has such a function is traced. Each new
+    generator goes to `share`, which tells whether it was new indeed.
+    """
+
+    def __init__(self, share: Callable[[list[Generator]], bool]) -> None:
+        self._share = share
+        self._makers: _Makers = {}
+        self._misses: Counter[CodeType] = Counter()
+
+    def watch(self, makers: _Makers) -> None:
+        self._makers |= makers
+        if self._makers and sys.gettrace() is None:
+            sys.settrace(self._on_call)
+
+    def stop(self) -> None:
+        self._makers.clear()
+        self._misses.clear()
+        if sys.gettrace() == self._on_call:
+            sys.settrace(None)
+
+    def _on_call(self, frame: FrameType, *_: object) -> Any:
+        if frame.f_code not in self._makers:
+            return None
+        code, lines = frame.f_code, self._makers[frame.f_code]
+        before: dict[int, Generator] | None = None  # It is set while a line that keeps one runs.
+
+        def follow(frame: FrameType, event: str, value: object) -> Any:
+            nonlocal before
+            if lines is None and event == "return":
+                self._offer(code, generators_in([value]))
+            elif before is not None:
+                self._offer(code, [each for key, each in _held().items() if key not in before])
+            is_filling = lines and frame.f_lineno in lines and event == "line"
+            before = _held() if is_filling and code in self._makers else None
+            return follow
+
+        return follow
+
+    def _offer(self, maker: CodeType, generators: list[Generator]) -> None:
+        self._misses[maker] += not self._share(generators)
+        if self._misses[maker] >= _MOST_MISSES:
+            self._makers.pop(maker, None)
+            if not self._makers:
+                self.stop()
+
+
+def _held() -> dict[int, Generator]:
+    return {id(each.source): each for each in generators_of(project_modules())}
+
+
+Generators = SharedGenerators  # moved

@@ -1,7 +1,7 @@
 """Remembers each project module as its import left it.
 
 Another process gets that far by importing the module. Whatever a script changes afterwards has
-to be carried there. `import stepwell` loads this file, so it imports next to nothing.
+to be sent there. `import stepwell` loads this file, so it imports next to nothing.
 """
 
 import os
@@ -9,56 +9,50 @@ import sys
 from collections.abc import Iterator
 from importlib.machinery import ModuleSpec
 from itertools import filterfalse
-from types import FrameType, ModuleType
-from typing import TYPE_CHECKING, Any, NamedTuple
+from types import FrameType
+from typing import TYPE_CHECKING, NamedTuple
 
-from stepwell.fingerprint.values.names import _origin, origin
+from stepwell.fingerprint.values.names import is_project_module, origin_at
 
 if TYPE_CHECKING:
     from stepwell.fingerprint.state.objects import Edit
     from stepwell.fingerprint.state.snapshots import Snapshot
 
 
-class Import(NamedTuple):
+class ProjectImport(NamedTuple):
     """One import of a project module, with the project modules that it loaded in turn."""
 
     name: str
-    folder: str  # the working folder when it began
+    folder: str  # This was the working folder when it began.
     modules: frozenset[str]
     snapshot: "Snapshot"
-    before: "list[Edit]"  # what had been changed in earlier modules when it began
+    before: "list[Edit]"  # Earlier modules had been changed like this when it began.
 
 
 def working_folder() -> str:
+    """Return the working folder. It is empty if that has been removed."""
     try:
         return os.getcwd()
     except FileNotFoundError:
         return ""
 
 
-def is_project_module(name: str) -> bool:
-    module = sys.modules.get(name)
-    if type(module) is not ModuleType or not (name == "__main__" or vars(module).get("__file__")):
-        return False
-    return name.partition(".")[0] in installed_packages or origin(name) == "project"
-
-
-def project_namespaces() -> dict[str, dict[str, Any]]:
-    return {name: vars(sys.modules[name]) for name in list(sys.modules) if is_project_module(name)}
-
-
 class ImportLog:
-    """The import system tells it of each import, by setting `_initializing` on the spec."""
+    """The project's imports so far, each with a snapshot of what it made.
+
+    The import system sets `_initializing` on a module's spec before and after the module runs. The
+    log is installed as that attribute, and so hears of each import without a hook of its own.
+    """
 
     def __init__(self) -> None:
-        self.imports: list[Import] = []
+        self.imports: list[ProjectImport] = []
         self.is_on = True
         self.first_folder = working_folder()
         self.first_variables = dict(os.environb)
-        self.imported_variables: set[bytes] = set()  # the names that any import has left set
-        # The entries that an import, and not the script, has put into another module's objects.
+        self.imported_variables: set[bytes] = set()  # Some import has left these set.
+        # An import, and not the script, has put these entries into another module's objects.
         self.registered: set[tuple[int, object, int]] = set()
-        self.spelled: set[str] = set()  # the names in the scripts and bodies that have run so far
+        self.spelled: set[str] = set()  # The scripts and bodies so far have these names in them.
         self._libraries: set[str] = set()
         self._follows = False
         self._beginning: tuple[str, str, list[Edit]] = "", self.first_folder, []
@@ -69,7 +63,7 @@ class ImportLog:
             return
         if is_starting:
             package = spec.name.partition(".")[0]
-            if _origin(package, str(spec.origin)) == "project" and not _is_busy():
+            if origin_at(package, str(spec.origin)) == "project" and not _is_busy():
                 # A test runner may import hundreds of modules, and sets nothing in between.
                 self._follows = _is_asked_by_project()
                 self._beginning = spec.name, working_folder(), self._edits()
@@ -100,7 +94,7 @@ class ImportLog:
                     self._beginning if self._beginning[0] == name else ("", self.first_folder, [])
                 )
                 snapshot = Snapshot.of_modules(group)
-                self.imports.append(Import(name, folder, frozenset(group), snapshot, before))
+                self.imports.append(ProjectImport(name, folder, frozenset(group), snapshot, before))
 
     def stop(self) -> None:
         self.is_on = False
@@ -117,7 +111,7 @@ def _callers() -> Iterator[FrameType]:
 
 
 def _is_busy() -> bool:
-    """Whether a project module is in the middle of its import."""
+    """Tell whether a project module is in the middle of its import."""
     running = (each.f_globals for each in _callers() if each.f_code.co_name == "<module>")
     names = (str(each.get("__name__")) for each in running)
     return any(_is_loading(name) and is_project_module(name) for name in names)
@@ -133,7 +127,6 @@ def _is_loading(name: str) -> bool:
     return bool(getattr(getattr(sys.modules.get(name), "__spec__", None), "_initializing", False))
 
 
-installed_packages: set[str] = set()  # those that define steps, and so are the project's
 log = ImportLog()
 ModuleSpec._initializing = log  # type: ignore[attr-defined]
 os.register_at_fork(after_in_child=log.stop)

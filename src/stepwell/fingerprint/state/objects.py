@@ -8,11 +8,13 @@ import sys
 from collections import OrderedDict, deque
 from collections.abc import Iterable, Iterator, Mapping
 from enum import Enum, auto
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
+from importlib import import_module
 from random import Random
 from types import (
     BuiltinFunctionType,
     CellType,
+    CodeType,
     FunctionType,
     MemberDescriptorType,
     MethodType,
@@ -21,20 +23,23 @@ from types import (
 )
 from typing import Any, NamedTuple
 
-from stepwell.fingerprint.code.kinds import held_objects
-from stepwell.fingerprint.state.caches import CACHE, entries_of, fill, is_own_cache
-from stepwell.fingerprint.state.catalogs import is_catalog
-from stepwell.fingerprint.state.imports import is_project_module
-from stepwell.fingerprint.values.names import global_generator, module_of, origin, per_class
-from stepwell.fingerprint.values.opaque import nature
+from stepwell.fingerprint.values.introspection import global_generator, held_objects, nature
+from stepwell.fingerprint.values.names import (
+    SCALARS,
+    is_project_module,
+    module_of,
+    origin,
+    per_class,
+)
+from stepwell.libraries import adapter_for, traits_of
 
-SCALARS = frozenset({str, bytes, int, float, bool, complex, type(None)})
+CACHE = type(cache(len))
 _CONTAINERS = (dict, list, set, deque)
 _HEAP_TYPE = 1 << 9
 # A container with more objects than this is a data set, which is quicker to hash than to walk.
 _MOST_MEMBERS = 2000
 _CONSTANT_PACKAGES = ("pathlib", "datetime", "decimal", "fractions", "uuid", "re")
-# What the wrappers of functions hold, by attribute.
+# The wrappers of functions hold other objects in these attributes.
 _WRAPPERS: dict[type, tuple[str, ...]] = {
     MethodType: ("__func__", "__self__"),
     partial: ("func", "args", "keywords"),
@@ -45,23 +50,29 @@ _WRAPPERS: dict[type, tuple[str, ...]] = {
 }
 
 Content = dict[Any, Any] | list[Any]
+# These are the results in a `functools.cache`, by the positional arguments and the named ones.
+_CacheEntries = dict[tuple[tuple[Any, ...], tuple[Any, ...]], Any]
 
 
 class Mark(Enum):
-    ABSENT = auto()  # as a value: there is no such entry
-    WHOLE = auto()  # as a key: all of the content
+    """Stands in an edit for what no ordinary key or value can say."""
+
+    ABSENT = auto()  # As a value, it says that there is no such entry.
+    WHOLE = auto()  # As a key, it stands for all of the content.
 
 
 class Sort(Enum):
-    HOLDER = auto()  # its content is entries that Python can read and set
-    FROZEN = auto()  # it leads to other objects, and always to the same ones
-    LEAF = auto()  # data that only a digest can look into, such as an array
-    CONSTANT = auto()  # data that never changes, such as a path
-    OPAQUE = auto()  # no data, such as a connection or a library's function
+    """How a snapshot has to look at an object to notice a change."""
+
+    HOLDER = auto()  # Its content is entries that Python can read and set.
+    FROZEN = auto()  # It leads to other objects, and always to the same ones.
+    LEAF = auto()  # It is data that only a digest can look into, such as an array.
+    CONSTANT = auto()  # It is data that never changes, such as a path.
+    OPAQUE = auto()  # It is no data, as a connection or a library's function isn't.
 
 
 class Edit(NamedTuple):
-    """Gives one entry of a holder another value."""
+    """A change that gives one entry of a holder another value."""
 
     holder: Any
     key: Any
@@ -72,6 +83,19 @@ class Edit(NamedTuple):
         return id(self.holder), self.key, id(self.value)
 
 
+class Loss(NamedTuple):
+    """An entry, or a whole object, that a call can't get as it was at that call."""
+
+    holder: Any
+    key: Any
+    message: str
+
+
+def is_database(kind: type) -> bool:
+    """Tell whether it is a connection whose data stays in the process, but can be digested."""
+    return traits_of(kind).contents is not None
+
+
 def sort_of(value: Any) -> Sort:
     kind = type(value)
     if kind is FunctionType:
@@ -79,7 +103,7 @@ def sort_of(value: Any) -> Sort:
         return Sort.HOLDER if is_own else Sort.FROZEN
     if issubclass(kind, type):
         return Sort.HOLDER if is_project_module(module_of(value)) else Sort.OPAQUE
-    if kind is CACHE and is_own_cache(value):
+    if kind is CACHE and _is_own_cache(value):
         return Sort.HOLDER
     sort = _sort_of_class(kind)
     if sort is Sort.LEAF and global_generator(value):
@@ -93,7 +117,7 @@ def sort_of(value: Any) -> Sort:
 
 
 def is_client(value: object) -> bool:
-    """Whether it is a library's object around a connection or a thread, and so no data."""
+    """Tell whether it is a library's object around a connection or a thread, and so no data."""
     return is_foreign(type(value)) and any(
         nature(type(each)) in ("connection", "queue", "executor", "thread or process")
         for each in held_objects(value, 500)
@@ -114,20 +138,20 @@ def _sort_of_class(kind: type) -> Sort:
         return Sort.FROZEN
     if package == "stepwell" or kind is BuiltinFunctionType:
         return Sort.FROZEN
-    if is_catalog(kind):
+    if is_database(kind):
         return Sort.LEAF
     if issubclass(kind, ModuleType | Enum) or nature(kind) or package in ("typing", "weakref"):
         return Sort.OPAQUE
     if package in _CONSTANT_PACKAGES or kind in (range, frozenset):
         return Sort.CONSTANT
-    if package not in ("pandas", "polars") and all(map(_is_plain_class, kind.__mro__)):
+    if not adapter_for(package).has_caching_objects and all(map(_is_plain_class, kind.__mro__)):
         return Sort.HOLDER
     is_code = "__call__" in vars(kind) or "__get__" in vars(kind)
     return Sort.OPAQUE if is_code or package in ("_abc", "_frozen_importlib") else Sort.LEAF
 
 
 def _is_plain_class(base: type) -> bool:
-    """Whether all that it adds to an instance is in a container, in `__dict__` or in slots."""
+    """Tell whether all that it adds to an instance is in a container, in `__dict__` or in slots."""
     if base in (object, SimpleNamespace, *_CONTAINERS) or module_of(base) == "collections":
         return True
     is_compiled = isinstance(vars(base).get("__new__"), BuiltinFunctionType)
@@ -146,22 +170,22 @@ def is_namespace(holder: object) -> bool:
 
 
 def has_room(holder: object) -> bool:
-    """Whether it can have any content. Most instances keep all of theirs in `__dict__`."""
+    """Tell whether it can have any content. Most instances keep all of theirs in `__dict__`."""
     kind = type(holder)
     roomy = (*_CONTAINERS, ModuleType, type, FunctionType, CellType, CACHE)
     return issubclass(kind, roomy) or bool(_slots(kind))
 
 
 def table_of(holder: Any) -> dict[Any, Any] | None:
-    """The dict in which a holder has its entries, if there is one."""
+    """Return the dict in which a holder has its entries, if there is one."""
     if is_namespace(holder):
         table: dict[Any, Any] = vars(holder)
-        return table if type(table) is dict else gc.get_referents(table)[0]  # a class has a proxy
+        return table if type(table) is dict else gc.get_referents(table)[0]  # A class has a proxy.
     return holder if issubclass(type(holder), dict) else None
 
 
 def content_of(holder: Any) -> Content:
-    """A shallow copy of what a holder or a module has."""
+    """Return a shallow copy of what a holder or a module has."""
     kind: Any = type(holder)
     if issubclass(kind, dict):
         return dict((OrderedDict if issubclass(kind, OrderedDict) else dict).items(holder))
@@ -176,7 +200,7 @@ def content_of(holder: Any) -> Content:
             if name[:2] != "__" or type(value) is FunctionType
         }
     if kind is CACHE:
-        return entries_of(holder)
+        return _entries_of(holder)
     if kind is FunctionType:
         return {"__defaults__": holder.__defaults__, "__kwdefaults__": holder.__kwdefaults__}
     slots = {"cell_contents": vars(CellType)["cell_contents"]} if kind is CellType else _slots(kind)
@@ -184,19 +208,19 @@ def content_of(holder: Any) -> Content:
     for name, slot in slots.items():
         try:
             found[name] = slot.__get__(holder)
-        except (AttributeError, ValueError):  # it is empty
+        except (AttributeError, ValueError):  # It is empty.
             continue
     return found
 
 
 def fixed_links(value: Any) -> dict[Any, Any]:
-    """The objects that belong to it for good, apart from its content."""
+    """Return the objects that belong to a value for good, apart from its content."""
     kind: Any = type(value)
     if issubclass(kind, tuple):
         return {"__class__": kind, **dict(enumerate(tuple.__iter__(value)))}
     if kind in _WRAPPERS:
         return {name: getattr(value, name) for name in _WRAPPERS[kind]}
-    if kind is BuiltinFunctionType:  # such as a list's `append`
+    if kind is BuiltinFunctionType:  # It may be a list's `append`.
         owner = value.__self__
         is_data = type(owner) in _CONTAINERS or issubclass(type(owner), Random)
         return {"__self__": owner} if is_data and not global_generator(owner) else {}
@@ -216,7 +240,7 @@ def fixed_links(value: Any) -> dict[Any, Any]:
 
 
 def labelled(content: Content) -> Iterator[tuple[Any, Any, Any]]:
-    """Each entry's key, a label that finds it in another process, and its value."""
+    """Yield each entry's key, a label that finds it in another process, and its value."""
     if isinstance(content, list):
         return ((index, index, value) for index, value in enumerate(content))
     return (
@@ -230,6 +254,7 @@ def members_of(content: Content) -> Iterable[Any]:
 
 
 def is_same(one: object, other: object) -> bool:
+    """Tell whether two objects are one, or equal scalars. It runs no code of theirs."""
     kind = type(one)
     if one is other or kind is not type(other):
         return one is other
@@ -239,7 +264,7 @@ def is_same(one: object, other: object) -> bool:
 
 
 def edits_between(holder: object, old: Content, new: Content) -> list[Edit]:
-    """The edits that turn one content of a holder into another."""
+    """Return the edits that turn one content of a holder into another."""
     same_keys = len(old) == len(new) and (isinstance(old, list) or list(old) == list(new))
     if same_keys and all(map(is_same, members_of(old), members_of(new))):
         return []
@@ -271,11 +296,11 @@ def apply_edits(edits: Iterable[Edit]) -> list[Edit]:
 
 
 def _put(holder: Any, key: Any, value: Any) -> None:
-    """It goes around the holder's own methods, as a frozen configuration would refuse."""
+    """Set an entry without the holder's own methods, as a frozen configuration would refuse."""
     bases: Any = (OrderedDict, *_CONTAINERS)
     base = next((each for each in bases if issubclass(type(holder), each)), None)
     if type(holder) is CACHE:
-        fill(holder, value)
+        _fill_cache(holder, value)
     elif base and key is Mark.WHOLE:
         base.clear(holder)
         if isinstance(value, Mapping):
@@ -296,6 +321,63 @@ def _put(holder: Any, key: Any, value: Any) -> None:
 
 
 def module_named(name: str) -> ModuleType:
-    from importlib import import_module
-
     return sys.modules.get(name) or import_module(name)
+
+
+def _is_own_cache(value: Any) -> bool:
+    """Tell whether it keeps the results of a function of the project, and can be filled again."""
+    function = vars(value).get("__wrapped__") if type(value) is CACHE else None
+    return (
+        type(function) is FunctionType
+        and is_project_module(str(function.__globals__.get("__name__")))
+        and not value.cache_parameters()["typed"]
+        and value.cache_info().currsize <= _MOST_MEMBERS
+    )
+
+
+def _entries_of(cached: Any) -> _CacheEntries:
+    """Read a `functools.cache`, which often holds the one object with a project's settings.
+
+    It has no way of its own for that. The garbage collector lists its results, its table, its
+    function and then the mark between positional and named arguments.
+    """
+    held = gc.get_referents(cached)
+    position = max(n for n, each in enumerate(held) if each is cached.__wrapped__)
+    table, mark = held[position - 1], held[position + 1]
+    if cached.cache_info().maxsize is not None:  # The table has only links to the results.
+        links = [each for each in held[: position - 1] if not _is_plumbing(each)]
+        results = dict(zip(map(id, links[::2]), links[1::2], strict=True))
+        table = {key: results[id(key)] for key in table}
+    entries: _CacheEntries = {}
+    for key, result in table.items():
+        parts = key if type(key) is tuple else (key,)
+        end = next((n for n, each in enumerate(parts) if each is mark), len(parts))
+        entries[parts[:end], parts[end + 1 :]] = result
+    return entries
+
+
+def _is_plumbing(value: object) -> bool:
+    return value is CACHE or (type(value) is type and value.__name__ == "_lru_list_elem")
+
+
+def _fill_cache(cached: Any, entries: _CacheEntries) -> None:
+    """Give a cache just these entries. For that while, its function returns what it is told."""
+    function = cached.__wrapped__
+    usual = function.__code__, function.__kwdefaults__
+    cached.cache_clear()
+    try:
+        function.__code__ = _told(len(usual[0].co_freevars))
+        for (args, named), result in entries.items():
+            function.__kwdefaults__ = {"_result": result}
+            cached(*args, **dict(zip(named[::2], named[1::2], strict=True)))
+    finally:
+        function.__code__, function.__kwdefaults__ = usual
+
+
+@cache
+def _told(cells: int) -> CodeType:
+    """Return code that returns a default, and that fits a function with so many closure cells."""
+    names = ", ".join(f"cell{n}" for n in range(cells))
+    make = eval(f"lambda {names}: lambda *_, _result, **__: _result if 1 else [{names}]")
+    code: CodeType = make(*range(cells)).__code__
+    return code

@@ -1,4 +1,4 @@
-"""What some code may touch, judged by the names that it and its helpers spell.
+"""What some code may touch, going by the names that it and its helpers spell.
 
 It errs towards too much: a name counts in every project module that has it.
 """
@@ -6,21 +6,26 @@ It errs towards too much: a name counts in every project module that has it.
 import dis
 import re
 import sys
-from collections.abc import Iterable
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
 from functools import lru_cache
 from importlib.machinery import PathFinder
+from pathlib import Path
 from types import CodeType, ModuleType
 from typing import Any, NamedTuple
 
-from stepwell.fingerprint.state.contexts import contexts_in
-from stepwell.fingerprint.state.databases import Databases
-from stepwell.fingerprint.state.imports import is_project_module, project_namespaces
-from stepwell.fingerprint.state.setters import Setter, setter_of
+from stepwell.fingerprint.state.hidden import LibrarySetter, MemoryDatabases, contexts_in, setter_of
 from stepwell.fingerprint.state.snapshots import Snapshot
-from stepwell.fingerprint.values.functions import nested_code
-from stepwell.fingerprint.values.names import _origin
+from stepwell.fingerprint.values.introspection import nested_code
+from stepwell.fingerprint.values.names import (
+    is_project_module,
+    origin_at,
+    portable_name,
+    project_namespaces,
+)
+from stepwell.libraries import loaded_facts
 
-Source = tuple[CodeType, dict[str, Any]]  # code, and its globals
+_Source = tuple[CodeType, dict[str, Any]]  # This is code with its globals.
 
 _OPEN_OWN_MODULE = frozenset({"globals", "eval", "exec", "modules"})
 _OPEN_NAMED_MODULES = frozenset({"setattr", "delattr", "getattr", "vars", "__dict__"})
@@ -29,12 +34,14 @@ _DOTTED_NAME = re.compile(r"[A-Za-z_][\w.]{0,200}")
 
 
 class _Spelling(NamedTuple):
+    """The names that one piece of code spells, by what it does with them."""
+
     names: frozenset[str]
-    assigned: frozenset[str]  # globals and attributes
-    targets: frozenset[tuple[str, ...]]  # such as ("np", "random", "seed") for an assignment to it
-    modules: frozenset[tuple[str, str]]  # each name that an import binds, and what it stands for
-    imports: frozenset[str]  # modules, and `module.member`
-    chains: frozenset[tuple[str, ...]]  # a name, and the attributes that are taken from it
+    assigned: frozenset[str]  # It assigns to these globals and attributes.
+    targets: frozenset[tuple[str, ...]]  # `a.b.c = 1` gives ("a", "b", "c").
+    modules: frozenset[tuple[str, str]]  # An import binds each name to what stands beside it.
+    imports: frozenset[str]  # These are modules, or `module.member`.
+    chains: frozenset[tuple[str, ...]]  # Each is a name with the attributes that are taken from it.
 
 
 @lru_cache(maxsize=4096)
@@ -63,7 +70,7 @@ def _spelling(code: CodeType) -> _Spelling:
         if operation == "LOAD_CONST":
             for text in name if type(name) is tuple else [name]:
                 if type(text) is str and _DOTTED_NAME.fullmatch(text):
-                    names.update(text.split("."))  # as for `getattr` or `mock.patch`
+                    names.update(text.split("."))  # It may go to `getattr` or `mock.patch`.
                     is_target = "patch" in code.co_names and "." in text
                     targets.update([tuple(text.split("."))] if is_target else [])
                     targets.update([(*chain, text)] if chain and _sets_by_name(code) else [])
@@ -85,34 +92,37 @@ def _sets_by_name(code: CodeType) -> bool:
     return "setattr" in code.co_names or "patch" in code.co_names
 
 
-class Reach:
-    """Follows names from some objects and some top-level code. Steps are entered only if asked."""
+class CodeReach:
+    """All that some objects and some top-level code may touch, so that only that is watched.
+
+    It follows names into the project's functions. It enters steps only if it is asked to.
+    """
 
     def __init__(
-        self, values: Iterable[object], sources: Iterable[Source] = (), *, into_steps: bool = False
+        self, values: Iterable[object], sources: Iterable[_Source] = (), *, into_steps: bool = False
     ) -> None:
         self.names: set[str] = set()
         self.assigned: set[str] = set()
         self.codes: set[CodeType] = set()
         self._into_steps = into_steps
         self._values = list(values)
-        self._named: set[str] = set()  # the modules that the code has a name for
-        self._homes: set[str] = set()  # those that the code is in
-        self._imports_more = False  # of the project, whose code can't be known yet
+        self._named: set[str] = set()  # The code has a name for these modules.
+        self._homes: set[str] = set()  # The code is in these modules.
+        self._imports_more = False  # It imports project code that can't be known yet.
         self._uses: list[tuple[dict[str, Any], dict[str, str], _Spelling]] = []
-        self._libraries: tuple[object, set[str], list[Setter]] = None, set(), []
-        self._whole: set[str] = set()  # those in which it may touch any global
+        self._libraries: tuple[object, set[str], list[LibrarySetter]] = None, set(), []
+        self._whole: set[str] = set()  # It may touch any global of these modules.
         self._namespaces: dict[str, dict[str, Any]] = {}
         self._aliases: set[str] = set()
         self._module_count = 0
         for code, namespace in sources:
             self._read(code, namespace)
-        self.first = self.snapshot()
+        self.first = self.snapshot()  # This shows what it led to at the start.
         self.contexts = contexts_in(self.first)
-        self.databases = Databases(self.first)
+        self.databases = MemoryDatabases(self.first)
 
     def snapshot(self, *more: object) -> Snapshot:
-        """Take one of all that it leads to now."""
+        """Take a snapshot of all that it leads to now, and of these further objects."""
         if self._module_count != len(sys.modules):
             self._module_count, self._namespaces = len(sys.modules), project_namespaces()
         while True:
@@ -154,14 +164,14 @@ class Reach:
         is_own = module in self._homes
         return bool(self.assigned and (is_named or is_own)) or not self.names.isdisjoint(namespace)
 
-    def in_libraries(self) -> tuple[set[str], list[Setter]]:
+    def in_libraries(self) -> tuple[set[str], list[LibrarySetter]]:
         """Return what the code sets in loaded libraries.
 
         These are the attributes that it assigns to, as `module:name.name`, and the setters.
         """
         if (key := (len(sys.modules), len(self.codes))) != self._libraries[0]:
             patched: set[str] = set()
-            setters: list[Setter] = []
+            setters: list[LibrarySetter] = []
             for namespace, imported, found in self._uses:
                 for first, *rest in found.targets:
                     is_global = first in namespace or first in imported or first in found.names
@@ -204,7 +214,7 @@ class Reach:
 
 
 def _is_unloaded_project_module(name: str, namespace: dict[str, Any]) -> bool:
-    """`name` may be relative, and its last part may be a member of a module."""
+    """Tell whether an import brings in new project code. Its name may be relative or a member's."""
     for each in (name.lstrip("."), f"{namespace.get('__package__')}.{name.lstrip('.')}"):
         parent, _, last = each.rpartition(".")
         if each in sys.modules or last in vars(sys.modules.get(parent, object)):
@@ -217,11 +227,11 @@ def _is_unloaded_project_module(name: str, namespace: dict[str, Any]) -> bool:
             and package not in sys.stdlib_module_names
         )
     spec = PathFinder.find_spec(package) if package else None
-    return spec is None or _origin(package, str(spec.origin)) == "project"
+    return spec is None or origin_at(package, str(spec.origin)) == "project"
 
 
 def _library_name(value: Any, imported: str) -> str:
-    """The name of the library's module or class that a variable holds. Otherwise it is empty."""
+    """Name the library's module or class that a variable holds. For anything else it is empty."""
     if value is None:
         module, _, member = imported.rpartition(".")
         value = sys.modules.get(imported) or getattr(sys.modules.get(module), member, None)
@@ -234,17 +244,47 @@ def _library_name(value: Any, imported: str) -> str:
     return "" if is_project_module(module) or module not in sys.modules else name
 
 
-def script_sources() -> list[Source]:
-    """The project's code that has led to this call, and the cells that a notebook has run."""
-    found: list[Source] = []
+def script_sources() -> list[_Source]:
+    """Return the project's code that has led to this call, and a notebook's earlier cells."""
+    found: list[_Source] = []
     frame: Any = sys._getframe()
     while frame := frame.f_back:
         if is_project_module(str(frame.f_globals.get("__name__"))):
             found.append((frame.f_code, frame.f_globals))
     main = vars(sys.modules["__main__"])
-    for cell in main["_ih"] if isinstance(main.get("_ih"), list) else ():
+    for cell in _cells(main):
         try:
             found.append((compile(cell, "<cell>", "exec"), main))
         except (SyntaxError, ValueError):
             continue
     return found
+
+
+def _cells(namespace: dict[str, Any]) -> list[str]:
+    """Return the source of the cells that have run in a notebook's namespace."""
+    return [cell for read in loaded_facts("cell_readers") for cell in read(namespace)]
+
+
+def source_of(module: str) -> str:
+    namespace = vars(sys.modules[module])
+    if cells := _cells(namespace):
+        return "\n".join(cells)
+    try:
+        return Path(namespace.get("__file__") or "").read_text(errors="replace")
+    except OSError:
+        return ""
+
+
+def reached_by(function: object, parts: Iterable[str]) -> Snapshot:
+    """Take a snapshot of the objects that the parts of a function's code print stand for."""
+    names: Mapping[str, set[str]] = defaultdict(set)
+    for part in parts:
+        words = part.partition(":")[2].split(".")
+        for length in range(1, len(words)):
+            names[".".join(words[:length])].add(words[length])
+    snapshot = Snapshot(into_steps=True)
+    for module in sorted(project_namespaces(), key="__main__".__eq__):
+        if found := names.get(portable_name(module)):
+            snapshot.add_globals(module, found)
+    snapshot.add_objects([function])
+    return snapshot

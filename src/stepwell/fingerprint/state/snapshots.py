@@ -9,32 +9,53 @@ from operator import is_
 from types import FunctionType, ModuleType
 from typing import Any, NamedTuple
 
-from stepwell.fingerprint.state import objects as o
-from stepwell.fingerprint.state.caches import CACHE
-from stepwell.fingerprint.state.catalogs import digest_of_catalog, is_catalog
-from stepwell.fingerprint.state.objects import SCALARS, Edit, Mark, Sort
+from stepwell.fingerprint.files import digest_of
+from stepwell.fingerprint.state.objects import (
+    CACHE,
+    Content,
+    Edit,
+    Mark,
+    Sort,
+    content_of,
+    edits_between,
+    fixed_links,
+    has_room,
+    is_client,
+    is_database,
+    is_foreign,
+    is_namespace,
+    labelled,
+    members_of,
+    module_named,
+    sort_of,
+    table_of,
+)
+from stepwell.fingerprint.values.names import SCALARS
+from stepwell.libraries import traits_of
 
-# A module's name, and then the steps from it. Each says whether its link is fixed, and its label.
-Path = tuple[Any, ...]
+# This is a module's name, and then each link from it: whether that is fixed, and its label.
+ObjectPath = tuple[Any, ...]
 
 SMALL_BYTES = 1 << 20
 # An import must stay quick, so a leaf beyond this size isn't hashed then.
 _HASHED_AT_IMPORT_BYTES = 32 << 20
-_MOST_OBJECTS_AT_IMPORT = 20_000  # for each module
+_MOST_OBJECTS_AT_IMPORT = 20_000  # This limit holds for each module.
 
 
-class _Place(NamedTuple):
+class _Reached(NamedTuple):
+    """An object in a snapshot, with the way by which the snapshot came to it."""
+
     value: Any
     sort: Sort
-    parent: int  # by identity; 0 for a module, and for an object that has no way to it
-    step: Any
-    is_foreign: bool = False  # it is a library's object, or lies inside one
+    parent: int  # This is an id. It is 0 for a module, and for an object that no path leads to.
+    step: Any  # This is the last link of its path.
+    is_foreign: bool = False  # It is a library's object, or lies inside one.
 
 
 def size_of(leaf: Any) -> int:
-    """Roughly how many bytes a leaf has."""
-    if is_catalog(type(leaf)):
-        return _HASHED_AT_IMPORT_BYTES  # so a body's calls hash it only a few times
+    """Estimate how many bytes a leaf has."""
+    if is_database(type(leaf)):
+        return _HASHED_AT_IMPORT_BYTES  # So a body's calls hash it only a few times.
     try:
         if isinstance(leaf, list | tuple | dict | set):
             return len(leaf) * 1000
@@ -42,36 +63,40 @@ def size_of(leaf: Any) -> int:
             return size
         if isinstance(shape := getattr(leaf, "shape", None), tuple) and len(shape) == 2:
             return int(shape[0] * shape[1] * 8)
-    except Exception:  # the object's own code has failed
+    except Exception:  # The object's own code has failed.
         return 0
     return 0
 
 
 def digest_of_leaf(leaf: object) -> str:
-    """It is empty for a leaf that turns out to be no data."""
+    """Digest a leaf. The result is empty for one that turns out to be no data."""
     from stepwell.fingerprint.values.digest import digest_value
 
     try:
-        if is_catalog(type(leaf)):
-            return digest_of_catalog(leaf)
+        if contents := traits_of(type(leaf)).contents:
+            return digest_of(contents(leaf))
         return digest_value(leaf, root="/").digest
     except Exception:
         return ""
 
 
 class Snapshot:
-    """Has a shallow copy of each holder that its roots lead to, and a digest of each leaf."""
+    """What some roots lead to at one moment, so that later changes can be found and undone.
+
+    It has a shallow copy of each holder, and a digest of each leaf. Its tables go by `id`.
+    """
 
     def __init__(self, *, into_steps: bool = False) -> None:
-        self.places: dict[int, _Place] = {}
-        self.functions: list[FunctionType] = []  # the project's
+        self.places: dict[int, _Reached] = {}
+        self.functions: list[FunctionType] = []  # These are the project's.
         self.leaves: list[Any] = []
         self.digests: dict[int, str] = {}
         self._into_steps = into_steps
-        self._contents: dict[int, o.Content] = {}
-        self._names: dict[int, set[str] | None] = {}  # that are covered in each module; None is all
-        self._copies: dict[int, bytes] = {}
-        self._unwalked: set[int] = set()  # holders beyond the limit, which stand as leaves
+        self._contents: dict[int, Content] = {}
+        self._names: dict[int, set[str] | None] = {}  # It covers these globals, or with None all.
+        self._copies: dict[int, bytes] = {}  # These are pickles of small leaves.
+        self._unwalked: set[int] = set()  # These holders were beyond the limit, and are leaves.
+        # `seal` fills these, so that all holders can be compared at once.
         self._tables: list[dict[Any, Any]] = []
         self._holders: list[object] = []
         self._seal: list[object] = []
@@ -94,7 +119,7 @@ class Snapshot:
         """Cover these globals of a module, whether or not they exist. None stands for all."""
         module = sys.modules[name]
         key = id(module)
-        self.places.setdefault(key, _Place(module, Sort.HOLDER, 0, name))
+        self.places.setdefault(key, _Reached(module, Sort.HOLDER, 0, name))
         covered = self._names.get(key, set())
         if covered is None:
             return
@@ -106,7 +131,7 @@ class Snapshot:
         self._walk([(value, 0, None, False) for value in values], 0)
 
     def hash_leaves(self, digest: Callable[[Any], str], known: "Snapshot | None" = None) -> None:
-        """Small leaves are also copied, unless `known` has a copy that is still good."""
+        """Digest each leaf. Copy the small ones too, unless `known` has a copy that is good."""
         for leaf in self.leaves:
             found = self.digests[key := id(leaf)] = digest(leaf)
             if known and key in known._copies and known.digests[key] == found:
@@ -122,22 +147,22 @@ class Snapshot:
         skipped = () if with_functions else self.functions
         left_out = {*map(id, skipped), *(id(vars(each)) for each in skipped)}
         holders = [holder for holder, _ in self.entries() if id(holder) not in left_out]
-        tables = (o.table_of(each) for each in holders if self._names.get(id(each)) is None)
+        tables = (table_of(each) for each in holders if self._names.get(id(each)) is None)
         self._tables = [each for each in tables if each is not None]
         others = (e for e in holders if not issubclass(type(e), dict | type | ModuleType))
         # An empty tuple leads to nothing, so one in a list marks where each holder's part ends.
-        parts = zip([*self._tables, *filter(o.has_room, others)], repeat([()]))
+        parts = zip([*self._tables, *filter(has_room, others)], repeat([()]))
         self._holders = [*chain.from_iterable(parts)]
         self._seal = self._flattened()
 
     def has_same_entries(self) -> bool:
-        """It is asked at each call of a body. False may also mean a change of no consequence."""
+        """Tell quickly whether all holders are unchanged. False may be a false alarm."""
         now = self._flattened()
         if len(now) != len(self._seal) or not all(map(is_, now, self._seal)):
             return False
         partly = (key for key, names in self._names.items() if names is not None)
         modules = ((self.places[key].value, self._contents[key]) for key in partly)
-        return not any(o.edits_between(each, then, self._content(each)) for each, then in modules)
+        return not any(edits_between(each, then, self._content(each)) for each, then in modules)
 
     def _flattened(self) -> list[object]:
         """The garbage collector lists what objects hold, apart from the keys of some dicts."""
@@ -146,7 +171,7 @@ class Snapshot:
             *chain.from_iterable(map(dict.keys, self._tables)),
         ]
 
-    def path_of(self, value: object) -> Path | None:
+    def path_of(self, value: object) -> ObjectPath | None:
         steps, place = [], self.places.get(id(value))
         while place:
             steps.append(place.step)
@@ -156,7 +181,7 @@ class Snapshot:
         return None
 
     def name_of(self, value: object, key: object = Mark.WHOLE) -> str:
-        """The global through which it reached a holder's entry, for messages."""
+        """Name the global through which it reached a holder's entry, for a message."""
         path = self.path_of(value)
         if path is None:
             return "a variable of the pipeline's body"
@@ -166,22 +191,22 @@ class Snapshot:
         names = self._names.get(id(holder))
         return id(holder) in self.places and (names is None or key in names)
 
-    def entries(self) -> Iterator[tuple[Any, o.Content]]:
+    def entries(self) -> Iterator[tuple[Any, Content]]:
         return ((self.places[key].value, content) for key, content in self._contents.items())
 
     def holders_of(self, held: set[int]) -> Iterator[object]:
         """Yield the objects that hold any of these, which are given by identity."""
         for key, (value, sort, *_) in self.places.items():
-            content = o.fixed_links(value) if sort is Sort.FROZEN else self._contents.get(key, [])
-            if not held.isdisjoint(map(id, o.members_of(content))):
+            content = fixed_links(value) if sort is Sort.FROZEN else self._contents.get(key, [])
+            if not held.isdisjoint(map(id, members_of(content))):
                 yield value
 
     def entry_edits(self) -> list[Edit]:
-        """The edits from then to now, without a look into leaves."""
+        """Return the edits from then to now, without a look into leaves."""
         return [
             edit
             for holder, content in self.entries()
-            for edit in o.edits_between(holder, content, self._content(holder))
+            for edit in edits_between(holder, content, self._content(holder))
         ]
 
     def changed_leaves(
@@ -191,7 +216,7 @@ class Snapshot:
         return [each for each in known if digest(each) != self.digests[id(each)]]
 
     def edits_for(self, leaves: Iterable[object]) -> tuple[list[Edit], set[int]]:
-        """The edits that hand changed leaves on, and all objects that have to go by value."""
+        """Return the edits that hand changed leaves on, and the ids that have to go by value."""
         changed = set(map(id, leaves))
         if not changed:
             return [], changed
@@ -200,7 +225,7 @@ class Snapshot:
             id(each)
             for each in frozen
             if id(each) not in changed
-            and not changed.isdisjoint(map(id, o.fixed_links(each).values()))
+            and not changed.isdisjoint(map(id, fixed_links(each).values()))
         }:
             changed |= around
         edits = []
@@ -208,19 +233,19 @@ class Snapshot:
             content = self._content(holder)
             if isinstance(content, dict) and type(holder) is not CACHE:
                 edits += [Edit(holder, *each) for each in content.items() if id(each[1]) in changed]
-            elif not changed.isdisjoint(map(id, o.members_of(content))):
+            elif not changed.isdisjoint(map(id, members_of(content))):
                 edits.append(Edit(holder, Mark.WHOLE, content))
         return edits, changed
 
     def undo(self, changed: Iterable[object]) -> tuple[list[Edit], list[object]]:
         """Return the edits from now to then, and the changed leaves that they can't bring back."""
         frozen = (each.value for each in self.places.values() if each.sort is Sort.FROZEN)
-        held = {id(member) for each in frozen for member in o.fixed_links(each).values()}
+        held = {id(member) for each in frozen for member in fixed_links(each).values()}
         copies, lost = {}, []
         for leaf in changed:
             if data := self._copies.get(id(leaf)):
                 copies[id(leaf)] = pickle.loads(data)
-            if not data or id(leaf) in held:  # a tuple or a bound method can't be given the copy
+            if not data or id(leaf) in held:  # A tuple or a bound method can't take the copy.
                 lost.append(leaf)
         edits = []
         for holder, then in self.entries():
@@ -228,21 +253,21 @@ class Snapshot:
                 then = {key: copies.get(id(value), value) for key, value in then.items()}
             elif copies:
                 then = [copies.get(id(value), value) for value in then]
-            edits += o.edits_between(holder, self._content(holder), then)
+            edits += edits_between(holder, self._content(holder), then)
         return edits, lost
 
-    def _content(self, holder: object) -> o.Content:
+    def _content(self, holder: object) -> Content:
         if (names := self._names.get(id(holder))) is None:
-            return o.content_of(holder)
+            return content_of(holder)
         namespace = vars(holder)
         return {
             name: namespace[name] for name in sorted(namespace.keys() & names) if name[:2] != "__"
         }
 
-    def _members(self, key: int, content: o.Content, is_inside: bool = False) -> list[Any]:
-        if SCALARS.issuperset(map(type, o.members_of(content))):
+    def _members(self, key: int, content: Content, is_inside: bool = False) -> list[Any]:
+        if SCALARS.issuperset(map(type, members_of(content))):
             return []
-        return [(value, key, (False, label), is_inside) for _, label, value in o.labelled(content)]
+        return [(value, key, (False, label), is_inside) for _, label, value in labelled(content)]
 
     def _walk(self, queue: list[Any], limit: int) -> None:
         """Each entry says whether it lies inside a library's object that is known to be data."""
@@ -251,28 +276,28 @@ class Snapshot:
             key = id(value)
             if type(value) in SCALARS or key in self.places:
                 continue
-            sort = o.sort_of(value)
-            if sort is Sort.HOLDER and not is_inside and o.is_client(value):
+            sort = sort_of(value)
+            if sort is Sort.HOLDER and not is_inside and is_client(value):
                 sort = Sort.OPAQUE
             elif sort is Sort.HOLDER and limit and len(self.places) > limit:
                 if callable(value):
                     continue
                 sort = Sort.LEAF
                 self._unwalked.add(key)
-            elif (sort is Sort.OPAQUE and o.is_namespace(value)) or (
-                sort is Sort.FROZEN and not o.fixed_links(value)
+            elif (sort is Sort.OPAQUE and is_namespace(value)) or (
+                sort is Sort.FROZEN and not fixed_links(value)
             ):
                 continue
-            is_inside = is_inside or o.is_foreign(type(value))
-            self.places[key] = _Place(value, sort, parent, step, is_inside)
+            is_inside = is_inside or is_foreign(type(value))
+            self.places[key] = _Reached(value, sort, parent, step, is_inside)
             if sort is Sort.LEAF:
                 self.leaves.append(value)
             elif sort is Sort.HOLDER:
-                content = self._contents[key] = o.content_of(value)
+                content = self._contents[key] = content_of(value)
                 queue += self._members(key, content, is_inside)
                 self.functions += [value] * (type(value) is FunctionType)
             if sort in (Sort.HOLDER, Sort.FROZEN) and (self._into_steps or not _is_step(value)):
-                links = o.fixed_links(value).items()
+                links = fixed_links(value).items()
                 queue += ((each, key, (True, label), is_inside) for label, each in links)
 
 
@@ -281,29 +306,29 @@ def _is_step(value: object) -> bool:
 
 
 def pickled_leaf(leaf: object) -> bytes:
-    """It is empty if the leaf can't be pickled."""
+    """Pickle a leaf. The result is empty if that fails."""
     try:
         return pickle.dumps(leaf, pickle.HIGHEST_PROTOCOL)
     except Exception:
         return b""
 
 
-class Finder:
+class ObjectFinder:
     """Follows paths in this process. Use it before any edit, as it remembers what it has seen."""
 
     def __init__(self) -> None:
         self._links: dict[tuple[int, bool], tuple[object, dict[Any, Any]]] = {}
 
-    def find(self, path: Path) -> Any:
-        """Raises LookupError if the path leads nowhere here."""
-        found = o.module_named(path[0])
+    def find(self, path: ObjectPath) -> Any:
+        """Return the object at a path, or raise LookupError if that leads nowhere here."""
+        found = module_named(path[0])
         for is_fixed, label in path[1:]:
             if (key := (id(found), is_fixed)) not in self._links:
-                links = o.fixed_links(found) if is_fixed else _by_label(o.content_of(found))
+                links = fixed_links(found) if is_fixed else _by_label(content_of(found))
                 self._links[key] = found, links
             found = self._links[key][1][label]
         return found
 
 
-def _by_label(content: o.Content) -> dict[Any, Any]:
-    return {label: value for _, label, value in o.labelled(content)}
+def _by_label(content: Content) -> dict[Any, Any]:
+    return {label: value for _, label, value in labelled(content)}

@@ -6,10 +6,8 @@ a list of edits away from that, and after those come the changes of dynamic pipe
 
 import os
 import re
-import sys
 import threading
-from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from types import ModuleType
@@ -17,66 +15,153 @@ from typing import Any, NamedTuple
 
 from stepwell.authoring.context import current_task
 from stepwell.authoring.definitions import defined
-from stepwell.fingerprint.code.facts import digest_of
-from stepwell.fingerprint.files import digest_bytes
-from stepwell.fingerprint.settings import option_parts
-from stepwell.fingerprint.state import imports, process
-from stepwell.fingerprint.state.imports import Import, log, working_folder
-from stepwell.fingerprint.state.objects import Edit, Mark, apply_edits
-from stepwell.fingerprint.state.process import (
+from stepwell.fingerprint.files import digest_bytes, digest_of
+from stepwell.fingerprint.options import option_parts
+from stepwell.fingerprint.state.imports import ProjectImport, log, working_folder
+from stepwell.fingerprint.state.objects import Edit, Loss, Mark, Sort, apply_edits, sort_of
+from stepwell.fingerprint.state.reach import CodeReach, reached_by, script_sources, source_of
+from stepwell.fingerprint.state.settings import (
     CONTEXTS,
     DATABASES,
     FOLDER,
+    NAMED,
     PATCHES,
     SYS,
     VARIABLES,
     WARNINGS,
-    Settings,
+    ProcessSettings,
+    changes_between,
+    merged,
+    read_named,
+    read_settings,
+    write_settings,
 )
-from stepwell.fingerprint.state.reach import Reach, script_sources
-from stepwell.fingerprint.state.recording import Moment, Recorder
-from stepwell.fingerprint.state.snapshots import Snapshot
-from stepwell.fingerprint.values.names import origin, portable_name
+from stepwell.fingerprint.state.snapshots import SMALL_BYTES, Snapshot, digest_of_leaf, size_of
+from stepwell.fingerprint.values.names import installed_packages, origin, project_namespaces
+from stepwell.model.debug import debug
 from stepwell.model.errors import UsageError
 from stepwell.model.graph import Callee
 
-
-class Loss(NamedTuple):
-    """An entry, or a whole object, that a call can't get as it was at that call."""
-
-    holder: Any
-    key: Any
-    message: str
+FOLDER_PART = "global:os.<working folder>"
+# Once this much has been hashed again, a body's large leaves are only looked at when it ends.
+_MOST_BYTES_HASHED_AGAIN = 256 << 20
 
 
-class State(NamedTuple):
-    """The way from one state to another."""
+class CallState(NamedTuple):
+    """The state of a call, given as the way to it from the state at the end of the body."""
 
     edits: list[Edit]
-    settings: Settings
+    settings: ProcessSettings
     losses: list[Loss]
 
 
-class States:
-    """`has_entry` says that other processes import the pipeline's file, as for `stepwell run`."""
+_UNCHANGED = CallState([], {}, [])
+
+
+class _Moment(NamedTuple):
+    """The state that one or more calls in a row were made in."""
+
+    snapshot: Snapshot
+    settings: ProcessSettings
+    imports: int  # So many project imports had happened.
+
+
+class _BodyRecorder:
+    """Follows the state of the process through a pipeline's body, from call to call.
+
+    It watches only what the body's own code may touch, which for most bodies is nothing.
+    """
+
+    def __init__(
+        self, body: object, arguments: Iterable[object], count_imports: Callable[[], int]
+    ) -> None:
+        self._reach = CodeReach(
+            [body, *(each for each in arguments if sort_of(each) is Sort.HOLDER)]
+        )
+        self._reach.add_aliases()
+        self._count_imports = count_imports
+        self._budget = _MOST_BYTES_HASHED_AGAIN
+        self._large: dict[int, tuple[object, str]] = {}  # It has each large leaf's latest digest.
+        self._now: dict[int, str] = {}  # These digests were taken at the present call.
+        self._is_thorough, self._is_closed = True, False
+        self.moments: list[_Moment] = []
+        self._reach.first.hash_leaves(self._digest)
+        self.start = _Moment(self._reach.first, self.settings(), count_imports())
+
+    @property
+    def names(self) -> set[str]:
+        return self._reach.names
+
+    def settings(self) -> ProcessSettings:
+        return read_settings(self._reach)
+
+    def at_call(self, function: object) -> int:
+        """Return the number of the present moment, which is a new one if anything has changed."""
+        self._now.clear()
+        self._is_thorough = self._is_closed or not self.moments
+        last = self.moments[-1] if self.moments else self.start
+        snapshot, settings, imports = last.snapshot, self.settings(), self._count_imports()
+        # A step that the body has defined shares variables with the body.
+        is_local = getattr(function, "__code__", None) in self._reach.codes
+        is_local = is_local and bool(getattr(function, "__closure__", None))
+        if (
+            imports != last.imports
+            or (is_local and not snapshot.covers(function))
+            or not snapshot.has_same_entries()
+            or snapshot.changed_leaves(self._digest)
+        ):
+            snapshot = self._reach.snapshot(*[function] * is_local)
+            snapshot.hash_leaves(self._digest, last.snapshot)
+        is_same = snapshot is last.snapshot and not changes_between(last.settings, settings)
+        if not (is_same and self.moments):
+            self.moments.append(_Moment(snapshot, settings, imports))
+        return len(self.moments) - 1
+
+    def close(self) -> None:
+        """From now on, `changed_leaves` compares with the state at the body's end."""
+        self._now.clear()
+        self._is_thorough = self._is_closed = True
+
+    def changed_leaves(self, snapshot: Snapshot) -> list[Any]:
+        return snapshot.changed_leaves(self._digest)
+
+    def _digest(self, leaf: object) -> str:
+        if (key := id(leaf)) not in self._now:
+            size = size_of(leaf)
+            if size > SMALL_BYTES and key in self._large and not self._is_thorough:
+                if size > self._budget:
+                    return self._large[key][1]
+                self._budget -= size
+            self._now[key] = digest_of_leaf(leaf)
+            if size > SMALL_BYTES:
+                self._large[key] = leaf, self._now[key]
+        return self._now[key]
+
+
+class CallStates:
+    """The states of all calls of a run, and the means to put this process into one of them.
+
+    A plain script would run each step at its call, so a step must not see what the body sets
+    later. `has_entry` says that other processes import the pipeline's file, as for `stepwell run`.
+    """
 
     def __init__(self, root: Path, *, has_entry: bool) -> None:
         self.root = str(root)
         self.has_entry = has_entry
-        self.is_nested = bool(current_task().store)  # then no record tells what imports had made
-        self.lock = threading.RLock()  # held while the driver is in the state of a call
-        self.script: Reach | None = None  # of the code that has called `sw.run`
-        self.start: Settings = {}  # what another process has after importing the project
-        self.final: Settings = {}
-        self.carried = False  # this process has taken over the state of one call
+        self.is_nested = bool(current_task().store)  # Then nothing tells what imports made.
+        self.lock = threading.RLock()  # It is held while the driver is in a call's state.
+        self.script: CodeReach | None = None  # The caller of `sw.run` may touch this.
+        self.start: ProcessSettings = {}  # Another process has these after its import.
+        self.final: ProcessSettings = {}  # The body has ended with these.
+        self.carried = False  # This process has taken over the state of one call.
         self.carried_parts: dict[str, str] = {}
         self.carried_folder = ""
-        self._of_script: Settings = {}  # what it may have set before the body began
-        self._states: list[State] = []
-        self._recorder: Recorder | None = None
+        self._of_script: ProcessSettings = {}  # It may have set these before the body began.
+        self._states: list[CallState] = []
+        self._recorder: _BodyRecorder | None = None
         self._parent: Callee | None = None
-        self._changes: list[bytes] = []  # of a dynamic pipeline's body, at each of its moments
-        self._launch_folder = ""  # where a script was started, unless it chooses its own folder
+        self._changes: list[bytes] = []  # A dynamic pipeline's body has one for each moment.
+        self._launch_folder = ""  # A script began here, and doesn't choose its own folder.
 
     @contextmanager
     def recording(self, body: object, arguments: Iterable[object]) -> Iterator[None]:
@@ -86,20 +171,20 @@ class States:
             for each in defined()
             if "-packages/" in each._where
         }
-        imports.installed_packages.update(each for each in packages if origin(each) == "library")
+        installed_packages.update(each for each in packages if origin(each) == "library")
         if not self.has_entry:
             log.catch_up()
-            self.script = Reach([], script_sources())
-            self._of_script = process.read_named(self.script)
-        recorder = self._recorder = Recorder(body, arguments, lambda: len(log.imports))
+            self.script = CodeReach([], script_sources())
+            self._of_script = read_named(self.script)
+        recorder = self._recorder = _BodyRecorder(body, arguments, lambda: len(log.imports))
         self.start = recorder.start.settings
         log.spelled |= recorder.names.union(self.script.names if self.script else ())
         is_elsewhere = self.script and log.first_folder != self.root
         if self.script and is_elsewhere and not _chooses_folder(self.script.names | recorder.names):
             self._launch_folder = log.first_folder
         if self.has_entry:
-            loaded = frozenset(imports.project_namespaces())
-            log.imports[:] = [Import("", self.root, loaded, recorder.start.snapshot, [])]
+            loaded = frozenset(project_namespaces())
+            log.imports[:] = [ProjectImport("", self.root, loaded, recorder.start.snapshot, [])]
             recorder.start = recorder.start._replace(imports=1)
         was_on, log.is_on = log.is_on, True
         try:
@@ -109,6 +194,7 @@ class States:
         recorder.close()
         self.final = recorder.settings()
         self._states = [self._way_back(recorder, moment) for moment in recorder.moments]
+        debug("the body made its calls in %d different states", len(self._states))
 
     @contextmanager
     def recording_dynamic(
@@ -118,9 +204,9 @@ class States:
         with ExitStack() as stack:
             if undo:
                 state = stack.enter_context(self.entered(parent))
-                stack.callback(process.write_settings, self._undoing(state.settings))
+                stack.callback(write_settings, self._undoing(state.settings))
                 self._write(state.settings)
-            recorder = self._recorder = Recorder(body, arguments, lambda: 0)
+            recorder = self._recorder = _BodyRecorder(body, arguments, lambda: 0)
             self._parent, self._changes = parent, []
             try:
                 yield
@@ -130,7 +216,7 @@ class States:
                     recorder.close()
                     snapshot, settings, _ = recorder.start
                     apply_edits(snapshot.undo(recorder.changed_leaves(snapshot))[0])
-                    process.write_settings(process.changes_between(recorder.settings(), settings))
+                    write_settings(changes_between(recorder.settings(), settings))
 
     def at_call(self, function: object) -> tuple[int, tuple[bytes, ...]]:
         """Return the `state` and the `changes` of a callee that is called now."""
@@ -141,9 +227,12 @@ class States:
         if parent is None:
             return number, ()
         if number == len(self._changes):
-            from stepwell.fingerprint.state.changes import dump_changes
+            from stepwell.fingerprint.state.pickles import dump_changes
 
-            self._changes.append(dump_changes(self.root, recorder))
+            start = recorder.start
+            leaves = recorder.changed_leaves(start.snapshot)
+            settings = changes_between(start.settings, recorder.moments[-1].settings)
+            self._changes.append(dump_changes(self.root, start.snapshot, leaves, settings))
         own = self._changes[number]
         return parent.state, (*parent.changes, own) if own else parent.changes
 
@@ -162,7 +251,7 @@ class States:
         return os.path.join(self._relative(folder), path)
 
     def is_final(self, callee: Callee) -> bool:
-        """Whether a call's objects are as the driver has them."""
+        """Tell whether a call's objects are as the driver has them."""
         state = self._state_of(callee)
         return not (callee.changes or state.edits or state.losses or SYS in state.settings)
 
@@ -176,7 +265,7 @@ class States:
         return state.edits
 
     @contextmanager
-    def entered(self, callee: Callee) -> Iterator[State]:
+    def entered(self, callee: Callee) -> Iterator[CallState]:
         """Give the project's objects, and `sys`, the state of a call for a while.
 
         The other settings stay as they are, since the driver's threads rely on them.
@@ -184,16 +273,16 @@ class States:
         with self.lock:
             state, undo = self._apply(callee)
             own = {SYS: state.settings[SYS]} if SYS in state.settings else {}
-            process.write_settings(own)
+            write_settings(own)
             try:
                 yield state
             finally:
-                process.write_settings({group: self.final[group] for group in own})
+                write_settings({group: self.final[group] for group in own})
                 for edits in reversed(undo):
                     apply_edits(edits)
 
     def variables_of(self, callee: Callee, for_job: bool) -> dict[str, str | None]:
-        """The variables that the body has given a call, and that the driver's own don't tell."""
+        """Return the variables that the body has given a call, where the driver's don't tell."""
         state = self._state_of(callee)
         if callee.changes:
             with self.entered(callee) as state:
@@ -201,25 +290,25 @@ class States:
         values = state.settings.get(VARIABLES, {})
         if for_job:
             start, final = ({VARIABLES: each[VARIABLES]} for each in (self.start, self.final))
-            values = process.changes_between(start, final).get(VARIABLES, {}) | values
+            values = changes_between(start, final).get(VARIABLES, {}) | values
         return {
             os.fsdecode(n): None if v is Mark.ABSENT else os.fsdecode(v) for n, v in values.items()
         }
 
-    def folder_of(self, settings: Settings) -> str:
-        """The working folder of a call that has these settings."""
+    def folder_of(self, settings: ProcessSettings) -> str:
+        """Return the working folder of a call that has these settings."""
         found = settings.get(FOLDER) or self.final.get(FOLDER)
         return self._folder(found[""]) if found else self.root
 
-    def changes_since_import(self, settings: Settings) -> Settings:
-        """What a process that has only imported the project lacks of these settings of a call."""
+    def changes_since_import(self, settings: ProcessSettings) -> ProcessSettings:
+        """Return which of a call's settings a process lacks that has only imported the project."""
         call, start = self._of_call(settings), self.start
         if self.script:
-            call = process.merged(self._of_script, call)
+            call = merged(self._of_script, call)
             # Another process's import would set again what the script has deleted.
             deleted = dict.fromkeys(log.imported_variables - call[VARIABLES].keys(), b"")
             start = {VARIABLES: deleted | log.first_variables, SYS: {"recursion": 1000}}
-        changes = process.changes_between(start, call)
+        changes = changes_between(start, call)
         # That an attribute is missing only matters if the import has made it.
         known = self.start[PATCHES]
         changes[PATCHES] = {
@@ -230,9 +319,9 @@ class States:
         return changes
 
     def parts(
-        self, settings: Settings, conceal: Callable[[str], str]
+        self, settings: ProcessSettings, conceal: Callable[[str], str]
     ) -> tuple[dict[str, str], dict[str, object]]:
-        """What counts of a call's settings: parts of a code print, and values that need one."""
+        """Return what counts of a call's settings: parts of a code print, and values to digest."""
         if self.carried or not self.final:
             return self.carried_parts, {}
         changes = self.changes_since_import(settings)
@@ -250,7 +339,7 @@ class States:
             parts["global:sqlite3.<databases in memory>"] = digest_of(list(digests))
         call = self._of_call(settings)
         call[CONTEXTS] = self._of_script.get(CONTEXTS, {}) | call[CONTEXTS]
-        named = (call[group].items() for group in process.NAMED)
+        named = (call[group].items() for group in NAMED)
         values = {
             f"global:{name.replace(':', '.')}": each for group in named for name, each in group
         }
@@ -259,38 +348,38 @@ class States:
             parts[f"env:{os.fsdecode(name)}"] = conceal(ascii(value))
         return parts, {name: None if each is Mark.ABSENT else each for name, each in values.items()}
 
-    def _undoing(self, settings: Settings) -> Settings:
+    def _undoing(self, settings: ProcessSettings) -> ProcessSettings:
         """Return the changes that lead from a call's settings back to the driver's."""
-        back = process.changes_between(self._of_call(settings), self.final)
+        back = changes_between(self._of_call(settings), self.final)
         return {**back, FOLDER: self.final[FOLDER]}
 
-    def _state_of(self, callee: Callee) -> State:
+    def _state_of(self, callee: Callee) -> CallState:
         return self._states[callee.state] if callee.state >= 0 else _UNCHANGED
 
-    def _of_call(self, settings: Settings) -> Settings:
-        call = process.merged(self.final, settings)
+    def _of_call(self, settings: ProcessSettings) -> ProcessSettings:
+        call = merged(self.final, settings)
         for group in settings.keys() - {PATCHES}:
             call[group] = {n: v for n, v in call[group].items() if v is not Mark.ABSENT}
         return call
 
-    def _write(self, settings: Settings) -> None:
-        process.write_settings({**settings, FOLDER: {"": self.folder_of(settings)}})
+    def _write(self, settings: ProcessSettings) -> None:
+        write_settings({**settings, FOLDER: {"": self.folder_of(settings)}})
 
-    def _apply(self, callee: Callee) -> tuple[State, list[list[Edit]]]:
+    def _apply(self, callee: Callee) -> tuple[CallState, list[list[Edit]]]:
         if self.carried:
             return _UNCHANGED, []
         edits, settings, losses = self._state_of(callee)
         undo = [apply_edits(edits)]
         for data in callee.changes:
-            from stepwell.fingerprint.state.changes import load_changes
+            from stepwell.fingerprint.state.pickles import load_changes
 
-            more = State(*load_changes(data, self.root))
+            more = CallState(*load_changes(data, self.root))
             undo.append(apply_edits(more.edits))
             edits, losses = [*edits, *more.edits], [*losses, *more.losses]
-            settings = process.merged(settings, more.settings)
-        return State(edits, settings, losses), undo
+            settings = merged(settings, more.settings)
+        return CallState(edits, settings, losses), undo
 
-    def _way_back(self, recorder: Recorder, moment: Moment) -> State:
+    def _way_back(self, recorder: _BodyRecorder, moment: _Moment) -> CallState:
         edits: list[Edit] = []
         losses: list[Loss] = []
         # A module that the body imported later would have been new to a call that imports it.
@@ -303,7 +392,7 @@ class States:
                 undone = [each for each in undone if not moment.snapshot.covers(*each[:2])]
             edits += undone
             losses += (Loss(leaf, Mark.WHOLE, _in_place(snapshot, leaf)) for leaf in lost)
-        return State(edits, process.changes_between(self.final, moment.settings), losses)
+        return CallState(edits, changes_between(self.final, moment.settings), losses)
 
     def _folder(self, folder: str) -> str:
         return self.root if folder == self._launch_folder else folder
@@ -312,10 +401,6 @@ class States:
         return (
             os.path.relpath(folder, self.root) if Path(folder).is_relative_to(self.root) else folder
         )
-
-
-FOLDER_PART = "global:os.<working folder>"
-_UNCHANGED = State([], {}, [])
 
 
 def _in_place(snapshot: Snapshot, leaf: object) -> str:
@@ -329,37 +414,10 @@ def _chooses_folder(names: set[str]) -> bool:
     """A `chdir` may come before Stepwell is imported, or go to the folder that is current."""
     if "chdir" in names:
         return True
-    return any(
-        re.search(r"(?m)^(os\.)?chdir\(", source_of(name)) for name in imports.project_namespaces()
-    )
+    return any(re.search(r"(?m)^(os\.)?chdir\(", source_of(name)) for name in project_namespaces())
 
 
-def source_of(module: str) -> str:
-    namespace = vars(sys.modules[module])
-    if isinstance(cells := namespace.get("_ih"), list):
-        return "\n".join(cells)
-    try:
-        return Path(namespace.get("__file__") or "").read_text(errors="replace")
-    except OSError:
-        return ""
-
-
-def reached_by(function: object, parts: Iterable[str]) -> Snapshot:
-    """Take a snapshot of the objects that the parts of a function's code print stand for."""
-    names: Mapping[str, set[str]] = defaultdict(set)
-    for part in parts:
-        words = part.partition(":")[2].split(".")
-        for length in range(1, len(words)):
-            names[".".join(words[:length])].add(words[length])
-    snapshot = Snapshot(into_steps=True)
-    for module in sorted(imports.project_namespaces(), key="__main__".__eq__):
-        if found := names.get(portable_name(module)):
-            snapshot.add_globals(module, found)
-    snapshot.add_objects([function])
-    return snapshot
-
-
-def spared_by(state: State) -> Callable[[dict[str, Any], str], bool] | None:
+def spared_by(state: CallState) -> Callable[[dict[str, Any], str], bool] | None:
     """Return a test for the globals that a state leaves alone. None says that it may move any."""
     if "path" in state.settings.get(SYS, {}):
         return None
@@ -374,7 +432,7 @@ def spared_by(state: State) -> Callable[[dict[str, Any], str], bool] | None:
     return is_kept
 
 
-def check_losses(state: State, function: object, parts: Iterable[str]) -> None:
+def check_losses(state: CallState, function: object, parts: Iterable[str]) -> None:
     """Refuse a call that reaches something which can't be as it was at that call."""
     if state.losses:
         name = getattr(function, "__name__", type(function).__name__)
@@ -386,3 +444,8 @@ def check_losses(state: State, function: object, parts: Iterable[str]) -> None:
                     "Pass the value to the step as an argument, or give the global a new object "
                     "each time. Open a connection or a file inside the step.",
                 )
+
+
+State = CallState  # moved
+States = CallStates  # moved
+__all__ = ["reached_by"]  # moved

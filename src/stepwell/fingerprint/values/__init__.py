@@ -1,0 +1,1 @@
+"""Digests of values, and what values hold and share."""

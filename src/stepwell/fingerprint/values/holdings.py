@@ -12,25 +12,18 @@ from functools import cached_property
 from itertools import chain, compress, islice
 from operator import is_, not_
 from pathlib import PurePath
+from random import Random
 from types import BuiltinFunctionType, FunctionType, ModuleType
 from typing import Any, cast
 from zlib import crc32
 
-from stepwell.fingerprint.values import buffers
-from stepwell.fingerprint.values.digest import digest_value
-from stepwell.fingerprint.values.names import (
-    global_generator,
-    is_importable,
-    lineage,
-    module_of,
-    origin,
-    per_class,
-)
-from stepwell.fingerprint.values.namespaces import MISSING
-from stepwell.fingerprint.values.objects import own_attributes
-from stepwell.fingerprint.values.opaque import nature
-from stepwell.fingerprint.values.text import SCALARS
-from stepwell.model.effects import EMPTY
+from stepwell.fingerprint.values.buffers import is_buffer, overlapping
+from stepwell.fingerprint.values.digest import digest_or_empty
+from stepwell.fingerprint.values.introspection import MISSING, global_generator, nature
+from stepwell.fingerprint.values.names import SCALARS, is_importable, module_of, origin, per_class
+from stepwell.fingerprint.values.splitters import own_attributes
+from stepwell.libraries import adapter_for, traits_of
+from stepwell.model.sharing import EMPTY
 
 # A sample takes so many members of each container, and at most so many objects.
 _SAMPLED_MEMBERS = 128
@@ -39,31 +32,30 @@ _MOST_MARKS = 100
 _MARKED_KEYS = 8
 _CONSTANTS = (ModuleType, type, Enum, PurePath, BuiltinFunctionType)
 _SEQUENCES = (list, set, deque, tuple, frozenset)
-_GENERATORS = {
-    *("random.Random", "torch.Generator", "numpy.SeedSequence"),
-    *("numpy.Generator", "numpy.RandomState", "numpy.BitGenerator"),
-}
 
 _State = tuple[object, ...]
 
 
 class _Role(Enum):
-    CONSTANT = auto()  # neither it nor anything in it is a step's to change
-    FROZEN = auto()  # it can't change, but what it holds can
-    HOLDER = auto()  # it changes when it comes to hold other objects
-    BUFFER = auto()  # an array or a table, whose elements are no objects
-    ITERATOR = auto()
-    GENERATOR = auto()  # each task has its own stream, so drawing from it is no change
+    """How the instances of a class can change, which decides how they are watched."""
+
+    CONSTANT = auto()  # Neither it nor anything in it is a step's to change.
+    FROZEN = auto()  # It can't change, but what it holds can.
+    HOLDER = auto()  # It changes when it comes to hold other objects.
+    BUFFER = auto()  # It is an array or a table, whose elements are no objects.
+    ITERATOR = auto()  # It changes as it is used up.
+    GENERATOR = auto()  # Each task has its own stream, so drawing from it is no change.
 
 
 @per_class
 def _role(kind: type) -> _Role:
-    package = module_of(kind).partition(".")[0]
-    if buffers.is_buffer(kind):
+    package, traits = module_of(kind).partition(".")[0], traits_of(kind)
+    if traits.buffer:
         return _Role.BUFFER
-    if not _GENERATORS.isdisjoint(lineage(kind)):
+    if issubclass(kind, Random) or traits.generator or traits.holds_generator:
         return _Role.GENERATOR
-    is_constant = package in ("stepwell", "logging", "typing", "re", *buffers.LIBRARIES)
+    is_constant = package in ("stepwell", "logging", "typing", "re")
+    is_constant |= adapter_for(package).has_constant_objects
     if is_constant or issubclass(kind, _CONSTANTS) or nature(kind) or hasattr(kind, "cache_info"):
         return _Role.CONSTANT
     if kind is FunctionType or issubclass(kind, tuple | frozenset):
@@ -77,14 +69,14 @@ def _role(kind: type) -> _Role:
 
 
 def may_hold(value: object) -> bool:
-    """A quick test that spares most plain values a search."""
+    """Tell quickly whether a value needs a search, which most plain values don't."""
     return type(value) not in SCALARS and _role(type(value)) is not _Role.CONSTANT
 
 
 def _members(value: Any) -> _State:
     try:
         return _inner_objects(value)
-    except Exception:  # a proxy's own code may run here
+    except Exception:  # A proxy's own code may run here.
         return ()
 
 
@@ -122,7 +114,7 @@ def _sample(value: Any) -> _State:
 
 
 def _contents(kind: type, group: list[Any], sampled: bool) -> list[_State]:
-    """The members of each of some objects of one class."""
+    """Return the members of each of some objects of one class."""
     if kind not in (dict, list, tuple, set, frozenset):
         return list(map(_members, group))
     if sampled:
@@ -131,10 +123,10 @@ def _contents(kind: type, group: list[Any], sampled: bool) -> list[_State]:
 
 
 def _state(value: object, sampled: bool) -> _State:
-    with suppress(Exception):  # it can't be hashed, or a subclass's own code has failed
-        if buffers.is_buffer(type(value)):
-            return buffers.state(value, sampled)
-        return (digest_value(value, root="").digest,)
+    with suppress(Exception):  # A subclass's own code may fail.
+        if buffer := traits_of(type(value)).buffer:
+            return buffer.state(value, sampled, digest_or_empty)
+        return (digest_or_empty(value),)
     return ()
 
 
@@ -152,7 +144,7 @@ def _objects_in(members: list[object]) -> Iterator[object]:
 
 
 class Holdings:
-    """The changeable objects that a value is made of.
+    """The changeable objects that a value is made of, for telling what steps share and change.
 
     A `limit` makes it a sample, which may miss a small part of a large value. `watched` also keeps
     each object's state, for `changed`.
@@ -160,10 +152,10 @@ class Holdings:
 
     def __init__(self, value: object, limit: int | None = None, *, watched: bool = False) -> None:
         self.value = value
-        self.objects: dict[int, Any] = {}  # by id, outermost first
+        self.objects: dict[int, Any] = {}  # They are kept by id, outermost first.
         self.buffers: list[Any] = []
         self._sampled = limit is not None
-        # Objects of one class, how to read their states, and the states that they had.
+        # Each entry has objects of one class, how to read their states, and their first states.
         self._states: list[tuple[list[Any], Callable[[list[Any]], Any], list[Any]]] = []
         self._shapes: dict[int, str] = {}
         seen: dict[int, object] = {}
@@ -203,21 +195,21 @@ class Holdings:
         return states
 
     def shared_with(self, other: "Holdings") -> list[Any]:
-        """Its objects that the other holds too, or whose memory the other has a view of."""
+        """Return its objects that the other holds too, or whose memory the other has a view of."""
         common = self.objects.keys() & other.objects.keys()
         if self.buffers and other.buffers:
-            common.update(map(id, buffers.overlapping(self.buffers, other.buffers)))
+            common.update(map(id, overlapping(self.buffers, other.buffers)))
         return [each for key, each in self.objects.items() if key in common] if common else []
 
     def changed(self) -> tuple[list[str], bool]:
-        """The marks that the changed objects had at first, and if caches and modes explain it."""
+        """Return the changed objects' first marks, and whether caches and modes explain all."""
         marks: dict[str, None] = {}
         changes = list(islice(self._changes(), _MOST_MARKS * 20))
         for value, old, _ in changes:
             marks[self._shapes.get(id(value)) or self._earlier_mark(value, old)] = None
         private = self._private() if changes else set()
         is_filled = all(
-            (id(value) in private and len(new) >= len(old) and not buffers.is_buffer(type(value)))
+            (id(value) in private and len(new) >= len(old) and not is_buffer(type(value)))
             or _set_only(value, old, new, _is_incidental)
             for value, old, new in changes
         )
@@ -234,10 +226,10 @@ class Holdings:
                     yield each, old, new
 
     def _private(self) -> set[int]:
-        """The ids of the dicts and sets that objects keep to themselves."""
+        """Return the ids of the dicts and sets that objects keep to themselves."""
         private = set()
         for owner in self.objects.values():
-            with suppress(Exception):  # a proxy's own code may run here
+            with suppress(Exception):  # A proxy's own code may run here.
                 members = getattr(owner, "__dict__", {}).items()
                 tables = (each for each in members if issubclass(type(each[1]), dict | set))
                 private |= {id(t) for name, t in tables if _is_private(type(owner), str(name))}
@@ -262,11 +254,11 @@ def _is_cached_property(kind: type, name: str, old: object = None) -> bool:
 
 
 def _is_incidental(kind: type, name: str, old: object) -> bool:
-    return (old is None and _is_private(kind, name)) or buffers.is_mode(kind, name)
+    return (old is None and _is_private(kind, name)) or name in traits_of(kind).modes
 
 
 def _set_only(value: object, old: _State, new: _State, test: Callable[..., bool]) -> bool:
-    """Whether each attribute that was set passes the test, which gets its name and old value."""
+    """Tell whether each attribute that was set passes the test, given its name and old value."""
     kind = type(value)
     is_plain = kind.__dictoffset__ and not issubclass(kind, (dict, *_SEQUENCES))
     if not is_plain or _role(kind) is not _Role.HOLDER or len(old) % 2 or len(new) % 2:
@@ -293,10 +285,17 @@ def _mark(value: Any) -> str:
     kind = type(value)
     if base := next((each for each in (dict, list, set) if issubclass(kind, each)), None):
         return _container_mark(kind, base.__len__(value), base.__iter__(value))
-    return f"{kind.__name__} {buffers.shape(value)}" if buffers.is_buffer(kind) else kind.__name__
+    return f"{kind.__name__} {_shape(value)}" if is_buffer(kind) else kind.__name__
 
 
 def marks_of(objects: Iterable[object]) -> list[str]:
-    """What the first of these objects go by in a process that has copies of them."""
+    """Describe the first of these objects, so that a process with copies can recognise them."""
     marks = dict.fromkeys(map(_mark, islice(objects, _MOST_MARKS * 20)))
     return list(islice(marks, _MOST_MARKS))
+
+
+def _shape(value: Any) -> str:
+    try:
+        return "x".join(map(str, value.shape))
+    except RuntimeError:  # A lazy layer's parameter has none yet.
+        return ""

@@ -1,20 +1,26 @@
-"""What classes and functions are called, and whose they are."""
+"""What classes and functions are called, and whose they are.
+
+`import stepwell` loads this module, so it imports next to nothing.
+"""
 
 import os
 import sys
 from collections.abc import Callable, Iterator
 from functools import cache, lru_cache
-from typing import Literal, TypeVar
+from types import ModuleType
+from typing import Any, Literal, TypeVar
 
-Origin = Literal["python", "library", "project"]
+Author = Literal["python", "library", "project"]
 _T = TypeVar("_T")
 
+SCALARS = frozenset({type(None), bool, int, float, complex, str, bytes})
 _MAIN = ("__main__", "__mp_main__")
-# The modules that compiled extensions name for their plumbing. They exist nowhere on disk.
+# Compiled extensions name these modules for their plumbing. They exist nowhere on disk.
 _BINDING_RUNTIMES = ("_cython_", "pybind11_builtins", "nanobind")
-_GLOBAL_GENERATORS = (("random", "_inst"), ("numpy.random.mtrand", "_rand"))
 _IMMUTABLE_TYPE = 1 << 8
 _STDLIB = os.path.dirname(os.__file__) + os.sep
+
+installed_packages: set[str] = set()  # These define steps, and so are the project's.
 
 
 def per_class(function: Callable[[type], _T]) -> Callable[[type], _T]:
@@ -23,7 +29,7 @@ def per_class(function: Callable[[type], _T]) -> Callable[[type], _T]:
 
 
 def main_name() -> str:
-    """The name that the running script would have if it were imported."""
+    """Return the name that the running script would have if it were imported."""
     main = sys.modules.get("__main__")
     if spec := getattr(main, "__spec__", None):
         return str(spec.name)
@@ -37,11 +43,12 @@ def module_of(definition: object) -> str:
 
 
 def portable_name(module: str) -> str:
+    """Return a module's name as another process knows it, where the script isn't `__main__`."""
     return main_name() if module in _MAIN else module
 
 
 def look_up(module: str, qualname: str) -> object:
-    """What a name means in a module that is already loaded, or None."""
+    """Return what a name means in a module that is already loaded, or None."""
     found: object = sys.modules.get(module)
     for name in qualname.split("."):
         found = getattr(found, name, None)
@@ -49,32 +56,20 @@ def look_up(module: str, qualname: str) -> object:
 
 
 def is_importable(definition: object) -> bool:
-    """Whether a class or function can be found again by its name."""
+    """Tell whether a class or function can be found again by its name."""
     qualname = getattr(definition, "__qualname__", None)
     return isinstance(qualname, str) and look_up(module_of(definition), qualname) is definition
 
 
 def is_compiled(kind: type) -> bool:
-    """Whether a class is written in C, so that nothing can be set on it."""
+    """Tell whether a class is written in C, so that nothing can be set on it."""
     return bool(kind.__flags__ & _IMMUTABLE_TYPE)
 
 
-def global_generator(value: object) -> str | None:
-    """The name of the process's own source of randomness, if this is it.
-
-    `random.choice` and SciPy's distributions hold one. They mean whichever process they are in,
-    not the state that its generator happens to have.
-    """
-    for module, name in _GLOBAL_GENERATORS:
-        if look_up(module, name) is value:
-            return f"{module}:{name}"
-    return None
-
-
 def lineage(kind: type) -> Iterator[str]:
-    """The names of a class and its bases, which identify it without importing its library.
+    """Name a class's bases that aren't the project's, as `package.Class`, nearest first.
 
-    Libraries move classes between their private modules, so only the top package is named.
+    This identifies the standard library's classes without importing their modules.
     """
     for base in kind.__mro__:
         package = module_of(base).partition(".")[0]
@@ -82,16 +77,17 @@ def lineage(kind: type) -> Iterator[str]:
             yield f"{package}.{base.__name__}"
 
 
-def origin(module: str) -> Origin:
-    """Who wrote a module. Stepwell goes with Python: neither is tracked as code or as a library."""
+def origin(module: str) -> Author:
+    """Say who wrote a module. Stepwell goes with Python, as neither is tracked at all."""
     package = module.partition(".")[0]
     loaded = sys.modules.get(module) or sys.modules.get(package)
     path = getattr(loaded, "__file__", None) or getattr(sys.modules.get(package), "__file__", None)
-    return _origin(package, path if isinstance(path, str) else "")
+    return origin_at(package, path if isinstance(path, str) else "")
 
 
 @cache
-def _origin(package: str, path: str) -> Origin:
+def origin_at(package: str, path: str) -> Author:
+    """Say who wrote the module of this package that lies at this path."""
     if package == "stepwell" or package.startswith(_BINDING_RUNTIMES):
         return "python"
     if package in _MAIN:
@@ -101,3 +97,21 @@ def _origin(package: str, path: str) -> Origin:
     # A project may have a module with the name of a standard one, such as `code` or `statistics`.
     standard = not path or path.startswith(_STDLIB) or "/lib-dynload/" in path
     return "python" if package in sys.stdlib_module_names and standard else "project"
+
+
+def is_project_module(name: str) -> bool:
+    """Tell whether this is a loaded module of the project, or of a package that defines steps."""
+    module = sys.modules.get(name)
+    if type(module) is not ModuleType or not (name == "__main__" or vars(module).get("__file__")):
+        return False
+    return name.partition(".")[0] in installed_packages or origin(name) == "project"
+
+
+def project_namespaces() -> dict[str, dict[str, Any]]:
+    return {name: vars(sys.modules[name]) for name in list(sys.modules) if is_project_module(name)}
+
+
+def global_generator(value: object) -> str | None:  # moved
+    from stepwell.fingerprint.values.introspection import global_generator
+
+    return global_generator(value)

@@ -7,7 +7,7 @@ import warnings
 from functools import lru_cache
 from typing import Any, BinaryIO
 
-from ..interface import Digester, Format, LazyModule
+from ..interface import Digester, FileFormat, LazyModule
 
 ctypes, hashing = LazyModule("ctypes"), LazyModule("blake3")
 
@@ -40,7 +40,7 @@ def sampled_rows(table: Any, sampled: bool, digest: Digester) -> tuple[object, .
     return (len(table), found) if found else ()
 
 
-class ParquetFormat(Format):
+class ParquetFormat(FileFormat):
     """Stores a table as Parquet, where a trial shows that it comes back the same.
 
     One row shows what becomes of labels and types. The whole table is tried only if it has a

@@ -15,7 +15,7 @@ from ..interface import (
     DigestContext,
     Digester,
     Extent,
-    Format,
+    FileFormat,
     Generator,
     GlobalGenerator,
     LazyModule,
@@ -207,7 +207,7 @@ class ArrayBuffer(Buffer):
         return np.frombuffer(memory_at(start, size), np.uint8)
 
 
-class NpyFormat(Format):
+class NpyFormat(FileFormat):
     """Stores an array as a .npy file. One pass over a large array gives its digest and its file."""
 
     codec, extension = "npy", ".npy"
@@ -380,7 +380,6 @@ class _GlobalNumpy(_NumpyLegacy, GlobalGenerator):
     """The `RandomState` behind the functions of `numpy.random`."""
 
     name, home = "numpy.random", ("numpy.random.mtrand", "_rand")
-    constructors = ("default_rng", "RandomState", "Generator", "SeedSequence")
 
     def restore(self, state: Any) -> None:
         if _system_entropy(self.source) is not None:

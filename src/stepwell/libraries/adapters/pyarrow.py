@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from importlib import import_module
 from itertools import islice
 from typing import Any, BinaryIO
 
@@ -137,11 +136,10 @@ class ArrowFormat(ParquetFormat):
 
 def _preview(source: Any, rows: int, columns: int) -> tuple[list[str], list[Sequence[object]], int]:
     try:
-        version = import_module("pyarrow").__version__
-        import_module("pyarrow.parquet")
+        import pyarrow.parquet
     except ImportError:
         raise Refusal("To preview Parquet files, install pyarrow: pip install pyarrow") from None
-    if int(version.partition(".")[0]) < 15:  # Those may unpickle a column's type.
+    if int(pyarrow.__version__.partition(".")[0]) < 15:  # Those may unpickle a column's type.
         raise Refusal("To preview Parquet files, upgrade pyarrow to 15 or newer.")
     try:
         file = pq.ParquetFile(source, buffer_size=1 << 16, pre_buffer=False)

@@ -97,6 +97,9 @@ class _TensorBuffer(Buffer):
     def is_trainable(self, value: Any) -> bool:
         return bool(value.requires_grad and value.is_leaf)
 
+    def has_gradient(self, value: Any) -> bool:
+        return value.grad is not None
+
     def on_gradient(self, value: Any, note: Callable[[Any], None]) -> Callable[[], object] | None:
         with suppress(AttributeError, RuntimeError, ValueError):  # An old PyTorch has no such hook.
             remove: Callable[[], object] = value.register_post_accumulate_grad_hook(note).remove
@@ -138,7 +141,6 @@ class _GlobalTorch(_TorchGenerator, GlobalGenerator):
     """The CPU's generator. Those of the GPUs follow it, as they do for `torch.manual_seed`."""
 
     name, home = "torch", ("torch", "default_generator")
-    constructors = ("Generator",)
     stands_for_process = False
     # PyTorch takes at least 53 bits from the system, and people choose smaller seeds.
     _LARGEST_CHOSEN_SEED = 1 << 32

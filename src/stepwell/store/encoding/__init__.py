@@ -1,1 +1,1 @@
-"""From live objects to stored bytes, and back."""
+"""Turns live objects into stored values, and back."""

@@ -16,30 +16,34 @@ from msgspec.structs import replace
 
 from stepwell.fingerprint.files import digest_bytes
 from stepwell.fingerprint.values.names import lineage, per_class
+from stepwell.libraries import traits_of
 from stepwell.model.urls import CLOUD_OF_SCHEME, is_url, scheme_of, without_credentials
 from stepwell.model.values import ARGUMENT, Value
 
 _TOKEN = re.compile(r"/\{stepwell:[0-9a-f]{16}\}")
-OWN_TOKEN = "/{stepwell:0000000000000000}"  # for the output folder of the step that gave the value
-# Starts the name of a folder in which private copies lie, each under its own folder names.
+# This stands for the output folder of the step that gave the value.
+OWN_TOKEN = "/{stepwell:0000000000000000}"
+# This starts the name of a folder in which private copies lie, each under its own folder names.
 COPIES = "copies-"
 _BELOW_COPIES = re.compile(rf".*/{COPIES}[0-9a-f]{{8,}}/[^/]+/(.+)", re.DOTALL)
 _NAME_GOES_ON = re.compile(r"[\w.-]")
 _FEW_PREFIXES = 8
 _LONGEST_NAME = 200
+# These objects of Stepwell's stand for data or code, and their texts are no plain paths.
+_KEPT = {"stepwell.Data", "stepwell.Reference", "stepwell.Listing", "stepwell.Definition"}
 
 Change = Callable[[str], str]
 Rewrite = Callable[[Any], Any]
 
 
 def token_of(data: Value) -> str:
-    """Stands for the path of a file or folder. It is itself an absolute path."""
+    """Return what stands for the path of a file or folder. It is itself an absolute path."""
     identity = f"{data.digest} {without_credentials(data.where)}"
     return f"/{{stepwell:{digest_bytes(identity.encode(errors='surrogatepass'))[:16]}}}"
 
 
 def relative_place(data: Value) -> str:
-    """What the path of a copy ends with: the folders that the data lies in, and its name."""
+    """Return what the path of a copy ends with: the folders that the data lies in, and its name."""
     where = without_credentials(data.where)
     if is_url(where):
         host, _, path = where.partition("://")[2].partition("/")
@@ -51,12 +55,12 @@ def relative_place(data: Value) -> str:
 
 
 def below_copies(path: str) -> str:
-    """The part of a path into a private copy that is the same in every run, or ""."""
+    """Return the part of a path into a private copy that is the same in every run, or ""."""
     return found[1] if (found := _BELOW_COPIES.match(path)) else ""
 
 
 class Anchors:
-    """The files and folders that a process knows the local paths of."""
+    """The files and folders whose local paths a process knows, and that a value may point into."""
 
     def __init__(self) -> None:
         self._by_path: dict[str, tuple[str, Value]] = {}
@@ -77,14 +81,14 @@ class Anchors:
 
     @property
     def starts(self) -> list[str]:
-        """A few texts, one of which each of the paths starts with."""
+        """Return a few texts, one of which each of the paths starts with."""
         if self._starts is None:
             paths = list(self._by_path)
             self._starts = paths if len(paths) <= _FEW_PREFIXES else _common_starts(paths)
         return self._starts
 
     def taken_out(self, value: object) -> tuple[object, dict[str, Value]]:
-        """A copy with tokens for these paths, and the data by token."""
+        """Return a copy of the value with tokens for these paths, and the data by token."""
         used: dict[str, Value] = {}
         named: dict[str, dict[str, None]] = {}
         start = re.compile("|".join(map(re.escape, self.starts)))
@@ -108,7 +112,7 @@ class Anchors:
 
         relocated = rewritten(value, change)
         for token, data in used.items():
-            if data.codec == ARGUMENT:  # the host looks whether the task has edited these
+            if data.codec == ARGUMENT:  # The monitor looks whether the task has edited these.
                 used[token] = replace(data, keys=list(named[token]))
         return relocated, used
 
@@ -125,15 +129,15 @@ def with_paths(text: str, paths: dict[str, str]) -> str:
 
 
 def put_back(value: object, paths: dict[str, str]) -> Any:
-    """A copy of the value with a path for each token."""
+    """Return a copy of the value with a path for each token."""
     return rewritten(value, lambda text: with_paths(text, paths))
 
 
 def rewritten(value: object, change: Change) -> Any:
-    """A copy with every text changed, wherever it is. What holds no text isn't copied."""
+    """Return a copy with every text changed, wherever it is. What holds no text isn't copied."""
     if type(value) is str:
         return change(value)
-    from stepwell.store.encoding.pickling import Pickler
+    from stepwell.store.encoding.pickler import ValuePickler
 
     replacements: list[object] = []
     positions: dict[int, tuple[int, object]] = {}
@@ -141,7 +145,9 @@ def rewritten(value: object, change: Change) -> Any:
     def inner(part: object) -> Any:
         return rewritten(part, change)
 
-    class Rewriter(Pickler):
+    class Rewriter(ValuePickler):
+        """Walks the value as pickle does, and sets each changed part aside."""
+
         def persistent_id(self, part: Any) -> int | None:
             new: object
             if type(part) is str:
@@ -156,76 +162,28 @@ def rewritten(value: object, change: Change) -> Any:
             replacements.append(new)
             return len(replacements) - 1
 
-    class Reader(pickle.Unpickler):
+    class Restorer(pickle.Unpickler):
+        """Rebuilds the value around the parts that were set aside."""
+
         def persistent_load(self, position: int) -> object:
             return replacements[position]
 
     Rewriter(buffer := io.BytesIO(), lambda _: None).dump(value)
     buffer.seek(0)
-    return Reader(buffer).load()
+    return Restorer(buffer).load()
 
 
 def _itself(value: object, _: Rewrite) -> object:
     return value
 
 
-def _numpy(array: Any, rewrite: Rewrite) -> object:
-    import numpy as np
-
-    if array.dtype.kind in "UT":
-        texts = rewrite(array.tolist())
-        return np.array(texts, str if array.dtype.kind == "U" else array.dtype).reshape(array.shape)
-    return None if array.dtype.hasobject else array
-
-
-def _arrow(array: Any, rewrite: Rewrite) -> object:
-    import pyarrow as pa
-
-    if pa.types.is_dictionary(array.type):
-        words = rewrite(array.dictionary)
-        return pa.DictionaryArray.from_arrays(array.indices, words, ordered=array.type.ordered)
-    if "string" not in str(array.type) or (new := rewrite(old := array.to_pylist())) == old:
-        return array
-    return pa.array(new, array.type)
-
-
-def _polars_column(column: Any, rewrite: Rewrite) -> object:
-    import polars as pl
-
-    dtype = column.dtype
-    if not re.search("String|Categorical|Enum|Object", str(dtype)):
-        return column
-    if isinstance(dtype, pl.Enum):
-        dtype = pl.Enum(rewrite(dtype.categories.to_list()))
-    new = rewrite(old := column.to_list())
-    return column if new == old else pl.Series(column.name, new, dtype)
-
-
-def _polars_table(table: Any, rewrite: Rewrite) -> object:
-    return table.with_columns([_polars_column(column, rewrite) for column in table.get_columns()])
-
-
-# How to rewrite what pickle wouldn't show the texts of. None means that it would after all.
-_REWRITERS: dict[str, Callable[[Any, Rewrite], object]] = {
-    "numpy.ndarray": _numpy,
-    "numpy.str_": lambda text, rewrite: type(text)(rewrite(str(text))),
-    "pyarrow.Array": _arrow,
-    "polars.Series": _polars_column,
-    "polars.DataFrame": _polars_table,
-    "torch.Tensor": _itself,
-    "stepwell.Data": _itself,
-    "stepwell.Reference": _itself,
-    "stepwell.Listing": _itself,
-    "stepwell.Definition": _itself,
-}
-
-
 @per_class
 def _rewriter(kind: type) -> Callable[[Any, Rewrite], object] | None:
+    """Return how to rewrite an object whose texts pickle wouldn't show, or mustn't see."""
     if issubclass(kind, PurePath):
         return lambda path, rewrite: kind(rewrite(str(path)))
-    if issubclass(kind, type | ModuleType):
+    if issubclass(kind, type | ModuleType) or not _KEPT.isdisjoint(lineage(kind)):
         return _itself
     if kind is FunctionType:
         return lambda function, _: None if function.__closure__ else function
-    return next((_REWRITERS[name] for name in lineage(kind) if name in _REWRITERS), None)
+    return traits_of(kind).rewrite

@@ -1,4 +1,7 @@
-"""Loading pickles against the classes of today's project."""
+"""Loads stored pickles against the classes of today's project.
+
+Stored pickles name this module and its public functions, so none of them may move or be renamed.
+"""
 
 import pickle
 from collections.abc import Callable
@@ -11,7 +14,7 @@ _OPENING = pickle.PROTO + bytes([PROTOCOL]) + pickle.BINUNICODE
 
 
 def preamble() -> bytes:
-    """Says which script `__main__` was. Other readers of the pickle push the name and drop it."""
+    """Say which script `__main__` was. Other readers of the pickle push the name and drop it."""
     name = main_name().encode(errors="surrogatepass")
     return _OPENING + len(name).to_bytes(4, "little") + name + pickle.POP
 
@@ -21,29 +24,34 @@ def load(source: BinaryIO, external: Callable[[int], object]) -> object:
         raise pickle.UnpicklingError("it doesn't start as a stored pickle does")
     script = source.read(int.from_bytes(source.read(4), "little")).decode(errors="surrogatepass")
     source.read(len(pickle.POP))
-    return _Unpickler(source, script, external).load()
+    return _ValueUnpickler(source, script, external).load()
 
 
 def stored_elsewhere(index: int) -> NoReturn:
-    """Stands in a pickle for a file or folder. `load` puts the caller's function in its place."""
+    """Stand in a pickle for a file or folder. `load` puts the caller's function in its place."""
     raise pickle.UnpicklingError("this value refers to stored files: load it through Stepwell")
 
 
 def restore_array(elements: Any, kind: type, attributes: dict[str, object]) -> object:
+    """View a plain array as a subclass, with that one's attributes."""
     array = elements.view(kind)
     vars(array).update(attributes)
     return array
 
 
 def restore_view(memory: Any, shape: Any, dtype: Any, offset: int, strides: Any) -> object:
+    """Make an array that shares a piece of memory with others."""
     return type(memory)(shape, dtype, memory, offset, strides)
 
 
 def same_object(value: object) -> object:
+    """Stand in a pickle for an object that was an equivalent of an earlier one."""
     return value
 
 
-class _Unpickler(pickle.Unpickler):
+class _ValueUnpickler(pickle.Unpickler):
+    """Finds a script's classes whether it is run or imported, and the files that lie elsewhere."""
+
     def __init__(self, source: BinaryIO, script: str, external: Callable[[int], object]) -> None:
         super().__init__(source)
         self._script = script

@@ -1,0 +1,209 @@
+"""Versions of installed distributions, read straight from their metadata folders.
+
+`importlib.metadata` takes longer to import and to scan than a whole cached run may.
+"""
+
+import os
+import re
+import sys
+from collections.abc import Iterable, Iterator
+from functools import cached_property
+from importlib.machinery import PathFinder
+
+from blake3 import blake3
+
+from stepwell.model.reads import ABSENT, Read
+
+# This marks a subject that is a module's name, because no distribution provides that module.
+_MODULE = " (module)"
+_VERSION = re.compile(rb"^Version:[ \t]*(\S+)", re.MULTILINE)
+_REQUIREMENT = re.compile(rb"^Requires-Dist:[ \t]*(.+?)\r?$", re.MULTILINE)
+_HEADER_BYTES = 4096
+
+
+class InstalledLibraries:
+    """The distributions that are installed, which a run looks at once to tell their versions.
+
+    Its caches are safe to fill twice, so threads may share it.
+    """
+
+    def __init__(self) -> None:
+        self._states: dict[str, str] = {}
+        self._subjects: dict[str, frozenset[str]] = {}
+
+    def reads(self, modules: Iterable[str]) -> list[Read]:
+        """Return a read of each distribution that provides these modules, and of all they need."""
+        subjects: set[str] = set()
+        for module in {name.partition(".")[0] for name in modules}:
+            if module in sys.stdlib_module_names or module in ("stepwell", "__main__", ""):
+                continue
+            if module not in self._subjects:
+                self._subjects[module] = self._subjects_of(module)
+            subjects |= self._subjects[module]
+        return [Read("library", subject, self.state(subject)) for subject in sorted(subjects)]
+
+    def state(self, subject: str) -> str:
+        """Return the present version of a subject that `reads` gave."""
+        if subject not in self._states:
+            if subject.endswith(_MODULE):
+                state = _module_state(subject.removesuffix(_MODULE))
+            else:
+                copies = self._installed.get(subject, ())
+                state = " or ".join(dict.fromkeys(each.state() for each in copies)) or ABSENT
+            self._states[subject] = state
+        return self._states[subject]
+
+    @cached_property
+    def _installed(self) -> dict[str, list["_Distribution"]]:
+        found: dict[str, list[_Distribution]] = {}
+        for folder in map(os.path.abspath, sys.path):
+            for entry in _listing(folder):
+                if entry.endswith((".dist-info", ".egg-info")) or entry == "EGG-INFO":
+                    stem = os.path.basename(folder) if entry == "EGG-INFO" else entry
+                    name = _normal(stem.rpartition(".")[0].partition("-")[0])
+                    found.setdefault(name, []).append(_Distribution(name, folder, entry))
+        # `pip install --target` leaves the metadata of earlier versions, and any may be current.
+        return {
+            name: [each for each in copies if each.folder == copies[0].folder]
+            for name, copies in found.items()
+        }
+
+    def _subjects_of(self, module: str) -> frozenset[str]:
+        installed = (each for copies in self._installed.values() for each in copies)
+        providers = [each for each in installed if each.provides(module)]
+        if not providers:
+            return frozenset([module + _MODULE])
+        pending = [(each.name, "") for each in providers]
+        seen: set[tuple[str, str]] = set()
+        while pending:
+            name, extra = wanted = pending.pop()
+            if wanted not in seen and name != "stepwell":
+                seen.add(wanted)
+                for each in self._installed.get(name, ()):
+                    pending += each.requires(extra)
+        return frozenset(name for name, _ in seen)
+
+
+class _Distribution:
+    """One installed distribution, whose metadata files are read only when they are needed."""
+
+    def __init__(self, name: str, folder: str, entry: str) -> None:
+        self.name = name
+        self.folder = folder
+        self._path = os.path.join(folder, entry)
+        self._requires: dict[str, list[tuple[str, str]]] = {}
+
+    def state(self) -> str:
+        found = _VERSION.search(self._metadata(_HEADER_BYTES)) or _VERSION.search(self._metadata())
+        version = found[1].decode(errors="replace") if found else "unknown"
+        origin = self._file("direct_url.json")
+        if not origin:
+            return version
+        # Built from a repository, a folder or an archive, it may change and keep its version.
+        if commit := re.search(rb'"commit_id":\s*"(\w+)"', origin):
+            return f"{version} ({commit[1].decode()})"
+        if re.search(rb'"editable":\s*true', origin):
+            return version
+        rows = self._file("RECORD").splitlines()
+        kept = [row for row in rows if not re.search(rb"^\.\./|\.dist-info/|\.pyc,", row)]
+        content = blake3(b"\n".join(sorted(kept))).hexdigest(8)
+        return f"{version} ({content})"
+
+    def provides(self, module: str) -> bool:
+        if not self._contents.strip():
+            return _normal(module) == self.name
+        start = b"\n" + os.fsencode(module)
+        return any(
+            start + end in self._contents for end in (b"/", b".py,", b".cpython-", b".abi3.")
+        )
+
+    def requires(self, extra: str) -> list[tuple[str, str]]:
+        """Return each distribution and extra that it needs here, if installed with `extra`."""
+        if extra not in self._requires:
+            self._requires[extra] = list(_applicable(self._requirements(), extra))
+        return self._requires[extra]
+
+    @cached_property
+    def _contents(self) -> bytes:
+        declared = b"".join(b"\n" + name + b"/" for name in self._file("top_level.txt").split())
+        rows = self._file("RECORD").splitlines()
+        return b"\n".join([declared, *(row for row in rows if b".dist-info/" not in row)])
+
+    def _requirements(self) -> Iterator[str]:
+        for line in _REQUIREMENT.findall(self._metadata()):
+            yield line.decode(errors="replace")
+        condition = ""
+        for line in self._file("requires.txt").decode(errors="replace").splitlines():
+            if line.startswith("["):
+                extra, _, marker = line.strip("[] ").partition(":")
+                terms = [f"extra == '{extra}'" if extra else "", f"({marker})" if marker else ""]
+                condition = "; " + " and ".join(filter(None, terms))
+            elif line.strip():
+                yield line + condition
+
+    def _metadata(self, limit: int = -1) -> bytes:
+        # An old-style egg-info may be the metadata file itself.
+        return (
+            self._file("METADATA", limit)
+            or self._file("PKG-INFO", limit)
+            or _read(self._path, limit)
+        )
+
+    def _file(self, name: str, limit: int = -1) -> bytes:
+        return _read(os.path.join(self._path, name), limit)
+
+
+def _applicable(lines: Iterable[str], extra: str) -> Iterator[tuple[str, str]]:
+    for line in lines:
+        head = re.match(r"\s*([\w.-]+)\s*(?:\[([^\]]*)\])?", line)
+        if head and _holds(line.partition(";")[2].strip(), extra):
+            for wanted in {"", *(head[2] or "").split(",")}:
+                yield _normal(head[1]), _normal(wanted.strip())
+
+
+def _holds(marker: str, extra: str) -> bool:
+    if not marker:
+        return True
+    if not extra and re.fullmatch(r"""extra *== *['"][\w.-]+['"]""", marker):
+        return False  # This answers most markers without the cost of parsing.
+    from packaging.markers import Marker
+
+    try:
+        return Marker(marker).evaluate({"extra": extra})
+    except ValueError:
+        return True
+
+
+def _module_state(module: str) -> str:
+    """Without metadata there is no version, so the module's own files stand in for one."""
+    spec = PathFinder.find_spec(module)
+    if spec is None:
+        return ABSENT
+    folders = list(spec.submodule_search_locations or ())
+    paths = [spec.origin] if spec.origin and not folders else []
+    for folder in folders:
+        for parent, _, names in os.walk(folder):
+            paths += [os.path.join(parent, name) for name in names if name.endswith((".py", ".so"))]
+    digest = blake3()
+    for path in sorted(paths):
+        digest.update(os.fsencode(os.path.basename(path)) + blake3(_read(path)).digest())
+    return f"unversioned ({digest.hexdigest(8)})"
+
+
+def _normal(name: str) -> str:
+    return re.sub(r"[-_.]+", "-", name).lower()
+
+
+def _listing(folder: str) -> list[str]:
+    try:
+        return sorted(os.listdir(folder))
+    except OSError:
+        return []
+
+
+def _read(path: str, limit: int = -1) -> bytes:
+    try:
+        with open(path, "rb") as file:
+            return file.read(limit)
+    except OSError:
+        return b""
