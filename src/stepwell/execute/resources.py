@@ -6,7 +6,7 @@ from functools import cache
 from typing import Any
 
 from stepwell.libraries import all_facts, loaded_adapters
-from stepwell.observe.variables import GPUS
+from stepwell.observe.machine import GPUS
 
 
 def resource_variables(

@@ -133,6 +133,8 @@ class Adapter(NamedTuple):
     notebooks: tuple[Notebook, ...] = ()
     # This discards what a notebook's cell has begun to draw, before a step would draw on it.
     discard_drawings: Callable[[], object] | None = None
+    # These regular expressions match the names that its shell puts in a notebook's namespace.
+    shell_names: Names = ()
     # Each of these gives the source of the cells that have run in a namespace, if it is a shell's.
     cell_readers: tuple[Callable[[Mapping[str, Any]], Sequence[str]], ...] = ()
 
@@ -144,6 +146,8 @@ class Traits(NamedTuple):
     split: Splitter | None = None
     # These attributes are caches, addresses or facts about the machine, and don't count.
     incidental: Names = ()
+    # An instance never changes.
+    is_constant: bool = False
     # Its state lies outside it. This says what it is instead, such as "connection" or "logger".
     opaque: str | None = None
     # An opaque object has data that can't leave the process, and this describes that data.

@@ -33,6 +33,7 @@ from stepwell.fingerprint.state.objects import (
 )
 from stepwell.fingerprint.state.settings import LOGGING, ProcessSettings, merged
 from stepwell.fingerprint.state.snapshots import ObjectFinder, Snapshot
+from stepwell.fingerprint.values.introspection import make_annotations_readable
 from stepwell.fingerprint.values.names import is_importable, is_project_module
 from stepwell.model.errors import StepwellError, UsageError
 
@@ -77,9 +78,16 @@ class _ProcessPickler(cloudpickle.Pickler):  # type: ignore[misc]
                 return getattr, (sys, name.strip("_"))
         if kind in _WRITERS and (reduced := _WRITERS[kind](value)):
             return reduced
-        if kind is FunctionType and _is_local_function(value):
-            return _reduce_function(value)
+        if kind is FunctionType:
+            return self._function_recipe(value)
         return super().reducer_override(value)
+
+    def _function_recipe(self, function: FunctionType) -> Any:
+        if not _has_home(function):
+            make_annotations_readable(function)
+        if _is_local_function(function):
+            return _reduce_function(function)
+        return super().reducer_override(function)
 
 
 def dumps(value: object) -> bytes:
@@ -234,8 +242,9 @@ def picklable_settings(writer: StateWriter, settings: ProcessSettings) -> Proces
     return found
 
 
-def _has_home(cached: Any) -> bool:
-    return cached.__module__ != "__main__" and is_importable(cached)
+def _has_home(function: Any) -> bool:
+    """Tell whether another process can import it."""
+    return function.__module__ != "__main__" and is_importable(function)
 
 
 def _cached(function: Callable[..., Any], size: int | None, typed: bool) -> object:

@@ -151,6 +151,17 @@ def annotations_of(definition: Any) -> dict[str, object]:
     return dict(found) if isinstance(found, dict) else {}
 
 
+def make_annotations_readable(function: FunctionType) -> None:
+    """Let a function be pickled by value although its annotations name what isn't defined.
+
+    From Python 3.14 on, reading such annotations raises. They are replaced by their text.
+    """
+    try:
+        function.__annotations__  # noqa: B018
+    except Exception:  # The annotations are the user's code.
+        function.__annotations__ = annotations_of(function)
+
+
 def nested_code(code: CodeType) -> Iterator[CodeType]:
     """Yield this code, and that of all the functions and classes in it."""
     yield code

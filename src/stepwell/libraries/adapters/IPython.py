@@ -38,5 +38,6 @@ ADAPTER = Adapter(
     bookkeeping_patterns=(r"/history\.sqlite[^/]*$",),
     has_harmless_threads=True,
     notebooks=(_Jupyter(),),
+    shell_names=(r"_+|_i+|_i?\d+|_[iod]h|In|Out|exit|quit|open|get_ipython|__\w+__",),
     cell_readers=(_cells,),
 )

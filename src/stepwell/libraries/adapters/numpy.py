@@ -448,6 +448,7 @@ ADAPTER = Adapter(
         "character": Traits(split=_text_scalar),
         "str_": Traits(rewrite=lambda text, rewrite: type(text)(rewrite(str(text)))),
         "dtype": Traits(split=_dtype),
+        "ufunc": Traits(is_constant=True),
         "Generator": Traits(holds_generator=True, is_unseeded=_is_unseeded),
         "BitGenerator": Traits(generator=_NumpyBits, is_unseeded=_is_unseeded),
         "RandomState": Traits(generator=_NumpyLegacy, is_unseeded=_is_unseeded),

@@ -11,7 +11,11 @@ import cloudpickle
 
 from stepwell.fingerprint.values.buffers import buffer_of, view_groups
 from stepwell.fingerprint.values.digest import digest_value
-from stepwell.fingerprint.values.introspection import global_generator, nature
+from stepwell.fingerprint.values.introspection import (
+    global_generator,
+    make_annotations_readable,
+    nature,
+)
 from stepwell.fingerprint.values.names import is_importable
 from stepwell.libraries import traits_of
 from stepwell.libraries.interface import PickleContext
@@ -104,7 +108,11 @@ class ValuePickler(cloudpickle.Pickler):  # type: ignore[misc]
         kind = type(value)
         if kind is FunctionType or issubclass(kind, type):
             # cloudpickle would copy a script's classes, and a later run would get old code.
-            return NotImplemented if is_importable(value) else super().reducer_override(value)
+            if is_importable(value):
+                return NotImplemented
+            if kind is FunctionType:
+                make_annotations_readable(value)
+            return super().reducer_override(value)
         if kind is _LOCK or kind is _RLOCK:  # Nobody holds it in the process that loads it.
             return threading.Lock if kind is _LOCK else threading.RLock, ()
         if (what := nature(kind)) not in (None, "logger"):
