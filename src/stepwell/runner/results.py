@@ -11,7 +11,10 @@ from stepwell.model.sharing import Effects, Hold
 from stepwell.model.tasks import TaskOutcome
 from stepwell.model.values import LIST, TUPLE, Value
 from stepwell.reuse import written
-from stepwell.reuse.kinds import FileContent, OutputFile, PathType, RandomStream
+from stepwell.reuse.kinds import FileContent
+from stepwell.reuse.kinds import OutputFile
+from stepwell.reuse.kinds import PathType
+from stepwell.reuse.kinds import RandomDraw
 from stepwell.reuse.tasks import Call, Task
 from stepwell.scheduler.messages import TaskEnding
 from stepwell.store import trees
@@ -149,7 +152,7 @@ class NodeResults:
         self.effects.add(result)
         written.note_begun(result.written, self._root)
         for read in result.reads:
-            if read.kind == RandomStream.name:
+            if read.kind == RandomDraw.name:
                 self.used_generators.add(read.subject)
             elif read.kind in (FileContent.name, PathType.name):
                 self.files_read.add(read.subject)
