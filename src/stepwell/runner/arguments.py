@@ -33,8 +33,7 @@ from stepwell.model.values import (
 )
 from stepwell.reports import stored_data
 from stepwell.store import trees
-from stepwell.store.encoding.linking import numbered, pack_linked, same_twice
-from stepwell.store.encoding.packing import Packer, select, unpack
+from stepwell.store.encoding.packer import Packer, numbered, pack_linked, same_twice, select, unpack
 from stepwell.store.encoding.paths import Anchors, token_of
 from stepwell.store.store import Store
 

@@ -15,12 +15,12 @@ from types import CodeType, FunctionType
 from typing import Any, NamedTuple
 
 from stepwell.authoring.actions import action_of
-from stepwell.fingerprint.settings import option_parts
+from stepwell.fingerprint.options import option_parts
 from stepwell.fingerprint.state.objects import Edit, Mark, content_of, edits_between, is_same
-from stepwell.fingerprint.state.process import DATABASES, FOLDER, NAMED, VARIABLES, Settings
+from stepwell.fingerprint.state.settings import DATABASES, FOLDER, NAMED, VARIABLES, ProcessSettings
 from stepwell.fingerprint.state.states import reached_by
 from stepwell.fingerprint.values.holdings import may_hold
-from stepwell.fingerprint.values.namespaces import MISSING, global_value
+from stepwell.fingerprint.values.introspection import MISSING, global_value
 from stepwell.model.errors import UsageError
 from stepwell.model.graph import Graph, Node
 from stepwell.model.sharing import (
@@ -486,7 +486,7 @@ def check_leftovers(setup: RunSetup, graph: RunGraph, dynamic: Node, made: Graph
     later = list(_steps_after(graph, dynamic)) if made.left else []
     if not later:
         return
-    from stepwell.fingerprint.state.changes import load_changes
+    from stepwell.fingerprint.state.pickles import load_changes
 
     states = setup.traced.program.states
     with states.entered(dynamic.callee) as start:
@@ -534,7 +534,7 @@ def _is_as_before(entry: Edit) -> bool:
 
 
 def _settings_missed(
-    left: Settings, start: Settings, own: Settings, mentioned: list[str]
+    left: ProcessSettings, start: ProcessSettings, own: ProcessSettings, mentioned: list[str]
 ) -> Iterator[str]:
     for group, values in left.items():
         for name in values:

@@ -77,9 +77,7 @@ class Driver:
         self._interrupts = Interrupts(self.cancel)
         journal.on_cancel = self.cancel
         self._recorders: dict[str, NodeRecorder] = {}
-        self._running: dict[
-            str, NodeRecorder
-        ] = {}  # These have had a batch, and haven't ended.
+        self._running: dict[str, NodeRecorder] = {}  # These have had a batch, and haven't ended.
         self._restarts = 0
         self._status: RunStatus = "running"
         self._next_flush = 0.0

@@ -18,9 +18,9 @@ from stepwell.model.graph import Node
 from stepwell.model.reads import Read
 from stepwell.model.records import Result
 from stepwell.model.values import DIR, Value
-from stepwell.observe import supervise
 from stepwell.observe.hooks.journal import Op
 from stepwell.observe.hooks.recorder import recorder
+from stepwell.observe.process_tree import mark_nested
 from stepwell.observe.watch import OuterStep
 from stepwell.reports.runs import Run
 from stepwell.reuse.decision import setting_reason
@@ -82,7 +82,7 @@ class InnerRun:
             if has_users_threads() or os.getpgid(0) != os.getpid():
                 self._doubt("beside other threads or processes")
             log.first_folder = ""  # Inner steps stay in the folder of the outer one.
-            supervise.is_nested = True
+            mark_nested()
             # The step may have made generators since its fork server listed them.
             known = {id(each.source) for each in process_generators()}
             made = process_generators.__wrapped__()

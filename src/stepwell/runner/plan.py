@@ -127,7 +127,7 @@ class _RunForecast:
 
     def _trace_body(self, task: Task) -> Graph:
         """Trace a dynamic pipeline in this process, and undo what its body has changed."""
-        from stepwell.execute.process.randomness import Generators
+        from stepwell.execute.process.randomness import SharedGenerators
 
         traced, resolver, node = self._walk.setup.traced, self._walk.resolver, task.call.node
         together = Value(DICT, parts=list(task.arguments.values()), keys=list(task.arguments))
@@ -136,7 +136,7 @@ class _RunForecast:
         def bound(data: Data) -> Value:
             return stored_data.bound_value(data) or source_value(data, data._where)
 
-        generators = Generators(node.sharing.seeds)
+        generators = SharedGenerators(node.sharing.seeds)
         generators.begin(task.stream)
         generators.share_arguments(arguments)
         shared, anchors = generators.shared_objects(), resolver.anchors

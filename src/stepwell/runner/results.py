@@ -11,10 +11,7 @@ from stepwell.model.sharing import Effects, Hold
 from stepwell.model.tasks import TaskOutcome
 from stepwell.model.values import LIST, TUPLE, Value
 from stepwell.reuse import written
-from stepwell.reuse.kinds import FileContent
-from stepwell.reuse.kinds import OutputFile
-from stepwell.reuse.kinds import PathType
-from stepwell.reuse.kinds import RandomDraw
+from stepwell.reuse.kinds import FileContent, OutputFile, PathType, RandomDraw
 from stepwell.reuse.tasks import Call, Task
 from stepwell.scheduler.messages import TaskEnding
 from stepwell.store import trees

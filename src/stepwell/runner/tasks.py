@@ -209,9 +209,9 @@ def _outer_position() -> str:
     """Give what tells the streams of a run inside a step from those of the step's other runs."""
     if not current_task().store:
         return ""
-    from stepwell.execute.process.randomness import Generators
+    from stepwell.execute.process.randomness import SharedGenerators
 
-    return Generators.current.position() if Generators.current else ""
+    return SharedGenerators.current.position() if SharedGenerators.current else ""
 
 
 def _draw(node: Node, generator: str) -> Draw:

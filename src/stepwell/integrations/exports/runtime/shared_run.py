@@ -8,7 +8,7 @@ from msgspec import Struct
 from stepwell.filesystems.volume import Volume
 from stepwell.integrations.exports.runtime.spec import exported_nodes
 from stepwell.jobs.mailbox import Mailbox
-from stepwell.jobs.porting import InputUploader
+from stepwell.jobs.submission import InputUploader
 from stepwell.model.debug import debug
 from stepwell.model.graph import Node, references
 from stepwell.model.records import Failure, RunStatus, StepRecord, StepStatus
