@@ -1,6 +1,6 @@
 import pytest
 
-from stepwell.authoring.tracing import tracing
+from stepwell.authoring.definitions import tracing
 
 
 class Calls:

@@ -10,8 +10,7 @@ import pydantic
 import pytest
 
 import stepwell as sw
-from stepwell.loading.literals import literal_or_text
-from stepwell.loading.params import convert_params
+from stepwell.loading.request import convert_params, literal_or_text
 
 NOTHING = inspect.Parameter.empty
 

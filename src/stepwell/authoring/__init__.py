@@ -1,1 +1,1 @@
-"""What pipeline code calls: steps, pipelines, references, data and the context."""
+"""Pipeline code calls this package: it has steps, pipelines, references, data and the context."""

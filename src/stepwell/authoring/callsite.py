@@ -1,4 +1,4 @@
-"""Pointing at the user's line."""
+"""This module finds the user's line, so that a mistake in a pipeline can point at it."""
 
 import os
 import sys
@@ -14,11 +14,12 @@ _stated: ContextVar[str] = ContextVar("stepwell_line", default="")
 
 
 def is_ours(filename: str) -> bool:
+    """Tell whether code belongs to Stepwell or is frozen into Python."""
     return filename.startswith((_PACKAGE, "<frozen "))
 
 
 def call_site() -> str:
-    """`file:line` of the nearest caller outside Stepwell."""
+    """Return `file:line` of the nearest caller outside Stepwell."""
     if stated := _stated.get():
         return stated
     frame: FrameType | None = sys._getframe(1)
@@ -31,7 +32,7 @@ def call_site() -> str:
 
 @contextmanager
 def standing_for(where: str) -> Iterator[None]:
-    """What is defined or called meanwhile was written at that line of a file that isn't Python."""
+    """Attribute what is defined or called meanwhile to a line of a file that isn't Python."""
     token = _stated.set(where)
     try:
         yield
@@ -40,6 +41,7 @@ def standing_for(where: str) -> Iterator[None]:
 
 
 def mistake(message: str, hint: str = "") -> UsageError:
+    """Make an error that points at the user's line."""
     return UsageError(message, hint, call_site())
 
 

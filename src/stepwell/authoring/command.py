@@ -6,7 +6,7 @@ where it stands, so `{x}`, `"{x}"` and `'{x}'` all give the value as one word.
 
 import os
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from inspect import Parameter, Signature
 from pathlib import Path
 from typing import Any, NamedTuple, Unpack, cast
@@ -14,6 +14,7 @@ from typing import Any, NamedTuple, Unpack, cast
 from stepwell.authoring.actions import Action, DeclaredCode
 from stepwell.authoring.callsite import mistake
 from stepwell.authoring.context import Container, TaskScope, current_task
+from stepwell.authoring.context import identity_variables as identity_variables  # moved
 from stepwell.authoring.data import Data, Dir
 from stepwell.authoring.step import Step, StepOptions, step
 from stepwell.model.errors import StepwellError
@@ -31,21 +32,23 @@ _VARIABLE = re.compile(r"\$\{?[#!]?([A-Za-z_]\w*)|\bprintenv\s+([A-Za-z_]\w*)")
 _SET_BY_THE_SHELL = {"PWD", "OLDPWD", "PPID", "_"}
 _EXPANSIONS = {"'": "'\"${%s}\"'", '"': "${%s}", "<<": "${%s}"}
 
-_KILLED = 137
-_FACTS = ("run_id", "step_id", "step_name", "experiment", "status", "output_url")
+_KILLED = 137  # Docker gives this status for a container that got SIGKILL.
 
 
 class ShellScript(NamedTuple):
+    """A template compiles to this script, which takes the placeholders' values as arguments."""
+
     text: str
-    placeholders: tuple[str, ...]  # in the order of the script's arguments
-    variables: tuple[str, ...]  # those that the template names
+    placeholders: tuple[str, ...]  # They are in the order of the script's arguments.
+    variables: tuple[str, ...]  # The template names these.
 
 
-class _Quoting:
-    """Follows the shell's quoting far enough to know what surrounds a placeholder."""
+class _QuoteTracker:
+    """This class follows the shell's quoting far enough to know what surrounds a placeholder."""
 
     def __init__(self) -> None:
-        self._open = [""]
+        self._open = [""]  # It has the open quotes and brackets, with the innermost last.
+        # Each here-document that is to come has its delimiter, and whether that is quoted.
         self._documents: list[tuple[str, bool]] = []
         self._line = ""
 
@@ -84,6 +87,7 @@ class _Quoting:
 
 
 def variables_named(script: str) -> set[str]:
+    """Name the variables of the environment that a script refers to."""
     return {first or second for first, second in _VARIABLE.findall(script)} - _SET_BY_THE_SHELL
 
 
@@ -91,7 +95,7 @@ def compile_template(template: str) -> ShellScript:
     from stepwell.authoring.strict_shell import strict
 
     placeholders: dict[str, str] = {}
-    quoting = _Quoting()
+    quoting = _QuoteTracker()
     pieces, literal = [], []
     for token in _TOKEN.finditer(template.replace("\r\n", "\n")):
         if token["stray"]:
@@ -124,20 +128,6 @@ class CommandFailed(StepwellError):
     """A command ended with a status other than zero."""
 
 
-def label_variable(label: str) -> str:
-    return "STEPWELL_LABEL_" + re.sub(r"[^A-Za-z0-9]", "_", label).upper()
-
-
-def identity_variables(facts: Mapping[str, str], labels: Mapping[str, str]) -> dict[str, str]:
-    """The variables that tell a command about its run, and count if it names them."""
-    variables = {f"STEPWELL_{name.upper()}": facts[name] for name in _FACTS}
-    return variables | {label_variable(label): value for label, value in labels.items()}
-
-
-def is_identity_variable(name: str) -> bool:
-    return name.startswith("STEPWELL_LABEL_") or name in {f"STEPWELL_{f.upper()}" for f in _FACTS}
-
-
 def _run_variables(scope: TaskScope) -> dict[str, str]:
     return {
         **identity_variables({**scope.facts, "output_url": scope.output_url()}, scope.labels),
@@ -152,7 +142,7 @@ def _word(value: object) -> str:
 
 
 def system_text(text: str) -> str:
-    """Text that the locale's encoding can't spell goes to the command as UTF-8."""
+    """Return text for a program. What the locale's encoding can't spell goes to it as UTF-8."""
     try:
         os.fsencode(text)
     except UnicodeEncodeError:
@@ -161,22 +151,24 @@ def system_text(text: str) -> str:
 
 
 def _read_only(path: str) -> str:
-    """As fields of CSV, since a path may hold the colons and commas that separate the options."""
+    """Describe a mount as fields of CSV, since a path may hold colons and commas."""
     quoted = path.replace('"', '""')
     return f'type=bind,"source={quoted}","target={quoted}",readonly'
 
 
-def _container(
+def _container_words(
     container: Container, root: str, values: Iterable[Any], variables: Iterable[str]
 ) -> list[str]:
-    """The project and our own folders are mounted already, and data elsewhere is added."""
+    """Give the words that start a container, and mount data that lies outside the project."""
     entries = [e for v in values for e in (v if isinstance(v, list | tuple) else [v])]
     paths = {_word(entry) for entry in entries if isinstance(entry, Data)}
     outside = sorted(path for path in paths if not Path(path).is_relative_to(root))
     mounts = [word for path in outside for word in ("--mount", _read_only(path))]
     passed = [name for name in variables if name not in ("PATH", "HOME")]
     named = (word for name in passed for word in ("--env", name))
-    folder = [] if os.getcwd() == root else [f"--workdir={os.getcwd()}"]  # after a chdir
+    folder = (
+        [] if os.getcwd() == root else [f"--workdir={os.getcwd()}"]
+    )  # The body may have changed it.
     return [*container.start, *folder, *mounts, *named, container.image]
 
 
@@ -193,6 +185,7 @@ def _list_file(name: str, entries: Any, folder: Path) -> str:
 
 
 def check_status(status: int, scope: TaskScope) -> None:
+    """Raise the error that a command's exit status stands for, if any."""
     if scope.container and status == _KILLED and "memory" in scope.resources:
         raise MemoryError("the command ran out of memory, and its container was killed")
     if status < 0:
@@ -202,15 +195,14 @@ def check_status(status: int, scope: TaskScope) -> None:
 
 
 class Command(Action):
-    """The function of a shell step."""
+    """The function of a shell step, whose code is its script."""
 
     def __init__(self, template: str, name: str) -> None:
-        self.template = template
-        self.script = compile_template(template)
-        self.code = DeclaredCode(name, self.script.text, template)
-        self.inherited_variables = self.script.variables
+        self._template, self._script = template, compile_template(template)
+        self.code = DeclaredCode(name, self._script.text, template)
+        self.inherited_variables = self._script.variables
         self.__name__ = name
-        names = [name for name in self.script.placeholders if name != "out"]
+        names = [name for name in self._script.placeholders if name != "out"]
         try:
             parameters = [Parameter(name, Parameter.POSITIONAL_OR_KEYWORD) for name in names]
         except ValueError:
@@ -232,14 +224,14 @@ class Command(Action):
             _list_file(name, values[name], scope.folder("lists"))
             if isinstance(values[name], list | tuple)
             else _word(values[name])
-            for name in self.script.placeholders
+            for name in self._script.placeholders
         ]
-        shell = ["/bin/sh", "-c", self.script.text, self.__name__, *words]
+        shell = ["/bin/sh", "-c", self._script.text, self.__name__, *words]
         own = _run_variables(scope)
         if scope.container:
-            named = [name for name in self.script.variables if name in os.environ]
+            named = [name for name in self._script.variables if name in os.environ]
             shell = [
-                *_container(scope.container, scope.root, values.values(), [*own, *named]),
+                *_container_words(scope.container, scope.root, values.values(), [*own, *named]),
                 *shell,
             ]
         env = {**os.environ, **{name: system_text(text) for name, text in own.items()}}
@@ -249,7 +241,7 @@ class Command(Action):
         return Dir(scope.folder("out"))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Command, (self.template, self.__name__)
+        return Command, (self._template, self.__name__)
 
 
 def command(template: str, **options: Unpack[StepOptions]) -> Step[..., Dir]:
@@ -266,3 +258,6 @@ def command(template: str, **options: Unpack[StepOptions]) -> Step[..., Dir]:
     program = re.search(r"[\w.-]+", template.split()[0].rpartition("/")[2])
     name = options.get("name") or (program.group() if program else "command")
     return cast("Step[..., Dir]", step(Command(template, name), **options))
+
+
+from stepwell.authoring.context import is_identity_variable as is_identity_variable  # noqa: E402  # moved

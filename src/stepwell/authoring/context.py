@@ -1,6 +1,7 @@
-"""What a step knows about its run. Each look at something that can change is noted as a read."""
+"""This module has what a step knows of its run. Each look at what can change is noted as a read."""
 
 import os
+import re
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property
@@ -8,24 +9,31 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from stepwell.authoring.callsite import mistake
-from stepwell.authoring.tracing import active_trace
+from stepwell.authoring.definitions import active_trace
 from stepwell.model.names import suggest
+
+_FACTS = ("run_id", "step_id", "step_name", "experiment", "status", "output_url")
 
 
 class Container(NamedTuple):
-    """How a command starts its container."""
+    """This says how a command starts its container, so that it needn't know the backend."""
 
-    start: list[str]  # lacks only more options, the image and the program
+    start: list[str]  # This command lacks only more options, the image and the program.
     image: str
-    # The image's own, which `start` turns off.
+    # The image has this entry point and this command, which `start` turns off.
     entrypoint: list[str]
     command: list[str]
 
 
 class TaskScope:
-    """The running task as its code sees it. This base class serves outside any run."""
+    """A scope connects a step's code to the task that runs it.
+
+    A task process installs a subclass with `enter_task`. This base class serves outside any run, as
+    in a unit test, where nothing is recorded and the folders are temporary.
+    """
 
     def __init__(self, step_name: str = "") -> None:
+        # `Context` gives these to the step, and notes each as a read.
         self.facts = {
             "run_id": "",
             "step_id": step_name,
@@ -37,8 +45,8 @@ class TaskScope:
         self.labels: Mapping[str, str] = {}
         self.resources: Mapping[str, float] = {}
         self.store = self.root = ""
-        self.index = 0  # among a map's items
-        self.container: Container | None = None
+        self.index = 0  # It is the task's position among a map's items.
+        self.container: Container | None = None  # A command starts this, if it is set.
         self._folders: dict[str, Path] = {}
 
     @cached_property
@@ -46,15 +54,16 @@ class TaskScope:
         return {}
 
     def note(self, kind: str, path: tuple[str, ...]) -> None:
-        """Outside a run nothing is reused, so reads need no record."""
+        """Record that the step has read an entry of its context. Outside a run it does nothing."""
 
     def log(self, name: str, value: bool | float | str, position: float | None) -> None:
-        """Outside a run there is nowhere to keep a metric."""
+        """Record a point of a metric. Outside a run there is nowhere to keep it."""
 
     def output_url(self) -> str:
         return str(self.folder("out"))
 
     def folder(self, purpose: str) -> Path:
+        """Return the task's own folder for a purpose, and make it on first use."""
         if purpose not in self._folders:
             import atexit
             import shutil
@@ -67,13 +76,13 @@ class TaskScope:
         return self._folders[purpose]
 
     def fetch(self, url: str, is_folder: bool) -> str:
-        """A local copy of remote data that didn't arrive as an argument."""
+        """Return the path of a local copy of remote data that didn't arrive as an argument."""
         from stepwell.filesystems.remote import mirror
 
         return str(mirror(url, is_folder, self.folder(os.urandom(8).hex())))
 
     def unwatched(self) -> AbstractContextManager[None]:
-        """What this thread does meanwhile is Stepwell's own doing, and no read."""
+        """Mark what this thread does meanwhile as Stepwell's own doing, and no read."""
         return nullcontext()
 
     def take(self, data: "os.PathLike[str]", target: Path) -> None:
@@ -96,7 +105,7 @@ def current_task() -> TaskScope:
 
 
 def enter_task(scope: TaskScope | None) -> TaskScope | None:
-    """Set the task for the whole process, its threads included. Returns the one before."""
+    """Set the task for the whole process, its threads included, and return the one before."""
     global _current
     before, _current = _current, scope
     return before
@@ -106,8 +115,8 @@ def in_task() -> bool:
     return _current is not None
 
 
-class _Noted(Mapping[str, Any]):
-    """A mapping that tells the task which entries were looked at."""
+class _NotedMapping(Mapping[str, Any]):
+    """This mapping tells the task which entries were looked at, so that only those count."""
 
     def __init__(
         self, scope: TaskScope, kind: str, entries: Mapping[str, Any], path: tuple[str, ...] = ()
@@ -119,7 +128,7 @@ class _Noted(Mapping[str, Any]):
         entry = self._entries.get(key)
         if isinstance(entry, Mapping):
             self._scope.note(f"{self._kind}-step", path)
-            return _Noted(self._scope, self._kind, entry, path)
+            return _NotedMapping(self._scope, self._kind, entry, path)
         self._scope.note(self._kind, path)
         if key not in self._entries:
             error = KeyError(key)
@@ -190,12 +199,12 @@ class Context:
 
     @property
     def labels(self) -> Mapping[str, str]:
-        return _Noted(self._scope, "label", self._scope.labels)
+        return _NotedMapping(self._scope, "label", self._scope.labels)
 
     @property
     def metrics(self) -> Mapping[str, Mapping[str, Any]]:
         """Upstream metrics by step id. A series gives its last value, and a map a list."""
-        return _Noted(self._scope, "metric", self._scope.metrics)
+        return _NotedMapping(self._scope, "metric", self._scope.metrics)
 
     @property
     def resources(self) -> Mapping[str, Any]:
@@ -217,6 +226,20 @@ class Context:
     def checkpoint_dir(self) -> Path:
         """A local folder that survives retries. What the step reads there doesn't count."""
         return self._scope.folder("checkpoint")
+
+
+def _label_variable(label: str) -> str:
+    return "STEPWELL_LABEL_" + re.sub(r"[^A-Za-z0-9]", "_", label).upper()
+
+
+def identity_variables(facts: Mapping[str, str], labels: Mapping[str, str]) -> dict[str, str]:
+    """Give the variables that tell a command about its run. Each counts if the command names it."""
+    variables = {f"STEPWELL_{name.upper()}": facts[name] for name in _FACTS}
+    return variables | {_label_variable(label): value for label, value in labels.items()}
+
+
+def is_identity_variable(name: str) -> bool:
+    return name.startswith("STEPWELL_LABEL_") or name in {f"STEPWELL_{f.upper()}" for f in _FACTS}
 
 
 def _task_for(call: str) -> TaskScope:
@@ -262,3 +285,11 @@ def log_metric(name: str, value: Any, step: float | None = None) -> None:
             scope.log(name, _plain(name, point), None)
     else:
         scope.log(name, _plain(name, value), position)
+
+
+class Skip(Exception):
+    """Raise it to skip this step and all that depend on it. The run still succeeds."""
+
+    def __init__(self, reason: str = "") -> None:
+        super().__init__(reason)
+        self.reason = reason

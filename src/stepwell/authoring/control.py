@@ -1,9 +1,3 @@
-"""Ending a step without a result."""
+"""This module has moved."""
 
-
-class Skip(Exception):
-    """Raise it to skip this step and all that depend on it. The run still succeeds."""
-
-    def __init__(self, reason: str = "") -> None:
-        super().__init__(reason)
-        self.reason = reason
+from stepwell.authoring.context import Skip as Skip  # moved

@@ -1,4 +1,7 @@
-"""Files and folders that steps take and return."""
+"""Steps take and return files and folders as `File` and `Dir`.
+
+Stored pickles name these classes by this module, so they must stay in it.
+"""
 
 import io
 import os
@@ -15,7 +18,7 @@ _TEXT_OPTIONS = {"encoding", "errors", "newline"}
 
 
 class Binding(Protocol):
-    """Ties a File or Dir to the exact content that the run resolved for it."""
+    """A binding ties a File or Dir to the exact content that the run resolved for it."""
 
     def fetch(self) -> str: ...
 
@@ -26,7 +29,10 @@ class Binding(Protocol):
 
 
 class Data:
-    """Identified by name and content. Its place counts too for a step that takes its path."""
+    """The base of `File` and `Dir`, which count in a key by their name and their content.
+
+    Their place counts too for a step that takes their path.
+    """
 
     def __init__(self, where: "str | os.PathLike[str]") -> None:
         if isinstance(where, Reference):
@@ -71,7 +77,7 @@ class Data:
         return self._local()
 
     def _local(self) -> str:
-        """The local path, for code that keeps it from the step."""
+        """Return the local path without noting a read, for code that keeps it from the step."""
         if self._binding:
             return self._binding.fetch()
         if not is_url(self._where):
@@ -107,8 +113,8 @@ class Data:
         return self._where, self._binding
 
 
-class _Reader(io.FileIO):
-    """An open file whose name counts as the path having been taken."""
+class _DataReader(io.FileIO):
+    """An open file, whose path counts as taken only if the step asks for its name."""
 
     def __init__(self, data: Data) -> None:
         self._data = data
@@ -138,7 +144,7 @@ class File(Data):
         known = {"r": _TEXT_OPTIONS, "rt": _TEXT_OPTIONS, "rb": set()}
         if not self._binding or mode not in known or options.keys() - known[mode]:
             return open(self, mode, **options)
-        reader = io.BufferedReader(_Reader(self))
+        reader = io.BufferedReader(_DataReader(self))
         if mode == "rb":
             return reader
         text = io.TextIOWrapper(reader, **options)

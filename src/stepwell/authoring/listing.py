@@ -1,4 +1,4 @@
-"""`sw.files`: a listing that is made when the run reaches it."""
+"""`sw.files` gives a listing, which is made when the run reaches it."""
 
 import os
 from collections.abc import Iterator, Sequence
@@ -7,14 +7,17 @@ from typing import Any, Literal
 
 from stepwell.authoring.callsite import call_site, located, mistake
 from stepwell.authoring.data import Dir, File
+from stepwell.authoring.definitions import active_trace
 from stepwell.authoring.references import Reference
-from stepwell.authoring.tracing import active_trace
 from stepwell.model.options import names
 from stepwell.model.urls import is_url
 
 
 class Listing(Sequence[File]):
-    """The run makes the listing for a pipeline. Anywhere else it is made on first use."""
+    """A list of files that isn't made yet, since earlier steps may still write them.
+
+    In a pipeline it becomes a node of the graph. Anywhere else it is made on first use.
+    """
 
     def __init__(self, where: object, include: Sequence[str], exclude: Sequence[str]) -> None:
         self._arguments = {"where": where, "include": list(include), "exclude": list(exclude)}
@@ -62,12 +65,12 @@ class Listing(Sequence[File]):
         return f"files({self._arguments['where']!r})"
 
 
-class Selection(Listing):
-    """For other tools' rules, in a pipeline's body: the files under a folder or a prefix whose
-    relative paths have one of the `starts` and match a regular expression.
+class FileSelection(Listing):
+    """A listing by another tool's rules, which a format passes to a step.
 
-    It gives a list: of the `files`, each named by its relative path; of one `folder` that holds
-    them, if there are any; or of their `count`.
+    It takes the files under a folder or a prefix whose relative paths have one of the `starts` and
+    match a regular expression. It gives a list: of the `files`, each named by its relative path; of
+    one `folder` that holds them, if there are any; or of their `count`.
     """
 
     def __init__(

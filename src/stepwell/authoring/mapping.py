@@ -1,10 +1,13 @@
-"""A map's items and its results."""
+"""This module checks a map's items, and holds its results.
+
+Stored pickles name `Mapped` by this module, so it must stay in it.
+"""
 
 from collections.abc import Callable, Iterable, Mapping
 from itertools import islice
 from typing import Any, TypeVar
 
-from stepwell.authoring.control import Skip
+from stepwell.authoring.context import Skip
 from stepwell.authoring.data import Data
 from stepwell.authoring.listing import Listing
 from stepwell.authoring.references import Reference
@@ -29,6 +32,7 @@ class Mapped(list[R]):
 
 
 def map_items(items: object) -> Iterable[Any]:
+    """Return a map's items in a stable order, and refuse what is one thing and not many."""
     if isinstance(items, Reference | Listing):
         return items
     # A loop over a table gives its columns, which nobody means.
@@ -56,7 +60,7 @@ def check_size(items: int) -> None:
 def map_now(
     function: Callable[..., R], items: Iterable[Any], fixed: Mapping[str, object], options: Options
 ) -> Mapped[R]:
-    """A map outside a pipeline, as in a unit test."""
+    """Run a map in place, as a call outside a pipeline does."""
     listed = list(items)
     results: Mapped[R] = Mapped()
     for item in listed:

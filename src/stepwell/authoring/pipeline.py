@@ -1,28 +1,29 @@
-"""Pipelines: functions that wire steps together."""
+"""A pipeline is a function that wires steps together."""
 
 from collections.abc import Callable
 from contextlib import ExitStack
 from contextvars import ContextVar
 from typing import Any, Generic, ParamSpec, TypeVar, cast, overload
 
-from stepwell.authoring.arguments import exposed
-from stepwell.authoring.binding import bind
 from stepwell.authoring.callsite import located, mistake
-from stepwell.authoring.definitions import Definition
-from stepwell.authoring.references import Reference
+from stepwell.authoring.definitions import Definition, active_trace
+from stepwell.authoring.references import Reference, exposed
+from stepwell.authoring.signatures import bind
 from stepwell.authoring.step import Step
-from stepwell.authoring.tracing import active_trace
 from stepwell.model.options import Options
 
 P = ParamSpec("P")
 R = TypeVar("R")
 
-# The exit steps of a pipeline that was called as an ordinary function.
+# This holds the exit steps of a pipeline that was called as an ordinary function.
 _exits: ContextVar[ExitStack | None] = ContextVar("stepwell_exits", default=None)
 
 
 class Pipeline(Definition, Generic[P, R]):
-    """Run it with `stepwell run` or `sw.run`. Called directly, it runs its steps in place."""
+    """A function that `@sw.pipeline` has marked.
+
+    Run it with `stepwell run` or `sw.run`. Called directly, it runs its steps in place.
+    """
 
     def __init__(self, function: Callable[P, R], options: Options, dynamic: bool = False) -> None:
         super().__init__(function, options)

@@ -1,13 +1,15 @@
-"""Stand-ins for results that don't exist yet."""
+"""A reference stands for a result that doesn't exist yet, while a pipeline's body is traced."""
 
 import operator
+import re
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, MappingView
+from types import GeneratorType
 from typing import TYPE_CHECKING, Any, NoReturn
 
-from stepwell.authoring.annotations import element_type, field_types, tuple_types
 from stepwell.authoring.callsite import mistake
-from stepwell.authoring.tracing import Trace
+from stepwell.authoring.definitions import Trace
+from stepwell.authoring.signatures import element_type, field_types, tuple_types
 from stepwell.model.errors import UsageError
 from stepwell.model.names import suggest
 
@@ -16,8 +18,11 @@ if TYPE_CHECKING:
 
 _DYNAMIC = "a pipeline marked @sw.pipeline(dynamic=True), whose body gets the values"
 
+_REFERENCE_AS_TEXT = re.compile(r"<result of (.+?)>")
+
 
 def _is_unpacking() -> bool:
+    """Tell whether the user's code is unpacking a reference, and not looping over it."""
     from dis import opname
 
     caller = sys._getframe(2)
@@ -37,9 +42,9 @@ class Reference:
     ) -> None:
         self._trace = trace
         self._node = node
-        self._label = label
-        self._annotation = annotation
-        self._path = path
+        self._label = label  # Messages call the step by this name.
+        self._annotation = annotation  # It gives the result's type, and is called only at need.
+        self._path = path  # These selectors lead to the part of the result that is meant.
 
     def _select(self, selector: "Selector", annotation: object) -> "Reference":
         path = (*self._path, selector)
@@ -113,6 +118,8 @@ class Reference:
 
 
 def _refuse(use: str, *methods: str, hint: str = "") -> None:
+    """Make these special methods of a reference explain that it isn't a value."""
+
     def refuse(self: Reference, *_: Any, **__: Any) -> NoReturn:
         raise self._not_a_value(use, hint)
 
@@ -156,3 +163,39 @@ class MapReference(Reference):
     def failed(self) -> Reference:
         """The items that failed."""
         return self._select(("view", "failed"), None)
+
+
+def exposed(arguments: Mapping[str, object]) -> dict[str, object]:
+    """Return the arguments of a traced call, with each reference where the trace can find it.
+
+    A reference inside a generator or in text would go unnoticed, and leave the step without its
+    input.
+    """
+    return {name: _exposed(argument) for name, argument in arguments.items()}
+
+
+def _exposed(argument: Any) -> object:
+    if isinstance(argument, str) and (found := _REFERENCE_AS_TEXT.search(argument)):
+        raise mistake(
+            f"text needs the result of '{found[1]}', which doesn't exist until the run",
+            "Pass the result itself, and make the text inside the step.",
+        )
+    if isinstance(argument, MappingView):
+        return list(argument)  # type: ignore[call-overload]
+    if _is_lazy(argument):
+        # The calls in `merge(train(a) for a in alphas)` must be made during the trace.
+        items = list(argument)
+        return items if _holds_reference(items) else (item for item in items)
+    return argument
+
+
+def _is_lazy(argument: object) -> bool:
+    if isinstance(argument, GeneratorType):
+        return argument.gi_code.co_name == "<genexpr>"
+    return isinstance(argument, map | zip | enumerate | filter)
+
+
+def _holds_reference(value: object) -> bool:
+    if isinstance(value, list | tuple | dict):
+        return any(map(_holds_reference, value.values() if isinstance(value, dict) else value))
+    return isinstance(value, Reference)

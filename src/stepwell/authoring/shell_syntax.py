@@ -1,4 +1,9 @@
-"""Finding the commands of a shell script: POSIX, and what bash adds where it is `/bin/sh`."""
+"""This module finds the commands of a shell script: POSIX, and what bash adds as `/bin/sh`.
+
+No library serves, since a valid script that is misread would be refused or changed. The grammar of
+tree-sitter-bash rejects `cat <<END; echo b`, `exec 3<>file` and two here-documents in one command.
+bashlex rejects more, and takes a fifth of a second to import.
+"""
 
 import re
 from dataclasses import dataclass, field
@@ -23,10 +28,10 @@ class ShellSyntaxError(Exception):
 
 
 @dataclass
-class Block:
+class ShellBlock:
     """A list of statements inside a command."""
 
-    role: str  # "condition", "body", "loop", "subshell" or "substitution"
+    role: str  # It is "condition", "body", "loop", "subshell" or "substitution".
     start: int
     end: int = 0
     statements: list["Statement"] = field(default_factory=list)
@@ -38,11 +43,11 @@ class ShellCommand:
 
     start: int
     end: int = 0
-    words: list[str] = field(default_factory=list)  # after the assignments, with their quotes
-    blocks: list[Block] = field(default_factory=list)
+    words: list[str] = field(default_factory=list)  # They follow any assignments, and keep quotes.
+    blocks: list[ShellBlock] = field(default_factory=list)
     is_compound: bool = False
-    defines: str = ""
-    output: str = ""  # where its standard output is redirected to
+    defines: str = ""  # It is the name of the function, if the command defines one.
+    output: str = ""  # Its standard output is redirected to this word.
 
     @property
     def program(self) -> str:
@@ -53,10 +58,10 @@ class ShellCommand:
 class Pipe:
     """One command, or several with `|` between them."""
 
-    start: int  # before any `!`
+    start: int  # It lies before any `!`.
     is_negated: bool
     commands: list[ShellCommand]
-    operator: str = ""  # the `&&`, `||` or `&` that follows it
+    operator: str = ""  # This `&&`, `||` or `&` follows it.
     operator_end: int = 0
 
     @property
@@ -67,16 +72,19 @@ class Pipe:
 Statement = list[Pipe]
 
 
-class Parser:
-    """It reads the script when it is made."""
+class ShellParser:
+    """This parser gives each command's position, so that checks can be inserted around it.
+
+    It reads the script as it is made.
+    """
 
     def __init__(self, text: str) -> None:
         self._text = text
         self._at = 0
-        self._limit = len(text)  # nearer inside backquotes and here-documents
-        # The here-documents that start after the next line break.
+        self._limit = len(text)  # It is nearer inside backquotes and here-documents.
+        # These here-documents start after the next line break.
         self._documents: list[tuple[str, str, ShellCommand]] = []
-        self.commands: list[ShellCommand] = []  # at any depth
+        self.commands: list[ShellCommand] = []  # It has those at any depth.
         self.script = self._block("body")
         self._expect("")
 
@@ -87,7 +95,7 @@ class Parser:
         return self._text.startswith(texts, self._at, self._limit)
 
     def _peek(self) -> str:
-        """The next operator or word, as far as is needed to tell a keyword. It is "" at the end."""
+        """Return the next operator or word, as far as is needed to tell a keyword, or ""."""
         self._at = blank.end() if (blank := self._match(_BLANK)) else self._at
         found = self._match(_OPERATOR) or self._match(_BARE_WORD)
         return found.group() if found else self._text[self._at : self._limit][:1]
@@ -121,8 +129,8 @@ class Parser:
                 self._piece(command, quoted=True)
         self._at, self._limit = found.end() if found else limit, limit
 
-    def _block(self, role: str) -> Block:
-        block = Block(role, self._at)
+    def _block(self, role: str) -> ShellBlock:
+        block = ShellBlock(role, self._at)
         self._line_breaks()
         while self._peek() not in _CLOSERS:
             block.statements.append(self._statement())
@@ -226,7 +234,7 @@ class Parser:
         self._expect("fi")
 
     def _is_arithmetic(self) -> bool:
-        """`((` opens two subshells unless they close together."""
+        """Tell whether `((` opens arithmetic. It opens two subshells unless they close together."""
         if not self._sees("(("):
             return False
         depth = 0
@@ -272,7 +280,7 @@ class Parser:
                 self._at += 1
                 self._substitution(command)
             elif self._sees("(") and self._at > start and self._text[self._at - 1] in "=?*+@!":
-                self._enclosed(command, "(", ")")  # an array, or an extended pattern
+                self._enclosed(command, "(", ")")  # It is an array or an extended pattern.
             elif self._sees(*" \t\n;&|()<>"):
                 break
             else:

@@ -1,16 +1,14 @@
-"""Steps: ordinary functions that a pipeline runs in isolation and reuses."""
+"""A step is an ordinary function that a pipeline runs in isolation and reuses."""
 
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Generic, ParamSpec, TypedDict, TypeVar, Unpack, cast, overload
 
-from stepwell.authoring.arguments import exposed
-from stepwell.authoring.binding import bind, named_parameters, takes_any_keyword
 from stepwell.authoring.callsite import located, mistake
 from stepwell.authoring.context import TaskScope, enter_task, in_task
-from stepwell.authoring.definitions import Definition
+from stepwell.authoring.definitions import Definition, active_trace
 from stepwell.authoring.mapping import Mapped, map_items, map_now
-from stepwell.authoring.references import MapReference, Reference
-from stepwell.authoring.tracing import active_trace
+from stepwell.authoring.references import MapReference, Reference, exposed
+from stepwell.authoring.signatures import bind, named_parameters, takes_any_keyword
 from stepwell.model.names import suggest
 from stepwell.model.options import Options
 from stepwell.model.units import Duration
@@ -20,6 +18,8 @@ R = TypeVar("R")
 
 
 class StepOptions(TypedDict, total=False):
+    """`sw.step` and `sw.command` take these keywords. This type is for editors and checkers."""
+
     name: str
     tags: Sequence[str]
     cache: bool | None
@@ -34,7 +34,10 @@ class StepOptions(TypedDict, total=False):
 
 
 class Step(Definition, Generic[P, R]):
-    """In a pipeline's body a call gives a reference to the result. Elsewhere it just runs."""
+    """A function that `@sw.step` has marked.
+
+    In a pipeline's body a call gives a reference to the result. Elsewhere it just runs.
+    """
 
     def __init__(
         self, function: Callable[P, R], options: Options, after: Sequence[object] = ()

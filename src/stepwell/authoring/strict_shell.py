@@ -1,4 +1,4 @@
-"""Adding checks to a shell script, so that it fails when any line or any program of a pipe fails.
+"""This module adds checks to a script, so that it fails if any line or program of a pipe fails.
 
 `set -e -o pipefail` wouldn't do. dash lacks `pipefail`, and together they fail `yes | head`,
 change the meaning of sourced files, and miss `a && b`, `echo $(a)` and `a & wait`.
@@ -9,10 +9,10 @@ import re
 
 from stepwell.authoring.callsite import mistake
 from stepwell.authoring.shell_syntax import (
-    Block,
-    Parser,
     Pipe,
+    ShellBlock,
     ShellCommand,
+    ShellParser,
     ShellSyntaxError,
     Statement,
 )
@@ -70,9 +70,9 @@ _TESTS_THE_STATUS = re.compile(r"""((if|local|export|case|test|\[\[?)\s+)*(\w+=)
 
 
 def strict(script: str) -> str:
-    """The script with its checks."""
+    """Return the script with its checks."""
     try:
-        return _Checks(script).text()
+        return _CheckInserter(script).text()
     except ShellSyntaxError as error:
         line = script.count("\n", 0, error.position) + 1
         raise mistake(
@@ -82,7 +82,7 @@ def strict(script: str) -> str:
 
 
 def _is_question(pipe: Pipe) -> bool:
-    """Whether only an answer is wanted of it. A `grep` whose output is used is a filter."""
+    """Tell whether only an answer is wanted of a pipe. A `grep` whose output is used filters."""
     last = pipe.commands[-1]
     if not _QUESTIONS.match(" ".join([last.program, *last.words[1:2]])):
         return False
@@ -92,8 +92,8 @@ def _is_question(pipe: Pipe) -> bool:
     return not last.output and len(pipe.commands) == 1
 
 
-class _Checks:
-    """Text to insert into one script.
+class _CheckInserter:
+    """This class works out the text to insert into one script.
 
     A part is `tested` if the script itself acts on its status, and then it isn't checked.
     It is `final` if its status becomes that of the script or of a function.
@@ -102,7 +102,7 @@ class _Checks:
     def __init__(self, script: str) -> None:
         self._script = script
         self._insertions: list[tuple[int, str]] = []
-        parser = Parser(script)
+        parser = ShellParser(script)
         self._functions = {command.defines for command in parser.commands} - {""}
         # A script that kills jobs or waits for certain ones looks after them itself.
         control = {tuple(c.words) for c in parser.commands if c.program in ("wait", "kill")}
@@ -110,7 +110,7 @@ class _Checks:
         self._kills = any(words[0] != "wait" for words in control)
         free = [n for n in "9876543" if not re.search(rf"{n}[<>]|&{n}", script)]
         self._statuses, self._output = [*free, "8", "9"][:2]
-        self._attempts: set[int] = set()  # the starts of the pipes that a loop tries again
+        self._attempts: set[int] = set()  # A loop tries the pipes that start here again.
         last = parser.script.statements[-1:]
         self._last_pipe = last[0][-1] if last else None
         self._block(parser.script, tested=False, final=True)
@@ -128,10 +128,10 @@ class _Checks:
         return "".join([*pieces, self._script[done:]])
 
     def _insert(self, position: int, text: str) -> None:
-        """Texts for one position keep their order. `@` stands for the prefix of our names."""
+        """Add text at a position, after any that is there. `@` stands for our names' prefix."""
         self._insertions.append((position, text))
 
-    def _block(self, block: Block, tested: bool, final: bool) -> None:
+    def _block(self, block: ShellBlock, tested: bool, final: bool) -> None:
         for statement, after in zip(block.statements, [*block.statements[1:], None], strict=False):
             is_read = bool(after and _TESTS_THE_STATUS.match(self._script, after[0].start))
             self._statement(statement, tested or is_read, final and not after)
@@ -161,7 +161,7 @@ class _Checks:
         if pipe.is_negated or _is_question(pipe):
             return True
         if not command.is_compound:
-            # A flag, as in `$verbose && echo`.
+            # A lone variable is a flag, as in `$verbose && echo`.
             return len(command.words) == 1 and bool(
                 re.fullmatch(r'"?\$\{?(?!_stepwell_)\w+\}?"?', command.words[0])
             )
@@ -186,7 +186,7 @@ class _Checks:
 
     def _label(self, pipe: Pipe) -> str:
         if len(pipe.commands) == 1 and pipe.commands[0].is_compound:
-            return ""  # what failed inside it has spoken
+            return ""  # What failed inside it has been reported.
         line = self._script.count("\n", 0, pipe.start) + 1
         names = [
             c.program if re.fullmatch(r"[\w.+-]+", c.program) else "..." for c in pipe.commands
@@ -194,7 +194,7 @@ class _Checks:
         return f"'line {line} ({' | '.join(names)})'"
 
     def _members(self, commands: list[ShellCommand], tested: bool, final: bool) -> None:
-        """Each program reports its failure on a spare descriptor, which `@pipe` reads."""
+        """Have each program of a pipe report its failure on a spare descriptor, for `@pipe`."""
         statuses, output = self._statuses, self._output
         texts = [self._script[command.start : command.end] for command in commands]
         self._insert(commands[0].start, "{ { ")
@@ -243,7 +243,7 @@ class _Checks:
         return "", ""
 
     def _attempts_in(self, command: ShellCommand) -> list[Pipe]:
-        """The programs before `&& break`, if the command is a loop."""
+        """List the programs before `&& break`, if the command is a loop."""
         return [
             pipe
             for block in command.blocks
@@ -253,7 +253,7 @@ class _Checks:
             if not self._asks(pipe)
         ]
 
-    def _substitution(self, block: Block, command: ShellCommand, tested: bool) -> None:
+    def _substitution(self, block: ShellBlock, command: ShellCommand, tested: bool) -> None:
         if not block.statements or self._script[block.start : block.end].lstrip().startswith("<"):
             return
         # The shell drops the status of a substitution, except in an assignment that stands alone.
@@ -267,6 +267,6 @@ class _Checks:
             self._insert(block.end, " ) || @abort $? ")
 
     def _own_jobs(self, position: int) -> None:
-        """A subshell can't wait for the jobs of its parent."""
+        """Have a subshell forget the jobs of its parent, for which it can't wait."""
         if self._follows_jobs:
             self._insert(position, " @jobs=; ")

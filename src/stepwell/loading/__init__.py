@@ -1,1 +1,1 @@
-"""From a file's name to a traced graph that has passed its checks."""
+"""This package finds, imports, traces and checks a pipeline. Start reading at `loader`."""

@@ -1,26 +1,90 @@
-"""Mistakes that can be found in a traced graph, before anything runs."""
+"""This module reports the mistakes that show before anything runs, each with the user's line.
+
+Some are errors that the user's code raises as it is imported or traced. The others are found in the
+traced graph.
+"""
 
 import os
 import re
+import traceback
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from types import CodeType
 
+from stepwell.authoring.context import Skip
 from stepwell.authoring.definitions import Definition
 from stepwell.authoring.step import Step
 from stepwell.config.settings import Settings, target_of
-from stepwell.filesystems.volume import local_path
+from stepwell.filesystems.paths import local_path
+from stepwell.fingerprint.project import Project
 from stepwell.model import serial
-from stepwell.model.errors import UsageError
+from stepwell.model.errors import StepwellError, UsageError
 from stepwell.model.graph import Graph, Node
-from stepwell.model.names import suggest
+from stepwell.model.names import did_you_mean, suggest
 from stepwell.model.urls import CLOUD_OF_SCHEME, scheme_of, without_credentials
-from stepwell.model.values import REFERENCE, SOURCE_DIR, SOURCE_FILE, Value
+from stepwell.model.values import SOURCE_DIR, Value
+from stepwell.reuse.left_behind import LeftBehind
 from stepwell.store.files import require
+
+# A hint applies by the error's class, and by words in its message.
+_HINTS: list[tuple[type[BaseException], str, str]] = [
+    (SystemExit, "", 'Put code that is meant for a script under `if __name__ == "__main__":`.'),
+    (ModuleNotFoundError, "", "Install it in Stepwell's environment, or correct the name."),
+    (RecursionError, "", "A pipeline that calls itself needs an end, and usually dynamic=True."),
+    (Exception, "null bytes", "Save the file as UTF-8; it may be UTF-16."),
+    (Skip, "", "Raise it inside a step. In a pipeline's body, just leave the calls out."),
+    (ValueError, "values to unpack", "Unpack as many values as the step's return annotation has."),
+    (TypeError, "Reference", "A step's result doesn't exist until the run. Do this inside a step."),
+    (TypeError, "Step.map()", "Give the items first, and the other arguments by name."),
+    (AttributeError, "'Pipeline' object", "`map` and `options` are for steps. Call it in a loop."),
+    (AttributeError, "'function' object", "For `map` and `options`, mark it with @sw.step."),
+]
+
+
+def _users_line(error: BaseException, project: Project) -> str:
+    if isinstance(error, SyntaxError) and error.filename:
+        return f"{error.filename}:{error.lineno or 1}"
+    places = [
+        f"{frame.f_code.co_filename}:{line}"
+        for frame, line in traceback.walk_tb(error.__traceback__)
+        if project.is_project_file(frame.f_code.co_filename)
+        and os.path.isabs(frame.f_code.co_filename)
+    ]
+    return places[-1] if places else ""
+
+
+def _hint(error: BaseException) -> str:
+    for kind, words, hint in _HINTS:
+        if isinstance(error, kind) and words in str(error):
+            return hint
+    if isinstance(error, NameError) and error.name:
+        *_, (frame, _) = traceback.walk_tb(error.__traceback__)
+        return did_you_mean(error.name, [*frame.f_locals, *frame.f_globals])
+    if isinstance(error, AttributeError) and error.name:
+        return did_you_mean(error.name, dir(error.obj))
+    return ""
+
+
+@contextmanager
+def users_mistakes(project: Project, doing: str) -> Iterator[None]:
+    """Turn any error into one with the user's line and a hint, and with no traceback."""
+    try:
+        yield
+    except StepwellError as error:
+        raise type(error)(
+            error.message, error.hint, error.where or _users_line(error, project)
+        ) from None
+    except (Exception, SystemExit) as error:
+        cause = error.msg if isinstance(error, SyntaxError) else str(error)
+        message = f"{type(error).__name__}: {cause} (while {doing})"
+        lacking, remedy = LeftBehind(project.root).explain(cause)
+        message, hint = message + lacking, f"{_hint(error)} {remedy}".strip()
+        raise UsageError(message, hint, _users_line(error, project)) from error
 
 
 def called(returned: object, pipeline: Definition) -> object:
-    """What the body returned, unless that is a step whose brackets were forgotten."""
+    """Return what the body returned, unless that is a step whose brackets were forgotten."""
     if isinstance(returned, Definition):
         raise UsageError(
             f"'{pipeline.name}' returns '{returned.name}' without calling it",
@@ -31,7 +95,7 @@ def called(returned: object, pipeline: Definition) -> object:
 
 
 def check_tags(graph: Graph, definitions: Iterable[Definition], settings: Settings) -> None:
-    """Of every step that is defined, since a dynamic pipeline may call any."""
+    """Check the tags of every step that is defined, since a dynamic pipeline may call any."""
     for each in definitions:
         target_of(each._options, settings, each._where)
     for node in graph.nodes:
@@ -39,12 +103,12 @@ def check_tags(graph: Graph, definitions: Iterable[Definition], settings: Settin
 
 
 def check_sources(graph: Graph, given: Iterable[str], root: Path) -> None:
-    """Data that an earlier step might yet make is left for the run to find, unless it was named."""
+    """Check that data exists. What an earlier step might make is excused, unless it was `given`."""
     named = set(given)
     for node in graph.nodes:
         try:
             for source in (part for value in node.arguments.values() for part in value.walk()):
-                if source.codec in (SOURCE_FILE, SOURCE_DIR):
+                if source.is_source:
                     _check_source(source, root, source.location in named or not node.needs())
             if node.kind == "files" and not node.needs():
                 _check_listing(node.arguments["where"], root)
@@ -76,6 +140,7 @@ def _check_source(source: Value, root: Path, must_exist: bool) -> None:
 
 
 def _texts(code: CodeType) -> Iterator[str]:
+    """Yield the strings and the names of the functions in some code."""
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
             yield from _texts(constant)
@@ -87,6 +152,7 @@ def _texts(code: CodeType) -> Iterator[str]:
 def check_refresh(
     names: Sequence[str], graph: Graph, definitions: Sequence[Definition], where: str
 ) -> None:
+    """Check that each name of `--refresh` is a step, or may become one in a dynamic pipeline."""
     known = [name for node in graph.nodes if node.is_step for name in (node.id, node.name)]
     possible: set[str] = set()
     if any(node.kind == "dynamic" for node in graph.nodes):
@@ -105,7 +171,7 @@ def check_refresh(
 
 
 def cut_at(graph: Graph, until: str, where: str) -> Graph:
-    """The graph up to a step, whose value becomes the result."""
+    """Return the graph up to a step, whose value becomes the result."""
     nodes = [node for node in graph.nodes if node.kind != "files"]
     chosen = [n for n in nodes if n.id == until] or [n for n in nodes if n.name == until]
     if not chosen:
@@ -118,4 +184,4 @@ def cut_at(graph: Graph, until: str, where: str) -> Graph:
             kept.append(node)
         if node.id in wanted:
             wanted.update(node.needs())
-    return Graph(kept[::-1], Value(REFERENCE, location=chosen[-1].id))
+    return Graph(kept[::-1], Value.reference(chosen[-1].id))

@@ -1,10 +1,12 @@
-"""The loaded project, which task processes inherit by forking or load again when spawned."""
+"""A program is the loaded project, which task processes inherit by forking or load again."""
 
+import importlib
+import importlib.util
 import pickle
 import sys
 from collections.abc import Callable, Collection, Iterable
 from functools import cached_property
-from importlib.machinery import ModuleSpec
+from importlib.machinery import ModuleSpec, SourceFileLoader
 from pathlib import Path
 from types import FunctionType, ModuleType
 from typing import TYPE_CHECKING, Any
@@ -21,29 +23,38 @@ if TYPE_CHECKING:
     from stepwell.reuse.code import Code, CodeBook
 
 _MOST_PORTABLE = 8
-_CARRIED = b"carried"  # in place of a pickle, for a definition that travels with its state
+_CARRIED = b"carried"  # It replaces the pickle of a definition that travels with its state.
 
-_Parcel = tuple[dict[str, type], Definition]  # with the classes of the script
+_Parcel = tuple[dict[str, type], Definition]  # The classes of the script go with it.
+# By module, it has the line, the kind and the subject of each read that the import made.
 ImportReads = dict[str, list[tuple[int, str, str]]]
+
+_is_importing = False
 
 
 class Program(Struct, dict=True):
+    """A program knows the project's steps, and how another process finds each of them.
+
+    A graph is plain data, and names a function by a `Callee`. The program makes those while a body
+    is traced, and turns them back into functions in the driver, in a task process or in a job.
+    """
+
     root: Path
-    entry: tuple[str, str] | None = None  # the name and file of the module that the CLI loaded
+    entry: tuple[str, str] | None = None  # The command loaded this module, from this file.
     import_reads: ImportReads = {}
-    format: "PipelineFormat | None" = None  # that loaded it in this process
-    definitions: list[Definition] = []
-    held: list[object] = []  # arguments that can't be serialised
-    _serials: dict[int, int] = {}
+    format: "PipelineFormat | None" = None  # It loaded the pipeline in this process.
+    definitions: list[Definition] = []  # A callee's serial is an index into this.
+    held: list[object] = []  # These arguments can't be serialised, so tasks inherit them.
+    _serials: dict[int, int] = {}  # It has each serial by the id of its function.
     _unpickled: dict[bytes, Definition] = {}
-    _portable: dict[object, Callee] = {}  # the latest few
+    _portable: dict[object, Callee] = {}  # It keeps the latest few.
 
     @cached_property
     def states(self) -> States:
         return States(self.root, has_entry=self.entry is not None)
 
     def register(self, definitions: Iterable[Definition]) -> None:
-        """Only before the first fork."""
+        """Give definitions their serials. Call it only before the first fork, so that all agree."""
         for definition in definitions:
             if id(definition.__wrapped__) not in self._serials:
                 self._serials[id(definition.__wrapped__)] = len(self.definitions)
@@ -113,7 +124,7 @@ class Program(Struct, dict=True):
         from stepwell.fingerprint.generators import generators_in, process_generators
 
         if edits := self.states.enter(callee):
-            # The warm process has listed the generators before the edits brought in more.
+            # The fork server has listed the generators before the edits brought in more.
             known = {id(each.source) for each in process_generators()}
             found = generators_in(edit.value for edit in edits)
             process_generators().extend(each for each in found if id(each.source) not in known)
@@ -141,7 +152,7 @@ def _named(definition: Definition) -> Definition | None:
 
 
 def _parcel(definition: Definition) -> _Parcel:
-    """A definition goes by name where a module has it, and by value from a script or a notebook."""
+    """Pack a definition by name where a module has it, and by value from a script or notebook."""
     classes = {
         name: value
         for name, value in list(vars(sys.modules["__main__"]).items())
@@ -175,3 +186,42 @@ def _pickled(definition: Definition) -> bytes:
         return dumps(_parcel(definition))
     except Exception as error:
         raise unsendable(definition, error) from error
+
+
+def is_importing() -> bool:
+    """Tell whether the pipeline's file is being imported, when `sw.run` would be a mistake."""
+    return _is_importing
+
+
+def import_file(name: str, path: Path) -> ModuleType:
+    """Import a pipeline's file under the given name."""
+    global _is_importing
+    _is_importing = True
+    try:
+        return _import_file(name, path)
+    finally:
+        _is_importing = False
+
+
+def load_entry(name: str, path: Path) -> None:
+    """Load a program's entry again, in a process that inherited nothing."""
+    from stepwell.loading.formats import ENTRY_PREFIX, format_named
+
+    if name.startswith(ENTRY_PREFIX):
+        format_named(name.removeprefix(ENTRY_PREFIX)).enter(path)
+    else:
+        import_file(name, path)
+
+
+def _import_file(name: str, path: Path) -> ModuleType:
+    if "." in name:
+        return importlib.import_module(name)
+    folders = [str(path.parent)] if path.stem == "__init__" else None
+    loader = SourceFileLoader(name, str(path))
+    spec = importlib.util.spec_from_file_location(
+        name, path, loader=loader, submodule_search_locations=folders
+    )
+    assert spec is not None
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    loader.exec_module(module)
+    return module

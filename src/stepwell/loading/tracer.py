@@ -1,4 +1,4 @@
-"""Turns a pipeline's body into a graph."""
+"""The tracer turns a pipeline's body into a graph, by calling it and recording its steps' calls."""
 
 import inspect
 import os
@@ -6,25 +6,22 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from msgspec.structs import replace
-
 from stepwell.authoring.callsite import call_site, mistake
 from stepwell.authoring.data import Data, Dir
-from stepwell.authoring.definitions import Definition
+from stepwell.authoring.definitions import Definition, tracing
 from stepwell.authoring.listing import Listing
 from stepwell.authoring.references import Reference
-from stepwell.authoring.tracing import tracing
 from stepwell.fingerprint.generators import generators_in
 from stepwell.fingerprint.values.namespaces import closure_of
-from stepwell.loading.origins import Origins
 from stepwell.loading.program import Program
-from stepwell.loading.secret_arguments import shield
-from stepwell.loading.sharing import Calls
+from stepwell.loading.secret_search import shield
+from stepwell.loading.sharing import SharedGenerators, SharedObjects
+from stepwell.model.debug import debug, is_debugging
 from stepwell.model.errors import StepwellError, UsageError
 from stepwell.model.graph import Graph, Node, NodeKind, references
 from stepwell.model.names import StepIds
 from stepwell.model.options import Options
-from stepwell.model.values import HELD, LIST, REFERENCE, SOURCE_DIR, SOURCE_FILE, Value
+from stepwell.model.values import LIST, Value
 from stepwell.store import trees
 from stepwell.store.encoding.linking import pack_linked
 from stepwell.store.encoding.packing import Packer
@@ -34,13 +31,16 @@ LISTING_NAME = "sw.files"
 
 
 def source_value(data: Data, where: str) -> Value:
-    return Value(SOURCE_DIR if isinstance(data, Dir) else SOURCE_FILE, location=where)
+    return Value.source(where, isinstance(data, Dir))
 
 
 class GraphTracer:
-    """`bound` is for a dynamic pipeline: it gives the value of data that came as an argument.
+    """This trace makes a node of each call, with its arguments as they were at that moment.
 
-    So is `anchors`, which gives the data that the body's plain paths may lead into.
+    Larger arguments are written to `folder`. The last three parameters are for a dynamic pipeline:
+    `bound` gives the value of data that came as an argument, `shared_generators` has the generators
+    that its caller holds too, and `anchors` gives the data that the body's plain paths may lead
+    into.
     """
 
     def __init__(
@@ -57,14 +57,15 @@ class GraphTracer:
         self._bound = bound
         self._nodes: list[Node] = []
         self._ids = StepIds()
+        # By id, it has each listing in the current call's arguments, with the id of its node.
         self._listings: dict[int, tuple[Listing, str]] = {}
         self._folder = folder
         self._anchors = anchors
-        self._origins = Origins()
-        self._calls = Calls(shared_generators)
+        self._origins = SharedObjects()
+        self._calls = SharedGenerators(shared_generators)
 
     def trace(self, body: Callable[[], object], arguments: Mapping[str, object] = {}) -> Graph:
-        """`arguments` are those that a dynamic pipeline has from its caller."""
+        """Call a body and return its graph. `arguments` are those of a dynamic pipeline."""
         self._origins.inherit(arguments)
         try:
             with tracing(self):
@@ -117,7 +118,7 @@ class GraphTracer:
                 frozen[name] = linked[fixed.index(name)]
             else:
                 frozen[name] = self._freeze(argument, what)
-            if in_groups:  # each of these counts once, for the first argument that holds it
+            if in_groups:  # Each of these counts once, for the first argument that holds it.
                 own = {id(each.source) for each in generators_in([argument])}
                 generators[name] += [each for each in in_groups if id(each) in own]
                 in_groups = [each for each in in_groups if id(each) not in own]
@@ -136,6 +137,7 @@ class GraphTracer:
         self._nodes.append(node)
         self._origins.add(node, {**arguments, **closure_of(definition.__wrapped__)})
         self._calls.add(node, definition.__wrapped__, generators)
+        debug("traced %s %s, which needs %s", kind, node.id, node.needs() if is_debugging() else ())
         return node.id
 
     def _awaited(self, result: object) -> list[str]:
@@ -147,7 +149,7 @@ class GraphTracer:
         )
 
     def _freeze(self, argument: object, what: str) -> Value:
-        """The argument as it is now. The body may go on to change it."""
+        """Pack an argument as it is now, since the body may go on to change it."""
         try:
             return self.packer.pack(argument)
         except UsageError:
@@ -160,29 +162,25 @@ class GraphTracer:
     def _hold(self, argument: object, error: StepwellError) -> Value:
         """Keep an argument that can't be stored, for tasks to inherit."""
         self._program.held.append(argument)
-        return Value(
-            HELD,
-            os.urandom(32).hex(),
-            summary=type(argument).__name__,
-            size=len(self._program.held) - 1,
-            unhashable=error.message.partition(": ")[2] or error.message,
-        )
+        index, why = len(self._program.held) - 1, error.message.partition(": ")[2] or error.message
+        return Value.held(index, os.urandom(32).hex(), type(argument).__name__, why)
 
     def _external(self, part: object) -> Value | None:
+        """Give the value for a reference, a listing or data, which aren't packed by content."""
         if isinstance(part, Reference):
             if part._trace is not self:
                 raise mistake(
                     f"this result of '{part._label}' belongs to another pipeline's body",
                     "Pass it to the dynamic pipeline as an argument.",
                 )
-            return Value(REFERENCE, location=part._node, path=list(part._path))
+            return Value.reference(part._node, part._path)
         if isinstance(part, Listing):
-            return Value(REFERENCE, location=self._listing(part))
+            return Value.reference(self._listing(part))
         if isinstance(part, Data):
             if part._binding and self._bound:
                 return self._bound(part)
             where = os.fspath(part) if part._binding else self._program.states.anchored(part._where)
-            return replace(source_value(part, where), place=below_copies(where))
+            return Value.source(where, isinstance(part, Dir), below_copies(where))
         return None
 
     def _listing(self, listing: Listing) -> str:

@@ -1,4 +1,4 @@
-"""A traced pipeline."""
+"""A graph is a traced pipeline as plain data, which can be stored and sent to other processes."""
 
 from typing import Literal
 
@@ -12,31 +12,34 @@ NodeKind = Literal["step", "map", "files", "dynamic"]
 
 
 class Callee(Struct, frozen=True):
-    """How a worker finds a function, and the state that the process had when it was called."""
+    """A callee tells a process how to find a function, and the state that it was called with."""
 
-    serial: int = -1  # its place among those that are defined
-    pickled: bytes = b""  # or else the function itself
-    state: int = -1  # its place among the states that the pipeline's body went through
-    changes: tuple[bytes, ...] = ()  # what the bodies of dynamic pipelines changed after that
-    carried: bytes = b""  # all of that state, for a process that inherited nothing
+    serial: int = -1  # It is the function's index among the program's definitions.
+    pickled: bytes = b""  # A function without a serial is given here by value.
+    state: int = -1  # It is an index among the states that the pipeline's body went through.
+    changes: tuple[bytes, ...] = ()  # The bodies of dynamic pipelines changed this after that.
+    carried: bytes = b""  # It has all of that state, for a process that inherited nothing.
 
 
 def references(value: Value) -> list[str]:
-    return [part.location for part in value.walk() if part.codec == REFERENCE]
+    """List the nodes whose results a value stands for, or holds."""
+    return [part.node for part in value.walk() if part.codec == REFERENCE]
 
 
 class Node(Struct):
+    """A node is one call in a pipeline's body: a step, a map, a listing or a dynamic pipeline."""
+
     id: str
     kind: NodeKind
     options: Options
-    arguments: dict[str, Value]  # a map's items are the first
-    where: str
+    arguments: dict[str, Value]  # A map's items come first.
+    where: str  # It is the `file:line` of the call.
     callee: Callee = Callee()
-    after: list[str] = []
+    after: list[str] = []  # It waits for these nodes, and doesn't take their results.
     on_exit: bool = False
-    sharing: Sharing = field(default_factory=Sharing)
-    origins: dict[str, list[Origin]] = {}  # by argument, who else has objects that the body made
-    watched: list[str] = []  # the arguments and globals in which a change would matter to others
+    sharing: Sharing = field(default_factory=Sharing)  # It says which generators it shares.
+    origins: dict[str, list[Origin]] = {}  # It says who else holds each argument's objects.
+    watched: list[str] = []  # A change to these arguments and globals would matter to others.
 
     @property
     def name(self) -> str:
@@ -44,17 +47,20 @@ class Node(Struct):
 
     @property
     def is_step(self) -> bool:
-        """Listings and dynamic pipelines are wiring: they are reported only when they fail."""
+        """Tell whether users see it. Listings and dynamic pipelines show only if they fail."""
         return self.kind in ("step", "map")
 
     def needs(self) -> list[str]:
+        """List the nodes that must end before this one starts."""
         used = [node for value in self.arguments.values() for node in references(value)]
         return list(dict.fromkeys([*used, *self.after]))
 
 
 class Graph(Struct):
-    nodes: list[Node]  # each after those that it needs
+    """A graph holds the calls that one body made, and what that body returned."""
+
+    nodes: list[Node]  # Each comes after those that it needs.
     result: Value
-    used_generators: list[str] = []  # by the body of a dynamic pipeline
-    left: bytes = b""  # what that body has changed by its end
-    origins: list[Origin] = []  # who else has the objects that the body made and returned
+    used_generators: list[str] = []  # The body of a dynamic pipeline drew from these.
+    left: bytes = b""  # That body had changed this state by its end.
+    origins: list[Origin] = []  # They say who else holds the objects that the body returned.

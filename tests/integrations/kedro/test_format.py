@@ -35,7 +35,7 @@ def test_its_options_cost_a_python_pipeline_nothing_and_are_refused_for_one(proj
         """
         @sw.pipeline
         def main():
-            return [name for name in sys.modules if "kedro" in name or "loading.formats" in name]
+            return [name for name in sys.modules if "kedro" in name or "shipyard" in name]
         """
     )
     assert project.run(target="pipeline.py")["result"] == []

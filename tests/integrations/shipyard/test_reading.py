@@ -2,8 +2,8 @@ import codecs
 
 import pytest
 
-from stepwell.backends.kubernetes.target import KubernetesTarget
-from stepwell.backends.slurm.target import SlurmTarget
+from stepwell.backends.kubernetes.manifests import KubernetesTarget
+from stepwell.backends.slurm import SlurmTarget
 from stepwell.config.targets import Target
 from stepwell.integrations.shipyard.task import ShipyardTask
 from stepwell.jobs.targets import ComputeTargets

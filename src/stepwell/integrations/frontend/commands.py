@@ -10,12 +10,11 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-from stepwell.authoring.actions import DeclaredCode
+from stepwell.authoring.actions import Action, DeclaredCode
 from stepwell.authoring.command import check_status, system_text, variables_named
 from stepwell.authoring.context import TaskScope, current_task
 from stepwell.authoring.data import Data, Dir
-from stepwell.authoring.foreign import ForeignCommand
-from stepwell.backends.local.docker import bind_mount, by_name
+from stepwell.backends.local.container import bind_mount, by_name
 from stepwell.execute.messages import write_all
 from stepwell.integrations.frontend.files import FileKey
 from stepwell.integrations.frontend.quoting import CommandTemplate, fill_safely
@@ -26,7 +25,7 @@ _POLL_SECONDS = 0.2
 _MOUNT_POINTS = "/mnt/stepwell/task", "/mnt/stepwell/out"
 
 
-class TaskCommand(ForeignCommand):
+class TaskCommand(Action):
     """The function of a step that runs a command from a format's file.
 
     Its key holds its arguments, its image, its `variables` and its `description`, which must

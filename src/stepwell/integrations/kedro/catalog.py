@@ -12,8 +12,8 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from stepwell.authoring.annotations import signature_of
 from stepwell.authoring.data import Data, Dir
+from stepwell.authoring.signatures import signature_of
 from stepwell.fingerprint.files import digest_file
 from stepwell.fingerprint.values.plain import plain_json
 from stepwell.model.errors import UsageError
@@ -69,7 +69,7 @@ class CatalogEntry:
 
     @property
     def libraries(self) -> list[ModuleType]:
-        """List the libraries that its classes import, since kedro-datasets requires none of them."""
+        """List the libraries that its classes import, as kedro-datasets requires none."""
         homes = (sys.modules.get(base.__module__) for each in self.classes for base in each.__mro__)
         members = (
             member
@@ -91,7 +91,7 @@ def is_parameter(name: str) -> bool:
 
 
 def config_of(catalog: Any, name: str) -> dict[str, Any] | None:
-    """Return a dataset's config, or None if a hook has made the dataset or could have altered it."""
+    """Return a dataset's config, or None if a hook has made it or could have altered it."""
     if name in catalog._datasets or not hasattr(catalog, "_lazy_datasets"):
         return None
     lazy = catalog._lazy_datasets.get(name)

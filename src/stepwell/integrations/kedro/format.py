@@ -38,7 +38,7 @@ class Kedro(Struct, forbid_unknown_fields=True):
 
 
 class KedroFormat(PipelineFormat):
-    """This format runs a Kedro project. Each node becomes a step, with the options of `kedro run`."""
+    """This format runs a Kedro project, with the options of `kedro run`. Each node is a step."""
 
     has_free_tags = True
     options = (

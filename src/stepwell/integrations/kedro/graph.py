@@ -161,7 +161,7 @@ class _StepBuilder:
                 self._below[folder].append(access)
 
     def result(self) -> dict[str, object] | None:
-        """Return the outputs that no node takes, unless they lie outside the project and the store."""
+        """Return the outputs that no node takes, unless they lie outside the project."""
         entries = {name: self._project.entry(name) for name in self._project.pipeline.outputs()}
         return {
             name: self._makers[name][name]
@@ -186,7 +186,7 @@ class _StepBuilder:
         return _on_disk(entry.path, entry.versioned, pinned)
 
     def _written(self, entry: CatalogEntry, path: Path, writer: _PathAccess) -> object:
-        """Give data that an earlier node writes under another name, and that may not be there yet."""
+        """Give data that an earlier node writes under another name. It may not exist yet."""
         other = self._project.entry(writer.dataset)
         is_same = (other.path, other.versioned) == (path, entry.versioned)
         if is_same and other.hands_on_its_file and writer.dataset in self._makers:

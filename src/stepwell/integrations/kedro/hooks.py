@@ -30,7 +30,7 @@ from stepwell.integrations.kedro.lookups import (
     routes_of_result,
 )
 from stepwell.model.secrecy import holds_secrets
-from stepwell.observe.hooks.places import is_noise
+from stepwell.observe.hooks.paths import is_noise
 from stepwell.observe.scope import PathScope
 
 _AROUND_A_NODE = (
@@ -112,7 +112,7 @@ class ProjectHooks:
 
 
 def _uses(function: Any, parameter: str | None = None) -> list[Chain]:
-    """List the attributes taken from a parameter, by default the first. An empty chain means all."""
+    """List the attributes taken from a parameter, by default the first. () stands for all."""
     if not isinstance(function, FunctionType) or hasattr(function, "__wrapped__"):
         return [()]
     code = function.__code__

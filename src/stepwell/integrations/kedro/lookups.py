@@ -15,7 +15,7 @@ from itertools import islice
 from types import FrameType, UnionType
 from typing import Any
 
-from stepwell.authoring.annotations import signature_of
+from stepwell.authoring.signatures import signature_of
 
 
 class AttributeKey(str):
@@ -123,7 +123,7 @@ class _SourceTree:
         yield ()
 
     def _step(self, use: ast.expr) -> tuple[object, ast.expr] | None:
-        """For `use[key]`, `use.get(key)` and `use.name`, return the key and that whole expression."""
+        """For `use[key]`, `use.get(key)` and `use.name`, return the key and that expression."""
         match parent := self.parents[use]:
             case ast.Subscript(slice=ast.Constant(value=key) as given) if given is not use:
                 return key, parent
@@ -162,7 +162,7 @@ def _source(file: str) -> _SourceTree:
 
 
 def parameter_of(node: Any, name: str, catalog: Any) -> object:
-    """Give a parameter as a node's argument. Its keys are sorted unless the node sees their order."""
+    """Give a parameter as a node's argument, with sorted keys unless the node sees their order."""
     value = catalog.load(name) if not hasattr(catalog[name], "_data") else catalog[name]._data
     if type(value) is not dict or (found := _uses(node, name)) is None:
         return value
@@ -211,7 +211,7 @@ def _sorted_where_unseen(value: Any, uses: list[ast.AST], parents: dict[ast.AST,
 
 
 def _lookup(use: ast.AST, parents: dict[ast.AST, ast.AST]) -> tuple[ast.AST, ast.AST | None] | None:
-    """For `p[key]`, `p.get(key)` and `key in p`, return the key and the expression for its value."""
+    """For `p[key]`, `p.get(key)` and `key in p`, return the key and what gives its value."""
     parent = parents[use]
     match parent:
         case ast.Subscript(value=value, slice=key) if value is use:

@@ -13,7 +13,7 @@ from stepwell.backends.images import parse_reference
 from stepwell.backends.registry import LOCAL
 from stepwell.config.settings import DEFAULT_TARGET, Settings
 from stepwell.config.targets import Target
-from stepwell.filesystems.volume import local_path
+from stepwell.filesystems.paths import local_path
 from stepwell.integrations.frontend.files import FileKey, refuse
 from stepwell.integrations.shipyard import factories, schema, transfers
 from stepwell.integrations.shipyard.factories import Item

@@ -10,7 +10,7 @@ from typing import Any
 
 from stepwell.authoring.data import Dir, File
 from stepwell.authoring.pipeline import Pipeline
-from stepwell.backends.local.machine import usable_gpus
+from stepwell.backends.local.target import usable_gpus
 from stepwell.backends.registry import LOCAL
 from stepwell.config.settings import Settings
 from stepwell.fingerprint.files import FileDigests

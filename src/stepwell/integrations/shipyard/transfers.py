@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from stepwell.authoring.callsite import standing_for
-from stepwell.authoring.listing import Selection
-from stepwell.filesystems.volume import local_path
+from stepwell.authoring.listing import FileSelection
+from stepwell.filesystems.paths import local_path
 from stepwell.integrations.frontend.files import FileKey
 from stepwell.integrations.shipyard import schema
 from stepwell.integrations.shipyard.recipe import InputTransfer, OutputTransfer
@@ -35,9 +35,9 @@ class BlobSource(NamedTuple):
     matching: str
     where: str
 
-    def selection(self, gives: Literal["files", "folder", "count"]) -> Selection:
+    def selection(self, gives: Literal["files", "folder", "count"]) -> FileSelection:
         with standing_for(self.where):
-            return Selection(self.container, self.starts, self.matching, gives)
+            return FileSelection(self.container, self.starts, self.matching, gives)
 
 
 class StorageAccounts:
