@@ -15,7 +15,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from stepwell.authoring.definitions import Definition, defined
-from stepwell.fingerprint.state.states import States
+from stepwell.fingerprint.state.states import CallStates
 from stepwell.model.graph import Callee
 
 if TYPE_CHECKING:
@@ -50,8 +50,8 @@ class Program(Struct, dict=True):
     _portable: dict[object, Callee] = {}  # It keeps the latest few.
 
     @cached_property
-    def states(self) -> States:
-        return States(self.root, has_entry=self.entry is not None)
+    def states(self) -> CallStates:
+        return CallStates(self.root, has_entry=self.entry is not None)
 
     def register(self, definitions: Iterable[Definition]) -> None:
         """Give definitions their serials. Call it only before the first fork, so that all agree."""
@@ -97,7 +97,7 @@ class Program(Struct, dict=True):
         codes: "Collection[Code]",
         target: Collection[str] | None,
     ) -> Callee:
-        from stepwell.fingerprint.state.carrying import Cargo
+        from stepwell.fingerprint.state.transfer import StateTransfer
 
         definition = self.definition(callee)
         function, carried = definition.__wrapped__, callee.carried
@@ -107,14 +107,14 @@ class Program(Struct, dict=True):
         with self.states.entered(callee) as state:
             if not carried:
                 parts = {name for code in codes for name in code.parts}
-                cargo = Cargo(self.states, state.settings, definition, parts, target)
+                cargo = StateTransfer(self.states, state.settings, definition, parts, target)
                 carried = cargo.dump(settings, _parcel(definition) if goes_along else None)
             pickled = _CARRIED if goes_along else _pickled(definition)
         return replace(callee, serial=-1, pickled=pickled, carried=carried)
 
     def take_over(self, callee: Callee) -> None:
         """Give a process that has only imported the project the state of a portable callee."""
-        from stepwell.fingerprint.state.carrying import take_over
+        from stepwell.fingerprint.state.transfer import take_over
 
         if parcel := take_over(self.states, callee.carried):
             self._unpickled[_CARRIED] = _opened(parcel)
@@ -170,7 +170,7 @@ def _opened(parcel: _Parcel) -> Definition:
 
 
 def _can_pickle(value: object) -> bool:
-    from stepwell.fingerprint.state.pickling import dumps
+    from stepwell.fingerprint.state.pickles import dumps
 
     try:
         dumps(value)
@@ -180,7 +180,7 @@ def _can_pickle(value: object) -> bool:
 
 
 def _pickled(definition: Definition) -> bytes:
-    from stepwell.fingerprint.state.pickling import dumps, unsendable
+    from stepwell.fingerprint.state.pickles import dumps, unsendable
 
     try:
         return dumps(_parcel(definition))

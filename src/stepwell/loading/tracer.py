@@ -12,7 +12,7 @@ from stepwell.authoring.definitions import Definition, tracing
 from stepwell.authoring.listing import Listing
 from stepwell.authoring.references import Reference
 from stepwell.fingerprint.generators import generators_in
-from stepwell.fingerprint.values.namespaces import closure_of
+from stepwell.fingerprint.values.introspection import closure_of
 from stepwell.loading.program import Program
 from stepwell.loading.secret_search import shield
 from stepwell.loading.sharing import SharedGenerators, SharedObjects
@@ -23,8 +23,7 @@ from stepwell.model.names import StepIds
 from stepwell.model.options import Options
 from stepwell.model.values import LIST, Value
 from stepwell.store import trees
-from stepwell.store.encoding.linking import pack_linked
-from stepwell.store.encoding.packing import Packer
+from stepwell.store.encoding.packer import Packer, pack_linked
 from stepwell.store.encoding.paths import Anchors, below_copies
 
 LISTING_NAME = "sw.files"

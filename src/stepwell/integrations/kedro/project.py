@@ -8,7 +8,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from stepwell.fingerprint.settings import settings_made
+from stepwell.fingerprint.options import settings_made
 from stepwell.integrations.kedro.catalog import (
     CatalogEntry,
     JobCredentials,
