@@ -17,7 +17,7 @@ from stepwell.model.tasks import TaskOutcome
 from stepwell.reports.progress import Progress
 from stepwell.reuse.tasks import PYTHON, RULES
 from stepwell.runner.driver import Driver
-from stepwell.runner.plan import plan
+from stepwell.runner.plan import plan_run
 from stepwell.runner.recorder import RunRecorder
 from stepwell.runner.run import ending, new_run_record
 from stepwell.runner.setup import set_up
@@ -129,7 +129,7 @@ class InProcess:
 
     def plan(self, pipeline, **params):
         with self._traced(pipeline, params) as traced:
-            return {line.id: line for line in plan(traced, print)}
+            return {line.id: line for line in plan_run(traced, print)}
 
     def _traced(self, pipeline, params):
         return trace(pipeline, Program(HERE), self._settings, Request(params))

@@ -41,7 +41,8 @@ class Planned:
     error: str = ""
 
 
-def plan(traced: TracedPipeline, warn: Callable[[str], None]) -> list[Planned]:
+def plan_run(traced: TracedPipeline, warn: Callable[[str], None]) -> list[Planned]:
+    """Give a line for each step, in the order in which the pipeline calls them."""
     settings = traced.settings
     with (
         closing(Store(settings.store, settings.root, create=False)) as store,

@@ -287,7 +287,7 @@ class ShapeFinder:
 
     @contextmanager
     def traced(self) -> Iterator[TracedPipeline]:
-        """Trace with the values that were given, and with `UnknownValue` for those that have none."""
+        """Trace with the values that were given, and with an `UnknownValue` for each other."""
         needs = NeededValues(self._project)
         with ExitStack() as stack:
             try:
