@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from stepwell.integrations.exports import uploading
-from stepwell.integrations.exports.runtime.code import code_objects, fetch_code
+from stepwell.integrations.exports.runtime.bootstrap import code_objects, fetch_code
 from stepwell.jobs.shipment import Shipment
 from stepwell.store.liveness import new_job_folder
 from stepwell.store.store import Store

@@ -12,7 +12,8 @@ from contextlib import suppress
 from pathlib import Path
 
 from stepwell.filesystems.folder import clone_file
-from stepwell.filesystems.volume import Volume, inside
+from stepwell.filesystems.paths import inside
+from stepwell.filesystems.volume import Volume
 from stepwell.fingerprint.files import digest_bytes, digest_file, signature
 from stepwell.model import serial
 from stepwell.model.attempts import Attempt

@@ -10,7 +10,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from stepwell.filesystems.folder import PARTIAL_SUFFIX
-from stepwell.filesystems.volume import inside
+from stepwell.filesystems.paths import inside
 from stepwell.fingerprint.files import digest_bytes, digest_file
 from stepwell.model.errors import StorageError, UsageError
 from stepwell.model.values import FILE, Value

@@ -12,8 +12,8 @@ from pathlib import Path
 
 from stepwell.filesystems.concurrency import concurrently
 from stepwell.filesystems.folder import clone_file
+from stepwell.filesystems.paths import IGNORE_FILE, INTERNAL, own_paths
 from stepwell.filesystems.remote import Remote, RemoteFile, files_under, missing
-from stepwell.filesystems.store_paths import IGNORE_FILE, INTERNAL, own_paths
 from stepwell.filesystems.volume import Volume
 from stepwell.fingerprint.files import FileDigests, signature
 from stepwell.model.debug import debug

@@ -5,7 +5,7 @@ from typing import TypeVar
 
 from msgspec import Struct
 
-from stepwell.filesystems.store_paths import IGNORE_ALL, IGNORE_FILE, INTERNAL
+from stepwell.filesystems.paths import IGNORE_ALL, IGNORE_FILE, INTERNAL
 from stepwell.filesystems.volume import Volume
 from stepwell.fingerprint.files import digest_bytes
 from stepwell.model import serial

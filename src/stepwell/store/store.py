@@ -14,9 +14,9 @@ from stepwell.filesystems.folder import (
     make_folder,
     make_private,
 )
-from stepwell.filesystems.store_paths import INTERNAL as INTERNAL
-from stepwell.filesystems.store_paths import own_paths
-from stepwell.filesystems.volume import inside, open_volume
+from stepwell.filesystems.paths import INTERNAL as INTERNAL
+from stepwell.filesystems.paths import inside, own_paths
+from stepwell.filesystems.volume import open_volume
 from stepwell.fingerprint.files import FileDigests
 from stepwell.model.debug import debug
 from stepwell.model.errors import StorageError

@@ -1,6 +1,5 @@
 """This module puts values into the store, loads them, and shows them without loading them."""
 
-import io
 import os
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -8,7 +7,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from stepwell.filesystems.volume import inside
+from stepwell.filesystems.paths import inside
 from stepwell.fingerprint.files import digest_bytes
 from stepwell.fingerprint.values.plain import from_json
 from stepwell.model import serial
@@ -29,7 +28,7 @@ from stepwell.model.values import (
     Value,
 )
 from stepwell.store import trees
-from stepwell.store.encoding.packing import INLINE_BYTES, unpack
+from stepwell.store.encoding.packer import INLINE_BYTES, unpack
 from stepwell.store.files import LocalFiles, is_remote
 from stepwell.store.objects import Objects
 
@@ -154,7 +153,7 @@ class PathCopies:
         return trees.rebuilt(value, spell, "")
 
     def _spelled(self, value: Value, in_files: bool) -> Value:
-        from stepwell.store.encoding.formats import FORMATS
+        from stepwell.store.encoding.codecs import rewritten_file
         from stepwell.store.encoding.paths import put_back, with_paths
 
         inner = value.parts[0]
@@ -164,10 +163,12 @@ class PathCopies:
             text = _read(inner, self._objects).decode()
             return trees.json_value(with_paths(text, quoted).encode(), "")
         inner = replace(inner, shown=with_paths(inner.shown, quoted))
-        if in_files and (form := FORMATS.get(inner.codec)):
-            table = put_back(form.read(io.BytesIO(_read(inner, self._objects))), paths)
-            if form.write(table, sink := io.BytesIO()):
-                return replace(inner, blob=sink.getvalue(), object="")
+        if in_files:
+            data = rewritten_file(
+                inner.codec, lambda: _read(inner, self._objects), lambda t: put_back(t, paths)
+            )
+            if data is not None:
+                return replace(inner, blob=data, object="")
         return inner
 
     def _holds(self, path: Path, data: Value) -> bool:
