@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from stepwell.integrations.exports import uploading
+from stepwell.integrations.exports import upload
 from stepwell.integrations.exports.runtime.bootstrap import code_objects, fetch_code
 from stepwell.jobs.shipment import Shipment
 from stepwell.store.liveness import new_job_folder
@@ -29,7 +29,7 @@ def export(store, text):
     (root := store.folder.parent / "project").mkdir(exist_ok=True)
     (root / "shared").write_text("shared")
     (root / "own").write_text(text)
-    return uploading._send(Shipment(root, []), store, "main", Path("out.yaml"))
+    return upload._send(Shipment(root, []), store, "main", Path("out.yaml"))
 
 
 def fetched(store, listing):
@@ -58,13 +58,13 @@ def test_exported_code_goes_only_once_no_record_names_it(store):
 
 
 def test_a_gc_in_the_middle_of_an_export_takes_nothing_from_it(store, monkeypatch):
-    keep, taken = uploading.keep_export, []
+    keep, taken = upload.keep_export, []
 
     def after_a_gc(*arguments):
         taken.append(gc(store).objects)
         keep(*arguments)
 
-    monkeypatch.setattr(uploading, "keep_export", after_a_gc)
+    monkeypatch.setattr(upload, "keep_export", after_a_gc)
     assert fetched(store, export(store, "a"))["own"] == "a"
     assert taken == [3, 0]
 
