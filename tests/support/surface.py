@@ -25,7 +25,7 @@ from stepwell.model.values import FILE, Value
 from stepwell.reports.runs import run_json
 from stepwell.reuse import wording
 from stepwell.runner import descriptions
-from stepwell.runner.planning import Verdict
+from stepwell.runner.plan import Verdict
 from stepwell.web.app import PAGES
 
 SOURCE = Path(sw.__file__).parent
@@ -89,7 +89,7 @@ PIPELINE = """
 # The command, with a platform that needs neither an SDK nor a server.
 EXPORT = """
 from stepwell.cli import export, main
-from stepwell.integrations.exports.plan import Platform, Submitted
+from stepwell.integrations.exports.platform import Platform, Submitted
 
 class Nowhere(Platform):
     title, extra, modules = "", "", ()

@@ -14,7 +14,7 @@ from stepwell.model.names import count_of
 from stepwell.model.plugins import require_extra
 
 if TYPE_CHECKING:
-    from stepwell.integrations.exports.plan import Platform
+    from stepwell.integrations.exports.platform import Platform
 
 
 @click.command(cls=PipelineCommand)
@@ -44,9 +44,9 @@ def export(**options: Any) -> None:
       stepwell export azureml pipeline.py:nightly -o nightly.yaml --submit
     """
     from stepwell.config.settings import load_settings
-    from stepwell.integrations.exports import exporting
-    from stepwell.integrations.exports.places import exported_target_type
-    from stepwell.integrations.exports.planning import Planner, Wish
+    from stepwell.integrations.exports.planner import ExportPlanner, ExportRequest
+    from stepwell.integrations.exports.platform import submit_export, write_export
+    from stepwell.integrations.exports.targets import exported_target_type
     from stepwell.loading.locating import load, locate
     from stepwell.reports.progress import Progress
 
@@ -60,13 +60,15 @@ def export(**options: Any) -> None:
         source.root, options["profile"], options["store"], exported_target_type
     )
     out, uploads = _out(options["output"], source.path), options["code"] == "store"
-    wish = Wish(source, out, params, labels, options["experiment"], options["image"], uploads)
-    planner = Planner(wish, platform, progress)
+    request = ExportRequest(
+        source, out, params, labels, options["experiment"], options["image"], uploads
+    )
+    planner = ExportPlanner(request, platform, progress)
     with project_output_to_stderr():
         loaded = load(source, settings, params, options.get("format_options"))
         plan = planner.plan(*loaded, settings)
-        text = exporting.write(platform, plan, out)
-        run = exporting.submit(platform, plan, text, options["host"]) if options["submit"] else None
+        text = write_export(platform, plan, out)
+        run = submit_export(platform, plan, text, options["host"]) if options["submit"] else None
     if options["as_json"]:
         report = {
             "platform": options["platform"],
@@ -75,7 +77,7 @@ def export(**options: Any) -> None:
             "params": {each.name: each.default for each in plan.parameters},
             "frozen": planner.frozen,
             "steps": [
-                {"id": each.id, "target": each.place.name, "image": each.order.image}
+                {"id": each.id, "target": each.target.name, "image": each.spec.image}
                 for each in plan.stages
             ],
         }

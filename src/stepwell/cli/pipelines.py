@@ -21,7 +21,7 @@ from stepwell.reports.diagrams import Box, as_dot, as_mermaid, as_rows, placed
 from stepwell.reuse.wording import reason_json
 
 if TYPE_CHECKING:
-    from stepwell.runner.planning import Planned
+    from stepwell.runner.plan import Planned
     from stepwell.runner.traced import TracedPipeline
 
 
@@ -80,10 +80,10 @@ def plan(as_json: bool, **options: Any) -> None:
     Example:
       stepwell plan pipeline.py -p alpha=0.1
     """
-    from stepwell.runner import planning
+    from stepwell.runner.plan import plan_run
 
     with traced_from(options) as traced:
-        steps = planning.plan(traced, choose_progress(quiet=True).warn)
+        steps = plan_run(traced, choose_progress(quiet=True).warn)
     if as_json:
         say_json({"pipeline": traced.name, "steps": [_planned_json(step) for step in steps]})
     else:
