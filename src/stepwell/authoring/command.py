@@ -245,10 +245,10 @@ class Command(Action):
 
 
 def command(template: str, **options: Unpack[StepOptions]) -> Step[..., Dir]:
-    """A shell step. Its `{placeholders}` are its parameters, and its result is the folder `{out}`.
+    """Make a shell step, whose parameters are its `{placeholders}` and whose result is `{out}`.
 
-    Each value becomes one word. A list becomes the path of a file with one entry a line.
-    The step fails if any line, or any program of a pipe, fails.
+    `{out}` is a folder. Each value becomes one word. A list becomes the path of a file with one
+    entry a line. The step fails if any line, or any program of a pipe, fails.
     """
     if not isinstance(template, str) or not template.strip():
         raise mistake(

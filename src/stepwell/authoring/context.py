@@ -162,7 +162,7 @@ class _NotedMapping(Mapping[str, Any]):
 
 
 class Context:
-    """The running step's identity, labels, upstream metrics and folders."""
+    """A context gives the running step its identity, labels, upstream metrics and folders."""
 
     def __init__(self, scope: TaskScope) -> None:
         self._scope = scope
@@ -189,12 +189,12 @@ class Context:
 
     @property
     def status(self) -> str:
-        """`running`, or in an `on_exit` step: `succeeded`, `failed` or `cancelled`."""
+        """It is `running`, or in an `on_exit` step `succeeded`, `failed` or `cancelled`."""
         return self._fact("status")
 
     @property
     def attempt(self) -> int:
-        """1 at first, and one more with each retry."""
+        """It is 1 at first, and one more with each retry."""
         return self._scope.attempt
 
     @property
@@ -203,7 +203,7 @@ class Context:
 
     @property
     def metrics(self) -> Mapping[str, Mapping[str, Any]]:
-        """Upstream metrics by step id. A series gives its last value, and a map a list."""
+        """It has upstream metrics by step id. A series gives its last value, and a map a list."""
         return _NotedMapping(self._scope, "metric", self._scope.metrics)
 
     @property
@@ -213,18 +213,18 @@ class Context:
 
     @property
     def output_dir(self) -> Path:
-        """A local folder that is saved with the result."""
+        """This local folder is saved with the result."""
         return self._scope.folder("out")
 
     @property
     def output_url(self) -> str:
-        """Where `output_dir` is saved."""
+        """`output_dir` is saved at this path or URL."""
         self._scope.note("context", ("output_url",))
         return self._scope.output_url()
 
     @property
     def checkpoint_dir(self) -> Path:
-        """A local folder that survives retries. What the step reads there doesn't count."""
+        """This local folder survives retries. What the step reads there doesn't count."""
         return self._scope.folder("checkpoint")
 
 
@@ -251,7 +251,7 @@ def _task_for(call: str) -> TaskScope:
 
 
 def context() -> Context:
-    """The running step's context. Outside a run it is empty, and its folders are temporary."""
+    """Return the running step's context. Outside a run it is empty, with temporary folders."""
     return Context(_task_for("sw.context()"))
 
 

@@ -54,7 +54,7 @@ class Data:
 
     @property
     def name(self) -> str:
-        """The last part of the path."""
+        """The name is the last part of the path."""
         if self._binding:
             return self._where
         if is_url(self._where):
@@ -63,12 +63,12 @@ class Data:
 
     @property
     def url(self) -> str:
-        """Where the data is. A step that reads this runs again when the data moves."""
+        """This says where the data is. A step that reads this runs again when the data moves."""
         return self._binding.url() if self._binding else without_credentials(self._where)
 
     @property
     def path(self) -> Path:
-        """A local path, fetched on first use."""
+        """This path is local. Remote data is fetched on first use."""
         return Path(self)
 
     def __fspath__(self) -> str:

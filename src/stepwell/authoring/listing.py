@@ -94,7 +94,7 @@ def files(
     include: str | Sequence[str] | None = None,
     exclude: str | Sequence[str] | None = None,
 ) -> Sequence[File]:
-    """The files that match a glob, or lie under a folder, prefix or upstream `Dir`, by path.
+    """List the files that match a glob, or lie under a folder, prefix or upstream `Dir`, by path.
 
     `*` stays within a folder and `**` crosses folders, on every store.
     """

@@ -20,14 +20,14 @@ MAX_ITEMS = 1_000_000
 
 
 class Mapped(list[R]):
-    """The results of `step.map(...)`, in item order, without failed and skipped items."""
+    """This list has the results of `step.map(...)` in item order, but for failures and skips."""
 
     def __init__(self) -> None:
         self._items: list[Any] = []
         self.failed: list[Any] = []
 
     def pairs(self) -> list[tuple[Any, R]]:
-        """`(item, result)` for each item that gave a result."""
+        """Give `(item, result)` for each item that gave a result."""
         return list(zip(self._items, self, strict=True))
 
 

@@ -30,7 +30,7 @@ def _is_unpacking() -> bool:
 
 
 class Reference:
-    """The result of a step call in a pipeline's body. Pass it to other steps, or return it."""
+    """A step's call in a pipeline's body gives this. Pass it to other steps, or return it."""
 
     def __init__(
         self,
@@ -153,15 +153,15 @@ _refuse("an assignment", "setitem")
 
 
 class MapReference(Reference):
-    """The results of `step.map(...)`, in item order."""
+    """This reference stands for the results of `step.map(...)`, in item order."""
 
     def pairs(self) -> Reference:
-        """`(item, result)` for each item that gave a result."""
+        """Give `(item, result)` for each item that gave a result."""
         return self._select(("view", "pairs"), None)
 
     @property
     def failed(self) -> Reference:
-        """The items that failed."""
+        """This stands for the items that failed."""
         return self._select(("view", "failed"), None)
 
 

@@ -66,7 +66,7 @@ class Step(Definition, Generic[P, R]):
             enter_task(None)
 
     def options(self, *, after: object = None, **options: Unpack[StepOptions]) -> "Step[P, R]":
-        """A copy with other options. `after` lists results to wait for without passing them."""
+        """Return a copy with other options. `after` lists results to wait for but not pass."""
         with located():
             changed = self._options.changed(options)
         if after is None:
@@ -76,7 +76,7 @@ class Step(Definition, Generic[P, R]):
         return Step(self.__wrapped__, changed, waits)
 
     def map(self, items: Iterable[Any], /, **fixed: Any) -> Mapped[R]:
-        """One task for each item, which is passed as the first argument."""
+        """Run one task for each item, which is passed as the first argument."""
         with located():
             items = map_items(items)
         trace = active_trace()

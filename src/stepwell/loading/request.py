@@ -2,8 +2,8 @@
 
 A value is typed as JSON or as a Python literal, and `json` and `ast` read those. The code around
 them is there because a shell takes quotes away, and because a value without an annotation may as
-well be text. YAML would read both forms, but would also turn `null`-like words, dates and `a: b`
-into what nobody meant.
+well be text. A YAML reader would take both forms, but it turns `2024_01` into a number and
+`a: b` into a mapping, and it is slow to import.
 """
 
 import ast

@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 from engines import container_engine
 from engines.images import SHELL_IMAGE
+from support.job_files import stored_bytes
 
 FILE = """\
 params: {word: hello}
@@ -69,6 +70,17 @@ def test_its_option_and_its_section_apply_also_in_a_job(project):
     project.edit("flow.yaml", "run: sort", f"run: {flaky}")
     assert project.run("--without", "join", target="flow.yaml").statuses == {"sort": "ran"}
     assert (project.root / "tried").exists()
+
+
+def test_a_secret_in_the_file_stays_out_of_the_store(project):
+    project.edit("flow.yaml", 'MARK: "!"', "API_KEY: hunter2-hunter2")
+    project.edit("flow.yaml", "run: cat", "run: echo $API_KEY https://me:swordfish9@db; cat")
+    project.run(target="flow.yaml")
+    project.write("stepwell.yaml", "compute: {__default__: {env: {A: b}}}")
+    assert "secret" in project.cli("run", "flow.yaml", "--no-cache", code=1).stderr
+    stored = stored_bytes(project.root / ".stepwell")
+    assert b"hunter2" not in stored
+    assert b"swordfish9" not in stored
 
 
 @pytest.mark.slow

@@ -171,7 +171,7 @@ def test_the_gpus_that_a_task_gets(loader, monkeypatch, keys, machine, of_target
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", machine)
     loader.target = Target(gpus=of_target)
     [draft] = loader.drafts("{command: a, docker_image: b}", job=[keys])
-    site = ComputeTargets(loader.settings).for_step(
+    target = ComputeTargets(loader.settings).for_step(
         "__default__", ShipyardTask(draft.recipe, draft.given)
     )
-    assert (site.demand.gpus, site.target.image) == (granted, "b")
+    assert (target.demand.gpus, target.config.image) == (granted, "b")

@@ -16,7 +16,7 @@ from stepwell.authoring.context import TaskScope, current_task
 from stepwell.authoring.data import Data, Dir
 from stepwell.backends.local.container import bind_mount, by_name
 from stepwell.execute.messages import write_all
-from stepwell.integrations.frontend.files import FileKey
+from stepwell.integrations.frontend.files import FileKey, secrets_in
 from stepwell.integrations.frontend.quoting import CommandTemplate, fill_safely
 from stepwell.model.names import StepIds, suggest
 
@@ -96,6 +96,8 @@ class TemplateCommand(TaskCommand):
         # Doubled braces keep the command's own text apart from its placeholders.
         texts = [re.sub("[{}]", r"\g<0>\g<0>", text) for text in template.texts]
         shown = template._replace(texts=texts).joined([f"{{{name}}}" for name in template.fields])
+        for name, text in [("", shown), *variables.items()]:
+            place.hide(secrets_in(text, name))
         inherited = variables_named(" ".join(template.texts)) - variables.keys()
         super().__init__(f"{shown}\noutputs: {list(outputs)}", variables, inherited, image, gpus)
         self._template, self._outputs = template, outputs

@@ -1,21 +1,27 @@
 """This module reads a format's YAML or JSON file, so that each complaint can name its line."""
 
 import os
+import re
 import sys
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
+from urllib.parse import unquote
 
 from msgspec import Struct
 from msgspec.structs import fields
 
 from stepwell.config.document import Document, KeyPath
 from stepwell.model.errors import UsageError
+from stepwell.model.secrecy import declare_secrets, is_secret
 
 Schema = TypeVar("Schema", bound=Struct)
 
 _MAX_BYTES = 16 << 20
+_SECRET = re.compile(
+    r"""(?i)\b(?:sig|signature|AccountKey)=([^&;\s'"]{16,})|://[^\s/:@]+:([^\s/@]+)@"""
+)
 
 
 @dataclass(frozen=True)
@@ -54,6 +60,11 @@ class FileKey:
     def mistake(self, message: str, hint: str = "") -> UsageError:
         return UsageError(message, hint, self.where)
 
+    def hide(self, secrets: list[str]) -> None:
+        """Keep these secrets, and the file that spells them out, from the store and from jobs."""
+        if secrets:
+            declare_secrets(secrets, [self.where.rpartition(":")[0]])
+
 
 def read_file(path: Path, schema: type[Schema], hint: str = "") -> tuple[Schema, FileKey]:
     """Read a file into a Struct, and return that with the file's top. `${NAME}` stays as it is.
@@ -79,6 +90,17 @@ def written_keys(value: object, place: FileKey) -> Iterator[tuple[FileKey, Any]]
     elif isinstance(value, list | dict):
         for index, member in enumerate(value) if isinstance(value, list) else value.items():
             yield from written_keys(member, place / index)
+
+
+def secrets_in(text: str, variable: str = "") -> list[str]:
+    """Find signatures, account keys and URLs' passwords, both as written and unquoted.
+
+    If the text is the value of a variable, its name may make all of it a secret.
+    """
+    if variable and is_secret(variable, text):
+        return [text]
+    found = (secret for match in _SECRET.findall(text) for secret in match if secret[:1] not in "$")
+    return [spelling for secret in found for spelling in (secret, unquote(secret))]
 
 
 def say(remarks: Iterable[str]) -> None:

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
-from urllib.parse import quote, unquote
+from urllib.parse import quote
 
 from stepwell.authoring.command import variables_named
 from stepwell.authoring.data import File
@@ -14,7 +14,7 @@ from stepwell.backends.registry import LOCAL
 from stepwell.config.settings import DEFAULT_TARGET, Settings
 from stepwell.config.targets import Target
 from stepwell.filesystems.paths import local_path
-from stepwell.integrations.frontend.files import FileKey, refuse
+from stepwell.integrations.frontend.files import FileKey, refuse, secrets_in
 from stepwell.integrations.shipyard import factories, schema, transfers
 from stepwell.integrations.shipyard.factories import Item
 from stepwell.integrations.shipyard.format import Shipyard
@@ -35,14 +35,10 @@ from stepwell.integrations.shipyard.recipe import (
 from stepwell.integrations.shipyard.transfers import BlobSource, StorageAccounts, split_words
 from stepwell.model.errors import UsageError
 from stepwell.model.names import suggest
-from stepwell.model.secrecy import declare_secrets, is_secret
 from stepwell.model.urls import CLOUD_OF_SCHEME, is_url, scheme_of, without_credentials
 
 _WALL_TIME = re.compile(r"(?:(\d+)\.)?(\d+):([0-5]?\d):([0-5]?\d(?:\.\d+)?)")
 _WITHOUT_END = 1_000_000
-_SECRET = re.compile(
-    r"""(?i)\b(?:sig|signature|AccountKey)=([^&;\s'"]{16,})|://[^\s/:@]+:([^\s/@]+)@"""
-)
 
 _OWN_OPTIONS = ("--detach", "-d", "--restart")
 _FOR_CONTAINERS = (
@@ -168,10 +164,10 @@ def _add_variables(draft: TaskDraft) -> None:
 
 
 def _guard_secrets(draft: TaskDraft) -> None:
-    holders = [(draft.place / "command", "the command", _secrets_in(draft.task.command))]
+    holders = [(draft.place / "command", "the command", secrets_in(draft.task.command))]
     for name, value in draft.given.variables.items():
         place = draft.place if name in draft.task.environment_variables else draft.job_place
-        secrets = [value] if is_secret(name, value) else _secrets_in(value)
+        secrets = secrets_in(value, name)
         holders.append((place / "environment_variables" / name, name, secrets))
     for place, holder, secrets in holders:
         if secrets and draft.is_sent:
@@ -179,18 +175,7 @@ def _guard_secrets(draft: TaskDraft) -> None:
                 f"{holder} holds a secret, which would pass through the store to its target",
                 "Give it to the target as a variable, under `env` in stepwell.yaml.",
             )
-        _hide(secrets, place)
-
-
-def _secrets_in(text: str) -> list[str]:
-    """Find signatures, account keys and URLs' passwords, both as written and unquoted."""
-    found = (secret for match in _SECRET.findall(text) for secret in match if secret[:1] not in "$")
-    return [spelling for secret in found for spelling in (secret, unquote(secret))]
-
-
-def _hide(secrets: list[str], place: FileKey) -> None:
-    if secrets:
-        declare_secrets(secrets, [place.where.rpartition(":")[0]])
+        place.hide(secrets)
 
 
 def _add_limits(draft: TaskDraft) -> None:
@@ -224,7 +209,7 @@ def _add_resource_files(draft: TaskDraft) -> None:
         if not re.fullmatch(r"(0o?)?[0-7]{3,4}", file.file_mode):
             message = f"'file_mode' can't be '{file.file_mode}'"
             raise (place / "file_mode").mistake(message, "Write it in octal, such as '0750'.")
-        _hide(_secrets_in(url) or [url] * (url != without_credentials(url)), place)
+        place.hide(secrets_in(url) or [url] * (url != without_credentials(url)))
         argument = _free_name(draft, f"resource_files[{file.file_path}]")
         mode = int(file.file_mode, 8)
         wanted = InputTransfer(argument=argument, local_path=file.file_path, rename=True, mode=mode)

@@ -149,7 +149,7 @@ def _custom(custom: schema.CustomFactory, place: FileKey) -> Iterator[Sequence[o
     except (ModuleNotFoundError, TypeError) as error:
         name = getattr(error, "name", "") or ""
         if name and not re.search(rf"\b{re.escape(name)}\b", f"{custom.package} {custom.module}"):
-            raise  # the module's own import, whose line tells more
+            raise  # The module's own import has failed, and its line tells more.
         hint = "Put it beside the job file, or install it. A relative name needs `package`."
         raise (place / "module").mistake(f"there is no module '{custom.module}'", hint) from None
     if not callable(getattr(module, "generate", None)):
