@@ -83,15 +83,15 @@ def copy_run(project: Project, copies: int) -> str:
     from msgspec.structs import replace
 
     from stepwell.model.records import RunRecord
-    from stepwell.store.sealing import seal, unseal
+    from stepwell.store.format import dump_checked, load_checked
 
     [original] = (project.folder / ".stepwell/_store/journals").iterdir()
-    record = unseal((original / "run.json").read_bytes(), RunRecord)
+    record = load_checked((original / "run.json").read_bytes(), RunRecord)
     for number in range(1, copies + 1):
         copy = replace(record, id=f"{number:012x}", started=float(int(record.started) - number))
         stamp = time.strftime("%Y%m%dT%H%M%S", time.gmtime(copy.started))
         folder = shutil.copytree(original, original.with_name(f"{stamp}.000000Z-{copy.id}"))
-        (folder / "run.json").write_bytes(seal(copy))
+        (folder / "run.json").write_bytes(dump_checked(copy))
     return copy.id
 
 

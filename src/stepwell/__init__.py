@@ -11,8 +11,7 @@ from stepwell.model.version import __version__
 
 if TYPE_CHECKING:
     from stepwell.authoring.command import command
-    from stepwell.authoring.context import Context, context, log_metric
-    from stepwell.authoring.control import Skip
+    from stepwell.authoring.context import Context, Skip, context, log_metric
     from stepwell.authoring.data import Dir, File
     from stepwell.authoring.listing import files
     from stepwell.authoring.mapping import Mapped
@@ -23,8 +22,7 @@ if TYPE_CHECKING:
 else:
     _HOMES = {
         "authoring.command": ("command",),
-        "authoring.context": ("Context", "context", "log_metric"),
-        "authoring.control": ("Skip",),
+        "authoring.context": ("Context", "Skip", "context", "log_metric"),
         "authoring.data": ("Dir", "File"),
         "authoring.listing": ("files",),
         "authoring.mapping": ("Mapped",),

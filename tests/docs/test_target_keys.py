@@ -4,7 +4,7 @@ from pathlib import Path
 import msgspec
 import pytest
 
-from stepwell.backends.azure.batch.target import AutoPool
+from stepwell.backends.azure.batch_account import AutoPool
 from stepwell.backends.registry import backend_names, target_type
 
 PAGES = Path(__file__).parents[2] / "docs" / "backends"

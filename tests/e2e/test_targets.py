@@ -7,7 +7,7 @@ import sys
 import pytest
 from support.projects import is_running, wait_until
 
-from stepwell.backends.local.machine import usable_cores
+from stepwell.backends.local.target import usable_cores
 
 TAGGED = """
     @sw.step(tags=["gpu"])

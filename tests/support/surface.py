@@ -15,7 +15,7 @@ from click.testing import CliRunner
 from msgspec.structs import replace
 
 import stepwell as sw
-from stepwell.authoring.command import identity_variables
+from stepwell.authoring.context import identity_variables
 from stepwell.authoring.step import StepOptions
 from stepwell.backends import protocol
 from stepwell.cli.main import cli
@@ -26,7 +26,7 @@ from stepwell.reports.runs import run_json
 from stepwell.reuse import wording
 from stepwell.runner import descriptions
 from stepwell.runner.plan import Verdict
-from stepwell.web.app import PAGES
+from stepwell.web.server import PAGES
 
 SOURCE = Path(sw.__file__).parent
 

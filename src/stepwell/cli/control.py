@@ -12,11 +12,11 @@ from stepwell.cli.launch import detach_option, launch, print_result
 from stepwell.cli.main import EXIT_FAILED
 from stepwell.cli.output import say, say_json
 from stepwell.config.settings import find_runs_root, load_settings
-from stepwell.filesystems.volume import local_path
+from stepwell.filesystems.paths import local_path
 from stepwell.model.errors import UsageError
 from stepwell.model.records import RunRecord
 from stepwell.model.urls import is_url
-from stepwell.store.turns import still_driven
+from stepwell.store.journals import still_driven
 
 
 def _find(profile: str | None, store: str | None, run: str) -> RunRecord:
@@ -135,7 +135,7 @@ def cancel(run: str | None, profile: str | None, store: str | None, as_json: boo
     Example:
       stepwell cancel latest
     """
-    from stepwell.runner.cancelling import cancel_run
+    from stepwell.runner.cancel import cancel_run
 
     with shared.opened_store(profile, store) as opened:
         record = opened.journals.find(run or "latest")

@@ -13,7 +13,7 @@ from stepwell.cli.options import (
 from stepwell.cli.output import say, say_json, say_table
 from stepwell.cli.reports import say_code_diff
 from stepwell.model import serial
-from stepwell.reports.comparing import Comparison, Row, compare, some_of
+from stepwell.reports.comparison import Comparison, ComparisonRow, compare, some_of
 
 _ABSENT = "-"
 _LONGEST_CELL = 60
@@ -33,7 +33,7 @@ def _cells(values: Sequence[object]) -> list[str]:
     return next(cells for cells in (short, plain, exact) if len(set(cells)) == len(set(exact)))
 
 
-def _title(row: Row) -> str:
+def _title(row: ComparisonRow) -> str:
     if not row.kind:
         return row.name
     return f"{row.kind} {row.name}".strip() + f" ({some_of(row.steps)})"

@@ -47,7 +47,7 @@ def export(**options: Any) -> None:
     from stepwell.integrations.exports.planner import ExportPlanner, ExportRequest
     from stepwell.integrations.exports.platform import submit_export, write_export
     from stepwell.integrations.exports.targets import exported_target_type
-    from stepwell.loading.locating import load, locate
+    from stepwell.loading.loader import load, locate
     from stepwell.reports.progress import Progress
 
     if options["host"] and not (options["submit"] and options["platform"] == "kfp"):

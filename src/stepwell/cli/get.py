@@ -14,7 +14,7 @@ from stepwell.model.names import suggest
 from stepwell.model.records import StepRecord
 from stepwell.model.values import DICT, DIR, FILE, JSON, LIST, TUPLE, Value
 from stepwell.store import trees
-from stepwell.store.saving import save_files, write_file
+from stepwell.store.extraction import save_files, write_file
 from stepwell.store.store import Store
 from stepwell.store.values import as_files
 

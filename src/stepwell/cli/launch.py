@@ -14,7 +14,6 @@ import click
 from stepwell.cli.main import EXIT_CANCELLED, EXIT_FAILED
 from stepwell.cli.options import F, json_option, pairs, store_options
 from stepwell.cli.output import project_output_to_stderr, say, say_json, show_error
-from stepwell.loading.formats import FormatOption, format_named
 from stepwell.model.errors import StepwellError, UsageError
 from stepwell.model.plugins import plugin_names
 from stepwell.model.records import Invocation, RunRecord
@@ -22,6 +21,7 @@ from stepwell.model.secrecy import is_public
 from stepwell.reports.progress import Progress
 
 if TYPE_CHECKING:
+    from stepwell.loading.formats import FormatOption
     from stepwell.reports.runs import Run
     from stepwell.runner.traced import TracedPipeline
 
@@ -117,8 +117,8 @@ def traced_from(
     """Load and trace the pipeline that a command's options name."""
     from stepwell.backends.registry import target_type
     from stepwell.config.settings import load_settings
-    from stepwell.loading.locating import load, locate
-    from stepwell.loading.request import Request
+    from stepwell.loading.loader import load, locate
+    from stepwell.loading.request import RunRequest
     from stepwell.runner.traced import trace
 
     params, labels = pairs(options["param"], "-p"), pairs(options["label"], "--label")
@@ -137,7 +137,7 @@ def traced_from(
         file, withheld = os.path.relpath(target.path, target.root), sorted(params.keys() - public)
         launch = Invocation(file, target.pipeline, str(target.root), public, withheld, **flags)
         launch.options = program.format.given if program.format else {}
-        request = Request(
+        request = RunRequest(
             params,
             labels,
             options["experiment"],
@@ -159,8 +159,8 @@ def launch(options: dict[str, Any], resumes: RunRecord | None = None) -> int:
 
 
 def _run(options: dict[str, Any], resumes: RunRecord | None, progress: Progress | None) -> int:
-    from stepwell.reports.choose import choose_progress
-    from stepwell.runner.running import run_traced
+    from stepwell.reports.display import choose_progress
+    from stepwell.runner.run import run_traced
 
     with traced_from(options, resumes, will_run=True) as traced:
         done = run_traced(traced, progress or choose_progress())
@@ -181,7 +181,7 @@ def print_result(run: "Run", as_json: bool) -> None:
 
 def _conclude(traced: "TracedPipeline", done: "Run") -> bool:
     """Tell the pipeline's format, if it has one, how the run ended. Return whether that worked."""
-    from stepwell.loading.mistakes import users_mistakes
+    from stepwell.loading.checks import users_mistakes
 
     if kind := traced.program.format:
         try:
@@ -195,6 +195,8 @@ def _conclude(traced: "TracedPipeline", done: "Run") -> bool:
 
 def _format_options(taken: Collection[str]) -> dict[str, list[click.Option]]:
     """Return each format's options. A flag that is `taken`, or already used, is left out."""
+    from stepwell.loading.formats import format_named
+
     found: dict[str, list[click.Option]] = {}
     used = set(taken)
     for name in plugin_names("formats"):
@@ -218,7 +220,7 @@ def _format_options(taken: Collection[str]) -> dict[str, list[click.Option]]:
     return found
 
 
-def _keep(option: FormatOption, ctx: click.Context, _: object, texts: tuple[str, ...]) -> None:
+def _keep(option: "FormatOption", ctx: click.Context, _: object, texts: tuple[str, ...]) -> None:
     if texts and option.sets_params:
         entries = (entry.strip() for text in texts for entry in text.split(","))
         ctx.params["format_params"] = [entry for entry in entries if entry]

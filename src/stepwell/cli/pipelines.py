@@ -16,8 +16,8 @@ from stepwell.config.settings import DEFAULT_TARGET, target_of
 from stepwell.model.errors import StepwellError
 from stepwell.model.names import count_of
 from stepwell.reports import text
-from stepwell.reports.choose import choose_progress
 from stepwell.reports.diagrams import Box, as_dot, as_mermaid, as_rows, placed
+from stepwell.reports.display import choose_progress
 from stepwell.reuse.wording import reason_json
 
 if TYPE_CHECKING:

@@ -98,11 +98,11 @@ def doctor(timeout: str, profile: str | None, store: str | None, as_json: bool) 
     """
     import platform
 
-    from stepwell.backends.local.machine import usable_cores
+    from stepwell.backends.local.target import usable_cores
     from stepwell.backends.registry import target_type
     from stepwell.jobs.targets import place_of
     from stepwell.observe.limits import blind_spots
-    from stepwell.observe.supervise import choose_observer
+    from stepwell.observe.process_tree import choose_observer
     from stepwell.runner.probe import probe
 
     settings = load_settings(find_runs_root(Path.cwd()), profile, store, target_type)

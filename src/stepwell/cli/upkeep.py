@@ -11,8 +11,8 @@ from stepwell.cli.output import say, say_json, say_table
 from stepwell.model.errors import UsageError
 from stepwell.model.names import count_of
 from stepwell.model.units import format_bytes, to_bytes, to_seconds
-from stepwell.store.upkeep.collection import Collector
-from stepwell.store.upkeep.retention import Policy
+from stepwell.store.upkeep.collection import GarbageCollector
+from stepwell.store.upkeep.retention import RetentionPolicy
 from stepwell.store.upkeep.verification import verify as find_damage
 
 
@@ -41,7 +41,9 @@ def verify(profile: str | None, store: str | None, as_json: bool) -> int:
     return EXIT_FAILED if verdict.damage else 0
 
 
-def _policy(older_than: str | None, max_size: str | None, keep_label: tuple[str, ...]) -> Policy:
+def _policy(
+    older_than: str | None, max_size: str | None, keep_label: tuple[str, ...]
+) -> RetentionPolicy:
     for flag, text, unit in ("--older-than", older_than, "d"), ("--max-size", max_size, "GB"):
         # Read as seconds or bytes, a bare number would drop every run.
         if text and (number := text.strip()).replace(".", "").isdecimal() and number != "0":
@@ -52,7 +54,9 @@ def _policy(older_than: str | None, max_size: str | None, keep_label: tuple[str,
         raise UsageError(f"--max-size {max_size} isn't a size", "Write it like 50GB.") from None
     cutoff = None if older_than is None else time.time() - to_seconds(older_than, "--older-than")
     labels = (each.partition("=") for each in keep_label)
-    return Policy(cutoff, size, [(key, value if equals else None) for key, equals, value in labels])
+    return RetentionPolicy(
+        cutoff, size, [(key, value if equals else None) for key, equals, value in labels]
+    )
 
 
 @click.command()
@@ -85,7 +89,7 @@ def gc(
     """
     policy = _policy(older_than, max_size, keep_label)
     with options.opened_store(profile, store) as opened:
-        report = Collector(opened).collect(policy, dry=dry_run)
+        report = GarbageCollector(opened).collect(policy, dry=dry_run)
     if as_json:
         say_json(asdict(report) | {"dry_run": dry_run})
         return

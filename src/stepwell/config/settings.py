@@ -10,7 +10,7 @@ from msgspec import Meta, Struct
 
 from stepwell.config.layout import DEFAULT_LAYOUT, check_layout
 from stepwell.config.targets import Target
-from stepwell.filesystems.volume import local_path
+from stepwell.filesystems.paths import local_path
 from stepwell.model.errors import UsageError
 from stepwell.model.names import DEFAULT_STORE, suggest
 from stepwell.model.options import Options
