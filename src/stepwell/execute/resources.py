@@ -6,6 +6,7 @@ from functools import cache
 from typing import Any
 
 from stepwell.libraries import all_facts, loaded_adapters
+from stepwell.libraries.families import BLAS_VARIABLES, OPENMP_VARIABLE
 from stepwell.observe.machine import GPUS
 
 
@@ -14,18 +15,10 @@ def resource_variables(
 ) -> dict[str, str]:
     """Return the variables that grant these resources, but for pools that the user has sized."""
     variables = {GPUS: ",".join(gpus)} if gpus else {}
-    if threads and "OMP_NUM_THREADS" not in chosen:
-        variables |= {
-            name: str(threads) for name in all_facts("pool_variables") if name not in chosen
-        }
+    if threads and OPENMP_VARIABLE not in chosen:
+        unsized = (name for name in all_facts("pool_variables") if name not in chosen)
+        variables |= dict.fromkeys(unsized, str(threads))
     return variables
-
-
-def is_granted(variable: str, resources: Mapping[str, object]) -> bool:
-    """Tell whether it only tells a step its resources, which are no part of what the step reads."""
-    if variable in all_facts("pool_variables"):
-        return variable not in os.environ or "cpus" in resources
-    return variable == GPUS and "gpus" in resources
 
 
 @cache
@@ -41,9 +34,9 @@ def loaded_pools() -> Any:
 def apply_variables(variables: Mapping[str, str]) -> None:
     """Set the variables, and tell the libraries directly that have read theirs already."""
     os.environ.update(variables)
-    threads = variables.get("OMP_NUM_THREADS", "")
+    threads = variables.get(OPENMP_VARIABLE, "")
     if threads.isdigit() and (pools := loaded_pools()):
-        blas = variables.keys() >= {"OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"}
+        blas = variables.keys() >= BLAS_VARIABLES
         pools.limit(limits=int(threads), user_api=None if blas else "openmp")
         for adapter in loaded_adapters().values():
             if adapter.limit_threads:

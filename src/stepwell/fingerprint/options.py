@@ -69,11 +69,12 @@ def _access(library: str) -> OptionAccess:
 def read_options() -> dict[str, OptionValues]:
     """Return the options of each loaded library, as they now are."""
     found = {}
-    for name in (*_STANDARD, *loaded_adapters()):
-        if name in sys.modules and has_options(name):
+    loaded = {name: each.options for name, each in loaded_adapters().items()}
+    for name, access in (_STANDARD | loaded).items():
+        if access and name in sys.modules:
             # It may be another version, a namesake, or in the middle of its import.
             with suppress(AttributeError, LookupError, RuntimeError):
-                found[name] = _access(name).read(sys.modules[name])
+                found[name] = access.read(sys.modules[name])
     return found
 
 

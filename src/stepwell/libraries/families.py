@@ -30,14 +30,10 @@ _REGISTRIES = {
     "spacy": r"spacy\..*(component|factory|registry)",
     "thinc": r"thinc\..*(component|factory|registry)",
 }
-# Most of these are native runtimes, which Python libraries load.
-_POOL_VARIABLES = {
-    "openblas": "OPENBLAS_NUM_THREADS",
-    "mkl": "MKL_NUM_THREADS",
-    "veclib": "VECLIB_MAXIMUM_THREADS",
-    "numexpr": "NUMEXPR_NUM_THREADS",
-    "rayon": "RAYON_NUM_THREADS",
-}
+# These size the pools of the native runtimes that Python libraries load.
+OPENMP_VARIABLE = "OMP_NUM_THREADS"
+BLAS_VARIABLES = frozenset({"OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"})
+_OTHER_POOL_VARIABLES = ("VECLIB_MAXIMUM_THREADS", "RAYON_NUM_THREADS")
 
 
 def _family(names: str, adapter: Adapter) -> dict[str, Adapter]:
@@ -58,10 +54,13 @@ FAMILIES = {
         for package, name in (each.split(".") for each in _CONNECTIONS.split())
     },
     **{name: Adapter(setter_patterns=(each,)) for name, each in _REGISTRIES.items()},
-    **{name: Adapter(pool_variables=(each,)) for name, each in _POOL_VARIABLES.items()},
     "cloudpickle": Adapter(pickling_modules=("cloudpickle",)),
     "loky": Adapter(pool_modules=("loky",)),
-    "openmp": Adapter(pool_variables=("OMP_NUM_THREADS",), scratch_patterns=("/dev/shm/__KMP_.*",)),
+    "numexpr": Adapter(pool_variables=("NUMEXPR_NUM_THREADS",)),
+    "native runtimes": Adapter(
+        pool_variables=(OPENMP_VARIABLE, *sorted(BLAS_VARIABLES), *_OTHER_POOL_VARIABLES),
+        scratch_patterns=("/dev/shm/__KMP_.*",),
+    ),
 }
 # These entries also stand for each package whose name starts with theirs.
 PREFIXES = ("_pydev", "autogen", "langchain", "pydevd")

@@ -9,7 +9,12 @@ from __future__ import annotations
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from types import MappingProxyType
-from typing import Any, BinaryIO, NamedTuple
+from typing import TYPE_CHECKING, Any, BinaryIO, NamedTuple
+
+if TYPE_CHECKING:
+    from typing import dataclass_transform
+else:  # Python 3.10 lacks it, and only a type checker heeds it.
+    dataclass_transform = lambda **_: lambda kind: kind  # noqa: E731
 
 Names = tuple[str, ...]
 OptionValues = dict[str, Any]
@@ -17,7 +22,17 @@ OptionValues = dict[str, Any]
 Digester = Callable[[Any], str]
 
 
-class Adapter(NamedTuple):
+@dataclass_transform(kw_only_default=True)
+class _Members:
+    """Takes its members as keywords, as a dataclass would, but costs next to nothing to define."""
+
+    def __init__(self, **members: object) -> None:
+        if unknown := members.keys() - type(self).__annotations__.keys():
+            raise TypeError(f"{type(self).__name__} has no member {min(unknown)!r}")
+        vars(self).update(members)
+
+
+class Adapter(_Members):
     """The habits of one library, which the core asks about so that it needn't name the library."""
 
     # Values and the state of the process
@@ -139,7 +154,7 @@ class Adapter(NamedTuple):
     cell_readers: tuple[Callable[[Mapping[str, Any]], Sequence[str]], ...] = ()
 
 
-class Traits(NamedTuple):
+class Traits(_Members):
     """What is special about the instances of one class of a library, and of its subclasses."""
 
     # This takes an instance apart for its digest, where pickle's way would be wrong or slow.
@@ -189,9 +204,9 @@ class Traits(NamedTuple):
     @staticmethod
     def inherited(bases: Sequence[Traits]) -> Traits:
         """Merge the traits of a class and its bases, which come nearest first."""
-        nearest: Any = (next(filter(None, each), each[0]) for each in zip(*bases, strict=True))
-        incidental = tuple(name for each in bases for name in each.incidental)
-        return Traits(*nearest)._replace(incidental=incidental)
+        merged = {name: trait for each in reversed(bases) for name, trait in vars(each).items()}
+        merged["incidental"] = tuple(name for each in bases for name in each.incidental)
+        return Traits(**merged)
 
 
 class LazyModule:

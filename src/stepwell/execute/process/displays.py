@@ -14,7 +14,6 @@ from stepwell.libraries import loaded_adapters, notebook
 
 _SUFFIXES = {"image/png": "png", "image/jpeg": "jpg", "image/svg+xml": "svg"}
 _TYPES = {suffix: kind for kind, suffix in _SUFFIXES.items()}
-notebook_shell = notebook  # moved
 
 
 def keep_displays() -> None:

@@ -95,9 +95,10 @@ def reachable(
     seen = set(map(id, queue))
     for each in queue:
         yield each
-        new = {id(child): child for child in inside(each, len(queue)) if id(child) not in seen}
-        seen.update(new)
-        queue += new.values()
+        for child in inside(each, len(queue)):
+            if id(child) not in seen:
+                seen.add(id(child))
+                queue.append(child)
 
 
 def held_objects(
