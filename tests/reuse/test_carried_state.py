@@ -473,9 +473,8 @@ LIBRARIES = """
 
 
 @slow
-@pytest.mark.parametrize(
-    "kind", ["fork", *(pytest.param(each, marks=pytest.mark.long) for each in ("fresh", "job"))]
-)
+@pytest.mark.parametrize("kind", ["fork", "fresh", "job"])
+@pytest.mark.extras
 def test_data_and_options_of_real_libraries(project, kind):
     write(project, kind, LIBRARIES)
     assert project.run()["result"] == [

@@ -229,6 +229,7 @@ def test_a_small_edit_is_known_when_a_later_step_is_added(project):
 
 
 @pytest.mark.slow
+@pytest.mark.extras
 def test_a_model_that_is_trained_in_vain_fails_and_one_that_is_evaluated_does_not(project):
     project.pipeline("""
         import numpy as np, torch

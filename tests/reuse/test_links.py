@@ -167,6 +167,7 @@ def test_data_that_is_only_passed_through_is_no_broken_link(project):
 
 
 @pytest.mark.slow
+@pytest.mark.extras
 def test_links_are_kept_or_refused_across_exported_tasks(project):
     image = f"registry.example/train@sha256:{'1' * 64}"
     target = f'{{backend: azureml, cluster_name: cpu, image: "{image}"}}'
@@ -200,11 +201,13 @@ def test_links_are_kept_or_refused_across_exported_tasks(project):
 
 
 @pytest.mark.slow
+@pytest.mark.extras
 def test_the_example_in_the_manual(project):
     assert follow("docs/copies.md", project) == 1
 
 
 @pytest.mark.slow
+@pytest.mark.extras
 def test_pytorch_trains_as_in_a_script(project):
     project.pipeline("""
         import torch

@@ -270,6 +270,7 @@ def test_draws_in_a_steps_own_pool_count(project):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("seed", [0, 2**40])
+@pytest.mark.extras
 def test_pytorch_follows_the_rule(project, seed):
     write(
         project,

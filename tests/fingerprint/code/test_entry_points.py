@@ -142,10 +142,7 @@ report(run)
 
 
 @pytest.mark.slow
-@pytest.mark.long
 def test_code_and_globals_of_real_libraries(tmp_path):
-    pytest.importorskip("torch")
-
     def script(value, hash_seed):
         write(tmp_path, {"train.py": LIBRARIES.format(value)})
         return parts(tmp_path, "-Wignore", "train.py", hash_seed=hash_seed)[0]

@@ -1,0 +1,4 @@
+def pytest_configure(config):
+    config.addinivalue_line(
+        "markers", "extras: needs a library beyond the extra `test`; `make test-reuse` omits these"
+    )
