@@ -29,7 +29,8 @@ part() {
 }
 
 # The longest first.
-part reuse "" tests/reuse
+part cases "" tests/reuse/test_cases.py
+part reuse "" tests/reuse --ignore=tests/reuse/test_cases.py
 part rest "" --ignore=tests/{backends,filesystems,observe,integrations,e2e/faults,reuse}
 part kubernetes "kubernetes" tests/backends
 part ray "ray" tests/backends
