@@ -9,14 +9,14 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
-from stepwell.fingerprint.code.reader import CodePrint, CodeReader
+from stepwell.fingerprint.code.reader import CodeFingerprint, CodeReader
 from stepwell.fingerprint.code.sources import forget_sources, pin_sources
 from stepwell.fingerprint.project import Project
 from stepwell.fingerprint.state.imports import log
 
 
 class Sandbox(Project):
-    """A project that leaves out the test suite, which is loaded in the same process."""
+    """This project leaves out the test suite, which is loaded in the same process."""
 
     def is_project_file(self, path: str) -> bool:
         return path.startswith((str(self.root), "<")) and super().is_project_file(path)
@@ -64,8 +64,8 @@ def reader_for(project: Project, import_reads=None, conceal=lambda text: text[::
     return CodeReader(project, conceal=conceal, import_reads=import_reads or {}, state=state)
 
 
-def observe(root: Path, files: Mapping[str, str]) -> tuple[CodePrint, object]:
-    """The print and the result of `main.run`."""
+def observe(root: Path, files: Mapping[str, str]) -> tuple[CodeFingerprint, object]:
+    """Return the fingerprint and the result of `main.run`."""
     with sandbox(root, files) as project:
         step = importlib.import_module("main").run
         before = set(sys.modules)
@@ -76,5 +76,5 @@ def observe(root: Path, files: Mapping[str, str]) -> tuple[CodePrint, object]:
         return found, step()
 
 
-def changed(before: CodePrint, after: CodePrint) -> set[str]:
+def changed(before: CodeFingerprint, after: CodeFingerprint) -> set[str]:
     return {name for name, _ in before.parts.items() ^ after.parts.items()}

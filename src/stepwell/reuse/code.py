@@ -1,4 +1,4 @@
-"""The code part of keys, worked out once for each function."""
+"""Works out the code part of a task's key, once for each function and state."""
 
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
@@ -6,26 +6,36 @@ from functools import cached_property
 from typing import Any
 
 from stepwell.authoring.actions import DeclaredCode, action_of
-from stepwell.fingerprint.code.reader import CodePrint, CodeReader
+from stepwell.fingerprint.code.reader import CodeFingerprint, CodeReader
 from stepwell.fingerprint.files import digest_bytes
-from stepwell.fingerprint.state.states import FOLDER_PART, State, States, check_losses, spared_by
+from stepwell.fingerprint.state.states import (
+    FOLDER_PART,
+    CallState,
+    CallStates,
+    check_losses,
+    spared_by,
+)
 from stepwell.model import serial
+from stepwell.model.debug import debug
 from stepwell.model.graph import Callee
 from stepwell.model.records import CodeDescription
 from stepwell.model.secrecy import redact, secret_values
 from stepwell.store.trees import digest_of
 
-Name = tuple[str, str]
-_ANY = Callee()  # a call in the state that the driver has
+Name = tuple[str, str]  # A definition goes by its module and its qualified name.
+_ANY = Callee()  # This stands for a call in the state that the driver has.
 
 
-class Code:
-    """All the project code that a task can reach, from its function and from its arguments."""
+class TaskCode:
+    """This is all the project code that a task can reach, from its function and its arguments.
 
-    def __init__(self, prints: Sequence[CodePrint]) -> None:
-        self._prints = prints
+    It joins several fingerprints, and its attributes mean the same as theirs.
+    """
+
+    def __init__(self, fingerprints: Sequence[CodeFingerprint]) -> None:
+        self._fingerprints = fingerprints
         digests: dict[str, set[str]] = {}
-        for each in prints:
+        for each in fingerprints:
             for name, digest in each.parts.items():
                 digests.setdefault(name, set()).add(digest)
         self.parts = {
@@ -33,18 +43,19 @@ class Code:
             for name, found in sorted(digests.items())
         }
         self.digest = digest_of(self.parts)
-        self.modules = {module for each in prints for module in each.modules}
-        self.covered = {module for each in prints for module in each.covered}
-        self.uncheckable = {unsure for each in prints for unsure in each.uncheckable}
-        self.mentioned = [text for each in prints for text in each.mentioned]
-        self.descriptors = {number for each in prints for number in each.descriptors}
+        self.modules = {module for each in fingerprints for module in each.modules}
+        self.covered = {module for each in fingerprints for module in each.covered}
+        self.uncheckable = {unsure for each in fingerprints for unsure in each.uncheckable}
+        self.mentioned = [text for each in fingerprints for text in each.mentioned]
+        self.descriptors = {number for each in fingerprints for number in each.descriptors}
 
     @cached_property
     def description(self) -> bytes:
+        """Encode the parts and their sources for the store, so that a miss can be explained."""
         secrets = secret_values()
         sources = {
             name: redact(source, secrets)
-            for each in self._prints
+            for each in self._fingerprints
             for name, source in each.sources.items()
         }
         return serial.dumps(CodeDescription(self.parts, sources))
@@ -54,41 +65,42 @@ class Code:
         return digest_bytes(self.description)
 
 
-def _bare_print(parts: dict[str, str], sources: dict[str, str]) -> CodePrint:
-    return CodePrint(parts, sources, frozenset(), frozenset(), (), (), frozenset())
-
-
-def _declared_print(code: DeclaredCode, conceal: Callable[[str], str]) -> CodePrint:
+def _fingerprint_declared(code: DeclaredCode, conceal: Callable[[str], str]) -> CodeFingerprint:
     part = f"code:{code.name}"
     variables = {f"env:{name}": conceal(text) for name, text in code.variables.items()}
-    return _bare_print({part: digest_of(code.text), **variables}, {part: code.source + "\n"})
+    return CodeFingerprint({part: digest_of(code.text), **variables}, {part: code.source + "\n"})
 
 
-class CodeBook:
-    """Safe to share between threads. `anonymous` has the lambdas and local classes in arguments."""
+class CodeCache:
+    """This fingerprints code in the state that each call will see, and remembers the answers.
+
+    Threads may share it. `anonymous` has the lambdas and local classes that arguments hold.
+    """
 
     def __init__(
         self,
         reader: CodeReader,
         anonymous: Mapping[Name, list[object]],
-        states: States,
+        states: CallStates,
         conceal: Callable[[str], str],
     ) -> None:
         self._reader = reader
         self._conceal = conceal
         self._states = states
         self._anonymous = anonymous
-        self._functions: dict[Hashable, tuple[object, CodePrint]] = {}
+        # Each entry keeps its function alive, since the keys go by the function's id.
+        self._functions: dict[Hashable, tuple[object, CodeFingerprint]] = {}
         self._settings: dict[Hashable, dict[str, str]] = {}
-        self._codes: dict[Hashable, Code] = {}
-        self._modules: dict[Hashable, Code] = {}
+        self._codes: dict[Hashable, TaskCode] = {}
+        self._modules: dict[Hashable, TaskCode] = {}
         self._lock = states.lock
 
-    def of_function(self, function: Callable[..., Any], callee: Callee = _ANY) -> CodePrint:
+    def of_function(self, function: Callable[..., Any], callee: Callee = _ANY) -> CodeFingerprint:
+        """Fingerprint what a step's function reaches, without its arguments."""
         with self._lock:
             if (key := (id(function), self._objects_of(callee))) not in self._functions:
                 if declared := action_of(function).code:
-                    found = _declared_print(declared, self._conceal)
+                    found = _fingerprint_declared(declared, self._conceal)
                 else:
                     with self._reading(callee):
                         found = self._reader.fingerprint(function)
@@ -96,7 +108,7 @@ class CodeBook:
             return self._functions[key][1]
 
     def of_settings(self, function: Callable[..., Any], callee: Callee) -> dict[str, str]:
-        """The parts for what the body has set in the process: its folder, options and patches."""
+        """Return parts for what the body has set in the process: folder, options and patches."""
         with self._lock:
             if (key := (callee.state, callee.changes)) not in self._settings:
                 with self._reading(callee) as state:
@@ -110,20 +122,23 @@ class CodeBook:
 
     def of_task(
         self, function: Callable[..., Any], definitions: tuple[Name, ...], callee: Callee = _ANY
-    ) -> Code:
+    ) -> TaskCode:
+        """Join the function's code, the body's settings and the definitions in the arguments."""
         with self._lock:
             key = id(function), definitions, callee.state, callee.changes
             if key not in self._codes:
                 own = self.of_function(function, callee)
-                settings = _bare_print(self.of_settings(function, callee), {})
+                settings = CodeFingerprint(self.of_settings(function, callee))
                 with self._reading(callee) as state:
-                    code = Code([own, *self._of_definitions(definitions), settings])
+                    code = TaskCode([own, *self._of_definitions(definitions), settings])
                     check_losses(state, function, code.parts)
                 self._codes[key] = code
+                name = getattr(function, "__name__", type(function).__name__)
+                debug("the code of %s has digest %.12s, of %s", name, code.digest, [*code.parts])
             return self._codes[key]
 
-    def of_module(self, name: str, callee: Callee = _ANY) -> Code:
-        """A module that was imported by name, or `module:name` for what a pickle referred to."""
+    def of_module(self, name: str, callee: Callee = _ANY) -> TaskCode:
+        """Return the code of a module that was imported by name, or of a pickle's `module:name`."""
         with self._lock:
             if (key := (name, self._objects_of(callee))) not in self._modules:
                 module, _, definition = name.partition(":")
@@ -133,26 +148,30 @@ class CodeBook:
                         if definition
                         else self._reader.fingerprint_module(name)
                     )
-                self._modules[key] = Code([found])
+                self._modules[key] = TaskCode([found])
             return self._modules[key]
 
     def _objects_of(self, callee: Callee) -> Hashable:
-        """It is equal for the calls that see the same objects."""
+        """Return something that is equal for the calls that see the same objects."""
         return None if self._states.is_final(callee) else (callee.state, callee.changes)
 
     @contextmanager
-    def _reading(self, callee: Callee) -> Iterator[State]:
+    def _reading(self, callee: Callee) -> Iterator[CallState]:
         with self._states.entered(callee) as state, ExitStack() as stack:
             if not self._states.is_final(callee):
                 stack.enter_context(self._reader.altered(spared_by(state)))
             yield state
 
-    def _of_definitions(self, definitions: Sequence[Name]) -> list[CodePrint]:
+    def _of_definitions(self, definitions: Sequence[Name]) -> list[CodeFingerprint]:
         live = [each for name in definitions for each in self._anonymous.get(name, ())]
         named = [
             (module, qualname.partition("#")[0])
             for module, qualname in definitions
             if (module, qualname) not in self._anonymous
         ]
-        prints = [self._reader.fingerprint(*live)] if live else []
-        return [*prints, self._reader.fingerprint_named(named)] if named else prints
+        fingerprints = [self._reader.fingerprint(*live)] if live else []
+        return [*fingerprints, self._reader.fingerprint_named(named)] if named else fingerprints
+
+
+Code = TaskCode  # moved
+CodeBook = CodeCache  # moved

@@ -57,7 +57,7 @@ def parts(root, *arguments, hash_seed=0):
     return [json.loads(line[6:]) for line in lines if line.startswith("PARTS ")]
 
 
-def test_a_script_has_the_print_of_its_module_in_any_process_and_place(tmp_path):
+def test_a_script_has_the_fingerprint_of_its_module_in_any_process_and_place(tmp_path):
     here, there = tmp_path / "here", tmp_path / "там и тут"
     write(here, {"train.py": SCRIPT})
     write(there, {"train.py": SCRIPT})

@@ -9,7 +9,7 @@ from stepwell.model.records import Reason
 from stepwell.reuse.wording import sentence, uncheckable_note
 
 
-def print_of(root, text, import_reads=None, *, pinned=True, **files):
+def fingerprint_of(root, text, import_reads=None, *, pinned=True, **files):
     with sandbox(root, {"main.py": text, **files}, pinned=pinned) as project:
         return reader_for(project, import_reads).fingerprint(importlib.import_module("main").run)
 
@@ -23,7 +23,7 @@ def test_parts_and_sources_are_named_for_what_they_hold(tmp_path):
     assert "hunter2" not in repr(found.sources)
 
 
-def test_steps_that_reach_each_other_have_different_prints(tmp_path):
+def test_steps_that_reach_each_other_have_different_fingerprints(tmp_path):
     with sandbox(tmp_path, {"main.py": "def a(): b()\ndef b(): a()"}) as project:
         main, reader = importlib.import_module("main"), reader_for(project)
         assert reader.fingerprint(main.a).parts != reader.fingerprint(main.b).parts
@@ -45,12 +45,12 @@ def test_partials_closures_and_instances_differ_by_what_they_hold(tmp_path):
             assert reader.fingerprint(one).parts != reader.fingerprint(other).parts
 
 
-def test_loading_a_plain_module_does_not_change_the_print(tmp_path):
+def test_loading_a_plain_module_does_not_change_the_fingerprint(tmp_path):
     helpers = "import math as m\nfrom other import g\nK = {'a': 1}\ndef f(x=2): return g(m.e, K)"
     files = {"helpers.py": helpers, "other.py": "def g(*x): pass"}
     step = "def run():\n    from helpers import f\n    return f()"
-    lazy = print_of(tmp_path / "a", step, **files)
-    assert lazy.parts == print_of(tmp_path / "b", f"import helpers\n{step}", **files).parts
+    lazy = fingerprint_of(tmp_path / "a", step, **files)
+    assert lazy.parts == fingerprint_of(tmp_path / "b", f"import helpers\n{step}", **files).parts
 
 
 def test_libraries_are_those_that_reachable_code_uses(tmp_path):
@@ -66,13 +66,13 @@ def test_libraries_are_those_that_reachable_code_uses(tmp_path):
             except ImportError:
                 return packaging.version.Version, blake3, json, stepwell
     """
-    assert print_of(tmp_path, text).modules == {"packaging", "blake3", "not_installed"}
+    assert fingerprint_of(tmp_path, text).modules == {"packaging", "blake3", "not_installed"}
 
 
 def test_docstrings_and_annotations_count_where_a_library_makes_prompts_of_them(tmp_path):
     text = "def tool(x: {}): {!r}\ndef run():\n  import dspy\n  return dspy.Tool(tool)"
     first, *others = (
-        print_of(tmp_path / "".join(each), text.format(*each))
+        fingerprint_of(tmp_path / "".join(each), text.format(*each))
         for each in [("int", "a"), ("int", "b"), ("str", "a")]
     )
     assert [changed(first, each) for each in others] == [{"code:main.tool"}] * 2
@@ -80,13 +80,13 @@ def test_docstrings_and_annotations_count_where_a_library_makes_prompts_of_them(
 
 def test_a_package_whose_metadata_lists_no_files_counts_as_code_and_as_a_library(tmp_path):
     files = {"lib.py": "K = 1", "lib-1.0.dist-info/METADATA": "Version: 1.0"}
-    found = print_of(tmp_path, "import lib\ndef run(): return lib.K", **files)
+    found = fingerprint_of(tmp_path, "import lib\ndef run(): return lib.K", **files)
     assert "global:lib.K" in found.parts
     assert found.modules == {"lib"}
 
 
 def test_a_module_used_as_a_value_is_covered(tmp_path):
-    found = print_of(
+    found = fingerprint_of(
         tmp_path, "import a, b\ndef run(): return a, b.K", **{"a.py": "", "b.py": "K=1"}
     )
     assert found.covered == {"a"}
@@ -98,12 +98,12 @@ def test_paths_are_mentioned(tmp_path):
         CONFIG = {"data": Path("data/x.csv")}
         def run(): return CONFIG, "select * from 'y.parquet'"
     """
-    assert {"data/x.csv", "y.parquet"} <= set(print_of(tmp_path, text).mentioned)
+    assert {"data/x.csv", "y.parquet"} <= set(fingerprint_of(tmp_path, text).mentioned)
 
 
 @pytest.mark.parametrize("loaded", [True, False])
 def test_named_definitions_and_whole_modules(tmp_path, loaded):
-    def prints(folder, method, other):
+    def digests(folder, method, other):
         text = f"class C:\n  def m(self): return {method}\ndef other(): return {other}"
         with sandbox(tmp_path / folder, {"models.py": text}) as project:
             if loaded:
@@ -113,13 +113,13 @@ def test_named_definitions_and_whole_modules(tmp_path, loaded):
             assert ("models" in sys.modules) == loaded
             return found
 
-    first, second, third = prints("a", 1, 1), prints("b", 2, 1), prints("c", 1, 2)
+    first, second, third = digests("a", 1, 1), digests("b", 2, 1), digests("c", 1, 2)
     assert changed(first[0], second[0]) == changed(first[1], second[1]) == {"code:models.C.m"}
     assert changed(first[0], third[0]) == set()
     assert changed(first[1], third[1]) == {"code:models.other"}
 
 
-def test_missing_names_have_stable_prints(tmp_path):
+def test_missing_names_have_stable_fingerprints(tmp_path):
     files = {"models.py": "def make():\n  class Local: pass", "broken.py": "def ("}
     names = [("models", "Gone"), ("models", "make.<locals>.Local"), ("gone.sub", "C")]
     with sandbox(tmp_path, files) as project:
@@ -149,7 +149,7 @@ def test_an_opaque_global_counts_by_its_data_and_the_variables_behind_it(tmp_pat
     def with_variables(url, limit):
         monkeypatch.setenv("SERVICE_URL", url)
         monkeypatch.setenv("LIMIT", limit)
-        return print_of(tmp_path, CLIENT)
+        return fingerprint_of(tmp_path, CLIENT)
 
     first = with_variables("a", "1")
     assert not first.uncheckable
@@ -161,13 +161,13 @@ def test_an_opaque_global_counts_by_its_data_and_the_variables_behind_it(tmp_pat
 def test_recorded_reads_count_for_their_own_statement(tmp_path, monkeypatch):
     text = "import queue\nA = queue.Queue()\nB = queue.Queue(\n)\ndef run(): return B"
     reads = {"main": [(2, "env", "FOR_A"), (2, "clock", "date.today"), (3, "env", "FOR_B")]}
-    first = print_of(tmp_path, text, reads)
+    first = fingerprint_of(tmp_path, text, reads)
     monkeypatch.setenv("FOR_A", "1")
-    assert changed(first, print_of(tmp_path, text, reads)) == set()
+    assert changed(first, fingerprint_of(tmp_path, text, reads)) == set()
     monkeypatch.setenv("FOR_B", "1")
-    assert changed(first, print_of(tmp_path, text, reads)) == {"global:main.B"}
+    assert changed(first, fingerprint_of(tmp_path, text, reads)) == {"global:main.B"}
     assert not first.uncheckable
-    connected = print_of(tmp_path, text, {"main": [(4, "connection", "db:5432")]})
+    connected = fingerprint_of(tmp_path, text, {"main": [(4, "connection", "db:5432")]})
     assert connected.uncheckable == (Uncheckable("connection", "db:5432"),)
 
 
@@ -194,7 +194,7 @@ def test_a_file_that_is_open_in_a_global_counts_unless_it_is_written(tmp_path):
 
 def test_an_opaque_global_that_no_statement_explains_is_uncheckable(tmp_path):
     text = "exec('G = (x for x in [1])')\ndef run(): return G"
-    assert print_of(tmp_path, text).uncheckable == (Uncheckable("value", "main.G"),)
+    assert fingerprint_of(tmp_path, text).uncheckable == (Uncheckable("value", "main.G"),)
 
 
 @pytest.mark.parametrize("import_reads", [None, {"main": [(2, "env", "TOKEN")]}])
@@ -215,10 +215,10 @@ def test_only_digests_of_secrets_are_concealed(tmp_path, monkeypatch, import_rea
 def test_what_else_is_in_the_environment_changes_nothing(tmp_path, monkeypatch):
     text = "import os\nLOG = os.environ['LOG']\nMODEL = 'resnet-fifty'\nrun = lambda: (LOG, MODEL)"
     monkeypatch.setenv("LOG", str(tmp_path / "log.txt"))
-    first = print_of(tmp_path, text)
+    first = fingerprint_of(tmp_path, text)
     (tmp_path / "log.txt").touch()
     monkeypatch.setenv("MODEL", "resnet-fifty")
-    assert changed(first, print_of(tmp_path, text)) == set()
+    assert changed(first, fingerprint_of(tmp_path, text)) == set()
 
 
 def test_an_object_that_fails_when_looked_at_counts_by_its_statement(tmp_path):
@@ -228,7 +228,7 @@ def test_an_object_that_fails_when_looked_at_counts_by_its_statement(tmp_path):
         G = [Proxy(), {}]
         def run(): return G
     """
-    one, two = (print_of(tmp_path / str(n), text.format(n)) for n in (1, 2))
+    one, two = (fingerprint_of(tmp_path / str(n), text.format(n)) for n in (1, 2))
     assert changed(one, two) == {"global:main.G"}
     assert one.mutation_probe()()
 
@@ -257,13 +257,13 @@ def test_a_seed_that_was_removed_after_the_import_still_counts(tmp_path, monkeyp
         run = importlib.import_module("main").run
         write(project.root, {"main.py": plain})
         found = reader_for(project).fingerprint(run)
-    assert changed(found, print_of(tmp_path / "b", plain)) == {"code:main.<module>"}
+    assert changed(found, fingerprint_of(tmp_path / "b", plain)) == {"code:main.<module>"}
 
 
 def test_long_chains_need_no_recursion(tmp_path):
     calls = "".join(f"def f{n}(): return f{n + 1}()\n" for n in range(1100))
     text = f"{calls}def run(x): return f0() {'+ x' * 400}"
-    assert len(print_of(tmp_path, text).parts) == 1101
+    assert len(fingerprint_of(tmp_path, text).parts) == 1101
 
 
 MUTATIONS = {
@@ -320,12 +320,12 @@ def test_the_probe_lets_ordinary_use_pass(tmp_path):
 
 @pytest.mark.parametrize("state", ["G = (x for x in 'ab')", "G = list(range(50_000))"])
 def test_the_probe_assumes_a_change_where_it_cannot_look(tmp_path, state):
-    assert print_of(tmp_path, f"{state}\ndef run(): return G").mutation_probe()()
+    assert fingerprint_of(tmp_path, f"{state}\ndef run(): return G").mutation_probe()()
 
 
 def test_an_import_from_a_computed_folder_is_explained(tmp_path):
     text = "import sys\ndef run(folder):\n  sys.path.append(folder)\n  import vendored"
-    (unsure,) = print_of(tmp_path, text).uncheckable
+    (unsure,) = fingerprint_of(tmp_path, text).uncheckable
     note = uncheckable_note(unsure)
     assert "it imports vendored" in note
     assert "Change sys.path at the top of the file" in note
@@ -333,6 +333,6 @@ def test_an_import_from_a_computed_folder_is_explained(tmp_path):
 
 def test_a_seed_at_import_is_explained(tmp_path):
     text = "import random\nrandom.Random.seed(random.Random(), {})\ndef run(): pass"
-    (part,) = changed(*(print_of(tmp_path / str(n), text.format(n)) for n in (1, 2)))
+    (part,) = changed(*(fingerprint_of(tmp_path / str(n), text.format(n)) for n in (1, 2)))
     reason = Reason(*part.split(":"), "changed")
     assert sentence(reason) == "what main does at import changed"

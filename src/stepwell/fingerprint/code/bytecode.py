@@ -1,4 +1,4 @@
-"""What compiled code refers to. Bytecode has the compiler's scoping, and needs no source."""
+"""Finds what compiled code refers to. Bytecode has the compiler's scoping, and needs no source."""
 
 import dis
 import inspect
@@ -6,11 +6,11 @@ from collections.abc import Iterator
 from types import CodeType
 from typing import Any, NamedTuple
 
-from stepwell.fingerprint.code.facts import digest_of
-from stepwell.fingerprint.values.functions import nested_code
+from stepwell.fingerprint.files import digest_of
+from stepwell.fingerprint.values.introspection import nested_code
 
+# A chain is a name and the attributes taken from it, so `helpers.scale` is `("helpers", "scale")`.
 Chain = tuple[str, ...]
-"""A name and the attributes taken from it: `helpers.scale` is `("helpers", "scale")`."""
 
 _GLOBAL_LOADS = ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS")
 _LOCAL_LOADS = ("LOAD_FAST", "LOAD_DEREF", "LOAD_CLASSDEREF", "LOAD_FROM_DICT_OR_DEREF")
@@ -22,27 +22,28 @@ _CALLING_FLAGS = (
 
 
 class Import(NamedTuple):
-    """One name that an import statement binds."""
+    """An import stands for one of the names that an import statement binds."""
 
-    level: int
+    level: int  # This counts the dots of a relative import.
     module: str
-    name: str = ""  # what `from` takes out of the module
-    top_only: bool = False  # `import a.b` binds `a`
+    name: str = ""  # `from` takes this out of the module.
+    top_only: bool = False  # `import a.b` binds only `a`.
 
 
 class References:
-    """The names, imports and constants of some code, nested functions included."""
+    """References are the names, imports and strings that some code and its inner functions use."""
 
     def __init__(self) -> None:
         self.globals: list[Chain] = []
         self.locals: list[Chain] = []
-        self.imports: list[tuple[str, Import]] = []
+        self.imports: list[tuple[str, Import]] = []  # Each comes with the name that it binds.
         self.assigned_globals: set[str] = set()
         self.attributes: set[str] = set()
         self.strings: list[str] = []
 
 
 def references(code: CodeType) -> References:
+    """Collect what compiled code refers to."""
     found = References()
     for each in nested_code(code):
         # From Python 3.13 on, handing a variable to a closure looks like a use of it.
@@ -86,7 +87,7 @@ def bytecode_digest(code: CodeType, *, bodies: bool = True) -> str:
 
 
 def _argument(instruction: dis.Instruction, bodies: bool) -> object:
-    if instruction.opname == "KW_NAMES":  # `dis` of Python 3.11 doesn't look this constant up
+    if instruction.opname == "KW_NAMES":  # `dis` of Python 3.11 doesn't look this constant up.
         return None
     if isinstance(inner := instruction.argval, CodeType):
         is_function = inner.co_flags & inspect.CO_OPTIMIZED and inner.co_name.isidentifier()
@@ -106,8 +107,9 @@ def _constant(value: object) -> object:
 
 
 def _steps(code: CodeType) -> Iterator[tuple[str, Any]]:
+    """Yield each instruction's name and argument, in a form that all Python versions share."""
     for each in dis.get_instructions(code):
-        if "FAST" in each.opname and isinstance(each.argval, tuple):  # two steps fused into one
+        if "FAST" in each.opname and isinstance(each.argval, tuple):  # Two steps were fused.
             yield each.opname.partition("_FAST")[0] + "_FAST", each.argval[0]
             yield (
                 ("STORE_FAST" if each.opname.endswith("STORE_FAST") else "LOAD_FAST"),

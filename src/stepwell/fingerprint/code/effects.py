@@ -1,27 +1,33 @@
-"""Finds the top-level statements that change state which a step can see without naming it."""
+"""Guesses from syntax alone which statements change the state of libraries or of the project."""
+
+from __future__ import annotations
 
 import ast
+import builtins
 import re
 import sys
 from collections.abc import Iterator
+from functools import cached_property
 from typing import NamedTuple
 
-from stepwell.fingerprint.code.bytecode import Chain
-from stepwell.fingerprint.code.callees import Callee, Scope, callees
-from stepwell.fingerprint.code.statements import Statement
-from stepwell.fingerprint.code.syntax import spine
+from stepwell.fingerprint.code.bytecode import Chain, Import
+from stepwell.fingerprint.code.modules import Module
+from stepwell.fingerprint.code.statements import Block, Statement, flatten
+from stepwell.fingerprint.code.syntax import NOT_LITERAL, spine
+from stepwell.libraries import adapter_for, is_listed
 
-# State that decides what is shown, where it is logged or which code is found, but no result.
+_CONSTRUCTORS = ("__new__", "__init__", "__post_init__")
+_GET_LOGGER = ("logging", "getLogger")
+_OWN_OBJECT = ("self", "cls", "super")
+
+# This state decides what is shown, where it is logged or which code is found, but no result.
 _QUIET = re.compile(
-    r"(stepwell|logging|loguru|structlog|coloredlogs|warnings|faulthandler|atexit|signal|dotenv"
-    r"|argparse|site|rich|tqdm|IPython|pytest|mlflow|wandb|comet_ml|neptune|sentry_sdk)\b"
+    r"(stepwell|logging|warnings|faulthandler|atexit|signal|argparse|site)\b"
     r"|sys\.(path|argv|std|excepthook|dont_write)|.*\blogging\."
 )
 _SETTER = re.compile(
-    r"(?!sklearn\..*\.set_(output|params)$)"  # these set up one estimator
     r".*\.(\w*seed\w*|set_(?!index|axis|column)\w+|register\w*|setdefault|setlocale|seterr"
     r"|environ\.pop|listens_for|custom_op)$"
-    r"|duckdb\.execute|fastcore\..*patch|(spacy|thinc)\..*(component|factory|registry)"
 )
 _CONFIGURES = re.compile(
     r"seed|^_?(un|re)?set(?!attr)|^use|config|option|register|^enable|^disable|patch|install|^init"
@@ -32,17 +38,210 @@ _OUTPUT = re.compile(
     r"save|dump|write|^to_|plot|show|print|display|^log|^info|^debug|^warn|^close|assert|echo"
     r"|^check|^require|^download|mkdir|makedirs"
 )
-_DRAWS = re.compile(r"(numpy\.)?random\.(?!default_rng|[A-Z])|torch\.(rand|normal|nn\.[A-Z])")
+_DRAWS = re.compile(r"random\.(?![A-Z])")
 
-# Each call in a statement, with all that it may go to.
-_Calls = list[tuple[ast.expr, list[Callee]]]
+
+class CodeScope:
+    """A scope is a module's top level, or the body of a function in it."""
+
+    def __init__(
+        self,
+        module: Module,
+        definition: Statement | None = None,
+        parent: CodeScope | None = None,
+        in_class: Statement | None = None,
+    ) -> None:
+        self.module = module
+        self.definition = definition  # This is the function's statement, if it is a body.
+        self.parent = parent
+        self.in_class = in_class  # This is the class's statement, if it is a method's body.
+
+    @property
+    def is_constructor(self) -> bool:
+        return self.definition is not None and not self.definition.bound.isdisjoint(_CONSTRUCTORS)
+
+    @cached_property
+    def block(self) -> Block:
+        if self.definition is None:
+            return self.module.block
+        body = getattr(self.definition.node, "body", [])
+        return Block(flatten(body, self.definition.source))
+
+    @cached_property
+    def parameters(self) -> list[str]:
+        arguments = getattr(self.definition and self.definition.node, "args", None)
+        nodes = ast.iter_child_nodes(arguments) if arguments else ()
+        return [node.arg for node in nodes if isinstance(node, ast.arg)]
+
+    @cached_property
+    def declared_outer(self) -> set[str]:
+        nodes = (each.node for each in self.block.statements)
+        return {
+            n for node in nodes if isinstance(node, ast.Global | ast.Nonlocal) for n in node.names
+        }
+
+    def owner(self, name: str) -> CodeScope:
+        """Return the scope in which a name is bound."""
+        if self.parent is None or name in self.parameters:
+            return self
+        local = self.block.binders(name) and name not in self.declared_outer
+        return self if local else self.parent.owner(name)
+
+
+class CallTarget(NamedTuple):
+    """A call goes to a library's name, to a project function, or with neither, to some data."""
+
+    library: Chain = ()
+    function: CodeScope | None = None
+    is_bound: bool = False  # It has an object or arguments that the call doesn't show.
+
+
+DATA = CallTarget()
+# Each call in a statement comes with all that it may go to.
+_Calls = list[tuple[ast.expr, list[CallTarget]]]
+
+
+def callees(scope: CodeScope, chain: Chain) -> list[CallTarget]:
+    """List all that a chain of names may stand for."""
+    return list(_CallResolver().name(scope, chain)) if chain else []
+
+
+def is_logger(scope: CodeScope, name: str) -> bool:
+    """Tell whether a name can only be a standard logger, whose messages and level never count."""
+    found = callees(scope, (name, "info"))
+    return bool(found) and all(each.library == (*_GET_LOGGER, "info") for each in found)
+
+
+class _CallResolver:
+    """This follows one name through assignments and imports, and stops where they go in circles."""
+
+    def __init__(self) -> None:
+        self._visited: set[tuple[int, str]] = set()
+
+    def name(self, scope: CodeScope, chain: Chain) -> Iterator[CallTarget]:
+        name, rest = chain[0], chain[1:]
+        if name in _OWN_OBJECT and len(rest) == 1 and scope.in_class and scope.parent:
+            yield from self._methods(scope.parent, scope.in_class, rest)
+            return
+        scope = scope.owner(name)
+        if (id(scope.block), name) in self._visited:
+            return
+        self._visited.add((id(scope.block), name))
+        binders = scope.block.binders(name)
+        if name in scope.parameters:
+            yield DATA
+        elif not binders and hasattr(builtins, name):
+            yield CallTarget(("builtins", *chain))
+        elif not binders:
+            for star in scope.block.binders("*"):
+                yield from self._imported(scope, star.imports[0][1]._replace(name=name), rest)
+        for binder in binders:
+            yield from self._bound(scope, binder, name, rest)
+
+    def _bound(
+        self, scope: CodeScope, binder: Statement, name: str, rest: Chain
+    ) -> Iterator[CallTarget]:
+        if binder.imports:
+            yield from self._imported(scope, dict(binder.imports)[name], rest)
+        elif isinstance(binder.node, ast.ClassDef):
+            yield from self._methods(scope, binder, rest)
+        elif isinstance(binder.node, ast.FunctionDef | ast.AsyncFunctionDef):
+            yield DATA if rest else CallTarget(function=CodeScope(scope.module, binder, scope))
+        elif inner := _deferred(binder.assigned):
+            yield from (each._replace(is_bound=True) for each in self.name(scope, inner))
+            yield DATA
+        elif rest and self._gives_logger(scope, binder.assigned):
+            yield CallTarget((*_GET_LOGGER, *rest))
+        elif binder.assigned and (source := spine(binder.assigned)):
+            found = list(self.name(scope, (*source, *rest)))
+            # `decimal.getcontext()` gives the library's own state; most calls give new data.
+            is_getter = isinstance(binder.assigned, ast.Call) and source[-1].startswith("get")
+            shared = is_getter or not binder.calls
+            yield from (each for each in found if shared or each.function)
+            if not (shared and any(each.library for each in found)):
+                yield DATA
+        else:
+            for item in filter(None, map(spine, binder.looped)):
+                yield from self.name(scope, (*item, *rest))
+            yield DATA
+
+    def _gives_logger(self, scope: CodeScope, value: ast.expr | None) -> bool:
+        """Tell whether it calls a project function that only ever returns a standard logger."""
+        if not isinstance(value, ast.Call) or "log" not in "".join(spine(value)[-1:]).lower():
+            return False
+        returned: list[CallTarget] = []
+        for body in (each.function for each in self._branch().name(scope, spine(value))):
+            definition = body and body.definition and body.definition.node
+            if not body or not isinstance(definition, ast.FunctionDef) or definition.decorator_list:
+                return False
+            for node in (each.node for each in body.block.statements):
+                if isinstance(node, ast.Return):
+                    chain = spine(node.value or node)
+                    returned += list(self._branch().name(body, chain) if chain else ()) or [DATA]
+        return bool(returned) and all(each.library == _GET_LOGGER for each in returned)
+
+    def _branch(self) -> _CallResolver:
+        """Return a copy for a side question, which mustn't mark names as visited for this one."""
+        other = _CallResolver()
+        other._visited = self._visited.copy()
+        return other
+
+    def _methods(self, scope: CodeScope, binder: Statement, rest: Chain) -> Iterator[CallTarget]:
+        node = binder.node
+        assert isinstance(node, ast.ClassDef)
+        for each in node.body:
+            if isinstance(each, ast.FunctionDef) and each.name in (rest or _CONSTRUCTORS):
+                method = Statement(each, (), each.lineno, binder.source)
+                yield CallTarget(
+                    function=CodeScope(scope.module, method, scope, binder), is_bound=True
+                )
+        for base in filter(None, map(spine, node.bases)):
+            yield from (each for each in self.name(scope, (*base, *rest)) if each.function)
+        if rest == ("__init_subclass__",):  # An inherited metaclass runs for each subclass.
+            for metaclass in filter(None, (spine(each.value) for each in node.keywords)):
+                yield from self.name(scope, metaclass)
+        elif rest:
+            yield DATA
+
+    def _imported(self, scope: CodeScope, statement: Import, rest: Chain) -> Iterator[CallTarget]:
+        dotted = scope.module.absolute(statement).split(".")
+        path = (
+            *dotted[: 1 if statement.top_only else None],
+            *filter(None, [statement.name]),
+            *rest,
+        )
+        module, path = scope.module.modules.named(path[0]), path[1:]
+        if not module.is_project:
+            yield CallTarget((module.name, *path))
+            return
+        depth = 0 if statement.top_only else len(dotted) - 1
+        while path and (depth > 0 or not _rebinds(module, path[0])):
+            inner = module.submodule(path[0])
+            if inner is None:
+                break
+            module, path, depth = inner, path[1:], depth - 1
+        yield from self.name(CodeScope(module), path) if path else [DATA]
+
+
+def _deferred(value: ast.expr | None) -> Chain:
+    """Return what a partial or a lambda goes on to call."""
+    if isinstance(value, ast.Call) and value.args and spine(value)[-1:] == ("partial",):
+        return spine(value.args[0])
+    return spine(value.body) if isinstance(value, ast.Lambda) else ()
+
+
+def _rebinds(package: Module, name: str) -> bool:
+    """Tell whether a package has something other than its submodule under this name."""
+    imports = (dict(binder.imports).get(name) for binder in package.block.binders(name))
+    return any(each is None or package.absolute(each) != package.name for each in imports)
 
 
 class Effect(NamedTuple):
-    """A statement, and the names in it that needn't be followed since their effects are listed."""
+    """An effect is a statement that changes a library's state, or leads up to such a change."""
 
-    scope: Scope
+    scope: CodeScope
     statement: Statement
+    # These calls in it needn't be followed, since their own effects are listed.
     listed: frozenset[Chain] = frozenset()
 
 
@@ -51,24 +250,27 @@ def seeds_generator(effects: list[Effect]) -> bool:
 
 
 class LibraryEffects:
-    """With `seeded`, drawing from a shared generator is an effect. Without, it is only noted."""
+    """This finds the statements that change what a step can see without naming it, such as a seed.
+
+    With `seeded`, drawing from a shared generator is such an effect. Otherwise it is only noted.
+    """
 
     def __init__(self, *, seeded: bool = False) -> None:
         self.saw_draws = False
         self._seeded = seeded
         self._functions: dict[ast.AST, list[Effect]] = {}
 
-    def of_module(self, scope: Scope, function: str = "") -> list[Effect]:
-        """The statements that configure libraries at import, in this module or in what it calls.
+    def of_module(self, scope: CodeScope, function: str = "") -> list[Effect]:
+        """List the statements that configure libraries at import, here or in what is called.
 
-        With a qualified name, those that do so when that function of the module is called.
+        Given a function's qualified name, list those that do so when that function is called.
         """
         if not function:
             return self._of_block(scope, strict=scope.module.is_notebook)
         bodies = (each.function for each in callees(scope, tuple(function.split("."))))
         return [each for body in bodies if body for each in self._of_function(body, strict=True)]
 
-    def _of_block(self, scope: Scope, strict: bool) -> list[Effect]:
+    def _of_block(self, scope: CodeScope, strict: bool) -> list[Effect]:
         found: list[Effect] = []
         for statement in scope.block.statements:
             if not statement.calls and not statement.stores:
@@ -97,7 +299,7 @@ class LibraryEffects:
                         listed.add(spine(call))
         return inner, frozenset(listed)
 
-    def _of_function(self, scope: Scope, strict: bool) -> list[Effect]:
+    def _of_function(self, scope: CodeScope, strict: bool) -> list[Effect]:
         assert scope.definition is not None
         node = scope.definition.node
         if node not in self._functions:
@@ -110,8 +312,8 @@ class LibraryEffects:
         return self._functions[node]
 
 
-def _support(scope: Scope, chosen: list[Statement]) -> list[Statement]:
-    """The other statements of a function that decide whether these run, and with what."""
+def _support(scope: CodeScope, chosen: list[Statement]) -> list[Statement]:
+    """List the other statements of a function that decide whether these run, and with what."""
     statements = scope.block.statements
     before = statements[: statements.index(chosen[-1])]
     needed = chosen + [each for each in before if isinstance(each.node, ast.Return | ast.Raise)]
@@ -124,16 +326,16 @@ def _support(scope: Scope, chosen: list[Statement]) -> list[Statement]:
     return [each for each in statements if each in needed and each not in chosen]
 
 
-def _library_names(found: list[Callee]) -> Iterator[str]:
+def _library_names(found: list[CallTarget]) -> Iterator[str]:
     return (".".join(each.library) for each in found if each.library)
 
 
-def _is_library_state(scope: Scope, chain: Chain) -> bool:
-    return any(not _QUIET.match(name) for name in _library_names(callees(scope, chain)))
+def _is_library_state(scope: CodeScope, chain: Chain) -> bool:
+    return any(not _is_quiet(name) for name in _library_names(callees(scope, chain)))
 
 
-def _patches(scope: Scope, call: ast.expr, found: list[Callee]) -> bool:
-    """Whether it hands a library's module or class to a project function that changes it."""
+def _patches(scope: CodeScope, call: ast.expr, found: list[CallTarget]) -> bool:
+    """Tell whether a call hands a library's module or class to a function that changes it."""
     if not isinstance(call, ast.Call):
         return False
     for function in (each.function for each in found if each.function):
@@ -146,19 +348,19 @@ def _patches(scope: Scope, call: ast.expr, found: list[Callee]) -> bool:
     return False
 
 
-def _patched(function: Scope) -> Iterator[str]:
-    """The names whose objects a function, or one inside it, sets something on."""
+def _patched(function: CodeScope) -> Iterator[str]:
+    """Yield the names on whose objects a function, or one inside it, sets something."""
     assert function.definition is not None
     for node in ast.walk(function.definition.node):
         if isinstance(node, ast.Call) and spine(node) == ("setattr",) and node.args:
             yield from spine(node.args[0])[:1]
-        elif (isinstance(node, ast.Call) and _SETTER.match(".".join(spine(node)))) or (
+        elif (isinstance(node, ast.Call) and _always_sets(".".join(spine(node)))) or (
             isinstance(node, ast.Attribute | ast.Subscript) and isinstance(node.ctx, ast.Store)
         ):
             yield from spine(node)[:1]
 
 
-def _configures(scope: Scope, statement: Statement, calls: _Calls, strict: bool) -> bool:
+def _configures(scope: CodeScope, statement: Statement, calls: _Calls, strict: bool) -> bool:
     if any(_is_library_state(scope, chain) for chain in statement.stores):
         return True
     for call, found in calls:
@@ -166,7 +368,7 @@ def _configures(scope: Scope, statement: Statement, calls: _Calls, strict: bool)
         for name in _library_names(found):
             if name.startswith("warnings.") and "error" in statement.references.strings:
                 return True
-            if not _QUIET.match(name) and _is_setter(name, discarded, strict):
+            if not _is_quiet(name) and _is_setter(name, discarded, strict):
                 return True
     return False
 
@@ -176,12 +378,106 @@ def _is_setter(name: str, discarded: bool, strict: bool) -> bool:
     if package == "builtins" or not below:
         return False
     if not discarded:
-        return bool(_SETTER.match(name))
-    if strict or package in sys.stdlib_module_names or name.startswith("matplotlib.pyplot"):
+        return _always_sets(name)
+    if strict or package in sys.stdlib_module_names or is_listed(name, "output_modules"):
         return any(map(_CONFIGURES.search, below)) or name.endswith(".start")
-    return bool(_SETTER.match(name)) or not _OUTPUT.search(below[-1])
+    return _always_sets(name) or not _OUTPUT.search(below[-1])
 
 
 def _draws(calls: _Calls) -> bool:
-    """Whether it takes numbers from a shared generator, which moves that on for the steps."""
-    return any(_DRAWS.match(name) for _, found in calls for name in _library_names(found))
+    """Tell whether the calls draw from a shared generator, which moves it on for the steps."""
+    names = (name for _, found in calls for name in _library_names(found))
+    return any(_DRAWS.match(n) or _matches(n, adapter_for(n).draw_patterns) for n in names)
+
+
+def _is_quiet(name: str) -> bool:
+    return bool(_QUIET.match(name)) or adapter_for(name).is_quiet
+
+
+def _always_sets(name: str) -> bool:
+    """Tell whether a call changes a library's state, whatever becomes of its result."""
+    adapter = adapter_for(name)
+    if _matches(name, adapter.non_setter_patterns):
+        return False
+    return bool(_SETTER.match(name)) or _matches(name, adapter.setter_patterns)
+
+
+def _matches(name: str, patterns: tuple[str, ...]) -> bool:
+    return any(re.match(pattern, name) for pattern in patterns)
+
+
+class Mutations:
+    """This guesses whether a statement that hasn't run yet will change the project's own data.
+
+    It remembers its answer for each function.
+    """
+
+    def __init__(self) -> None:
+        self._functions: dict[ast.AST, bool] = {}
+
+    def by_statement(self, scope: CodeScope, statement: Statement) -> bool:
+        if any(self._is_shared(scope, chain) for chain in statement.stores):
+            return True
+        for chain in statement.changed:
+            if DATA in callees(scope, chain) and self._is_shared(scope, chain):
+                return True
+        called = list(_class_hooks(scope, statement.node))
+        # There is no telling what a function does that was made, looked up or passed in.
+        wary = scope.parent is None or isinstance(statement.node, ast.Expr)
+        for chain in map(spine, statement.calls):
+            called += (found := callees(scope, chain))
+            if wary and len(chain) == 1 and DATA in found:
+                return True
+        return any(map(self._by_callee, called))
+
+    def _by_callee(self, callee: CallTarget) -> bool:
+        return callee.function is not None and self._by_function(callee.function)
+
+    def _by_function(self, scope: CodeScope) -> bool:
+        assert scope.definition is not None
+        node = scope.definition.node
+        if node not in self._functions:
+            self._functions[node] = False
+            self._functions[node] = bool(scope.declared_outer) or any(
+                self._by_function(CodeScope(scope.module, each, scope))
+                if isinstance(each.node, ast.FunctionDef)
+                else self.by_statement(scope, each)
+                for each in scope.block.statements
+            )
+        return self._functions[node]
+
+    def _is_shared(self, scope: CodeScope, chain: Chain) -> bool:
+        """Tell whether changing this may show under another name than its own."""
+        name = chain[0]
+        owner = scope.owner(name)
+        if name in owner.parameters:
+            return name != "self" or not _is_made_in(owner, chain)
+        if any(each.library for each in callees(scope, chain)):
+            return False
+        if scope.parent is None:
+            return scope.block.literal(name) is NOT_LITERAL
+        if owner.parent is None:
+            return True
+        sources = [spine(each.assigned or each.node) for each in owner.block.binders(name)]
+        loops = any(isinstance(each.node, ast.expr) for each in owner.block.binders(name))
+        return loops or any(DATA in callees(owner, each) for each in sources if each[:1] != (name,))
+
+
+def _is_made_in(method: CodeScope, chain: Chain) -> bool:
+    """Tell whether a constructor has set this attribute itself, unlike one of the class."""
+    stores = (stored for each in method.block.statements for stored in _attributes_set(each))
+    return method.is_constructor and chain[:2] in stores
+
+
+def _attributes_set(statement: Statement) -> Iterator[Chain]:
+    nodes = (node for node in statement.running if isinstance(node, ast.Attribute))
+    return (spine(node) for node in nodes if isinstance(node.ctx, ast.Store))
+
+
+def _class_hooks(scope: CodeScope, node: ast.AST) -> Iterator[CallTarget]:
+    """Yield what defining a class calls: `__init_subclass__` of its bases, and its metaclass."""
+    if isinstance(node, ast.ClassDef):
+        for base in filter(None, map(spine, node.bases)):
+            yield from callees(scope, (*base, "__init_subclass__"))
+        for keyword in node.keywords:
+            yield from callees(scope, spine(keyword.value))

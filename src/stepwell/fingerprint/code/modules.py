@@ -1,4 +1,4 @@
-"""Modules, loaded or not. Nothing here ever imports one."""
+"""Finds modules, loaded or not, and what their imports have read. Nothing here imports one."""
 
 from __future__ import annotations
 
@@ -7,31 +7,44 @@ import os
 import re
 import sys
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property
 from importlib.machinery import EXTENSION_SUFFIXES
 from importlib.util import decode_source, find_spec
 from types import ModuleType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from stepwell.fingerprint.code.bytecode import Import
-from stepwell.fingerprint.code.loaded import running_script
-from stepwell.fingerprint.code.parsed import ParsedSource
-from stepwell.fingerprint.code.sources import imported_code, read_source
+from stepwell.fingerprint.code.sources import imported_code, read_source, running_script
 from stepwell.fingerprint.code.statements import Block, Statement, flatten
+from stepwell.fingerprint.code.syntax import ParsedSource
+from stepwell.fingerprint.files import digest_of
 from stepwell.fingerprint.project import Project
-
-if TYPE_CHECKING:
-    from stepwell.fingerprint.code.outside import Outside
+from stepwell.fingerprint.state.imports import working_folder
+from stepwell.libraries import loaded_facts
+from stepwell.model.reads import Uncheckable
 
 Namespace = dict[str, Any]
 _ASCII_NAME = re.compile(r"[A-Za-z_]\w*", re.ASCII)
 _SUFFIXES = (*EXTENSION_SUFFIXES, ".py", ".pyc")
 
+# For each module, these are the line, the kind and the subject of each read that its import made.
+ImportReads = Mapping[str, Sequence[tuple[int, str, str]]]
+
+_UNCHECKABLE = ("clock", "connection")
+_WRITE_MODES = frozenset(kind + rest for kind in "wax" for rest in ("", "b", "t", "+", "b+"))
+# Shorter values turn up in ordinary data by chance.
+_SECRET_LENGTH = 4
+_UNNAMED_SECRET_LENGTH = 8
+_LONGEST_PATH = 1024
+
 
 class Module:
-    """A namespace, a file, or both. With neither a file nor folders, it is missing or built in."""
+    """A module is a namespace, a file, or both, so it needn't have been imported.
+
+    With neither a file nor folders, it is missing or built in.
+    """
 
     def __init__(
         self,
@@ -44,10 +57,10 @@ class Module:
         self.modules = modules
         self.import_name = name
         self.path = path
-        self.folders = folders
-        self.namespace = namespace
+        self.folders = folders  # A package has its submodules in these.
+        self.namespace = namespace  # It is None until the module has been imported.
         self.is_script = name in ("__main__", "__mp_main__")
-        self.name = name
+        self.name = name  # A script goes by the name that importing it would give it.
         if self.is_script and path:
             spec = (namespace or {}).get("__spec__")
             self.name = spec.name if spec else os.path.splitext(os.path.basename(path))[0]
@@ -57,7 +70,7 @@ class Module:
         places = [self.path] if self.path else self.folders
         if places:
             return all(map(self.modules.project.is_project_file, places))
-        # A notebook, or code that was executed in a namespace of its own.
+        # This is a notebook, or code that was executed in a namespace of its own.
         package = self.name.partition(".")[0]
         if self.namespace is None or package in sys.stdlib_module_names:
             return False
@@ -68,9 +81,15 @@ class Module:
         known = self.path or self.folders or self.name in sys.stdlib_module_names
         return self.namespace is None and not known
 
+    @cached_property
+    def cells(self) -> list[str]:
+        """List the cells that have run in this module, if it is a notebook's."""
+        readers = loaded_facts("cell_readers")
+        return [cell for read in readers for cell in read(self.namespace or {})]
+
     @property
     def is_notebook(self) -> bool:
-        return self.namespace is not None and isinstance(self.namespace.get("_ih"), list)
+        return bool(self.cells)
 
     @cached_property
     def source(self) -> ParsedSource | None:
@@ -78,7 +97,7 @@ class Module:
 
     @cached_property
     def block(self) -> Block:
-        """The top-level statements that have run, or that an import would run."""
+        """Return the top-level statements that have run, or that an import would run."""
         if self.is_notebook:
             return Block(self._cell_statements())
         source = self.source
@@ -93,9 +112,10 @@ class Module:
 
     @cached_property
     def secrets(self) -> list[str]:
-        return self.modules.outside.secrets(self.source.text if self.source else "")
+        return self.modules.import_inputs.secrets(self.source.text if self.source else "")
 
     def part(self, kind: str, name: str) -> str:
+        """Name a part of a fingerprint, such as "code:helpers.scale"."""
         return f"{kind}:{self.name}.{name}"
 
     def defines(self, name: str) -> bool:
@@ -104,7 +124,7 @@ class Module:
         return bool(self.block.binders(name) or self.block.binders("*"))
 
     def absolute(self, statement: Import) -> str:
-        """The name of the module that an import statement in this one refers to."""
+        """Return the name of the module that an import statement in this one refers to."""
         if not statement.level:
             return statement.module
         package = self.name.split(".") if self.folders else self.name.split(".")[:-1]
@@ -119,9 +139,8 @@ class Module:
 
     def _cell_statements(self) -> list[Statement]:
         """A cell that is run again moves to the end, instead of counting twice."""
-        assert self.namespace is not None
         latest: dict[str, Statement] = {}
-        for source in filter(None, map(self.modules.parse_text, self.namespace["_ih"])):
+        for source in filter(None, map(self.modules.parse_text, self.cells)):
             for statement in flatten(source.body, source, script=True):
                 latest.pop(statement.digest, None)
                 latest[statement.digest] = statement
@@ -129,11 +148,11 @@ class Module:
 
 
 class Modules:
-    """The modules and sources that one run has looked at."""
+    """This finds modules and parses sources, and remembers both for the length of one run."""
 
-    def __init__(self, project: Project, outside: Outside) -> None:
+    def __init__(self, project: Project, import_inputs: ImportInputs) -> None:
         self.project = project
-        self.outside = outside
+        self.import_inputs = import_inputs
         self._by_name: dict[str, Module] = {}
         self._by_namespace: dict[int, Module] = {}
         self._sources: dict[str, ParsedSource | None] = {}
@@ -157,13 +176,13 @@ class Modules:
 
     def of_object(self, module: ModuleType) -> Module:
         namespace = _namespace(module)
-        if type(module).__name__ == "_LazyModule":  # its code hasn't run yet
+        if type(module).__name__ == "_LazyModule":  # Its code hasn't run yet.
             return self.named(namespace["__name__"])
         return self.of_namespace(namespace)
 
     @cached_property
     def loaded(self) -> list[Module]:
-        """The project's modules that have been imported."""
+        """List the project's modules that have been imported."""
         found = []
         for name, module in sorted(sys.modules.copy().items()):
             if issubclass(type(module), ModuleType):
@@ -173,7 +192,7 @@ class Modules:
         return [each for each in dict.fromkeys(found) if each.is_project and each.namespace]
 
     def spelling(self, word: str) -> list[Module]:
-        """The loaded modules that may have a name or an attribute in their source."""
+        """List the loaded modules whose source may have this name or attribute."""
         if not _ASCII_NAME.fullmatch(word):
             return self.loaded
         return [*self._by_word.get(word, ()), *self._by_word.get("", ())]
@@ -252,7 +271,8 @@ def _files(stem: str) -> Iterator[str]:
 
 def _parse_file(filename: str) -> ParsedSource | None:
     cached: Sequence[Any] = linecache.cache.get(filename, ())
-    if len(cached) == 4 and cached[1] is None and not imported_code(filename):  # a notebook's cell
+    # A notebook keeps each cell in this cache, with no modification time.
+    if len(cached) == 4 and cached[1] is None and not imported_code(filename):
         return _parsed("".join(cached[2]), filename)
     try:
         return _parsed(decode_source(read_source(filename)), filename)
@@ -265,3 +285,104 @@ def _parsed(text: str, filename: str) -> ParsedSource | None:
         return ParsedSource(text, filename, imported_code(filename))
     except (SyntaxError, ValueError, RecursionError):
         return None
+
+
+def is_binary(module: Module) -> bool:
+    """Tell whether a module's file has no source, as an extension hasn't, or doesn't parse."""
+    if module.namespace is None:
+        return bool(module.path) and module.source is None
+    return module.path.endswith((".so", ".pyc"))
+
+
+class ImportInputs:
+    """This digests the files and variables that imports read, and keeps their secrets hidden.
+
+    Most values that an import makes count by their content. These reads stand in where that is
+    impossible, as for a connection that was opened with a URL from the environment.
+    """
+
+    def __init__(
+        self,
+        root: str,
+        import_reads: ImportReads,
+        state: Callable[[str, str], str],
+        conceal: Callable[[str], str],
+    ) -> None:
+        self.root = root
+        self.conceal = conceal
+        self._import_reads = import_reads
+        self._state = state  # This gives the present state of a read's kind and subject.
+        self._digests: dict[tuple[str, str], str] = {}
+
+    def recorded(self, module: str, statement: Statement) -> Iterator[str | Uncheckable]:
+        """Yield a digest for each read that a top-level statement made, if it can be checked."""
+        for line, kind, subject in self._import_reads.get(module, ()):
+            if statement.runs_line(line):
+                yield (
+                    Uncheckable(kind, subject)
+                    if kind in _UNCHECKABLE
+                    else self._digest(kind, subject)
+                )
+
+    def named_variables(self, strings: Iterable[str]) -> list[str]:
+        """Digest the variables that these strings name, and the files that those name."""
+        names = [name for name in strings if _is_variable(name)]
+        values = [os.environ[name] for name in names]
+        return [self._digest("env", name) for name in names] + self.named_files(values)
+
+    def named_files(self, strings: Sequence[str], near: str = "") -> list[str]:
+        """Digest the files that these strings name, since compiled code reads unseen."""
+        if not _WRITE_MODES.isdisjoint(strings):
+            return []
+        paths = filter(os.path.isfile, self.named_paths(strings, near))
+        return [self._digest("file", path.removeprefix(self.root + os.sep)) for path in paths]
+
+    def named_paths(self, strings: Iterable[str], near: str) -> Iterator[str]:
+        """Yield the strings that are existing paths, from the root or from near a file."""
+        here = os.path.dirname(near or os.path.join(self.root, ""))
+        folders = dict.fromkeys([self.root, here, working_folder() or here])
+        if here != self.root:
+            folders[os.path.dirname(here)] = None
+        for text in strings:
+            if not text.strip("/.") or len(text) > _LONGEST_PATH:
+                continue
+            text = text.partition(":///")[2] or text  # It may be sqlite:///data.db.
+            for folder in list(folders):
+                path = os.path.normpath(os.path.join(folder, text))
+                if os.path.exists(path):
+                    yield path
+                    if os.path.isdir(path):
+                        folders[path] = None
+
+    def secrets(self, source: str) -> list[str]:
+        """List the values of variables that may have found their way into this source's globals."""
+        return [
+            value
+            for name, value in self._candidates.items()
+            if name in self._recorded_variables
+            or (not self._import_reads and len(value) >= _UNNAMED_SECRET_LENGTH)
+            or f'"{name}"' in source
+            or f"'{name}'" in source
+        ]
+
+    @cached_property
+    def _recorded_variables(self) -> set[str]:
+        reads = (read for each in self._import_reads.values() for read in each)
+        return {subject for _, kind, subject in reads if kind == "env"}
+
+    @cached_property
+    def _candidates(self) -> dict[str, str]:
+        return {
+            name: value
+            for name, value in os.environ.items()
+            if len(value) >= _SECRET_LENGTH and not value.startswith("/")  # Paths are no secrets.
+        }
+
+    def _digest(self, kind: str, subject: str) -> str:
+        if (kind, subject) not in self._digests:
+            self._digests[kind, subject] = digest_of(kind, subject, self._state(kind, subject))
+        return self._digests[kind, subject]
+
+
+def _is_variable(name: str) -> bool:
+    return name.isidentifier() and name in os.environ

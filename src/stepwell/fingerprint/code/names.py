@@ -1,62 +1,86 @@
-"""From the names that code uses to the things that they stand for."""
+"""Reads the nodes that code reaches by name: functions, classes, globals and whole modules."""
 
 import ast
-import builtins
 import os
 import re
 import sys
-from types import ModuleType
+from types import CodeType, FunctionType, ModuleType
+from typing import Any
 
-from stepwell.fingerprint.code.bytecode import Chain, Import, References
-from stepwell.fingerprint.code.classes import written_names
-from stepwell.fingerprint.code.facts import Facts, Kind, Link, digest_of
-from stepwell.fingerprint.code.imports import follow_import, note_library
-from stepwell.fingerprint.code.modules import Module
-from stepwell.fingerprint.code.reflection import PLACEMENT, follow_reflection
+from stepwell.fingerprint.code.bytecode import Chain, Import, references
+from stepwell.fingerprint.code.describer import Describer, FunctionBody
+from stepwell.fingerprint.code.links import (
+    PLACEMENT,
+    Facts,
+    Link,
+    NodeKind,
+    follow,
+    follow_import,
+    follow_text,
+    note_library,
+)
+from stepwell.fingerprint.code.modules import Module, Modules, is_binary
+from stepwell.fingerprint.code.objects import (
+    Composite,
+    annotation_texts,
+    without_step,
+    written_names,
+)
 from stepwell.fingerprint.code.sources import read_source
-from stepwell.fingerprint.code.syntax import Definition
+from stepwell.fingerprint.code.syntax import Definition, ParsedSource
+from stepwell.fingerprint.files import digest_of
+from stepwell.fingerprint.values.introspection import MISSING, annotations_of, nested_code
+from stepwell.fingerprint.values.names import module_of
+from stepwell.libraries import loaded_facts
 from stepwell.model.reads import Uncheckable
+from stepwell.model.secrecy import secret_values
 
-_OPENS_LOCALS = {("locals",), ("eval",), ("exec",)}
-_HOUSEKEEPING = {
-    *("__doc__", "__file__", "__warningregistry__"),
-    *("__annotations__", "__annotate__", "__conditional_annotations__"),
-}
+_ANNOTATION_NAMES = ("__annotations__", "__annotate__", "__conditional_annotations__")
+_HOUSEKEEPING = {"__doc__", "__file__", "__warningregistry__", *_ANNOTATION_NAMES}
 
 
-def follow(facts: Facts, module: Module, found: References) -> None:
-    """Link all that some code in this module uses."""
-    for chain in found.globals:
-        if module.defines(chain[0]) or chain[0] == "__doc__" or not hasattr(builtins, chain[0]):
-            facts.link(Kind.NAME, module, chain)
-    for name, statement in found.imports:
-        uses = [chain[1:] for chain in found.locals + found.globals if chain[0] == name]
-        escapes = name in found.assigned_globals or not _OPENS_LOCALS.isdisjoint(found.globals)
-        follow_import(facts, module, statement, [()] if escapes else uses)
-    facts.strings += found.strings
-    follow_reflection(facts, module, found)
+def read_code(facts: Facts, module: Module, code: CodeType) -> None:
+    """Read a function's body: its digest, its text and all that it refers to."""
+    body = FunctionBody(module, code)
+    facts.parts.append((body.part, body.digest))
+    if body.source and body.node:
+        facts.sources.append((body.part, body.source.excerpt(body.node)))
+        facts.docstrings += [(body.part, text) for text in _docstrings(body.source, code)]
+    found = references(code)
+    follow(facts, module, found)
+    namespace = module.namespace
+    if found.assigned_globals and namespace is None:
+        facts.unwatchable = True
+    elif found.assigned_globals and namespace is not None:
+        facts.watched.append(lambda: list(map(namespace.get, found.assigned_globals)))
+
+
+def _docstrings(source: ParsedSource, code: CodeType) -> list[str]:
+    nodes = (node for each in nested_code(code) for node in source.definitions(each.co_qualname))
+    return [text for node in nodes if (text := ast.get_docstring(node, clean=False))]
 
 
 def read_name(facts: Facts, module: Module, chain: Chain) -> None:
+    """Read what a name and its attributes lead to. A library only needs to be noted."""
     if not module.is_project:
         note_library(facts, module)
         facts.runs_pipelines |= (module.name, *chain[:1]) == ("stepwell", "run")
         if (module.name, *chain[:1]) == ("sys", "argv"):
             count_arguments(facts)
     elif chain[:1] in ((), ("__dict__",)) or is_binary(module):
-        facts.link(Kind.MODULE, module)
+        facts.link(NodeKind.MODULE, module)
     elif chain[0] not in PLACEMENT:
         _read_member(facts, module, chain)
 
 
 def read_module(facts: Facts, module: Module, _: object) -> None:
-    """Everything in a module but its pipelines, which only wire steps together."""
+    """Read everything in a module but its pipelines, which only wire steps together."""
     facts.covered.add(module.name)
     defined = (each for each in module.block.statements if isinstance(each.node, Definition))
     order = [name for each in defined if each.declares != "pipeline" for name in each.bound]
     facts.parts.append((f"code:{module.name}", digest_of(_content(module), order)))
     if module.namespace is None:
-        facts.link(Kind.IMPORT, module)
+        facts.link(NodeKind.IMPORT, module)
         names = [name for name in module.block.names if not _declares_pipeline(module, name)]
     else:
         names = [
@@ -64,7 +88,7 @@ def read_module(facts: Facts, module: Module, _: object) -> None:
             for name, value in list(module.namespace.items())
             if not is_pipeline(value) and not _is_housekeeping(module, name)
         ]
-    facts.links += [Link(Kind.NAME, module, (name,)) for name in names]
+    facts.links += [Link(NodeKind.NAME, module, (name,)) for name in names]
     facts.docstrings.append((f"code:{module.name}", str((module.namespace or {}).get("__doc__"))))
 
 
@@ -79,7 +103,11 @@ def read_search(facts: Facts, module: Module, subject: tuple[Import, Chain | Non
     top = statement.module.partition(".")[0]
     strings = re.findall(r"""["']([^"'\n]+)["']""", module.source.text if module.source else "")
     here = os.path.dirname(module.path)
-    folders = [*modules.outside.named_paths(strings, module.path), here, os.path.dirname(here)]
+    folders = [
+        *modules.import_inputs.named_paths(strings, module.path),
+        here,
+        os.path.dirname(here),
+    ]
     if statement.level or modules.in_folders(top, folders).is_missing:
         facts.uncheckable.add(Uncheckable("import", top))
     else:
@@ -90,13 +118,6 @@ def count_arguments(facts: Facts) -> None:
     facts.parts.append(("global:sys.argv", digest_of(sys.argv[1:])))
 
 
-def is_binary(module: Module) -> bool:
-    """Whether there is a file without source, such as an extension, or one that doesn't parse."""
-    if module.namespace is None:
-        return bool(module.path) and module.source is None
-    return module.path.endswith((".so", ".pyc"))
-
-
 def is_pipeline(value: object) -> bool:
     kind = type(value)
     return kind.__name__ == "Pipeline" and kind.__module__.startswith("stepwell.")
@@ -104,19 +125,31 @@ def is_pipeline(value: object) -> bool:
 
 def _read_member(facts: Facts, module: Module, chain: Chain) -> None:
     name, rest = chain[0], chain[1:]
-    facts.link(Kind.GLOBAL, module, name)
+    facts.link(NodeKind.GLOBAL, module, name)
+    if name in _ANNOTATION_NAMES:
+        _read_variable_annotations(facts, module, name)
     if module.namespace is None:
         known = _follow_imported_name(facts, module, name, rest)
     elif known := name in module.namespace:
         value = module.namespace[name]
         if issubclass(type(value), ModuleType):
-            facts.link(Kind.NAME, module.modules.of_object(value), rest)
+            facts.link(NodeKind.NAME, module.modules.of_object(value), rest)
         return
     if inner := module.submodule(name):
-        facts.link(Kind.IMPORT, inner)
-        facts.link(Kind.NAME, inner, rest)
+        facts.link(NodeKind.IMPORT, inner)
+        facts.link(NodeKind.NAME, inner, rest)
     elif not known and name != "__getattr__" and module.defines("__getattr__"):
-        facts.link(Kind.NAME, module, ("__getattr__",))
+        facts.link(NodeKind.NAME, module, ("__getattr__",))
+
+
+def _read_variable_annotations(facts: Facts, module: Module, name: str) -> None:
+    """These come from the source, since Python 3.14 keeps them out of the namespace until asked."""
+    texts = []
+    for node in (each.node for each in module.block.statements):
+        if isinstance(node, ast.AnnAssign):
+            texts.append((ast.unparse(node.target), ast.unparse(node.annotation)))
+            follow_text(facts, module, ast.unparse(node.annotation))
+    facts.parts.append((module.part("global", name), digest_of(texts)))
 
 
 def _follow_imported_name(facts: Facts, module: Module, name: str, rest: Chain) -> bool:
@@ -126,7 +159,7 @@ def _follow_imported_name(facts: Facts, module: Module, name: str, rest: Chain) 
     stars = module.block.binders("*")
     rivals = [*stars, *module.block.binders(name)] if stars and name != "*" else []
     uses: list[Chain] = [()] if name == "*" else [(name, *rest)]
-    if len(rivals) > 1:  # the last one that has the name wins
+    if len(rivals) > 1:  # The last one that has the name wins.
         rivals.sort(key=module.block.statements.index)
         order = [each.digest if each in stars else "" for each in rivals]
         facts.parts.append((module.part("global", name), digest_of(order)))
@@ -148,8 +181,97 @@ def _declares_pipeline(module: Module, name: str) -> bool:
 
 
 def _is_housekeeping(module: Module, name: str) -> bool:
-    if name in _HOUSEKEEPING:
-        return True
-    return module.is_notebook and bool(
-        re.fullmatch(r"_+|_i+|_i?\d+|_[iod]h|In|Out|exit|quit|open|get_ipython|__\w+__", name)
-    )
+    patterns = loaded_facts("shell_names") if module.is_notebook else ()
+    return name in _HOUSEKEEPING or any(re.fullmatch(each, name) for each in patterns)
+
+
+def read_value(facts: Facts, module: Module, name: str) -> None:
+    """Read the value of a loaded module's global."""
+    namespace = module.namespace or {}
+    value = namespace.get(name, MISSING)
+    if value is MISSING:
+        return
+    facts.watched.append(lambda: namespace.get(name))
+    part = module.part("global", name)
+    if issubclass(type(value), ModuleType):  # The name's link follows the attributes in use.
+        held = module.modules.of_object(value).name
+        if held not in (name, f"{module.name}.{name}"):
+            facts.parts.append((part, digest_of(held)))
+        return
+    describer = Describer(facts, module, name)
+    as_written = type(value) is str and value == module.block.literal(name)
+    digest = describer.literal(value) if as_written else describer.digest(value)
+    if describer.home(without_step(value)) != (module, name):
+        facts.parts.append((part, digest))
+
+
+def read_definition(facts: Facts, module: Module, value: Any) -> None:
+    """Read a live function, class or wrapper that its own name leads to."""
+    qualname = value.__qualname__
+    describer = Describer(facts, module, qualname.partition(".")[0])
+    digest = describer.definition(value)
+    if not digest and not isinstance(value, FunctionType):  # An instance has named itself.
+        facts.link(NodeKind.BINDING, module, qualname.partition(".")[0])
+        digest = describer.digest((type(value), getattr(value, "__dict__", None)))
+    if digest:
+        facts.parts.append((module.part("code", qualname), digest))
+
+
+def read_annotations(facts: Facts, module: Module, function: FunctionType) -> None:
+    annotations, parameters = annotations_of(function), getattr(function, "__type_params__", ())
+    if annotations or parameters:
+        qualname = function.__code__.co_qualname
+        digest = Describer(facts, module, qualname.partition(".")[0]).digest(
+            (annotations, parameters)
+        )
+        facts.parts.append((module.part("code", qualname), digest))
+        for text in annotation_texts(annotations):
+            follow_text(facts, module, text)
+
+
+def read_subclasses(facts: Facts, module: Module, cls: type) -> None:
+    subclasses: list[type] = type.__subclasses__(cls)
+    if subclasses:
+        digest = Describer(facts, module, cls.__qualname__.partition(".")[0]).digest(subclasses)
+        facts.parts.append((module.part("code", cls.__qualname__), digest))
+
+
+def read_target(facts: Facts, modules: Modules, target: object, *, first: bool) -> None:
+    """Read what was asked about. The first is marked, as two steps may reach the same code."""
+    function = without_step(target)
+    if issubclass(type(function), Composite):
+        _read_composite(facts, modules, function, first)
+        return
+    named = getattr(function, "func", function)  # A partial goes by its function's name.
+    if not isinstance(getattr(named, "__qualname__", None), str):
+        named = type(named)
+    if isinstance(named, FunctionType) and named.__globals__.get("__name__") == named.__module__:
+        module = modules.of_namespace(named.__globals__)
+    else:
+        module = modules.named(module_of(named) or "builtins")
+    owner = _holder(module, target) or named.__qualname__.partition(".")[0]
+    digest = Describer(facts, module, owner).digest(function)
+    facts.watched.append(lambda: function)
+    if module.is_project:  # It may have been loaded without a place in `sys.modules`.
+        facts.link(NodeKind.EFFECTS, module)
+    if first or named is not function or "<" in named.__qualname__:
+        facts.parts.append((module.part("code", named.__qualname__), digest_of(first, digest)))
+
+
+def _read_composite(facts: Facts, modules: Modules, composite: Composite, first: bool) -> None:
+    read_target(facts, modules, composite.function(), first=first)
+    for home, name, value, is_secret in composite.ingredients():
+        module = modules.named(home)
+        digest = Describer(facts, module, name, secret_values()).digest(value)
+        shown = modules.import_inputs.conceal(digest) if is_secret else digest
+        facts.parts.append((module.part("global", name), shown))
+    for function in composite.set_up():
+        if (module := modules.named(module_of(function))).is_project:
+            facts.link(NodeKind.EFFECTS, module, getattr(function, "__qualname__", ""))
+
+
+def _holder(module: Module, target: object) -> str:
+    """Name the global that holds an anonymous step. Its statement explains what was captured."""
+    members = list((module.namespace or {}).items()) if module.is_project else []
+    function = without_step(target)
+    return next((name for name, value in members if without_step(value) is function), "")

@@ -8,17 +8,17 @@ from functools import cache
 from types import BuiltinFunctionType, FunctionType, ModuleType
 from typing import Any
 
-from stepwell.fingerprint.code.kinds import without_step
+from stepwell.fingerprint.code.objects import without_step
 from stepwell.fingerprint.values.digest import digest_value
-from stepwell.fingerprint.values.names import module_of
-from stepwell.fingerprint.values.opaque import nature
+from stepwell.fingerprint.values.introspection import nature
+from stepwell.fingerprint.values.names import SCALARS, module_of
+from stepwell.libraries import adapter_for, traits_of
 
 Getter = Callable[[], object]
 
 # Beyond these sizes, a new process for each item is cheaper than looking again after each.
 _MOST_OBJECTS = 20_000
 _MOST_BYTES = 8 << 20
-_SCALARS = frozenset({str, bytes, int, float, bool, complex, type(None)})
 _CONTAINERS = (list, tuple, set, frozenset, dict)
 _CODE = (ModuleType, type, FunctionType, Enum)
 # Their objects are constants, though they may fill caches of their own.
@@ -28,16 +28,19 @@ _CACHE = type(cache(len))
 
 
 class _TooLarge(Exception):
-    pass
+    """There is so much state that a new process is cheaper than comparing it."""
 
 
-class Probe:
-    """A call says whether anything that the getters lead to has changed. None stands for all."""
+class MutationProbe:
+    """Calling a probe tells whether the state behind its getters has changed since it was made.
+
+    With None for the getters, or state that it can't look at, it always answers yes.
+    """
 
     def __init__(self, getters: Sequence[Getter] | None) -> None:
         self._getters = getters or ()
         self._before = None if getters is None else _try_snapshot(getters)
-        constants = (each.value for each in self._before or () if type(each) is _Same)
+        constants = (each.value for each in self._before or () if type(each) is _Identity)
         self._caches: list[Any] = [each for each in constants if type(each) is _CACHE]
         self._misses = 0
         self.caches_grew()
@@ -46,7 +49,7 @@ class Probe:
         return self._before is None or _try_snapshot(self._getters) != self._before
 
     def caches_grew(self) -> bool:
-        """Since this was last asked. Filling a `functools.cache` with constants is no change."""
+        """Tell whether a `functools.cache` has gained an entry since this was last asked."""
         before, self._misses = self._misses, sum(each.cache_info().misses for each in self._caches)
         return self._misses != before
 
@@ -54,18 +57,18 @@ class Probe:
 def _try_snapshot(getters: Sequence[Getter]) -> list[object] | None:
     try:
         return _snapshot(getters)
-    except Exception:  # too large, not data, or an object's own code has failed
+    except Exception:  # It is too large or isn't data, or an object's own code has failed.
         return None
 
 
 def _snapshot(getters: Sequence[Getter]) -> list[object]:
-    """The content of all that can be reached, with each object numbered when it is first met."""
+    """List the content of all that can be reached, numbering each object when it is first met."""
     queue: list[Any] = [getter() for getter in getters]
     numbers: dict[int, int] = {}
     content: list[object] = []
     for value in queue:
         kind = type(value)
-        if kind in _SCALARS:
+        if kind in SCALARS:
             content += kind, value if kind is not float else value.hex()
         elif id(value) in numbers:
             content.append(numbers[id(value)])
@@ -80,18 +83,18 @@ def _snapshot(getters: Sequence[Getter]) -> list[object]:
 
 
 def _look(value: Any) -> tuple[object, Sequence[object]]:
-    """An object's own state, and the objects that it holds."""
+    """Return an object's own state, and the objects that it holds."""
     kind: type = type(value)
     if kind in _CONTAINERS:
         if len(value) > _MOST_OBJECTS:
             raise _TooLarge
         return None, [*value, *value.values()] if kind is dict else list(value)
     if kind is _CACHE:
-        return _Same(value), _changeable_results(value)
+        return _Identity(value), _changeable_results(value)
     if _is_constant(kind) or without_step(value) is not value:
-        return _Same(value), ()
+        return _Identity(value), ()
     if _is_transparent(kind):
-        getattr(value, "__dict__", None)  # Python makes this dict when it is first asked for
+        getattr(value, "__dict__", None)  # Python makes this dict when it is first asked for.
         return None, [*gc.get_referents(value), *(value if isinstance(value, dict) else ())]
     if getattr(value, "nbytes", 0) > _MOST_BYTES or sys.getsizeof(value) > _MOST_BYTES:
         raise _TooLarge
@@ -110,7 +113,7 @@ def _changeable_results(cached: Any) -> list[object]:
         raise LookupError("this Python keeps a cache's results elsewhere")
     if limit is None:
         results = list(table.values())
-    if _SCALARS.issuperset(map(type, results)):
+    if SCALARS.issuperset(map(type, results)):
         return []
     return [each for each in results if not _is_frozen(each)]
 
@@ -121,17 +124,17 @@ def _is_frozen(value: Any) -> bool:
         return all(map(_is_frozen, value))
     # A context or a file argument belongs to the task that got it.
     is_ours = module_of(kind).startswith("stepwell.")
-    return (_is_constant(kind) and not is_ours) or kind in _SCALARS or kind is object
+    return (_is_constant(kind) and not is_ours) or kind in SCALARS or kind is object
 
 
-class _Same:
-    """Equal only for one and the same object, whatever that object's own `==` would do."""
+class _Identity:
+    """This is equal only for one and the same object, whatever that object's `==` would do."""
 
     def __init__(self, value: object) -> None:
         self.value = value
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Same) and other.value is self.value
+        return isinstance(other, _Identity) and other.value is self.value
 
 
 def _code_by_identity(value: object) -> str | None:
@@ -144,14 +147,14 @@ def _is_constant(kind: type) -> bool:
         return True
     package = module_of(kind).partition(".")[0]
     descriptor = hasattr(kind, "__get__") and package in ("builtins", "functools", "collections")
-    return descriptor or package in _CONSTANT_PACKAGES or kind.__name__ == "ufunc"
+    return descriptor or package in _CONSTANT_PACKAGES or traits_of(kind).is_constant
 
 
 @cache
 def _is_transparent(kind: type) -> bool:
-    """Whether the garbage collector sees all of its state, as it does for Python's own classes."""
-    if module_of(kind).startswith(("pandas", "polars")):
-        return False  # they keep caches and weak references beside their data
+    """Tell whether the garbage collector sees all of an instance's state, as for Python classes."""
+    if adapter_for(module_of(kind)).has_caching_objects:
+        return False
     return all(
         base is object
         or base in _CONTAINERS

@@ -1,87 +1,112 @@
-"""Fingerprints of all the project code and global values that something can reach."""
+"""Makes fingerprints of all the project code and global values that a step can reach."""
 
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from itertools import islice
 from typing import Any, NamedTuple
 
 from msgspec import Struct
 
-from stepwell.fingerprint.code import functions, live, names, toplevel, unloaded
-from stepwell.fingerprint.code.describe import Describer
-from stepwell.fingerprint.code.facts import Facts, Kind, Link, digest_of
-from stepwell.fingerprint.code.imports import follow_module_name
-from stepwell.fingerprint.code.kinds import path_like
-from stepwell.fingerprint.code.modules import Module, Modules
-from stepwell.fingerprint.code.named import import_time_reads
-from stepwell.fingerprint.code.outside import ImportReads, Outside
-from stepwell.fingerprint.code.probe import Getter, Probe
+from stepwell.fingerprint.code.describer import Describer
+from stepwell.fingerprint.code.links import Facts, Link, NodeKind, follow_module_name
+from stepwell.fingerprint.code.modules import ImportInputs, ImportReads, Module, Modules
+from stepwell.fingerprint.code.names import (
+    read_annotations,
+    read_code,
+    read_definition,
+    read_module,
+    read_name,
+    read_order,
+    read_search,
+    read_subclasses,
+    read_target,
+    read_value,
+)
+from stepwell.fingerprint.code.objects import path_like
+from stepwell.fingerprint.code.probe import Getter, MutationProbe
+from stepwell.fingerprint.code.toplevel import (
+    TOP_LEVEL,
+    read_binding,
+    read_derived_classes,
+    read_draws,
+    read_effects,
+    read_history,
+    read_import,
+    read_statements,
+    read_written_annotations,
+)
+from stepwell.fingerprint.files import digest_of
 from stepwell.fingerprint.project import Project
 from stepwell.model.reads import ABSENT, Uncheckable
 
 _MOST_MENTIONS = 1000
 # What these lead to ran at import time, and doesn't run in the task.
-_SET_UP = (Kind.EFFECTS, Kind.DRAWS, Kind.HISTORY)
+_SET_UP = (NodeKind.EFFECTS, NodeKind.DRAWS, NodeKind.HISTORY)
 # These read live objects, which may differ from one call to the next.
-_LIVE = (Kind.GLOBAL, Kind.DEFINITION, Kind.NAME, Kind.MODULE)
+_LIVE = (NodeKind.GLOBAL, NodeKind.DEFINITION, NodeKind.NAME, NodeKind.MODULE)
 
-_Reader = Callable[[Facts, Module, Any], None]
-_READERS: dict[Kind, _Reader] = {
-    Kind.CODE: functions.read_code,
-    Kind.DEFINITION: live.read_definition,
-    Kind.NAME: names.read_name,
-    Kind.GLOBAL: live.read_value,
-    Kind.MODULE: names.read_module,
-    Kind.IMPORT: unloaded.read_import,
-    Kind.EFFECTS: toplevel.read_effects,
-    Kind.BINDING: toplevel.read_binding,
-    Kind.HISTORY: toplevel.read_history,
-    Kind.ANNOTATIONS: live.read_annotations,
-    Kind.SUBCLASSES: live.read_subclasses,
-    Kind.ORDER: names.read_order,
-    Kind.DRAWS: toplevel.read_draws,
-    Kind.SEARCH: names.read_search,
+_NodeReader = Callable[[Facts, Module, Any], None]
+_READERS: dict[NodeKind, _NodeReader] = {
+    NodeKind.CODE: read_code,
+    NodeKind.DEFINITION: read_definition,
+    NodeKind.NAME: read_name,
+    NodeKind.GLOBAL: read_value,
+    NodeKind.MODULE: read_module,
+    NodeKind.IMPORT: read_import,
+    NodeKind.EFFECTS: read_effects,
+    NodeKind.BINDING: read_binding,
+    NodeKind.HISTORY: read_history,
+    NodeKind.ANNOTATIONS: read_annotations,
+    NodeKind.SUBCLASSES: read_subclasses,
+    NodeKind.ORDER: read_order,
+    NodeKind.DRAWS: read_draws,
+    NodeKind.SEARCH: read_search,
 }
-_READERS_OF_UNLOADED: dict[Kind, _Reader] = {
+_READERS_OF_UNLOADED: dict[NodeKind, _NodeReader] = {
     **_READERS,
-    Kind.GLOBAL: unloaded.read_statements,
-    Kind.ANNOTATIONS: unloaded.read_written_annotations,
-    Kind.SUBCLASSES: unloaded.read_derived_classes,
+    NodeKind.GLOBAL: read_statements,
+    NodeKind.ANNOTATIONS: read_written_annotations,
+    NodeKind.SUBCLASSES: read_derived_classes,
 }
 
 
-class CodePrint(Struct, frozen=True):
-    # Digests by name, such as "code:helpers.scale" or "global:helpers.FACTOR".
+class CodeFingerprint(Struct, frozen=True):
+    """A fingerprint has a digest for each piece of project code and each global within reach."""
+
+    # The digests have names such as "code:helpers.scale" or "global:helpers.FACTOR".
     parts: dict[str, str]
-    # The text of "code:" parts, for diffs.
-    sources: dict[str, str]
-    # Top-level modules of the libraries in use, installed or not.
-    modules: frozenset[str]
-    # Project modules that count whole.
-    covered: frozenset[str]
-    uncheckable: tuple[Uncheckable, ...]
-    # Constants and global values that might be paths.
-    mentioned: tuple[str, ...]
-    # Open files and sockets that can be reached through globals.
-    descriptors: frozenset[int]
-    # The parts that are the same wherever the same objects are, with or without the script.
+    # This has the text of the "code:" parts, for diffs.
+    sources: dict[str, str] = {}
+    # These are the top-level modules of the libraries in use, installed or not.
+    modules: frozenset[str] = frozenset()
+    # These modules of the project count whole.
+    covered: frozenset[str] = frozenset()
+    uncheckable: tuple[Uncheckable, ...] = ()
+    # These constants and global values might be paths.
+    mentioned: tuple[str, ...] = ()
+    # These open files and sockets can be reached through globals.
+    descriptors: frozenset[int] = frozenset()
+    # These parts are the same wherever the same objects are, with or without the script.
     comparable: frozenset[str] = frozenset()
-    # Getters of the state that a task could change; None if there is state that has none.
+    # These get the state that a task could change. It is None if some state has no getter.
     _watched: tuple[Getter, ...] | None = ()
 
     def differences(self, expected: dict[str, str], *, has_script: bool) -> list[str]:
-        """Name the parts that aren't what the driver found, which may have had a script loaded."""
+        """Name the parts that differ from the driver's, which may have had a script loaded."""
         names = self.comparable if has_script else self.parts
         return sorted(n for n in names if expected.get(n, self.parts[n]) != self.parts[n])
 
-    def mutation_probe(self) -> Probe:
-        """It says whether reachable state may have changed since this call."""
-        return Probe(self._watched)
+    def mutation_probe(self) -> MutationProbe:
+        """Return a probe that tells whether reachable state may have changed since this call."""
+        return MutationProbe(self._watched)
 
 
 class CodeReader:
-    """Reads each function and value once, so use one reader for one run. Not thread-safe."""
+    """A reader makes fingerprints by walking from a step to all that it can reach.
+
+    It reads each function and value once, so use one reader for one run. It isn't thread-safe.
+    """
 
     def __init__(
         self,
@@ -91,8 +116,11 @@ class CodeReader:
         import_reads: ImportReads,
         state: Callable[[str, str], str],
     ) -> None:
-        self._modules = Modules(project, Outside(str(project.root), import_reads, state, conceal))
+        self._modules = Modules(
+            project, ImportInputs(str(project.root), import_reads, state, conceal)
+        )
         self._read: dict[Hashable, tuple[Link, Facts]] = {}
+        # Inside `altered`, the nodes that differ from the usual state are kept here instead.
         self._passing: dict[Hashable, tuple[Link, Facts]] = {}
         self._is_altered: Callable[[Link], bool] = lambda _: False
 
@@ -105,14 +133,14 @@ class CodeReader:
         """
 
         def is_altered(link: Link) -> bool:
-            if is_kept and link.kind is Kind.GLOBAL and link.module.namespace is not None:
+            if is_kept and link.kind is NodeKind.GLOBAL and link.module.namespace is not None:
                 return link.key in self._passing or not is_kept(link.module.namespace, link.subject)
             return is_kept is None or link.kind in _LIVE
 
         usual = self._modules, self._is_altered
         self._is_altered = is_altered
         if is_kept is None:
-            self._modules = Modules(self._modules.project, self._modules.outside)
+            self._modules = Modules(self._modules.project, self._modules.import_inputs)
         try:
             yield
         finally:
@@ -125,16 +153,16 @@ class CodeReader:
         own = Describer(facts, self._modules.named("__main__"), name).digest(value)
         return digest_of(own, self._walk(facts).parts)
 
-    def fingerprint(self, *targets: object) -> CodePrint:
-        """The print of steps, functions, classes or other callables. The first one runs."""
+    def fingerprint(self, *targets: object) -> CodeFingerprint:
+        """Fingerprint steps, functions, classes or other callables. The first is what runs."""
         facts = Facts()
         for index, target in enumerate(targets):
-            live.read_target(facts, self._modules, target, first=index == 0)
-        facts.links += [Link(Kind.EFFECTS, module) for module in self._modules.loaded]
+            read_target(facts, self._modules, target, first=index == 0)
+        facts.links += [Link(NodeKind.EFFECTS, module) for module in self._modules.loaded]
         return self._walk(facts)
 
-    def fingerprint_named(self, names: Sequence[tuple[str, str]]) -> CodePrint:
-        """The print of definitions given as (module, qualified name), which may be gone.
+    def fingerprint_named(self, names: Sequence[tuple[str, str]]) -> CodeFingerprint:
+        """Fingerprint definitions that are given by module and qualified name, and may be gone.
 
         An empty name stands for the whole module.
         """
@@ -144,13 +172,13 @@ class CodeReader:
             first = qualname.partition(".")[0]
             if module.is_project and first and not module.defines(first):
                 facts.parts.append((module.part("code", qualname), ABSENT))
-            facts.link(Kind.NAME, module, (first,) if first.isidentifier() else ())
+            facts.link(NodeKind.NAME, module, (first,) if first.isidentifier() else ())
         return self._walk(facts)
 
-    def fingerprint_module(self, name: str) -> CodePrint:
-        """The print of a whole module, which this doesn't import."""
+    def fingerprint_module(self, name: str) -> CodeFingerprint:
+        """Fingerprint a whole module without importing it."""
         facts = Facts()
-        facts.link(Kind.NAME, self._start_at(facts, name), ())
+        facts.link(NodeKind.NAME, self._start_at(facts, name), ())
         return self._walk(facts)
 
     def _start_at(self, facts: Facts, name: str) -> Module:
@@ -170,15 +198,16 @@ class CodeReader:
             readers = _READERS_OF_UNLOADED if link.module.namespace is None else _READERS
             readers[link.kind](facts, link.module, link.subject)
             facts.libraries |= self._modules.project.versioned & {link.module.name.split(".")[0]}
-            read[link.key] = link, facts  # the link keeps its subject's identity from reuse
+            read[link.key] = link, facts  # The link keeps its subject alive, and so its id.
         return read[link.key][1]
 
-    def _walk(self, start: Facts) -> CodePrint:
+    def _walk(self, start: Facts) -> CodeFingerprint:
+        """Visit all nodes that some facts lead to. A latent link waits until its kind is wanted."""
         visits = [_Visit(start, None, None)]
-        causes: dict[Hashable, Link] = {}  # the set-up that running code leads to directly
+        causes: dict[Hashable, Link] = {}  # Running code leads directly to this set-up.
         seen: set[Hashable] = set()
-        wanted: set[Kind] = set()
-        waiting: dict[Kind, list[tuple[Link, Kind | None]]] = defaultdict(list)
+        wanted: set[NodeKind] = set()
+        waiting: dict[NodeKind, list[tuple[Link, NodeKind | None]]] = defaultdict(list)
         for facts, _, set_up in visits:
             wanted |= facts.wants
             for link in facts.latent:
@@ -197,7 +226,7 @@ class CodeReader:
         named = [
             part
             for kind in _SET_UP
-            for part in import_time_reads(
+            for part in _named_reads(
                 {link.key: (link, facts) for facts, link, role in visits if link and role is kind},
                 {key: link for key, link in causes.items() if link.kind is kind},
                 wanted,
@@ -207,19 +236,21 @@ class CodeReader:
 
 
 class _Visit(NamedTuple):
+    """A visit is a node as one walk has reached it, either from running code or from set-up."""
+
     facts: Facts
     link: Link | None
-    # The kind of set-up that this code took part in at import time; None if it runs in the task.
-    set_up: Kind | None
+    # It took part in this kind of set-up at import time. This is None if it runs in the task.
+    set_up: NodeKind | None
 
 
 def _summarise(
     visits: list[_Visit], causes: list[Facts], named: list[tuple[str, str]]
-) -> CodePrint:
+) -> CodeFingerprint:
     everything = [visit.facts for visit in visits]
     running = [visit.facts for visit in visits if not visit.set_up]
     # A library that was only configured is none that the step uses.
-    used = [each.facts for each in visits if each.set_up in (None, Kind.HISTORY)]
+    used = [each.facts for each in visits if each.set_up in (None, NodeKind.HISTORY)]
     parts = [part for facts in everything for part in facts.parts] + named
     if any(facts.wants_docstrings for facts in used):
         parts += [(name, digest_of(text)) for facts in used for name, text in facts.docstrings]
@@ -230,7 +261,7 @@ def _summarise(
     watching = running + causes
     watched = tuple(getter for facts in watching for getter in facts.watched)
     digests = {name: digest_of(sorted(items)) for name, items in _grouped(parts).items()}
-    return CodePrint(
+    return CodeFingerprint(
         parts=digests,
         sources={name: "".join(texts) for name, texts in sources.items() if name in digests},
         modules=frozenset(name for facts in used for name in facts.libraries),
@@ -244,12 +275,12 @@ def _summarise(
 
 
 def _of_the_script(visits: list[_Visit]) -> set[str]:
-    """The parts that may depend on a script's source, which stays behind when its steps travel."""
+    """Name the parts that may depend on a script's source, which stays behind when steps travel."""
     return {
         name
         for facts, link, _ in visits
         if link is None
-        or link.kind not in (Kind.GLOBAL, Kind.DEFINITION)
+        or link.kind not in (NodeKind.GLOBAL, NodeKind.DEFINITION)
         or any(each.module.is_script for each in (link, *facts.links, *facts.step_links))
         for name, _ in facts.parts
     }
@@ -260,3 +291,46 @@ def _grouped(pairs: Iterable[tuple[str, str]]) -> dict[str, dict[str, None]]:
     for name, item in pairs:
         groups[name][item] = None
     return dict(sorted(groups.items()))
+
+
+def _named_reads(
+    nodes: Mapping[Hashable, tuple[Link, Facts]],
+    causes: Mapping[Hashable, Link],
+    wanted: set[NodeKind],
+) -> Iterator[tuple[str, str]]:
+    """Yield parts for the variables and files that set-up code names, in case it read them unseen.
+
+    Each cause gets a part for each thing that it leads to, and all causes are of one kind. The
+    search goes backwards, since a large project has many causes and names few things.
+    """
+    loaded = {key: cause for key, cause in causes.items() if cause.module.namespace is not None}
+    if not loaded:
+        return
+    is_history = next(iter(loaded.values())).kind is NodeKind.HISTORY
+    namers: dict[str, list[Hashable]] = defaultdict(list)
+    for key, (link, facts) in nodes.items():
+        for digest in _named(link, facts, is_history):
+            namers[digest].append(key)
+    users: dict[Hashable, list[Hashable]] = defaultdict(list)
+    for key, (_, facts) in nodes.items() if namers else ():
+        for link in facts.links + [each for each in facts.latent if each.kind in wanted]:
+            users[link.key].append(key)
+    for digest, pending in namers.items():
+        reached = set(pending)
+        for key in pending:
+            pending += (fresh := set(users[key]) - reached)
+            reached |= fresh
+        for cause in (loaded[key] for key in reached & loaded.keys()):
+            name = ("global", cause.subject) if is_history else ("code", TOP_LEVEL)
+            yield cause.module.part(*name), digest
+
+
+def _named(link: Link, facts: Facts, is_history: bool) -> list[str]:
+    import_inputs = link.module.modules.import_inputs
+    digests = import_inputs.named_variables(facts.strings) if facts.reads_environment else []
+    if is_history or link.kind in (NodeKind.EFFECTS, NodeKind.CODE):
+        digests += import_inputs.named_files(facts.strings, link.module.path)
+    return digests
+
+
+CodePrint = CodeFingerprint  # moved

@@ -1,4 +1,4 @@
-"""A block of code as a flat list of simple statements, each with the conditions around it."""
+"""Flattens a block of code into simple statements, each with the conditions around it."""
 
 import ast
 import re
@@ -7,17 +7,11 @@ from collections.abc import Iterator, Sequence
 from functools import cached_property
 
 from stepwell.fingerprint.code.bytecode import Chain, Import, References
-from stepwell.fingerprint.code.facts import digest_of
-from stepwell.fingerprint.code.parsed import ParsedSource
-from stepwell.fingerprint.code.syntax import (
-    Definition,
-    imports_of,
-    literal,
-    spine,
-)
+from stepwell.fingerprint.code.syntax import Definition, ParsedSource, imports_of, literal, spine
+from stepwell.fingerprint.files import digest_of
 
+# A guard is a branch of a compound statement: a label, and the nodes that decide whether it runs.
 Guard = tuple[str, list[ast.AST]]
-"""A branch of a compound statement: a label, and the expressions that decide whether it runs."""
 
 _CHANGING_VERB = re.compile(
     r"add|append|clear|discard|extend|insert|pop|put|register|remove|reverse$|set.|sort$|update"
@@ -36,35 +30,38 @@ _COMPOUND = (ast.If, ast.While, ast.For, ast.AsyncFor, ast.With, ast.AsyncWith, 
 
 
 class Statement:
-    """A simple statement, a definition, or the header of a compound statement."""
+    """A statement here is a simple one, a definition, or the header of a compound statement.
+
+    It knows the conditions under which it runs, so that it can count without its neighbours.
+    """
 
     def __init__(
         self, node: ast.AST, guards: Sequence[Guard], top: int, source: ParsedSource
     ) -> None:
         self.node = node
         self.guards = guards
-        self.top_line = top  # where the outermost statement around it starts
+        self.top_line = top  # The outermost statement around it starts here.
         self.source = source
-        self.reader = source.reader
+        self.normaliser = source.normaliser
 
     @cached_property
     def digest(self) -> str:
         node = self.node
         if isinstance(node, ast.ClassDef):
-            own = self.reader.class_digest(node)
+            own = self.normaliser.class_digest(node)
         else:
-            own = self.reader.statement_digest([node])
+            own = self.normaliser.statement_digest([node])
         return digest_of(own, self.conditions)
 
     @property
     def conditions(self) -> list[tuple[str, str]]:
         guards = (guard for guard in self.guards if guard[0] != "script")
-        return [(label, self.reader.statement_digest(nodes)) for label, nodes in guards]
+        return [(label, self.normaliser.statement_digest(nodes)) for label, nodes in guards]
 
     @cached_property
     def references(self) -> References:
         deciding = [node for _, nodes in self.guards for node in nodes]
-        return self.reader.references([*deciding, self.node])
+        return self.normaliser.references([*deciding, self.node])
 
     @cached_property
     def imports(self) -> list[tuple[str, Import]]:
@@ -72,21 +69,21 @@ class Statement:
 
     @cached_property
     def running(self) -> list[ast.AST]:
-        """The nodes that are evaluated when the statement runs."""
+        """List the nodes that are evaluated when the statement runs."""
         nodes = [self.node]
         for node in nodes:
             if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef):
-                nodes += [*self.reader.decorators(node), *node.args.defaults]
+                nodes += [*self.normaliser.decorators(node), *node.args.defaults]
                 nodes += filter(None, node.args.kw_defaults)
             elif not isinstance(node, ast.Constant | ast.Name | ast.Lambda | ast.alias):
                 nodes += ast.iter_child_nodes(node)
-                if isinstance(node, ast.Call):  # a lambda that is passed on may be called at once
+                if isinstance(node, ast.Call):  # A lambda that is passed on may be called at once.
                     nodes += [each.body for each in node.args if isinstance(each, ast.Lambda)]
         return nodes
 
     @cached_property
     def bound(self) -> set[str]:
-        """The names that it binds in its block."""
+        """Return the names that it binds in its block."""
         if isinstance(self.node, Definition):
             return {self.node.name}
         names = {name for name, _ in self.imports}
@@ -106,7 +103,7 @@ class Statement:
 
     @cached_property
     def calls(self) -> list[ast.expr]:
-        """Calls, and what is called too: decorators, and functions that are mapped."""
+        """List its calls, and the decorators and mapped functions that get called too."""
         calls: list[ast.expr] = []
         for node in self.running:
             if isinstance(node, ast.Call):
@@ -114,12 +111,14 @@ class Statement:
                 if getattr(node.func, "id", getattr(node.func, "attr", "")) in _APPLIES_FUNCTION:
                     calls += [e for e in node.args[:1] if isinstance(e, ast.Name | ast.Attribute)]
             elif isinstance(node, Definition):
-                calls += [e for e in self.reader.decorators(node) if not isinstance(e, ast.Call)]
+                calls += [
+                    e for e in self.normaliser.decorators(node) if not isinstance(e, ast.Call)
+                ]
         return calls
 
     @cached_property
     def stores(self) -> list[Chain]:
-        """The attributes and items that it sets or deletes."""
+        """List the attributes and items that it sets or deletes."""
         targets: list[ast.AST] = [
             node
             for node in self.running
@@ -139,10 +138,10 @@ class Statement:
 
     @cached_property
     def touched(self) -> set[str]:
-        """All names and attributes in its receivers, arguments and targets."""
+        """Return all names and attributes in its receivers, arguments and targets."""
         chains = list(self.stores)
         for call in self.calls:
-            if spine(call) != ("print",) and not self.reader.declares_step(call):
+            if spine(call) != ("print",) and not self.normaliser.declares_step(call):
                 chains.append(spine(call))
                 if isinstance(call, ast.Call) and not _only_shows(call):
                     chains += map(spine, [*call.args, *(each.value for each in call.keywords)])
@@ -150,7 +149,7 @@ class Statement:
 
     @cached_property
     def changed(self) -> list[Chain]:
-        """The objects that it appears to change in place."""
+        """List the objects that it appears to change in place."""
         chains = list(self.stores)
         for call in self.calls:
             chain = spine(call)
@@ -163,19 +162,19 @@ class Statement:
         return list(filter(None, chains))
 
     def _is_for_effect(self, call: ast.expr) -> bool:
-        """Whether a call changes its receiver or arguments, by its name or its unused result."""
+        """Guess from a call's name or its unused result whether it changes its operands."""
         unused = isinstance(self.node, ast.Expr) or call in getattr(self.node, "decorator_list", ())
         in_place = any(each.arg == "inplace" for each in getattr(call, "keywords", ()))
         return unused or in_place or any(map(_CHANGING_VERB.match, spine(call)[-1:]))
 
     @property
     def functions(self) -> list[tuple[str, ast.FunctionDef | ast.AsyncFunctionDef]]:
-        """The functions and methods that it defines, by qualified name."""
+        """List the functions and methods that it defines, by qualified name."""
         return list(_functions(self.node, ""))
 
     @property
     def words(self) -> set[str]:
-        """Every name and attribute in it, the bodies of functions included."""
+        """Return every name and attribute in it, with those in the bodies of functions."""
         if self.imports:
             return {imported.name for _, imported in self.imports}
         # The variable of a `with` or a `for` is a statement apart from what it is bound to.
@@ -185,9 +184,11 @@ class Statement:
 
     @property
     def declares(self) -> str:
-        """Whether it defines a "step" or a "pipeline"; empty if neither."""
+        """Return "step" or "pipeline" if it defines one, and otherwise nothing."""
         decorators = getattr(self.node, "decorator_list", ())
-        return next((spine(each)[-1] for each in decorators if self.reader.declares_step(each)), "")
+        return next(
+            (spine(each)[-1] for each in decorators if self.normaliser.declares_step(each)), ""
+        )
 
     @property
     def in_script_block(self) -> bool:
@@ -195,7 +196,7 @@ class Statement:
 
     @property
     def assigned(self) -> ast.expr | None:
-        """The right-hand side, if this assigns to plain names."""
+        """Return the right-hand side, if it assigns to plain names."""
         if isinstance(self.node, ast.Assign):
             plain = all(isinstance(each, ast.Name) for each in self.node.targets)
             return self.node.value if plain else None
@@ -203,7 +204,7 @@ class Statement:
 
     @property
     def looped(self) -> list[ast.expr]:
-        """The items, if this is the variable of a loop over a tuple or a list that is spelt out."""
+        """List the items, if it is the variable of a loop over a literal tuple or list."""
         match self.guards:
             case [*_, ("header", [ast.Name() as target, ast.Tuple(items) | ast.List(items)])]:
                 return items if target is self.node else []
@@ -218,7 +219,7 @@ class Statement:
 
 
 class Block:
-    """The statements of a module or of a function's body."""
+    """A block holds the statements of a module or a function's body, and finds them by name."""
 
     def __init__(self, statements: list[Statement]) -> None:
         self.statements = statements
@@ -235,7 +236,7 @@ class Block:
         return self._binders.get(name, [])
 
     def mentioning(self, word: str) -> list[Statement]:
-        """The statements that have a name or an attribute anywhere in them."""
+        """List the statements that have this name or attribute anywhere in them."""
         return self._mentions.get(word, [])
 
     @cached_property
@@ -247,12 +248,12 @@ class Block:
         return found
 
     def literal(self, name: str) -> object:
-        """The value of a name that is bound once, always, to a literal; else NOT_LITERAL."""
+        """Return the value of a name that is always bound once, to a literal, or NOT_LITERAL."""
         binders = self.binders(name)
         return literal(binders[0].assigned if len(binders) == 1 and not binders[0].guards else None)
 
     def shapers(self, name: str) -> list[Statement]:
-        """The statements that bind a name or might change its value in place."""
+        """List the statements that bind a name or might change its value in place."""
         if isinstance(self.literal(name), str | bytes | int | float | None):
             return self.binders(name)
         return [
@@ -263,7 +264,7 @@ class Block:
 
 
 def _only_shows(call: ast.expr) -> bool:
-    """Whether it measures its arguments or makes text of them, as a log message does."""
+    """Tell whether a call only measures its arguments or makes text of them, as logging does."""
     if not isinstance(call, ast.Call):
         return False
     if isinstance(call.func, ast.Name):
@@ -276,7 +277,7 @@ def _only_shows(call: ast.expr) -> bool:
 
 
 def flatten(body: list[ast.stmt], source: ParsedSource, *, script: bool = False) -> list[Statement]:
-    """The statements that can run. `script` says whether `__name__` is `"__main__"`."""
+    """List the statements that can run. `script` says whether `__name__` is `"__main__"`."""
     return [
         Statement(node, guards, top.lineno, source)
         for top in body
@@ -321,7 +322,7 @@ def _branches(node: ast.stmt) -> tuple[list[ast.AST], list[tuple[str, list[ast.s
 
 
 def _deciders(node: ast.stmt, branch: list[ast.stmt]) -> list[ast.AST]:
-    """What decides, besides the header, how often a branch runs: exceptions and jumps."""
+    """List the exceptions and jumps that decide, besides the header, how often a branch runs."""
     if isinstance(node, ast.Try | ast.TryStar):
         return [] if branch is node.body or branch is node.finalbody else list(node.body)
     if isinstance(node, ast.While):

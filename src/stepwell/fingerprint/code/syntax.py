@@ -1,10 +1,19 @@
-"""Digests of syntax, without whatever can't change a result: layout, docstrings, step options."""
+"""Parses sources, and digests their syntax without layout, docstrings or the options of steps."""
+
+import __future__
 
 import ast
+import re
+import textwrap
+import warnings
+from collections import defaultdict
 from collections.abc import Collection, Iterator
+from functools import cached_property
+from types import CodeType
 
-from stepwell.fingerprint.code.bytecode import Chain, Import, References
-from stepwell.fingerprint.code.facts import digest_of
+from stepwell.fingerprint.code.bytecode import Chain, Import, References, bytecode_digest
+from stepwell.fingerprint.files import digest_of
+from stepwell.fingerprint.values.introspection import nested_code
 
 Function = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
 Definition = ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef
@@ -14,25 +23,28 @@ _LAYOUT_FIELDS = ("ctx", "kind", "type_comment", "simple")
 
 
 class Normaliser:
-    """Reads the syntax of one source, knowing the names under which it has imported Stepwell."""
+    """A normaliser digests the syntax of one source, without what can't change a result.
+
+    It knows the names under which the source imports Stepwell, so it can leave out steps' options.
+    """
 
     def __init__(self, stepwell_names: Collection[str]) -> None:
         self._stepwell_names = stepwell_names
 
     def function_digest(self, node: Function) -> str:
-        """Parameters, defaults and body. Decorators and annotations belong to the statement."""
+        """Digest parameters, defaults and body. Decorators and annotations are the statement's."""
         kind = isinstance(node, ast.AsyncFunctionDef)
         return self._digest([kind, _parameters(node.args, typed=False), node.body], bodies=True)
 
     def statement_digest(self, nodes: list[ast.AST]) -> str:
-        """All but the bodies of functions, which have digests of their own."""
+        """Digest all but the bodies of functions, which have digests of their own."""
         return self._digest(nodes, bodies=False)
 
     def whole_digest(self, node: ast.AST) -> str:
         return self._digest(node, bodies=True)
 
     def references(self, nodes: list[ast.AST]) -> References:
-        """What statements use when they run, which leaves out the bodies of their functions."""
+        """Collect what statements use when they run, leaving out their functions' bodies."""
         found = References()
         pending: list[object] = [nodes]
         while pending:
@@ -58,7 +70,7 @@ class Normaliser:
         return chain[-1] in ("step", "pipeline")
 
     def _digest(self, nodes: object, *, bodies: bool) -> str:
-        # A loop, since a long chain of operators nests deeper than Python recurses.
+        # This is a loop, since a long chain of operators nests deeper than Python recurses.
         tokens: list[object] = []
         fields: set[ast.AST] = set()
         pending = [nodes]
@@ -67,7 +79,7 @@ class Normaliser:
             if isinstance(item, ast.ClassDef):
                 fields.update(each for each in ast.walk(item) if isinstance(each, ast.AnnAssign))
             elif bodies and isinstance(item, ast.AnnAssign) and item.value and item not in fields:
-                item = ast.Assign([item.target], item.value)  # a local's annotation never runs
+                item = ast.Assign([item.target], item.value)  # A local's annotation never runs.
             if isinstance(item, ast.AST):
                 tokens.append(type(item).__name__)
                 pending.append(self._children(item, bodies))
@@ -84,24 +96,26 @@ class Normaliser:
             decorators = self.decorators(node)
             # A decorator may act on annotations, and so may the function around this one.
             typed = bodies or bool(decorators)
-            signature = [_parameters(node.args, typed), node.returns if typed else None]
-            return [node.name, decorators, signature, node.body if bodies else None]
+            types = [node.returns, type_parameters(node)] if typed else None
+            body = node.body if bodies else None
+            return [node.name, decorators, _parameters(node.args, typed), types, body]
         if isinstance(node, ast.Call) and self.declares_step(node):
             return [node.func, node.args]
         return [getattr(node, name, None) for name in node._fields if name not in _LAYOUT_FIELDS]
 
     def class_digest(self, node: ast.ClassDef) -> str:
-        """The class statement without its plain methods, whose order means nothing."""
+        """Digest a class statement without its plain methods, whose order means nothing."""
         body = [
             each
             for each in node.body
             if not isinstance(each, ast.FunctionDef | ast.AsyncFunctionDef) or self.decorators(each)
         ]
-        return self._digest([node.decorator_list, node.bases, node.keywords, body], bodies=False)
+        header = [node.decorator_list, type_parameters(node), node.bases, node.keywords]
+        return self._digest([header, body], bodies=False)
 
 
 def spine(node: ast.AST) -> Chain:
-    """The names along an expression, through calls and subscripts: `a.b()[0].c` gives a, b, c."""
+    """Return the names along an expression, so that `a.b()[0].c` gives a, b and c."""
     names: list[str] = []
     while not isinstance(node, ast.Name):
         if isinstance(node, ast.Attribute):
@@ -116,7 +130,7 @@ def spine(node: ast.AST) -> Chain:
 
 
 def imports_of(node: ast.AST) -> Iterator[tuple[str, Import]]:
-    """Each name that an import statement binds; a star import binds `*`."""
+    """Yield each name that an import statement binds. A star import binds `*`."""
     if isinstance(node, ast.Import):
         for each in node.names:
             name = each.asname or each.name.partition(".")[0]
@@ -127,11 +141,16 @@ def imports_of(node: ast.AST) -> Iterator[tuple[str, Import]]:
 
 
 def literal(node: ast.expr | None) -> object:
-    """The value of a literal, or NOT_LITERAL."""
+    """Return the value of a literal, or NOT_LITERAL."""
     try:
         return NOT_LITERAL if node is None else ast.literal_eval(node)
     except (ValueError, TypeError, RecursionError):
         return NOT_LITERAL
+
+
+def type_parameters(node: Definition) -> list[ast.AST]:
+    """List the `T` of `class Box[T]` and the like, which Python has had since 3.12."""
+    return getattr(node, "type_params", [])
 
 
 def _parameters(arguments: ast.arguments, typed: bool) -> list[object]:
@@ -164,4 +183,148 @@ def _note(node: ast.AST, found: References) -> None:
     elif isinstance(node, ast.ClassDef):
         imports = [pair for each in node.body for pair in imports_of(each)]
         found.imports += imports
-        found.globals += [(name,) for name, _ in imports]  # they become attributes, used anywhere
+        found.globals += [(name,) for name, _ in imports]  # They become attributes of the class.
+
+
+class ParsedSource:
+    """A parsed source is a file or a notebook's cell, and finds the syntax behind compiled code.
+
+    A file may have been edited since its import, so syntax stands for code only if it compiles to
+    the same. Making one raises SyntaxError or ValueError if the text isn't Python.
+    """
+
+    def __init__(self, text: str, filename: str, imported: CodeType | None = None) -> None:
+        self.filename = filename
+        self.text = text
+        self._imported = imported  # An import has already compiled the text to this.
+        tree = _compile(text, filename, ast.PyCF_ONLY_AST)
+        assert isinstance(tree, ast.Module)
+        self.body = tree.body
+        self._stepwell_names = {"sw", "stepwell"}
+        self._definitions: dict[str, list[Definition]] = defaultdict(list)
+        self._index(tree, "")
+        self.normaliser = Normaliser(self._stepwell_names)
+        self._digests: dict[ast.AST, str] = {}
+        self._cell_code: dict[int, list[CodeType]] = {}
+
+    @cached_property
+    def code(self) -> CodeType:
+        """Compile the text. This raises SyntaxError for what only the compiler can see."""
+        code = self._imported or _compile(self.text, self.filename)
+        assert isinstance(code, CodeType)
+        return code
+
+    def definitions(self, qualname: str) -> list[Definition]:
+        return self._definitions.get(qualname, [])
+
+    def compiled(self, qualname: str) -> list[CodeType]:
+        return self._compiled.get(qualname, [])
+
+    def function(self, code: CodeType) -> Function | None:
+        """Return the syntax that compiles to this code, or None if the text says otherwise."""
+        candidates = self.compiled(code.co_qualname)
+        if code not in candidates:
+            candidates = [*candidates, *self._compiled_as_cell(code)]
+        if code in candidates:
+            return self._node(code)
+        # Lines may have moved since the import, with the function itself unchanged.
+        digest = bytecode_digest(code)
+        twins = (each for each in candidates if bytecode_digest(each) == digest)
+        return next(map(self._node, twins), None)
+
+    def function_digest(self, node: Function) -> str:
+        if node not in self._digests:
+            self._digests[node] = self.normaliser.function_digest(node)
+        return self._digests[node]
+
+    def excerpt(self, node: ast.AST) -> str:
+        last = getattr(node, "end_lineno", 0)
+        return textwrap.dedent("\n".join(self._lines[_first_line(node) - 1 : last])) + "\n"
+
+    @cached_property
+    def _lines(self) -> list[str]:
+        return re.split(r"\r\n?|\n", self.text)
+
+    @cached_property
+    def _compiled(self) -> dict[str, list[CodeType]]:
+        found = defaultdict(list)
+        try:
+            for code in nested_code(self.code):
+                found[code.co_qualname].append(code)
+        except SyntaxError:
+            return {}
+        return found
+
+    @cached_property
+    def _lambdas(self) -> list[ast.Lambda]:
+        tree = ast.Module(self.body, [])
+        return [node for node in ast.walk(tree) if isinstance(node, ast.Lambda)]
+
+    def _compiled_as_cell(self, code: CodeType) -> Iterator[CodeType]:
+        """A notebook compiles statement by statement, with the future imports of earlier cells."""
+        flags = code.co_flags & __future__.annotations.compiler_flag
+        if flags not in self._cell_code:
+            found = self._cell_code.setdefault(flags, [])
+            for node in self.body:
+                try:
+                    compiled = _compile(ast.Module([node], []), self.filename, flags)
+                except SyntaxError:
+                    continue
+                assert isinstance(compiled, CodeType)
+                found += nested_code(compiled)
+        return (each for each in self._cell_code[flags] if each.co_qualname == code.co_qualname)
+
+    def _node(self, code: CodeType) -> Function | None:
+        if code.co_name == "<lambda>":
+            return self._lambda(code)
+        for node in self.definitions(code.co_qualname):
+            if _first_line(node) == code.co_firstlineno and not isinstance(node, ast.ClassDef):
+                return node
+        return None
+
+    def _lambda(self, code: CodeType) -> ast.Lambda | None:
+        on_line = [node for node in self._lambdas if node.lineno == code.co_firstlineno]
+        if len(on_line) == 1:
+            return on_line[0]
+        spans = [
+            ((line, column), (end, end_column))
+            for line, end, column, end_column in code.co_positions()
+            if line and end and column is not None and end_column
+        ]
+        around = [node for node in on_line if all(_contains(node, *span) for span in spans)]
+        # The innermost one that holds the code is right, and the walk lists outer ones first.
+        return around[-1] if spans and around else None
+
+    def _index(self, node: ast.AST, prefix: str) -> None:
+        for field in ("body", "orelse", "finalbody", "handlers", "cases"):
+            for each in getattr(node, field, ()):
+                inner = prefix
+                if isinstance(each, Definition):
+                    self._definitions[prefix + each.name].append(each)
+                    is_class = isinstance(each, ast.ClassDef)
+                    inner = prefix + each.name + ("." if is_class else ".<locals>.")
+                elif isinstance(each, ast.Import | ast.ImportFrom):
+                    self._stepwell_names.update(
+                        name
+                        for name, taken in imports_of(each)
+                        if taken.module.partition(".")[0] == "stepwell"
+                    )
+                if hasattr(each, "body") or isinstance(each, ast.Match):
+                    self._index(each, inner)
+
+
+def _compile(source: str | ast.Module, filename: str, flags: int = 0) -> object:
+    # The import has shown this text's warnings, or will.
+    with warnings.catch_warnings(action="ignore"):
+        flags |= ast.PyCF_ALLOW_TOP_LEVEL_AWAIT
+        return compile(source, filename, "exec", flags, dont_inherit=True)
+
+
+def _first_line(node: ast.AST) -> int:
+    return min(getattr(each, "lineno", 1) for each in (node, *getattr(node, "decorator_list", ())))
+
+
+def _contains(node: ast.Lambda, start: tuple[int, int], end: tuple[int, int]) -> bool:
+    body = node.body
+    last = (body.end_lineno or 0, body.end_col_offset or 0)
+    return (body.lineno, body.col_offset) <= start and end <= last

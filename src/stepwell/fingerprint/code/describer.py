@@ -1,4 +1,4 @@
-"""Digests of live values, with the code inside them turned into names and links."""
+"""Digests live values, and turns the code inside them into names and links."""
 
 import ast
 import sys
@@ -6,52 +6,93 @@ from collections.abc import Callable, Sequence
 from enum import Enum, auto
 from functools import partial
 from random import Random
-from types import FunctionType, ModuleType
+from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
-from stepwell.fingerprint.code.bytecode import references
-from stepwell.fingerprint.code.classes import anatomy, annotation_texts, option_nodes, written_names
-from stepwell.fingerprint.code.dates import dates_in_fields
-from stepwell.fingerprint.code.facts import Facts, Kind, Link, digest_of
-from stepwell.fingerprint.code.functions import Body
-from stepwell.fingerprint.code.imports import note_library
-from stepwell.fingerprint.code.kinds import (
-    class_name,
-    descriptors_in,
-    is_unrepeatable_generator,
-    look_up,
-    texts_in,
-    without_step,
+from stepwell.fingerprint.code.bytecode import bytecode_digest, references
+from stepwell.fingerprint.code.links import (
+    Facts,
+    Link,
+    NodeKind,
+    dates_in_fields,
+    follow,
+    follow_text,
+    note_library,
 )
-from stepwell.fingerprint.code.modules import Module
-from stepwell.fingerprint.code.names import follow, is_binary
-from stepwell.fingerprint.code.reflection import follow_text
+from stepwell.fingerprint.code.modules import Module, is_binary
+from stepwell.fingerprint.code.objects import (
+    COPIED,
+    anatomy,
+    annotation_texts,
+    class_name,
+    definition_at,
+    descriptors_in,
+    essence_of,
+    is_unrepeatable_generator,
+    option_nodes,
+    without_step,
+    wrapper_settings,
+    written_names,
+)
 from stepwell.fingerprint.code.syntax import NOT_LITERAL, Function, literal
-from stepwell.fingerprint.code.wrappers import COPIED, essence_of, wrapper_settings
-from stepwell.fingerprint.state.catalogs import is_catalog
+from stepwell.fingerprint.files import digest_of
 from stepwell.fingerprint.state.snapshots import digest_of_leaf
-from stepwell.fingerprint.values.annotations import annotations_of
 from stepwell.fingerprint.values.digest import digest_value
-from stepwell.fingerprint.values.functions import cells_of, given_name
-from stepwell.fingerprint.values.names import global_generator, is_compiled, module_of
-from stepwell.fingerprint.values.objects import own_attributes
-from stepwell.fingerprint.values.opaque import nature
+from stepwell.fingerprint.values.introspection import (
+    annotations_of,
+    cells_of,
+    given_name,
+    global_generator,
+    nature,
+    texts_in,
+)
+from stepwell.fingerprint.values.names import is_compiled, module_of
+from stepwell.fingerprint.values.splitters import own_attributes
+from stepwell.libraries import loaded_facts, traits_of
 from stepwell.model.entropy import is_seeded
 from stepwell.model.errors import UnhashableError
 
 # Classes that these modules build for the caller claim to be theirs.
-_CLASS_FACTORIES = ("abc", "types", "pydantic.main")
+_CLASS_FACTORIES = ("abc", "types")
 
 
-class _Care(Enum):
-    """What to do about an object that isn't data, such as a connection."""
+class FunctionBody:
+    """A body is a function's compiled code, with its syntax if the source still says the same."""
 
-    REFUSE = auto()
-    ISOLATE = auto()
+    def __init__(self, module: Module, code: CodeType) -> None:
+        self.module = module
+        self.code = code
+        self.part = module.part("code", code.co_qualname)
+        self.source = module.modules.parse(code.co_filename)
+        self.node: Function | None = self.source.function(code) if self.source else None
+
+    @property
+    def digest(self) -> str:
+        if self.source and self.node:
+            return self.source.function_digest(self.node)
+        return bytecode_digest(self.code)
+
+    @property
+    def has_unique_name(self) -> bool:
+        """Tell whether no other code can go by this name, as lambdas and redefinitions do."""
+        if self.node is None or self.source is None or self.source is not self.module.source:
+            return False
+        return self.code.co_name != "_" and len(self.source.definitions(self.code.co_qualname)) == 1
+
+
+class _Opaque(Enum):
+    """This says what to do about an object that isn't data, such as a connection."""
+
+    REFUSE = auto()  # Digesting fails. This is the quick way, which is tried first.
+    ISOLATE = auto()  # It counts by its history, and the data around it by its content.
 
 
 class Describer:
-    """Describes the values under one top-level name, adding what they reach to `facts`."""
+    """A describer digests the values under one top-level name, and links the code in them.
+
+    Data counts by its content, and a function or class by its name and a link. An object that is
+    neither counts by its history: the statements that shaped it. All links are added to `facts`.
+    """
 
     def __init__(
         self, facts: Facts, module: Module, name: str, secrets: Sequence[str] = ()
@@ -62,7 +103,8 @@ class Describer:
         self._name = name
         self._secrets = [*module.secrets, *secrets]
         self._holds_secret = False
-        self._states = 0
+        self._states = 0  # So many generators and catalogs have had their state counted.
+        # These are the objects that have been described, and those that are being described, by id.
         self._known: dict[int, tuple[object, str]] = {}
         self._active: list[int] = []
 
@@ -70,21 +112,21 @@ class Describer:
         return self._sealed(lambda: self._value(value))
 
     def literal(self, value: object) -> str:
-        """A value as the source spells it. That a variable holds the same makes it no secret."""
+        """Digest a value that the source spells out, and that is therefore no secret."""
         self._secrets = []
         return self.digest(value)
 
     def definition(self, value: object) -> str:
-        """What a named function, class or wrapper consists of. Empty if its code says it all."""
+        """Digest what a named function, class or wrapper holds, or nothing if its code says all."""
         return self._sealed(lambda: self._anonymous(value) or "")
 
     def home(self, value: object) -> tuple[Module, str] | None:
-        """The module and the name that lead to this function, class or wrapper."""
+        """Return the module and the name that lead to this function, class or wrapper."""
         if type(value) is staticmethod or not callable(value):
             return None
         try:
             qualname, name = getattr(value, "__qualname__", None), module_of(value)
-        except Exception:  # a proxy that can't answer yet
+        except Exception:  # It is a proxy that can't answer yet.
             return None
         if isinstance(value, FunctionType) and value.__globals__.get("__name__") == name:
             module = self._modules.of_namespace(value.__globals__)
@@ -92,48 +134,49 @@ class Describer:
             module = self._modules.named(name)
         else:
             return None
-        if not isinstance(qualname, str) or look_up(module.namespace, qualname) is not value:
+        if not isinstance(qualname, str) or definition_at(module.namespace, qualname) is not value:
             return None
         patched = isinstance(value, FunctionType) and not module.is_project and self._owns(value)
         return None if patched else (module, qualname)
 
     def _sealed(self, describe: Callable[[], str]) -> str:
+        """Fall back on the history if describing fails, and conceal a digest of a secret."""
         try:
             digest = describe()
-        except Exception:  # too deep, or the code of a proxy or a property has run and failed
+        except Exception:  # It is too deep, or the code of a proxy or a property has failed.
             self._active.clear()
             digest = self._by_history(None)
-        return self._modules.outside.conceal(digest) if self._holds_secret else digest
+        return self._modules.import_inputs.conceal(digest) if self._holds_secret else digest
 
     def _value(self, value: object) -> str:
         if (name := self._code(value)) is not None:
             return digest_of(name)
         self._facts.strings += texts_in(value)
         try:
-            return self._data(value, _Care.REFUSE)
+            return self._data(value, _Opaque.REFUSE)
         except UnhashableError:
             pass
         try:
-            return self._data(value, _Care.ISOLATE)
+            return self._data(value, _Opaque.ISOLATE)
         except UnhashableError:
             return self._by_history(value)
 
-    def _data(self, value: object, care: _Care, entered: object = None) -> str:
+    def _data(self, value: object, opaque: _Opaque, entered: object = None) -> str:
         found = digest_value(
             value,
-            root=self._modules.outside.root,
-            substitute=partial(self._stand_in, care, entered),
+            root=self._modules.import_inputs.root,
+            substitute=partial(self._stand_in, opaque, entered),
             secrets=self._secrets,
         )
         self._holds_secret |= found.contains_secret
         for name in found.modules:
             self._note_module(self._modules.named(name))
-        for definition in found.definitions:  # compiled ones, which have no stand-in
+        for definition in found.definitions:  # Compiled ones have no stand-in.
             if not isinstance(definition, FunctionType | type):
                 self._note_module(self._modules.named(module_of(definition)))
         return found.digest
 
-    def _stand_in(self, care: _Care, entered: object, value: object) -> str | None:
+    def _stand_in(self, opaque: _Opaque, entered: object, value: object) -> str | None:
         if value is entered:
             return None
         if (name := self._code(value)) is not None:
@@ -142,19 +185,19 @@ class Describer:
         if sort == "logger":
             return sort
         if sort or is_unrepeatable_generator(value):
-            if care is _Care.REFUSE:
+            if opaque is _Opaque.REFUSE:
                 raise UnhashableError(f"{class_name(value)} isn't data")
             if sort in (None, "connection"):
                 self._count_state(value)
             return sort if sort == "lock" else self._by_history(value)
-        return self._once(value, self._isolated) if care is _Care.ISOLATE else None
+        return self._once(value, self._isolated) if opaque is _Opaque.ISOLATE else None
 
     def _isolated(self, value: object) -> str:
         """Keep the data beside an opaque thing, but not the insides of a library's client."""
         home = self._modules.named(module_of(type(value)))
         foreign = not home.is_project and home.name.partition(".")[0] not in sys.stdlib_module_names
         try:
-            return self._data(value, _Care.REFUSE if foreign else _Care.ISOLATE, value)
+            return self._data(value, _Opaque.REFUSE if foreign else _Opaque.ISOLATE, value)
         except UnhashableError:
             kept = self._value(dict(own_attributes(value))) if home.is_project else ""
             return digest_of(self._by_history(value), kept)
@@ -164,7 +207,7 @@ class Describer:
 
         The state is a part of its own, as a copy of an unseeded generator passes for a seeded one.
         """
-        if is_catalog(type(value)):
+        if traits_of(type(value)).contents:
             state: object = digest_of_leaf(value)
         elif issubclass(type(value), Random) and not global_generator(value) and is_seeded(value):
             state = Random.getstate(value)
@@ -175,38 +218,38 @@ class Describer:
         self._facts.parts.append((part, digest_of(self._states, state)))
 
     def _by_history(self, value: object) -> str:
-        self._facts.link(Kind.HISTORY, self._module, self._name)
+        self._facts.link(NodeKind.HISTORY, self._module, self._name)
         self._facts.descriptors.update(descriptors_in(value))
         return digest_of("opaque", self._code(type(value)))
 
     def _code(self, value: Any) -> str | None:
-        """A text that stands for a function, class, module or wrapper. None for data."""
+        """Return a text that stands for a function, class, module or wrapper, or None for data."""
         if (function := without_step(value)) is not value:
             start = len(self._facts.links)
             described = self._code(function) or self._value(function)
             self._facts.step_links += self._facts.links[start:]
             del self._facts.links[start:]
             self._note_options(value, function)
-            self._known.clear()  # their links have just been moved
+            self._known.clear()  # Their links have just been moved.
             return described
         if issubclass(type(value), ModuleType):
             module = self._modules.of_object(value)
-            self._facts.link(Kind.NAME, module, ())
+            self._facts.link(NodeKind.NAME, module, ())
             return module.name
         if value is sys.modules:
-            self._facts.links += [Link(Kind.MODULE, each) for each in self._modules.loaded]
+            self._facts.links += [Link(NodeKind.MODULE, each) for each in self._modules.loaded]
             return "sys.modules"
         if home := self.home(value):
             module, qualname = home
             if module.is_project and not is_binary(module):
-                self._facts.link(Kind.DEFINITION, module, value)
+                self._facts.link(NodeKind.DEFINITION, module, value)
             self._note_module(module)
-            self._facts.runs_pipelines |= (module.name, qualname) == ("stepwell.runner.api", "run")
+            self._facts.runs_pipelines |= qualname == "run" and module.name.startswith("stepwell.")
             return f"{module.name}.{qualname}"
         return self._anonymous(value)
 
     def _note_options(self, step: Any, function: object) -> None:
-        """These say when an inner run reuses a step, and so when the step around it may be."""
+        """Note the options that say when an inner run reuses a step, for the step around it."""
         if options := getattr(step, "_options", None):
             chosen = options.cache, options.max_age, options.env, options.ignore
             name = getattr(function, "__qualname__", self._name)
@@ -245,9 +288,9 @@ class Describer:
                 return self._wrapper(function)
             state = (function.__defaults__, function.__kwdefaults__, cells_of(function))
             return digest_of(module.name, code.co_qualname, code.co_firstlineno, self._value(state))
-        body = Body(module, code)
-        self._facts.link(Kind.CODE, module, code)
-        self._facts.latent.append(Link(Kind.ANNOTATIONS, module, function))
+        body = FunctionBody(module, code)
+        self._facts.link(NodeKind.CODE, module, code)
+        self._facts.latent.append(Link(NodeKind.ANNOTATIONS, module, function))
         if function.__doc__:
             self._facts.docstrings.append((body.part, function.__doc__))
         self._facts.watched.append(partial(_state, function))
@@ -256,23 +299,23 @@ class Describer:
             return state_digest
         return digest_of(body.part, "" if body.has_unique_name else body.digest, state_digest)
 
-    def _function_state(self, function: FunctionType, body: Body) -> str:
+    def _function_state(self, function: FunctionType, body: FunctionBody) -> str:
         state = _state(function)
         if _defaults_as_written(function, body.node):
             state.pop("defaults", None)
         for name, value in state.get("cells", {}).items():
-            if issubclass(type(value), ModuleType):  # only the attributes in use need to count
+            if issubclass(type(value), ModuleType):  # Only the attributes in use need to count.
                 held = self._modules.of_object(value)
                 state["cells"][name] = held.name
                 chains = [chain for chain in references(body.code).locals if chain[0] == name]
-                self._facts.links += [Link(Kind.NAME, held, chain[1:]) for chain in chains]
+                self._facts.links += [Link(NodeKind.NAME, held, chain[1:]) for chain in chains]
         return self._value(state) if state else ""
 
     def _class(self, cls: type) -> str:
         module = self._modules.named(module_of(cls))
         if not self._is_project_class(cls, module):
             note_library(self._facts, module)
-            if "<locals>" in cls.__qualname__:  # a library's function made it to order
+            if "<locals>" in cls.__qualname__:  # A library's function made it to order.
                 self._link_making()
             return f"{module.name}.{cls.__qualname__}"
         part = module.part("code", cls.__qualname__)
@@ -280,19 +323,19 @@ class Describer:
         if module.is_project and (source := module.source):
             for node in source.definitions(cls.__qualname__):
                 if isinstance(node, ast.ClassDef):
-                    syntax.append(source.reader.class_digest(node))
+                    syntax.append(source.normaliser.class_digest(node))
                     written.update(written_names(node))
                     self._facts.sources.append((part, source.excerpt(node)))
-                    self._facts.latent.append(Link(Kind.ORDER, module, node))
+                    self._facts.latent.append(Link(NodeKind.ORDER, module, node))
                     if options := option_nodes(node):
-                        follow(self._facts, module, source.reader.references(options))
+                        follow(self._facts, module, source.normaliser.references(options))
         annotations = annotations_of(cls)
         for text in annotation_texts(annotations):
             follow_text(self._facts, module, text)
         self._facts.uncheckable.update(dates_in_fields(cls))
-        if not isinstance(cls.__doc__, property):  # which counts among the methods
+        if not isinstance(cls.__doc__, property):  # A property counts among the methods.
             self._facts.docstrings.append((part, str(cls.__doc__)))
-        self._facts.latent.append(Link(Kind.SUBCLASSES, module, cls))
+        self._facts.latent.append(Link(NodeKind.SUBCLASSES, module, cls))
         self._facts.watched.append(partial(anatomy, cls, written))
         content = self._value((anatomy(cls, written), annotations))
         return digest_of(part, cls.__name__, syntax, content)
@@ -306,7 +349,9 @@ class Describer:
         self._link_making()
         inner = wrapper.__wrapped__
         if isinstance(inner, FunctionType) and self._owns(inner):
-            self._facts.link(Kind.ANNOTATIONS, self._modules.of_namespace(inner.__globals__), inner)
+            self._facts.link(
+                NodeKind.ANNOTATIONS, self._modules.of_namespace(inner.__globals__), inner
+            )
         maker = wrapper.__code__.co_qualname if isinstance(wrapper, FunctionType) else kind
         return self._value((maker, inner, wrapper_settings(wrapper)))
 
@@ -314,7 +359,7 @@ class Describer:
         """Count the statements that had a library make something, whose options can't be read."""
         holder = (self._module.namespace or {}).get(self._name, type)
         # Any statement that touches a table or an instance may have put the thing there.
-        kind = Kind.BINDING if callable(holder) else Kind.HISTORY
+        kind = NodeKind.BINDING if callable(holder) else NodeKind.HISTORY
         self._facts.link(kind, self._module, self._name)
 
     def _owns(self, function: FunctionType) -> bool:
@@ -327,10 +372,10 @@ class Describer:
     def _is_project_class(self, cls: type, module: Module) -> bool:
         if is_compiled(cls):
             return False
-        if module.is_project or module.name in _CLASS_FACTORIES:
+        if module.is_project or module.name in _CLASS_FACTORIES + loaded_facts("class_factories"):
             return True
         if module.import_name not in sys.modules and "__dict__" in dir(cls):
-            return True  # from a file that was loaded without being registered
+            return True  # Its file was loaded without being registered.
         functions = (each for each in vars(cls).values() if isinstance(each, FunctionType))
         bases = (self._modules.named(module_of(base)) for base in cls.__mro__)
         return any(map(self._owns, functions)) or any(base.is_project for base in bases)
@@ -339,11 +384,11 @@ class Describer:
         if not module.is_project:
             note_library(self._facts, module)
         elif is_binary(module):
-            self._facts.link(Kind.MODULE, module)
+            self._facts.link(NodeKind.MODULE, module)
 
 
 def _state(function: FunctionType) -> dict[str, Any]:
-    """What a function carries besides its code, leaving out what is empty."""
+    """Return what a function carries besides its code, leaving out what is empty."""
     defaults = [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).items()]
     state = {
         "defaults": defaults,
@@ -355,7 +400,7 @@ def _state(function: FunctionType) -> dict[str, Any]:
 
 
 def _defaults_as_written(function: FunctionType, node: Function | None) -> bool:
-    """Whether the defaults are the literals in the syntax, which has been counted."""
+    """Tell whether the defaults are the literals in the syntax, which has been counted."""
     if node is None:
         return False
     written = [literal(each) for each in (*node.args.defaults, *node.args.kw_defaults) if each]

@@ -1,0 +1,256 @@
+"""Defines the graph that a fingerprint walks, and links code to all that it refers to.
+
+A node is a function's body, a global, a module or the like, and a `Link` names one. Reading a node
+gives `Facts`, which hold its digests and its links to further nodes.
+"""
+
+from __future__ import annotations
+
+import builtins
+import re
+import sys
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator
+from enum import IntEnum, auto
+from types import BuiltinMethodType
+from typing import Any, NamedTuple
+
+from stepwell.fingerprint.code.bytecode import Chain, Import, References
+from stepwell.fingerprint.code.modules import Module
+from stepwell.fingerprint.values.introspection import texts_in
+from stepwell.libraries import adapter_for, loaded_facts
+from stepwell.libraries.families import (
+    ANNOTATION_WORDS,
+    CLOCK_CALLS,
+    DOCSTRING_WORDS,
+    TEXT_EVALUATORS,
+)
+from stepwell.model.reads import Uncheckable
+
+_OPENS_LOCALS = {("locals",), ("eval",), ("exec",)}
+
+_NO_LIBRARY = ("stepwell", "__main__", "")
+
+# These say where a module is and how it was loaded. Its name is in the name of every part.
+PLACEMENT = frozenset(
+    {"__builtins__", "__cached__", "__loader__", "__name__", "__package__", "__path__", "__spec__"}
+)
+_OPENS_NAMESPACE = {"globals", "eval", "exec"}
+_OPENS_NAMESPACE_ATTRIBUTES = {"currentframe", "_getframe"}
+# These open the namespace of a caller, or of any function or class at hand.
+_OPENS_ANY_NAMESPACE = {"__globals__", "f_globals", "getmodule"}
+_IMPORTS_BY_NAME = {"import_module", "__import__", "find_spec"}
+_READS_DOCSTRINGS = {"__doc__", "getdoc", "getsource", *DOCSTRING_WORDS}
+_READS_ANNOTATIONS = {
+    *("__annotations__", "__annotate__", "__type_params__", "get_annotations", "get_type_hints"),
+    *("getfullargspec", "signature", "singledispatch", *ANNOTATION_WORDS),
+}
+_READS_ENVIRONMENT = {"environ", "environb", "getenv"}
+_DOTTED = re.compile(r"[^\W\d]\w*(?:\.[^\W\d]\w*)*")
+
+_CLOCK_METHODS = ("now", "utcnow", "today")
+_RUNS_SQL = frozenset({"execute", "query", "read_sql", "read_sql_query", "sql"})
+_SQL_DATE = (
+    r"""(?i)(?<!default )\b(current_(date|time|timestamp)\b|(now|today)\(\)|date\w*\('now')"""
+)
+
+
+class NodeKind(IntEnum):
+    """This says what a link points at within its module. Integers are quick to hash."""
+
+    CODE = auto()  # It is the body of one function.
+    DEFINITION = auto()  # It is a live function or class that its own name leads to.
+    NAME = auto()  # It is a name, with the attributes that are taken from it.
+    GLOBAL = auto()  # It is the value of a name.
+    MODULE = auto()  # It is every name of the module.
+    IMPORT = auto()  # It is what importing the module will do, if that isn't loaded yet.
+    EFFECTS = auto()  # It is what importing the module did to libraries.
+    BINDING = auto()  # These are the statements that bind a name.
+    HISTORY = auto()  # These are all statements that shaped a value which can't be digested.
+    ANNOTATIONS = auto()  # These are the annotations of a function.
+    SUBCLASSES = auto()  # These are the subclasses of a class.
+    ORDER = auto()  # It is the order of a class's members.
+    DRAWS = auto()  # It is what importing the module took from a shared random generator.
+    SEARCH = auto()  # It is an import that can only succeed once `sys.path` has changed.
+
+
+class Link(NamedTuple):
+    """A link names one node of the graph: a kind of thing, its module, and which thing it is."""
+
+    kind: NodeKind
+    module: Module
+    subject: Any = ""
+
+    @property
+    def key(self) -> Hashable:
+        # Objects go by identity: the user's may compare in any way, and equal code isn't the same.
+        plain = type(self.subject) in (str, tuple)
+        return self.kind, self.module, self.subject if plain else id(self.subject)
+
+
+class Facts:
+    """Reading a node gives these facts: what it adds to a fingerprint, and where to go next."""
+
+    def __init__(self) -> None:
+        # Each part is a name and a digest, and each source is a name and a text for diffs.
+        self.parts: list[tuple[str, str]] = []
+        self.sources: list[tuple[str, str]] = []
+        self.links: list[Link] = []
+        # Steps and pipelines are followed from running code, but not from set-up statements.
+        self.step_links: list[Link] = []
+        # A latent link is followed only once some reachable code wants links of its kind.
+        self.latent: list[Link] = []
+        self.wants: set[NodeKind] = set()
+        # Docstrings count only if some reachable code reads them.
+        self.docstrings: list[tuple[str, str]] = []
+        self.wants_docstrings = False
+        # The options of steps count only if some reachable code calls `sw.run`.
+        self.options: list[tuple[str, str]] = []
+        self.runs_pipelines = False
+        # Strings may name files, or variables if the code reads the environment.
+        self.strings: list[str] = []
+        self.reads_environment = False
+        # These get the state that a task could change. Some state has no such getter.
+        self.watched: list[Callable[[], object]] = []
+        self.unwatchable = False
+        # `CodeFingerprint` explains these, which it gathers from all nodes.
+        self.libraries: set[str] = set()
+        self.covered: set[str] = set()
+        self.uncheckable: set[Uncheckable] = set()
+        self.descriptors: set[int] = set()
+
+    def link(self, kind: NodeKind, module: Module, subject: object = "") -> None:
+        self.links.append(Link(kind, module, subject))
+
+
+def follow(facts: Facts, module: Module, found: References) -> None:
+    """Link all that some code in this module uses."""
+    for chain in found.globals:
+        if module.defines(chain[0]) or chain[0] == "__doc__" or not hasattr(builtins, chain[0]):
+            facts.link(NodeKind.NAME, module, chain)
+    for name, statement in found.imports:
+        uses = [chain[1:] for chain in found.locals + found.globals if chain[0] == name]
+        escapes = name in found.assigned_globals or not _OPENS_LOCALS.isdisjoint(found.globals)
+        follow_import(facts, module, statement, [()] if escapes else uses)
+    facts.strings += found.strings
+    follow_reflection(facts, module, found)
+
+
+def follow_import(facts: Facts, module: Module, statement: Import, uses: Iterable[Chain]) -> None:
+    """Link what an import statement does, and the given attributes of the name that it binds."""
+    name = module.absolute(statement)
+    top, *below = name.split(".")
+    target = follow_module_name(facts, module, name)
+    if target is None:
+        facts.latent += [Link(NodeKind.SEARCH, module, (statement, rest)) for rest in [None, *uses]]
+        return
+    if statement.name and target.is_project and (inner := target.submodule(statement.name)):
+        facts.link(NodeKind.IMPORT, inner)
+    for rest in uses:
+        if statement.top_only:
+            facts.link(NodeKind.NAME, module.modules.named(top), rest)
+            if rest == tuple(below[: len(rest)]):
+                facts.link(NodeKind.NAME, target, ())
+        else:
+            facts.link(NodeKind.NAME, target, (statement.name, *rest) if statement.name else rest)
+
+
+def follow_module_name(facts: Facts, module: Module, name: str) -> Module | None:
+    """Link the import of a module and its parents. Return None if its top package is missing."""
+    names = name.split(".")
+    for count in range(1, len(names) + 1):
+        target = module.modules.named(".".join(names[:count]))
+        if not target.is_project:
+            note_library(facts, target)
+            return None if count == 1 and target.is_missing else target
+        facts.link(NodeKind.IMPORT, target)
+    return target
+
+
+def note_library(facts: Facts, module: Module) -> None:
+    package = module.name.partition(".")[0]
+    below_project = module.name != package and module.modules.named(package).is_project
+    if package not in _NO_LIBRARY and package not in sys.stdlib_module_names and not below_project:
+        facts.libraries.add(package)
+        if adapter_for(package).reads_docstrings:
+            facts.wants_docstrings = True
+            facts.wants.add(NodeKind.ANNOTATIONS)
+
+
+def follow_reflection(facts: Facts, module: Module, found: References) -> None:
+    """Link what code finds by other means than names, as with `globals()` or a query's text."""
+    roots = {chain[0] for chain in found.globals}
+    chains = found.globals + found.locals
+    words = roots | found.attributes | {statement.name for _, statement in found.imports}
+    quoted = words.union(found.strings)
+    opens = any(not module.defines(name) for name in roots & _OPENS_NAMESPACE)
+    if opens or words & _OPENS_NAMESPACE_ATTRIBUTES or words & _OPENS_ANY_NAMESPACE:
+        facts.link(NodeKind.MODULE, module)
+    facts.latent.append(Link(NodeKind.MODULE, module))
+    _follow_evaluated(facts, module, found, words | {".".join(chain) for chain in chains})
+    in_registry = any(chain[:2] == ("sys", "modules") for chain in chains)
+    if in_registry or words & _IMPORTS_BY_NAME:
+        _follow_named_modules(facts, module, found.strings, "__name__" in roots, in_registry)
+    facts.wants_docstrings |= bool(quoted & _READS_DOCSTRINGS)
+    facts.reads_environment |= bool(words & _READS_ENVIRONMENT)
+    facts.uncheckable.update(dates_in_code(words, found.strings))
+    wanted = {
+        NodeKind.ANNOTATIONS: quoted & _READS_ANNOTATIONS,
+        NodeKind.SUBCLASSES: "__subclasses__" in quoted,
+        NodeKind.ORDER: "vars" in roots or "__dict__" in quoted,
+        NodeKind.MODULE: words & _OPENS_ANY_NAMESPACE or (in_registry and "__module__" in words),
+        NodeKind.SEARCH: changes_import_path(chains),
+    }
+    facts.wants.update(kind for kind, is_wanted in wanted.items() if is_wanted)
+
+
+def follow_text(facts: Facts, module: Module, text: str) -> None:
+    """Link the globals that a piece of text names, such as an annotation or a query."""
+    for dotted in _DOTTED.findall(text):
+        chain = tuple(dotted.split("."))
+        is_step = any(binder.declares for binder in module.block.binders(chain[0]))
+        if module.defines(chain[0]) and not is_step:  # A table often has the name of its step.
+            facts.link(NodeKind.NAME, module, chain)
+
+
+def changes_import_path(chains: Iterable[Chain]) -> bool:
+    return any(chain[:2] in (("sys", "path"), ("site", "addsitedir")) for chain in chains)
+
+
+def _follow_evaluated(facts: Facts, module: Module, found: References, words: set[str]) -> None:
+    """Some libraries look up the names in a text among their caller's globals."""
+    for signs, pattern in TEXT_EVALUATORS.items():
+        if not words.isdisjoint(signs):
+            names = [chain[0] for chain in found.globals if chain[0] not in PLACEMENT]
+            values = map(module.namespace.get if module.namespace else module.block.literal, names)
+            held = (value for value in values if type(value) in (str, list, tuple, dict))
+            for text in [*found.strings, *(text for value in held for text in texts_in(value))]:
+                follow_text(facts, module, " ".join(re.findall(pattern, text)))
+
+
+def _follow_named_modules(
+    facts: Facts, module: Module, strings: list[str], own: bool, in_registry: bool
+) -> None:
+    """A computed import is seen when the task runs, but a look into `sys.modules` isn't."""
+    candidates = [module.modules.named(text) for text in strings if _DOTTED.fullmatch(text)]
+    facts.libraries.update(e.name for e in candidates if e.is_missing and e.name.isidentifier())
+    named = [each for each in candidates if not each.is_missing] + [module] * (own and in_registry)
+    for each in named or (module.modules.loaded if in_registry else ()):
+        follow_module_name(facts, module, each.import_name)
+        facts.link(NodeKind.NAME, each, ())
+
+
+def dates_in_code(words: Collection[str], strings: Collection[str]) -> Iterator[Uncheckable]:
+    """Find requests for the date that compiled code answers, since no hook sees those."""
+    for call, texts in CLOCK_CALLS.items():
+        if call.rpartition(".")[2] in words and any(text in strings for text in texts):
+            yield Uncheckable("clock", call)
+    if not _RUNS_SQL.isdisjoint(words):
+        found = (re.search(_SQL_DATE, text) for text in strings)
+        yield from (Uncheckable("clock", f"{each[0]} in SQL") for each in found if each)
+
+
+def dates_in_fields(cls: type) -> Iterator[Uncheckable]:
+    """Find defaults that ask for the date. A class made before the hooks keeps the plain clock."""
+    for factory in (each for find in loaded_facts("default_factories") for each in find(cls)):
+        if isinstance(factory, BuiltinMethodType) and factory.__name__ in _CLOCK_METHODS:
+            yield Uncheckable("clock", factory.__qualname__)
