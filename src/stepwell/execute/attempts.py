@@ -13,17 +13,15 @@ from stepwell.execute.messages import FETCHED_FILE, Logbook, TaskReport
 from stepwell.execute.results import reported_reads
 from stepwell.fingerprint.code.sources import loaded_sources
 from stepwell.fingerprint.generators import GLOBAL_NAMES
-from stepwell.libraries import adapter_for
 from stepwell.model.attempts import Attempt
-from stepwell.model.reads import CONNECTION, Read
+from stepwell.model.reads import Read
 from stepwell.model.records import Reason
 from stepwell.model.tasks import TaskOutcome
 from stepwell.model.urls import without_credentials
-from stepwell.observe import so_far
 from stepwell.observe.hooks.journal import WHOLE
-from stepwell.observe.observation import Observation
+from stepwell.observe.machine import value_of
+from stepwell.observe.observation import Observation, last_save, observed, without_reads_after
 from stepwell.observe.scope import PathScope
-from stepwell.observe.variables import value_of
 from stepwell.reuse.current import CurrentState
 from stepwell.reuse.decision import accepts_uncheckable, never_reused
 from stepwell.reuse.footprint import FileState, OwnChanges, place_of
@@ -90,14 +88,13 @@ class AttemptTracker:
         folders = [self._store.checkpoints.folder(logbook.checkpoint), Path(logbook.output_dir)]
         events, end = logbook.events(), noted.events
         if stamp != noted.stamp:
-            end = so_far.last_save(events, folders, logbook.began)
-        events = [*logbook.shared_imports(), *so_far.without_reads_after(events, end)]
+            end = last_save(events, folders, logbook.began)
+        events = [*logbook.shared_imports(), *without_reads_after(events, end)]
         environ = _environ(task.call.visibility.env)
-        observation = so_far.observed(events, self._scope(logbook), logbook.declared, environ)
+        observation = observed(
+            events, self._scope(logbook), logbook.declared, environ, is_traced=logbook.is_traced
+        )
         observation.env |= {name: environ.get(name) for name in logbook.variables}
-        if not logbook.is_traced:
-            clients = {n for n in observation.libraries if adapter_for(n).connects_natively}
-            observation.uncheckable += map(CONNECTION.of, sorted(clients))
         # Only the task's own report tells whether it drew, so every seed counts.
         context = [*logbook.notes("read"), *((RandomSeed.name, name) for name in GLOBAL_NAMES)]
         return TaskReport(

@@ -34,7 +34,7 @@ from stepwell.model.secrecy import secret_values
 from stepwell.model.tasks import TaskOutcome
 from stepwell.model.urls import without_credentials
 from stepwell.model.values import DIR, Value
-from stepwell.observe import outside_signals
+from stepwell.observe.process_tree import take_outside_signal
 from stepwell.reuse.current import CurrentState
 from stepwell.reuse.tasks import Task
 from stepwell.store.values import encoded_objects
@@ -288,7 +288,7 @@ class BatchMonitor:
         self._buffer += data
         messages = list(m.take_frames(self._buffer))
         has_report = any(isinstance(message, m.TaskReport) for message in messages)
-        received = outside_signals.take(self._folder) if has_report else None
+        received = take_outside_signal(self._folder) if has_report else None
         for message in messages:
             self._task_began = terminal.clock()
             if isinstance(message, m.ProcessReady):

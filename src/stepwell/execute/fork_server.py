@@ -264,7 +264,7 @@ def _preload(program: Program) -> None:
     from stepwell.execute.process.lazy_generators import process_makers
     from stepwell.execute.resources import loaded_pools
     from stepwell.fingerprint.generators import process_generators
-    from stepwell.observe.supervise import choose_observer
+    from stepwell.observe.process_tree import choose_observer
     from stepwell.observe.watch import prepare
     from stepwell.store.encoding import codecs, pickling, unpickling  # noqa: F401
 

@@ -33,7 +33,7 @@ from stepwell.model.reads import ABSENT, Read
 from stepwell.model.sharing import Effects
 from stepwell.model.urls import is_url, without_credentials
 from stepwell.model.values import ARGUMENT, DIR, PATHS, Value
-from stepwell.observe.hooks.journal import Journal, Op
+from stepwell.observe.hooks.journal import EventJournal, Op
 from stepwell.observe.machine import Machine, matching
 from stepwell.reuse.current import CurrentState
 from stepwell.reuse.kinds import GlobListing, OutputFile, PathType, RemoteData
@@ -358,10 +358,10 @@ class _NeighbourCheck:
 
     def _catch_up(self) -> None:
         patterns: dict[str, list[str]] = {}
-        with closing(Journal(str(self._journal), private=True)) as journal:
+        with closing(EventJournal(str(self._journal), private=True)) as journal:
             journal.skip(self._offset)
             self._offset = self._journal.stat().st_size  # An event may be taken twice.
-            for op, path, detail in journal.news():
+            for op, path, detail in journal.read_new():
                 if op == Op.MATCH:
                     patterns[path] = detail
                 elif (op == Op.LIST or (op in _LOOKS and detail is None)) and (

@@ -24,7 +24,7 @@ from stepwell.model.sharing import Effects
 from stepwell.model.tasks import CallSpec, TaskOutcome, TaskSpec
 from stepwell.model.urls import without_credentials
 from stepwell.model.values import Value
-from stepwell.observe.hooks.journal import Event, Journal, Op
+from stepwell.observe.hooks.journal import Event, EventJournal, Op
 from stepwell.observe.hooks.recorder import recorder
 from stepwell.observe.observation import Observation
 from stepwell.store.liveness import is_alive
@@ -212,17 +212,17 @@ class Logbook(Struct):
         return Path(self.folder, JOURNAL_FILE)
 
     def events(self) -> list[Event]:
-        with closing(Journal(str(self.journal), private=True)) as journal:
+        with closing(EventJournal(str(self.journal), private=True)) as journal:
             journal.skip(self.journal_start)
-            return list(journal.news())
+            return list(journal.read_new())
 
     def shared_imports(self) -> list[Event]:
         """Return all the imports of a process that earlier tasks have used.
 
         An import has its effects only once, so those of the earlier tasks count for this one too.
         """
-        with closing(Journal(str(self.journal), private=True)) as journal:
-            events = journal.news() if self.journal_start else ()
+        with closing(EventJournal(str(self.journal), private=True)) as journal:
+            events = journal.read_new() if self.journal_start else ()
             return [event for event in events if event[0] in (Op.IMPORT, Op.LIBRARY)]
 
     def end(self, checkpoint: Path) -> float:

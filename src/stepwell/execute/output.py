@@ -22,7 +22,7 @@ from stepwell.model.errors import StepwellError
 from stepwell.model.metrics import NOT_FINITE
 from stepwell.model.records import MetricPoint
 from stepwell.model.values import Value
-from stepwell.observe.hooks.journal import Journal, Op
+from stepwell.observe.hooks.journal import EventJournal, Op
 from stepwell.store.folders import LIVE_METRICS, LiveLog
 from stepwell.store.store import Store
 
@@ -49,7 +49,7 @@ class Blanker:
         self._secrets = secrets
         self._arguments = arguments  # These have yet to be searched for secrets.
         self._journal_path: Path | None = None
-        self._journal: Journal | None = None
+        self._journal: EventJournal | None = None
         self._files: set[str] = set()
         self._folders: Counter[tuple[str, str]] = Counter()
 
@@ -86,8 +86,8 @@ class Blanker:
             note_arguments(self._arguments)
         self._arguments = {}
         if not self._journal and self._journal_path and os.path.exists(self._journal_path):
-            self._journal = Journal(str(self._journal_path), private=True)
-        for op, path, _ in self._journal.news() if self._journal else ():
+            self._journal = EventJournal(str(self._journal_path), private=True)
+        for op, path, _ in self._journal.read_new() if self._journal else ():
             is_new = op == Op.READ and len(self._files) < _MOST_FILES and path not in self._files
             if is_new and (path.endswith(".json") or secrecy.may_hold_settings(path)):
                 place = os.path.dirname(path), os.path.splitext(path)[1]

@@ -18,7 +18,7 @@ from stepwell.execute.process.streams import redirect_output
 from stepwell.execute.process.task import ProcessSetup, become_fresh_interpreter, run_batch
 from stepwell.loading.program import Program
 from stepwell.model.debug import debug, stop_debugging
-from stepwell.observe.supervise import choose_observer, supervise
+from stepwell.observe.process_tree import choose_observer, supervise
 from stepwell.store.liveness import this_driver
 
 _MESSAGE_BYTES = 1 << 14

@@ -45,7 +45,7 @@ from stepwell.loading.program import Program, name_script
 from stepwell.model.debug import debug
 from stepwell.model.records import Reason
 from stepwell.model.tasks import TaskOutcome, TaskSpec
-from stepwell.observe.supervise import ENDINGS
+from stepwell.observe.process_tree import ENDINGS
 from stepwell.reuse.code import Code
 from stepwell.reuse.current import CurrentState
 from stepwell.reuse.decision import ReuseDecider

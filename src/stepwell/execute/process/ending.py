@@ -15,12 +15,12 @@ from stepwell.execute.process.exit_handlers import ExitHandlers
 from stepwell.libraries import loaded_facts
 from stepwell.model.errors import StepwellError
 from stepwell.model.reads import DATABASE, UNFINISHED
-from stepwell.observe import compressors, open_writers, queues
+from stepwell.observe import open_writers
 from stepwell.observe.hooks import appends
 from stepwell.observe.hooks.paths import look
-from stepwell.observe.hooks.programs import Programs
+from stepwell.observe.leftovers import StartedPrograms
 from stepwell.observe.observation import Observation
-from stepwell.observe.watch import Watch
+from stepwell.observe.watch import StepObserver
 
 _PATIENCE_SECONDS = 10
 _POOLS = ("concurrent.futures.thread", "concurrent.futures.process")
@@ -34,11 +34,12 @@ class TaskEnding:
     Make one in a task process, before its first task.
     """
 
-    def __init__(self, watch: Watch, root: Path) -> None:
+    def __init__(self, watch: StepObserver, root: Path) -> None:
         self._watch = watch
         self._handlers = ExitHandlers(root)
-        self._programs = Programs()
-        self._queues = queues.awaited()  # The import's threads read these, and get no exit handler.
+        self._programs = StartedPrograms()
+        # Threads of the import read these queues, and their exit handlers won't run.
+        self._queues = open_writers.awaited_queues()
         open_writers.archives.grown()
         self._earlier_threads = set(_threads())
         files = open_writers.writable_files()
@@ -57,7 +58,7 @@ class TaskEnding:
         is_spent |= self._handlers.run_the_steps()
         is_spent |= _wait_for_processes()
         for queue, threads in self._queues.items():
-            queues.drain(queue, _PATIENCE_SECONDS, threads)
+            open_writers.drain_queue(queue, _PATIENCE_SECONDS, threads)
         is_spent |= self._flush()
         # Nobody expects a server to finish.
         cut_short = self._programs.wait() if self._watch.may_have_left_programs() else []
@@ -129,7 +130,10 @@ class TaskEnding:
         if not left_open:
             return False
         objects = gc.get_objects()
-        buffers, unfinished = open_writers.buffers_among(objects), compressors.among(objects)
+        buffers, unfinished = (
+            open_writers.buffers_among(objects),
+            open_writers.compressors_among(objects),
+        )
         open_writers.flush_buffers(buffers)
         for compressor in unfinished:
             compressor.close()

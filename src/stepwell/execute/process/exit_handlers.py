@@ -20,7 +20,7 @@ from pathlib import Path
 from types import FrameType
 from typing import Any
 
-from stepwell.observe.hooks.places import STEPWELL, is_users_code
+from stepwell.observe.hooks.paths import STEPWELL, is_users_code
 from stepwell.observe.rehearsal import rehearsal
 
 _register = atexit.register

@@ -49,8 +49,8 @@ from stepwell.model.records import DriverIdentity
 from stepwell.model.tasks import TaskOutcome, TaskSpec
 from stepwell.model.urls import is_url
 from stepwell.model.values import HELD, JSON, Value
-from stepwell.observe.supervise import Observer
-from stepwell.observe.watch import Watch, project_at, reopen_inherited
+from stepwell.observe.process_tree import Observer
+from stepwell.observe.watch import StepObserver, project_at, reopen_inherited
 from stepwell.reuse.footprint import FileState
 from stepwell.reuse.tasks import places
 from stepwell.store.encoding.packing import Packer, unpack
@@ -121,7 +121,7 @@ class _TaskProcess:
         self._contamination: ContaminationCheck | None = None
         self._descriptors = batch.descriptors
         self._study_code()
-        self._watch = Watch(
+        self._watch = StepObserver(
             root=program.root,
             journal=setup.folder / m.JOURNAL_FILE,
             observer=setup.observer,
