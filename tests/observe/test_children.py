@@ -1,4 +1,4 @@
-"""Child processes and connections."""
+"""The observers see what child processes read, and which connections a step makes."""
 
 import os
 import socket

@@ -32,6 +32,7 @@ LATER_VERSION = """
 
     sys.addaudithook(hook)
 """
+JOB = "compute: {__default__: {env: {WHERE: job}}}"
 UNKNOWN = "it read data.txt in a way ('mtime') that this version of Stepwell can't check"
 
 
@@ -74,7 +75,7 @@ def test_a_new_kind_is_recorded_checked_and_explained(project, later):
 
 
 @pytest.mark.parametrize(
-    "config", ["", pytest.param("compute: {default: {backend: process}}", marks=pytest.mark.slow)]
+    "config", ["", pytest.param(JOB, marks=pytest.mark.slow)]
 )
 def test_a_result_with_an_unknown_kind_is_not_reused(project, later, config):
     project.write("stepwell.yaml", config)

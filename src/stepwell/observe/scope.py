@@ -44,6 +44,8 @@ _CACHES = (
     *(("HOME", name) for name in (".fontconfig/", ".fonts/", ".fonts.conf/", ".fonts.conf.d/")),
     *(("HOME", name) for name in (".local/share/fonts/", ".config/fontconfig/", "Library/Fonts/")),
 )
+# A virtual or Conda environment has its libraries here, and Conda has OpenSSL's settings too.
+_OF_PYTHON = ("lib/", "lib64/", "ssl/")
 
 
 @functools.cache
@@ -89,7 +91,7 @@ def _under(caches: tuple[tuple[str, str], ...], *named: tuple[str, str | None]) 
     environments = {sys.prefix, sys.base_prefix} - {"/usr", "/usr/local"}
     return (
         *(folder + name for variable, name in caches for folder in folders[variable]),
-        *(folder + name for folder in prefixes(environments) for name in ("lib/", "lib64/")),
+        *(folder + name for folder in prefixes(environments) for name in _OF_PYTHON),
     )
 
 
@@ -126,7 +128,7 @@ class PathScope:
         found = _cache_folders()
         inside = self.root + "/"
         if sys.prefix == self.root:
-            found = tuple(folder for folder in found if not folder.startswith(inside + "lib"))
+            found = tuple(folder for folder in found if folder.removeprefix(inside) not in _OF_PYTHON)
         return (*self.own, *self.logs, *(each for each in found if not inside.startswith(each)))
 
     @functools.cached_property

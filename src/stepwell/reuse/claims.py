@@ -49,7 +49,7 @@ class _RecordTail:
             data = data[end:]
 
 
-class _RunningBatch:
+class _JournalClaims:
     """This follows the journal of a batch that is still running, for the paths that it writes."""
 
     def __init__(self, journal: str, offset: int) -> None:
@@ -78,7 +78,7 @@ class Claims:
         self._clock = itertools.count()
         self._lists: dict[str, _RecordTail] = {}
         # Each batch that is running is known by its list and its journal.
-        self._running: dict[tuple[str, str], _RunningBatch] = {}
+        self._running: dict[tuple[str, str], _JournalClaims] = {}
         # By `_clock`, the last batch that made each claim was found to have ended then.
         self._ended: dict[_Claim, int] = {}
         self._began: dict[Path, int] = {}
@@ -91,7 +91,7 @@ class Claims:
             self._read_lists()
             self._began[folder] = next(self._clock)
             journal, offset = str(folder / self._journal), self._offsets.pop(folder, 0)
-            self._running[self._name, journal] = _RunningBatch(journal, offset)
+            self._running[self._name, journal] = _JournalClaims(journal, offset)
             self._report(journal, offset)
 
     def end(self, folder: Path, *, goes_on: bool = False) -> None:
@@ -171,7 +171,7 @@ class Claims:
             tail = self._lists.setdefault(name, _RecordTail(f"{self._folder}/{name}"))
             for journal, report in tail.read_new():
                 if isinstance(report, int):
-                    self._running[name, journal] = _RunningBatch(journal, report)
+                    self._running[name, journal] = _JournalClaims(journal, report)
                 else:
                     self._running.pop((name, journal), None)
                     self._ended |= dict.fromkeys(report, next(self._clock))
