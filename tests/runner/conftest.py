@@ -11,7 +11,7 @@ import stepwell as sw
 from stepwell.config.settings import load_settings
 from stepwell.execute.executor import Printed, TasksEnded
 from stepwell.loading.program import Program
-from stepwell.loading.request import Request
+from stepwell.loading.request import RunRequest
 from stepwell.model.records import Failure, Result
 from stepwell.model.tasks import TaskOutcome
 from stepwell.reports.progress import Progress
@@ -20,7 +20,7 @@ from stepwell.runner.driver import Driver
 from stepwell.runner.plan import plan_run
 from stepwell.runner.recorder import RunRecorder
 from stepwell.runner.run import ending, new_run_record
-from stepwell.runner.setup import set_up
+from stepwell.runner.state import set_up
 from stepwell.runner.traced import trace
 from stepwell.runner.walk import GraphWalk
 from stepwell.scheduler.dispatch import Capacity
@@ -132,7 +132,7 @@ class InProcess:
             return {line.id: line for line in plan_run(traced, print)}
 
     def _traced(self, pipeline, params):
-        return trace(pipeline, Program(HERE), self._settings, Request(params))
+        return trace(pipeline, Program(HERE), self._settings, RunRequest(params))
 
 
 @pytest.fixture

@@ -11,16 +11,15 @@ from msgspec.structs import replace
 
 from stepwell.authoring.callsite import mistake
 from stepwell.authoring.context import TaskScope, current_task
+from stepwell.authoring.definitions import active_trace
 from stepwell.authoring.pipeline import Pipeline
-from stepwell.authoring.tracing import active_trace
 from stepwell.backends.registry import target_type
 from stepwell.config.settings import Settings, find_root, find_runs_root, load_settings
 from stepwell.fingerprint.code.sources import forget_sources, pin_sources
 from stepwell.fingerprint.project import Project
 from stepwell.libraries import notebook
-from stepwell.loading import importing
-from stepwell.loading.program import Program
-from stepwell.loading.request import Request
+from stepwell.loading.program import Program, is_importing
+from stepwell.loading.request import RunRequest
 from stepwell.reports.display import choose_progress
 from stepwell.reports.runs import Run, StepRun, read_run
 from stepwell.runner.run import run_traced
@@ -66,12 +65,12 @@ def run(
             f"sw.run needs a pipeline, not {type(pipeline).__name__}",
             'Pass the @sw.pipeline function without calling it: sw.run(main, params={"alpha": 1}).',
         )
-    if active_trace() or importing.in_progress:
+    if active_trace() or is_importing():
         raise mistake(
             "sw.run is called while the file is being loaded or traced",
             'Put the call under `if __name__ == "__main__":`.',
         )
-    request = Request(
+    request = RunRequest(
         params=dict(params or {}),
         labels={str(key): str(value) for key, value in (labels or {}).items()},
         experiment=experiment,
@@ -102,7 +101,7 @@ def run(
 def _run_in_step(
     step: TaskScope,
     pipeline: Pipeline[..., Any],
-    request: Request,
+    request: RunRequest,
     profile: str | None,
     store: "str | os.PathLike[str] | None",
     quiet: bool,

@@ -38,9 +38,7 @@ from stepwell.model.sharing import (
 from stepwell.model.values import REFERENCE, Value
 from stepwell.observe import open_writers
 from stepwell.reuse.code import Code
-from stepwell.runner.graph import RunGraph
-from stepwell.runner.results import NodeResults, StepEffects
-from stepwell.runner.setup import RunSetup
+from stepwell.runner.state import NodeResults, RunGraph, RunSetup, StepEffects
 
 _MOST_SHARES = 200
 _TABLES = ("dict ", "DataFrame ")

@@ -15,7 +15,7 @@ from stepwell.model.values import DICT, DIR, FILE, JSON, LIST, TUPLE, Value
 from stepwell.model.version import __version__
 from stepwell.reuse.tasks import PYTHON, Task
 from stepwell.reuse.wording import reason_json
-from stepwell.runner.setup import RunSetup
+from stepwell.runner.state import RunSetup
 from stepwell.store import trees
 from stepwell.store.folders import POINTS, place_of
 from stepwell.store.format import FORMAT

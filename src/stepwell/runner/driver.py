@@ -33,8 +33,8 @@ from stepwell.reports.progress import Progress
 from stepwell.reuse import written
 from stepwell.reuse.tasks import Task
 from stepwell.runner.cancel import Interrupted, Interrupts
-from stepwell.runner.graph import RunGraph
 from stepwell.runner.recorder import NodeRecorder, failure_of, failure_text
+from stepwell.runner.state import RunGraph
 from stepwell.runner.walk import GraphWalk
 from stepwell.scheduler import messages as m
 from stepwell.scheduler.dispatch import Capacity

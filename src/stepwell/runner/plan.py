@@ -5,9 +5,9 @@ from contextlib import closing
 from dataclasses import dataclass, field
 from typing import Literal
 
-from stepwell.authoring.binding import caller
 from stepwell.authoring.data import Data
-from stepwell.loading.mistakes import users_mistakes
+from stepwell.authoring.signatures import caller
+from stepwell.loading.checks import users_mistakes
 from stepwell.loading.tracer import GraphTracer, source_value
 from stepwell.model.errors import StepwellError
 from stepwell.model.graph import Graph, Node, references
@@ -16,7 +16,7 @@ from stepwell.model.values import DICT, Value
 from stepwell.reports import stored_data
 from stepwell.reuse.decision import setting_reason
 from stepwell.reuse.tasks import Task
-from stepwell.runner.setup import set_up
+from stepwell.runner.state import set_up
 from stepwell.runner.traced import TracedPipeline
 from stepwell.runner.walk import GraphWalk
 from stepwell.scheduler.messages import NodeFailed, Prepared, SchedulerEvent

@@ -15,7 +15,7 @@ from stepwell.authoring.step import step
 from stepwell.config.settings import DEFAULT_TARGET, Settings
 from stepwell.jobs.targets import ComputeTargets, place_of
 from stepwell.loading.program import Program
-from stepwell.loading.request import Request
+from stepwell.loading.request import RunRequest
 from stepwell.model.errors import StepwellError
 from stepwell.model.records import RunRecord
 from stepwell.model.units import format_seconds
@@ -85,7 +85,7 @@ def probe(name: str, settings: Settings, seconds: float) -> Probed:
                 compute={DEFAULT_TARGET: target},
                 lines={},
             )
-            with trace(doctor, Program(root), own, Request()) as traced:
+            with trace(doctor, Program(root), own, RunRequest()) as traced:
                 run = run_traced(traced, wait)
     except StepwellError as error:
         message = error.message.removeprefix(f"'{DEFAULT_TARGET}': ")

@@ -21,9 +21,7 @@ from stepwell.model.tasks import TaskOutcome
 from stepwell.reports.progress import Progress
 from stepwell.reuse.tasks import Task
 from stepwell.runner.descriptions import describe_item, describe_step
-from stepwell.runner.graph import RunGraph
-from stepwell.runner.results import NodeResults
-from stepwell.runner.setup import RunSetup
+from stepwell.runner.state import NodeResults, RunGraph, RunSetup
 from stepwell.store.folders import EARLIER_LOG, LOG, POINTS
 from stepwell.store.journals import JournalWriter, store_points
 

@@ -1,10 +1,12 @@
-"""A run is set up here, and its record is left complete however it ends."""
+"""A run is set up here, its record is left complete however it ends, and its files are reviewed."""
 
 import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, closing, contextmanager
-from functools import partial
+from contextlib import ExitStack, closing, contextmanager, suppress
+from functools import cache, partial
+from itertools import chain, islice
+from pathlib import Path
 
 from stepwell.backends.local.target import usable_cores, usable_gpus, usable_memory
 from stepwell.execute.executor import Executor, Post
@@ -18,16 +20,22 @@ from stepwell.model.records import Failure, RunRecord, StepRecord
 from stepwell.model.values import Value
 from stepwell.reports.progress import Progress
 from stepwell.reports.runs import Run
+from stepwell.reuse import written
 from stepwell.runner.driver import Driver
 from stepwell.runner.mirrors import mirrored
 from stepwell.runner.recorder import RunRecorder
-from stepwell.runner.setup import Placement, RunSetup, set_up
-from stepwell.runner.shared_files import keep_assembled, shared_file_warnings
+from stepwell.runner.state import NodeResults, Placement, RunGraph, RunSetup, set_up
 from stepwell.runner.traced import TracedPipeline
 from stepwell.runner.walk import GraphWalk
 from stepwell.scheduler.dispatch import Capacity
 from stepwell.store.liveness import this_driver
 from stepwell.store.store import Store
+
+_MOST_WARNINGS_OF_A_KIND = 3
+
+# By path, these steps wrote it, each with the digests of what its tasks left there.
+_Writers = dict[str, dict[str, set[str]]]
+_Unordered = Callable[[str, str], bool]
 
 
 def run_traced(
@@ -54,8 +62,8 @@ def run_traced(
             if run.status == "succeeded":
                 store_result(walk.setup, run, result := walk.result())
                 store.paths.bring_all(result)
-        keep_assembled(walk.graph, traced.program.root, store)
-        for warning in shared_file_warnings(walk.graph, traced.program.root):
+        _keep_assembled(walk.graph, traced.program.root, store)
+        for warning in _shared_file_warnings(walk.graph, traced.program.root):
             progress.warn(warning)
         progress.conclude(run, recorders.steps)
     when_ended(walk)
@@ -99,7 +107,7 @@ def _executor(walk: GraphWalk, server: ForkServer, post: Post) -> Executor:
         project=traced.project,
         current=setup.current,
         observe=traced.settings.observe,
-        targets=traced.sites,
+        targets=traced.targets,
         target_of=setup.placement.target,
     )
     return TargetRouter(context, server, post)
@@ -145,3 +153,79 @@ def store_result(setup: RunSetup, run: RunRecord, result: Value) -> None:
     setup.store.values.adopt(result, setup.traced.literals)
     run.result = setup.store.values.embeddable(result)
     setup.store.checkpoints.tidy(run.id)
+
+
+def _shared_file_warnings(graph: RunGraph, root: Path) -> list[str]:
+    """Name the files that steps met in without the graph knowing, as those of a script often do.
+
+    Each step was rightly run or reused on what it found, but that depended on which came first.
+    """
+    writers: _Writers = {}
+    for step, each in graph.results.items():
+        for file in each.files:
+            if file.digest and not file.appended:
+                writers.setdefault(file.path, {}).setdefault(step, set()).add(file.digest)
+    if not writers:
+        return []
+
+    @cache
+    def upstream(step: str) -> set[str]:
+        return {node.id for node in graph.upstream(graph.nodes[step])}
+
+    def unordered(one: str, other: str) -> bool:
+        return one != other and one not in upstream(other) and other not in upstream(one)
+
+    kinds = _early_reads(graph, root, writers, unordered), _clashes(writers, unordered)
+    return list(chain.from_iterable(islice(kind, _MOST_WARNINGS_OF_A_KIND) for kind in kinds))
+
+
+def _keep_assembled(graph: RunGraph, root: Path, store: Store) -> None:
+    """Store each file that one step began and others added to, so that a hit may replace it."""
+    files = [file for each in graph.results.values() for file in each.files]
+    appended = {file.path for file in files if file.appended}
+    begun = {file.path for file in files if file.cleared or not (file.appended or file.folder)}
+    for name in filter(written.is_in_project, appended):
+        if not begun.isdisjoint([name, *map(str, Path(name).parents)]):
+            with suppress(OSError, StepwellError):  # Then the first step runs next time.
+                status, digest = (root / name).stat(), store.digests.digest(root / name)
+                if written.lacks(store, {digest: status.st_size}):
+                    written.keep(root / name, store)
+
+
+def _wanted(results: NodeResults, root: Path) -> set[str]:
+    """Name the files that a step read, was given, or failed for want of."""
+    given = {data.location for task in results.tasks for data in task.data().values()}
+    missed = {
+        failure.message.rpartition(": ")[2].strip("'\"").removeprefix("./")
+        for failure in results.failures.values()
+        if failure.message.startswith("FileNotFoundError")
+    }
+    return results.files_read | {path.removeprefix(f"{root}/") for path in given | missed}
+
+
+def _early_reads(
+    graph: RunGraph, root: Path, writers: _Writers, unordered: _Unordered
+) -> Iterator[str]:
+    for reader, each in graph.results.items():
+        told: set[str] = set()
+        for path in sorted(_wanted(each, root) & writers.keys()):
+            for writer in sorted(writers[path].keys() - told):
+                if unordered(reader, writer):
+                    told.add(writer)
+                    yield (
+                        f"{reader} reads {path}, which {writer} writes, but doesn't wait for "
+                        f"{writer}, so it may have used an old file. Pass it the result of "
+                        f"{writer}, or call it with .options(after=[that result])."
+                    )
+
+
+def _clashes(writers: _Writers, unordered: _Unordered) -> Iterator[str]:
+    for path, steps in sorted(writers.items()):
+        first, *others = sorted(steps)
+        # Steps that ran at once may seem to agree, if one's file was stored for both.
+        if len(set().union(*steps.values())) > 1 or any(unordered(first, o) for o in others):
+            who = f"{first} and {others[0]}" if others else f"the items of {first}"
+            yield (
+                f"{who} overwrite each other's {path}, which can cost reuse or mix their files "
+                "up. Write it to sw.context().output_dir, which is each one's own."
+            )

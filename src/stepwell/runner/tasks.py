@@ -11,9 +11,7 @@ from stepwell.model.records import RunStatus
 from stepwell.model.sharing import OBJECTS, RandomStream
 from stepwell.model.values import Value
 from stepwell.reuse.tasks import Call, Task
-from stepwell.runner.graph import RunGraph
-from stepwell.runner.results import Draw
-from stepwell.runner.setup import RunSetup
+from stepwell.runner.state import Draw, RunGraph, RunSetup
 
 
 class TaskMaker:

@@ -14,9 +14,7 @@ from stepwell.reuse.lookup import look_up
 from stepwell.reuse.tasks import Call, Task
 from stepwell.runner.arguments import ArgumentResolver, view_of
 from stepwell.runner.copies import CopyReview, check_leftovers
-from stepwell.runner.graph import RunGraph, all_references
-from stepwell.runner.results import NodeResults, NodeSummary
-from stepwell.runner.setup import RunSetup
+from stepwell.runner.state import NodeResults, NodeSummary, RunGraph, RunSetup, all_references
 from stepwell.runner.tasks import RepeatKeys, TaskMaker
 from stepwell.scheduler.messages import Demand, Expanded, Prepared, Work
 from stepwell.store import trees

@@ -6,7 +6,7 @@ from stepwell.config.settings import load_settings
 from stepwell.integrations.exports.kubeflow import Kubeflow
 from stepwell.integrations.exports.planner import ExportPlanner, ExportRequest
 from stepwell.integrations.exports.targets import exported_target_type
-from stepwell.loading.locating import Target
+from stepwell.loading.loader import PipelineLocation
 from stepwell.loading.program import Program
 from stepwell.reports.progress import Progress
 
@@ -21,7 +21,7 @@ def planned(project):
     def plan(pipeline, config="", kind=Kubeflow, image=IMAGE, labels=None, **params):
         project.write("stepwell.yaml", config)
         settings = load_settings(project.root, None, "s3://team/store", exported_target_type)
-        source, progress = Target(HERE / "pipeline.py", "", HERE), Progress()
+        source, progress = PipelineLocation(HERE / "pipeline.py", "", HERE), Progress()
         request = ExportRequest(source, HERE / "out.yaml", params, labels or {}, None, image, False)
         platform = kind(progress.warn)
         planner = ExportPlanner(request, platform, progress)

@@ -20,16 +20,14 @@ from typing import Any, NamedTuple
 import msgspec
 from msgspec.structs import replace
 
-from stepwell.authoring.annotations import evaluated
-from stepwell.authoring.binding import named_parameters
 from stepwell.authoring.data import Data
 from stepwell.authoring.pipeline import Pipeline
+from stepwell.authoring.signatures import evaluated, named_parameters
 from stepwell.config.settings import Settings
 from stepwell.fingerprint.project import Project
 from stepwell.integrations.exports.runtime.spec import shape_of
-from stepwell.loading.params import convert_params
 from stepwell.loading.program import Program
-from stepwell.loading.request import Request
+from stepwell.loading.request import RunRequest, convert_params
 from stepwell.model.errors import StepwellError, UsageError
 from stepwell.runner.traced import TracedPipeline, trace
 
@@ -270,7 +268,11 @@ class ShapeFinder:
     """
 
     def __init__(
-        self, pipeline: Pipeline[..., Any], program: Program, settings: Settings, request: Request
+        self,
+        pipeline: Pipeline[..., Any],
+        program: Program,
+        settings: Settings,
+        request: RunRequest,
     ) -> None:
         self.pipeline = pipeline
         self._program, self._settings, self._request = program, settings, request

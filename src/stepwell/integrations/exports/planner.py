@@ -24,9 +24,9 @@ from stepwell.integrations.exports.runtime.spec import (
 from stepwell.integrations.exports.targets import ExportedTarget, ExportedTargets, holds_secret
 from stepwell.integrations.exports.upload import upload
 from stepwell.jobs.targets import place_of
-from stepwell.loading.locating import Target
+from stepwell.loading.loader import PipelineLocation
 from stepwell.loading.program import Program
-from stepwell.loading.request import Request
+from stepwell.loading.request import RunRequest
 from stepwell.model import serial
 from stepwell.model.errors import UsageError
 from stepwell.model.graph import Node
@@ -45,7 +45,7 @@ _SECRET_HINT = "Let the platform set a variable for it, and read that inside the
 class ExportRequest:
     """This is what a user asks of an export."""
 
-    source: Target
+    source: PipelineLocation
     out: Path
     params: Mapping[str, str]
     labels: Mapping[str, str]
@@ -69,7 +69,7 @@ class ExportPlanner:
             for name in (name for name, text in given.items() if not is_public(name, text)):
                 message = f"{flag} {name} holds a secret, which would stand in {request.out.name}"
                 raise UsageError(message, _SECRET_HINT)
-        run_request = Request(request.params, request.labels, request.experiment, checked=False)
+        run_request = RunRequest(request.params, request.labels, request.experiment, checked=False)
         finder = ShapeFinder(pipeline, program, settings, run_request)
         targets = ExportedTargets(
             settings,

@@ -36,14 +36,6 @@ class ExportStage(NamedTuple):
     env: dict[str, str]  # The platform is to set these.
 
     @property
-    def place(self) -> ExportedTarget:  # moved
-        return self.target
-
-    @property
-    def order(self) -> ExportedTaskSpec:  # moved
-        return self.spec
-
-    @property
     def id(self) -> str:
         return self.node.id
 

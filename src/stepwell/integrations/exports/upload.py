@@ -17,8 +17,7 @@ from stepwell.model.graph import Node
 from stepwell.model.urls import scheme_of
 from stepwell.model.values import JSON, SOURCE_DIR, SOURCE_FILE
 from stepwell.reports.text import short_path
-from stepwell.runner.target_checks import needed_modules
-from stepwell.runner.traced import TracedPipeline
+from stepwell.runner.traced import TracedPipeline, needed_modules
 from stepwell.store.files import require
 from stepwell.store.store import Store
 from stepwell.store.upkeep.exports import ExportRecord, keep_export

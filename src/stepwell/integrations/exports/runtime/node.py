@@ -24,7 +24,6 @@ from stepwell.model.tasks import TaskOutcome
 from stepwell.reports.progress import Progress
 from stepwell.reuse.tasks import Task
 from stepwell.runner.driver import Driver
-from stepwell.runner.graph import RunGraph
 from stepwell.runner.recorder import (
     NodeRecorder,
     RunRecorder,
@@ -33,7 +32,7 @@ from stepwell.runner.recorder import (
     marked_output,
     waiting_record,
 )
-from stepwell.runner.results import NodeResults, NodeSummary
+from stepwell.runner.state import NodeResults, NodeSummary, RunGraph
 from stepwell.runner.walk import GraphWalk
 from stepwell.scheduler.dispatch import Capacity
 from stepwell.scheduler.nodes import final_status, inherited_status

@@ -16,8 +16,8 @@ from stepwell.model.values import Value
 from stepwell.reports.progress import Progress
 from stepwell.reuse import written
 from stepwell.runner.recorder import RunRecorder
-from stepwell.runner.results import NodeSummary
 from stepwell.runner.run import ending, store_result
+from stepwell.runner.state import NodeSummary
 from stepwell.runner.walk import GraphWalk
 from stepwell.scheduler.messages import NodeFailed, Prepared, SchedulerEvent, Work
 from stepwell.scheduler.nodes import inherited_status

@@ -15,9 +15,9 @@ from stepwell.integrations.exports.runtime.shared_run import TaskMailbox, file_n
 from stepwell.integrations.exports.runtime.spec import ExportedTaskSpec, RuntimeArgs, shape_of
 from stepwell.jobs.import_checks import checked_body
 from stepwell.jobs.targets import ComputeTarget, image_identity
-from stepwell.loading.locating import load, locate
-from stepwell.loading.mistakes import users_mistakes
-from stepwell.loading.request import Request
+from stepwell.loading.checks import users_mistakes
+from stepwell.loading.loader import load, locate
+from stepwell.loading.request import RunRequest
 from stepwell.model.errors import StepwellError, StorageError, UsageError
 from stepwell.model.graph import Node
 from stepwell.model.records import Failure
@@ -28,9 +28,8 @@ from stepwell.reuse.tasks import Call
 from stepwell.reuse.visibility import TargetVisibility
 from stepwell.runner.mirrors import mirror_finished
 from stepwell.runner.recorder import waiting_record
-from stepwell.runner.results import NodeSummary
 from stepwell.runner.run import new_run_record, opened
-from stepwell.runner.setup import Placement
+from stepwell.runner.state import NodeSummary, Placement
 from stepwell.runner.traced import TracedPipeline, trace
 from stepwell.store.store import Store
 from stepwell.store.trees import digest_of
@@ -65,7 +64,7 @@ def work(spec: ExportedTaskSpec, args: RuntimeArgs, root: Path) -> int:
     """Do the task's work, and give its exit status."""
     settings = _settings(spec, root)
     params = spec.frozen | args.params
-    request = Request(params, spec.labels | args.labels, spec.experiment, checked=False)
+    request = RunRequest(params, spec.labels | args.labels, spec.experiment, checked=False)
     try:
         target = locate(str(root / spec.file))._replace(pipeline=spec.pipeline, root=root)
         loaded = load(target, settings, params, spec.options, will_run=True, is_shipped=True)

@@ -1,6 +1,0 @@
-from stepwell.integrations.exports.platform import (
-    Platform,  # moved
-    Submitted,  # moved
-)
-
-__all__ = ["Platform", "Submitted"]

@@ -1,3 +1,0 @@
-from stepwell.runner.cancel import cancel_run  # moved
-
-__all__ = ["cancel_run"]

@@ -1,3 +1,0 @@
-from stepwell.runner.run import run_traced  # moved
-
-__all__ = ["run_traced"]
