@@ -3,12 +3,11 @@
 Python's own are handled here, and adapters handle those of libraries.
 """
 
-import ctypes
 import gc
 import random
 import sys
 from collections.abc import Iterable, Iterator
-from functools import cache, lru_cache
+from functools import cache
 from itertools import islice
 from types import FunctionType, ModuleType
 from typing import Any
@@ -16,7 +15,7 @@ from typing import Any
 from stepwell.fingerprint.values.introspection import global_generator, reachable
 from stepwell.fingerprint.values.names import SCALARS, look_up, module_of, origin
 from stepwell.libraries import all_facts, loaded_facts, traits_of
-from stepwell.libraries.interface import Generator, GlobalGenerator
+from stepwell.libraries.interface import Generator, GlobalGenerator, pool_at
 from stepwell.model.entropy import random_is_fresh, random_was_seeded, unseed_random
 
 __all__ = ["Generator", "GlobalGenerator"]  # moved
@@ -25,12 +24,6 @@ _TWISTER_BYTES = random.Random.__mro__[1].__basicsize__ - object.__basicsize__
 # Searching the project's globals stops here, as they may hold a whole data set.
 _MOST_SEARCHED = 200_000
 GLOBAL_NAMES = ("random", "numpy.random", "torch")  # moved
-
-
-@lru_cache(maxsize=64)
-def _twister_at(address: int) -> Any:
-    """Return a view of a generator's pool, as asking for its state is slower than a brief task."""
-    return (ctypes.c_char * _TWISTER_BYTES).from_address(address + object.__basicsize__)
 
 
 class _PythonGenerator(Generator):
@@ -47,7 +40,7 @@ class _PythonGenerator(Generator):
         random.Random.seed(self.source, int.from_bytes(entropy))
 
     def mark(self) -> object:
-        return _twister_at(id(self.source)).raw
+        return bytes(pool_at(id(self.source) + object.__basicsize__, _TWISTER_BYTES))
 
 
 class _GlobalPython(_PythonGenerator, GlobalGenerator):

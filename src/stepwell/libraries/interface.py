@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import lru_cache
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, BinaryIO, NamedTuple
 
@@ -220,6 +221,18 @@ class LazyModule:
             raise AttributeError(name)
         __import__(self._module_name)  # The hooks would take `import_module` for a step's import.
         return vars(self).setdefault(name, getattr(sys.modules[self._module_name], name))
+
+
+_ctypes = LazyModule("ctypes")
+
+
+def memory_at(address: int, size: int) -> memoryview:
+    """Return a view of this process's memory."""
+    return memoryview((_ctypes.c_ubyte * size).from_address(address)).cast("B")
+
+
+# Asking a generator for its state takes longer than a brief task, so its memory is compared.
+pool_at = lru_cache(maxsize=64)(memory_at)
 
 
 class Refusal(Exception):

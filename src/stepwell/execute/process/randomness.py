@@ -124,7 +124,7 @@ class SharedGenerators:
         return blake3(f"{label} {drawn}".encode()).hexdigest(8) if label or drawn else ""
 
     def after_call(self) -> None:
-        """A result that holds a generator shouldn't depend on a stream that wasn't used."""
+        """Put back each generator that wasn't drawn from, as the result may hold it."""
         for use in self._uses:
             if use.name == OBJECTS and use.is_moved and not use.has_drawn():
                 use.put_back()
@@ -193,7 +193,7 @@ class SharedGenerators:
         return bool(new)
 
     def _watch_copies(self, kind: type) -> None:
-        """A copy can be drawn from unseen, as scikit-learn's `clone` does."""
+        """Note when a generator is copied, as a model's `clone` does, since draws then hide."""
         if kind in self._watched_types:
             return
         self._watched_types.add(kind)

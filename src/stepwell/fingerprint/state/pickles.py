@@ -353,7 +353,7 @@ def _is_local_function(function: FunctionType) -> bool:
 
 
 def _reduce_function(function: FunctionType) -> Any:
-    """cloudpickle would give it a copy of its globals, and it has to share those of its module."""
+    """Keep a function on its module's globals, of which cloudpickle would give it a copy."""
     fields = {name: getattr(function, name) for name in _FUNCTION_FIELDS}
     cells = [content_of(cell) for cell in function.__closure__ or ()]
     made = marshal.dumps(function.__code__), function.__globals__["__name__"]

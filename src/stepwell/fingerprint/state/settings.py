@@ -148,7 +148,7 @@ def _read_logging() -> dict[tuple[str, str], Any]:
 
 
 def _belongs_to_library(logger: str) -> bool:
-    """A library adds its own handlers in each process."""
+    """Tell whether a logger is a library's, which adds its own handlers in each process."""
     package = logger.partition(".")[0]
     return package in sys.modules and origin(package) != "project"
 
@@ -170,7 +170,7 @@ def _write_logging(values: dict[tuple[str, str], Any]) -> None:
 
 
 def _is_users_filter(entry: tuple[Any, ...]) -> bool:
-    """Libraries add filters for their own warnings, and carrying those would import them."""
+    """Tell a user's warning filter from a library's own, which would import that library."""
     action, message, category, module, _ = entry
     is_general = action in ("ignore", "error") and not (message or module)
     return is_general or category.__module__ == "builtins"

@@ -55,7 +55,7 @@ class _Reached(NamedTuple):
 def size_of(leaf: Any) -> int:
     """Estimate how many bytes a leaf has."""
     if is_database(type(leaf)):
-        return _HASHED_AT_IMPORT_BYTES  # So a body's calls hash it only a few times.
+        return _HASHED_AT_IMPORT_BYTES  # It counts as large, so that a body seldom hashes it.
     try:
         if isinstance(leaf, list | tuple | dict | set):
             return len(leaf) * 1000
@@ -165,7 +165,7 @@ class Snapshot:
         return not any(edits_between(each, then, self._content(each)) for each, then in modules)
 
     def _flattened(self) -> list[object]:
-        """The garbage collector lists what objects hold, apart from the keys of some dicts."""
+        """List all that the holders hold. The garbage collector leaves out some dicts' keys."""
         return [
             *gc.get_referents(*self._holders),
             *chain.from_iterable(map(dict.keys, self._tables)),
@@ -270,7 +270,11 @@ class Snapshot:
         return [(value, key, (False, label), is_inside) for _, label, value in labelled(content)]
 
     def _walk(self, queue: list[Any], limit: int) -> None:
-        """Each entry says whether it lies inside a library's object that is known to be data."""
+        """Take in all that the queue leads to.
+
+        Each entry has a value, its parent's id, the link from that, and whether it lies inside a
+        library's object that is known to be data.
+        """
         limit = limit and limit + len(self.places)
         for value, parent, step, is_inside in queue:
             key = id(value)

@@ -411,7 +411,7 @@ def _in_place(snapshot: Snapshot, leaf: object) -> str:
 
 
 def _chooses_folder(names: set[str]) -> bool:
-    """A `chdir` may come before Stepwell is imported, or go to the folder that is current."""
+    """Tell whether the project calls `chdir`, perhaps before Stepwell could see it."""
     if "chdir" in names:
         return True
     return any(re.search(r"(?m)^(os\.)?chdir\(", source_of(name)) for name in project_namespaces())

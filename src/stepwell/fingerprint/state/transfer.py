@@ -178,7 +178,7 @@ class StateTransfer:
         return CodeReach([self._function], into_steps=True)
 
     def _is_needed(self, each: ProjectImport) -> bool:
-        """A script's process may have any other modules loaded, such as those of a test suite."""
+        """Tell whether the step needs an import. A script may have loaded a whole test suite."""
         if self._states.has_entry:
             return True
         names = {part.partition(":")[2] for part in self._parts}
@@ -224,7 +224,7 @@ class StateTransfer:
         return list(filter(self._is_wanted, edits)), by_value
 
     def _outer_edits(self, by_value: set[int]) -> list[Edit]:
-        """Inside a step nothing tells what has changed, so all data goes that outer code names."""
+        """Send all data that outer code names, as inside a step nothing tells what has changed."""
         edits = [
             Edit(holder, key, value)
             for holder, content in self._reached.entries()
@@ -252,7 +252,7 @@ class StateTransfer:
         ]
 
     def _can_stay_behind(self, edit: Edit) -> bool:
-        """An import there makes it again, or the step does so on first use, as with a client."""
+        """Tell whether the other process makes the value itself, at import or on first use."""
         is_lazy = isinstance(edit.key, str) and edit.key in self._step.assigned
         return is_lazy or type(edit.holder) is CACHE or edit.identity in log.registered
 
@@ -378,7 +378,7 @@ class _Arrangement(NamedTuple):
 
 
 def _order_of(holder: object, content: Content) -> _Arrangement | None:
-    """A list or a dict that was made from a set of strings has another order in each process."""
+    """Return the order of a list or a dict of strings, which may have been made from a set."""
     members = _members(content)
     if not isinstance(holder, list | dict) or len(content) < 2 or not _is_plain(content):
         return None

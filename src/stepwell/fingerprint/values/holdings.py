@@ -101,7 +101,7 @@ def _inner_objects(value: Any) -> _State:
 
 
 def _is_client(attributes: Iterable[object]) -> bool:
-    """What a library's object keeps beside a lock or a connection is its own bookkeeping."""
+    """Tell whether they include a lock or a connection, beside which the rest is bookkeeping."""
     return any(nature(kind) not in (None, "logger") for kind in set(map(type, attributes)))
 
 

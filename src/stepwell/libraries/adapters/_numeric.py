@@ -4,29 +4,17 @@ from __future__ import annotations
 
 import io
 import warnings
-from functools import lru_cache
 from typing import Any, BinaryIO
 
 from ..interface import Digester, FileFormat, LazyModule
 
-ctypes, hashing = LazyModule("ctypes"), LazyModule("blake3")
+hashing = LazyModule("blake3")
 
 SAMPLED_ELEMENTS = 4096
-POOL_WORDS = 624  # A Mersenne Twister has so many.
+POOL_WORDS = 624  # The pool of a Mersenne Twister has so many words.
 ARRAY_SEEDED = 0x80000000  # This starts a pool that was made from an array of seeds.
 # Parquet has a cost for each column, which in a very wide table outweighs the data.
 _MAX_COLUMNS = 2000
-
-
-def memory_at(address: int, size: int) -> memoryview:
-    """Return a view of this process's memory."""
-    return memoryview((ctypes.c_ubyte * size).from_address(address)).cast("B")
-
-
-@lru_cache(maxsize=64)
-def pool_at(address: int, size: int) -> Any:
-    """Return a view of a generator's pool, as asking for its state is slower than a brief task."""
-    return (ctypes.c_char * size).from_address(address)
 
 
 def sample_stride(size: int, sampled: bool) -> int:

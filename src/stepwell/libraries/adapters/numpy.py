@@ -24,14 +24,14 @@ from ..interface import (
     Parts,
     PickleContext,
     Traits,
+    memory_at,
+    pool_at,
 )
 from ._numeric import (
     ARRAY_SEEDED,
     POOL_WORDS,
     SAMPLED_ELEMENTS,
     hashing,
-    memory_at,
-    pool_at,
     sample_stride,
 )
 
@@ -274,7 +274,7 @@ def _fits_npy(dtype: Any) -> bool:
 
 
 def _reduce(array: Any, context: PickleContext) -> Any:
-    """NumPy would bring a read-only array back read-only, and drop a subclass's attributes."""
+    """Keep an array writable and keep a subclass's attributes, which NumPy's own recipe doesn't."""
     kind = type(array)
     if kind is np.ndarray:
         if array.flags.writeable and array.flags.forc:
@@ -369,7 +369,7 @@ class _NumpyLegacy(Generator):
         bits = self.source._bit_generator
         if type(bits).__name__ != "MT19937":
             return self.state()
-        return pool_at(bits.ctypes.state_address, 4 * (POOL_WORDS + 1)).raw
+        return bytes(pool_at(bits.ctypes.state_address, 4 * (POOL_WORDS + 1)))
 
     def inner_sources(self) -> Iterator[object]:
         yield self.source._bit_generator

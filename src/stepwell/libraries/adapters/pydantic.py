@@ -9,7 +9,7 @@ from ..interface import Adapter, Traits
 
 
 def _type_adapter(adapter: Any) -> object:
-    """Its schema names each type by its address, for which this puts a number."""
+    """Describe a `TypeAdapter`, with a number in place of each address in its schema."""
     numbers: dict[str, int] = {}
 
     def numbered(node: Any) -> object:
@@ -29,7 +29,7 @@ def _type_adapter(adapter: Any) -> object:
 
 
 def _shown_fields(model: Any, most: int) -> object:
-    """A field is kept out of the repr because it is secret or bulky."""
+    """Return a model's fields, but for those that its repr hides as secret or bulky."""
     hidden = {name for name, field in type(model).model_fields.items() if not field.repr}
     return {name: item for name, item in model if name not in hidden}
 

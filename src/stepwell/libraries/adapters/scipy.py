@@ -18,7 +18,7 @@ class _SparseBuffer(Buffer):
 
 
 def _tree(value: Any, context: DigestContext) -> tuple[object, ...]:
-    """The state starts with the nodes, which hold addresses and follow from the rest."""
+    """Split a tree without its nodes, which hold addresses and follow from the rest."""
     return type(value), Parts(value.__getstate__()[1:]), context.attributes(value)
 
 

@@ -22,8 +22,9 @@ from ..interface import (
     PickleContext,
     Refusal,
     Traits,
+    memory_at,
 )
-from ._numeric import POOL_WORDS, hashing, memory_at, sample_stride
+from ._numeric import POOL_WORDS, hashing, sample_stride
 
 torch = LazyModule("torch")
 
@@ -108,7 +109,7 @@ class _TensorBuffer(Buffer):
 
 
 def _reduce_storage(storage: Any, context: PickleContext) -> Any:
-    """Each tensor wraps its memory anew, so pickle would give tied weights a copy each."""
+    """Keep tied weights tied. Each tensor wraps its memory anew, so pickle would copy it twice."""
     is_wrapper = type(storage) is torch.TypedStorage
     return context.once((storage._cdata, storage.dtype), storage) if is_wrapper else NotImplemented
 
