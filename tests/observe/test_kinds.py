@@ -74,9 +74,7 @@ def test_a_new_kind_is_recorded_checked_and_explained(project, later):
     assert again.reasons("age") == [("mtime", "data.txt")]
 
 
-@pytest.mark.parametrize(
-    "config", ["", pytest.param(JOB, marks=pytest.mark.slow)]
-)
+@pytest.mark.parametrize("config", ["", pytest.param(JOB, marks=pytest.mark.slow)])
 def test_a_result_with_an_unknown_kind_is_not_reused(project, later, config):
     project.write("stepwell.yaml", config)
     project.run(env=later)

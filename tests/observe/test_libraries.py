@@ -82,3 +82,14 @@ def test_a_duckdb_file(bench):
     assert not bench.broken(select)
     assert run("INSERT INTO t VALUES (2)").footprint.changed == ["x.duckdb"]
     assert bench.broken(select) == {"x.duckdb"}
+
+
+def test_a_librarys_workers_run_code_that_the_key_covers(bench):
+    pytest.importorskip("joblib")
+    bench.write("x.txt", "one")
+    bench.write("work.py", "def work(name): return open(name).read()")
+    body = "return joblib.Parallel(2)([joblib.delayed(work.work)('x.txt')])"
+    outcome = bench.run(body, "import joblib, work")
+    assert outcome.value == ["one"]
+    assert ("file", "x.txt") in outcome.reads and ("file", "work.py") not in outcome.reads
+    assert outcome.observation.spawned_python and not outcome.observation.imported

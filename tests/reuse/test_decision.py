@@ -6,7 +6,7 @@ import pytest
 
 from stepwell.authoring.actions import Action, DeclaredCode
 from stepwell.fingerprint.project import Project
-from stepwell.fingerprint.state.states import States
+from stepwell.fingerprint.state.states import CallStates
 from stepwell.model import debug, serial
 from stepwell.model.graph import Node
 from stepwell.model.options import Options
@@ -35,7 +35,7 @@ class Workspace:
         self.root = root
         Store(".stepwell", root, create=True).close()  # A new store is known to have no history.
         self.store = Store(".stepwell", root, create=True)
-        states = States(root, has_entry=True)
+        states = CallStates(root, has_entry=True)
         self.current = CurrentState(self.store, Project(root), {}, {}, states)
         self.decider = ReuseDecider(self.current)
 

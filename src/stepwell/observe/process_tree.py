@@ -36,7 +36,7 @@ _SIGNALS = (*ENDINGS, signal.SIGALRM)
 _PARENT, _IGNORED_SIGNALS, _CAUGHT_SIGNALS = 4, 33, 34
 _WAIT_ALL = 0x40000000 if _LINUX else 0  # With this flag, a wait is for threads too.
 
-is_nested = False  # A step has started this run, so its processes may have a tracer already.
+_is_nested = False  # A step has started this run, so its processes may have a tracer already.
 
 # These files in a batch's folder say that something outside the run has told a task to end.
 _OF_THE_TASK = "signal-to-task"
@@ -46,8 +46,8 @@ _SAVING_SECONDS = 60
 
 def mark_nested() -> None:
     """Note that a step has started this run, so that its tracer has to let go of our tasks."""
-    global is_nested
-    is_nested = True
+    global _is_nested
+    _is_nested = True
 
 
 def choose_observer(requested: str) -> tuple[Observer, str]:
@@ -163,7 +163,7 @@ def _fork(start: Callable[[], NoReturn], traced: bool) -> int:
         from stepwell.observe.linux import kernel
 
     wait, go = os.pipe()
-    released, telling = os.pipe() if traced and is_nested else (0, 0)
+    released, telling = os.pipe() if traced and _is_nested else (0, 0)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", DeprecationWarning)  # The probe may run beside threads.
         pid = os.fork()

@@ -128,7 +128,9 @@ class PathScope:
         found = _cache_folders()
         inside = self.root + "/"
         if sys.prefix == self.root:
-            found = tuple(folder for folder in found if folder.removeprefix(inside) not in _OF_PYTHON)
+            found = tuple(
+                folder for folder in found if folder.removeprefix(inside) not in _OF_PYTHON
+            )
         return (*self.own, *self.logs, *(each for each in found if not inside.startswith(each)))
 
     @functools.cached_property
@@ -187,6 +189,3 @@ class PathScope:
     def locate(self, subject: str) -> str:
         """Return the absolute path of a subject."""
         return self.root if subject == "." else os.path.join(self.root, subject)
-
-
-Scope = PathScope  # moved

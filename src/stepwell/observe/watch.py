@@ -287,6 +287,3 @@ def _peer(fd: int) -> str:
         return "a socket opened at import"
     finally:
         borrowed.detach()
-
-
-Watch = StepObserver  # moved

@@ -7,16 +7,16 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from msgspec.structs import replace
 
 from stepwell.fingerprint.code.reader import CodeReader
-from stepwell.fingerprint.libraries import Libraries
+from stepwell.fingerprint.distributions import InstalledLibraries
 from stepwell.fingerprint.project import Project
-from stepwell.fingerprint.state.states import States
+from stepwell.fingerprint.state.states import CallStates
 from stepwell.model.reads import ABSENT, SPECIAL_PATH, Read, Uncheckable
 from stepwell.model.records import Reason
 from stepwell.model.secrecy import BLANK, holds_known
 from stepwell.model.urls import credential_spans, without_credentials
 from stepwell.model.values import Value
 from stepwell.observe.observation import Observation
-from stepwell.reuse.code import CodeBook, Name
+from stepwell.reuse.code import CodeCache, Name
 from stepwell.reuse.footprint import FileState, Footprint
 from stepwell.reuse.kinds import (
     READ_KINDS,
@@ -47,20 +47,19 @@ class CurrentState:
         project: Project,
         import_reads: Mapping[str, Sequence[tuple[int, str, str]]],
         anonymous: Mapping[Name, list[object]],
-        states: States,
+        states: CallStates,
     ) -> None:
         """`anonymous` has the lambdas and local classes that arguments refer to."""
         self.store = store
         self.root = project.root
         self.files = FileState(project.root, store.digests, store.conceal, store.own)
-        self.surroundings = self.files  # moved
         self.machine = self.files.machine
         self.left_behind = LeftBehind(project.root)
-        self.libraries = Libraries()
+        self.libraries = InstalledLibraries()
         reader = CodeReader(
             project, conceal=store.conceal, import_reads=import_reads, state=self.files.state
         )
-        self.book = CodeBook(reader, anonymous, states, store.conceal)
+        self.book = CodeCache(reader, anonymous, states, store.conceal)
         self.keys = Keys(self.book, self.machine.secrets, store.conceal)
 
     def state(self, kind: str, subject: str, task: Task) -> str:
@@ -111,16 +110,8 @@ class CurrentState:
                 modules |= code.modules
                 reads.add(self.read(ImportedModule.name, name, task))
         reads.update(self.libraries.reads(modules))
-        hide_secrets(reads, uncheckable, self.files, self.machine.secrets)
+        _hide_secrets(reads, uncheckable, self.files)
         return reads, uncheckable
-
-    @staticmethod
-    def identifies(variable: str, task: Task) -> bool:  # moved
-        from stepwell.authoring.actions import action_of
-        from stepwell.authoring.command import is_identity_variable
-
-        own = action_of(task.call.function).identity_variables
-        return is_identity_variable(variable) or variable in own
 
     def holds_secret(self, data: bytes) -> bool:
         """Tell whether these bytes hold a secret, and so must stay out of a result's record."""
@@ -131,13 +122,12 @@ class CurrentState:
         return without_credentials(data.where).removeprefix(f"{self.root}{os.sep}")
 
 
-def hide_secrets(
-    reads: set[Read], uncheckable: set[Uncheckable], files: FileState, secrets: list[str]
-) -> None:
+def _hide_secrets(reads: set[Read], uncheckable: set[Uncheckable], files: FileState) -> None:
     """Take out the reads of paths that hold a secret, such as a cache that is named after a token.
 
     A listing of its folder takes the place of each where that can, and else it is uncheckable.
     """
+    secrets = files.machine.secrets
 
     def is_secret(text: str) -> bool:
         # A URL that is taken for a path loses one of its slashes.

@@ -256,7 +256,7 @@ def _reads_to_check(result: Result, task: Task) -> Iterator[tuple[ReadKind, Read
     target = task.call.visibility
     for read in result.reads:
         kind = kind_named(read.kind)
-        if not (kind.is_fixed_by_image and target.settles(read)):
+        if not (kind.is_fixed_by_image and target.image and target.trusts_image):
             yield kind, read
 
 

@@ -95,8 +95,6 @@ class FileState:
             _log(observation, footprint)
         return footprint
 
-    settle = footprint  # moved
-
     def _of_paths(self, observation: Observation) -> Footprint:
         name = self._scope.subject
         # Many brief items do no more than this, and are spared the resolver.

@@ -30,11 +30,11 @@ from stepwell.store.trees import digest_of
 
 if TYPE_CHECKING:
     from stepwell.authoring.actions import Action
-    from stepwell.fingerprint.libraries import Libraries
+    from stepwell.fingerprint.distributions import InstalledLibraries
     from stepwell.observe.hooks.paths import State
     from stepwell.observe.machine import Machine
     from stepwell.observe.watch import OuterStep
-    from stepwell.reuse.code import CodeBook
+    from stepwell.reuse.code import CodeCache
     from stepwell.reuse.tasks import Task
     from stepwell.reuse.visibility import TargetVisibility
     from stepwell.store.store import Store
@@ -46,8 +46,8 @@ class Sources(Protocol):
     root: Path
     store: "Store"
     machine: "Machine"
-    libraries: "Libraries"
-    book: "CodeBook"
+    libraries: "InstalledLibraries"
+    book: "CodeCache"
 
     def place_of(self, data: Value) -> str: ...
 
@@ -222,7 +222,7 @@ class Variable(MachineKind):
         return ABSENT if found is None else machine.conceal(found)
 
     def for_task(self, read: Read, now: Sources, task: "Task") -> Read | None:
-        from stepwell.authoring.command import is_identity_variable
+        from stepwell.authoring.context import is_identity_variable
 
         name, call = read.subject, task.call
         if is_identity_variable(name) or name in _action(task).identity_variables:
@@ -617,7 +617,7 @@ class ContextFact(RunKind):
     quotes_states = True
 
     def find(self, subject: str, now: Sources, task: "Task") -> str:
-        from stepwell.authoring.command import identity_variables
+        from stepwell.authoring.context import identity_variables
 
         call, action = task.call, _action(task)
         facts = {**call.facts, "output_url": now.store.volume.url(task.folder)}
@@ -680,6 +680,3 @@ def _entry(entries: object, path: list[str]) -> str:
             return ABSENT
         entries = entries[key]
     return repr(entries)
-
-
-RandomStream = RandomDraw  # moved

@@ -2,13 +2,11 @@
 
 from collections.abc import Callable, Iterator
 
-from stepwell.model.reads import Read
 from stepwell.model.records import InputRecord, Reason, Result
 from stepwell.reuse.current import by_content, remote_files
-from stepwell.reuse.kinds import describe_change, kind_named
-from stepwell.reuse.kinds import kind_of_read as kind_of_read  # moved
+from stepwell.reuse.kinds import describe_change
 from stepwell.reuse.tasks import PYTHON, RULES, Keys, Task
-from stepwell.reuse.wording import read_description, uncheckable_reason
+from stepwell.reuse.wording import read_description
 from stepwell.store.store import Store
 
 _NAMED_ITEMS = 3
@@ -134,10 +132,3 @@ def _other_changes(
     after_names = [name for name in inputs if name in earlier.inputs]
     if moved := [new for old, new in zip(before_names, after_names, strict=True) if old != new]:
         yield Reason("argument", moved[0], "has moved among the keywords")
-
-
-def read_reason(read: Read, now: str) -> Reason:  # moved
-    return kind_named(read.kind).reason(read, now)
-
-
-unsure_reason = uncheckable_reason  # moved

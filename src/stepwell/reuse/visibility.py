@@ -2,14 +2,12 @@
 
 import os
 import sys
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from pathlib import Path
 
 from msgspec import Struct
 
-from stepwell.model.reads import Read
-from stepwell.reuse.kinds import imports_alike, kind_named
 from stepwell.store.trees import digest_of
 
 
@@ -72,15 +70,3 @@ class TargetVisibility(Struct):
     def variable(self, name: str) -> str | None:
         """Return the value that the target gives a variable, or else the one that it has here."""
         return self.env.get(name, os.environ.get(name))
-
-    def settles(self, read: Read) -> bool:  # moved
-        return bool(self.image) and self.trusts_image
-
-    def sees(self, kind: str, subject: str) -> bool:  # moved
-        return kind_named(kind).is_visible(subject, self)
-
-    def imports_alike(self, reads: Iterable[tuple[str, str]]) -> bool:  # moved
-        return imports_alike(self, reads)
-
-
-whereabouts = identify_machine  # moved

@@ -42,9 +42,6 @@ def reason_kinds() -> set[str]:
     return {*_SENTENCES, *of_reads, _UNCHECKABLE}
 
 
-_NOUNS = reason_kinds() - {"unknown"}  # moved
-
-
 def sentence(reason: Reason) -> str:
     """Put a reason into words that can follow "it runs because"."""
     if reason.kind == _UNCHECKABLE:

@@ -160,10 +160,5 @@ class EventJournal:
                 size = 4 + int.from_bytes(chunk[start : start + 4], "little")
             self._offset += start
 
-    news = read_new  # moved
-
     def close(self) -> None:
         os.close(self.fd)
-
-
-Journal = EventJournal  # moved
