@@ -1,7 +1,8 @@
 import pytest
 
 from stepwell.filesystems.folder import FolderVolume
-from stepwell.jobs.mailbox import JobMailbox, JobUpdate, Mailbox, Outbox
+from stepwell.jobs.mailbox import JobMailbox, JobUpdate, Mailbox
+from stepwell.jobs.worker import Outbox
 from stepwell.model.errors import DamagedError, StorageError
 from stepwell.model.records import Failure, StoredFile
 from stepwell.model.tasks import TaskOutcome, TaskSpec
@@ -18,9 +19,8 @@ FAILED = TaskOutcome(
 
 
 def test_an_outcome_arrives_as_it_was_sent(tmp_path):
-    volume = FolderVolume(tmp_path)
-    mailbox = JobMailbox(volume, "run", "sw-fit")
-    outbox = Outbox(volume, mailbox, 0, JobUpdate())
+    mailbox = JobMailbox(FolderVolume(tmp_path), "run", "sw-fit")
+    outbox = Outbox(mailbox, 0, JobUpdate())
     sent = [FAILED, TaskOutcome(4, "stopped", metrics=[("loss", 1, None)])]
     for outcome in sent:
         outbox.add_outcome(outcome)
@@ -34,7 +34,7 @@ def test_an_outcome_arrives_as_it_was_sent(tmp_path):
 def test_a_damaged_update_reports_no_task_as_ended(tmp_path):
     volume = FolderVolume(tmp_path)
     mailbox = JobMailbox(volume, "run", "sw-fit")
-    Outbox(volume, mailbox, 0, JobUpdate(outcomes=[FAILED])).close(terminated=False)
+    mailbox.put_update(0, 0, JobUpdate(outcomes=[FAILED]))
     key = mailbox.update_key(0, 0)
     volume.put(key, volume.get(key).replace(b'"index":3', b'"index":5'))
     assert mailbox.ended_tasks() == set()

@@ -18,6 +18,7 @@ from msgspec.structs import replace
 
 from stepwell.execute.attempts import AttemptTracker, seen_in
 from stepwell.execute.messages import Logbook, TaskReport, all_logbooks, logbook_in
+from stepwell.execute.output import Ticker
 from stepwell.execute.remains import metrics_in, recover_local, stored_files
 from stepwell.model.attempts import Attempt
 from stepwell.model.debug import debug
@@ -37,7 +38,6 @@ _KEY_LENGTH = 16  # A checkpoint's name has so many characters of its task's key
 # These stand in the way of another run, but not of the one that made the checkpoint.
 _ONLY_FOR_OTHER_RUNS = ("uncheckable", "unhashable", "setting", "context")
 _SAVING_SECONDS = 2.0
-_REST_FACTOR = 10  # A pause is at least so many times the processor time that the chore took.
 
 
 class _TaskProgress(NamedTuple):
@@ -328,7 +328,7 @@ class UnfinishedWork:
         self.is_stranded = False  # Some outputs couldn't be stored, so their folder must stay.
         self._folder: Path | None = None
         self._fetches: Mapping[int, Sequence[Read]] = {}
-        self._ticker: _Ticker | None = None
+        self._ticker: Ticker | None = None
         self._lock = threading.Lock()
 
     def follow(self, folder: Path, fetches: Mapping[int, Sequence[Read]]) -> None:
@@ -337,7 +337,7 @@ class UnfinishedWork:
 
     def keep_saving(self) -> None:
         """Start saving checkpoints in the background, as a task has run for a while."""
-        self._ticker = self._ticker or _Ticker(self._save)
+        self._ticker = self._ticker or Ticker(self._save, _SAVING_SECONDS)
 
     def add_earlier(self, report: TaskReport) -> None:
         """Make the report cover the attempts that the task has gone on from."""
@@ -398,28 +398,3 @@ class UnfinishedWork:
         return _TaskProgress(
             logbook, metrics_in(logbook), list(self._fetches.get(logbook.index, ()))
         )
-
-
-class _Ticker:
-    """Does a chore beside a long task, at a pace that takes little from it.
-
-    It calls the chore at once, and then every few seconds. A fault only skips that turn.
-    """
-
-    def __init__(self, chore: Callable[[], None]) -> None:
-        self._chore = chore
-        self._closed = threading.Event()
-        self._thread = threading.Thread(target=self._run, name="stepwell-ticker", daemon=True)
-        self._thread.start()
-
-    def close(self) -> None:
-        self._closed.set()
-        self._thread.join()
-
-    def _run(self) -> None:
-        pause = 0.0
-        while not self._closed.wait(pause):
-            began = time.thread_time()
-            with suppress(StepwellError, OSError):
-                self._chore()
-            pause = max(_SAVING_SECONDS, _REST_FACTOR * (time.thread_time() - began))

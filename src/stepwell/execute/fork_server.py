@@ -261,7 +261,7 @@ def _forget_event_loop() -> None:
 
 def _preload(program: Program) -> None:
     """Do once what every task process would otherwise do for itself."""
-    from stepwell.execute.process.lazy_generators import process_makers
+    from stepwell.execute.process.randomness import process_makers
     from stepwell.execute.resources import loaded_pools
     from stepwell.fingerprint.generators import process_generators
     from stepwell.observe.process_tree import choose_observer

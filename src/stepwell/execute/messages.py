@@ -100,7 +100,7 @@ class TaskReport(Struct):
     """
 
     outcome: TaskOutcome
-    began: float = 0  # This is a time of day.
+    began: float = 0  # This is a Unix time, which can be compared with a file's.
     value: Value | None = None
     effects: Effects | None = None
     skip_reason: str = ""

@@ -6,17 +6,18 @@ All of it passes through here, so this is where its secrets are blanked.
 import os
 import re
 import threading
+import time
 from collections import Counter, deque
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
 from stepwell.authoring.callsite import is_ours
 from stepwell.execute.failures import storable_text
 from stepwell.execute.messages import TaskReport, take_frames
-from stepwell.execute.process.announcing import ANNOUNCEMENT
-from stepwell.loading.secret_arguments import note_arguments
+from stepwell.execute.process.announcements import ANNOUNCEMENT
+from stepwell.loading.secret_search import note_arguments
 from stepwell.model import secrecy, serial
 from stepwell.model.errors import StepwellError
 from stepwell.model.metrics import NOT_FINITE
@@ -36,6 +37,7 @@ _LONGEST_SECRET = 1 << 13
 # This matches a frame as `faulthandler` writes it. A traceback has a comma after the line's number.
 _CRASH_FRAME = re.compile(rb'  File "(.*)", line \d+ in (\S+)\n')
 INTERVAL_SECONDS = 1
+_REST_FACTOR = 10  # A pause is at least so many times the processor time that a chore took.
 
 
 class Blanker:
@@ -190,10 +192,7 @@ class OutputSplitter:
 
 
 class LiveMetrics:
-    """Publishes what a step has logged while it still runs, so that its curves can be watched.
-
-    It has a thread, as a slow bucket mustn't hold up the step. A fault only ends the curves.
-    """
+    """Publishes what a step has logged while it still runs, so that its curves can be watched."""
 
     def __init__(
         self,
@@ -209,37 +208,59 @@ class LiveMetrics:
         self._key = f"{folder}/{LIVE_METRICS}"
         self._notes = notes
         self._marker = marker
-        self._buffer = bytearray()
+        self._offset, self._buffer = 0, bytearray()
         self._log: LiveLog | None = None
-        self._closed = threading.Event()
-        self._thread = threading.Thread(target=self._follow, name="stepwell-metrics", daemon=True)
-        self._thread.start()
+        self._ticker = Ticker(self._publish, INTERVAL_SECONDS)
 
     def close(self) -> None:
         """Remove the published points, since the step's record has them from here on."""
-        self._closed.set()
-        self._thread.join()
+        self._ticker.close()
         if self._log:
             with suppress(StepwellError, OSError):
                 self._volume.delete(self._key)
 
-    def _follow(self) -> None:
-        with suppress(StepwellError, OSError), self._notes.open("rb", buffering=0) as notes:
-            while not self._closed.is_set():
-                if points := self._new_points(notes):
-                    if self._log is None:
-                        self._volume.delete(self._key)  # A killed attempt may have left it.
-                        self._log, points = LiveLog(self._volume, self._key), self._join(points)
-                    self._log.append(serial.dumps(points) + b"\n")
-                if self._log:
-                    self._log.upload_if_due()
-                self._closed.wait(INTERVAL_SECONDS)
+    def _publish(self) -> None:
+        if points := self._new_points():
+            if self._log is None:
+                self._volume.delete(self._key)  # A killed attempt may have left it.
+                self._log, points = LiveLog(self._volume, self._key), self._join(points)
+            self._log.append(serial.dumps(points) + b"\n")
+        if self._log:
+            self._log.upload_if_due()
 
-    def _new_points(self, notes: BinaryIO) -> list[MetricPoint]:
-        self._buffer += notes.read()
+    def _new_points(self) -> list[MetricPoint]:
+        with self._notes.open("rb", buffering=0) as notes:
+            notes.seek(self._offset)
+            self._buffer += notes.read()
+            self._offset = notes.tell()
         frames: Iterator[Any] = take_frames(self._buffer)
         # The process may have served other steps before.
         points = (note for kind, note, *marks in frames if marks == [self._marker])
         # Text makes no curve, and may hold a secret that the monitor has yet to learn of.
         numbers = [each for each in points if type(each[1]) is not str or each[1] in NOT_FINITE]
         return blank_metrics(numbers, secrecy.secret_values()) if numbers else []
+
+
+class Ticker:
+    """Does a chore in a thread beside a task, so that a slow store doesn't hold the task up.
+
+    It calls the chore at once, and then after each pause. A fault only skips that turn.
+    """
+
+    def __init__(self, chore: Callable[[], None], seconds: float) -> None:
+        self._chore, self._seconds = chore, seconds
+        self._closed = threading.Event()
+        self._thread = threading.Thread(target=self._run, name="stepwell-ticker", daemon=True)
+        self._thread.start()
+
+    def close(self) -> None:
+        self._closed.set()
+        self._thread.join()
+
+    def _run(self) -> None:
+        pause = 0.0
+        while not self._closed.wait(pause):
+            began = time.thread_time()
+            with suppress(StepwellError, OSError):
+                self._chore()
+            pause = max(self._seconds, _REST_FACTOR * (time.thread_time() - began))

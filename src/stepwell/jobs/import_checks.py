@@ -40,7 +40,7 @@ def checked_body(root: Path, import_reads: ImportReads) -> Iterator[None]:
 
 def _missed(left: LeftBehind, reads: ImportReads) -> Iterator[str]:
     for _, kind, subject in (read for each in reads.values() for read in each):
-        # Of a `.env` file, the variables count that are read.
+        # A `.env` file itself doesn't count. Those of its variables that are read do.
         if not is_dotenv(os.path.basename(subject)):
             yield from left.missed(kind, subject)
 

@@ -4,9 +4,7 @@ The driver leaves a job its work, and the job answers with numbered updates. A j
 imports this module, so it must stay quick to import.
 """
 
-import threading
 from collections.abc import Iterable, Sequence
-from contextlib import suppress
 from typing import TypeVar
 
 from msgspec import Struct
@@ -26,7 +24,6 @@ T = TypeVar("T")
 # This variable gives a job, as JSON, the labels that hold secrets.
 LABELS_VARIABLE = "STEPWELL_JOB_LABELS"
 _JOBS = f"{INTERNAL}/jobs"
-_SEND_SECONDS = 0.5
 
 
 class ShippedCode(Struct):
@@ -145,6 +142,9 @@ class JobMailbox(Mailbox):
     def update_key(self, job: int, number: int) -> str:
         return self.key(f"update-{job}-{number}")
 
+    def put_update(self, job: int, number: int, update: JobUpdate) -> None:
+        self._volume.put(self.update_key(job, number), dump_checked(update))
+
     def step_id(self) -> str:
         spec = load_checked(self._volume.get(self.key("spec")), JobSpec)
         return spec.call.node.id if spec else ""
@@ -180,58 +180,3 @@ def tickets(volume: Volume, run_id: str) -> list[Ticket]:
     """Return the tickets of a run's jobs that no driver has seen to their end."""
     found = volume.get_many([mailbox.key("ticket") for mailbox in mailboxes(volume, run_id)])
     return [ticket for data in found if (ticket := serial.loads_or_none(data, Ticket))]
-
-
-class Outbox:
-    """Gathers what happens in a job, and sends it as an update twice a second.
-
-    It has a thread, so that a slow store doesn't hold up the job's monitor.
-    """
-
-    def __init__(self, volume: Volume, mailbox: JobMailbox, job: int, first: JobUpdate) -> None:
-        self._volume, self._mailbox, self._job = volume, mailbox, job
-        self._sent = 0
-        self._queued = [first]
-        self._open = JobUpdate()  # This one is still being added to.
-        self._lock = threading.Lock()
-        self._sending = threading.Lock()
-        self._closed = threading.Event()
-        self._send()
-        self._thread = threading.Thread(
-            target=self._keep_sending, name="stepwell-outbox", daemon=True
-        )
-        self._thread.start()
-
-    def add_output(self, index: int, text: bytes) -> None:
-        with self._lock:
-            self._open.output.append((index, text))
-
-    def add_outcome(self, outcome: TaskOutcome) -> None:
-        with self._lock:
-            self._open.outcomes.append(outcome)
-
-    def flush(self) -> None:
-        with suppress(StorageError):  # The update stays queued, and `close` raises a lasting fault.
-            self._send()
-
-    def close(self, terminated: bool) -> None:
-        self._closed.set()
-        self._thread.join()
-        self._open.terminated = terminated
-        self._send()
-
-    def _keep_sending(self) -> None:
-        while not self._closed.wait(_SEND_SECONDS):
-            self.flush()
-
-    def _send(self) -> None:
-        with self._sending:
-            with self._lock:
-                if self._open != JobUpdate():
-                    self._queued.append(self._open)
-                    self._open = JobUpdate()
-            while self._queued:
-                key = self._mailbox.update_key(self._job, self._sent)
-                self._volume.put(key, dump_checked(self._queued[0]))
-                self._sent += 1
-                del self._queued[0]

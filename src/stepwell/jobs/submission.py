@@ -40,7 +40,7 @@ from stepwell.model.tasks import TaskSpec
 from stepwell.model.urls import without_credentials
 from stepwell.model.values import FILE, HELD, IN_PROJECT, JSON, Value
 from stepwell.model.version import __version__
-from stepwell.reuse.code import Code
+from stepwell.reuse.code import TaskCode
 from stepwell.reuse.current import CurrentState
 from stepwell.reuse.tasks import PYTHON, Task
 
@@ -213,7 +213,7 @@ class JobSubmitter:
         ]
 
 
-def _shipped(code: Code) -> ShippedCode:
+def _shipped(code: TaskCode) -> ShippedCode:
     sources = serial.loads(code.description, CodeDescription).sources
     modules, covered = sorted(code.modules), sorted(code.covered)
     return ShippedCode(code.parts, sources, modules, covered, sorted(code.uncheckable))

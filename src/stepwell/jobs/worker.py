@@ -11,7 +11,7 @@ import sys
 import threading
 import time
 from collections.abc import Sequence
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 from itertools import islice
 from pathlib import Path
 
@@ -23,8 +23,9 @@ from stepwell.execute import terminal
 from stepwell.execute.batch_monitor import BatchMonitor, MonitorServices
 from stepwell.execute.executor import Batch, ExecutorEvent, Printed, TasksEnded, TaskStopped
 from stepwell.execute.fork_server import ForkServer
+from stepwell.execute.output import Ticker
 from stepwell.execute.process.exit_handlers import second_import
-from stepwell.fingerprint.code.reader import CodePrint
+from stepwell.fingerprint.code.reader import CodeFingerprint
 from stepwell.fingerprint.code.sources import pin_sources
 from stepwell.fingerprint.project import Project
 from stepwell.fingerprint.state import imports
@@ -36,17 +37,16 @@ from stepwell.jobs.mailbox import (
     JobSpec,
     JobTasks,
     JobUpdate,
-    Outbox,
     ShippedCode,
 )
-from stepwell.loading.importing import enter
-from stepwell.loading.mistakes import users_mistakes
-from stepwell.loading.program import Program, name_script
+from stepwell.loading.checks import users_mistakes
+from stepwell.loading.program import Program, load_entry, name_script
 from stepwell.model.debug import debug
+from stepwell.model.errors import StorageError
 from stepwell.model.records import Reason
 from stepwell.model.tasks import TaskOutcome, TaskSpec
 from stepwell.observe.process_tree import ENDINGS
-from stepwell.reuse.code import Code
+from stepwell.reuse.code import TaskCode
 from stepwell.reuse.current import CurrentState
 from stepwell.reuse.decision import ReuseDecider
 from stepwell.reuse.imports import record_import_reads
@@ -57,6 +57,7 @@ from stepwell.store.store import Store
 
 # An engine signals a job's processes one by one, so a step may die before this one has heard.
 _SIGNAL_SECONDS = 0.5
+_SEND_SECONDS = 0.5
 _OTHER_GLOBALS = (
     "The global {} had another value on its target, which imports the project afresh. "
     "If all steps need the same, pass it to them as an argument."
@@ -86,7 +87,7 @@ def run_job(store_url: str, run_id: str, name: str, argv: Sequence[str]) -> int:
         if leashed:
             threading.Thread(target=worker.end_with_input, daemon=True).start()
         first = JobUpdate(started=identify_machine(project.root))
-        outbox = Outbox(store.volume, JobMailbox(store.volume, run_id, name), number, first)
+        outbox = Outbox(JobMailbox(store.volume, run_id, name), number, first)
         try:
             worker.run(tasks, outbox)
         finally:
@@ -113,13 +114,55 @@ def _import_project(spec: JobSpec) -> tuple[Project, Program]:
         record_import_reads(root) as reads,
     ):
         if entry:
-            enter(entry[0], Path(entry[1]))
+            load_entry(entry[0], Path(entry[1]))
         program.take_over(node.callee)
         definition = program.definition(node.callee)
     program.import_reads = reads
     program.register([definition])
     node.callee = replace(program.callee(definition), carried=node.callee.carried)
     return project, program
+
+
+class Outbox:
+    """Gathers what happens in a job, and sends it to the driver as an update twice a second."""
+
+    def __init__(self, mailbox: JobMailbox, job: int, first: JobUpdate) -> None:
+        self._mailbox, self._job = mailbox, job
+        self._sent = 0
+        self._queued = [first]  # An update stays here until it is in the store.
+        self._open = JobUpdate()  # This one is still being added to.
+        self._lock = threading.Lock()
+        self._sending = threading.Lock()
+        self._send()
+        self._ticker = Ticker(self._send, _SEND_SECONDS)
+
+    def add_output(self, index: int, text: bytes) -> None:
+        with self._lock:
+            self._open.output.append((index, text))
+
+    def add_outcome(self, outcome: TaskOutcome) -> None:
+        with self._lock:
+            self._open.outcomes.append(outcome)
+
+    def flush(self) -> None:
+        with suppress(StorageError):  # If the fault lasts, `close` raises it.
+            self._send()
+
+    def close(self, terminated: bool) -> None:
+        self._ticker.close()
+        self._open.terminated = terminated
+        self._send()
+
+    def _send(self) -> None:
+        with self._sending:
+            with self._lock:
+                if self._open != JobUpdate():
+                    self._queued.append(self._open)
+                    self._open = JobUpdate()
+            while self._queued:
+                self._mailbox.put_update(self._job, self._sent, self._queued[0])
+                self._sent += 1
+                del self._queued[0]
 
 
 class _JobWorker:
@@ -141,7 +184,7 @@ class _JobWorker:
         self._monitor: BatchMonitor | None = None
         self._open: dict[int, tuple[Task, list[Reason]]] = {}  # These have yet to run, and why.
         self._notes: dict[int, list[str]] = {}
-        self._codes: dict[tuple[int, str], tuple[Code, list[str]]] = {}
+        self._codes: dict[tuple[int, str], tuple[TaskCode, list[str]]] = {}
         self.terminated = False
 
     def terminate(self, number: int = signal.SIGTERM, _: object = None) -> None:
@@ -203,7 +246,7 @@ class _JobWorker:
         task.key = keys.key(task)
         return task
 
-    def _code(self, shipped: ShippedCode, found: Code) -> tuple[Code, list[str]]:
+    def _code(self, shipped: ShippedCode, found: TaskCode) -> tuple[TaskCode, list[str]]:
         """Return the code for the key, which describes what runs here, and any note on it."""
         script = f"global:{self._spec.script}."
         comparable = self._current.book.of_function(self._call.function).comparable
@@ -218,7 +261,7 @@ class _JobWorker:
         notes = [_OTHER_GLOBALS.format(name.partition(":")[2]) for name in other]
         if self._spec.entry is None:
             # A script's or a notebook's code came by value, without the source that names it.
-            described = CodePrint(
+            described = CodeFingerprint(
                 shipped.parts | other,
                 shipped.sources,
                 frozenset(shipped.modules),
@@ -227,5 +270,5 @@ class _JobWorker:
                 tuple(found.mentioned),
                 frozenset(found.descriptors),
             )
-            found = Code([described])
+            found = TaskCode([described])
         return found, notes[:1] if self._spec.expects_same_code else []

@@ -10,7 +10,7 @@ from stepwell.model.records import InputRecord
 from stepwell.model.secrecy import blank
 from stepwell.model.tasks import CallSpec, TaskSpec
 from stepwell.model.values import JSON, Value
-from stepwell.reuse.code import Code, CodeBook
+from stepwell.reuse.code import CodeCache, TaskCode
 from stepwell.reuse.visibility import TargetVisibility
 from stepwell.store import trees
 from stepwell.store.folders import item_folder
@@ -28,21 +28,13 @@ class Call(CallSpec, kw_only=True):
     metrics: Callable[[], Mapping[str, Mapping[str, object]]]
     visibility: TargetVisibility = field(default_factory=TargetVisibility)
 
-    @property
-    def vantage(self) -> TargetVisibility:  # moved
-        return self.visibility
-
-    @vantage.setter
-    def vantage(self, visibility: TargetVisibility) -> None:  # moved
-        self.visibility = visibility
-
 
 class Task(TaskSpec, kw_only=True):
     """One call of a step with known arguments. It is the unit that is reused, run and retried."""
 
     call: Call
     arguments: dict[str, Value]  # These are the call's fixed arguments, and the item.
-    code: Code
+    code: TaskCode
 
     @property
     def folder(self) -> str:
@@ -76,7 +68,7 @@ class Keys:
     It also describes arguments for a stored result, in a way that gives no secret away.
     """
 
-    def __init__(self, book: CodeBook, secrets: list[str], conceal: Callable[[str], str]) -> None:
+    def __init__(self, book: CodeCache, secrets: list[str], conceal: Callable[[str], str]) -> None:
         self._book = book
         self._secrets = secrets
         self._conceal = conceal
@@ -85,7 +77,7 @@ class Keys:
         """Make a task with its key. A dynamic pipeline is never reused, so its task has none."""
         arguments = call.arguments_with(item)
         if not call.node.is_step:
-            return Task(call=call, arguments=arguments, code=Code([]))
+            return Task(call=call, arguments=arguments, code=TaskCode([]))
         names = {name for value in _keyed(call, arguments).values() for name in value.definitions}
         code = self._book.of_task(call.function, tuple(sorted(names)), call.node.callee)
         task = Task(index, item, repeat=repeat, call=call, arguments=arguments, code=code)

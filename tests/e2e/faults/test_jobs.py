@@ -269,7 +269,7 @@ def test_a_shipped_job_on_a_bucket_goes_on_from_its_checkpoint(s3_bucket, projec
             saved = sw.context().checkpoint_dir / "epoch"
             if not saved.exists():
                 saved.write_text("7")
-                os.kill(parent(parent(os.getppid())), 15)  # past its keeper and the warm process
+                os.kill(parent(parent(os.getppid())), 15)  # It is above the supervisor and server.
                 time.sleep(600)
             return saved.read_text(), sw.context().attempt
 

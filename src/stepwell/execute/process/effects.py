@@ -13,7 +13,7 @@ from msgspec.structs import replace
 
 from stepwell.fingerprint.code.sources import imported_count
 from stepwell.fingerprint.generators import global_generators
-from stepwell.fingerprint.settings import library_options
+from stepwell.fingerprint.options import library_options
 from stepwell.fingerprint.values import buffers
 from stepwell.fingerprint.values.holdings import (
     SAMPLE,
@@ -22,10 +22,10 @@ from stepwell.fingerprint.values.holdings import (
     marks_of,
     may_hold,
 )
+from stepwell.fingerprint.values.introspection import MISSING, closure_of, namespace_of
 from stepwell.fingerprint.values.names import module_of, origin, portable_name
-from stepwell.fingerprint.values.namespaces import MISSING, closure_of, namespace_of
 from stepwell.model.sharing import GLOBAL, RESULT, SETTING, Effects, Hold
-from stepwell.store.encoding.splitting import MAX_PARTS
+from stepwell.store.encoding.packer import MAX_PARTS
 
 # The later items of a map look at so many objects of each global, since there may be many items.
 _GLANCE = 200

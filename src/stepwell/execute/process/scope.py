@@ -23,7 +23,7 @@ from stepwell.execute.messages import (
     read_frame,
     take_frames,
 )
-from stepwell.loading.secret_arguments import note_arguments
+from stepwell.loading.secret_search import note_arguments
 from stepwell.loading.tracer import source_value
 from stepwell.model.errors import StepwellError
 from stepwell.model.metrics import storable
@@ -33,7 +33,7 @@ from stepwell.model.urls import is_url, without_credentials
 from stepwell.model.values import DIR, HELD, IN_PROJECT, Value
 from stepwell.reuse.tasks import places
 from stepwell.store import trees
-from stepwell.store.encoding.packing import unpack
+from stepwell.store.encoding.packer import unpack
 from stepwell.store.encoding.paths import OWN_TOKEN, Anchors, below_copies, token_of
 from stepwell.store.folders import item_folder
 from stepwell.store.objects import object_path

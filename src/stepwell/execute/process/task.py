@@ -17,31 +17,29 @@ from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple, NoReturn
 
 from stepwell.authoring.actions import action_of
-from stepwell.authoring.binding import caller
-from stepwell.authoring.context import enter_task
-from stepwell.authoring.control import Skip
+from stepwell.authoring.context import Skip, enter_task
 from stepwell.authoring.data import Data
 from stepwell.authoring.listing import Listing
+from stepwell.authoring.signatures import caller
 from stepwell.execute import failures
 from stepwell.execute import messages as m
 from stepwell.execute.executor import DebuggerStarted
 from stepwell.execute.process import streams
-from stepwell.execute.process.ambience import InterpreterState
-from stepwell.execute.process.announcing import announce_secret_variables
+from stepwell.execute.process.announcements import announce_secret_variables
 from stepwell.execute.process.effects import EffectTracker
 from stepwell.execute.process.ending import TaskEnding
 from stepwell.execute.process.exit_handlers import second_import
-from stepwell.execute.process.randomness import Generators
+from stepwell.execute.process.interpreter import InterpreterState
+from stepwell.execute.process.randomness import SharedGenerators
 from stepwell.execute.process.scope import MonitorLink, RunningTask
 from stepwell.execute.resources import apply_variables
-from stepwell.fingerprint.code.reader import CodePrint, CodeReader
+from stepwell.fingerprint.code.reader import CodeFingerprint, CodeReader
 from stepwell.fingerprint.code.sources import imported_count, loaded_sources, pin_sources
 from stepwell.fingerprint.files import FileDigests
 from stepwell.fingerprint.generators import project_modules
 from stepwell.fingerprint.project import Project
 from stepwell.fingerprint.state import imports
-from stepwell.loading.importing import enter
-from stepwell.loading.program import Program, name_script
+from stepwell.loading.program import Program, load_entry, name_script
 from stepwell.loading.tracer import GraphTracer
 from stepwell.model.debug import VARIABLE, stop_debugging
 from stepwell.model.errors import DamagedError, StepwellError
@@ -53,7 +51,7 @@ from stepwell.observe.process_tree import Observer
 from stepwell.observe.watch import StepObserver, project_at, reopen_inherited
 from stepwell.reuse.footprint import FileState
 from stepwell.reuse.tasks import places
-from stepwell.store.encoding.packing import Packer, unpack
+from stepwell.store.encoding.packer import Packer, unpack
 from stepwell.store.objects import object_path
 from stepwell.store.store import concealer
 
@@ -116,7 +114,7 @@ class _TaskProcess:
         self._inherited_sources = {} if batch.callee.pickled else loaded_sources()
         self._function = program.function(batch.callee)
         self._call = caller(self._function)
-        self._generators = Generators(batch.call.node.sharing.seeds)
+        self._generators = SharedGenerators(batch.call.node.sharing.seeds)
         self._drifted: list[str] = []  # These parts of the code differ from the driver's.
         self._contamination: ContaminationCheck | None = None
         self._descriptors = batch.descriptors
@@ -175,7 +173,7 @@ class _TaskProcess:
         if batch.stays:
             self._contamination = ContaminationCheck(self._function, found)
 
-    def _fingerprint(self, conceal: Callable[[str], str]) -> CodePrint:
+    def _fingerprint(self, conceal: Callable[[str], str]) -> CodeFingerprint:
         root, own = self._program.root, list(map(Path, self._batch.own))
         state = FileState(root, FileDigests(None), conceal, own).state
         reads = self._program.import_reads
@@ -356,7 +354,7 @@ def resume(start: BinaryIO) -> NoReturn:
     with _failing_batch(setup.reports, batch), second_import(program.root):
         if program.entry:
             os.chdir(program.root)
-            enter(program.entry[0], Path(program.entry[1]))
+            load_entry(program.entry[0], Path(program.entry[1]))
         program.take_over(batch.callee)
         program.function(batch.callee)
     streams.flush_all()
@@ -383,7 +381,7 @@ class ContaminationCheck:
     Make it before the first task, from the fingerprint of the function that the tasks call.
     """
 
-    def __init__(self, function: object, code: CodePrint) -> None:
+    def __init__(self, function: object, code: CodeFingerprint) -> None:
         self._state = code.mutation_probe()
         self.interpreter = InterpreterState()
         self._imports = imported_count()

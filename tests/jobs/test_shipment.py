@@ -7,7 +7,7 @@ import pytest
 from stepwell.backends.local.container import ContainerBackend
 from stepwell.backends.local.target import LocalTarget
 from stepwell.config.settings import Settings
-from stepwell.jobs import shipment as shipping
+from stepwell.jobs import shipment as shipment_module
 from stepwell.jobs.shipment import Shipment
 from stepwell.jobs.targets import ComputeTargets
 from stepwell.loading.program import Program
@@ -89,7 +89,7 @@ def test_a_file_comes_back_from_an_ignored_folder(project, store):
 
 
 def test_a_linked_folder_goes_as_a_copy_unless_it_is_large(project, store, monkeypatch):
-    monkeypatch.setattr(shipping, "MAX_LINKED_BYTES", 1000)
+    monkeypatch.setattr(shipment_module, "MAX_LINKED_BYTES", 1000)
     package = project.write("../shared/lib/a.py", "").parent
     (package / "loop").symlink_to("..")
     (project.root / "lib").symlink_to(package)
@@ -149,7 +149,7 @@ def test_one_edit_uploads_one_file(project, store):
 
 
 def test_a_project_that_is_too_large_names_its_largest_files(project, store, monkeypatch):
-    monkeypatch.setattr(shipping, "MAX_BYTES", 1000)
+    monkeypatch.setattr(shipment_module, "MAX_BYTES", 1000)
     project.write("dump.bin", b"x" * 2000)
     with pytest.raises(UsageError, match=r"largest files are dump\.bin"):
         Shipment(project.root, store.own).check([], only_the_root=False)
