@@ -19,7 +19,7 @@ def node_minio(tmp_path_factory):
 
 @pytest.fixture(scope="session", params=choices_of(ENGINES))
 def engine(request, node_minio, tmp_path_factory):
-    """Each engine in turn. `engines.jobs.only_on` picks one."""
+    """Give each engine in turn. `engines.jobs.only_on` picks one."""
     module = importlib.import_module(f"engines.{request.param}_engine")
     with module.start(tmp_path_factory.mktemp(request.param)) as running:
         yield running
@@ -27,7 +27,7 @@ def engine(request, node_minio, tmp_path_factory):
 
 @pytest.fixture
 def jobs(engine, tmp_path, monkeypatch):
-    """Submits bare Python to the engine, and ends what is left of it after the test."""
+    """Submit bare Python to the engine, and end what is left of it after the test."""
     for name, value in engine.env.items():
         monkeypatch.setenv(name, value)
     with Mailbox() as mailbox, Jobs(engine, tmp_path / "my 100% projé", mailbox) as jobs:

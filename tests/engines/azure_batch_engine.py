@@ -1,4 +1,4 @@
-"""A stand-in for a Batch account, which holds its clients to the documented limits."""
+"""This stands in for a Batch account, and holds its clients to the documented limits."""
 
 import base64
 import hmac
@@ -56,7 +56,7 @@ def pool(nodes=("idle",), containers=True, identity=True, **fields) -> dict:
 
 
 def node_targets(formula: str, samples: list[int]) -> tuple[int, int]:
-    """Dedicated and spot nodes, from the counts of pending tasks in the last three minutes."""
+    """Count dedicated and spot nodes from the pending tasks of the last three minutes."""
 
     class Pending:
         def GetSamplePercent(seconds):

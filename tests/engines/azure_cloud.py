@@ -1,4 +1,4 @@
-"""A stand-in for what surrounds both Azure services: tokens, a Key Vault, a registry and nodes.
+"""This stands in for what both Azure services use: tokens, a Key Vault, a registry and nodes.
 
 It is written from the services' documentation. Jobs really run, but as processes of this
 machine and not in their images, and they are killed without a warning, as none is promised.
@@ -96,7 +96,7 @@ class Process:
         return bool(self._deadline) and time.monotonic() > self._deadline
 
     def kill(self) -> None:
-        """With all that it has started, as when a container ends."""
+        """End it with all that it has started, as when a container ends."""
         doomed = [self._child.pid] if self.code is None else []
         for pid in doomed:
             with suppress(OSError):

@@ -1,4 +1,4 @@
-"""A stand-in for an Azure ML workspace: its part of Resource Manager, and its run history."""
+"""This stands in for an Azure ML workspace: its part of Resource Manager, and its run history."""
 
 import re
 from collections.abc import Iterator

@@ -1,4 +1,4 @@
-"""What the shared backend tests need to know of a running engine."""
+"""This is what the shared backend tests need to know of a running engine."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field

@@ -1,4 +1,4 @@
-"""A project whose steps go to a real engine, and a gate at which those steps can be held."""
+"""This gives a project whose steps go to a real engine, and a gate that can hold them."""
 
 import json
 import threading
@@ -20,7 +20,7 @@ def gate(name, wait=True):
 
 
 class NodeMinio(Minio):
-    """Listens on every address of the tests' namespace."""
+    """This server listens on every address of the tests' namespace."""
 
     def command(self):
         command, env = super().command()

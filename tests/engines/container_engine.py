@@ -1,4 +1,4 @@
-"""podman, with its storage and all its state in a folder of its own."""
+"""This runs podman, with its storage and all its state in a folder of its own."""
 
 import json
 import os
@@ -17,7 +17,7 @@ __all__ = ["PYTHON_IMAGE", "SHELL_IMAGE", "client", "described", "load", "start"
 
 
 def client(engine: Engine) -> Callable[..., str]:
-    """Runs `podman` or `docker` with the given arguments, and gives what it printed."""
+    """Give a function that runs `podman` or `docker`, and returns what it printed."""
 
     def run(*arguments: str, feed: bytes = b"") -> str:
         command = [engine.target["engine"], *arguments]
@@ -36,7 +36,7 @@ def load(engine: Engine, image: Image, name: str) -> None:
 def described(
     name: str, program: str, env: dict[str, str], submitted: Callable[[], int]
 ) -> Iterator[Engine]:
-    """Gives an engine that answers its images, and takes its containers away afterwards."""
+    """Give a running engine its images, and take its containers away afterwards."""
     engine = Engine(
         name,
         target={"backend": "local", "engine": program, "image": PYTHON_IMAGE},

@@ -1,4 +1,4 @@
-"""Programs that run for as long as an engine does."""
+"""These programs run for as long as an engine does."""
 
 import os
 import signal
@@ -46,7 +46,7 @@ class Daemons:
         process.wait()
 
     def ask(self, *command: object, check: bool = True) -> str:
-        """The output of a client program."""
+        """Run a client program, and return its output."""
         done = subprocess.run(
             list(map(str, command)), cwd=self._folder, env=self._env, capture_output=True, text=True
         )

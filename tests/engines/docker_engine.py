@@ -1,4 +1,4 @@
-"""A Docker daemon of the tests' own, on a socket in their folder."""
+"""This runs a Docker daemon of the tests' own, on a socket in their folder."""
 
 import os
 import subprocess

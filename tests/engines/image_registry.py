@@ -1,4 +1,4 @@
-"""A real image registry that wants a login, on the loopback address."""
+"""This runs a real image registry that wants a login, on the loopback address."""
 
 import base64
 import http.client
@@ -24,7 +24,7 @@ class Registry:
         self.docker_config = json.dumps({"auths": {self.host: {"auth": self._login}}})
 
     def push(self, image: Image, repository: str, tag: str) -> str:
-        """Gives the name with the digest."""
+        """Return the image's name with its digest."""
 
         def uploaded(kind: str, blob: bytes) -> dict:
             place = self._request("POST", f"/v2/{repository}/blobs/uploads/")

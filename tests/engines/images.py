@@ -1,4 +1,4 @@
-"""Images made from this machine's files, since the tests can reach no public registry."""
+"""These images are made from this machine's files, since the tests can reach no public registry."""
 
 import compileall
 import hashlib
@@ -28,6 +28,8 @@ SHELL_IMAGE = "localhost/stepwell-shell:test"
 
 _PYTHON = f"python{sysconfig.get_python_version()}"
 _PACKAGES = f"usr/local/lib/{_PYTHON}/site-packages"
+# Jobs here have plain keys, so they must work without these, which would add 50 MB to an image.
+_LOGIN_LIBRARIES = ("azure-identity", "botocore")
 _UNUSED = r"site-packages|test|idlelib|ensurepip|lib2to3|tkinter|config-.*|_tkinter.*|.*\.opt-.*"
 
 # By path in the image: a file to copy, a link's text, or a file's content.
@@ -56,7 +58,7 @@ class Image:
         return json.dumps(config).encode()
 
     def archive(self, name: str) -> bytes:
-        """As `docker save` would write it."""
+        """Write the image as `docker save` would."""
         layers = {f"{index}.tar": layer for index, layer in enumerate(self.layers)}
         manifest = [{"Config": "config.json", "RepoTags": [name], "Layers": list(layers)}]
         listing = json.dumps(manifest).encode()
@@ -69,7 +71,7 @@ def digest(content: bytes) -> str:
 
 @cache
 def shell_image() -> Image:
-    """BusyBox and no Python. Its entry point is one that Stepwell must go around."""
+    """This image has BusyBox and no Python. Its entry point is one that Stepwell must go around."""
     busybox = Path(shutil.which("busybox") or "/bin/busybox")
     applets = subprocess.check_output([busybox, "--list"], text=True).split()
     links = {f"bin/{name}": "busybox" for name in applets}
@@ -78,7 +80,7 @@ def shell_image() -> Image:
 
 
 def python_image() -> Image:
-    """This interpreter, Stepwell's dependencies at the same versions, and Stepwell as it is now."""
+    """This image has this interpreter, Stepwell as it is now, and its dependencies as here."""
     source = Path(stepwell.__file__).parent
     compileall.compile_dir(source, quiet=2)
     own = metadata.distribution("stepwell")
@@ -133,7 +135,8 @@ def _python_files(libraries: Mapping[str, metadata.Distribution]) -> Files:
 def _required_by(name: str) -> dict[str, metadata.Distribution]:
     found = {}
     for requirement in map(Requirement, metadata.requires(name) or ()):
-        if not requirement.marker or requirement.marker.evaluate({"extra": ""}):
+        applies = not requirement.marker or requirement.marker.evaluate({"extra": ""})
+        if applies and requirement.name not in _LOGIN_LIBRARIES:
             found[requirement.name] = metadata.distribution(requirement.name)
             found |= _required_by(requirement.name)
     return found

@@ -1,4 +1,4 @@
-"""Driving a backend through its protocol, with jobs that are bare Python."""
+"""This drives a backend through its protocol, with jobs that are bare Python."""
 
 import importlib
 import json
@@ -19,12 +19,12 @@ from stepwell.backends.protocol import Backend, JobRequest, JobState, Place
 from stepwell.config.targets import read_quantity
 
 _CLASSES = {
-    "azure-batch": ("azure.batch.backend", "AzureBatchBackend"),
-    "azureml": ("azure.ml.backend", "AzureMlBackend"),
+    "azure-batch": ("azure.batch_backend", "AzureBatchBackend"),
+    "azureml": ("azure.ml_backend", "AzureMlBackend"),
     "local": ("local.container", "ContainerBackend"),
     "kubernetes": ("kubernetes.backend", "KubernetesBackend"),
     "ray": ("ray.backend", "RayBackend"),
-    "slurm": ("slurm.backend", "SlurmBackend"),
+    "slurm": ("slurm", "SlurmBackend"),
 }
 
 _PRELUDE = """\
@@ -44,7 +44,7 @@ def choices_of(names):
 
 
 def only_on(*names: str):
-    """Marks a test that takes `engine` or `jobs` as being for these engines alone."""
+    """Mark a test that takes `engine` or `jobs` as being for these engines alone."""
     return pytest.mark.parametrize("engine", choices_of(names), indirect=True, scope="session")
 
 
@@ -64,7 +64,7 @@ def until(condition: Callable[[], object], seconds: float = 90):
 
 
 class Mailbox(socketserver.TCPServer):
-    """Collects what jobs pass to `tell`, since not all of them can see this machine's files."""
+    """This collects what jobs pass to `tell`, since not all can see this machine's files."""
 
     request_queue_size = 64
 
@@ -105,7 +105,7 @@ class Jobs:
             backend.close()
 
     def backend(self, **keys) -> Backend:
-        """For the engine's target with these keys added."""
+        """Make a backend for the engine's target, with these keys added."""
         self._backends.append(make_backend(self._engine.target | keys, self.root))
         self._backends[-1].check()
         return self._backends[-1]
@@ -122,7 +122,7 @@ class Jobs:
         return handles
 
     def ended(self, backend: Backend, handles: list[str], seconds: float = 90) -> list[JobState]:
-        """Each job's state when it was first seen to have ended."""
+        """Give each job's state when it was first seen to have ended."""
         states: dict[str, JobState] = {}
 
         def all_ended() -> bool:

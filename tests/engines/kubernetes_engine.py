@@ -1,4 +1,4 @@
-"""A cluster of one real node. Its pods can reach `NODE_ADDRESS`, and have no DNS."""
+"""This runs a cluster of one real node. Its pods can reach `NODE_ADDRESS`, and have no DNS."""
 
 import json
 import os
@@ -24,7 +24,7 @@ _CONTROLLERS = {"cpu", "cpuacct", "cpuset", "memory", "devices", "freezer", "blk
 
 
 class Node:
-    """The tests' own way to the cluster, apart from the code under test."""
+    """This is the tests' own way to the cluster, apart from the code under test."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
@@ -50,14 +50,14 @@ class Node:
         self.kubectl("create", "--filename=-", feed=manifest)
 
     def load(self, image: Image, name: str) -> None:
-        """As `kind load` does."""
+        """Load an image onto the node, as `kind load` does."""
         socket = f"--address={self.folder}/containerd.sock"
         self._run(
             ["ctr", socket, "--namespace=k8s.io", "images", "import", "-"], image.archive(name)
         )
 
     def requests(self) -> list[dict]:
-        """All that Stepwell has asked of the API server."""
+        """List all that Stepwell has asked of the API server."""
         events = map(json.loads, (self.folder / "audit.log").read_text().splitlines())
         return [event for event in events if event.get("userAgent") == "stepwell"]
 
@@ -67,7 +67,7 @@ class Node:
         return sum(event["requestObject"]["spec"]["completions"] for event in jobs)
 
     def live_pods(self) -> list[dict]:
-        """Those whose container runs or may yet start. A pod's phase follows a second later."""
+        """List the pods whose container runs or may yet start. Their phase lags by a second."""
 
         def is_live(pod: dict) -> bool:
             state = pod["status"].get("containerStatuses", [{}])[0].get("state", {})
@@ -77,7 +77,7 @@ class Node:
         return list(filter(is_live, self.get("pods", "--all-namespaces")))
 
     def evict(self) -> None:
-        """As `kubectl drain` does."""
+        """Evict the pods, as `kubectl drain` does."""
         for pod in self.live_pods():
             where = {key: pod["metadata"][key] for key in ("name", "namespace")}
             path = "/api/v1/namespaces/{namespace}/pods/{name}/eviction".format(**where)
@@ -154,7 +154,7 @@ def _running(node: Node, ports: list[str], cgroups: dict[str, Path]) -> Iterator
 
 @contextmanager
 def _own_cgroups() -> Iterator[dict[str, Path]]:
-    """A child of each cgroup that this process is in, by its controllers."""
+    """Make a child of each cgroup that this process is in, by its controllers."""
     lines = [line.split(":", 2) for line in Path("/proc/self/cgroup").read_text().splitlines()]
     name = f"stepwell-{uuid.uuid4().hex[:8]}"
     folders = {

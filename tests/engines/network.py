@@ -1,4 +1,4 @@
-"""The address that engines and their jobs use for this machine."""
+"""This is the address that engines and their jobs use for this machine."""
 
 import os
 import subprocess

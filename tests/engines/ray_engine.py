@@ -1,4 +1,4 @@
-"""A Ray cluster without a dashboard: a head, and a spot node that runs the target's jobs."""
+"""This runs a Ray cluster without a dashboard: a head, and a spot node for the target's jobs."""
 
 import importlib.util
 import secrets

@@ -1,4 +1,4 @@
-"""What container engines need around them, so that they leave nothing on the machine."""
+"""This surrounds container engines, so that they leave nothing on the machine."""
 
 import os
 import subprocess
@@ -12,7 +12,7 @@ ADMIN_PATH = f"{os.environ['PATH']}:/usr/sbin:/sbin"
 
 
 def pod_network(bridge: str, subnet: str, folder: Path) -> dict:
-    """CNI settings for a network from which nothing but `NODE_ADDRESS` can be reached."""
+    """Give CNI settings for a network from which only `NODE_ADDRESS` can be reached."""
     addresses = {
         "type": "host-local",
         "dataDir": str(folder / "addresses"),
@@ -35,7 +35,7 @@ def removing_bridge(name: str) -> Iterator[None]:
 
 @contextmanager
 def emptied(*folders: str) -> Iterator[None]:
-    """Covers each folder with an empty one, in the tests' own mount namespace."""
+    """Cover each folder with an empty one, in the tests' own mount namespace."""
     if b"\0isolated\0" not in Path("/proc/1/cmdline").read_bytes():
         raise RuntimeError("Mounts may be the machine's. Run this under tests/servers/isolated.sh.")
     with ExitStack() as stack:

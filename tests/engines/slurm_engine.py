@@ -1,4 +1,4 @@
-"""A Slurm cluster of one node, with or without accounting."""
+"""This runs a Slurm cluster of one node, with or without accounting."""
 
 import os
 import shutil

@@ -10,7 +10,7 @@ def short_pauses(monkeypatch):
 
 @pytest.fixture
 def progress():
-    """The calls that a progress bar would get."""
+    """Collect the calls that a progress bar would get."""
     calls = []
     transfers.report_transfers(lambda *call: calls.append(call))
     yield calls

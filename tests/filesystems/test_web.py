@@ -13,7 +13,7 @@ from stepwell.model.errors import StorageError, UsageError
 CONTENT = random.Random(0).randbytes(100_000)
 
 
-class Site(LoopbackServer):
+class WebServer(LoopbackServer):
     def __init__(self):
         super().__init__(Handler)
         self.content, self.headers = CONTENT, {"etag": '"one"'}
@@ -24,21 +24,21 @@ class Site(LoopbackServer):
 
 class Handler(QuietHandler):
     def do_GET(self):
-        site = self.server
-        site.seen.append((self.command, self.path, self.headers["Authorization"]))
-        if self.headers["Range"] and site.takes_ranges:
-            start, size = int(self.headers["Range"][6:-1]), len(site.content)
+        server = self.server
+        server.seen.append((self.command, self.path, self.headers["Authorization"]))
+        if self.headers["Range"] and server.takes_ranges:
+            start, size = int(self.headers["Range"][6:-1]), len(server.content)
             span = {"content-range": f"bytes {start}-{size - 1}/{size}"}
-            self.answer(206, site.headers | span, site.content[start:])
+            self.answer(206, server.headers | span, server.content[start:])
         else:
-            self.answer(site.status[self.command], site.headers, site.content)
+            self.answer(server.status[self.command], server.headers, server.content)
 
     do_HEAD = do_GET
 
 
 @pytest.fixture
-def site(no_cloud):
-    with Site() as running:
+def server(no_cloud):
+    with WebServer() as running:
         yield running
 
 
@@ -50,10 +50,10 @@ def fetched(url, folder):
     return content
 
 
-def test_a_file_is_checked_without_being_fetched(site):
-    url = f"{site.url}/é b%2B.csv?v=1#part"
+def test_a_file_is_checked_without_being_fetched(server):
+    url = f"{server.url}/é b%2B.csv?v=1#part"
     assert Remote().stat(url) == RemoteFile(url, len(CONTENT), "one")
-    assert site.seen == [("HEAD", "/%C3%A9%20b%2B.csv?v=1", None)]
+    assert server.seen == [("HEAD", "/%C3%A9%20b%2B.csv?v=1", None)]
 
 
 @pytest.mark.parametrize(
@@ -64,24 +64,24 @@ def test_a_file_is_checked_without_being_fetched(site):
         {"etag": '"size-time"', "date": formatdate(9), "last-modified": formatdate(9)},
     ],
 )
-def test_what_cannot_vouch_for_the_content_is_no_version(site, tmp_path, headers):
-    site.headers = headers
-    assert Remote().stat(site.url).version == ""
-    assert fetched(site.url, tmp_path) == CONTENT
+def test_what_cannot_vouch_for_the_content_is_no_version(server, tmp_path, headers):
+    server.headers = headers
+    assert Remote().stat(server.url).version == ""
+    assert fetched(server.url, tmp_path) == CONTENT
 
 
-def test_a_url_that_is_signed_for_get_alone(site, tmp_path):
-    site.status["HEAD"] = 403
-    assert fetched(site.url, tmp_path) == CONTENT
+def test_a_url_that_is_signed_for_get_alone(server, tmp_path):
+    server.status["HEAD"] = 403
+    assert fetched(server.url, tmp_path) == CONTENT
 
 
-def test_absent_and_changed_files(site, tmp_path):
-    file = Remote().stat(site.url)
-    site.headers = {"etag": '"two"'}
+def test_absent_and_changed_files(server, tmp_path):
+    file = Remote().stat(server.url)
+    server.headers = {"etag": '"two"'}
     with pytest.raises(ChangedError):
         Remote().download(file, tmp_path / "got")
-    site.status = {"HEAD": 404, "GET": 404}
-    assert Remote().stat(site.url) is None
+    server.status = {"HEAD": 404, "GET": 404}
+    assert Remote().stat(server.url) is None
     with pytest.raises(ChangedError):
         Remote().download(file, tmp_path / "got")
     assert list(tmp_path.iterdir()) == []
@@ -92,38 +92,38 @@ def test_absent_and_changed_files(site, tmp_path):
     [('"one"', True, 50_000), ('"one"', False, 100_000), ('W/"one"', True, 100_000)],
 )
 def test_a_cut_download_resumes_only_where_that_is_safe(
-    site, tmp_path, etag, takes_ranges, last_size
+    server, tmp_path, etag, takes_ranges, last_size
 ):
-    site.headers, site.takes_ranges = {"etag": etag}, takes_ranges
+    server.headers, server.takes_ranges = {"etag": etag}, takes_ranges
     script = iter(["reset", None, "error", "cut", None])
-    with Proxy(site.server_port) as proxy:
+    with Proxy(server.server_port) as proxy:
         proxy.fault = lambda request: next(script)
         assert fetched(proxy.url, tmp_path) == CONTENT
     assert proxy.requests[-1].size == last_size
 
 
-def test_a_download_that_is_always_cut_ends(site, tmp_path):
-    site.takes_ranges = False
-    with Proxy(site.server_port) as proxy:
+def test_a_download_that_is_always_cut_ends(server, tmp_path):
+    server.takes_ranges = False
+    with Proxy(server.server_port) as proxy:
         proxy.fail_every(1, "cut")
         with pytest.raises(StorageError, match="cut short"):
             fetched(proxy.url, tmp_path)
     assert list(tmp_path.iterdir()) == []
 
 
-def test_a_password_does_not_follow_a_redirect(site, tmp_path):
-    with Site() as other:
-        site.status, site.headers = {"HEAD": 302, "GET": 302}, {"location": other.url}
-        assert fetched(site.url.replace("://", "://me:p%40w@"), tmp_path) == CONTENT
-    assert {login for *_, login in site.seen} == {"Basic bWU6cEB3"}
+def test_a_password_does_not_follow_a_redirect(server, tmp_path):
+    with WebServer() as other:
+        server.status, server.headers = {"HEAD": 302, "GET": 302}, {"location": other.url}
+        assert fetched(server.url.replace("://", "://me:p%40w@"), tmp_path) == CONTENT
+    assert {login for *_, login in server.seen} == {"Basic bWU6cEB3"}
     assert {login for *_, login in other.seen} == {None}
 
 
-def test_a_refusal_shows_no_secret(site):
-    site.status = {"HEAD": 403, "GET": 403}
+def test_a_refusal_shows_no_secret(server):
+    server.status = {"HEAD": 403, "GET": 403}
     with pytest.raises(StorageError) as caught:
-        Remote().stat(site.url.replace("://", "://me:secret@") + "/x?sig=secret")
-    assert caught.value.message == f"Can't read {site.url}/x: HTTP 403."
+        Remote().stat(server.url.replace("://", "://me:secret@") + "/x?sig=secret")
+    assert caught.value.message == f"Can't read {server.url}/x: HTTP 403."
 
 
 @pytest.mark.parametrize("url", ["https://", "https://me:sec/ret@h/x", "http://[x/", "http://a b/"])
@@ -135,11 +135,22 @@ def test_a_malformed_url(url):
 
 @pytest.mark.slow
 def test_https_needs_a_trusted_certificate(no_cloud, tmp_path, monkeypatch):
-    site = Site()
-    pem, url = site.use_tls(tmp_path), site.url
-    with site:
+    server = WebServer()
+    pem, url = server.use_tls(tmp_path), server.url
+    with server:
         with pytest.raises(StorageError, match="certificate isn't trusted"):
             Remote().stat(url)
         monkeypatch.setenv("SSL_CERT_FILE", pem)
         web._tls.cache_clear()
         assert fetched(url, tmp_path) == CONTENT
+
+
+def test_the_debug_log_shows_each_attempt_and_no_secret(server, monkeypatch, capfd):
+    monkeypatch.setattr("stepwell.model.debug._is_on", True)
+    script = iter(["reset", None])
+    with Proxy(server.server_port) as proxy:
+        proxy.fault = lambda request: next(script)
+        Remote().stat(proxy.url.replace("://", "://me:hush@") + "/data?proof=hush")
+    log = capfd.readouterr().err
+    assert log.count(f"HEAD {proxy.url}/data, with a timeout") == 2
+    assert "attempt 1 of 6 failed" in log and "hush" not in log

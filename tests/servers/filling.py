@@ -1,11 +1,11 @@
-"""Giving a server many blobs, far quicker than uploads would."""
+"""This gives a server many blobs, far quicker than uploads would."""
 
 import json
 from pathlib import Path
 
 
 def clone_in_azurite(folder: Path, keys: list[str]) -> None:
-    """In the files of a stopped server that holds one blob."""
+    """Add blobs in the files of a stopped server that holds one."""
     file = folder / "__azurite_db_blob__.json"
     database = json.loads(file.read_bytes())
     [blobs] = (table for table in database["collections"] if table["name"] == "$BLOBS_COLLECTION$")

@@ -1,4 +1,4 @@
-"""A pytest plugin with real object stores. Tests that use one are `slow`."""
+"""This pytest plugin gives real object stores. Tests that use one are `slow`."""
 
 import os
 import uuid
@@ -24,7 +24,7 @@ _CLOUD_VARIABLES = (
 
 @dataclass
 class Bucket:
-    """A fresh bucket. Clients reach it through `proxy`; the methods here go around that."""
+    """This is a fresh bucket. Clients reach it through `proxy`, and these methods don't."""
 
     server: ObjectStore
     name: str
@@ -58,14 +58,14 @@ class _NotFound(QuietHandler):
 
 @pytest.fixture
 def nowhere() -> Iterator[str]:
-    """The URL of a loopback server that has nothing."""
+    """Give the URL of a loopback server that has nothing."""
     with LoopbackServer(_NotFound) as server:
         yield server.url
 
 
 @pytest.fixture
 def no_cloud(nowhere, monkeypatch, tmp_path_factory) -> dict[str, str]:
-    """Hides this machine's cloud logins, and keeps clients away from metadata addresses."""
+    """Hide this machine's cloud logins, and keep clients away from metadata addresses."""
     for name in list(os.environ):
         if name.startswith(_CLOUD_VARIABLES) or name.lower().endswith("_proxy"):
             monkeypatch.delenv(name)
@@ -100,7 +100,7 @@ def azurite(tmp_path_factory) -> Iterator[Azurite]:
 
 @pytest.fixture(params=[pytest.param(name, marks=pytest.mark.slow) for name in SERVERS])
 def bucket(request, no_cloud, monkeypatch) -> Iterator[Bucket]:
-    """A bucket on each server in turn. Its `env` is also set in this process."""
+    """Give a bucket on each server in turn. Its `env` is also set in this process."""
     with _fresh_bucket(request.getfixturevalue(request.param), no_cloud, monkeypatch) as fresh:
         yield fresh
 

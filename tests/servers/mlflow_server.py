@@ -1,4 +1,4 @@
-"""Starting a real MLflow server, and talking to it without the code under test."""
+"""This starts a real MLflow server, and talks to it without the code under test."""
 
 import json
 import sys

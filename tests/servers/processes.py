@@ -1,4 +1,4 @@
-"""Starting MinIO and Azurite, and talking to them without the code under test."""
+"""This starts MinIO and Azurite, and talks to them without the code under test."""
 
 import base64
 import hashlib
@@ -31,7 +31,7 @@ def free_port() -> int:
 
 
 class Server(ABC):
-    """Runs for the length of a `with` block, and keeps its data in `folder`."""
+    """A server runs for the length of a `with` block, and keeps its data in `folder`."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
@@ -95,7 +95,7 @@ class ObjectStore(Server):
 
     @abstractmethod
     def client_env(self, url: str) -> dict[str, str]:
-        """The variables that lead a client to this server, or to a proxy of it at `url`."""
+        """Give the variables that lead a client to this server, or to its proxy at `url`."""
 
     @abstractmethod
     def make_bucket(self, name: str) -> None: ...
@@ -153,7 +153,7 @@ class Minio(ObjectStore):
         self.request("PUT", bucket, policy.encode(), {"policy": ""})
 
     def temporary_keys(self) -> tuple[str, ...]:
-        """A key id, its secret and a session token."""
+        """Give a key id, its secret and a session token."""
         login = ["--aws-sigv4", "aws:amz:us-east-1:sts", "--user", f"{self.key_id}:{self.secret}"]
         form = ["--data", "Action=AssumeRole&Version=2011-06-15"]
         answer = subprocess.check_output(["curl", "-sSf", *login, *form, f"127.0.0.1:{self.port}/"])
@@ -176,7 +176,7 @@ class Azurite(ObjectStore):
 
     @classmethod
     def for_development(cls, folder: Path) -> "Azurite":
-        """With the account and key that are built into Azurite."""
+        """Make a server with the account and key that are built into Azurite."""
         constants = (
             BINARIES.parent / "azurite/node_modules/azurite/dist/src/blob/utils/constants.js"
         )
@@ -192,7 +192,7 @@ class Azurite(ObjectStore):
         return [str(BINARIES / "azurite-blob"), *arguments, *switches], accounts
 
     def sas(self) -> str:
-        """A shared access signature for the whole account."""
+        """Make a shared access signature for the whole account."""
         fields = {"sp": "rwdlac", "ss": "b", "srt": "sco", "se": "2099-01-01", "sv": "2019-12-12"}
         text = "{account}\n{sp}\n{ss}\n{srt}\n\n{se}\n\n\n{sv}\n".format(
             account=self.account, **fields

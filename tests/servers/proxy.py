@@ -1,4 +1,4 @@
-"""A loopback proxy that logs what a server is asked and returns, and injects faults."""
+"""This loopback proxy logs what a server is asked and returns, and injects faults."""
 
 import http.client
 import re
@@ -32,7 +32,7 @@ class Request:
 
 
 class LoopbackServer(ThreadingHTTPServer):
-    """Serves from a thread for the length of a `with` block."""
+    """This serves from a thread for the length of a `with` block."""
 
     request_queue_size = 128
 
@@ -42,7 +42,7 @@ class LoopbackServer(ThreadingHTTPServer):
         self.closing = threading.Event()
 
     def use_tls(self, folder: Path) -> str:
-        """Call it before serving. Returns the path of a new certificate that no one trusts."""
+        """Call this before serving. It returns the path of a new certificate that no one trusts."""
         key, certificate = str(folder / "key.pem"), str(folder / "certificate.pem")
         make = "openssl req -x509 -newkey rsa:2048 -nodes -subj /CN=loopback"
         uses = "-addext subjectAltName=IP:127.0.0.1 -addext basicConstraints=CA:FALSE"

@@ -474,7 +474,7 @@ def _run(
             cwd=cwd,
             capture_output=True,
             timeout=_COMMAND_SECONDS,
-            start_new_session=True,  # Ctrl-C must not leave a submission's outcome unknown
+            start_new_session=True,  # Ctrl-C must not leave a submission's outcome unknown.
         )
     except subprocess.TimeoutExpired:
         raise _NoAnswerError(f"{command} timed out after {_COMMAND_SECONDS} s", _PING) from None

@@ -16,7 +16,7 @@ AUTO = {"vm_size": "Standard_D4s_v5", "max_dedicated": 1, "max_spot": 3}
 
 @pytest.fixture
 def cloud(engine, monkeypatch):
-    """Its pool `full` never starts a task."""
+    """Give the stand-in service, whose pool `full` never starts a task."""
     monkeypatch.setattr(batch_account, "_FIRST_PAUSE", 0)
     engine.cloud.pools["full"] = pool(["running"])
     engine.cloud.calls.clear()

@@ -1,4 +1,4 @@
-"""What the two backends have in common, through the real SDKs."""
+"""These test what the two backends have in common, through the real SDKs."""
 
 import json
 from urllib.parse import unquote
@@ -37,9 +37,9 @@ def test_a_job_is_told_where_the_store_is_but_not_the_drivers_key(jobs, engine, 
     monkeypatch.setenv("AZURE_STORAGE_CONNECTION_STRING", "AccountName=lab;AccountKey=b3duIGtleQ==")
     backend = make_backend(engine.target, jobs.root, "az://runs/store")
     code = """
-        from stepwell.filesystems.address import parse
+        from stepwell.filesystems.clouds.cloud import parse_bucket_url
         from stepwell.filesystems.clouds.azure import Azure
-        store = Azure(parse("az://runs/store")[0])
+        store = Azure(parse_bucket_url("az://runs/store")[0])
         tell([store.endpoint, list(store.log_in())])
     """
     handles = backend.submit(jobs.request(code))
@@ -105,7 +105,7 @@ def test_a_refusal_names_its_source_and_its_remedy(jobs, engine, monkeypatch):
 def test_a_job_that_the_service_starts_again_unseen_does_not_run_its_step(
     engine, node_minio, project
 ):
-    """And the run leaves nothing behind, and shows the service no secret."""
+    """The run also leaves nothing behind, and shows the service no secret."""
     cloud, (bucket, env) = engine.cloud, node_minio.new_store()
     before = engine.submitted(), engine.leftovers()
     source = """
@@ -146,3 +146,10 @@ def test_check_sends_nothing_and_doctor_runs_a_task(engine, node_minio, project)
     [probed] = project.json("doctor")["targets"]
     assert (probed["backend"], probed["ok"]) == (engine.name, True)
     assert engine.leftovers() == before
+
+
+def test_the_debug_log_shows_the_sdks_requests_without_queries(jobs, engine, monkeypatch, capfd):
+    monkeypatch.setattr("stepwell.model.debug._is_on", True)
+    jobs.backend().find("absent")
+    log = capfd.readouterr().err
+    assert f"GET {engine.cloud.url}/" in log and "?" not in log

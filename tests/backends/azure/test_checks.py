@@ -1,4 +1,4 @@
-"""What is found wrong before anything is sent, and so needs no SDK."""
+"""These faults are found before anything is sent, so the tests need no SDK."""
 
 import json
 import subprocess

@@ -1,4 +1,4 @@
-"""For someone with an account. It starts jobs there, which cost money.
+"""This test is for someone with an account. It starts jobs there, which cost money.
 
 AZURE_TEST_CONFIG names a stepwell.yaml with a `store`, and an Azure target as `__default__`.
 """

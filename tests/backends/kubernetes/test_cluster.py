@@ -1,4 +1,4 @@
-"""What is particular to Kubernetes, on a real cluster."""
+"""These test what is particular to Kubernetes, on a real cluster."""
 
 import json
 import uuid

@@ -1,4 +1,4 @@
-"""Ray's real autoscaler, with its provider that starts nodes as processes of this machine."""
+"""These use Ray's real autoscaler, whose provider starts nodes as processes of this machine."""
 
 import json
 

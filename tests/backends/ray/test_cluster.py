@@ -1,4 +1,4 @@
-"""What only Ray does, on the real thing."""
+"""These test what only Ray does, on a real cluster."""
 
 import json
 import os

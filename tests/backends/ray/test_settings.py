@@ -1,4 +1,4 @@
-"""What needs no cluster, nor Ray itself."""
+"""These tests need no cluster, nor Ray itself."""
 
 import subprocess
 import sys

@@ -1,4 +1,4 @@
-"""What only Slurm does, on the real thing."""
+"""These test what only Slurm does, on a real cluster."""
 
 import shutil
 import subprocess

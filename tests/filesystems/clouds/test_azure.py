@@ -76,7 +76,7 @@ def test_a_url_may_name_another_account(no_cloud, monkeypatch, url, endpoint):
 
 
 class TokenService(QuietHandler):
-    """Gives a token to whoever sends the word `right`, and an empty container to its holder."""
+    """This gives a token to whoever sends `right`, and an empty container to its holder."""
 
     def do_GET(self):
         body = self.rfile.read(int(self.headers.get("Content-Length", 0))).decode()

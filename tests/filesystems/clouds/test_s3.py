@@ -19,7 +19,7 @@ KEYS = f"aws_access_key_id = {Minio.key_id}\naws_secret_access_key = {Minio.secr
 
 @pytest.fixture
 def bare(s3_bucket, monkeypatch):
-    """A bucket whose endpoint is set, but no keys."""
+    """Give a bucket whose endpoint is set, but not its keys."""
     monkeypatch.delenv("AWS_ACCESS_KEY_ID")
     monkeypatch.delenv("AWS_SECRET_ACCESS_KEY")
     return s3_bucket

@@ -6,7 +6,7 @@ from servers.proxy import Proxy
 
 
 class Tracked:
-    """A fresh experiment's name on the server. Clients reach it through `proxy`."""
+    """This is a fresh experiment on the server. Clients reach it through `proxy`."""
 
     def __init__(self, server, proxy):
         self.server, self.proxy = server, proxy
@@ -18,7 +18,7 @@ class Tracked:
         return found["experiment"]["experiment_id"]
 
     def runs(self):
-        """By name, which no two of them may share."""
+        """Give the experiment's runs by name, which no two of them may share."""
         try:
             found = self.server.post("runs/search", experiment_ids=[self.experiment_id])
         except RuntimeError:

@@ -1,4 +1,4 @@
-"""Runs as a real MLflow server ends up holding them."""
+"""These check runs as a real MLflow server ends up holding them."""
 
 import base64
 import hashlib
@@ -326,7 +326,7 @@ def test_ctrl_c_ends_the_wait_for_a_server_that_hangs(project, tracked):
 
 
 def test_nothing_of_the_mirror_reaches_steps_or_their_keys(project, tracked):
-    """In one process, as in a notebook, where later steps are forks of a driver that mirrored."""
+    """All runs share a process, as in a notebook, so later steps are forks of what mirrored."""
     project.pipeline(
         """
         @sw.step
