@@ -554,4 +554,4 @@ def _each_id(ids: str) -> list[str]:
     return [f"{array}{n}" for n in numbers_in(ranges.partition("%")[0])] if bracket else [ids]
 
 
-sys.modules.update({f"{__name__}.{old}": sys.modules[__name__] for old in ("backend", "target")})  # moved  # noqa: E501  # fmt: skip
+sys.modules.update({f"{__name__}.backend": sys.modules[__name__]})  # moved

@@ -4,8 +4,6 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Protocol
 
-from stepwell.filesystems.paths import inside as inside  # moved
-from stepwell.filesystems.paths import local_path as local_path  # moved
 from stepwell.model.urls import scheme_of
 
 

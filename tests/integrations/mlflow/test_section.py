@@ -6,7 +6,7 @@ from stepwell.backends.registry import target_type
 from stepwell.config.settings import load_settings
 from stepwell.integrations.mlflow.process import usable_uri
 from stepwell.model.errors import UsageError
-from stepwell.runner.mirroring import check_mirrors
+from stepwell.runner.mirrors import check_mirrors
 
 
 def settings_of(project, text, profile=None):

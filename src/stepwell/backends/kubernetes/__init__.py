@@ -2,7 +2,3 @@
 
 `manifests` turns a target into objects, `backend` sends them, and `states` reads their status.
 """
-
-from stepwell.backends.kubernetes import manifests as shapes  # moved
-
-__all__ = ["shapes"]  # moved

@@ -13,7 +13,7 @@ from stepwell.model.plugins import require_extra
 if TYPE_CHECKING:
     from stepwell.model.records import RunRecord
     from stepwell.reports.progress import Progress
-    from stepwell.runner.mirroring import Mirror
+    from stepwell.runner.mirrors import Mirror
     from stepwell.store.store import Store
 
 _DATABASE = r"(sqlite|postgresql|mysql|mssql)[:+]"

@@ -1,1 +1,0 @@
-from stepwell.backends.azure.ml_backend import AzureMlTarget as AzureMlTarget  # moved

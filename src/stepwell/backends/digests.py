@@ -1,1 +1,0 @@
-from stepwell.backends.image_registry import registry_digest as registry_digest  # moved
