@@ -6,7 +6,7 @@ DRIVER = """
 import json, os, sys, time
 from datetime import datetime
 from pathlib import Path
-from stepwell.observe.imports import record_import_reads
+from stepwell.reuse.imports import record_import_reads
 
 def hookable():
     return os.stat, os._Environ.__getitem__, vars(datetime)["now"], __import__, time.strftime
@@ -26,6 +26,8 @@ TEXT = helpers.load("x.txt")
 TABLES = glob.glob("data/*.csv"), os.listdir("data")
 YEAR = strftime("%Y")
 open("log", "w").close()
+from stepwell.observe.hooks.recorder import recorder
+recorder.note_read("host", "name", "alpha")
 """
 
 
@@ -48,5 +50,6 @@ def test_reads_are_filed_under_their_statement(tmp_path):
             [6, "glob", "data/*.csv"],
             [6, "listing", "data"],
             [7, "clock", "time.strftime"],
+            [10, "host", "name"],
         ],
     }

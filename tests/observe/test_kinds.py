@@ -113,3 +113,10 @@ def test_wording_a_reason_does_not_load_the_observer(project):
     loaded = project.call(sys.executable, "-c", script).stdout.split()
     assert "stepwell.reuse.kinds" in loaded
     assert "stepwell.observe" not in loaded
+
+
+def test_a_noted_read_of_no_known_kind_is_uncheckable_and_ends_the_sharing_of_a_process(bench):
+    top = "from stepwell.observe.hooks.recorder import recorder"
+    outcome = bench.run("recorder.note_read('host', 'name', 'alpha')", top)
+    assert outcome.uncheckable == {("host", "name")}
+    assert not outcome.observation.shareable

@@ -7,10 +7,9 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from types import CodeType, FrameType
 from typing import Any
 
-from ...libraries import adapter_for
 from .journal import WHOLE, Op
 from .patches import Patches
-from .recorder import caller, module_of, recorder
+from .recorder import caller, is_library, libraries, module_of, recorder
 
 _MAPPINGS = frozenset({"os", "collections", "_collections_abc", "copy"})
 # These standard modules read what their caller names.
@@ -72,7 +71,8 @@ def _is_library_copy(asker: FrameType) -> bool:
     """Tell whether a library makes this copy whose `variable_readers` say what it uses of it."""
     frame = caller()
     while frame is not None and frame is not asker:
-        if adapter_for(module_of(frame)).copies_environment:
+        module = module_of(frame)
+        if is_library(module) and libraries().adapter_for(module).copies_environment:
             return True
         frame = frame.f_back
     return False
@@ -146,7 +146,7 @@ def install(patches: Patches) -> None:
 
 def _hook_readers(patches: Patches, package: str) -> None:
     """Hook the methods with which a library picks variables from a copy of the environment."""
-    for reader in adapter_for(package).variable_readers:
+    for reader in libraries().adapter_for(package).variable_readers:
 
         def patch(module: Any, reader: Any = reader) -> None:
             holder = getattr(module, reader.holder, None)

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType
 from typing import Any
 
-from .recorder import recorder
+from .recorder import is_library, recorder
 
 _MISSING = object()
 
@@ -104,16 +104,16 @@ class Patches:
             self.imported(name)
 
     def for_each_package(self, hook: Callable[[str], None]) -> None:
-        """Call a hook with the name of each package that is or will be imported."""
+        """Call a hook with the name of each library that is or will be imported."""
         self._package_hooks.append(hook)
         self._packages = {name.partition(".")[0] for name in list(sys.modules)}
-        for package in self._packages - sys.stdlib_module_names:
+        for package in filter(is_library, self._packages):
             hook(package)
 
     def importing(self, name: str) -> None:
         """Tell the hooks of `for_each_package` before the first module of a package loads."""
         package = name.partition(".")[0]
-        if package not in self._packages and package not in sys.stdlib_module_names:
+        if package not in self._packages and is_library(package):
             self._packages.add(package)
             with recorder:
                 for hook in self._package_hooks:

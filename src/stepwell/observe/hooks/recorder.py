@@ -11,7 +11,6 @@ from os import access as _access
 from types import FrameType
 from typing import Any
 
-from ...libraries import is_listed
 from .journal import MUTE, UNMUTE, Op
 from .paths import Emit, PathEvents, is_users_code, path_of, tidy
 
@@ -111,14 +110,28 @@ class EventRecorder:
         return None
 
 
+def is_library(module: str) -> bool:
+    """Tell whether a module may have an adapter. Those that start any interpreter have none."""
+    package = module.partition(".")[0]
+    is_start_up = package.startswith("_") or package == "sitecustomize"
+    return not (is_start_up or package in sys.stdlib_module_names)
+
+
+def libraries() -> Any:
+    """Return the package of adapters. Many children use no library, and are spared its import."""
+    from ... import libraries
+
+    return libraries
+
+
 @cache
 def is_listed_as(module: str, member: str) -> bool:
     """Tell whether a library's adapter lists this module under a member, such as `clock_relays`."""
-    if module.partition(".")[0] in sys.stdlib_module_names:
+    if not is_library(module):
         return False
     try:
         with recorder:  # Loading the adapter is no read of the step's.
-            return is_listed(module, member)
+            return bool(libraries().is_listed(module, member))
     except ImportError:  # The interpreter is shutting down.
         return False
 
