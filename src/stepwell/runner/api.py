@@ -57,7 +57,9 @@ def run(
 ) -> Run:
     """Run a pipeline and return the run, also if a step failed.
 
-    A mistake that is found before anything runs raises `UsageError`.
+    `params` are the pipeline's arguments, and `labels` are stored with the run. The keywords mean
+    what the options of `stepwell run` with those names do, and `jobs` is `-j`. A mistake that is
+    found before anything runs raises `UsageError`.
     """
     global _last_store
     if not isinstance(pipeline, Pipeline):

@@ -37,7 +37,7 @@ from stepwell.model.sharing import (
 )
 from stepwell.model.values import REFERENCE, Value
 from stepwell.observe import open_writers
-from stepwell.reuse.code import Code
+from stepwell.reuse.code import TaskCode
 from stepwell.runner.state import NodeResults, RunGraph, RunSetup, StepEffects
 
 _MOST_SHARES = 200
@@ -171,7 +171,7 @@ class CopyReview:
         other, function_of = self._graph.nodes.get(user), self._program.function
         return other is not None and function_of(other.callee) is function_of(node.callee)
 
-    def _code_of(self, node: Node) -> Code:
+    def _code_of(self, node: Node) -> TaskCode:
         return self._book.of_task(self._program.function(node.callee), ())
 
     def _is_command(self, node: Node) -> bool:

@@ -24,8 +24,8 @@ import stepwell.__main__
 
 def export_quickly(project, target, *flags, code=0):
     """The SDK takes seconds to import, so it validates in this process, which does that once."""
-    words = "export", "azureml", target, "-o", "job.yaml", *flags
-    said = project.call(sys.executable, "-c", _WITHOUT_THE_SDK, *words, code=code).stderr
+    argv = "export", "azureml", target, "-o", "job.yaml", *flags
+    said = project.call(sys.executable, "-c", _WITHOUT_THE_SDK, *argv, code=code).stderr
     if code == 0:
         with warnings.catch_warnings(action="ignore"):
             AzureMl(print).validate(project.root / "job.yaml")

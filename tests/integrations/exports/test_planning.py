@@ -203,10 +203,10 @@ def test_mistakes(planned):
 def test_a_task_reads_what_the_export_wrote(planned):
     labels = {"a b": "$(x) {{y}} '\"\n\udcff%41"}
     [stage] = planned(one, labels=labels).stages
-    words = stage.spec.argv()
-    assert not set("".join(words)) & set("$'\"{} \n")
-    assert read_spec([*words, "run=--step=x"]) == stage.spec
-    given = read_runtime_args([*words, "param:a%3Db=c=d", "param:e=<empty>", "labels= a=1, b=x=y"])
+    argv = stage.spec.argv()
+    assert not set("".join(argv)) & set("$'\"{} \n")
+    assert read_spec([*argv, "run=--step=x"]) == stage.spec
+    given = read_runtime_args([*argv, "param:a%3Db=c=d", "param:e=<empty>", "labels= a=1, b=x=y"])
     assert (given.params, given.labels) == ({"a=b": "c=d", "e": ""}, {"a": "1", "b": "x=y"})
     with pytest.raises(UsageError, match="labels can't be read"):
         read_runtime_args(["labels=build"])
@@ -240,6 +240,6 @@ def test_the_file_means_the_same_in_both_versions_of_yaml(version):
 def test_a_missing_extra_gives_its_install_command(project, platform, module, extra):
     project.pipeline("")
     hiding = f"import sys; sys.modules['{module}'] = None; import stepwell.__main__"
-    words = "export", platform, "pipeline.py", "-o", "out.yaml"
-    said = project.call(sys.executable, "-c", hiding, *words, code=2).stderr
+    argv = "export", platform, "pipeline.py", "-o", "out.yaml"
+    said = project.call(sys.executable, "-c", hiding, *argv, code=2).stderr
     assert f"pip install 'stepwell[{extra}]'" in said

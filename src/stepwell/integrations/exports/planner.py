@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from stepwell.authoring.actions import action_of
 from stepwell.authoring.pipeline import Pipeline
-from stepwell.config.settings import DEFAULT_TARGET, Settings, target_of
+from stepwell.config.settings import DEFAULT_TARGET, Settings
 from stepwell.config.targets import write_quantity
 from stepwell.integrations.exports.parameters import ExportedParameter, ParameterValues, ShapeFinder
 from stepwell.integrations.exports.platform import ExportPlan, ExportStage, Platform
@@ -35,6 +35,7 @@ from stepwell.model.secrecy import is_public
 from stepwell.model.urls import is_url
 from stepwell.reports.progress import Progress
 from stepwell.reports.text import short_path
+from stepwell.runner.state import Placement
 from stepwell.runner.traced import TracedPipeline
 
 _IN_KEYS = ("PATH", "PYTHONPATH")
@@ -84,10 +85,7 @@ class ExportPlanner:
                 raise UsageError(f"'{traced.name}' calls no step", "Call one.", pipeline._where)
             for exported in nodes:
                 _refuse_unportable(exported.node, program)
-            placed = [
-                (p, targets[target_of(p.node.options, traced.settings, p.node.where)])
-                for p in nodes
-            ]
+            placed = [(each, targets[Placement(traced).target_name(each.node)]) for each in nodes]
             parameters = self._parameters(finder, traced)
             spec = self._common_spec(traced)
         stages = [self._stage(spec, *each) for each in placed]
@@ -183,13 +181,8 @@ class ExportPlanner:
             grace=float(config.grace),
             env=delicate | {name: target.env[name] for name in _IN_KEYS if name in target.env},
         )
-        return ExportStage(
-            node,
-            exported.needs,
-            target,
-            spec,
-            {k: v for k, v in target.env.items() if k not in delicate},
-        )
+        plain = {name: text for name, text in target.env.items() if name not in delicate}
+        return ExportStage(node, exported.needs, target, spec, plain)
 
 
 def _refuse_unportable(node: Node, program: Program) -> None:

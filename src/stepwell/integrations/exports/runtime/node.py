@@ -14,7 +14,7 @@ from msgspec.structs import replace
 
 from stepwell.backends.local.target import usable_cores, usable_gpus
 from stepwell.execute.executor import Executor, Post
-from stepwell.integrations.exports.runtime.shared_run import SharedRun
+from stepwell.integrations.exports.runtime.shared_run import SharedRun, file_name
 from stepwell.integrations.exports.runtime.spec import ExportedTaskSpec
 from stepwell.model.debug import debug
 from stepwell.model.errors import StepwellError, StorageError, UsageError
@@ -144,7 +144,7 @@ class NodeRunner:
             summary = NodeSummary(status)
         self._journal.flush()
         if summary:
-            self._mailbox.put(node.id, summary)
+            self._mailbox.put(file_name("ending", node.id), summary)
         return status
 
     def _forget_earlier_try(self) -> None:
@@ -156,11 +156,11 @@ class NodeRunner:
             earlier = shared.steps().get(name)
             unfinished = "running", "failed", "cancelled"
             self._walk.resumed = earlier is not None and earlier.status in unfinished
-            self._mailbox.delete(MapSplit, name)
+            self._mailbox.delete(file_name("split", name))
             outdated.append(name)
         for each in outdated:
             if shared.ended.pop(each, None):
-                self._mailbox.delete(NodeSummary, each)
+                self._mailbox.delete(file_name("ending", each))
 
     def _begin(self) -> StepStatus:
         is_split = self._spec.role == "split"
@@ -239,11 +239,11 @@ class NodeRunner:
             reused=recorder.share(),
             batches=[to_run[first :: self.batches] for first in range(self.batches)],
         )
-        self._mailbox.put(node.id, split)
+        self._mailbox.put(file_name("split", node.id), split)
         return "running"
 
     def _take_split(self) -> MapSplit | None:
-        [split] = self._mailbox.get(MapSplit, [self._node.id])
+        [split] = self._mailbox.get(MapSplit, [file_name("split", self._node.id)])
         if split:
             self.shared.ended.update(split.listings)
             self.shared.bring_upstream_files(self._node)
@@ -271,7 +271,7 @@ class NodeRunner:
             return "cancelled"
         if failure := recorder.record.failure:
             raise StepwellError(failure.message, failure.hint)
-        self._mailbox.put((self._node.id, number), recorder.share())
+        self._mailbox.put(file_name("share", (self._node.id, number)), recorder.share())
         return "running"
 
     def _gather(self) -> StepStatus:
@@ -281,7 +281,8 @@ class NodeRunner:
             if (status := self.shared.statuses()[node.id]) == "waiting":
                 raise self._unheard(f"the task that splits '{node.id}'")
             return status
-        found = self._mailbox.get(MapShare, [(node.id, n) for n in range(len(split.batches))])
+        names = [file_name("share", (node.id, number)) for number in range(len(split.batches))]
+        found = self._mailbox.get(MapShare, names)
         if None in found:
             raise self._unheard(f"a batch of '{node.id}'")
         walk.resumed = self.shared.ended.pop(node.id, None) is not None

@@ -1,11 +1,5 @@
 """The tasks of an exported run have no driver, so they keep the run's state in the store."""
 
-from collections.abc import Iterable
-from typing import TypeVar
-
-from msgspec import Struct
-
-from stepwell.filesystems.volume import Volume
 from stepwell.integrations.exports.runtime.spec import exported_nodes
 from stepwell.jobs.mailbox import Mailbox
 from stepwell.jobs.submission import InputUploader
@@ -23,34 +17,18 @@ from stepwell.scheduler.messages import NodeFailed, Prepared, SchedulerEvent, Wo
 from stepwell.scheduler.nodes import inherited_status
 from stepwell.scheduler.scheduler import walk
 from stepwell.store.journals import TaskJournal
+from stepwell.store.store import Store
 from stepwell.store.trees import digest_of
 
-T = TypeVar("T")
+
+def file_name(kind: str, *ids: object) -> str:
+    """Name what one task leaves others. Ids may be long, or differ only in case."""
+    return f"{kind}-{digest_of(*ids)[:16]}.json"
 
 
-def file_name(*parts: object) -> str:
-    """Make a name from ids, which may be long and differ in ways that a file system ignores."""
-    return digest_of(*parts)[:16]
-
-
-class TaskMailbox:
-    """It holds what the tasks of a run leave each other, by the record's kind and a node's id."""
-
-    def __init__(self, volume: Volume, journal: TaskJournal) -> None:
-        self._mailbox = Mailbox(volume, journal.key("").rstrip("/"))
-
-    def put(self, name: object, record: Struct) -> None:
-        self._mailbox.put(_file(type(record), name), record)
-
-    def get(self, kind: type[T], names: Iterable[object]) -> list[T | None]:
-        return self._mailbox.get(kind, [_file(kind, name) for name in names])
-
-    def delete(self, kind: type, name: object) -> None:
-        self._mailbox.delete(_file(kind, name))
-
-
-def _file(kind: type, name: object) -> str:
-    return f"{kind.__name__.lower()}-{file_name(name)}.json"
+def task_mailbox(store: Store, journal: TaskJournal) -> Mailbox:
+    """Give the mailbox of a run's tasks, which lies with its journal and goes when that does."""
+    return Mailbox(store.volume, journal.key("").rstrip("/"))
 
 
 class SharedRun:
@@ -62,15 +40,15 @@ class SharedRun:
     def __init__(self, graph_walk: GraphWalk, journal: TaskJournal) -> None:
         self._walk, self._setup, self._journal = graph_walk, graph_walk.setup, journal
         self.nodes = exported_nodes(graph_walk.graph.traced)
-        self.mailbox = TaskMailbox(self._setup.store.volume, journal)
+        self.mailbox = task_mailbox(self._setup.store, journal)
         self.ended = graph_walk.elsewhere  # It also gets the listings that this task makes.
         self._recorders = RunRecorder(self._setup, journal, Progress(quiet=True))
         root = self._setup.current.root
         self._uploader = InputUploader(self._setup.current, lambda p: not p.is_relative_to(root))
 
     def catch_up(self) -> None:
-        found = zip(self.nodes, self.mailbox.get(NodeSummary, self.nodes), strict=True)
-        summaries = {name: summary for name, summary in found if summary}
+        found = self.mailbox.get(NodeSummary, [file_name("ending", name) for name in self.nodes])
+        summaries = {name: each for name, each in zip(self.nodes, found, strict=True) if each}
         self.ended.clear()
         self.ended.update(summaries)
         debug("other tasks have ended %s", {name: each.status for name, each in summaries.items()})
@@ -142,7 +120,7 @@ class SharedRun:
             recorder.record.failure = recorder.record.failure or failure
             recorder.finish("failed")
             self.ended[name] = NodeSummary("failed")
-            self.mailbox.put(name, self.ended[name])
+            self.mailbox.put(file_name("ending", name), self.ended[name])
             statuses = self.statuses()
 
     def end_if_last(self) -> bool:

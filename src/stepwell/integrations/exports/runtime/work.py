@@ -11,7 +11,7 @@ from stepwell.config.settings import DEFAULT_TARGET, Settings, section_types
 from stepwell.config.targets import Target, read_quantity
 from stepwell.execute.failures import fit_to_store
 from stepwell.integrations.exports.runtime.node import NodeRunner
-from stepwell.integrations.exports.runtime.shared_run import TaskMailbox, file_name
+from stepwell.integrations.exports.runtime.shared_run import file_name, task_mailbox
 from stepwell.integrations.exports.runtime.spec import ExportedTaskSpec, RuntimeArgs, shape_of
 from stepwell.jobs.import_checks import checked_body
 from stepwell.jobs.targets import ComputeTarget, image_identity
@@ -114,7 +114,7 @@ def _check_shape(spec: ExportedTaskSpec, traced: TracedPipeline) -> None:
 
 
 def _task_name(spec: ExportedTaskSpec, args: RuntimeArgs) -> str:
-    return file_name(spec.step, spec.role, args.batch)
+    return digest_of(spec.step, spec.role, args.batch)[:16]
 
 
 def _identity(spec: ExportedTaskSpec, args: RuntimeArgs, store: Store) -> str:
@@ -194,5 +194,5 @@ def _report(spec: ExportedTaskSpec, args: RuntimeArgs, error: StepwellError) -> 
                     failure = Failure("input", error.message, hint=error.hint)
                     step.status, step.failure = "failed", fit_to_store(failure, b"")
                     journal.append(step)
-            TaskMailbox(store.volume, journal).put(spec.step, NodeSummary("failed"))
+            task_mailbox(store, journal).put(file_name("ending", spec.step), NodeSummary("failed"))
     return True
