@@ -214,7 +214,3 @@ class RunRecord(Struct, omit_defaults=True):
     counts: dict[str, int] = {}  # It counts the steps by status, once the run has ended.
     result: Value | None = None  # The pipeline gave this value.
     failure: Failure | None = None  # The run itself failed like this, outside any step.
-
-
-Input = InputRecord  # moved
-Launch = Invocation  # moved

@@ -490,6 +490,3 @@ class Journals:
         # The names sort by time, so the newest runs are found without reading the others.
         seconds, microseconds = divmod(round(run.started * 1e6), 1_000_000)
         return f"{self._prefix}/{_stamp(seconds)}.{microseconds:06}Z-{run.id}"
-
-
-Journal = JournalWriter  # moved

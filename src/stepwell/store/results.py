@@ -78,7 +78,8 @@ class Results:
             if isinstance(old, Result) and old.reads != new.reads
             for entry in self._as_variant(old)
         ]
-        debug("storing %d results, and keeping %d as variants", len(results), len(kept) // 2)
+        for result in results:
+            debug("storing the result of %s under key %s", result.step_id, result.key)
         self._volume.put_many(kept)
         self._volume.put_many([(self.name_of(r.key), dump_checked(r)) for r in results])
 
@@ -111,6 +112,3 @@ class Results:
 
     def _name(self, area: str, digest: str) -> str:
         return f"{self._prefix}/{area}/{object_path(digest)}"
-
-
-Damaged = DamagedResult  # moved

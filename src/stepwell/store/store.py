@@ -25,7 +25,6 @@ from stepwell.model.values import DIR, EMPTY_FOLDER, Value
 from stepwell.store.checkpoints import Checkpoints
 from stepwell.store.files import LocalFiles, RemoteFiles, is_remote
 from stepwell.store.folders import SharedCopies, StepFolders
-from stepwell.store.format import FORMAT as FORMAT  # moved
 from stepwell.store.format import read_marker
 from stepwell.store.journals import Journals
 from stepwell.store.liveness import process_mark

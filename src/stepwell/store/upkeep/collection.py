@@ -342,6 +342,3 @@ def _remove_leftovers(store: Store, space: Space, partial: Iterable[str]) -> Non
 def _has_gone(store: Store, note: str) -> bool:
     """Tell whether the object that was noted as damaged has gone."""
     return store.volume.sizes([store.objects.key(note.rpartition("/")[2])]) == [None]
-
-
-Collector = GarbageCollector  # moved

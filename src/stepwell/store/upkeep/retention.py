@@ -204,6 +204,3 @@ def _was_interrupted_at(run: RunEntry, moment: float) -> bool:
     if run.record is None or not has_died(run.record):
         return False
     return run.record.started - _UNHEARD_SECONDS <= moment <= run.ended + _UNHEARD_SECONDS
-
-
-Policy = RetentionPolicy  # moved

@@ -1,5 +1,0 @@
-"""Its names have moved."""
-
-from stepwell.web.server import PAGES  # moved
-
-__all__ = ["PAGES"]
