@@ -1,4 +1,7 @@
-"""This module puts values into the store, loads them, and shows them without loading them."""
+"""This module puts values into the store, loads them, and shows them without loading them.
+
+It imports `encoding` lazily, because that needs much of what a run needs, and reports don't.
+"""
 
 import os
 from collections.abc import Callable, Iterator
@@ -28,7 +31,6 @@ from stepwell.model.values import (
     Value,
 )
 from stepwell.store import trees
-from stepwell.store.encoding.packer import INLINE_BYTES, unpack
 from stepwell.store.files import LocalFiles, is_remote
 from stepwell.store.objects import Objects
 
@@ -195,6 +197,8 @@ class Values:
 
     def of_bytes(self, data: bytes) -> Value:
         """Make a value that embeds the bytes if they are few, and else names their object."""
+        from stepwell.store.encoding.packer import INLINE_BYTES
+
         if len(data) <= INLINE_BYTES:
             return Value("bytes", digest_bytes(data), blob=data)
         return self.object_of(data)
@@ -227,6 +231,8 @@ class Values:
 
     def load(self, value: Value, live: Callable[[Value], object]) -> Any:
         """Turn the value into Python objects. `live` makes those for files and folders."""
+        from stepwell.store.encoding.packer import unpack
+
         value = self.expanded(value)
         self._objects.bring(encoded_objects(value))
         return unpack(value, self._objects.local, live, self._paths.bring)
