@@ -29,6 +29,7 @@ from stepwell.fingerprint.generators import (
 from stepwell.libraries.families import GENERATOR_CONSTRUCTORS
 from stepwell.libraries.interface import Generator
 from stepwell.model.sharing import COPIES, OBJECTS, RandomStream, Seed
+from stepwell.reuse.kinds import RandomDraw, RandomSeed
 
 # A maker is a function that makes a generator on first use, and keeps it. This gives the lines of
 # each that keep it, or None if a cache keeps what the function returns.
@@ -132,23 +133,23 @@ class SharedGenerators:
     def end(self) -> list[tuple[str, str]]:
         """Make the generators fit for a map's next item, and give the task's reads of them."""
         self._lazy.stop()
-        reads = {("seed", name) for name, seed in self._seeds.items() if seed.is_from_body}
+        reads = {(RandomSeed.name, name) for name, seed in self._seeds.items() if seed.is_from_body}
         if self._has_copied:
-            reads.add(("stream", COPIES))
+            reads.add((RandomDraw.name, COPIES))
         for use in reversed(self._uses):
             generator, has_drawn = use.generator, use.has_drawn()
             if has_drawn or self._has_forked or generator.may_have_drawn_elsewhere():
                 if use.name != OBJECTS:
-                    reads.add(("seed", use.name))
+                    reads.add((RandomSeed.name, use.name))
                 if use.name == OBJECTS or use.name in self._seeds:
-                    reads.add(("stream", use.name))
+                    reads.add((RandomDraw.name, use.name))
             if use.name == OBJECTS and (has_drawn or use.is_moved):
                 use.put_back()
             elif has_drawn:  # The task may have seeded it.
                 self._reset(use.name)
         loaded = global_generators()
         # What the task drew from a library that it imported itself can't be told.
-        reads.update(("seed", name) for name in loaded.keys() - self._globals.keys())
+        reads.update((RandomSeed.name, name) for name in loaded.keys() - self._globals.keys())
         self._globals = loaded | self._globals
         self._uses = []
         return sorted(reads)
