@@ -6,7 +6,7 @@ import pytest
 
 
 def losses(report):
-    """Each change that the run told of: who made it, to what, and who doesn't see it."""
+    """List each change that the run told of: who made it, to what, and who doesn't see it."""
     told = " ".join(report.stderr.split())
     found = re.findall(r"(\S+) (?:changes|sets) (.+?), but only .*?copy.*?, so (.+?) doesn't", told)
     return set(found)

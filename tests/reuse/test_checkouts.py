@@ -1,4 +1,4 @@
-"""Checkouts that share a store, and the files that steps write into them."""
+"""Several checkouts can share a store, and each gets the files that steps write."""
 
 import os
 import shutil

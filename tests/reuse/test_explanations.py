@@ -1,4 +1,4 @@
-"""`why` and `plan`."""
+"""`why` and `plan` give the true reason why a step runs."""
 
 import pytest
 from servers.proxy import LoopbackServer, QuietHandler
@@ -92,6 +92,8 @@ def test_reasons_are_against_the_nearest_result(project):
 
 
 class _SameBytes(QuietHandler):
+    """This serves the same content under whichever version the test has set."""
+
     def do_GET(self):
         self.answer(200, self.server.version, b"same")
 

@@ -369,7 +369,7 @@ ACTIONS = [
 
 
 def random_steps(chance, count):
-    """Pairs of steps, of which each pair has a folder to itself."""
+    """Make pairs of steps, of which each pair has a folder to itself."""
     lines = ["import contextlib, shutil"]
     for number in range(2 * count):
         top = f"w{number // 2}"

@@ -18,7 +18,7 @@ MODELS = """
             self.weights, self.rate = weights, rate
 
     @dataclass
-    class Kit:
+    class Training:
         model: Model
         optimizer: Optimizer
 
@@ -40,8 +40,8 @@ def test_arguments_stay_linked_however_they_reach_the_call(project):
         return model, Optimizer(model.weights), [note]
 
     @sw.step
-    def kit() -> Kit:
-        return Kit(model := Model(), Optimizer(model.weights, 2.0))
+    def training() -> Training:
+        return Training(model := Model(), Optimizer(model.weights, 2.0))
 
     @sw.step
     def sweep():
@@ -54,13 +54,13 @@ def test_arguments_stay_linked_however_they_reach_the_call(project):
 
     @sw.pipeline(dynamic=True)
     def inner(model, optimizer):
-        again = kit()
+        again = training()
         return train(optimizer, model), again.optimizer, again.model
 
     @sw.pipeline
     def main(note: str = "a", rates: list[float] = [4.0]):
         model, optimizer, notes = build(note)
-        made, swept, own, rows = kit(), sweep(), Model(), [1]
+        made, swept, own, rows = training(), sweep(), Model(), [1]
         dynamic = inner(own, Optimizer(own.weights, 7.0))
         return [
             train(optimizer, model),
@@ -176,8 +176,8 @@ def test_links_are_kept_or_refused_across_exported_tasks(project):
         MODELS
         + """
     @sw.step
-    def kit() -> Kit:
-        return Kit(model := Model(), Optimizer(model.weights))
+    def training() -> Training:
+        return Training(model := Model(), Optimizer(model.weights))
 
     @sw.step
     def optimizer_for(model):
@@ -189,7 +189,7 @@ def test_links_are_kept_or_refused_across_exported_tasks(project):
 
     @sw.pipeline
     def main():
-        linked, apart = kit(), kit()
+        linked, apart = training(), training()
         check(train(linked.optimizer, linked.model))
         train.options(name="broken")(optimizer_for(apart.model), apart.model)
     """

@@ -1,4 +1,4 @@
-"""`sw.run` inside a step."""
+"""A step may call `sw.run`, and the reuse rule holds for both runs."""
 
 import sys
 

@@ -1,4 +1,4 @@
-"""Random edits to generated projects: each result is that of an uncached run, at no extra cost."""
+"""After a random edit, each result is that of an uncached run, and no step runs needlessly."""
 
 import pytest
 from support.generated_projects import GeneratedProject

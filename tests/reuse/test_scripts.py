@@ -1,4 +1,4 @@
-"""`sw.run`, where the project was imported before Stepwell could watch."""
+"""`sw.run` keeps the rule, though the project was imported before Stepwell could watch."""
 
 import json
 import sys

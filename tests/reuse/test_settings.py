@@ -1,4 +1,4 @@
-"""Which of the settings, flags and uncheckable reads decides, and what a step is told."""
+"""Settings, flags and uncheckable reads decide in a fixed order, and the step is told why."""
 
 import socket
 
@@ -42,7 +42,7 @@ def project(project, request):
 
 
 def ran(project, report):
-    """The first reason of each step that ran."""
+    """Return the first reason of each step that ran."""
     reasons = {n: report.reasons(n)[0] for n, status in report.statuses.items() if status == "ran"}
     assert project.executions() == dict.fromkeys(reasons, 1)
     return reasons

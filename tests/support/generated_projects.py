@@ -1,4 +1,4 @@
-"""Seeded random projects of several modules, and random edits to them.
+"""Makes seeded random projects of several modules, and random edits to them.
 
     project = GeneratedProject(seed)
     project.write(folder)   # pipeline.py has the steps in `project.steps`, and a pipeline `main`
@@ -50,6 +50,8 @@ ROUTES = (
 
 @dataclass
 class Call:
+    """One piece calls another, which it imports in one of several ways."""
+
     callee: "Piece"
     route: tuple[str, str]
     lazy: bool
@@ -57,6 +59,8 @@ class Call:
 
 @dataclass(eq=False)
 class Piece:
+    """A piece is a generated callable or step, whose result shows its mark and what it called."""
+
     name: str
     module: str
     shape: str
@@ -70,11 +74,15 @@ class Piece:
 
 @dataclass(frozen=True)
 class Edit:
+    """An edit has been made to the project, and exactly the affected steps must run again."""
+
     description: str
     affected: frozenset[str]
 
 
 class GeneratedProject:
+    """This is a random project, which knows which steps each of its edits affects."""
+
     def __init__(self, seed: int, pieces: int = 12, steps: int = 4) -> None:
         self._random = random.Random(seed)
         self._marks = 0

@@ -1,4 +1,4 @@
-"""Scripts and notebooks, whose code was loaded before anything was pinned."""
+"""Scripts and notebooks have fingerprints, though their code was loaded before it was pinned."""
 
 import json
 import os
@@ -22,7 +22,7 @@ def report(step):
 """
 SCRIPT = """
 import dataclasses, logging, queue, random
-from stepwell.authoring.step import step
+from stepwell import step
 from report import report
 log = logging.getLogger(__name__)
 @dataclasses.dataclass(frozen=True)

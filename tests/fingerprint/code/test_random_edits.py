@@ -1,3 +1,5 @@
+"""A random edit changes the fingerprints of exactly the steps whose results it changes."""
+
 import importlib
 
 import pytest

@@ -1,3 +1,5 @@
+"""A fingerprint names what it holds. tests/reuse/cases/code has the edits that change one."""
+
 import importlib
 import sys
 

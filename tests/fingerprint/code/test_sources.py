@@ -1,3 +1,5 @@
+"""The text that is fingerprinted is the text that runs."""
+
 import importlib
 import os
 import py_compile

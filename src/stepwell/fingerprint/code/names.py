@@ -86,7 +86,7 @@ def read_module(facts: Facts, module: Module, _: object) -> None:
         names = [
             name
             for name, value in list(module.namespace.items())
-            if not is_pipeline(value) and not _is_housekeeping(module, name)
+            if not _is_pipeline(value) and not _is_housekeeping(module, name)
         ]
     facts.links += [Link(NodeKind.NAME, module, (name,)) for name in names]
     facts.docstrings.append((f"code:{module.name}", str((module.namespace or {}).get("__doc__"))))
@@ -103,11 +103,8 @@ def read_search(facts: Facts, module: Module, subject: tuple[Import, Chain | Non
     top = statement.module.partition(".")[0]
     strings = re.findall(r"""["']([^"'\n]+)["']""", module.source.text if module.source else "")
     here = os.path.dirname(module.path)
-    folders = [
-        *modules.import_inputs.named_paths(strings, module.path),
-        here,
-        os.path.dirname(here),
-    ]
+    named = modules.import_inputs.named_paths(strings, module.path)
+    folders = [*named, here, os.path.dirname(here)]
     if statement.level or modules.in_folders(top, folders).is_missing:
         facts.uncheckable.add(Uncheckable("import", top))
     else:
@@ -118,7 +115,7 @@ def count_arguments(facts: Facts) -> None:
     facts.parts.append(("global:sys.argv", digest_of(sys.argv[1:])))
 
 
-def is_pipeline(value: object) -> bool:
+def _is_pipeline(value: object) -> bool:
     kind = type(value)
     return kind.__name__ == "Pipeline" and kind.__module__.startswith("stepwell.")
 
@@ -208,7 +205,7 @@ def read_value(facts: Facts, module: Module, name: str) -> None:
 def read_definition(facts: Facts, module: Module, value: Any) -> None:
     """Read a live function, class or wrapper that its own name leads to."""
     qualname = value.__qualname__
-    describer = Describer(facts, module, qualname.partition(".")[0])
+    describer = _describer(facts, module, qualname)
     digest = describer.definition(value)
     if not digest and not isinstance(value, FunctionType):  # An instance has named itself.
         facts.link(NodeKind.BINDING, module, qualname.partition(".")[0])
@@ -221,9 +218,7 @@ def read_annotations(facts: Facts, module: Module, function: FunctionType) -> No
     annotations, parameters = annotations_of(function), getattr(function, "__type_params__", ())
     if annotations or parameters:
         qualname = function.__code__.co_qualname
-        digest = Describer(facts, module, qualname.partition(".")[0]).digest(
-            (annotations, parameters)
-        )
+        digest = _describer(facts, module, qualname).digest((annotations, parameters))
         facts.parts.append((module.part("code", qualname), digest))
         for text in annotation_texts(annotations):
             follow_text(facts, module, text)
@@ -232,7 +227,7 @@ def read_annotations(facts: Facts, module: Module, function: FunctionType) -> No
 def read_subclasses(facts: Facts, module: Module, cls: type) -> None:
     subclasses: list[type] = type.__subclasses__(cls)
     if subclasses:
-        digest = Describer(facts, module, cls.__qualname__.partition(".")[0]).digest(subclasses)
+        digest = _describer(facts, module, cls.__qualname__).digest(subclasses)
         facts.parts.append((module.part("code", cls.__qualname__), digest))
 
 
@@ -249,8 +244,8 @@ def read_target(facts: Facts, modules: Modules, target: object, *, first: bool) 
         module = modules.of_namespace(named.__globals__)
     else:
         module = modules.named(module_of(named) or "builtins")
-    owner = _holder(module, target) or named.__qualname__.partition(".")[0]
-    digest = Describer(facts, module, owner).digest(function)
+    owner = _holder(module, target) or named.__qualname__
+    digest = _describer(facts, module, owner).digest(function)
     facts.watched.append(lambda: function)
     if module.is_project:  # It may have been loaded without a place in `sys.modules`.
         facts.link(NodeKind.EFFECTS, module)
@@ -275,3 +270,8 @@ def _holder(module: Module, target: object) -> str:
     members = list((module.namespace or {}).items()) if module.is_project else []
     function = without_step(target)
     return next((name for name, value in members if without_step(value) is function), "")
+
+
+def _describer(facts: Facts, module: Module, qualname: str) -> Describer:
+    """A method or an inner function is described under the top-level name that holds it."""
+    return Describer(facts, module, qualname.partition(".")[0])
