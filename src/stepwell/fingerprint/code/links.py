@@ -24,7 +24,7 @@ from stepwell.libraries.families import (
     DOCSTRING_WORDS,
     TEXT_EVALUATORS,
 )
-from stepwell.model.reads import Uncheckable
+from stepwell.model.reads import CLOCK, Uncheckable
 
 _OPENS_LOCALS = {("locals",), ("eval",), ("exec",)}
 
@@ -243,14 +243,14 @@ def dates_in_code(words: Collection[str], strings: Collection[str]) -> Iterator[
     """Find requests for the date that compiled code answers, since no hook sees those."""
     for call, texts in CLOCK_CALLS.items():
         if call.rpartition(".")[2] in words and any(text in strings for text in texts):
-            yield Uncheckable("clock", call)
+            yield CLOCK.of(call)
     if not _RUNS_SQL.isdisjoint(words):
         found = (re.search(_SQL_DATE, text) for text in strings)
-        yield from (Uncheckable("clock", f"{each[0]} in SQL") for each in found if each)
+        yield from (CLOCK.of(f"{each[0]} in SQL") for each in found if each)
 
 
 def dates_in_fields(cls: type) -> Iterator[Uncheckable]:
     """Find defaults that ask for the date. A class made before the hooks keeps the plain clock."""
     for factory in (each for find in loaded_facts("default_factories") for each in find(cls)):
         if isinstance(factory, BuiltinMethodType) and factory.__name__ in _CLOCK_METHODS:
-            yield Uncheckable("clock", factory.__qualname__)
+            yield CLOCK.of(factory.__qualname__)

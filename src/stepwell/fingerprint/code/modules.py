@@ -23,7 +23,7 @@ from stepwell.fingerprint.files import digest_of
 from stepwell.fingerprint.project import Project
 from stepwell.fingerprint.state.imports import working_folder
 from stepwell.libraries import loaded_facts
-from stepwell.model.reads import Uncheckable
+from stepwell.model.reads import SPECIAL_PATH, UNCHECKABLE_KINDS, Uncheckable
 
 Namespace = dict[str, Any]
 _ASCII_NAME = re.compile(r"[A-Za-z_]\w*", re.ASCII)
@@ -32,7 +32,8 @@ _SUFFIXES = (*EXTENSION_SUFFIXES, ".py", ".pyc")
 # For each module, these are the line, the kind and the subject of each read that its import made.
 ImportReads = Mapping[str, Sequence[tuple[int, str, str]]]
 
-_UNCHECKABLE = ("clock", "connection")
+# One name is also that of a kind which can be checked, and here it means that kind.
+_UNCHECKABLE = UNCHECKABLE_KINDS.keys() - {SPECIAL_PATH.name}
 _WRITE_MODES = frozenset(kind + rest for kind in "wax" for rest in ("", "b", "t", "+", "b+"))
 # Shorter values turn up in ordinary data by chance.
 _SECRET_LENGTH = 4

@@ -32,7 +32,7 @@ from stepwell.fingerprint.files import digest_of
 from stepwell.fingerprint.values.introspection import MISSING, annotations_of, nested_code
 from stepwell.fingerprint.values.names import module_of
 from stepwell.libraries import loaded_facts
-from stepwell.model.reads import Uncheckable
+from stepwell.model.reads import LATE_IMPORT
 from stepwell.model.secrecy import secret_values
 
 _ANNOTATION_NAMES = ("__annotations__", "__annotate__", "__conditional_annotations__")
@@ -106,7 +106,7 @@ def read_search(facts: Facts, module: Module, subject: tuple[Import, Chain | Non
     named = modules.import_inputs.named_paths(strings, module.path)
     folders = [*named, here, os.path.dirname(here)]
     if statement.level or modules.in_folders(top, folders).is_missing:
-        facts.uncheckable.add(Uncheckable("import", top))
+        facts.uncheckable.add(LATE_IMPORT.of(top))
     else:
         follow_import(facts, module, statement, [] if rest is None else [rest])
 

@@ -40,7 +40,7 @@ from stepwell.fingerprint.code.syntax import (
 )
 from stepwell.fingerprint.files import digest_of
 from stepwell.fingerprint.values.introspection import MISSING, held_objects, nature
-from stepwell.model.reads import Uncheckable
+from stepwell.model.reads import CONNECTION, UNHASHABLE_VALUE, Uncheckable
 
 TOP_LEVEL = "<module>"
 
@@ -82,7 +82,7 @@ def read_history(facts: Facts, module: Module, name: str) -> None:
     part = module.part("global", name)
     history = list(_history_of(module, name))
     if not history:
-        facts.uncheckable.add(Uncheckable("value", f"{module.name}.{name}"))
+        facts.uncheckable.add(UNHASHABLE_VALUE.of(f"{module.name}.{name}"))
     facts.parts.append((part, digest_of([each.digest for _, each in history if not each.imports])))
     for home, statement in history:
         _count_executed(facts, part, home, name, statement)
@@ -113,7 +113,7 @@ def _count_effects(facts: Facts, part: str, effects: list[Effect]) -> None:
     facts.parts.append((part, digest_of([each.statement.digest for each in effects])))
     for effect in effects:
         _count_effect(facts, part, effect)
-    facts.uncheckable = {each for each in facts.uncheckable if each.kind != "connection"}
+    facts.uncheckable = {each for each in facts.uncheckable if each.kind != CONNECTION.name}
 
 
 def _count_effect(facts: Facts, part: str, effect: Effect) -> None:
