@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from typing import Any, Literal, TypeVar
 
 from msgspec import Struct, field
-from msgspec.structs import replace
+from msgspec.structs import astuple, replace
 
 from stepwell.model.graph import Graph, Node
 from stepwell.model.records import Failure, MetricPoint, Reason, Result, StoredFile
@@ -61,8 +61,9 @@ class TaskSpec(Struct):
         return _narrowed(self, TaskSpec, changes)
 
 
-def _narrowed(record: Struct, kind: type[S], changes: Mapping[str, object]) -> S:
-    return kind(*[changes.get(name, getattr(record, name)) for name in kind.__struct_fields__])
+def _narrowed(record: Struct, base: type[S], changes: Mapping[str, object]) -> S:
+    """Copy the fields of a base class. They come first, as those of subclasses are keyword-only."""
+    return replace(base(*astuple(record)[: len(base.__struct_fields__)]), **changes)
 
 
 class TaskOutcome(Struct, omit_defaults=True):

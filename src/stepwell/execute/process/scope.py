@@ -31,6 +31,7 @@ from stepwell.model.secrecy import blank, secret_values
 from stepwell.model.tasks import TaskSpec
 from stepwell.model.urls import is_url, without_credentials
 from stepwell.model.values import DIR, HELD, IN_PROJECT, Value
+from stepwell.reuse.kinds import DataLocation
 from stepwell.reuse.tasks import places
 from stepwell.store import trees
 from stepwell.store.encoding.packer import unpack
@@ -103,7 +104,7 @@ class _BoundArgument:
     def reveal(self) -> None:
         if not self.is_revealed:
             self.is_revealed = True
-            self._scope.note("url", (self.place,))
+            self._scope.note(DataLocation.name, (self.place,))
             self._scope.revealed.append(self)
 
     def anchor(self) -> Value:
@@ -114,7 +115,7 @@ class _BoundArgument:
         return Value.argument(self.place)
 
     def url(self) -> str:
-        self._scope.note("url", (self.place,))
+        self._scope.note(DataLocation.name, (self.place,))
         value = self.value
         if value.origin:
             return (
@@ -278,7 +279,7 @@ class RunningTask(TaskScope):
         """Return the value for data that the task returns, or a dynamic pipeline passes on."""
         argument = data._binding
         if isinstance(argument, _BoundArgument):
-            self.note("url", (argument.place,))  # The result says where it lay.
+            self.note(DataLocation.name, (argument.place,))  # The result says where it lay.
             place = self.relative(without_credentials(argument.value.where))
             # A private copy may have been edited, so it is stored as it now is.
             if self._batch.expands or argument.path in ("", argument.value.location):

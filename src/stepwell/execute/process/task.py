@@ -50,6 +50,7 @@ from stepwell.model.values import HELD, JSON, Value
 from stepwell.observe.process_tree import Observer
 from stepwell.observe.watch import StepObserver, project_at, reopen_inherited
 from stepwell.reuse.footprint import FileState
+from stepwell.reuse.kinds import DataLocation, RandomDraw, RandomSeed
 from stepwell.reuse.tasks import places
 from stepwell.store.encoding.packer import Packer, unpack
 from stepwell.store.objects import object_path
@@ -399,7 +400,10 @@ class ContaminationCheck:
             (self._state.caches_grew() and (used_scope or _has_data(item)))
             or report.outcome.status == "failed"
             or not (report.observation and report.observation.shareable)
-            or any(kind not in ("url", "seed", "stream") for kind, _ in report.noted)
+            or any(
+                kind not in (DataLocation.name, RandomSeed.name, RandomDraw.name)
+                for kind, _ in report.noted
+            )
             or report.debugged
             or imported_count() != self._imports  # The fingerprint knows no new module's state,
             or self._state()
