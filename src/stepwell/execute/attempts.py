@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from stepwell.execute.messages import FETCHED_FILE, Logbook, TaskReport
 from stepwell.execute.results import reported_reads
 from stepwell.fingerprint.code.sources import loaded_sources
-from stepwell.fingerprint.generators import GLOBAL_NAMES
+from stepwell.fingerprint.generators import global_generator_names
 from stepwell.model.attempts import Attempt
 from stepwell.model.reads import Read
 from stepwell.model.records import Reason
@@ -96,7 +96,10 @@ class AttemptTracker:
         )
         observation.env |= {name: environ.get(name) for name in logbook.variables}
         # Only the task's own report tells whether it drew, so every seed counts.
-        context = [*logbook.notes("read"), *((RandomSeed.name, name) for name in GLOBAL_NAMES)]
+        context = [
+            *logbook.notes("read"),
+            *((RandomSeed.name, name) for name in global_generator_names()),
+        ]
         return TaskReport(
             TaskOutcome(task.index, "stopped"), observation=observation, noted=context
         ), end

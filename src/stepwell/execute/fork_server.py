@@ -266,7 +266,7 @@ def _preload(program: Program) -> None:
     from stepwell.fingerprint.generators import process_generators
     from stepwell.observe.process_tree import choose_observer
     from stepwell.observe.watch import prepare
-    from stepwell.store.encoding import codecs, pickling, unpickling  # noqa: F401
+    from stepwell.store.encoding import pickler  # noqa: F401
 
     choose_observer("auto")
     loaded_pools()

@@ -125,7 +125,8 @@ class EffectTracker:
                 effects.changed[subject] = marks
                 effects.filled += [subject] if is_filled else []
             trainable = buffers.trainable(held.buffers)
-            if trained := [t for t in trainable if id(t) in self._reached or t.grad is not None]:
+            trained = [t for t in trainable if id(t) in self._reached or buffers.has_gradient(t)]
+            if trained:
                 effects.trained[subject] = marks_of(trained)
         effects.holds = [
             # An optimizer that has done its work may be returned just for the record.
