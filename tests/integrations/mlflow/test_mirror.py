@@ -259,7 +259,7 @@ def test_a_server_that_dies_midway_warns_once_and_is_caught_up_with_later(projec
         from stepwell.backends.registry import target_type
         from stepwell.config.settings import load_settings
         from stepwell.reports.progress import Progress
-        from stepwell.runner.mirroring import mirror_finished
+        from stepwell.runner.mirrors import mirror_finished
         from stepwell.store.store import Store
 
         settings = load_settings(Path.cwd(), None, None, target_type)

@@ -1,7 +1,7 @@
 """This module connects to Azure Blob Storage, and to Azurite.
 
 azure-identity does every login that is more than reading a key or a token. Listings are signed
-here, because Azure's storage SDK would add about 0.2 s of imports to a run that has a plain key.
+here, because Azure's storage SDK would add about 0.3 s of imports to a run that has a plain key.
 """
 
 import base64
