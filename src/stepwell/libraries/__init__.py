@@ -13,6 +13,7 @@ from __future__ import annotations
 import os
 import sys
 from _thread import get_ident
+from collections.abc import Mapping
 from functools import cache
 from importlib import import_module
 from typing import Any
@@ -53,12 +54,12 @@ def adapter_for(module: str) -> Adapter:
     return _adapter(module.partition(".")[0])
 
 
-def loaded_adapters() -> dict[str, Adapter]:
+def loaded_adapters() -> Mapping[str, Adapter]:
     """Return the adapters of the libraries that this process has imported, by their names."""
     names = sys.modules.keys() & _KNOWN
     if get_ident() in _loading:  # A hook on imports is asking, while an adapter is half loaded.
         names &= _adapters.keys()
-    return {name: _adapter(name) for name in sorted(names)}
+    return _adapters_named(frozenset(names))
 
 
 def loaded_facts(member: str) -> tuple[Any, ...]:
@@ -108,6 +109,12 @@ def format_named(codec: str) -> FileFormat | None:
 def notebook() -> Notebook | None:
     """Return the notebook whose kernel is this process, or the one that it was forked from."""
     return next((each for each in loaded_facts("notebooks") if each.is_running()), None)
+
+
+@cache
+def _adapters_named(names: frozenset[str]) -> Mapping[str, Adapter]:
+    """Remember the answer, since each item of a map asks several times."""
+    return {name: _adapter(name) for name in sorted(names)}
 
 
 def _adapter(package: str) -> Adapter:

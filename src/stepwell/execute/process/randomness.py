@@ -318,6 +318,3 @@ class _MakerTracer:
 
 def _held() -> dict[int, Generator]:
     return {id(each.source): each for each in generators_of(project_modules())}
-
-
-Generators = SharedGenerators  # moved

@@ -109,9 +109,3 @@ def is_project_module(name: str) -> bool:
 
 def project_namespaces() -> dict[str, dict[str, Any]]:
     return {name: vars(sys.modules[name]) for name in list(sys.modules) if is_project_module(name)}
-
-
-def global_generator(value: object) -> str | None:  # moved
-    from stepwell.fingerprint.values.introspection import global_generator
-
-    return global_generator(value)

@@ -1,3 +1,0 @@
-from stepwell.execute.process.interpreter import InterpreterState  # moved
-
-__all__ = ["InterpreterState"]

@@ -1,3 +1,0 @@
-from stepwell.fingerprint.distributions import InstalledLibraries as Libraries  # moved
-
-__all__ = ["Libraries"]

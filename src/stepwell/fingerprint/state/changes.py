@@ -1,3 +1,0 @@
-from stepwell.fingerprint.state.pickles import load_changes  # moved
-
-__all__ = ["load_changes"]

@@ -1,3 +1,0 @@
-from stepwell.fingerprint.values.splitters import own_attributes  # moved
-
-__all__ = ["own_attributes"]

@@ -1,3 +1,0 @@
-from stepwell.fingerprint.values.introspection import nature  # moved
-
-__all__ = ["nature"]
