@@ -13,8 +13,7 @@ from typing import Any, NamedTuple, Unpack, cast
 
 from stepwell.authoring.actions import Action, DeclaredCode
 from stepwell.authoring.callsite import mistake
-from stepwell.authoring.context import Container, TaskScope, current_task
-from stepwell.authoring.context import identity_variables as identity_variables  # moved
+from stepwell.authoring.context import Container, TaskScope, current_task, identity_variables
 from stepwell.authoring.data import Data, Dir
 from stepwell.authoring.step import Step, StepOptions, step
 from stepwell.model.errors import StepwellError
@@ -258,6 +257,3 @@ def command(template: str, **options: Unpack[StepOptions]) -> Step[..., Dir]:
     program = re.search(r"[\w.-]+", template.split()[0].rpartition("/")[2])
     name = options.get("name") or (program.group() if program else "command")
     return cast("Step[..., Dir]", step(Command(template, name), **options))
-
-
-from stepwell.authoring.context import is_identity_variable as is_identity_variable  # noqa: E402  # moved

@@ -20,7 +20,7 @@ from stepwell.model.graph import Callee
 
 if TYPE_CHECKING:
     from stepwell.loading.formats import PipelineFormat
-    from stepwell.reuse.code import Code, CodeBook
+    from stepwell.reuse.code import CodeCache, TaskCode
 
 _MOST_PORTABLE = 8
 _CARRIED = b"carried"  # It replaces the pickle of a definition that travels with its state.
@@ -74,8 +74,8 @@ class Program(Struct, dict=True):
     def portable(
         self,
         callee: Callee,
-        book: "CodeBook",
-        codes: "Collection[Code]",
+        book: "CodeCache",
+        codes: "Collection[TaskCode]",
         target: Collection[str] | None = None,
     ) -> Callee:
         """Make the callee for a process that inherited nothing, and that runs these codes.
@@ -93,8 +93,8 @@ class Program(Struct, dict=True):
     def _packed(
         self,
         callee: Callee,
-        book: "CodeBook",
-        codes: "Collection[Code]",
+        book: "CodeCache",
+        codes: "Collection[TaskCode]",
         target: Collection[str] | None,
     ) -> Callee:
         from stepwell.fingerprint.state.transfer import StateTransfer

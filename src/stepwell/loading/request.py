@@ -367,6 +367,3 @@ def _is_whole(word: str) -> bool:
         if depth < 0:
             return False
     return not depth and not word.lstrip(" [({").startswith(tuple(_QUOTES))
-
-
-Request = RunRequest  # moved

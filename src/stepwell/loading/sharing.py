@@ -14,7 +14,6 @@ from typing import Any
 
 from stepwell.fingerprint.files import digest_bytes
 from stepwell.fingerprint.generators import (
-    GlobalGenerator,
     generators_of,
     global_generators,
     project_modules,
@@ -22,6 +21,7 @@ from stepwell.fingerprint.generators import (
 from stepwell.fingerprint.values import buffers
 from stepwell.fingerprint.values.holdings import SAMPLE, Holdings, marks_of, may_hold
 from stepwell.fingerprint.values.names import portable_name
+from stepwell.libraries.interface import GlobalGenerator
 from stepwell.model.graph import Node
 from stepwell.model.sharing import GLOBAL, INHERITED, RESULT, Origin, Seed, common_marks
 from stepwell.model.values import REFERENCE, Value
@@ -68,7 +68,7 @@ class _SeedHistory:
         return Seed(self._text, self._digest, state != self._at_start, self._round, follows_all)
 
 
-class SharedGenerators:
+class GeneratorSharing:
     """This class fills in each node's `sharing` while a body is traced.
 
     `held_elsewhere` has the generator objects that calls outside this body have too.
@@ -147,7 +147,7 @@ def _references(node: Node) -> Iterator[tuple[str, str, str | None]]:
                 yield name, part.node, repr(part.path[0]) if is_single else None
 
 
-class SharedObjects:
+class ObjectSharing:
     """This class finds the objects that an argument shares with other calls or with globals.
 
     It fills in each node's `origins` while a body is traced.

@@ -15,7 +15,7 @@ from stepwell.fingerprint.generators import generators_in
 from stepwell.fingerprint.values.introspection import closure_of
 from stepwell.loading.program import Program
 from stepwell.loading.secret_search import shield
-from stepwell.loading.sharing import SharedGenerators, SharedObjects
+from stepwell.loading.sharing import GeneratorSharing, ObjectSharing
 from stepwell.model.debug import debug, is_debugging
 from stepwell.model.errors import StepwellError, UsageError
 from stepwell.model.graph import Graph, Node, NodeKind, references
@@ -60,8 +60,8 @@ class GraphTracer:
         self._listings: dict[int, tuple[Listing, str]] = {}
         self._folder = folder
         self._anchors = anchors
-        self._origins = SharedObjects()
-        self._calls = SharedGenerators(shared_generators)
+        self._origins = ObjectSharing()
+        self._calls = GeneratorSharing(shared_generators)
 
     def trace(self, body: Callable[[], object], arguments: Mapping[str, object] = {}) -> Graph:
         """Call a body and return its graph. `arguments` are those of a dynamic pipeline."""

@@ -55,10 +55,6 @@ class TracedPipeline(Struct, frozen=True):
     literals: Path  # This folder holds the larger arguments until a task needs them.
     anonymous: dict[Name, list[object]]  # It has the lambdas and local classes in arguments.
 
-    @property
-    def sites(self) -> ComputeTargets:  # moved
-        return self.targets
-
 
 @contextmanager
 def trace(

@@ -4,9 +4,9 @@ from msgspec import convert
 from stepwell.config.settings import Settings
 from stepwell.config.targets import Target
 from stepwell.integrations.shipyard.drafts import FileSettings
-from stepwell.integrations.shipyard.format import Shipyard
 from stepwell.integrations.shipyard.graph import drafts_of, pipeline_of
 from stepwell.integrations.shipyard.schema import read_jobs
+from stepwell.integrations.shipyard.section import Shipyard
 
 SECTION = {
     "storage_accounts": {"data": "someaccount"},

@@ -17,10 +17,10 @@ from types import FrameType, FunctionType, SimpleNamespace
 from typing import Any
 
 from stepwell.fingerprint.code.bytecode import Chain, references
-from stepwell.fingerprint.code.composite import Ingredient
-from stepwell.fingerprint.code.kinds import MISSING, class_name
+from stepwell.fingerprint.code.objects import Ingredient, class_name
 from stepwell.fingerprint.files import digest_file
 from stepwell.fingerprint.project import Project
+from stepwell.fingerprint.values.introspection import MISSING
 from stepwell.fingerprint.values.plain import plain_json
 from stepwell.integrations.kedro.catalog import is_parameter, state_of
 from stepwell.integrations.kedro.lookups import (

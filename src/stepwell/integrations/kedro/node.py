@@ -10,7 +10,7 @@ from typing import Any
 
 from stepwell.authoring.context import context
 from stepwell.authoring.data import Data, Dir, File
-from stepwell.fingerprint.code.composite import Composite, Ingredient
+from stepwell.fingerprint.code.objects import Composite, Ingredient
 from stepwell.fingerprint.values.digest import digest_value
 from stepwell.integrations.kedro.catalog import (
     CREDENTIALS_VARIABLE,

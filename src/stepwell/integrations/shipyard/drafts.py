@@ -17,7 +17,6 @@ from stepwell.filesystems.paths import local_path
 from stepwell.integrations.frontend.files import FileKey, refuse, secrets_in
 from stepwell.integrations.shipyard import factories, schema, transfers
 from stepwell.integrations.shipyard.factories import Item
-from stepwell.integrations.shipyard.format import Shipyard
 from stepwell.integrations.shipyard.recipe import (
     CONTAINER_ROOT,
     TASK_ID,
@@ -32,6 +31,7 @@ from stepwell.integrations.shipyard.recipe import (
     folder_variables,
     is_within,
 )
+from stepwell.integrations.shipyard.section import Shipyard
 from stepwell.integrations.shipyard.transfers import BlobSource, StorageAccounts, split_words
 from stepwell.model.errors import UsageError
 from stepwell.model.names import suggest

@@ -35,7 +35,7 @@ from stepwell.integrations.shipyard.recipe import (
 )
 from stepwell.model.errors import StepwellError
 from stepwell.model.urls import is_url
-from stepwell.reuse.outputs import OUTPUT
+from stepwell.reuse.kinds import ContextFact, OutputFile
 from stepwell.store.trees import digest_of
 
 # The arguments that hold the results of earlier tasks start with this.
@@ -102,7 +102,7 @@ class ShipyardTask(TaskCommand):
         with scope.unwatched():
             shows_id = _shows(variables[TASK_ID], [*node.files(), *changed_files])
         if shows_id:
-            scope.note("context", (TASK_ID,))
+            scope.note(ContextFact.name, (TASK_ID,))
         self._upload(scope, node, status)
         check_status(status, scope)
         files, shared = node.made()
@@ -136,7 +136,7 @@ class ShipyardTask(TaskCommand):
         command, names = self._command(item, entrypoint)
         texts = [command, recipe.description(), *self.variables.values()]
         if self._settings.is_repeated or _names_id(texts, node.files()):
-            scope.note("context", (TASK_ID,))
+            scope.note(ContextFact.name, (TASK_ID,))
         variables = {**node.variables, **names}
         copies = [node.task / "stdout.txt", node.task / "stderr.txt"]  # Azure Batch keeps these.
         if container is None:
@@ -188,7 +188,7 @@ class ShipyardTask(TaskCommand):
             changes += [(os.path.relpath(path, volume), digest) for path, digest in changed.items()]
             files += map(Path, changed)
         for path in files if scope.container else ():
-            scope.note(OUTPUT, (str(path),))
+            scope.note(OutputFile.name, (str(path),))
         return changes, files
 
     def _upload(self, scope: TaskScope, node: NodeFolders, status: int) -> None:

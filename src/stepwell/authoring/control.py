@@ -1,3 +1,0 @@
-"""This module has moved."""
-
-from stepwell.authoring.context import Skip as Skip  # moved
