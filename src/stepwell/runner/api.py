@@ -20,6 +20,7 @@ from stepwell.fingerprint.project import Project
 from stepwell.libraries import notebook
 from stepwell.loading.program import Program, is_importing
 from stepwell.loading.request import RunRequest
+from stepwell.model.reads import STORED_RUN
 from stepwell.reports.display import choose_progress
 from stepwell.reports.runs import Run, StepRun, read_run
 from stepwell.runner.run import run_traced
@@ -147,7 +148,7 @@ def get_run(
         where = load_settings(root, profile, store).store
     opened = Store(where, root, create=False)
     atexit.register(opened.close)
-    task.note("runs", (run_id,))
+    task.note(STORED_RUN.name, (run_id,))
     found = read_run(opened, run_id)
     if found.id == task.facts["run_id"]:
         found.status = task.facts["status"]

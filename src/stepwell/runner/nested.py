@@ -15,7 +15,7 @@ from stepwell.execute.fork_server import has_users_threads
 from stepwell.fingerprint.generators import process_generators
 from stepwell.fingerprint.state.imports import log
 from stepwell.model.graph import Node
-from stepwell.model.reads import Read
+from stepwell.model.reads import NESTED_RUN, Read
 from stepwell.model.records import Result
 from stepwell.model.values import DIR, Value
 from stepwell.observe.hooks.journal import Op
@@ -149,7 +149,7 @@ class InnerRun:
                 yield "which lists remote files"
 
     def _doubt(self, why: str) -> None:
-        recorder.emit(Op.UNCHECKABLE, f"'{self._name}', {why}", "nested")
+        recorder.emit(Op.UNCHECKABLE, f"'{self._name}', {why}", NESTED_RUN.name)
 
 
 def _doubts_about(walk: GraphWalk, task: Task, result: Result) -> Iterator[str]:
