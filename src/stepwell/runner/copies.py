@@ -17,8 +17,8 @@ from typing import Any, NamedTuple
 from stepwell.authoring.actions import action_of
 from stepwell.fingerprint.options import option_parts
 from stepwell.fingerprint.state.objects import Edit, Mark, content_of, edits_between, is_same
+from stepwell.fingerprint.state.reach import reached_by
 from stepwell.fingerprint.state.settings import DATABASES, FOLDER, NAMED, VARIABLES, ProcessSettings
-from stepwell.fingerprint.state.states import reached_by
 from stepwell.fingerprint.values.holdings import may_hold
 from stepwell.fingerprint.values.introspection import MISSING, global_value
 from stepwell.model.errors import UsageError
