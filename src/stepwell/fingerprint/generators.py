@@ -18,12 +18,9 @@ from stepwell.libraries import all_facts, loaded_facts, traits_of
 from stepwell.libraries.interface import Generator, GlobalGenerator, pool_at
 from stepwell.model.entropy import random_is_fresh, random_was_seeded, unseed_random
 
-__all__ = ["Generator", "GlobalGenerator"]  # moved
-
 _TWISTER_BYTES = random.Random.__mro__[1].__basicsize__ - object.__basicsize__
 # Searching the project's globals stops here, as they may hold a whole data set.
 _MOST_SEARCHED = 200_000
-GLOBAL_NAMES = ("random", "numpy.random", "torch")  # moved
 
 
 class _PythonGenerator(Generator):

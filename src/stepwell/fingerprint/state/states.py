@@ -444,8 +444,3 @@ def check_losses(state: CallState, function: object, parts: Iterable[str]) -> No
                     "Pass the value to the step as an argument, or give the global a new object "
                     "each time. Open a connection or a file inside the step.",
                 )
-
-
-State = CallState  # moved
-States = CallStates  # moved
-__all__ = ["reached_by"]  # moved

@@ -1,3 +1,0 @@
-from stepwell.store.encoding.pickler import dump  # moved
-
-__all__ = ["dump"]

@@ -1,0 +1,56 @@
+"""The core names no library in its code. Docstrings and messages may give one as an example."""
+
+import ast
+import re
+from pathlib import Path
+
+import stepwell
+from stepwell.libraries.families import FAMILIES
+
+SOURCE = Path(stepwell.__file__).parent
+# Stepwell uses these itself, or they are ordinary words too.
+OWN = {"click", "cloudpickle", "obstore", "rich", "starlette", "yaml"}
+WORDS = {"arrow", "attr", "cuda", "environ", "outlines", "requests"}
+FILE_FORMAT = "is_dotenv"  # A `.env` file is no one library's.
+# These have no adapter yet, and are just as unwelcome in the core.
+OTHERS = {"attrs", "hydra", "huggingface", "jax", "keras", "lightning", "openmp", "tensorflow"}
+KNOWN = {each.stem for each in SOURCE.glob("libraries/adapters/[!_]*.py")}.union(FAMILIES, OTHERS)
+NAMES = "|".join(sorted(KNOWN - OWN - WORDS))
+NAME = re.compile(rf"(?<![a-z\d])(?:py)?({NAMES})(?![a-z\d])", re.IGNORECASE)
+SENTENCE = re.compile(r"[A-Za-z,']+ [A-Za-z,']+ [A-Za-z]+")
+ALLOWED = {
+    "backends/ray": {"grpc"},  # The engine's own client speaks it.
+    "execute/resources.py": {"openmp"},  # threadpoolctl calls a kind of pool so.
+    "filesystems/": {"botocore"},  # It is the cloud's own client.
+    "model/credentials.py": {"mlflow"},  # It is a default password, and so no secret.
+}
+
+
+def names_in(source):
+    tree = ast.parse(source)
+    prose = {id(node.value) for node in ast.walk(tree) if isinstance(node, ast.Expr)}
+    for node in ast.walk(tree):
+        for _, text in () if id(node) in prose else ast.iter_fields(node):
+            if isinstance(text, str | bytes) and not SENTENCE.search(str(text)):
+                yield from (
+                    each.lower() for each in NAME.findall(str(text).replace(FILE_FORMAT, ""))
+                )
+
+
+def test_names_are_found_in_code_and_not_in_prose():
+    assert list(names_in("import numpy.linalg")) == ["numpy"]
+    assert list(names_in("if 'torch' in sys.modules: pass")) == ["torch"]
+    assert list(names_in("def _is_pandas_frame(): pass")) == ["pandas"]
+    assert list(names_in("SKIPPED = rb'/wandb/'")) == ["wandb"]
+    assert not list(names_in("'pandas'\nraise Error('this works as in pandas')"))
+
+
+def test_the_core_names_no_library():
+    found = {}
+    for path in SOURCE.rglob("*.py"):
+        name = path.relative_to(SOURCE).as_posix()
+        if not name.startswith(("libraries/", "integrations/")):
+            allowed = [each for start, each in ALLOWED.items() if name.startswith(start)]
+            if named := set(names_in(path.read_text())).difference(*allowed):
+                found[name] = named
+    assert found == {}, "Say it in the library's module in stepwell/libraries/adapters."
