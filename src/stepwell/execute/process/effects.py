@@ -113,7 +113,9 @@ class EffectTracker:
         trainable = buffers.trainable(
             each for name, held in self._held.items() if name in wanted for each in held.buffers
         )
-        self._reached = self._hooks.enter_context(buffers.gradients_of(trainable))
+        self._reached: set[int] = set()  # These are the ids of those that get a gradient.
+        if trainable:
+            self._reached = self._hooks.enter_context(buffers.gradients_of(trainable))
         self._settings = _ProcessSettings() if item is None else None
 
     def end(self, result: object) -> Effects | None:
