@@ -24,7 +24,7 @@ def task(request):
     os.environ.update(request["env"])
     os.chdir(root)
     sys.path[0] = str(root)
-    steps = importlib.import_module("steps")  # before the hooks, as under `sw.run`
+    steps = importlib.import_module("steps")  # It comes before the hooks, as under `sw.run`.
     reopen_inherited(())
     watch = steps.watch = StepObserver(
         root=root, journal=scratch / "journal", observer=request["observer"], own=[scratch]
