@@ -171,7 +171,3 @@ class CodeCache:
         ]
         fingerprints = [self._reader.fingerprint(*live)] if live else []
         return [*fingerprints, self._reader.fingerprint_named(named)] if named else fingerprints
-
-
-Code = TaskCode  # moved
-CodeBook = CodeCache  # moved

@@ -331,6 +331,3 @@ def _named(link: Link, facts: Facts, is_history: bool) -> list[str]:
     if is_history or link.kind in (NodeKind.EFFECTS, NodeKind.CODE):
         digests += import_inputs.named_files(facts.strings, link.module.path)
     return digests
-
-
-CodePrint = CodeFingerprint  # moved

@@ -1,3 +1,0 @@
-from stepwell.fingerprint.code.objects import Composite, Ingredient  # moved
-
-__all__ = ["Composite", "Ingredient"]
