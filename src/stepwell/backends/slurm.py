@@ -11,7 +11,6 @@ import re
 import shlex
 import shutil
 import subprocess
-import sys
 import time
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
@@ -552,6 +551,3 @@ def _each_id(ids: str) -> list[str]:
     """Expand `12_[0-3,7]`, which is how sacct writes the jobs of an array that never started."""
     array, bracket, ranges = ids.partition("[")
     return [f"{array}{n}" for n in numbers_in(ranges.partition("%")[0])] if bracket else [ids]
-
-
-sys.modules.update({f"{__name__}.backend": sys.modules[__name__]})  # moved

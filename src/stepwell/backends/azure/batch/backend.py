@@ -1,1 +1,0 @@
-from stepwell.backends.azure.batch_backend import AzureBatchBackend as AzureBatchBackend  # moved

@@ -1,1 +1,0 @@
-from stepwell.backends.azure.ml_backend import AzureMlBackend as AzureMlBackend  # moved

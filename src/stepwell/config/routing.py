@@ -1,1 +1,0 @@
-from stepwell.config.settings import target_of as target_of  # moved

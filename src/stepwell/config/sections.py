@@ -1,1 +1,0 @@
-from stepwell.config.settings import section_types as section_types  # moved
