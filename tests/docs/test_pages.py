@@ -100,3 +100,17 @@ def test_every_json_key_in_the_manual_is_pinned(page, start, end):
     values |= {"kernel", "null", "false", "Skip", *surface.commands()}
     known = values | set(re.findall(r"\w+", pinned("Keys of JSON")))
     assert set(re.findall(r"`(\w+)`", section)) - known == set()
+
+
+def test_the_architecture_names_only_what_exists():
+    source = ROOT / "src/stepwell"
+    code = "\n".join(path.read_text() for path in source.rglob("*.py"))
+    defined = {*re.findall(r"^(?:class|def) (\w+)", code, re.MULTILINE)}
+    quoted = re.findall(r"`([^`]+)`", prose("docs/architecture.md"))
+    paths = [word for word in quoted if re.fullmatch(r"[a-z]+/[\w/.]+", word)]
+    names = [word for word in quoted if re.fullmatch(r"[A-Z][a-z]\w+|[a-z]+_[a-z]+", word)]
+    assert paths and names
+    assert [
+        path for path in paths if not ((source / path).exists() or (ROOT / path).exists())
+    ] == []
+    assert [name for name in names if name not in defined] == []
