@@ -153,6 +153,15 @@ def test_tags_become_resources_and_no_task_is_cached(planned, capsys):
     assert "can't set the resource ephemeral-storage, the volume at /scratch" in warnings[1]
 
 
+def test_a_secret_is_named_as_older_and_newer_servers_read_it(planned):
+    config = "compute: {__default__: {backend: kubernetes, image_pull_secrets: registry}}"
+    pods = planned(one, config).documents[1]["platforms"]["kubernetes"]["deploymentSpec"]
+    constant = {"runtimeValue": {"constant": "registry"}}
+    assert pods["executors"]["exec-use"] == {
+        "imagePullSecret": [{"secretName": "registry", "secretNameParameter": constant}]
+    }
+
+
 @pytest.mark.parametrize(("flag", "image"), [(None, "default:1"), ("given:1", "given:1")])
 def test_a_target_without_an_image_borrows_one(planned, flag, image):
     config = """

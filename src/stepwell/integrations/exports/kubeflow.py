@@ -354,7 +354,7 @@ def _constant(value: str) -> Json:
 
 def _named(key: str, name: str) -> Json:
     """Give a name in the form that older servers read, and in that of newer ones."""
-    return {key: name, f"{key}ExportedParameter": _constant(name)}
+    return {key: name, f"{key}Parameter": _constant(name)}
 
 
 def _number(quantity: str) -> float:
