@@ -117,6 +117,19 @@ def test_a_refused_step_is_not_tried_again(inline):
     assert done.steps["load"].failure.message == "no such image"
 
 
+def test_a_job_s_failure_loses_the_secrets_that_only_the_driver_knows(inline, monkeypatch):
+    monkeypatch.setenv("SERVICE_TOKEN", secret := "k9Qx27LmZp04Tt")
+
+    def fail(executor, batch):
+        outcome = failed(batch)
+        outcome.failure = Failure("error", f"refused {secret}", f"Traceback: {secret}\n")
+        executor.end(batch, outcome)
+
+    assert inline.run(retried, {"load": fail}).steps["load"].failure.message == "refused ***"
+    files = [file for file in inline.folder.rglob("*") if file.is_file()]
+    assert not [file for file in files if secret.encode() in file.read_bytes()]
+
+
 def test_cancelling_aborts_what_runs_and_tells_the_exit_step(inline):
     told = []
 

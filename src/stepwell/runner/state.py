@@ -10,6 +10,7 @@ from msgspec import Struct
 
 from stepwell.config.layout import step_folder
 from stepwell.config.settings import target_of
+from stepwell.execute.failures import fit_to_store
 from stepwell.jobs.targets import ComputeTarget
 from stepwell.model.errors import UsageError
 from stepwell.model.graph import Graph, Node, references
@@ -194,7 +195,8 @@ class NodeResults:
         if outcome.result:
             self._add_result(task, outcome.result, outcome.reused)
         elif outcome.failure:
-            self.failures[task.index] = outcome.failure
+            # A job has blanked the secrets that it knows, and this process may know more.
+            self.failures[task.index] = fit_to_store(outcome.failure, b"")
 
     def ending(self, outcome: TaskOutcome) -> TaskEnding:
         """Put an outcome in the scheduler's terms. A reused Skip still skips a plain step."""
