@@ -74,6 +74,16 @@ def test_what_needs_a_step_that_will_fail_depends_on_that(inline):
     assert "has no item 5" in lines["square"].error
 
 
+def test_a_skip_is_certain_though_another_input_will_fail(inline):
+    @sw.pipeline
+    def both():
+        return join(square(load(2)[5]), load(0))
+
+    inline.run(both)
+    found = verdicts(inline.plan(both))
+    assert (found["square"], found["join"]) == (("will_fail",), ("skipped",))
+
+
 def test_a_dynamic_pipeline_stands_for_its_steps_until_they_are_known(inline):
     @sw.pipeline(dynamic=True)
     def fan_out(xs):

@@ -19,7 +19,7 @@ from stepwell.reuse.tasks import Task
 from stepwell.runner.state import set_up
 from stepwell.runner.traced import TracedPipeline
 from stepwell.runner.walk import GraphWalk
-from stepwell.scheduler.messages import NodeFailed, Prepared, SchedulerEvent
+from stepwell.scheduler.messages import Prepared, SchedulerEvent
 from stepwell.scheduler.scheduler import walk
 from stepwell.store.store import Store
 
@@ -54,8 +54,8 @@ def plan_run(traced: TracedPipeline, warn: Callable[[str], None]) -> list[Planne
 class _RunForecast:
     """It goes through the graph as a run does, and notes a verdict where a run starts tasks.
 
-    The scheduler is told that a node which will run has ended well. So it goes on to the nodes
-    behind that one, which depend on it unless another of their inputs is skipped.
+    The scheduler is told that a node which will run or fail has ended well. So it goes on to the
+    nodes behind that one, which depend on it unless another of their inputs is skipped.
     """
 
     def __init__(self, graph_walk: GraphWalk) -> None:
@@ -70,8 +70,6 @@ class _RunForecast:
         for name, status in statuses.items():
             if status == "skipped":
                 self._line(graph.nodes[name]).status = "skipped"
-            elif status == "blocked":
-                self._depends(graph.nodes[name])
         return [self._line(node) for node in nodes if node.id in statuses and self._is_shown(node)]
 
     def _visit(self, name: str) -> SchedulerEvent:
@@ -80,7 +78,7 @@ class _RunForecast:
             return Prepared(name, []) if self._depends(node) else self._decide(node)
         except StepwellError as error:
             self._line(node).status, self._line(node).error = "will_fail", error.message
-            return NodeFailed(name)
+            return Prepared(name, [])
 
     def _line(self, node: Node) -> Planned:
         if node.id not in self._planned:
