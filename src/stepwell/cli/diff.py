@@ -5,15 +5,12 @@ from itertools import islice
 
 import click
 
-from stepwell.cli.options import (
-    json_option,
-    opened_store,
-    store_options,
-)
+from stepwell.cli.options import json_option, with_store
 from stepwell.cli.output import say, say_json, say_table
 from stepwell.cli.reports import say_code_diff
 from stepwell.model import serial
 from stepwell.reports.comparison import Comparison, ComparisonRow, compare, some_of
+from stepwell.store.store import Store
 
 _ABSENT = "-"
 _LONGEST_CELL = 60
@@ -65,9 +62,9 @@ def _say_comparison(found: Comparison) -> None:
 
 @click.command()
 @click.argument("runs", nargs=-1, metavar="[RUN RUN...]")
-@store_options
+@with_store
 @json_option
-def diff(runs: tuple[str, ...], profile: str | None, store: str | None, as_json: bool) -> None:
+def diff(store: Store, runs: tuple[str, ...], as_json: bool) -> None:
     """Show the parameters, metrics, code and data that differ between two or more runs.
 
     RUN is an id, a prefix of one, or `latest`. Without any, the last two runs are compared.
@@ -76,9 +73,8 @@ def diff(runs: tuple[str, ...], profile: str | None, store: str | None, as_json:
     Example:
       stepwell diff 7828 latest
     """
-    with opened_store(profile, store) as opened:
-        wanted = runs or [run.id for run in islice(opened.journals.newest_first(), 2)][::-1]
-        found = compare(opened, wanted)
+    wanted = runs or [run.id for run in islice(store.journals.newest_first(), 2)][::-1]
+    found = compare(store, wanted)
     if as_json:
         say_json(found)
     else:

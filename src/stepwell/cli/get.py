@@ -63,16 +63,15 @@ def _print_value(store: Store, value: Value, files: dict[str, Value]) -> None:
     help="Save them in this folder.",
 )
 @click.option("--force", is_flag=True, help="Replace files that have other content.")
-@options.store_options
+@options.with_store
 @options.json_option
 def get(
+    store: Store,
     run: str | None,
     step: str | None,
     file: str | None,
     output: Path | None,
     force: bool,
-    profile: str | None,
-    store: str | None,
     as_json: bool,
 ) -> None:
     """Print or save a step's value and files, or without STEP the pipeline's result.
@@ -85,38 +84,35 @@ def get(
       stepwell get train report.txt
       stepwell get 7828 train -o model/
     """
-    with options.opened_store(profile, store) as opened:
-        if run and step and file is None and options.is_step_only(opened, run):
-            run, step, file = "latest", run, step
-        found, chosen = options.run_and_step(opened, run, step)
-        record = chosen._record if chosen else None
-        stored = record.value if record else found._record.result
-        value = stored and opened.values.expanded(stored)
-        if value:
-            opened.paths.bring_all(value)
-            value = opened.paths.spelled(value, in_files=True)
-        files = _files(opened, value, record)
-        if not files and chosen and value:
-            raise UsageError(f"'{chosen.id}' made no files", f"See `stepwell logs {found.id}`.")
-        if not files:
-            subject = f"'{chosen.id}' is {chosen.status}" if chosen else f"the run {found.status}"
-            raise UsageError(f"there is no value: {subject}", f"See `stepwell show {found.id}`.")
-        if file is not None:
-            if file not in files:
-                raise UsageError(f"there is no file '{file}'", suggest(file, files, "files"))
-            files = {file: files[file]}
-        saved = [str(output / path) for path in files] if output else None
-        if output:
-            save_files(opened, files, output, force)
-        if as_json:
-            say_json(
-                {"result": value and opened.values.shown(value), "files": saved or list(files)}
-            )
-        elif saved:
-            say(*saved)
-        elif file is not None:
-            _print_file(opened, files[file])
-        elif value:
-            _print_value(opened, value, files)
-        else:
-            say(*files)
+    if run and step and file is None and options.is_step_only(store, run):
+        run, step, file = "latest", run, step
+    found, chosen = options.run_and_step(store, run, step)
+    record = chosen._record if chosen else None
+    stored = record.value if record else found._record.result
+    value = stored and store.values.expanded(stored)
+    if value:
+        store.paths.bring_all(value)
+        value = store.paths.spelled(value, in_files=True)
+    files = _files(store, value, record)
+    if not files and chosen and value:
+        raise UsageError(f"'{chosen.id}' made no files", f"See `stepwell logs {found.id}`.")
+    if not files:
+        subject = f"'{chosen.id}' is {chosen.status}" if chosen else f"the run {found.status}"
+        raise UsageError(f"there is no value: {subject}", f"See `stepwell show {found.id}`.")
+    if file is not None:
+        if file not in files:
+            raise UsageError(f"there is no file '{file}'", suggest(file, files, "files"))
+        files = {file: files[file]}
+    saved = [str(output / path) for path in files] if output else None
+    if output:
+        save_files(store, files, output, force)
+    if as_json:
+        say_json({"result": value and store.values.shown(value), "files": saved or list(files)})
+    elif saved:
+        say(*saved)
+    elif file is not None:
+        _print_file(store, files[file])
+    elif value:
+        _print_value(store, value, files)
+    else:
+        say(*files)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager
+from functools import wraps
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -14,6 +15,7 @@ if TYPE_CHECKING:
     from stepwell.reports.runs import Run, StepRun
     from stepwell.store.store import Store
 
+T = TypeVar("T")
 F = TypeVar("F", bound=Callable[..., Any])
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
@@ -45,6 +47,18 @@ def opened_store(profile: str | None, where: str | None) -> Iterator["Store"]:
     settings = load_settings(find_runs_root(Path.cwd()), profile, where)
     with closing(Store(settings.store, settings.root, create=False)) as store:
         yield store
+
+
+def with_store(command: Callable[..., T]) -> Callable[..., T]:
+    """Give a command the options that name a store, and call it with that store opened."""
+
+    @store_options
+    @wraps(command)
+    def opening(profile: str | None, store: str | None, **options: Any) -> T:
+        with opened_store(profile, store) as opened:
+            return command(opened, **options)
+
+    return opening
 
 
 def run_and_step(

@@ -12,12 +12,11 @@ import click
 
 from stepwell.cli.options import (
     json_option,
-    opened_store,
     pairs,
     run_and_step,
     run_argument,
     step_argument,
-    store_options,
+    with_store,
 )
 from stepwell.cli.output import say, say_json, say_table
 from stepwell.model import serial
@@ -79,15 +78,14 @@ def _row(run: RunRecord, params: str) -> list[str]:
     default=_DEFAULT_LIMIT,
     help=f"At most N; 0 for all. Default: {_DEFAULT_LIMIT}.",
 )
-@store_options
+@with_store
 @json_option
 def runs(
+    store: Store,
     experiment: str | None,
     label: tuple[str, ...],
     status: str | None,
     limit: int,
-    profile: str | None,
-    store: str | None,
     as_json: bool,
 ) -> None:
     """List runs, newest first.
@@ -97,43 +95,41 @@ def runs(
       stepwell runs --experiment main --label build=41 --status failed
     """
     labels = pairs(label, "--label")
-    with opened_store(profile, store) as opened:
-        matching = (
-            run
-            for run in opened.journals.newest_first()
-            if experiment in (None, run.experiment)
-            and status in (None, run.status)
-            and labels.items() <= run.labels.items()
-        )
-        found = list(islice(matching, limit or None))
-        if as_json:
-            say_json([run_json(run) for run in found])
-        elif found:
-            heading = ["RUN", "STATUS", "EXPERIMENT", "STARTED", "TOOK", "STEPS", "LABELS"]
-            params = _telling_params(found)
-            heading.append("PARAMETERS" if any(params) else "")
-            say_table([heading, *map(_row, found, params)])
-        else:
-            kind = "such runs" if experiment or labels or status else "runs"
-            click.echo(f"There are no {kind} in {opened.volume.url()}.", err=True)
-        if next(matching, None):
-            click.echo("There are older runs; --limit 0 lists them all.", err=True)
+    matching = (
+        run
+        for run in store.journals.newest_first()
+        if experiment in (None, run.experiment)
+        and status in (None, run.status)
+        and labels.items() <= run.labels.items()
+    )
+    found = list(islice(matching, limit or None))
+    if as_json:
+        say_json([run_json(run) for run in found])
+    elif found:
+        heading = ["RUN", "STATUS", "EXPERIMENT", "STARTED", "TOOK", "STEPS", "LABELS"]
+        params = _telling_params(found)
+        heading.append("PARAMETERS" if any(params) else "")
+        say_table([heading, *map(_row, found, params)])
+    else:
+        kind = "such runs" if experiment or labels or status else "runs"
+        click.echo(f"There are no {kind} in {store.volume.url()}.", err=True)
+    if next(matching, None):
+        click.echo("There are older runs; --limit 0 lists them all.", err=True)
 
 
 @click.command()
 @run_argument
-@store_options
+@with_store
 @json_option
-def show(run: str | None, profile: str | None, store: str | None, as_json: bool) -> None:
+def show(store: Store, run: str | None, as_json: bool) -> None:
     """Show a run: its steps, metrics and result. RUN is an id, a prefix of one, or `latest`.
 
     \b
     Example:
       stepwell show latest --json
     """
-    with opened_store(profile, store) as opened:
-        found = read_run(opened, run or "latest")
-        report = found.to_json()
+    found = read_run(store, run or "latest")
+    report = found.to_json()
     if as_json:
         say_json(report)
         return
@@ -174,11 +170,9 @@ def _explain(step: StepRun, describe: Describe) -> None:
 @click.command()
 @run_argument
 @step_argument
-@store_options
+@with_store
 @json_option
-def why(
-    run: str | None, step: str | None, profile: str | None, store: str | None, as_json: bool
-) -> None:
+def why(store: Store, run: str | None, step: str | None, as_json: bool) -> None:
     """Say why each step ran, with a diff for code. RUN defaults to the latest.
 
     \b
@@ -186,15 +180,14 @@ def why(
       stepwell why
       stepwell why train
     """
-    with opened_store(profile, store) as opened:
-        found, chosen = run_and_step(opened, run, step)
-        steps = [chosen] if chosen else list(found.steps)
-        describe = cache(partial(read_description, opened))
-        if as_json:
-            say_json({"id": found.id, "steps": [explained(each, describe) for each in steps]})
-            return
-        for each in steps:
-            _explain(each, describe)
+    found, chosen = run_and_step(store, run, step)
+    steps = [chosen] if chosen else list(found.steps)
+    describe = cache(partial(read_description, store))
+    if as_json:
+        say_json({"id": found.id, "steps": [explained(each, describe) for each in steps]})
+        return
+    for each in steps:
+        _explain(each, describe)
 
 
 _POLL_SECONDS = 0.2
@@ -238,16 +231,9 @@ def _run_and_step_of_logs(
 @run_argument
 @step_argument
 @click.option("-f", "--follow", is_flag=True, help="Go on until the step or the run ends.")
-@store_options
+@with_store
 @json_option
-def logs(
-    run: str | None,
-    step: str | None,
-    follow: bool,
-    profile: str | None,
-    store: str | None,
-    as_json: bool,
-) -> None:
+def logs(store: Store, run: str | None, step: str | None, follow: bool, as_json: bool) -> None:
     """Print a step's output, or that of all steps. RUN defaults to the latest.
 
     \b
@@ -255,20 +241,17 @@ def logs(
       stepwell logs latest train
       stepwell logs --follow
     """
-    with opened_store(profile, store) as opened:
-        found, wanted = _run_and_step_of_logs(opened, run, step, follow)
-        pieces = _log_pieces(opened, found._record, wanted, follow)
-        if as_json:
-            texts = {each.id: b"" for each in found.steps if wanted in (None, each.id)}
-            for name, data in pieces:
-                texts[name] = texts.get(name, b"") + data
-            steps = [
-                {"id": name, "log": log.decode(errors="replace")} for name, log in texts.items()
-            ]
-            say_json({"id": found.id, "steps": steps})
-            return
+    found, wanted = _run_and_step_of_logs(store, run, step, follow)
+    pieces = _log_pieces(store, found._record, wanted, follow)
+    if as_json:
+        texts = {each.id: b"" for each in found.steps if wanted in (None, each.id)}
         for name, data in pieces:
-            if wanted is None:
-                data = b"".join(f"{name} | ".encode() + line + b"\n" for line in data.splitlines())
-            sys.stdout.buffer.write(data)
-            sys.stdout.flush()
+            texts[name] = texts.get(name, b"") + data
+        steps = [{"id": name, "log": log.decode(errors="replace")} for name, log in texts.items()]
+        say_json({"id": found.id, "steps": steps})
+        return
+    for name, data in pieces:
+        if wanted is None:
+            data = b"".join(f"{name} | ".encode() + line + b"\n" for line in data.splitlines())
+        sys.stdout.buffer.write(data)
+        sys.stdout.flush()

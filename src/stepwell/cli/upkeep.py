@@ -11,23 +11,23 @@ from stepwell.cli.output import say, say_json, say_table
 from stepwell.model.errors import UsageError
 from stepwell.model.names import count_of
 from stepwell.model.units import format_bytes, to_bytes, to_seconds
+from stepwell.store.store import Store
 from stepwell.store.upkeep.collection import GarbageCollector
 from stepwell.store.upkeep.retention import RetentionPolicy
 from stepwell.store.upkeep.verification import verify as find_damage
 
 
 @click.command()
-@options.store_options
+@options.with_store
 @options.json_option
-def verify(profile: str | None, store: str | None, as_json: bool) -> int:
+def verify(store: Store, as_json: bool) -> int:
     """Read the whole store, and list what is missing or altered. Nothing is removed.
 
     \b
     Example:
       stepwell verify --store s3://team/stepwell
     """
-    with options.opened_store(profile, store) as opened:
-        verdict = find_damage(opened)
+    verdict = find_damage(store)
     if as_json:
         damage = [each._asdict() for each in verdict.damage]
         say_json(verdict._asdict() | {"ok": not damage, "damage": damage})
