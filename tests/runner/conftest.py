@@ -2,6 +2,7 @@
 
 import time
 from contextlib import closing
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -100,7 +101,7 @@ class InProcess:
         self.folder = folder / "store"
         self._settings = load_settings(folder, None, str(self.folder))._replace(root=HERE)
 
-    def run(self, pipeline, script=None, slots=2, items=None, **params):
+    def run(self, pipeline, script=None, slots=2, items=None, collector=None, **params):
         with (
             self._traced(pipeline, params) as traced,
             closing(Store(str(self.folder), HERE, create=True)) as store,
@@ -109,8 +110,9 @@ class InProcess:
             run, progress = new_run_record(walk.setup), Progress()
             journal, executor = store.journals.begin(run), InlineExecutor(walk, script or {})
             recorders = RunRecorder(walk.setup, journal, progress)
+            new_recorder = collector and partial(collector, recorders)
             executor.driver = Driver(
-                walk, journal, progress, Capacity(slots, 2), executor.connect, recorders.recorder
+                walk, recorders, Capacity(slots, 2), executor.connect, new_recorder
             )
             with closing(journal), ending(run, lambda: recorders.steps):
                 run.status = executor.driver.run(traced.graph.nodes, items)

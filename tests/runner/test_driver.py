@@ -4,6 +4,7 @@ import pytest
 
 import stepwell as sw
 from stepwell.execute.executor import Crashed, Refused, TasksEnded
+from stepwell.integrations.exports.runtime.node import ShareRecorder
 from stepwell.model import debug
 from stepwell.model.reads import Read
 from stepwell.model.records import Failure, Reason
@@ -128,6 +129,20 @@ def test_a_job_s_failure_loses_the_secrets_that_only_the_driver_knows(inline, mo
     assert inline.run(retried, {"load": fail}).steps["load"].failure.message == "refused ***"
     files = [file for file in inline.folder.rglob("*") if file.is_file()]
     assert not [file for file in files if secret.encode() in file.read_bytes()]
+
+
+def test_a_batch_of_an_exported_map_shows_no_secret_and_writes_no_record(
+    inline, monkeypatch, capfd
+):
+    monkeypatch.setenv("SERVICE_TOKEN", secret := "k9Qx27LmZp04Tt")
+
+    def refuse(executor, batch):
+        executor.post(Refused("load", Failure("input", f"refused {secret}")))
+
+    done = inline.run(retried, {"load": refuse}, collector=ShareRecorder)
+    assert (done.record.status, done.steps) == ("failed", {})
+    shown = capfd.readouterr().err
+    assert "refused ***" in shown and secret not in shown
 
 
 def test_cancelling_aborts_what_runs_and_tells_the_exit_step(inline):

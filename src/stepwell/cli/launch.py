@@ -14,7 +14,7 @@ import click
 from stepwell.cli.main import EXIT_CANCELLED, EXIT_FAILED
 from stepwell.cli.options import F, json_option, pairs, store_options
 from stepwell.cli.output import project_output_to_stderr, say, say_json, show_error
-from stepwell.model.errors import StepwellError, UsageError
+from stepwell.model.errors import UsageError
 from stepwell.model.plugins import plugin_names
 from stepwell.model.records import Invocation, RunRecord
 from stepwell.model.secrecy import is_public
@@ -164,7 +164,7 @@ def _run(options: dict[str, Any], resumes: RunRecord | None, progress: Progress 
 
     with traced_from(options, resumes, will_run=True) as traced:
         done = run_traced(traced, progress or choose_progress())
-        concluded = _conclude(traced, done)
+        concluded = traced.conclude(done, show_error)
     print_result(done, options["as_json"])
     return _EXITS.get(done.status, EXIT_FAILED) or (0 if concluded else EXIT_FAILED)
 
@@ -177,20 +177,6 @@ def print_result(run: "Run", as_json: bool) -> None:
         print(report["result"])
     elif report["result"] is not None:
         say_json(report["result"])
-
-
-def _conclude(traced: "TracedPipeline", done: "Run") -> bool:
-    """Tell the pipeline's format, if it has one, how the run ended. Return whether that worked."""
-    from stepwell.loading.checks import users_mistakes
-
-    if kind := traced.program.format:
-        try:
-            with users_mistakes(traced.project, "ending the run"):
-                kind.conclude(done)
-        except StepwellError as error:
-            show_error(error)
-            return False
-    return True
 
 
 def _format_options(taken: Collection[str]) -> dict[str, list[click.Option]]:

@@ -21,7 +21,7 @@ from stepwell.reports.display import choose_progress
 from stepwell.reuse.wording import reason_json
 
 if TYPE_CHECKING:
-    from stepwell.runner.plan import Planned
+    from stepwell.runner.plan import PlanLine
     from stepwell.runner.traced import TracedPipeline
 
 
@@ -95,7 +95,7 @@ def plan(as_json: bool, **options: Any) -> None:
         )
 
 
-def _planned_json(step: "Planned") -> dict[str, object]:
+def _planned_json(step: "PlanLine") -> dict[str, object]:
     described = vars(step) | {
         "reasons": [reason_json(reason) for reason in step.reasons],
         "error": step.error and {"message": step.error},
@@ -103,7 +103,7 @@ def _planned_json(step: "Planned") -> dict[str, object]:
     return {name: each for name, each in described.items() if each not in (None, "")}
 
 
-def _why(step: "Planned") -> str:
+def _why(step: "PlanLine") -> str:
     if step.status == "depends" and step.depends_on:
         return f"on {', '.join(step.depends_on)}"
     details = text.counts_line(step.items or {}), text.reasons_line(step.reasons), step.error

@@ -29,17 +29,15 @@ from stepwell.model.graph import Graph, Node
 from stepwell.model.records import Failure, RunStatus
 from stepwell.model.tasks import TaskOutcome
 from stepwell.model.units import format_seconds
-from stepwell.reports.progress import Progress
 from stepwell.reuse import written
 from stepwell.reuse.tasks import Task
 from stepwell.runner.cancel import Interrupted, Interrupts
-from stepwell.runner.recorder import NodeRecorder, failure_of, failure_text
+from stepwell.runner.recorder import NodeRecorder, RunRecorder, failure_of, failure_text
 from stepwell.runner.state import RunGraph
 from stepwell.runner.walk import GraphWalk
 from stepwell.scheduler import messages as m
 from stepwell.scheduler.dispatch import Capacity
 from stepwell.scheduler.scheduler import Scheduler
-from stepwell.store.journals import JournalWriter
 
 _IDLE_SECONDS = 0.5
 _QUIET_SECONDS = 3.0  # After so long without an event, the debug log says what the run waits for.
@@ -58,16 +56,15 @@ class Driver:
     def __init__(
         self,
         walk: GraphWalk,
-        journal: JournalWriter,
-        progress: Progress,
+        run: RunRecorder,
         capacity: Capacity,
         new_executor: Callable[[Post], Executor],
-        new_recorder: Callable[[RunGraph, Node], NodeRecorder],
+        new_recorder: Callable[[RunGraph, Node], NodeRecorder] | None = None,
     ) -> None:
         self._walk = walk
-        self._journal = journal
-        self._progress = progress
-        self._new_recorder = new_recorder
+        self._journal = run.journal
+        self._progress = run.progress
+        self._new_recorder = new_recorder or run.recorder
         compute = walk.setup.traced.settings.compute
         limits = {name: target.max_parallel for name, target in compute.items()}
         self._new_scheduler = partial(Scheduler, capacity, limits)
@@ -75,7 +72,7 @@ class Driver:
         self._commands: deque[m.SchedulerCommand] = deque()
         self._executor = new_executor(self._events.put)
         self._interrupts = Interrupts(self.cancel)
-        journal.on_cancel = self.cancel
+        run.journal.on_cancel = self.cancel
         self._recorders: dict[str, NodeRecorder] = {}
         self._running: dict[str, NodeRecorder] = {}  # These have had a batch, and haven't ended.
         self._restarts = 0
@@ -129,7 +126,7 @@ class Driver:
         if not is_urgent and (event := self._next_event()) is not None:
             self._handle(event)
         elif self._commands:
-            self._carry_out(self._commands.popleft())
+            self._carry_out(self._next_command())
         now = time.monotonic()
         if (wake := self._scheduler.next_wake) is not None and wake <= now:
             self._tell(m.Tick(now))
@@ -161,9 +158,12 @@ class Driver:
         self._commands.extendleft(c for c in reversed(commands) if not isinstance(c, _DEFERRED))
         self._commands.extend(c for c in commands if isinstance(c, _DEFERRED))
 
-    def _carry_out(self, command: m.SchedulerCommand) -> None:
+    def _next_command(self) -> m.SchedulerCommand:
         if is_debugging():
-            debug("command %s", _brief(command))
+            debug("command %s", _brief(self._commands[0]))
+        return self._commands.popleft()
+
+    def _carry_out(self, command: m.SchedulerCommand) -> None:
         match command:
             case m.Prepare(name):
                 self._prepare(self._walk.graph.nodes[name])
@@ -247,9 +247,7 @@ class Driver:
         while self._commands and isinstance(following := self._commands[0], m.Submit):
             if following.node != first.node:
                 break
-            self._commands.popleft()
-            if is_debugging():
-                debug("command %s", _brief(following))
+            self._next_command()
             batches.append(self._batch(following))
         recorder = self._running[first.node] = self._recorders[first.node]
         started = time.time()
@@ -290,8 +288,6 @@ class Driver:
             self._journal.flush()  # Exit steps may look at the run.
 
     def _tasks_ended(self, event: TasksEnded) -> None:
-        if not event.ended:
-            return
         ended, node = event.ended, event.ended[0][0].call.node
         recorder, results = self._recorders[node.id], self._walk.graph.results[node.id]
         if recorder.record.status != "running":
@@ -322,7 +318,8 @@ class Driver:
                 written.bring_back(outcome.result.written, setup.current.root, setup.store, origin)
             ending, now = results.ending(outcome), time.monotonic()
             self._tell(m.TaskEnded(event.batch, task.index, ending, outcome.seconds, now))
-        recorder.show_counts()
+        if results.is_map:
+            recorder.show_counts()
 
     def _stopped(self, task: Task, outcome: TaskOutcome) -> None:
         debug("%s was stopped, and its metrics and files are kept", _label(task))

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
-from typing import Any, Protocol, cast
+from typing import Protocol
 
 from stepwell.config.settings import Settings
 from stepwell.model.records import RunRecord, StepRecord
@@ -41,26 +41,11 @@ def check_mirrors(settings: Settings) -> None:
         tracker.check()
 
 
-class _MirroredProgress:
-    """It stands in for the display, and tells the mirrors of each step too."""
-
-    def __init__(self, progress: Progress, mirrors: list[Mirror]) -> None:
-        self._progress = progress
-        self._mirrors = mirrors
-
-    def step(self, step: StepRecord) -> None:
-        self._progress.step(step)
-        for mirror in self._mirrors:
-            mirror.step(step)
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._progress, name)
-
-
 @contextmanager
-def _mirrors(
+def opened_mirrors(
     settings: Settings, store: Store, run: RunRecord, progress: Progress
 ) -> Iterator[list[Mirror]]:
+    """Give a run's mirrors. They may start threads, so the fork server has to be made first."""
     with ExitStack() as stack:
         yield [
             stack.enter_context(closing(tracker.mirror(settings.root, store, run, progress)))
@@ -68,18 +53,9 @@ def _mirrors(
         ]
 
 
-@contextmanager
-def mirrored(
-    settings: Settings, store: Store, run: RunRecord, progress: Progress
-) -> Iterator[Progress]:
-    """Give what the driver should report to. Enter it after the fork server is made."""
-    with _mirrors(settings, store, run, progress) as mirrors:
-        yield cast(Progress, _MirroredProgress(progress, mirrors)) if mirrors else progress
-
-
 def mirror_finished(settings: Settings, store: Store, run: RunRecord, progress: Progress) -> None:
     """Copy a run that has ended from its journal. Doing so again adds nothing."""
-    with _mirrors(settings, store, run, progress) as mirrors:
+    with opened_mirrors(settings, store, run, progress) as mirrors:
         for mirror in mirrors:
             for step in store.journals.steps(run):
                 mirror.step(step)

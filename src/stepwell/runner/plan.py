@@ -27,7 +27,7 @@ Verdict = Literal["reused", "will_run", "depends", "skipped", "will_fail"]
 
 
 @dataclass
-class Planned:
+class PlanLine:
     """This is one line of a plan: what would become of a step, and why."""
 
     id: str
@@ -41,7 +41,7 @@ class Planned:
     error: str = ""
 
 
-def plan_run(traced: TracedPipeline, warn: Callable[[str], None]) -> list[Planned]:
+def plan_run(traced: TracedPipeline, warn: Callable[[str], None]) -> list[PlanLine]:
     """Give a line for each step, in the order in which the pipeline calls them."""
     settings = traced.settings
     with (
@@ -61,9 +61,9 @@ class _RunForecast:
     def __init__(self, graph_walk: GraphWalk) -> None:
         self._walk = graph_walk
         self._graph = graph_walk.graph
-        self._planned: dict[str, Planned] = {}
+        self._planned: dict[str, PlanLine] = {}
 
-    def steps(self) -> list[Planned]:
+    def steps(self) -> list[PlanLine]:
         graph = self._graph
         statuses = walk(self._walk.works(graph.traced.nodes), self._visit)
         nodes = [each for node in graph.traced.nodes for each in graph.within(node)]
@@ -80,11 +80,11 @@ class _RunForecast:
             self._line(node).status, self._line(node).error = "will_fail", error.message
             return Prepared(name, [])
 
-    def _line(self, node: Node) -> Planned:
+    def _line(self, node: Node) -> PlanLine:
         if node.id not in self._planned:
             target = self._walk.setup.placement.target_name(node)
             backend = self._walk.setup.traced.settings.compute[target].backend
-            self._planned[node.id] = Planned(node.id, node.name, target, backend)
+            self._planned[node.id] = PlanLine(node.id, node.name, target, backend)
         return self._planned[node.id]
 
     def _is_shown(self, node: Node) -> bool:

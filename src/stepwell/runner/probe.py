@@ -26,7 +26,7 @@ from stepwell.runner.traced import trace
 from stepwell.store.store import INTERNAL
 
 
-class Probed(NamedTuple):
+class ProbeResult(NamedTuple):
     """This is what came of trying one target: its answer, or what is wrong and the remedy."""
 
     target: str
@@ -71,7 +71,7 @@ class _Wait(Progress):
         self.reason = lines.partition("its job waits: ")[2] or self.reason
 
 
-def probe(name: str, settings: Settings, seconds: float) -> Probed:
+def probe(name: str, settings: Settings, seconds: float) -> ProbeResult:
     """Try a target, in a store within the real one, so that this is nobody's `latest` run."""
     target = settings.compute[name]
     store = settings.store if is_url(settings.store) else place_of(settings).store
@@ -89,13 +89,13 @@ def probe(name: str, settings: Settings, seconds: float) -> Probed:
                 run = run_traced(traced, wait)
     except StepwellError as error:
         message = error.message.removeprefix(f"'{DEFAULT_TARGET}': ")
-        return Probed(name, target.backend, False, message, error.hint)
+        return ProbeResult(name, target.backend, False, message, error.hint)
     if failure := run.steps[0]._record.failure or run._record.failure:
         message = failure.message.replace(f"'{DEFAULT_TARGET}'", f"'{name}'")
-        return Probed(name, target.backend, False, message, failure.hint or failure.log_tail)
+        return ProbeResult(name, target.backend, False, message, failure.hint or failure.log_tail)
     if run.status == "cancelled" and wait.gave_up:
         message = f"no answer within {format_seconds(seconds)}"
-        return Probed(name, target.backend, False, message, wait.reason or "Raise --timeout.")
+        return ProbeResult(name, target.backend, False, message, wait.reason or "Raise --timeout.")
     if run.status == "cancelled":
         raise KeyboardInterrupt
-    return Probed(name, target.backend, True, run.to_json()["result"])
+    return ProbeResult(name, target.backend, True, run.to_json()["result"])

@@ -1,8 +1,8 @@
 """A run's steps are recorded here: each has lines in the journal, a log and a folder."""
 
 import time
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import Protocol
 
 from stepwell.execute.failures import fit_to_store
 from stepwell.model.errors import DamagedError, StepwellError
@@ -21,6 +21,7 @@ from stepwell.model.tasks import TaskOutcome
 from stepwell.reports.progress import Progress
 from stepwell.reuse.tasks import Task
 from stepwell.runner.descriptions import describe_item, describe_step
+from stepwell.runner.mirrors import Mirror
 from stepwell.runner.state import NodeResults, RunGraph, RunSetup
 from stepwell.store.folders import EARLIER_LOG, LOG, POINTS
 from stepwell.store.journals import JournalWriter, store_points
@@ -31,63 +32,9 @@ _MOST_NOTES = 5
 _ITEM_STATUSES = {"done": "ran", "skipped": "ran", "failed": "failed", "stopped": "cancelled"}
 
 
-class NodeRecorder(Protocol):
-    """The driver tells a recorder all that happens to one node.
-
-    `StepRecorder` writes that to the store. A batch of an exported map has a recorder that only
-    collects it, for the task that gathers the map.
-    """
-
-    record: StepRecord
-    met_damage: bool  # The node needed a stored object that is damaged.
-
-    def publish(self) -> None:
-        """The record has a new status, which the journal and the display are to get."""
-
-    def begin(self, results: NodeResults) -> None:
-        """The node's tasks are made. `results` takes each outcome before the recorder does."""
-
-    def write_output(self, task: Task, text: bytes) -> None:
-        """A task has printed these lines."""
-
-    def add(self, ended: Sequence[tuple[Task, TaskOutcome]]) -> None:
-        """These tasks were reused, or an attempt at each has ended."""
-
-    def add_stopped(self, task: Task, outcome: TaskOutcome) -> None:
-        """A task that was told to end has left this. The node may have ended already."""
-
-    def show_counts(self) -> None:
-        """More of the node's tasks have ended while it runs."""
-
-    def flush_if_due(self) -> None:
-        """Some time has passed while the node runs."""
-
-    def fail(self, failure: Failure) -> None:
-        """The node has failed outside its tasks, and `finish` will follow."""
-
-    def finish(self, status: StepStatus) -> None:
-        """The node has ended."""
-
-
 def waiting_record(setup: RunSetup, graph: RunGraph, node: Node) -> StepRecord:
     target, needs = setup.placement.target_name(node), graph.needed_steps(node)
     return StepRecord(node.id, node.name, "waiting", target, setup.folder(node), needs)
-
-
-def counted(record: StepRecord, results: NodeResults | None) -> StepRecord:
-    """Bring a record's reasons and counts up to date, and give it back."""
-    if results:
-        record.reasons = list(results.reasons)
-        if results.is_map:
-            record.items, record.total = results.counts(), len(results.tasks)
-    return record
-
-
-def marked_output(task: Task, text: bytes) -> bytes:
-    """Mark each line with its item, as a map's own log has the lines of all its items."""
-    if task.item is None:
-        return text
-    return b"".join(b"[%d] %s\n" % (task.index, line) for line in text.splitlines())
 
 
 def failure_of(error: StepwellError, node: Node) -> Failure:
@@ -104,10 +51,17 @@ def failure_text(failure: Failure, sequel: str = "") -> bytes:
 class RunRecorder:
     """It makes the recorders of a run's nodes, and keeps the newest record of each step."""
 
-    def __init__(self, setup: RunSetup, journal: JournalWriter, progress: Progress) -> None:
+    def __init__(
+        self,
+        setup: RunSetup,
+        journal: JournalWriter,
+        progress: Progress,
+        mirrors: Sequence[Mirror] = (),
+    ) -> None:
         self.setup = setup
+        self.journal = journal
         self.progress = progress
-        self._journal = journal
+        self._mirrors = mirrors
         self._steps: dict[str, StepRecord] = {}
 
     @property
@@ -121,10 +75,79 @@ class RunRecorder:
 
     def append(self, record: StepRecord) -> None:
         self._steps[record.id] = record
-        self._journal.append(record)
+        self.journal.append(record)
+
+    def show(self, record: StepRecord) -> None:
+        """Give a step's new record to the display and to the mirrors."""
+        self.progress.step(record)
+        for mirror in self._mirrors:
+            mirror.step(record)
 
 
-class StepRecorder:
+class NodeRecorder(ABC):
+    """The driver tells a recorder all that happens to one node, and this keeps the node's record.
+
+    `StepRecorder` writes that to the store. A batch of an exported map has a recorder that only
+    collects it, for the task that gathers the map.
+    """
+
+    def __init__(self, run: RunRecorder, graph: RunGraph, node: Node) -> None:
+        self._run, self._graph, self._node = run, graph, node
+        self.record = waiting_record(run.setup, graph, node)
+        self.met_damage = False  # The node needed a stored object that is damaged.
+        self._results: NodeResults | None = None
+
+    def publish(self) -> None:
+        """Pass on the record, which has a new status."""
+        self._run.show(self._counted())
+
+    def begin(self, results: NodeResults) -> None:
+        """The node's tasks are made. `results` takes each outcome before the recorder does."""
+        self._results = results
+        self.record.started = time.time()
+
+    def write_output(self, task: Task, text: bytes) -> None:
+        """Log what a task has printed. A map has one log, so each line is marked with its item."""
+        if task.item is not None:
+            text = b"".join(b"[%d] %s\n" % (task.index, line) for line in text.splitlines())
+        self.write_log(text)
+
+    @abstractmethod
+    def write_log(self, text: bytes) -> None:
+        """Add lines to the node's log as they are."""
+
+    @abstractmethod
+    def add(self, ended: Sequence[tuple[Task, TaskOutcome]]) -> None:
+        """These tasks were reused, or an attempt at each has ended."""
+
+    def add_stopped(self, task: Task, outcome: TaskOutcome) -> None:  # noqa: B027
+        """A task that was told to end has left this. The node may have ended already."""
+
+    def show_counts(self) -> None:
+        """More of a map's tasks have ended while it runs."""
+        self._run.show(self._counted())
+
+    def flush_if_due(self) -> None:  # noqa: B027
+        """Some time has passed while the node runs."""
+
+    def fail(self, failure: Failure) -> None:
+        """The node has failed outside its tasks, and `finish` will follow."""
+        self.record.failure = fit_to_store(failure, b"")
+
+    @abstractmethod
+    def finish(self, status: StepStatus) -> None:
+        """The node has ended."""
+
+    def _counted(self) -> StepRecord:
+        """Bring the record's reasons and counts up to date, and give it."""
+        if results := self._results:
+            self.record.reasons = list(results.reasons)
+            if results.is_map:
+                self.record.items, self.record.total = results.counts(), len(results.tasks)
+        return self.record
+
+
+class StepRecorder(NodeRecorder):
     """It writes one node's record, log and folder, and a folder for each item that left something.
 
     Listings and dynamic pipelines have neither log nor folder, and a record only if they fail.
@@ -134,13 +157,10 @@ class StepRecorder:
     def __init__(
         self, run: RunRecorder, graph: RunGraph, node: Node, earlier: StepRecord | None
     ) -> None:
-        self._run, self._graph, self._node, self._earlier = run, graph, node, earlier
-        self._setup, self._store = run.setup, run.setup.store
-        self.record = waiting_record(run.setup, graph, node)
-        self.met_damage = False
+        super().__init__(run, graph, node)
+        self._setup, self._store, self._earlier = run.setup, run.setup.store, earlier
         self._log = self._store.folders.live_log(self.record.folder)
         self._allowance = self._store.folders.allowance()
-        self._results: NodeResults | None = None
         self._result: Result | None = None  # Only a plain step has this.
         self._origins: set[str] = set()  # The reused results came from these runs.
         self._used: set[str] = set()  # Each line has a stored result's key, and its run.
@@ -152,20 +172,16 @@ class StepRecorder:
     def publish(self) -> None:
         if self._node.is_step or self.record.failure:
             self._run.append(self._refreshed())
-            self._run.progress.step(self.record)
+            self._run.show(self.record)
 
     def begin(self, results: NodeResults) -> None:
-        self._results = results
-        self.record.started = time.time()
+        super().begin(results)
         if not results.tasks:
             results.add_reasons([Reason("empty", self.record.id)])
         if results.call.resumed and self._node.is_step:
             self._set_log_aside()
             if results.is_map:
-                self._earlier_items = set(self._store.folders.items(counted(self.record, results)))
-
-    def write_output(self, task: Task, text: bytes) -> None:
-        self.write_log(marked_output(task, text))
+                self._earlier_items = set(self._store.folders.items(self._counted()))
 
     def write_log(self, text: bytes) -> None:
         if self._node.is_step:
@@ -198,20 +214,16 @@ class StepRecorder:
             self._run.append(self._refreshed())
 
     def show_counts(self) -> None:
-        if self._node.kind == "map":
-            self._run.progress.step(counted(self.record, self._results))
-            # They are journaled less often as a map goes on, as a line may cost a bucket's segment.
-            now = time.time()
-            self._counts_due = self._counts_due or now + max(1, (now - self.record.started) / 50)
+        super().show_counts()
+        # They are journaled less often as a map goes on, as a line may cost a bucket's segment.
+        now = time.time()
+        self._counts_due = self._counts_due or now + max(1, (now - self.record.started) / 50)
 
     def flush_if_due(self) -> None:
         self._log.upload_if_due()
         if self._counts_due and self._counts_due <= time.time():
             self._counts_due = None
             self._run.append(self._refreshed())
-
-    def fail(self, failure: Failure) -> None:
-        self.record.failure = fit_to_store(failure, b"")
 
     def finish(self, status: StepStatus) -> None:
         record, results = self._refreshed(), self._results
@@ -274,7 +286,7 @@ class StepRecorder:
                 item: list({point[0]: point for point in points}.values())
                 for item, points in by_item.items()
             }
-        return counted(record, results)
+        return self._counted()
 
     def _complete(self, results: NodeResults) -> None:
         record, values = self.record, self._store.values

@@ -22,7 +22,7 @@ from stepwell.reports.progress import Progress
 from stepwell.reports.runs import Run
 from stepwell.reuse import written
 from stepwell.runner.driver import Driver
-from stepwell.runner.mirrors import mirrored
+from stepwell.runner.mirrors import opened_mirrors
 from stepwell.runner.recorder import RunRecorder
 from stepwell.runner.state import NodeResults, Placement, RunGraph, RunSetup, set_up
 from stepwell.runner.traced import TracedPipeline
@@ -54,9 +54,9 @@ def run_traced(
         turn = store.journals.take_over(run) if traced.request.resumes else 0
         journal = store.journals.begin(run, turn)
         store.folders.before_writing = journal.require_turn
-        progress = stack.enter_context(mirrored(traced.settings, store, run, progress))
-        recorders = RunRecorder(walk.setup, journal, progress)
-        driver = Driver(walk, journal, progress, capacity, new_executor, recorders.recorder)
+        mirrors = stack.enter_context(opened_mirrors(traced.settings, store, run, progress))
+        recorders = RunRecorder(walk.setup, journal, progress, mirrors)
+        driver = Driver(walk, recorders, capacity, new_executor)
         with progress.showing(run), closing(journal), ending(run, lambda: recorders.steps):
             run.status = driver.run(traced.graph.nodes)
             if run.status == "succeeded":

@@ -6,7 +6,7 @@ import tempfile
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from msgspec import Struct
 
@@ -33,11 +33,15 @@ from stepwell.loading.request import RunRequest, params_of, shown_param
 from stepwell.loading.secret_search import note_project_secrets
 from stepwell.loading.tracer import GraphTracer
 from stepwell.model.debug import debug
+from stepwell.model.errors import StepwellError
 from stepwell.model.graph import Graph
 from stepwell.model.options import Options
 from stepwell.model.secrecy import declare_named
 from stepwell.reuse.code import Name
 from stepwell.runner.mirrors import check_mirrors
+
+if TYPE_CHECKING:
+    from stepwell.reports.runs import Run
 
 
 class TracedPipeline(Struct, frozen=True):
@@ -54,6 +58,17 @@ class TracedPipeline(Struct, frozen=True):
     params: dict[str, str]  # Each is JSON text that is fit to be stored.
     literals: Path  # This folder holds the larger arguments until a task needs them.
     anonymous: dict[Name, list[object]]  # It has the lambdas and local classes in arguments.
+
+    def conclude(self, run: "Run", show_error: Callable[[StepwellError], None]) -> bool:
+        """Tell the pipeline's format, if it has one, how the run ended, and say if that worked."""
+        try:
+            if self.program.format:
+                with users_mistakes(self.project, "ending the run"):
+                    self.program.format.conclude(run)
+        except StepwellError as error:
+            show_error(error)
+            return False
+        return True
 
 
 @contextmanager
@@ -130,15 +145,12 @@ def _check_targets(
     steps += [
         (program.definition(node.callee), node.options) for node in graph.nodes if node.is_step
     ]
-    placed = [
-        (
-            step.__wrapped__,
-            targets.for_step(target_of(options, settings, step._where), step.__wrapped__),
-        )
-        for step, options in steps
-    ]
+    placed = []
+    for step, options in steps:
+        name = target_of(options, settings, step._where)
+        placed.append((step.__wrapped__, targets.for_step(name, step.__wrapped__)))
     used = dict.fromkeys(target for _, target in placed)
-    if any(node.kind == "dynamic" for node in graph.nodes):
+    if _has_dynamic(graph):
         # Its body may give a step any tag.
         used = dict.fromkeys([*(targets[name] for name in settings.compute), *used])
     for target in used:

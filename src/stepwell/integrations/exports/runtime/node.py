@@ -19,19 +19,12 @@ from stepwell.integrations.exports.runtime.spec import ExportedTaskSpec
 from stepwell.model.debug import debug
 from stepwell.model.errors import StepwellError, StorageError, UsageError
 from stepwell.model.graph import Node
-from stepwell.model.records import Failure, Reason, RunStatus, StepRecord, StepStatus
+from stepwell.model.records import Failure, Reason, RunStatus, StepStatus
 from stepwell.model.tasks import TaskOutcome
 from stepwell.reports.progress import Progress
 from stepwell.reuse.tasks import Task
 from stepwell.runner.driver import Driver
-from stepwell.runner.recorder import (
-    NodeRecorder,
-    RunRecorder,
-    counted,
-    failure_of,
-    marked_output,
-    waiting_record,
-)
+from stepwell.runner.recorder import NodeRecorder, RunRecorder, failure_of
 from stepwell.runner.state import NodeResults, NodeSummary, RunGraph
 from stepwell.runner.walk import GraphWalk
 from stepwell.scheduler.dispatch import Capacity
@@ -60,46 +53,28 @@ class MapSplit(Struct):
     batches: list[list[int]]
 
 
-class ShareRecorder:
-    """This `NodeRecorder` collects a share of a map and shows its progress, but writes nothing."""
+class ShareRecorder(NodeRecorder):
+    """It collects a share of a map and shows its progress, but writes nothing.
 
-    met_damage = False
+    The share is written whole when its batch has ended, so a batch that is cancelled leaves none.
+    """
 
-    def __init__(self, record: StepRecord, progress: Progress) -> None:
-        self.record = record
-        self._progress = progress
-        self._results: NodeResults | None = None
+    def __init__(self, run: RunRecorder, graph: RunGraph, node: Node) -> None:
+        super().__init__(run, graph, node)
         self._outcomes: dict[int, TaskOutcome] = {}
         self._log = bytearray()
 
     def share(self) -> MapShare:
         return MapShare(self._outcomes, bytes(self._log))
 
-    def publish(self) -> None:
-        self._progress.step(counted(self.record, self._results))
-
-    show_counts = publish
-
-    def begin(self, results: NodeResults) -> None:
-        self._results, self.record.started = results, time.time()
-
-    def write_output(self, task: Task, text: bytes) -> None:
-        self._log += marked_output(task, text)
+    def write_log(self, text: bytes) -> None:
+        self._log += text
 
     def add(self, ended: Sequence[tuple[Task, TaskOutcome]]) -> None:
         for task, outcome in ended:
             if earlier := self._outcomes.get(task.index):
                 outcome = replace(outcome, seconds=earlier.seconds + outcome.seconds)
             self._outcomes[task.index] = outcome
-
-    def add_stopped(self, task: Task, outcome: TaskOutcome) -> None:
-        """A batch that is cancelled leaves no share."""
-
-    def flush_if_due(self) -> None:
-        """The share is written whole, when the batch has ended."""
-
-    def fail(self, failure: Failure) -> None:
-        self.record.failure = failure
 
     def finish(self, status: StepStatus) -> None:
         self.record.status, self.record.seconds = status, time.time() - self.record.started
@@ -117,7 +92,7 @@ class NodeRunner:
         progress: Progress,
         new_executor: Callable[[Post], Executor],
     ) -> None:
-        self._spec, self._walk, self._journal, self._progress = spec, walk, journal, progress
+        self._spec, self._walk, self._journal = spec, walk, journal
         self._new_executor = new_executor
         self._recorders = RunRecorder(walk.setup, journal, progress)
         self.shared = SharedRun(walk, journal)
@@ -198,32 +173,29 @@ class NodeRunner:
         return status
 
     def _drive(
-        self, new_recorder: Callable[[RunGraph, Node], NodeRecorder], items: list[int] | None = None
+        self, recorder: ShareRecorder | None = None, items: list[int] | None = None
     ) -> RunStatus:
+        """Run the node, or as a batch only some `items` of it, which that `recorder` collects."""
         spec, cores = self._spec, usable_cores()
         # A target's resources are those of one step, and the task has no more.
         slots = 1 if spec.resources or spec.role == "batch" else cores
         cores = max(cores, math.ceil(spec.resources.get("cpus", 0)))
         capacity = Capacity(slots, cores, gpus=usable_gpus())
-        driver = Driver(
-            self._walk, self._journal, self._progress, capacity, self._new_executor, new_recorder
-        )
+        new_recorder = (lambda *_: recorder) if recorder else None
+        driver = Driver(self._walk, self._recorders, capacity, self._new_executor, new_recorder)
         return driver.run([self._node], items, earlier=self.shared.status(with_exits=False))
 
     def _run_whole(self) -> StepStatus:
-        ended = self._drive(self._recorders.recorder)
+        ended = self._drive()
         if ended in ("failed", "cancelled"):
             return ended
         if self._node.is_step:
             return self._recorders.steps[0].status
         return "ran" if self._node.id in self._walk.graph.usable else "skipped"
 
-    def _share_recorder(self) -> ShareRecorder:
-        record = waiting_record(self._walk.setup, self._walk.graph, self._node)
-        return ShareRecorder(record, self._progress)
-
     def _split(self) -> StepStatus:
-        node, recorder, ended = self._node, self._share_recorder(), self.shared.ended
+        node, ended = self._node, self.shared.ended
+        recorder = ShareRecorder(self._recorders, self._walk.graph, node)
         to_run = list(self._walk.prepare(node, recorder).to_run)
         # Each batch runs one item at a time, so their number is the most that run at once.
         limits = node.options.max_parallel, self._spec.max_parallel
@@ -266,8 +238,9 @@ class NodeRunner:
         if not (split := self._take_split()):
             raise self._unheard(f"the task that splits '{self._node.id}'")
         self._checked_tasks(split)
-        recorder, items = self._share_recorder(), split.batches[number]
-        if self._journal.was_cancelled or self._drive(lambda *_: recorder, items) == "cancelled":
+        recorder = ShareRecorder(self._recorders, self._walk.graph, self._node)
+        items = split.batches[number]
+        if self._journal.was_cancelled or self._drive(recorder, items) == "cancelled":
             return "cancelled"
         if failure := recorder.record.failure:
             raise StepwellError(failure.message, failure.hint)

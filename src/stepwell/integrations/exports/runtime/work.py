@@ -15,7 +15,6 @@ from stepwell.integrations.exports.runtime.shared_run import file_name, task_mai
 from stepwell.integrations.exports.runtime.spec import ExportedTaskSpec, RuntimeArgs, shape_of
 from stepwell.jobs.import_checks import checked_body
 from stepwell.jobs.targets import ComputeTarget, image_identity
-from stepwell.loading.checks import users_mistakes
 from stepwell.loading.loader import load, locate
 from stepwell.loading.request import RunRequest
 from stepwell.model.errors import StepwellError, StorageError, UsageError
@@ -54,10 +53,8 @@ class _PlatformPlacement(Placement):
         here = LocalTarget(python=spec.python, env=spec.env)
         image = image_identity(spec.image, here, call.function)
         # A tag vouches for nothing, and here the libraries and programs can be looked at.
-        call.resources, call.visibility = (
-            spec.resources,
-            TargetVisibility(image=image, trusts_image=False),
-        )
+        call.visibility = TargetVisibility(image=image, trusts_image=False)
+        call.resources = spec.resources
 
 
 def work(spec: ExportedTaskSpec, args: RuntimeArgs, root: Path) -> int:
@@ -72,17 +69,16 @@ def work(spec: ExportedTaskSpec, args: RuntimeArgs, root: Path) -> int:
         checked = None if target.format else checked_body(root, loaded[1].import_reads)
         with trace(*loaded, settings, request, checked) as traced:
             _check_shape(spec, traced)
-            code = _take_part(spec, args, traced)
+            return _take_part(spec, args, traced)
     except StepwellError as error:
         is_told = False
         with suppress(StepwellError):
             is_told = _report(spec, args, error)
         if not (is_told and spec.on_failure == "defer"):
             raise
-        print(f"error: {error}", file=sys.stderr)
+        _show_error(error)
         _write_output(args, 0)
         return 0
-    return code
 
 
 def _settings(spec: ExportedTaskSpec, root: Path) -> Settings:
@@ -150,21 +146,14 @@ def _take_part(spec: ExportedTaskSpec, args: RuntimeArgs, traced: TracedPipeline
         else:
             progress.conclude(run, steps)
             mirror_finished(traced.settings, store, run, progress)
-            if not _tell_format(traced, Run(store, run, steps)):
+            if not traced.conclude(Run(store, run, steps), _show_error):
                 return _EXITS["failed"]
     answers = {"fail": status, "defer": "", "answer": runner.shared.status()}
     return _EXITS.get(answers[spec.on_failure], 0)
 
 
-def _tell_format(traced: TracedPipeline, run: Run) -> bool:
-    try:
-        with users_mistakes(traced.project, "ending the run"):
-            if traced.program.format:
-                traced.program.format.conclude(run)
-    except StepwellError as error:
-        print(f"error: {error}", file=sys.stderr)
-        return False
-    return True
+def _show_error(error: StepwellError) -> None:
+    print(f"error: {error}", file=sys.stderr)
 
 
 def _write_output(args: RuntimeArgs, batches: int) -> None:
