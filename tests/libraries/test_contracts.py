@@ -33,7 +33,7 @@ def having(member):
 
 @pytest.mark.parametrize("library", having("options"))
 def test_an_option_is_written_alone_and_read_back(library):
-    pytest.importorskip(library)
+    importlib.import_module(library)
     name, value = OPTIONS[library]
     before = read_options()[library]
     assert default_options(library).keys() == before.keys()
@@ -47,7 +47,7 @@ def test_an_option_is_written_alone_and_read_back(library):
 
 @pytest.mark.parametrize("library", having("global_generators"))
 def test_a_global_generator_can_be_followed_and_set(library):
-    module = pytest.importorskip(library)
+    module = importlib.import_module(library)
     (kind,) = adapter_for(library).global_generators
     importlib.import_module(kind.name)
     generator = global_generators()[kind.name]

@@ -1,3 +1,5 @@
+"""Fitted models count by what they have learned, in any process and after any use."""
+
 import io
 import os
 import subprocess
@@ -64,7 +66,7 @@ def test_using_or_storing_a_model_does_not_change_it():
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::UserWarning", "ignore::DeprecationWarning")
 def test_torch():
-    torch = pytest.importorskip("torch")
+    import torch
 
     def network(seed, tied=False):
         torch.manual_seed(seed)

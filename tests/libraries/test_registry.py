@@ -9,8 +9,9 @@ from pathlib import Path
 import pytest
 
 from stepwell import libraries
-from stepwell.libraries import Adapter, adapter_for, all_facts, format_named, is_listed
+from stepwell.libraries import adapter_for, all_facts, format_named, is_listed
 from stepwell.libraries.families import FAMILIES
+from stepwell.libraries.interface import Adapter
 
 PACKAGE = Path(libraries.__file__).parent
 MODULES = sorted(each.stem for each in PACKAGE.glob("adapters/[!_]*.py"))
@@ -98,6 +99,24 @@ def test_the_codecs_that_stores_hold_are_found():
 
 def test_a_library_with_a_module_is_in_no_family():
     assert not FAMILIES.keys() & MODULES
+
+
+def test_each_family_is_named_by_a_member():
+    assert all(vars(each).keys() <= Adapter.__annotations__.keys() for each in FAMILIES.values())
+
+
+@pytest.mark.parametrize(
+    ("module", "name"), [("loguru", "Logger"), ("redis", "Redis"), ("_pandas", "DataFrame")]
+)
+def test_a_projects_file_that_is_named_like_a_library_holds_data(tmp_path, module, name):
+    (tmp_path / f"{module}.py").write_text(f"class {name}:\n  def __init__(self, n): self.n = n")
+    code = f"""
+from {module} import {name} as make
+from stepwell.fingerprint.values.digest import digest_value
+print(*(digest_value(make(n), root="").digest for n in (1, 1, 2)))
+"""
+    first, same, other = python(code, cwd=tmp_path).split()
+    assert first == same != other
 
 
 def test_a_misspelled_member_is_refused():

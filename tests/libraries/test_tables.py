@@ -4,11 +4,13 @@ import numpy as np
 import pandas as pd
 import polars as pl
 import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 import scipy.sparse as sp
 from support.value_samples import adder, arrow_objects, having, pandas_objects, polars_objects
 
 from stepwell.fingerprint.values.digest import digest_value
+from stepwell.libraries import exact_traits
 from stepwell.model.errors import UnhashableError
 
 
@@ -119,6 +121,19 @@ def test_a_plan_is_not_its_data(tmp_path):
     ):
         with pytest.raises(UnhashableError, match="Python function"):
             digest(value)
+
+
+def test_only_the_outer_parquet_writer_tells_what_it_has_written(tmp_path):
+    def written(each):
+        return exact_traits(type(each)).written(each)
+
+    table = pa.table({"a": [1]})
+    with pq.ParquetWriter(tmp_path / "a.parquet", table.schema) as writer:
+        before = written(writer)
+        writer.write_table(table)
+        assert written(writer) != before
+        assert not written(writer.writer)
+    assert not written(writer)
 
 
 def test_a_sparse_matrixs_flags_do_not_count():

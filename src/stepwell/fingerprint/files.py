@@ -5,8 +5,8 @@ import os
 import stat
 import threading
 import time
-from collections.abc import Mapping
-from contextlib import suppress
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -165,32 +165,21 @@ class _DigestIndex:
     def get(self, name: bytes) -> bytes | None:
         if not self._readable:
             return None
-        import sqlite3
-
-        try:
+        self._readable = False  # After a fault, a lock isn't waited for once per file.
+        with self._recovering():
             query = "SELECT entry FROM digests WHERE path = ?"
             rows = self._connect().execute(query, (name,)).fetchall()
-        except (sqlite3.Error, OSError, UnicodeError) as error:
-            self._readable = False  # Otherwise a lock would be waited for once per file.
-            self._recover(error)
-            return None
-        return rows[0][0] if rows and isinstance(rows[0][0], bytes) else None
+            self._readable = True
+            return rows[0][0] if rows and isinstance(rows[0][0], bytes) else None
+        return None
 
     def save(self, entries: Mapping[bytes, bytes]) -> None:
         if entries:
-            self._write(entries)
+            self._disconnect()  # The file may have been deleted or replaced since it was opened.
+            with self._recovering(), self._connect() as connection:
+                connection.executemany("REPLACE INTO digests VALUES (?, ?)", entries.items())
         self._disconnect()
         self._readable = True
-
-    def _write(self, entries: Mapping[bytes, bytes]) -> None:
-        import sqlite3
-
-        self._disconnect()  # The file may have been deleted or replaced since it was opened.
-        try:
-            with self._connect() as connection:
-                connection.executemany("REPLACE INTO digests VALUES (?, ?)", entries.items())
-        except (sqlite3.Error, OSError, UnicodeError) as error:
-            self._recover(error)
 
     def _connect(self) -> "sqlite3.Connection":
         import sqlite3
@@ -211,11 +200,17 @@ class _DigestIndex:
             self._connection.close()
             self._connection = None
 
-    def _recover(self, error: Exception) -> None:
-        """Remove an index that is damaged, so that the next write starts a new one."""
-        self._disconnect()
-        damaged = ("SQLITE_CORRUPT", "SQLITE_NOTADB", "SQLITE_ERROR")
-        cause = getattr(error, "sqlite_errorname", "")
-        if cause.startswith(damaged) or isinstance(error, UnicodeError):
-            with suppress(OSError):
-                self._path.unlink()
+    @contextmanager
+    def _recovering(self) -> Iterator[None]:
+        """Swallow a fault. Remove an index that is damaged, so that the next write starts anew."""
+        import sqlite3
+
+        try:
+            yield
+        except (sqlite3.Error, OSError, UnicodeError) as error:
+            self._disconnect()
+            damaged = ("SQLITE_CORRUPT", "SQLITE_NOTADB", "SQLITE_ERROR")
+            cause = getattr(error, "sqlite_errorname", "")
+            if cause.startswith(damaged) or isinstance(error, UnicodeError):
+                with suppress(OSError):
+                    self._path.unlink()

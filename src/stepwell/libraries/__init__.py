@@ -2,7 +2,8 @@
 
 Each library has a module in `adapters` that is named as the library is imported, and that defines
 `ADAPTER`. `interface.py` documents what an adapter can say. No list names the modules: the
-registry looks at that folder, and loads a module only when something asks about it.
+registry looks at that folder, and loads a module only when something asks about it. Libraries of
+which only a common habit is known have no module, and are listed in `families.py`.
 
 Child interpreters load this package by path, under another name and perhaps in Python 3.10. So
 its modules use only relative imports and the standard library at their top.
@@ -20,20 +21,6 @@ from typing import Any
 
 from .families import FAMILIES, PREFIXES
 from .interface import Adapter, FileFormat, Notebook, Traits
-
-__all__ = [
-    "Adapter",
-    "Traits",
-    "adapter_for",
-    "all_facts",
-    "exact_traits",
-    "format_named",
-    "is_listed",
-    "loaded_adapters",
-    "loaded_facts",
-    "notebook",
-    "traits_of",
-]
 
 _FOLDER = os.path.join(os.path.dirname(__file__), "adapters")
 _MODULES = frozenset(
@@ -69,7 +56,10 @@ def loaded_facts(member: str) -> tuple[Any, ...]:
 
 @cache
 def all_facts(member: str) -> tuple[Any, ...]:
-    """Join what all libraries list under one member, whether or not they are imported."""
+    """Join what all libraries list under one member, whether or not they are imported.
+
+    It only finds a member that an adapter's source gives as a keyword, as in `caches=...`.
+    """
     adapters = [*_adapters_spelling(f"{member}="), *FAMILIES.values()]
     return tuple(fact for each in adapters for fact in getattr(each, member))
 
@@ -96,7 +86,8 @@ def exact_traits(kind: type) -> Traits:
     module = getattr(kind, "__module__", None)
     if not isinstance(module, str):
         return _NO_TRAITS
-    return adapter_for(module).classes.get(kind.__name__, _NO_TRAITS)
+    traits = adapter_for(module).classes.get(kind.__name__)
+    return _NO_TRAITS if traits is None or _is_namesake(module) else traits
 
 
 @cache
@@ -109,6 +100,12 @@ def format_named(codec: str) -> FileFormat | None:
 def notebook() -> Notebook | None:
     """Return the notebook whose kernel is this process, or the one that it was forked from."""
     return next((each for each in loaded_facts("notebooks") if each.is_running()), None)
+
+
+def _is_namesake(module: str) -> bool:
+    """Tell whether this is a project's file that is only named like a library, as `redis.py` is."""
+    path = str(getattr(sys.modules.get(module), "__file__", ""))
+    return os.path.basename(path) == f"{module}.py" and "-packages/" not in path
 
 
 @cache

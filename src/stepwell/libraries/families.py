@@ -1,69 +1,57 @@
-"""Facts that whole families of libraries share.
+"""What holds for many libraries at once: lists of those with one habit, and telltale words.
 
-A library is listed here while its family is all that Stepwell knows of it. Once there is more to
-say, it leaves its list and gets a module of its own.
+A library gets a module in `adapters` as soon as there is anything to say of it alone, such as a
+class, a path or a pattern. Until then its name in a list says all, and a list shows the whole
+family at a glance, which seventy files of one line wouldn't. So a library is either here or there.
 """
 
 from __future__ import annotations
 
-from .interface import Adapter, Traits
+from .interface import Adapter
 
-_NATIVE_CLIENTS = """
-    MySQLdb adbc_driver_postgresql adbc_driver_snowflake confluent_kafka connectorx cx_Oracle grpc
-    ibm_db mariadb obstore oracledb pycurl pymssql pyodbc turbodbc uvloop
-"""
-_URL_READERS = "deltalake rasterio"
-_PYTHON_READERS = "PIL requests yaml"
-_QUIET = "coloredlogs comet_ml mlflow neptune pytest sentry_sdk"
-_DOCSTRING_READERS = """
-    anthropic autogen crewai docopt dspy instructor langchain langgraph litellm llama_index ollama
-    openai outlines ply pydantic_ai smolagents
-"""
-_DEBUGGERS = "_pydev debugpy pydevd"
-_CLOCK_RELAYS = "arrow django.utils.timezone pendulum"
-_VARIABLE_RELAYS = (
-    "antlr4 decouple dynaconf environ environs envparse omegaconf starlette.config typer"
-)
-_CONNECTIONS = "pymongo.MongoClient pymysql.Connection redis.Redis"
-_REGISTRIES = {
-    "fastcore": r"fastcore\..*patch",
-    "spacy": r"spacy\..*(component|factory|registry)",
-    "thinc": r"thinc\..*(component|factory|registry)",
+# These packages have the member of `Adapter` set.
+_FLAGGED = {
+    "connects_natively": """
+        MySQLdb adbc_driver_postgresql adbc_driver_snowflake confluent_kafka connectorx cx_Oracle
+        grpc ibm_db mariadb obstore oracledb pycurl pymssql pyodbc turbodbc uvloop
+    """,
+    "has_harmless_threads": "_pydev debugpy pydevd",
+    "is_quiet": "coloredlogs comet_ml mlflow neptune pytest sentry_sdk",
+    "opens_files_in_python": "PIL requests yaml",
+    "reads_docstrings": """
+        anthropic autogen crewai docopt dspy instructor langchain langgraph litellm llama_index
+        ollama openai outlines ply pydantic_ai smolagents
+    """,
+    "reads_urls": "deltalake rasterio",
 }
-# These size the pools of the native runtimes that Python libraries load.
-OPENMP_VARIABLE = "OMP_NUM_THREADS"
-BLAS_VARIABLES = frozenset({"OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"})
-_OTHER_POOL_VARIABLES = ("VECLIB_MAXIMUM_THREADS", "RAYON_NUM_THREADS")
-
-
-def _family(names: str, adapter: Adapter) -> dict[str, Adapter]:
-    return dict.fromkeys(names.split(), adapter)
-
-
-FAMILIES = {
-    **_family(_NATIVE_CLIENTS, Adapter(connects_natively=True)),
-    **_family(_URL_READERS, Adapter(reads_urls=True)),
-    **_family(_PYTHON_READERS, Adapter(opens_files_in_python=True)),
-    **_family(_QUIET, Adapter(is_quiet=True)),
-    **_family(_DOCSTRING_READERS, Adapter(reads_docstrings=True)),
-    **_family(_DEBUGGERS, Adapter(has_harmless_threads=True)),
-    **{e.partition(".")[0]: Adapter(clock_relays=(e,)) for e in _CLOCK_RELAYS.split()},
-    **{e.partition(".")[0]: Adapter(variable_relays=(e,)) for e in _VARIABLE_RELAYS.split()},
-    **{
-        package: Adapter(classes={name: Traits(opaque="connection")})
-        for package, name in (each.split(".") for each in _CONNECTIONS.split())
-    },
-    **{name: Adapter(setter_patterns=(each,)) for name, each in _REGISTRIES.items()},
-    "cloudpickle": Adapter(pickling_modules=("cloudpickle",)),
-    "loky": Adapter(pool_modules=("loky",)),
-    "numexpr": Adapter(pool_variables=("NUMEXPR_NUM_THREADS",)),
-    "native runtimes": Adapter(
-        pool_variables=(OPENMP_VARIABLE, *sorted(BLAS_VARIABLES), *_OTHER_POOL_VARIABLES),
-        scratch_patterns=("/dev/shm/__KMP_.*",),
-    ),
+# These modules are listed under the member of their package's `Adapter`.
+_LISTED = {
+    "clock_relays": "arrow django.utils.timezone pendulum",
+    "pickling_modules": "cloudpickle",
+    "pool_modules": "loky",
+    "variable_relays": """
+        antlr4 decouple dynaconf environ environs envparse omegaconf starlette.config typer
+    """,
 }
 # These entries also stand for each package whose name starts with theirs.
 PREFIXES = ("_pydev", "autogen", "langchain", "pydevd")
+
+
+def _adapters() -> dict[str, Adapter]:
+    adapters: dict[str, Adapter] = {}
+    for member, modules in (_FLAGGED | _LISTED).items():
+        for module in modules.split():
+            adapter = adapters.setdefault(module.partition(".")[0], Adapter())
+            fact = True if member in _FLAGGED else (*getattr(adapter, member), module)
+            setattr(adapter, member, fact)
+    return adapters
+
+
+FAMILIES = _adapters()
+
+# These size the pools of the native runtimes that many libraries load.
+OPENMP_VARIABLE = "OMP_NUM_THREADS"
+BLAS_VARIABLES = frozenset({"OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"})
 
 # The words below betray a habit in the project's code, which needn't name the library that has it.
 

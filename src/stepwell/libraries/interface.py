@@ -198,6 +198,8 @@ class Traits(_Members):
     simplify: Callable[[Any, int], object] | None = None
     # This names the fields of a subclass.
     fields: Callable[[Any], Iterable[str]] | None = None
+    # This makes an instance of a subclass from a parameter's plain data, or raises ValueError.
+    parse: Callable[[Any, Any], object] | None = None
     # It keeps a file's index in memory until it is closed. While it is open, this gives its file
     # and how much it has written. Subclasses don't inherit it.
     written: Callable[[Any], Any] | None = None
@@ -261,11 +263,7 @@ class DigestContext:
 
     stored: bool  # Steps only get an unpickled copy, so what pickle leaves out doesn't count.
     modules: set[str]  # The versions of these libraries count for the value.
-
-    @property
-    def roots_removed(self) -> int:
-        """Count the texts that the project's root has been taken out of so far."""
-        raise NotImplementedError
+    roots_removed: int  # The project's root has been taken out of so many texts.
 
     def cells(self, count: int, batch: Callable[[int, int], list[object]]) -> Parts:
         """Take in a long column of Python objects, a batch at a time to bound the memory used."""

@@ -60,8 +60,8 @@ def digest_value(
         digest=digest.hex(),
         definitions=tuple(survey.definitions.values()),
         modules=frozenset(survey.modules),
-        contains_root=survey.text.contains_root,
-        contains_secret=survey.text.contains_secret,
+        contains_root=survey.contains_root,
+        contains_secret=survey.contains_secret,
     )
 
 
@@ -82,17 +82,14 @@ def digest_or_empty(value: object, *, stored: bool = False) -> str:
         return ""
 
 
-class _Pending:
+class _Pending(Struct):
     """An object that is being digested. Its children are replaced by their tokens in turn."""
 
-    __slots__ = ("children", "mutable", "number", "position", "value")
-
-    def __init__(self, value: object, children: list[Any], mutable: bool, number: int) -> None:
-        self.value = value
-        self.children = children
-        self.mutable = mutable
-        self.number = number
-        self.position = 0
+    value: object
+    children: list[Any]
+    mutable: bool
+    number: int  # Meeting it again counts by this number.
+    position: int = 0  # The children before this one are done.
 
 
 class _DigestWalk:
@@ -166,17 +163,15 @@ class _DigestWalk:
             children, mutable = ["substitute", stand_in], False
         else:
             parts = self._split(value)
-            children, mutable = (
-                ["object", *parts],
-                has_identity(kind) and type(parts) is not Singleton,
-            )
+            children = ["object", *parts]
+            mutable = has_identity(kind) and type(parts) is not Singleton
         node = _Pending(value, children, mutable, number)
         if len(children) > _BULK and SCALARS.issuperset(map(type, children)):
             node.position = len(children)
         return node
 
     def _leave(self, node: _Pending) -> bytes:
-        digest = blake3(self._survey.text.encode(node.children)).digest()
+        digest = blake3(self._survey.encode(node.children)).digest()
         if not node.mutable and self._count == node.number + 1:  # Nothing in it is mutable.
             self._count = node.number
             self._memo[id(node.value)] = node.value, [digest]
@@ -195,7 +190,7 @@ class _DigestWalk:
     def _in_order(self, members: set[Any] | frozenset[Any]) -> Sequence[object]:
         """Put a set's members in an order that depends only on their content."""
         kinds = set(map(type, members))
-        if kinds == {int} or (kinds == {str} and not self._survey.text.holds_root(members)):
+        if kinds == {int} or (kinds == {str} and not self._survey.holds_root(members)):
             return sorted(members)
         if self._reach == 0:
             return sorted((item for item in members if type(item) in SCALARS), key=self._rank)
@@ -212,7 +207,7 @@ class _DigestWalk:
     def _rank(self, member: object, reach: int = 0) -> bytes:
         """Return a trial digest, which leaves the numbering as it was."""
         if type(member) in SCALARS:
-            return self._survey.text.encode([member])
+            return self._survey.encode([member])
         before, self._reach = self._reach, reach
         digest = self.digest_aside(member)
         self._reach = before

@@ -22,7 +22,7 @@ _SURELY = r"""(?<![\w.~-])%s(?![^/"'\n:;,)])"""
 _POSSIBLY = r"%s(?![\w-])"
 
 _encode = msgspec.json.Encoder().encode
-_decode = msgspec.json.Decoder().decode
+from_json = msgspec.json.Decoder().decode
 
 
 def plain_json(value: object) -> bytes | None:
@@ -33,10 +33,6 @@ def plain_json(value: object) -> bytes | None:
         return _encode(value)
     except ValueError:  # It has a lone surrogate, or an int that is too long to print.
         return None
-
-
-def from_json(data: bytes) -> object:
-    return _decode(data)
 
 
 def _are_plain(items: Any, seen: set[int], depth: int) -> bool:

@@ -53,18 +53,14 @@ class Singleton(tuple[object, ...]):
     __slots__ = ()
 
 
-class Survey(DigestContext):
+class Survey(ScalarEncoder, DigestContext):
     """The settings of one digest, and the code, libraries and texts that it has met so far."""
 
     def __init__(self, root: str, secrets: Collection[str], stored: bool) -> None:
+        super().__init__(root, secrets)
         self.stored = stored
-        self.text = ScalarEncoder(root, secrets)
         self.definitions: dict[int, object] = {}  # These classes and functions aren't Python's.
         self.modules = set()
-
-    @property
-    def roots_removed(self) -> int:
-        return self.text.roots_removed
 
     def note(self, module: str, definition: object = None) -> None:
         """Remember that the value depends on a module, and perhaps on a definition in it."""
@@ -78,7 +74,7 @@ class Survey(DigestContext):
         for start in range(0, count, _CELLS_PER_BATCH):
             cells = batch(start, min(start + _CELLS_PER_BATCH, count))
             if SCALARS.issuperset(map(type, cells)):
-                batches.append(blake3(self.text.encode(cells)).digest())
+                batches.append(blake3(self.encode(cells)).digest())
             else:
                 batches.append(Parts(cells))
         return Parts(batches)
@@ -266,7 +262,7 @@ def _function(value: FunctionType, survey: Survey) -> tuple[object, ...]:
     if is_importable(value):
         return "function", name
     code = value.__code__
-    names = sorted(set(_names_in(code)))
+    names = sorted({name for inner in nested_code(code) for name in inner.co_names})
     captured = cells_of(value)
     home = str(value.__globals__.get("__name__", ""))
     survey.note(home, value)  # `functools.wraps` may have given it another module.
@@ -283,10 +279,6 @@ def _function(value: FunctionType, survey: Survey) -> tuple[object, ...]:
         Attributes({key: _used_part(item, names, ()) for key, item in captured.items()}),
         Attributes(vars(value)),
     )
-
-
-def _names_in(code: CodeType) -> Iterator[str]:
-    return (name for inner in nested_code(code) for name in inner.co_names)
 
 
 def _globals_in(code: CodeType) -> Iterator[str]:

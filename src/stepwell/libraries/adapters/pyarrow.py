@@ -152,7 +152,8 @@ def _preview(source: Any, rows: int, columns: int) -> tuple[list[str], list[Sequ
 
 
 def _written(writer: Any) -> Any:
-    return writer.is_open and writer.file_handle and (writer.where, writer.file_handle.tell())
+    is_open = getattr(writer, "is_open", False)  # The compiled writer in it has the same name.
+    return is_open and writer.file_handle and (writer.where, writer.file_handle.tell())
 
 
 ADAPTER = Adapter(

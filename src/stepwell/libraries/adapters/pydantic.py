@@ -41,7 +41,9 @@ def _default_factories(kind: type) -> Iterator[object]:
 ADAPTER = Adapter(
     classes={
         "BaseModel": Traits(
-            simplify=_shown_fields, fields=lambda kind: getattr(kind, "model_fields", ())
+            simplify=_shown_fields,
+            fields=lambda kind: getattr(kind, "model_fields", ()),
+            parse=lambda kind, plain: kind.model_validate(plain),
         ),
         "Decorator": Traits(incidental=("cls_ref",)),
         "TypeAdapter": Traits(essence=_type_adapter),

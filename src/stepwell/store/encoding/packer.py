@@ -256,7 +256,6 @@ class Packer:
         return True
 
     def _take_digest(self, digested: "ValueDigest", contents: _LeafSurvey, packed: Value) -> None:
-
         views = contents.layout()
         packed.own = trees.digest_of(digested.digest, views) if views else digested.digest
         self.generators += contents.generators.values()

@@ -73,21 +73,7 @@ def _refusal(
     return StepwellError(f"{opening}: {error}", _HINT)
 
 
-class _Recipes(PickleContext):
-    """Makes adapters' recipes from the functions that every release can find in a stored pickle."""
-
-    def __init__(self) -> None:
-        self._first: dict[object, object] = {}
-
-    def with_attributes(self, plain: object, kind: type, attributes: dict[str, Any]) -> Any:
-        return restore_array, (plain, kind, attributes)
-
-    def once(self, key: object, value: object) -> Any:
-        first = self._first.setdefault(key, value)
-        return NotImplemented if first is value else (same_object, (first,))
-
-
-class ValuePickler(cloudpickle.Pickler):  # type: ignore[misc]
+class ValuePickler(cloudpickle.Pickler, PickleContext):  # type: ignore[misc]
     """Pickles what will mean the same in a later run, and refuses what won't."""
 
     def __init__(
@@ -99,7 +85,14 @@ class ValuePickler(cloudpickle.Pickler):  # type: ignore[misc]
         super().__init__(sink, protocol=PROTOCOL)
         self._external = external
         self._views = _reduce_views(arrays)
-        self._recipes = _Recipes()
+        self._first: dict[object, object] = {}
+
+    def with_attributes(self, plain: object, kind: type, attributes: dict[str, Any]) -> Any:
+        return restore_array, (plain, kind, attributes)
+
+    def once(self, key: object, value: object) -> Any:
+        first = self._first.setdefault(key, value)
+        return NotImplemented if first is value else (same_object, (first,))
 
     def reducer_override(self, value: Any) -> Any:
         """Unlike `persistent_id`, this isn't called for each number and string."""
@@ -122,7 +115,7 @@ class ValuePickler(cloudpickle.Pickler):  # type: ignore[misc]
         if issubclass(kind, BaseException):
             return _reduce_exception(value)
         if reduce := traits_of(kind).reduce:
-            return self._views.get(id(value)) or reduce(value, self._recipes)
+            return self._views.get(id(value)) or reduce(value, self)
         return NotImplemented
 
 

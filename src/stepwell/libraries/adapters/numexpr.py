@@ -1,0 +1,5 @@
+"""NumExpr. It has a thread pool of its own."""
+
+from ..interface import Adapter
+
+ADAPTER = Adapter(pool_variables=("NUMEXPR_NUM_THREADS",))
