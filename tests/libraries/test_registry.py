@@ -128,6 +128,8 @@ def test_modules_lead_to_their_library():
     assert adapter_for("_duckdb") is adapter_for("duckdb.typing")
     assert adapter_for("duckdb").reads_urls
     assert adapter_for("langchain_core.prompts").reads_docstrings
+    assert adapter_for("_pydev_bundle.pydev_log").has_harmless_threads
+    assert adapter_for("_pydevd_bundle.pydevd_comm").has_harmless_threads
     assert vars(adapter_for("numpyro")) == vars(adapter_for("_numeric")) == {}
     assert is_listed("joblib.externals.loky.backend", "pool_modules")
     assert not is_listed("joblib.parallel", "pool_modules")

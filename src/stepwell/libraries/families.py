@@ -23,6 +23,7 @@ _FLAGGED = {
         ollama openai outlines ply pydantic_ai smolagents
     """,
     "reads_urls": "deltalake rasterio",
+    "relates_classes": "sqlmodel",
 }
 # These modules are listed under the member of their package's `Adapter`.
 _LISTED = {
@@ -65,7 +66,13 @@ TEXT_EVALUATORS = {
 }
 DOCSTRING_WORDS = frozenset({"model_json_schema", "json_schema"})
 ANNOTATION_WORDS = frozenset({"TypeAdapter", "validate_call"})
+SQL_WORDS = frozenset({"execute", "query", "read_sql", "read_sql_query", "sql"})
 ENVIRONMENT_WORDS = frozenset({"dotenv"})
+# These are patterns for calls. The first kind always changes a library's state, the second does
+# so if its result is unused, and the third changes the object that it is called on.
+SETTER_CALLS = r"set_(?!index|axis|column)\w+|seterr|listens_for|custom_op"
+CONFIGURING_CALLS = r"^rc$|rcParams|switch_backend"
+CHANGING_CALLS = r"(partial_)?fit|load_state|normal$|standard_|integers|permut"
 # Each of these asks for the date in compiled code if it is given one of these texts.
 CLOCK_CALLS = {"numpy.datetime64": ("now", "today")}
 # A function that calls one of these makes a random generator of its own.

@@ -69,6 +69,8 @@ class Adapter(_Members):
     class_factories: Names = ()
     # Each of these gives the functions that make the defaults of a class's fields.
     default_factories: tuple[Callable[[type], Iterable[object]], ...] = ()
+    # The classes that derive from one of its bases change each other, without naming each other.
+    relates_classes: bool = False
 
     # Calls of it in the project's code. The patterns are regular expressions for dotted names.
 
@@ -131,8 +133,10 @@ class Adapter(_Members):
 
     # A fork doesn't miss the threads that run its code.
     has_harmless_threads: bool = False
-    # A fork doesn't miss the threads, of Python or native, whose names start like this.
+    # A fork doesn't miss the threads of Python whose names start like this.
     harmless_thread_names: Names = ()
+    # A fork doesn't miss the native threads whose names start like this.
+    harmless_native_threads: Names = ()
     # These variables size its thread pools.
     pool_variables: Names = ()
     # Importing it loads BLAS or OpenMP, whose pools then have to be resized directly.

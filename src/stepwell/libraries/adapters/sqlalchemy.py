@@ -20,4 +20,5 @@ ADAPTER = Adapter(
         "registry": Traits(essence=_mapped_classes),
         "ClassManager": Traits(essence=lambda manager: (manager.class_, manager.registry)),
     },
+    relates_classes=True,
 )
