@@ -29,9 +29,7 @@ from stepwell.execute.executor import (
     TaskStopped,
 )
 from stepwell.execute.failures import fit_to_store
-from stepwell.execute.remains import (
-    remains_of_job,
-)
+from stepwell.execute.remains import remains_of_job
 from stepwell.jobs.mailbox import JobMailbox, JobUpdate, Ticket, read_update
 from stepwell.jobs.orphans import Canceller, OrphanedJobs
 from stepwell.jobs.submission import JobSubmitter
@@ -288,8 +286,13 @@ class JobExecutor(Executor):
         return is_ending
 
     def _take(self, job: _FollowedJob, update: JobUpdate) -> None:
+        """Act on an update. What may raise comes first, as the update is then taken again."""
+        for outcome in update.outcomes:
+            if outcome.result and outcome.result.log and not outcome.reused:
+                with suppress(DamagedError):  # The next lookup finds the damage.
+                    outcome.log = self._context.store.values.read_bytes(outcome.result.log)
         if update.started:
-            self._target.learn(update.started)  # If this raises, the update is taken again.
+            self._target.learn(update.started)
             job.started = True
             self._post(BatchStarted(job.batch.id, time.monotonic()))
         job.terminated = job.terminated or update.terminated
@@ -301,6 +304,8 @@ class JobExecutor(Executor):
     def _pass_on(self, job: _FollowedJob, outcomes: Sequence[TaskOutcome]) -> None:
         ended = []
         for outcome in outcomes:
+            # The driver may know secrets that the job doesn't.
+            outcome.failure = outcome.failure and fit_to_store(outcome.failure, outcome.log)
             if outcome.status == "stopped":
                 self._post(TaskStopped(job.tasks[outcome.index], outcome))
             else:
@@ -329,7 +334,7 @@ class JobExecutor(Executor):
             seconds = time.monotonic() - job.born
             outcome = remains_of_job(self._context.store, task)
             outcome.attempt, outcome.seconds = task.attempt, seconds
-            outcome.fail(fit_to_store(failure, b""))
+            outcome.fail(failure)
             self._pass_on(job, [outcome])
         else:
             # Its last update may have died with it, so nobody knows which item it was at.

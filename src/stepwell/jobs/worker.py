@@ -234,6 +234,8 @@ class _JobWorker:
             return outcome.as_stopped()
         _, outcome.reasons = self._open.pop(outcome.index)
         outcome.notes += self._notes[outcome.index]
+        if outcome.result:
+            outcome.log = b""  # The result has it, and the driver takes it from there.
         return outcome
 
     def _task(self, spec: TaskSpec, code: int) -> Task:
