@@ -13,6 +13,7 @@ from stepwell.backends.local.process import LEASH_VARIABLE
 # Local processes that get a copy of the project and few variables, like the jobs of an engine.
 BACKEND = """
     import os
+    import shutil
     from stepwell.backends.local.process import ProcessBackend
     from stepwell.backends.protocol import JobState
     from stepwell.model.errors import StepwellError
@@ -30,6 +31,15 @@ BACKEND = """
                 mark.touch()
                 raise StepwellError("the engine is busy")
             super().cancel(handles)
+
+    class Keeping(Away):
+        "It copies the updates of its jobs, which the driver removes once those have ended."
+
+        def poll(self, handles):
+            states = super().poll(handles)
+            for path in self.place.root.glob(".stepwell/_store/jobs/*/*/update-*"):
+                shutil.copy(path, self.place.root.parent / f"{path.name}-{path.parent.name}")
+            return states
 
     class Lasting(Away):
         "Its jobs outlive the driver."
@@ -50,7 +60,9 @@ BACKEND = """
 def on_target(project, **target):
     project.write("../plugin/away.py", BACKEND)
     project.write("../plugin/away-1.dist-info/METADATA", "Name: away\nVersion: 1")
-    entries = "[stepwell.backends]\naway = away:Away\nlasting = away:Lasting"
+    entries = (
+        "[stepwell.backends]\naway = away:Away\nlasting = away:Lasting\nkeeping = away:Keeping"
+    )
     project.write("../plugin/away-1.dist-info/entry_points.txt", entries)
     unleashed = f'#!/bin/sh\nunset {LEASH_VARIABLE}\n"{sys.executable}" "$@"\ntouch ../ended\n'
     project.write("../plugin/python", unleashed).chmod(0o755)
@@ -152,6 +164,40 @@ def test_secrets_reach_a_job_whole_and_the_store_not_at_all(project):
     assert project.run("--label", "by=hunter2-two")["result"] == 11
     assert project.run("--label", "by=hunter2-two").statuses == {"call": "reused"}
     assert not [path for path in stored(project, "..") if b"hunter2" in path.read_bytes()]
+
+
+def test_a_jobs_failure_is_blanked_of_a_secret_that_only_the_driver_knows(project):
+    on_target(project, backend="away")
+    project.env["API_TOKEN"] = "hunter2-one"
+    project.pipeline("""
+        @sw.step
+        def call():
+            raise ValueError("-".join(["refused hunter2", "one"]))
+
+        @sw.pipeline
+        def main():
+            return call()
+    """)
+    assert project.run(code=1).statuses == {"call": "failed"}
+    assert not [path for path in stored(project, "..") if b"hunter2-one" in path.read_bytes()]
+
+
+def test_an_items_log_comes_back_in_its_result_and_not_beside_it(project):
+    outside = on_target(project, backend="keeping")
+    project.pipeline("""
+        @sw.step
+        def talk(size):
+            print("word " * size)
+
+        @sw.pipeline
+        def main():
+            return talk.map([1, 40_000])
+    """)
+    folder = project.run().folder("talk")
+    logs = sorted(path.stat().st_size for path in folder.glob("*/**/log.txt"))
+    assert logs == [6, 200_001]
+    # The lines are sent once as they come, in base64.
+    assert 200_000 < sum(path.stat().st_size for path in outside.glob("update-*")) < 300_000
 
 
 @pytest.mark.slow
