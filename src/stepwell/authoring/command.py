@@ -13,23 +13,28 @@ from typing import Any, NamedTuple, Unpack, cast
 
 from stepwell.authoring.actions import Action, DeclaredCode
 from stepwell.authoring.callsite import mistake
-from stepwell.authoring.context import Container, TaskScope, current_task, identity_variables
+from stepwell.authoring.context import (
+    Container,
+    TaskScope,
+    bind_mount,
+    current_task,
+    identity_variables,
+)
 from stepwell.authoring.data import Data, Dir
 from stepwell.authoring.step import Step, StepOptions, step
 from stepwell.model.errors import StepwellError
 
-_TOKEN = re.compile(
-    r"""(?P<brace>\{\{|\}\})
-      | (?P<shell_braces>\$\{(?!\{)[^{}]*\})
+_BRACES = re.compile(
+    r"""(?P<doubled>\{\{|\}\})
+      | \$\{(?!\{)[^{}]*\} | \\[^{}]  # These belong to the shell.
       | \{(?P<name>[^\W\d]\w*)\}
-      | (?P<stray>[{}])
-      | (?<!<)<<-?[ \t]*(?P<quoted>['"\\]?)(?P<delimiter>[A-Za-z_]\w*)['"]?
-      | \$\( | \\[^{}'] | \\' | .""",
-    re.VERBOSE | re.DOTALL,
+      | (?P<stray>[{}])""",
+    re.VERBOSE,
 )
 _VARIABLE = re.compile(r"\$\{?[#!]?([A-Za-z_]\w*)|\bprintenv\s+([A-Za-z_]\w*)")
 _SET_BY_THE_SHELL = {"PWD", "OLDPWD", "PPID", "_"}
-_EXPANSIONS = {"'": "'\"${%s}\"'", '"': "${%s}", "<<": "${%s}"}
+# By the quote around it, this is the text that gives a variable's value as part of one word.
+EXPANSIONS = {"": '"${%s}"', '"': "${%s}", "'": "'\"${%s}\"'"}
 
 _KILLED = 137  # Docker gives this status for a container that got SIGKILL.
 
@@ -42,85 +47,51 @@ class ShellScript(NamedTuple):
     variables: tuple[str, ...]  # The template names these.
 
 
-class _QuoteTracker:
-    """This class follows the shell's quoting far enough to know what surrounds a placeholder."""
-
-    def __init__(self) -> None:
-        self._open = [""]  # It has the open quotes and brackets, with the innermost last.
-        # Each here-document that is to come has its delimiter, and whether that is quoted.
-        self._documents: list[tuple[str, bool]] = []
-        self._line = ""
-
-    @property
-    def inside(self) -> str:
-        return self._open[-1]
-
-    def read(self, token: re.Match[str]) -> None:
-        text, line = token.group(), self._line
-        self._line = "" if text == "\n" else line + text
-        if self.inside in ("<<", "<<'"):
-            if text == "\n" and line.strip() == self._documents[0][0]:
-                self._documents.pop(0)
-                self._open.pop()
-        elif self.inside == "'":
-            if text.endswith("'"):
-                self._open.pop()
-        elif self.inside == "#":
-            if text == "\n":
-                self._open.pop()
-        elif text == {"(": ")"}.get(self.inside, self.inside):
-            self._open.pop()
-        elif text in ("$(", "`"):
-            self._open.append(text[-1])
-        elif self.inside != '"':
-            self._read_unquoted(token, line)
-
-    def _read_unquoted(self, token: re.Match[str], line: str) -> None:
-        text = token.group()
-        if text in ("'", '"', "(") or (text == "#" and line[-1:] in ("", " ", "\t")):
-            self._open.append(text)
-        elif token["delimiter"]:
-            self._documents.append((token["delimiter"], bool(token["quoted"])))
-        elif text == "\n" and self._documents:
-            self._open.append("<<'" if self._documents[0][1] else "<<")
-
-
 def variables_named(script: str) -> set[str]:
     """Name the variables of the environment that a script refers to."""
     return {first or second for first, second in _VARIABLE.findall(script)} - _SET_BY_THE_SHELL
 
 
-def compile_template(template: str) -> ShellScript:
-    from stepwell.authoring.strict_shell import strict
-
-    placeholders: dict[str, str] = {}
-    quoting = _QuoteTracker()
-    pieces, literal = [], []
-    for token in _TOKEN.finditer(template.replace("\r\n", "\n")):
-        if token["stray"]:
+def _split(template: str) -> tuple[list[str], list[str]]:
+    """Return a template's placeholders, and the pieces of shell before, between and after them."""
+    names, texts, done = [], [""], 0
+    for found in _BRACES.finditer(template):
+        if found["stray"]:
             raise mistake(
-                f"the command has a '{token['stray']}' that isn't part of a {{placeholder}}",
+                f"the command has a '{found['stray']}' that isn't part of a {{placeholder}}",
                 "Write literal braces twice, as in awk '{{print $1}}'.",
             )
-        if name := token["name"]:
-            if quoting.inside == "<<'":
-                raise mistake(
-                    f"{{{name}}} is in a quoted here-document, where the shell fills in nothing",
-                    "Pass it to the program as an argument, before the <<.",
-                )
-            variable = placeholders.setdefault(name, f"_stepwell_{len(placeholders) + 1}")
-            pieces.append(_EXPANSIONS.get(quoting.inside, '"${%s}"') % variable)
-            literal.append(" ")
+        texts[-1] += template[done : found.start()]
+        done = found.end()
+        if found["name"]:
+            names.append(found["name"])
+            texts.append("")
         else:
-            pieces.append(token["brace"][0] if token["brace"] else token.group())
-            literal.append(pieces[-1])
-        quoting.read(token)
-    assignments = "".join(f"{v}=${{{n}}}; " for n, v in enumerate(placeholders.values(), 1))
-    return ShellScript(
-        f"{assignments}set --; {strict(''.join(pieces))}",
-        tuple(placeholders),
-        tuple(sorted(variables_named("".join(literal)))),
-    )
+            texts[-1] += found[0][0] if found["doubled"] else found[0]
+    texts[-1] += template[done:]
+    return names, texts
+
+
+def compile_template(template: str) -> ShellScript:
+    from stepwell.authoring.shell_syntax import ShellParser
+    from stepwell.authoring.strict_shell import strict
+
+    names, texts = _split(template.replace("\r\n", "\n"))
+    # One plain character stands in for each placeholder.
+    quotes = ShellParser("%".join(texts)).quotes
+    numbers = {name: number for number, name in enumerate(dict.fromkeys(names), 1)}
+    script, position = texts[0], len(texts[0])
+    for name, text in zip(names, texts[1:], strict=True):
+        if quotes[position] not in EXPANSIONS:
+            raise mistake(
+                f"{{{name}}} is in a quoted here-document, where the shell fills in nothing",
+                "Pass it to the program as an argument, before the <<.",
+            )
+        script += EXPANSIONS[quotes[position]] % f"_stepwell_{numbers[name]}" + text
+        position += 1 + len(text)
+    assignments = "".join(f"_stepwell_{n}=${{{n}}}; " for n in numbers.values())
+    variables = tuple(sorted(variables_named(" ".join(texts))))
+    return ShellScript(f"{assignments}set --; {strict(script)}", tuple(numbers), variables)
 
 
 class CommandFailed(StepwellError):
@@ -149,12 +120,6 @@ def system_text(text: str) -> str:
     return text
 
 
-def _read_only(path: str) -> str:
-    """Describe a mount as fields of CSV, since a path may hold colons and commas."""
-    quoted = path.replace('"', '""')
-    return f'type=bind,"source={quoted}","target={quoted}",readonly'
-
-
 def _container_words(
     container: Container, root: str, values: Iterable[Any], variables: Iterable[str]
 ) -> list[str]:
@@ -162,12 +127,11 @@ def _container_words(
     entries = [e for v in values for e in (v if isinstance(v, list | tuple) else [v])]
     paths = {_word(entry) for entry in entries if isinstance(entry, Data)}
     outside = sorted(path for path in paths if not Path(path).is_relative_to(root))
-    mounts = [word for path in outside for word in ("--mount", _read_only(path))]
+    mounts = [bind_mount(path, path, "readonly") for path in outside]
     passed = [name for name in variables if name not in ("PATH", "HOME")]
     named = (word for name in passed for word in ("--env", name))
-    folder = (
-        [] if os.getcwd() == root else [f"--workdir={os.getcwd()}"]
-    )  # The body may have changed it.
+    # The pipeline's body may have changed the working folder.
+    folder = [] if os.getcwd() == root else [f"--workdir={os.getcwd()}"]
     return [*container.start, *folder, *mounts, *named, container.image]
 
 

@@ -25,6 +25,13 @@ class Container(NamedTuple):
     command: list[str]
 
 
+def bind_mount(source: object, target: object, *options: str) -> str:
+    """Return a container's option for a mount. Unlike `--volume`, this form takes any path."""
+    fields = ["type=bind", f"source={source}", f"target={target}", *options]
+    quoted = ['"' + f.replace('"', '""') + '"' if re.search('[,"\n]', f) else f for f in fields]
+    return f"--mount={','.join(quoted)}"
+
+
 class TaskScope:
     """A scope connects a step's code to the task that runs it.
 
@@ -104,11 +111,10 @@ def current_task() -> TaskScope:
     return _current or _outside
 
 
-def enter_task(scope: TaskScope | None) -> TaskScope | None:
-    """Set the task for the whole process, its threads included, and return the one before."""
+def enter_task(scope: TaskScope | None) -> None:
+    """Set the task for the whole process, its threads included."""
     global _current
-    before, _current = _current, scope
-    return before
+    _current = scope
 
 
 def in_task() -> bool:

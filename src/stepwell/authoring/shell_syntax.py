@@ -6,7 +6,11 @@ bashlex rejects more, and takes a fifth of a second to import.
 """
 
 import re
+from contextlib import suppress
 from dataclasses import dataclass, field
+
+from stepwell.authoring.callsite import mistake
+from stepwell.model.errors import UsageError
 
 _BLANK = re.compile(r"(?:[ \t]|\\\n)*(?:#[^\n]*)?")
 _OPERATOR = re.compile(r"&&|\|\||;;&?|;&|\|&|[;|()\n]|&(?!>)")
@@ -17,14 +21,6 @@ _END_OF_TEST = re.compile(r"\s\]\]")
 _BACKQUOTED = re.compile(r"`((?:\\.|[^`\\])*)`", re.DOTALL)
 _ASSIGNMENT = re.compile(r"[A-Za-z_]\w*(\[.*\])?\+?=")
 _CLOSERS = {")", "}", "then", "elif", "else", "fi", "do", "done", "esac", ";;", ";&", ";;&", ""}
-
-
-class ShellSyntaxError(Exception):
-    """The script can't be read from this position on."""
-
-    def __init__(self, position: int, expected: str) -> None:
-        self.position = position
-        self.expected = expected
 
 
 @dataclass
@@ -75,7 +71,7 @@ Statement = list[Pipe]
 class ShellParser:
     """This parser gives each command's position, so that checks can be inserted around it.
 
-    It reads the script as it is made.
+    It reads the script as it is made, and raises a `UsageError` if that isn't valid.
     """
 
     def __init__(self, text: str) -> None:
@@ -85,8 +81,30 @@ class ShellParser:
         # These here-documents start after the next line break.
         self._documents: list[tuple[str, str, ShellCommand]] = []
         self.commands: list[ShellCommand] = []  # It has those at any depth.
+        # For each character, it has the quote around it: none, ', " or <<' for a quoted
+        # here-document. The text of any other here-document counts as in double quotes.
+        self.quotes = [""] * len(text)
         self.script = self._block("body")
         self._expect("")
+
+    def _lacks(self, position: int, expected: str) -> UsageError:
+        line = self._text.count("\n", 0, position) + 1
+        return mistake(
+            f"line {line} of the command isn't valid shell: it lacks {expected}",
+            "Correct it, or put it in a script of its own and run that.",
+        )
+
+    def _pass_text(self, end: int, quote: str) -> None:
+        self.quotes[self._at : end] = [quote] * (end - self._at)
+        self._at = end
+
+    def _skim(self, end: int) -> None:
+        """Pass a part whose commands get no checks, and note only its quotes."""
+        limit, self._limit = self._limit, end
+        with suppress(UsageError):
+            while self._at < end:
+                self._piece(ShellCommand(self._at), quoted=False)
+        self._at, self._limit = end, limit
 
     def _match(self, pattern: re.Pattern[str]) -> re.Match[str] | None:
         return pattern.match(self._text, self._at, self._limit)
@@ -108,7 +126,7 @@ class ShellParser:
 
     def _expect(self, token: str) -> None:
         if not self._accept(token):
-            raise ShellSyntaxError(self._at, f"`{token}`" if token else "a command")
+            raise self._lacks(self._at, f"`{token}`" if token else "a command")
 
     def _line_breaks(self) -> None:
         while self._accept("\n"):
@@ -123,10 +141,11 @@ class ShellParser:
         unjoined = r"(?<![^\\]\\\n)" if delimiter == word else ""
         closing = re.compile(rf"^{unjoined}{indent}{re.escape(delimiter)}$\n?", re.MULTILINE)
         found, limit = closing.search(self._text, self._at, self._limit), self._limit
-        if delimiter == word:
-            self._limit = found.start() if found else limit
-            while self._at < self._limit:
-                self._piece(command, quoted=True)
+        self._limit = found.start() if found else limit
+        if delimiter != word:
+            self._pass_text(self._limit, "<<'")
+        while self._at < self._limit:
+            self._piece(command, quoted=True)
         self._at, self._limit = found.end() if found else limit, limit
 
     def _block(self, role: str) -> ShellBlock:
@@ -184,7 +203,7 @@ class ShellParser:
         if len(command.words) == 1 and self._match(_PARENTHESES):
             return self._function(command)
         if command.end == command.start:
-            raise ShellSyntaxError(self._at, "a command")
+            raise self._lacks(self._at, "a command")
         return command
 
     def _function(self, command: ShellCommand) -> ShellCommand:
@@ -209,7 +228,8 @@ class ShellParser:
         elif self._accept("{"):
             read("body", "}")
         elif self._peek() == "[[" and (end := _END_OF_TEST.search(self._text, self._at)):
-            command.words, self._at = ["[["], end.end()
+            command.words = ["[["]
+            self._skim(end.end())
         elif self._peek() == "if":
             self._branches(command)
         elif self._accept("while", "until"):
@@ -286,7 +306,7 @@ class ShellParser:
             else:
                 self._piece(command, quoted=False)
         if self._at == start:
-            raise ShellSyntaxError(self._at, "a word")
+            raise self._lacks(self._at, "a word")
         return self._text[start : self._at]
 
     def _piece(self, command: ShellCommand, quoted: bool) -> None:
@@ -296,7 +316,7 @@ class ShellParser:
             if self._sees("{"):
                 self._enclosed(command, "{", "}", quoted)
             elif self._is_arithmetic():
-                self._enclosed(command, "(", ")")
+                self._enclosed(command, "(", ")", quoted)
             else:
                 self._substitution(command)
         elif self._sees("`"):
@@ -306,10 +326,11 @@ class ShellParser:
         elif self._sees("'") and not quoted:
             end = self._text.find("'", self._at + 1, self._limit)
             if end < 0:
-                raise ShellSyntaxError(self._at, "a closing '")
-            self._at = end + 1
+                raise self._lacks(self._at, "a closing '")
+            self._pass_text(end + 1, "'")
         else:
-            self._at = min(self._at + (2 if self._sees("\\") else 1), self._limit)
+            end = min(self._at + (2 if self._sees("\\") else 1), self._limit)
+            self._pass_text(end, '"' if quoted else "")
 
     def _enclosed(
         self, command: ShellCommand, opener: str, closer: str, quoted: bool = False
@@ -318,9 +339,9 @@ class ShellParser:
         self._at += 1
         while not self._sees(closer):
             if self._at >= self._limit:
-                raise ShellSyntaxError(start, f"a closing {closer}")
+                raise self._lacks(start, f"a closing {closer}")
             if opener == "(" and self._sees("("):
-                self._enclosed(command, opener, closer)
+                self._enclosed(command, opener, closer, quoted)
             else:
                 self._piece(command, quoted and not self._sees('"'))
         self._at += 1
@@ -335,10 +356,12 @@ class ShellParser:
     def _backquotes(self, command: ShellCommand) -> None:
         found, limit = self._match(_BACKQUOTED), self._limit
         if not found:
-            raise ShellSyntaxError(self._at, "a closing `")
+            raise self._lacks(self._at, "a closing `")
+        self._at, self._limit = found.span(1)
         # The shell takes these backslashes out before it reads the inside.
-        if not re.search(r'\\[\\`$"]', found[1]):
-            self._at, self._limit = found.span(1)
+        if re.search(r'\\[\\`$"]', found[1]):
+            self._skim(self._limit)
+        else:
             command.blocks.append(self._block("substitution"))
             self._expect("")
         self._at, self._limit = found.end(), limit

@@ -7,15 +7,7 @@ The checks are plain POSIX and add no lines, so the shell's own messages keep th
 
 import re
 
-from stepwell.authoring.callsite import mistake
-from stepwell.authoring.shell_syntax import (
-    Pipe,
-    ShellBlock,
-    ShellCommand,
-    ShellParser,
-    ShellSyntaxError,
-    Statement,
-)
+from stepwell.authoring.shell_syntax import Pipe, ShellBlock, ShellCommand, ShellParser, Statement
 
 # `asking` is set in a function whose status the script tests, `lax` after `set +e`, and `piped`
 # where the output goes to a program that may stop reading. A status of 141 stands for SIGPIPE.
@@ -71,14 +63,7 @@ _TESTS_THE_STATUS = re.compile(r"""((if|local|export|case|test|\[\[?)\s+)*(\w+=)
 
 def strict(script: str) -> str:
     """Return the script with its checks."""
-    try:
-        return _CheckInserter(script).text()
-    except ShellSyntaxError as error:
-        line = script.count("\n", 0, error.position) + 1
-        raise mistake(
-            f"line {line} of the command isn't valid shell: it lacks {error.expected}",
-            "Correct it, or put it in a script of its own and run that.",
-        ) from None
+    return _CheckInserter(script).text()
 
 
 def _is_question(pipe: Pipe) -> bool:

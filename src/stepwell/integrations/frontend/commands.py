@@ -12,9 +12,9 @@ from pathlib import Path
 
 from stepwell.authoring.actions import Action, DeclaredCode
 from stepwell.authoring.command import check_status, system_text, variables_named
-from stepwell.authoring.context import TaskScope, current_task
+from stepwell.authoring.context import TaskScope, bind_mount, current_task
 from stepwell.authoring.data import Data, Dir
-from stepwell.backends.local.container import bind_mount, by_name
+from stepwell.backends.local.container import by_name
 from stepwell.execute.messages import write_all
 from stepwell.integrations.frontend.files import FileKey, secrets_in
 from stepwell.integrations.frontend.quoting import CommandTemplate, fill_safely

@@ -14,12 +14,12 @@ from dataclasses import dataclass, field
 from string import Formatter
 from typing import NamedTuple
 
+from stepwell.authoring.command import EXPANSIONS
 from stepwell.model.errors import StepwellError
 
 _PLAIN = re.compile(r"[\w./+@%:=-]+")
 _MARK = re.compile(r"\0(\d+)\0")
 _TOKEN = re.compile(r"\0\d+\0|\\[^\0]|\$\(|\$'|\$\{[^}]*\}|[<>]&|.", re.DOTALL)
-_REFERENCES = {"": '"${%s}"', '"': "${%s}", "'": "'\"${%s}\"'"}
 _SHELLS = ("ash", "bash", "dash", "ksh", "sh", "zsh")
 # After these, any text of the script may be evaluated, or quotes no longer mean what they do.
 _EVALUATION = re.compile(
@@ -184,7 +184,7 @@ def _in_commands(commands: list[list[_ShellWord]], splices: bool) -> dict[int, s
                 inner = _references(word.text)
                 found |= {n: _escaped(inner[n], quote) for n, quote in word.marks if n in inner}
             elif _is_data(word, words) and not (splices and _may_be_kept(word, words)):
-                found |= {n: _REFERENCES[quote] % _variable(n) for n, quote in word.marks}
+                found |= {n: EXPANSIONS[quote] % _variable(n) for n, quote in word.marks}
                 found |= _in_commands(word.inner, splices)
     return found
 

@@ -8,9 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from stepwell.authoring.command import check_status
-from stepwell.authoring.context import TaskScope, current_task
+from stepwell.authoring.context import TaskScope, bind_mount, current_task
 from stepwell.authoring.data import Data, Dir
-from stepwell.backends.local.container import bind_mount
 from stepwell.integrations.frontend.commands import TaskCommand, plain_path
 from stepwell.integrations.frontend.quoting import fill_safely, parse_template
 from stepwell.integrations.shipyard.folders import (
