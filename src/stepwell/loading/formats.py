@@ -13,7 +13,7 @@ from json import detect_encoding
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
-from stepwell.config.settings import Settings, find_root
+from stepwell.config.settings import Settings
 from stepwell.model.plugins import load_plugin, plugin_names
 
 if TYPE_CHECKING:
@@ -70,10 +70,6 @@ class PipelineFormat(ABC):
     def may_read(self, path: Path) -> bool:
         """Tell whether a file has one of this format's suffixes."""
         return path.suffix.lower() in self.suffixes and path.is_file()
-
-    def root(self, path: Path) -> Path:
-        """Return the root of the project that the pipeline belongs to."""
-        return find_root(path if path.is_dir() else path.parent)
 
     def enter(self, path: Path) -> None:  # noqa: B027
         """Make this process able to run the steps. Jobs call it too, and never call `load`."""

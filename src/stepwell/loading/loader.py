@@ -40,11 +40,12 @@ def locate(target: str) -> PipelineLocation:
     if not path.exists():
         path = _module_file(where)
     if path.suffix != ".py":
-        from stepwell.loading.formats import format_named, format_of
+        from stepwell.loading.formats import format_of
 
         real = Path(os.path.realpath(path))
         if kind := format_of(real):
-            return PipelineLocation(real, name, format_named(kind).root(real), kind)
+            root = find_root(real if real.is_dir() else real.parent)
+            return PipelineLocation(real, name, root, kind)
     if path.is_dir() or path.suffix == ".ipynb":
         raise UsageError(
             f"{where} isn't a Python file",

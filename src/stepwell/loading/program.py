@@ -74,7 +74,7 @@ class Program(Struct, dict=True):
     def portable(
         self,
         callee: Callee,
-        book: "CodeCache",
+        cache: "CodeCache",
         codes: "Collection[TaskCode]",
         target: Collection[str] | None = None,
     ) -> Callee:
@@ -87,13 +87,13 @@ class Program(Struct, dict=True):
             if key not in self._portable:
                 if len(self._portable) == _MOST_PORTABLE:
                     del self._portable[next(iter(self._portable))]
-                self._portable[key] = self._packed(callee, book, codes, target)
+                self._portable[key] = self._packed(callee, cache, codes, target)
             return self._portable[key]
 
     def _packed(
         self,
         callee: Callee,
-        book: "CodeCache",
+        cache: "CodeCache",
         codes: "Collection[TaskCode]",
         target: Collection[str] | None,
     ) -> Callee:
@@ -101,14 +101,14 @@ class Program(Struct, dict=True):
 
         definition = self.definition(callee)
         function, carried = definition.__wrapped__, callee.carried
-        settings = book.of_settings(function, callee)
+        settings = cache.of_settings(function, callee)
         # A plain function goes with the state, so that both refer to the same objects.
         goes_along = type(function) is FunctionType
         with self.states.entered(callee) as state:
             if not carried:
                 parts = {name for code in codes for name in code.parts}
-                cargo = StateTransfer(self.states, state.settings, definition, parts, target)
-                carried = cargo.dump(settings, _parcel(definition) if goes_along else None)
+                transfer = StateTransfer(self.states, state.settings, definition, parts, target)
+                carried = transfer.dump(settings, _parcel(definition) if goes_along else None)
             pickled = _CARRIED if goes_along else _pickled(definition)
         return replace(callee, serial=-1, pickled=pickled, carried=carried)
 
@@ -152,7 +152,7 @@ def _named(definition: Definition) -> Definition | None:
 
 
 def _parcel(definition: Definition) -> _Parcel:
-    """Pack a definition by name where a module has it, and by value from a script or notebook."""
+    """Pack a definition by name where a module has it, and by value from a script or notecache."""
     classes = {
         name: value
         for name, value in list(vars(sys.modules["__main__"]).items())
@@ -198,7 +198,17 @@ def import_file(name: str, path: Path) -> ModuleType:
     global _is_importing
     _is_importing = True
     try:
-        return _import_file(name, path)
+        if "." in name:
+            return importlib.import_module(name)
+        folders = [str(path.parent)] if path.stem == "__init__" else None
+        loader = SourceFileLoader(name, str(path))
+        spec = importlib.util.spec_from_file_location(
+            name, path, loader=loader, submodule_search_locations=folders
+        )
+        assert spec is not None
+        module = sys.modules[name] = importlib.util.module_from_spec(spec)
+        loader.exec_module(module)
+        return module
     finally:
         _is_importing = False
 
@@ -211,17 +221,3 @@ def load_entry(name: str, path: Path) -> None:
         format_named(name.removeprefix(ENTRY_PREFIX)).enter(path)
     else:
         import_file(name, path)
-
-
-def _import_file(name: str, path: Path) -> ModuleType:
-    if "." in name:
-        return importlib.import_module(name)
-    folders = [str(path.parent)] if path.stem == "__init__" else None
-    loader = SourceFileLoader(name, str(path))
-    spec = importlib.util.spec_from_file_location(
-        name, path, loader=loader, submodule_search_locations=folders
-    )
-    assert spec is not None
-    module = sys.modules[name] = importlib.util.module_from_spec(spec)
-    loader.exec_module(module)
-    return module

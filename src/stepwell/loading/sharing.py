@@ -13,11 +13,7 @@ from types import FunctionType
 from typing import Any
 
 from stepwell.fingerprint.files import digest_bytes
-from stepwell.fingerprint.generators import (
-    generators_of,
-    global_generators,
-    project_modules,
-)
+from stepwell.fingerprint.generators import generators_of, global_generators, project_modules
 from stepwell.fingerprint.values import buffers
 from stepwell.fingerprint.values.holdings import SAMPLE, Holdings, marks_of, may_hold
 from stepwell.fingerprint.values.names import portable_name
@@ -83,9 +79,8 @@ class GeneratorSharing:
         self._order = _CallOrder()
         self._functions: dict[int, object] = {}
         self._nodes: list[Node] = []
-        self._generators: dict[
-            tuple[str, str], list[object]
-        ] = {}  # Its keys are a node and an argument.
+        # It has the generator objects by the node and the argument that hold them.
+        self._generators: dict[tuple[str, str], list[object]] = {}
         self._signatures: dict[str, str] = {}
         self._repeats: Counter[str] = Counter()
 

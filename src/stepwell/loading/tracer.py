@@ -60,20 +60,20 @@ class GraphTracer:
         self._listings: dict[int, tuple[Listing, str]] = {}
         self._folder = folder
         self._anchors = anchors
-        self._origins = ObjectSharing()
-        self._calls = GeneratorSharing(shared_generators)
+        self._object_sharing = ObjectSharing()
+        self._generator_sharing = GeneratorSharing(shared_generators)
 
     def trace(self, body: Callable[[], object], arguments: Mapping[str, object] = {}) -> Graph:
         """Call a body and return its graph. `arguments` are those of a dynamic pipeline."""
-        self._origins.inherit(arguments)
+        self._object_sharing.inherit(arguments)
         try:
             with tracing(self):
                 returned = body()
                 if inspect.iscoroutine(returned):
                     returned.close()
                     raise UsageError("a pipeline can't be async", "Remove `async` from it.")
-                self._calls.close()
-                origins = self._origins.close(returned)
+                self._generator_sharing.close()
+                origins = self._object_sharing.close(returned)
                 self.packer.anchors = self._anchors and self._anchors()
                 result = self._freeze(returned, "the pipeline's result")
                 return Graph(self._nodes, result, origins=origins)
@@ -134,8 +134,8 @@ class GraphTracer:
             listing.after = [name for name in node.needs() if name not in listings]
         self._listings.clear()
         self._nodes.append(node)
-        self._origins.add(node, {**arguments, **closure_of(definition.__wrapped__)})
-        self._calls.add(node, definition.__wrapped__, generators)
+        self._object_sharing.add(node, {**arguments, **closure_of(definition.__wrapped__)})
+        self._generator_sharing.add(node, definition.__wrapped__, generators)
         debug("traced %s %s, which needs %s", kind, node.id, node.needs() if is_debugging() else ())
         return node.id
 

@@ -63,4 +63,4 @@ class StepsFormat(PipelineFormat):
             arguments = {key: argument(text) for key, text in task.inputs.items()}
             if name not in self.given.get("without", ()):
                 tasks.append(NamedTask(name, place, command, arguments, task.after, options))
-        return build_pipeline(path.stem, path, tasks, file.params, "after")
+        return build_pipeline(path.stem, path, tasks, settings, file.params, "after")

@@ -83,6 +83,18 @@ def test_a_secret_in_the_file_stays_out_of_the_store(project):
     assert b"swordfish9" not in stored
 
 
+def test_an_image_is_refused_on_a_target_that_cant_start_one(project):
+    project.write("stepwell.yaml", "compute: {__default__: {backend: slurm}}")
+    project.edit("flow.yaml", "outputs: [rows]", "outputs: [rows]\n    image: alpine")
+    printed = project.cli("check", "flow.yaml", code=2).stderr
+    assert "flow.yaml:12: 'image' isn't supported: a slurm target" in printed
+
+
+def test_several_outputs_dont_go_into_one_placeholder(project):
+    project.edit("flow.yaml", '"param:word"', '"step:sort"')
+    assert "the input 'word' is a dict" in project.cli("run", "flow.yaml", code=1).stderr
+
+
 @pytest.mark.slow
 def test_a_task_runs_in_its_image(project, tmp_path_factory, no_cloud):
     with container_engine.start(tmp_path_factory.mktemp("podman")) as podman:

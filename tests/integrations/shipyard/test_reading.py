@@ -102,8 +102,9 @@ def test_a_mistake_has_its_line(loader, keys, words):
 )
 def test_what_a_target_cant_do_is_refused(loader, target, keys, words):
     loader.target = target
+    loader.write(f"{{command: a, docker_image: b, {keys}}}")
     with pytest.raises(UsageError, match=words):
-        loader.drafts(f"{{command: a, docker_image: b, {keys}}}")
+        loader.load()
 
 
 def test_text_stays_as_it_was_written(loader, monkeypatch):

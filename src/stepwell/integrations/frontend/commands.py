@@ -18,6 +18,7 @@ from stepwell.backends.local.container import by_name
 from stepwell.execute.messages import write_all
 from stepwell.integrations.frontend.files import FileKey, secrets_in
 from stepwell.integrations.frontend.quoting import CommandTemplate, fill_safely
+from stepwell.model.errors import StepwellError
 from stepwell.model.names import StepIds, suggest
 
 _SHELL_SYNTAX = re.compile(r"[$`\\;&|<>()*?\[{~#\n]")
@@ -116,13 +117,22 @@ class TemplateCommand(TaskCommand):
             at_own, at_out = _MOUNT_POINTS if scope.container else (own_link, out_link)
             arguments |= {name: Path(at_own, path) for name, path in inputs.items()}
             arguments |= {name: Path(at_out, folder) for name, folder in outputs.items()}
-            values = [str(arguments[name]) for name in self._template.fields]
+            values = [_word(name, arguments[name]) for name in self._template.fields]
             command, carriers = fill_safely(self._template, values)
             mounts = [bind_mount(own, at_own), bind_mount(out, at_out)]
             variables = {**self.variables, **carriers}
             status = self.start(command, variables, f"{at_own}/work", run_options=mounts)
         check_status(status, scope)
         return {name: Dir(out / folder) for name, folder in outputs.items()}
+
+
+def _word(name: str, value: object) -> str:
+    if isinstance(value, list | tuple | dict):
+        raise StepwellError(
+            f"the input '{name}' is a {type(value).__name__}, and the command needs one value",
+            "Pass one file, folder or value, such as a single output of the other task.",
+        )
+    return str(value)
 
 
 def _take_inputs(scope: TaskScope, root: Path, arguments: Mapping[str, object]) -> dict[str, Path]:

@@ -7,13 +7,15 @@ from inspect import Parameter, Signature
 from pathlib import Path
 from typing import Any
 
+from stepwell.authoring.actions import action_of
 from stepwell.authoring.callsite import located, standing_for
 from stepwell.authoring.pipeline import Pipeline, on_exit
 from stepwell.authoring.step import Step
-from stepwell.integrations.frontend.files import FileKey
-from stepwell.model.debug import debug
+from stepwell.backends.registry import LOCAL
+from stepwell.config.settings import Settings, target_of
+from stepwell.integrations.frontend.files import FileKey, refuse
 from stepwell.model.names import suggest
-from stepwell.model.options import Options
+from stepwell.model.options import Options, names
 
 
 @dataclass(frozen=True)
@@ -55,21 +57,24 @@ def build_pipeline(
     name: str,
     path: Path,
     tasks: Sequence[NamedTask],
+    settings: Settings,
     inputs: Mapping[str, object] = {},
     needs_key: str = "",
+    image_key: str = "image",
 ) -> Pipeline[..., Any]:
-    """Check the tasks' dependencies, and return a pipeline that calls each task as a step.
+    """Check the tasks, and return a pipeline that calls each task as a step.
 
-    `inputs` has the defaults of the pipeline's parameters. `needs_key` is the key under which a
-    task lists its dependencies, so that a mistake in those can point at it.
+    `inputs` has the defaults of the pipeline's parameters. A task's dependencies and its image
+    stand under `needs_key` and `image_key` in the file, so that a mistake can point at those.
     """
     for task in tasks:
         for given in (*task.arguments.values(), task.items):
             if isinstance(given, PipelineInput) and given.name not in inputs:
                 hint = suggest(given.name, inputs, "inputs")
                 raise task.place.mistake(f"the pipeline has no input '{given.name}'", hint)
+        if action_of(task.function).image:
+            _check_image(task, settings, task.place / image_key)
     ordered = _in_order(tasks, needs_key)
-    debug("%s has %d tasks", path.name, len(ordered))
 
     def body(**params: object) -> None:
         results: dict[str, Any] = {}
@@ -81,6 +86,16 @@ def build_pipeline(
     body.__signature__ = Signature(parameters)  # type: ignore[attr-defined]
     with standing_for(str(path)):
         return Pipeline(body, Options(name))
+
+
+def _check_image(task: NamedTask, settings: Settings, place: FileKey) -> None:
+    """Refuse a task's image if its target can't start one. Unknown tags are reported later."""
+    options = Options(task.name, names(task.options.get("tags") or (), "tags"))
+    name = target_of(options, settings._replace(known_tags=frozenset()), task.place.where)
+    target = settings.compute[name]
+    if target.backend != LOCAL and not hasattr(target, "image"):
+        why = f"a {target.backend} target can't start an image; route the job to another"
+        refuse([(place, why)])
 
 
 def _in_order(tasks: Sequence[NamedTask], needs_key: str) -> list[NamedTask]:

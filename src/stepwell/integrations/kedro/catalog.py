@@ -119,11 +119,13 @@ def read_entry(catalog: Any, name: str, root: Path) -> CatalogEntry:
 
 
 def _configured(config: dict[str, Any], root: Path) -> CatalogEntry:
+    from kedro.io.core import parse_dataset_definition
+
     entry = CatalogEntry(metadata=config.pop("metadata", None))
     level: Any = config
     while level:
         level = level if isinstance(level, dict) else {"type": level}
-        kind, arguments = _definition(level)
+        kind, arguments = parse_dataset_definition({k: level[k] for k in level if k != "validator"})
         if level is config:
             signature_of(kind).bind(**arguments)
         entry.classes.append(kind)
@@ -138,13 +140,6 @@ def _configured(config: dict[str, Any], root: Path) -> CatalogEntry:
     declare_written(config)
     entry.has_secret = may_hold_secret("", entry.private)
     return entry
-
-
-def _definition(config: dict[str, Any]) -> tuple[type, dict[str, Any]]:
-    from kedro.io.core import parse_dataset_definition
-
-    kind, arguments = parse_dataset_definition({k: config[k] for k in config if k != "validator"})
-    return kind, arguments
 
 
 def _is_a(kind: type, name: str) -> bool:
@@ -169,10 +164,8 @@ def _ordered(value: Any, root: Path, sort: bool = True) -> Any:
 
 
 def _local(where: object, root: Path) -> Path | None:
-    if not isinstance(where, str | os.PathLike) or scheme_of(text := str(where)) not in (
-        "",
-        "file",
-    ):
+    text = str(where)
+    if not isinstance(where, str | os.PathLike) or scheme_of(text) not in ("", "file"):
         return None
     return Path(os.path.normpath(root / os.path.expanduser(text.removeprefix("file://"))))
 
@@ -215,8 +208,7 @@ def state_of(value: Any) -> object:
 def _members(dataset: Any) -> Iterator[tuple[str, object]]:
     from fsspec import AbstractFileSystem
 
-    members: Mapping[str, Any] = vars(dataset)
-    for name, member in sorted(members.items()):
+    for name, member in sorted(vars(dataset).items()):
         owner = getattr(member, "__self__", member) if inspect.ismethod(member) else member
         if isinstance(owner, AbstractFileSystem):
             yield name, (type(owner), owner.storage_options)

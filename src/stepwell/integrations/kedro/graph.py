@@ -29,7 +29,6 @@ from stepwell.integrations.kedro.node import (
     settings_of,
 )
 from stepwell.integrations.kedro.project import KedroProject
-from stepwell.model.debug import debug
 from stepwell.model.errors import StepwellError, UsageError
 from stepwell.model.names import suggest
 from stepwell.model.options import Options
@@ -46,8 +45,6 @@ def as_pipeline(project: KedroProject, settings: Settings, will_run: bool) -> Pi
     _note_unused_params(project)
     for node in project.pipeline.nodes:
         import_classes(project, node)
-
-    debug("the project has %d chosen nodes", len(project.pipeline.nodes))
 
     def body(**params: object) -> object:
         builder = _StepBuilder(project)

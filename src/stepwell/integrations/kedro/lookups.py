@@ -8,7 +8,6 @@ import ast
 import inspect
 import linecache
 import re
-import textwrap
 from collections.abc import Iterator
 from functools import cache
 from itertools import islice
@@ -50,20 +49,20 @@ def routes_of_result(frame: FrameType) -> list[Route]:
 
 def routes_of_argument(function: Any, name: str, seen: tuple[ast.AST, ...] = ()) -> list[Route]:
     """Find the parts that a function uses of one of its arguments."""
-    if not inspect.isfunction(function) or hasattr(function, "__wrapped__"):
+    if not (found := _definition_of(function)):
         return WHOLE
+    source, definition = found
+    return list(source.routes_of_local(definition, name, function.__globals__, seen))
+
+
+def _definition_of(function: Any) -> tuple["_SourceTree", ast.AST] | None:
+    """Find the `def` of a plain function, and the syntax of its file."""
+    if not inspect.isfunction(function) or hasattr(function, "__wrapped__"):
+        return None
     code = function.__code__
     source = _source(code.co_filename)
-    for node in source.parents:
-        if isinstance(node, _Function) and node.name == code.co_name:
-            line = min(each.lineno for each in (node, *node.decorator_list))
-            if line == code.co_firstlineno:
-                return list(source.routes_of_local(node, name, function.__globals__, seen))
-    return WHOLE
-
-
-def _parents(tree: ast.AST) -> dict[ast.AST, ast.AST]:
-    return {child: each for each in ast.walk(tree) for child in ast.iter_child_nodes(each)}
+    definition = source.functions.get((code.co_name, code.co_firstlineno))
+    return (source, definition) if definition else None
 
 
 def _is_access(node: ast.AST) -> bool:
@@ -79,7 +78,13 @@ class _SourceTree:
     """The syntax of one file, in which a value can be followed from one use to the next."""
 
     def __init__(self, tree: ast.AST) -> None:
-        self.parents = _parents(tree)
+        self.parents = {c: each for each in ast.walk(tree) for c in ast.iter_child_nodes(each)}
+        # It has each `def` by its name and its first line, which may be a decorator's.
+        self.functions = {
+            (node.name, min(each.lineno for each in (node, *node.decorator_list))): node
+            for node in self.parents
+            if isinstance(node, _Function)
+        }
 
     def routes_of_local(
         self, function: ast.AST, name: str, names: dict[str, Any], seen: tuple[ast.AST, ...]
@@ -164,30 +169,17 @@ def _source(file: str) -> _SourceTree:
 def parameter_of(node: Any, name: str, catalog: Any) -> object:
     """Give a parameter as a node's argument, with sorted keys unless the node sees their order."""
     value = catalog.load(name) if not hasattr(catalog[name], "_data") else catalog[name]._data
-    if type(value) is not dict or (found := _uses(node, name)) is None:
+    if type(value) is not dict or not (found := _definition_of(node.func)):
         return value
-    return _sorted_where_unseen(value, *found)
-
-
-def _uses(node: Any, dataset: str) -> tuple[list[ast.AST], dict[ast.AST, ast.AST]] | None:
-    """Return where the node's function uses an input, and the parent of each piece of syntax."""
-    function = node.func
-    if not inspect.isfunction(function) or hasattr(function, "__wrapped__"):
-        return None
-    try:
-        definition = ast.parse(textwrap.dedent(inspect.getsource(function))).body[0]
-    except (OSError, SyntaxError):
-        return None
-    if not isinstance(definition, ast.FunctionDef) or function.__name__ == "<lambda>":
-        return None
+    source, definition = found
     args, kwargs = node._process_inputs_for_bind(node._inputs)
-    given = signature_of(function).bind(*args, **kwargs).arguments
-    names = {name for name, each in given.items() if each == dataset}
+    given = signature_of(node.func).bind(*args, **kwargs).arguments
+    names = {parameter for parameter, each in given.items() if each == name}
     words = [each for each in ast.walk(definition) if isinstance(each, ast.Name)]
     is_gathered = any(not isinstance(each, str) for each in given.values())
     if is_gathered or any(word.id in _SEES_LOCALS for word in words):
-        return None
-    return [word for word in words if word.id in names], _parents(definition)
+        return value
+    return _sorted_where_unseen(value, [word for word in words if word.id in names], source.parents)
 
 
 def _sorted_where_unseen(value: Any, uses: list[ast.AST], parents: dict[ast.AST, ast.AST]) -> Any:

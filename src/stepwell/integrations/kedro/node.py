@@ -220,9 +220,7 @@ class NodeCatalog:
             recorder.emit(Op.TEMPORARY, str(path))  # The argument stands for it.
 
     def note_saved(self, name: str, data: object) -> None:
-        """Digest data that was saved elsewhere, since the nodes that take it can't look at it
-        there.
-        """
+        """Digest data that was saved elsewhere, as Stepwell can't check it there."""
         dataset, entry = self._project.catalog[name], self._project.entry(name)
         if entry.path is None and not _memory_of(dataset):
             try:

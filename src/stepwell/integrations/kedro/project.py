@@ -105,20 +105,15 @@ def chosen_nodes(registered: dict[str, Any], choice: RunChoice) -> Any:
             )
     first, *others = (registered[name] for name in choice.pipelines)
     whole = sum(others, first)
-    names = {node.name for node in whole.nodes}
     spaces = [(node.namespace or "").split(".") for node in whole.nodes]
     known = {
         "tags": {tag for node in whole.nodes for tag in node.tags},
         "namespaces": {".".join(each[: n + 1]) for each in spaces for n in range(len(each))} - {""},
-        "nodes": names,
+        "nodes": {node.name for node in whole.nodes},
     }
-    for noun, flag in [
-        *zip(known, known, strict=True),
-        ("nodes", "from-nodes"),
-        ("nodes", "to-nodes"),
-    ]:
-        wanted = choice.filters.get(flag, [])
-        missing = [name for name in wanted if name not in known[noun]]
+    for flag, wanted in choice.filters.items():
+        noun = flag.rpartition("-")[2]  # `--from-nodes` names nodes. Kedro checks datasets itself.
+        missing = [name for name in wanted if noun in known and name not in known[noun]]
         if missing and (flag != "tags" or missing == wanted):  # One tag is enough for Kedro.
             raise UsageError(
                 f"--{flag} names '{missing[0]}', which the pipeline doesn't have",

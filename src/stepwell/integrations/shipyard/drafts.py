@@ -53,7 +53,7 @@ class FileSettings:
     def __init__(self, settings: Settings, section: Shipyard) -> None:
         self.settings = settings
         self.section = section
-        self.accounts = StorageAccounts(self.section.storage_accounts, settings.root)
+        self.accounts = StorageAccounts(section.storage_accounts, settings.root)
         self.without_container: list[FileKey] = []  # These keys do nothing without an image.
 
     def target(self, job: schema.JobSpecification) -> Target:
@@ -294,7 +294,7 @@ def _web_address(container: str) -> str:
 
 
 def _add_container(draft: TaskDraft, setup: FileSettings) -> None:
-    task, place, target = draft.task, draft.place, draft.target
+    task, place = draft.task, draft.place
     if task.docker_image:
         try:
             parse_reference(task.docker_image)
@@ -313,12 +313,9 @@ def _add_container(draft: TaskDraft, setup: FileSettings) -> None:
     if not task.docker_image:
         given = (draft.setting(key) for key in _FOR_CONTAINERS)
         setup.without_container += (at for value, at in given if value)
-    elif not draft.is_elsewhere:
-        why = f"a {target.backend} target can't start an image; route the job to another"
-        objections.append((place / "docker_image", why))
-    else:
-        objections += _local_only_keys(draft)
-    refuse(objections)
+        refuse(objections)
+    elif draft.is_elsewhere:  # On any other target, `build_pipeline` refuses the image itself.
+        refuse([*objections, *_local_only_keys(draft)])
 
 
 def _local_only_keys(draft: TaskDraft) -> Iterator[tuple[FileKey, str]]:
@@ -335,9 +332,7 @@ def _local_only_keys(draft: TaskDraft) -> Iterator[tuple[FileKey, str]]:
 
 
 def _unmountable(mount: VolumeMount, draft: TaskDraft) -> str:
-    """Say why a task that starts no container can't have a volume. One that it doesn't name is
-    fine.
-    """
+    """Say why a task that starts no container here can't have a volume, if it can't."""
     if draft.is_elsewhere:
         return f"a {draft.target.backend} target can't mount this machine's folders"
     inside = draft.resolved(mount.container_path)

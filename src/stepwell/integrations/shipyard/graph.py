@@ -46,7 +46,9 @@ def pipeline_of(path: Path, only: str, setup: FileSettings) -> Pipeline[..., Any
         _follow_volumes([draft for draft in drafts if draft.job is job], name, setup.settings)
     tasks = [_named_task(draft, setup.section.cache) for draft in drafts]
     title = jobs[0][0].id if len(jobs) == 1 else path.stem
-    pipeline = build_pipeline(title, path, tasks, needs_key="depends_on")
+    pipeline = build_pipeline(
+        title, path, tasks, setup.settings, needs_key="depends_on", image_key="docker_image"
+    )
     say(_notices(drafts, setup))
     return pipeline
 
@@ -163,9 +165,7 @@ def _job_command(
 
 
 def _number(drafts: list[TaskDraft]) -> None:
-    """Give ids to the tasks that lack them. Each prefix has a series, which skips the file's own
-    ids.
-    """
+    """Give ids to the tasks that lack them. Each prefix's series skips the file's own ids."""
     written: dict[str, TaskDraft] = {}
     for draft in drafts:
         if draft.task.id and written.setdefault(draft.task.id, draft) is not draft:
