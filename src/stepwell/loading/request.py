@@ -283,7 +283,10 @@ def _from_plain(plain: object, kind: Any) -> object:
 
 
 def _custom(kind: Any, plain: Any) -> object:
-    return kind.model_validate(plain) if hasattr(kind, "model_validate") else kind(plain)
+    from stepwell.libraries import traits_of
+
+    parse = traits_of(kind).parse if isinstance(kind, type) else None
+    return parse(kind, plain) if parse else kind(plain)
 
 
 class _MalformedLiteral(ValueError):
