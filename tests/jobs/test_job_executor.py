@@ -4,7 +4,7 @@ from stepwell.jobs.job_executor import job_failure
 
 
 def hint(state):
-    return job_failure(state, "gpu", "job/0", terminated=False).hint
+    return job_failure(state, "gpu", "job/0").hint
 
 
 def test_a_backends_own_remedy_replaces_the_usual_one():

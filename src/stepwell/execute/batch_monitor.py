@@ -10,9 +10,8 @@ import select
 import shutil
 import socket
 from collections import deque
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
-from pathlib import Path
 
 from msgspec.structs import replace
 
@@ -21,7 +20,7 @@ from stepwell.execute import failures, terminal
 from stepwell.execute import messages as m
 from stepwell.execute.attempts import circumstances
 from stepwell.execute.channels import BLOCK, IdleProcessPool, TaskChannels
-from stepwell.execute.checkpoints import Checkpoint, CheckpointFinder, UnfinishedWork
+from stepwell.execute.checkpoints import CheckpointFinder, UnfinishedWork
 from stepwell.execute.executor import Batch, DebuggerStarted, Post, Printed, TasksEnded, TaskStopped
 from stepwell.execute.fork_server import ForkServer
 from stepwell.execute.inputs import InputFetcher
@@ -59,51 +58,8 @@ class MonitorServices:
         self.recorder = ResultRecorder(current, is_copy=is_copy)
         self.finder = CheckpointFinder(current)
         self.secrets = secret_values()
-        self._observe = observe  # This observer serves the steps that ask for none.
-        self._checkpoints = str(current.store.checkpoints.folder(""))
-
-    def describe(
-        self,
-        batch: Batch,
-        setting: m.TargetSetting,
-        checkpoints: Mapping[int, Checkpoint],
-        outputs: Path,
-        marker: bytes,
-    ) -> m.BatchSpec:
-        """Describe a batch to its task process, and bring the objects that it loads here."""
-        store, book, program = self.current.store, self.current.book, self.server.program
-        call, tasks, node = batch.call, batch.tasks, batch.call.node
-        values = [*call.fixed.values(), *(task.item for task in tasks if task.item)]
-        store.objects.bring(digest for value in values for digest in encoded_objects(value))
-        codes = {task.code for task in tasks}
-        shared = call.spec(fixed={name: _for_task(value) for name, value in call.fixed.items()})
-        if not self.server.forks:
-            shared.node.callee = program.portable(node.callee, book, codes)
-        expands = node.kind == "dynamic"
-        return m.BatchSpec(
-            call=shared,
-            tasks=[task.spec(item=task.item and _for_task(task.item)) for task in tasks],
-            setting=setting,
-            root=str(program.root),
-            store=store.volume.url(),
-            salt=store.salt,
-            folder_url=store.volume.url(call.folder),
-            objects_url=store.objects.base_url,
-            objects=str(store.objects.folder),
-            outputs=str(outputs),
-            checkpoints=self._checkpoints,
-            checkpoint_names={index: each.name for index, each in checkpoints.items()},
-            own=[str(folder) for folder in store.own],
-            observe="python" if expands else node.options.observe or self._observe,
-            env=[*node.options.env, *action_of(call.function).inherited_variables],
-            circumstances=circumstances(call),
-            code={} if expands else book.of_function(call.function, node.callee).parts,
-            mentioned=[text for code in codes for text in code.mentioned],
-            modules=[module for code in codes for module in code.modules],
-            descriptors=[number for code in codes for number in code.descriptors],
-            marker=marker,
-            interactive=self.server.is_interactive,
-        )
+        self.observe = observe  # This observer serves the steps that ask for none.
+        self.checkpoints = str(current.store.checkpoints.folder(""))
 
 
 def _for_task(value: Value) -> Value:
@@ -158,13 +114,12 @@ class BatchMonitor:
 
     def run(self, pool: IdleProcessPool | None = None) -> None:
         """Run the batch. With a pool, its process may serve earlier and later batches too."""
-        services, batch = self._services, self._batch
+        batch = self._batch
         debug("batch %d of %s begins with %d tasks", batch.id, batch.call.node.id, len(batch.tasks))
         try:
-            found = services.finder.checkpoints(self._tasks, self._outputs, self._say)
+            found = self._services.finder.checkpoints(self._tasks, self._outputs, self._say)
             self._unfinished.checkpoints, self._outputs = found, found[self._tasks[0].index].outputs
-            spec = services.describe(batch, self._setting, found, self._outputs, self._marker)
-            self._run(spec, pool)
+            self._run(self._describe(), pool)
         except (StepwellError, OSError) as error:
             self._fail_current(failures.from_error(error))
         finally:
@@ -175,7 +130,42 @@ class BatchMonitor:
             self._blanker.close()
             if self._live_metrics:
                 self._live_metrics.close()
-            debug("batch %d has ended", batch.id)
+
+    def _describe(self) -> m.BatchSpec:
+        """Describe the batch to its task process, and bring the objects that it loads here."""
+        store, server, book = self._store, self._services.server, self._services.current.book
+        call, tasks, node = self._batch.call, self._tasks, self._batch.call.node
+        values = [*call.fixed.values(), *(task.item for task in tasks if task.item)]
+        store.objects.bring(digest for value in values for digest in encoded_objects(value))
+        codes = {task.code for task in tasks}
+        shared = call.spec(fixed={name: _for_task(value) for name, value in call.fixed.items()})
+        if not server.forks:
+            shared.node.callee = server.program.portable(node.callee, book, codes)
+        expands = node.kind == "dynamic"
+        return m.BatchSpec(
+            call=shared,
+            tasks=[task.spec(item=task.item and _for_task(task.item)) for task in tasks],
+            setting=self._setting,
+            root=str(server.program.root),
+            store=store.volume.url(),
+            salt=store.salt,
+            folder_url=store.volume.url(call.folder),
+            objects_url=store.objects.base_url,
+            objects=str(store.objects.folder),
+            outputs=str(self._outputs),
+            checkpoints=self._services.checkpoints,
+            checkpoint_names={n: each.name for n, each in self._unfinished.checkpoints.items()},
+            own=[str(folder) for folder in store.own],
+            observe="python" if expands else node.options.observe or self._services.observe,
+            env=[*node.options.env, *action_of(call.function).inherited_variables],
+            circumstances=circumstances(call),
+            code={} if expands else book.of_function(call.function, node.callee).parts,
+            mentioned=[text for code in codes for text in code.mentioned],
+            modules=[module for code in codes for module in code.modules],
+            descriptors=[number for code in codes for number in code.descriptors],
+            marker=self._marker,
+            interactive=server.is_interactive,
+        )
 
     def _run(self, spec: m.BatchSpec, pool: IdleProcessPool | None) -> None:
         spec.stays = len(spec.tasks) > 1 or bool(pool and pool.is_worthwhile(spec))
@@ -227,7 +217,8 @@ class BatchMonitor:
         for descriptor in (process, requests, *readers):
             poll.register(descriptor, select.POLLIN)
         while True:
-            ready = dict(poll.poll(math.ceil(self._patience() * 1000)))
+            patience = max(0, min(_POLL_SECONDS, self._time_left()))
+            ready = dict(poll.poll(math.ceil(patience * 1000)))
             if requests in ready and process not in ready:
                 self._on_request(channels)
             for descriptor, reader in list(readers.items()):
@@ -274,9 +265,6 @@ class BatchMonitor:
         if self._time_limit is None or self._timed_out is not None or self._is_ending:
             return math.inf
         return self._task_began + self._time_limit - terminal.clock()
-
-    def _patience(self) -> float:
-        return max(0, min(_POLL_SECONDS, self._time_left()))
 
     def _must_end(self) -> bool:
         if self._time_left() <= 0:
@@ -338,7 +326,7 @@ class BatchMonitor:
         return [(task, report.outcome) for task, report in done]
 
     def _can_be_recorded(self, report: m.TaskReport) -> bool:
-        """The last task has to wait until nothing that it started can write any more."""
+        """Tell whether its log is in. The last task waits until none of its processes can write."""
         is_last = report.last or report.outcome.index == self._tasks[-1].index
         return bool(self._output.finished) and not is_last
 
@@ -349,8 +337,8 @@ class BatchMonitor:
         if task := self._current_task():
             seconds = terminal.clock() - self._task_began
             log = b"".join(self._output.finished) + self._output.rest()
-            outcome = TaskOutcome(task.index, "failed", task.attempt, seconds, failure=failure)
-            outcome.log = log
+            outcome = TaskOutcome(task.index, "failed", task.attempt, seconds, log=log)
+            outcome.fail(failure)
             if task.index in self._unfinished.checkpoints:
                 self._unfinished.conclude(task, m.TaskReport(outcome))
             self._post_ended([(task, outcome)])

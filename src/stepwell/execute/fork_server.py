@@ -149,7 +149,6 @@ class SupervisorHandle:
         self.task_pid = self._receive()
         if self.task_pid is None:
             return False
-        debug("supervisor %s has started task process %d", self._pid, self.task_pid)
         terminal.groups.add(self.task_pid)
         return True
 
@@ -214,6 +213,7 @@ def _serve(channel: socket.socket, program: Program) -> NoReturn:
                     channel.close()
                     own = socket.socket(fileno=descriptor)
                     Supervisor(own, program, drivers_terminal, handlers).serve()
+                    os._exit(0)
                 supervisors.append(pid)
                 os.close(descriptor)
         _end(supervisors)

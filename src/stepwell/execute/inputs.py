@@ -93,10 +93,7 @@ class InputFetcher:
             answer = error
         except OSError as error:
             answer = StorageError(f"can't make a local copy: {error}", "Check the free space.")
-        debug(
-            "a task's request is answered with %s",
-            answer if isinstance(answer, Path) else type(answer).__name__,
-        )
+        debug("a task's request is answered with a %s", type(answer).__name__)
         try:
             with suppress(BrokenPipeError):
                 write_all(reply, frame(answer))
@@ -108,9 +105,8 @@ class InputFetcher:
         return {step: dict(metrics) for step, metrics in call.metrics().items()}
 
     def _fetch(self, request: FetchRequest) -> Path:
-        debug(
-            "task %d waits for %s", request.task, without_credentials(request.url) or request.place
-        )
+        wanted = without_credentials(request.url) or request.place
+        debug("task %d waits for %s", request.task, wanted)
         if request.source:
             self.reads[request.task] += _publish(self._store, Path(request.source), request.url)
             return Path(request.source)

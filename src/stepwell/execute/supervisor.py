@@ -9,9 +9,8 @@ import pickle
 import signal
 import socket
 import struct
-import sys
 from contextlib import suppress
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 from stepwell.execute.messages import JOURNAL_FILE
 from stepwell.execute.process.streams import redirect_output
@@ -24,35 +23,24 @@ from stepwell.store.liveness import this_driver
 _MESSAGE_BYTES = 1 << 14
 
 
-class Supervisor:
+class Supervisor(NamedTuple):
     """Serves the requests that a `SupervisorHandle` sends down the channel.
 
     It answers with numbers: first its own process id, and then, for each batch, the task
     process's id and its exit code.
     """
 
-    def __init__(
-        self,
-        channel: socket.socket,
-        program: Program,
-        terminal: tuple[int, int],
-        handlers: dict[int, Any],
-    ) -> None:
-        self._channel = channel
-        self._program = program
-        self._terminal = terminal  # These are the driver's descriptors for input and errors.
-        self._handlers = handlers  # A task gets back these signal handlers of the project's.
+    channel: socket.socket
+    program: Program
+    terminal: tuple[int, int]  # These are the driver's descriptors for input and errors.
+    handlers: dict[int, Any]  # A task gets back these signal handlers of the project's.
 
-    def serve(self) -> NoReturn:
-        try:
-            with suppress(ConnectionError):
-                self._send(os.getpid())
-                while (request := socket.recv_fds(self._channel, _MESSAGE_BYTES, 4))[0]:
-                    self._supervise(request[0], request[1])
-        except BaseException:
-            sys.excepthook(*sys.exc_info())
-        finally:
-            os._exit(0)
+    def serve(self) -> None:
+        """Return once the driver has closed the channel, or has died."""
+        with suppress(ConnectionError):
+            self._send(os.getpid())
+            while (request := socket.recv_fds(self.channel, _MESSAGE_BYTES, 4))[0]:
+                self._supervise(request[0], request[1])
 
     def _supervise(self, message: bytes, descriptors: list[int]) -> None:
         folder, observe, forks, grace = pickle.loads(message)
@@ -61,19 +49,19 @@ class Supervisor:
         reports, output, requests, unread = descriptors
         observer = choose_observer(observe)[0]
         setup = ProcessSetup(
-            folder, observer, reports, output, requests, self._terminal, this_driver()
+            folder, observer, reports, output, requests, self.terminal, this_driver()
         )
 
         def start() -> NoReturn:
             stop_debugging()
-            self._channel.close()
+            self.channel.close()
             os.close(unread)
-            for number, handler in self._handlers.items():
+            for number, handler in self.handlers.items():
                 signal.signal(number, handler)
             redirect_output(output)
             if forks:
-                run_batch(self._program, setup)
-            become_fresh_interpreter(self._program, setup)
+                run_batch(self.program, setup)
+            become_fresh_interpreter(self.program, setup)
 
         def started(pid: int) -> None:
             for descriptor in (reports, output, requests):
@@ -95,4 +83,4 @@ class Supervisor:
                 raise
 
     def _send(self, number: int) -> None:
-        self._channel.sendall(struct.pack("i", number))
+        self.channel.sendall(struct.pack("i", number))

@@ -108,8 +108,8 @@ class JobExecutor(Executor):
         assert target.backend
         self._backend: Backend[Any] = target.backend
         self._context, self._target, self._orphans, self._post = context, target, orphans, post
-        self._submitter = JobSubmitter(context, target, target.backend)
-        self._canceller = Canceller(target.backend)
+        self._submitter = JobSubmitter(context, target, self._backend)
+        self._canceller = Canceller(self._backend)
         self._requests: SimpleQueue[Callable[[], object] | None] = SimpleQueue()
         # These jobs of an earlier driver await their batches, by step and first task.
         self._adopted: dict[tuple[str, int], tuple[Ticket, int]] = {}
@@ -126,13 +126,12 @@ class JobExecutor(Executor):
     def adopt(self, tasks: Sequence[Task]) -> list[list[int]]:
         if not self._orphans:
             return []
-        node = tasks[0].call.node.id
-        claims = self._orphans.claim(tasks, self._target.name)
+        claims, superseded = self._orphans.claim(tasks, self._target.name)
         # The step's other jobs may hold what new ones wait for. The run's end confirms their end.
-        if superseded := self._orphans.superseded(node, self._target.name):
+        if superseded:
             self._requests.put(lambda: self._canceller.cancel(superseded))
         for ticket, number, share in claims:
-            self._adopted[node, share[0].index] = ticket, number
+            self._adopted[ticket.node, share[0].index] = ticket, number
         return [[task.index for task in share] for _, _, share in claims]
 
     def submit(self, batches: Sequence[Batch]) -> None:
@@ -237,7 +236,8 @@ class JobExecutor(Executor):
             self._next_poll = now + self._backend.poll_seconds
             if now - self._last_answer > _UNREACHABLE_SECONDS:
                 for job in list(self._jobs.values()):
-                    self._give_up(job, Failure("crash", error.message, hint=error.hint))
+                    self._post(Refused(job.node, Failure("crash", error.message, hint=error.hint)))
+                    self._give_up(job)
         for job in list(self._jobs.values()):
             if job.deadline is not None and now > job.deadline:
                 self._give_up(job)
@@ -321,8 +321,10 @@ class JobExecutor(Executor):
     def _explain_end(self, job: _FollowedJob, state: JobState) -> None:
         """Act on a job that has ended with tasks left over. Those without an outcome run again."""
         node, task = job.node, next(iter(job.tasks.values()))
-        failure = job_failure(state, self._target.name, job.handle, job.terminated)
-        if _was_preempted(state, job.terminated):
+        if state.cause == "exit" and (job.terminated or state.code == _TERMINATED):
+            state = state._replace(cause="preempted")
+        failure = job_failure(state, self._target.name, job.handle)
+        if state.cause in ("preempted", "lost"):  # Its place was taken away, so nobody has failed.
             self._preemptions[node, task.index] += 1
             if self._preemptions[node, task.index] <= _MOST_PREEMPTIONS:
                 self._post(Notice(f"{node}: its job was pre-empted, and is submitted again"))
@@ -341,11 +343,9 @@ class JobExecutor(Executor):
             self._suspects.add(node)
             self._post(Notice(f"{node}: {failure.message}; looking for the item that did it"))
 
-    def _give_up(self, job: _FollowedJob, failure: Failure | None = None) -> None:
+    def _give_up(self, job: _FollowedJob) -> None:
         debug("giving up on job %s, whose end isn't confirmed", job.handle)
         self._survivors.append(job)
-        if failure:
-            self._post(Refused(job.node, failure))
         self._drop(job)
 
     def _tidy(self, job: _FollowedJob) -> None:
@@ -364,20 +364,10 @@ class JobExecutor(Executor):
         self._post(BatchEnded(job.batch.id))
 
 
-def _was_preempted(state: JobState, terminated: bool) -> bool:
-    """Tell whether the job's place was taken away, which is nobody's failure."""
-    if state.cause == "exit":
-        return terminated or state.code == _TERMINATED
-    return state.cause in ("preempted", "lost")
-
-
-def job_failure(state: JobState, target: str, handle: str, terminated: bool) -> Failure:
+def job_failure(state: JobState, target: str, handle: str) -> Failure:
     """Say why a job has ended with tasks left over, and what would mend that."""
-    cause = (
-        "preempted" if state.cause == "exit" and _was_preempted(state, terminated) else state.cause
-    )
-    if cause in _CAUSES:
-        kind, what, hint = _CAUSES[cause]
+    if state.cause in _CAUSES:
+        kind, what, hint = _CAUSES[state.cause]
     else:
         killed = " (SIGKILL, which is often for memory)" if state.code == _KILLED else ""
         kind = "damaged" if state.code == os.EX_DATAERR else "crash"
@@ -386,7 +376,7 @@ def job_failure(state: JobState, target: str, handle: str, terminated: bool) -> 
             hint = "Install Stepwell where the target runs, in the same version as here."
     said = f": {state.message}" if state.message else ""
     tail = "\n".join(state.log.splitlines()[-_LOG_LINES:])
-    if state.cause == "exit" and not said:
+    if state.cause in ("exit", "preempted") and not said:
         found = re.search(r"(?m)^error: (.*)\n?(.*)", tail)
         said, hint = (f": {found[1]}", hint or found[2]) if found else ("", hint)
     message = f"its job {handle} on '{target}' {what}{said}"

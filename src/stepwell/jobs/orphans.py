@@ -25,6 +25,9 @@ MOST_TRIES = 5
 # The pause between tries doubles from the backend's time between polls, up to this limit.
 _LONGEST_PAUSE_SECONDS = 8
 
+# This is a job's ticket, its number in that array, and its share of the step's tasks.
+_Claim = tuple[Ticket, int, list[Task]]
+
 
 class _FailedCancel(NamedTuple):
     """A request to cancel that the engine refused, and when to make it again."""
@@ -48,19 +51,16 @@ class Canceller:
     def has_work(self) -> bool:
         return bool(self._failed)
 
-    def cancel(self, handles: Sequence[str]) -> bool:
-        """Ask for the first time, and tell whether it worked."""
-        return self._try(handles, 1)
-
     def repeat(self) -> list[str]:
         """Repeat the requests that are due, and return the handles for which that worked."""
         now = time.monotonic()
         due = [each for each in self._failed if each.due <= now]
         self._failed = [each for each in self._failed if each.due > now]
-        taken = [each for each in due if self._try(each.handles, each.tries + 1)]
+        taken = [each for each in due if self.cancel(each.handles, each.tries + 1)]
         return [handle for each in taken for handle in each.handles]
 
-    def _try(self, handles: Sequence[str], tries: int) -> bool:
+    def cancel(self, handles: Sequence[str], tries: int = 1) -> bool:
+        """Ask the engine, and tell whether that worked. `tries` counts this request too."""
         debug("cancelling the jobs %s", handles)
         try:
             self._backend.cancel(handles)
@@ -89,34 +89,24 @@ class OrphanedJobs:
         # The handles are found now, as a backend belongs to its executor's thread later on.
         for ticket in self._tickets:
             with suppress(StepwellError):
-                self._handles(ticket)
+                self._unclaimed(ticket)
 
-    def claim(self, tasks: Sequence[Task], target: str) -> list[tuple[Ticket, int, list[Task]]]:
-        """Take the jobs that are at work on these very tasks, each with its share of them."""
+    def claim(self, tasks: Sequence[Task], target: str) -> tuple[list[_Claim], list[str]]:
+        """Take the jobs that are at work on these very tasks, and name the step's other jobs."""
         wanted = {(task.index, task.key): task for task in tasks}
-        claims = []
+        claims, superseded = [], []
         for ticket in self._tickets:
             if (ticket.node, ticket.target) != (tasks[0].call.node.id, target):
                 continue
-            for number in range(len(self._handles(ticket))):
-                if (ticket.name, number) in self._claimed:
-                    continue
+            for number, handle in self._unclaimed(ticket).items():
                 batch, ended = ticket.batches[number], self._ended[ticket.name]
                 keys = [(index, key) for index, (key, _) in batch.items() if index not in ended]
                 if share := [wanted.pop(key) for key in keys if key in wanted]:
                     self._claimed.add((ticket.name, number))
                     claims.append((ticket, number, share))
-        return claims
-
-    def superseded(self, node: str, target: str) -> list[str]:
-        """Return the handles of the step's jobs on the target that `claim` had no use for."""
-        return [
-            handle
-            for ticket in self._tickets
-            if (ticket.node, ticket.target) == (node, target)
-            for number, handle in enumerate(ticket.handles)
-            if (ticket.name, number) not in self._claimed
-        ]
+                else:
+                    superseded.append(handle)
+        return claims, superseded
 
     def end_unclaimed(self, read_updates: Callable[[], None] = lambda: None) -> list[str]:
         """Cancel the others, wait for their end, and name those that may still run.
@@ -127,14 +117,12 @@ class OrphanedJobs:
         survivors = []
         for ticket in self._tickets:
             try:
-                handles = enumerate(self._handles(ticket))
-                left = [each for n, each in handles if (ticket.name, n) not in self._claimed]
-                if left:
+                if left := self._unclaimed(ticket).values():
                     waiting.setdefault(ticket.target, []).extend(left)
             except StepwellError as error:
                 survivors.append(f"{ticket.name} on '{ticket.target}' ({error.message})")
-        for target, handles_left in waiting.items():
-            survivors += (f"{each} on '{target}'" for each in self._end(target, handles_left))
+        for target, handles in waiting.items():
+            survivors += (f"{each} on '{target}'" for each in self._end(target, handles))
         read_updates()
         for ticket in () if survivors else self._tickets:
             with suppress(StepwellError):
@@ -142,9 +130,11 @@ class OrphanedJobs:
                 JobMailbox(self._volume, self._run_id, ticket.name).remove()
         return survivors
 
-    def _handles(self, ticket: Ticket) -> list[str]:
+    def _unclaimed(self, ticket: Ticket) -> dict[int, str]:
+        """Return the handles of a ticket's jobs that nobody follows, by their numbers."""
         ticket.handles = ticket.handles or self._targets.backend(ticket.target).find(ticket.name)
-        return ticket.handles
+        handles = enumerate(ticket.handles)
+        return {n: each for n, each in handles if (ticket.name, n) not in self._claimed}
 
     def _end(self, target: str, handles: list[str]) -> list[str]:
         with suppress(StepwellError):

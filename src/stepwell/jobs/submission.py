@@ -66,7 +66,13 @@ class JobSubmitter:
         ticket = Ticket(name, self._target.name, node, keys)
         try:
             debug("uploading the work of %s for %d jobs named %s", node, len(batches), name)
-            spec = self._put_work(mailbox, batches, one_by_one)
+            try:
+                spec, tasks = self._pack(batches, one_by_one)
+            except OSError as error:
+                raise StorageError(
+                    f"can't read {error.filename}: {error.strerror}", "Run the pipeline again."
+                ) from error
+            mailbox.put_work(spec, tasks)
             self._put_ticket(mailbox, ticket)
             debug("submitting %s to '%s'", name, self._target.name)
             ticket.handles = self._backend.submit(self._request(ticket, batches[0], spec))
@@ -110,16 +116,6 @@ class JobSubmitter:
         secrets = sorted({each for each in secret_values() if any(each in text for text in texts)})
         variables = {f"STEPWELL_SECRET_{number}": each for number, each in enumerate(secrets)}
         return variables | ({LABELS_VARIABLE: json.dumps(labels)} if labels else {})
-
-    def _put_work(self, mailbox: JobMailbox, batches: Sequence[Batch], one_by_one: bool) -> JobSpec:
-        try:
-            spec, tasks = self._pack(batches, one_by_one)
-        except OSError as error:
-            raise StorageError(
-                f"can't read {error.filename}: {error.strerror}", "Run the pipeline again."
-            ) from error
-        mailbox.put_work(spec, tasks)
-        return spec
 
     def _pack(self, batches: Sequence[Batch], one_by_one: bool) -> tuple[JobSpec, list[JobTasks]]:
         """Upload the files that the jobs lack, and describe their work."""

@@ -152,7 +152,7 @@ class RunningTask(TaskScope):
         self.store, self.objects_url = batch.store, batch.objects_url
         self.resources, self.container = call.resources, batch.setting.container
         self.attempt, self.index = task.attempt, task.index
-        self.root, self._fixed = batch.root, call.fixed
+        self.root = batch.root
         self._batch, self._task = batch, task
         self._link = link
         self._noted: set[tuple[str, str]] = set()
@@ -175,7 +175,7 @@ class RunningTask(TaskScope):
     @cached_property
     def _secrets(self) -> list[str]:
         with self._link.muted():
-            note_arguments(self._fixed)
+            note_arguments(self._batch.call.fixed)
             return secret_values()
 
     def log(self, name: str, value: bool | float | str, position: float | None) -> None:
@@ -196,7 +196,7 @@ class RunningTask(TaskScope):
         return path
 
     def fetch(self, url: str, is_folder: bool) -> str:
-        return self.request(url=url, is_folder=is_folder)
+        return self._link.fetch(FetchRequest(self._task.index, url=url, is_folder=is_folder))
 
     def unwatched(self) -> AbstractContextManager[None]:
         return self._link.muted()
@@ -211,8 +211,8 @@ class RunningTask(TaskScope):
     def publish(self, folder: Path, where: str) -> None:
         self._link.fetch(FetchRequest(self._task.index, url=where, source=str(folder)))
 
-    def request(self, place: str = "", url: str = "", is_folder: bool = False) -> str:
-        return self._link.fetch(FetchRequest(self._task.index, place, url, is_folder))
+    def _request(self, place: str) -> str:
+        return self._link.fetch(FetchRequest(self._task.index, place))
 
     def load(
         self,
@@ -225,19 +225,19 @@ class RunningTask(TaskScope):
         unbound = iter(places(arguments).items())
 
         def live(part: Value) -> object:
-            return held(part) if part.codec == HELD else self.bind(*next(unbound))
+            if part.codec == HELD:
+                return held(part)
+            place, value = next(unbound)
+            kind = Dir if value.codec == DIR else File
+            return kind._bound(value.name, _BoundArgument(self, place, value))
 
         groups: dict[str, object] = {}
         return {n: unpack(v, locate, live, self._path_of, groups) for n, v in arguments.items()}
 
-    def bind(self, place: str, value: Value) -> Data:
-        kind = Dir if value.codec == DIR else File
-        return kind._bound(value.name, _BoundArgument(self, place, value))
-
     def copy_of(self, data: Value, place: str) -> str:
         """Fetch the data, or return the copy that plain paths lead into, so that both are equal."""
         known = self._path_copies and self._path_copies.get(token_of(data))
-        return known or self.request(place=place)
+        return known or self._request(place)
 
     def _path_of(self, data: Value) -> str:
         token = token_of(data)
@@ -245,7 +245,7 @@ class RunningTask(TaskScope):
             if data.codec == IN_PROJECT:
                 path, anchor = os.path.normpath(os.path.join(self.root, data.place)), data
             else:
-                path, anchor = self.request(place=token), Value.argument(token)
+                path, anchor = self._request(token), Value.argument(token)
             self._path_copies[token] = path
             self._anchors.add(path, token, anchor)
             self._anchor_folder(path, token)

@@ -229,7 +229,8 @@ class _TaskProcess:
         drawn = self._generators.end()
         report.noted += drawn
         if outcome.graph:
-            outcome.graph.used_generators = [name for kind, name in drawn if kind == "stream"]
+            used = [name for kind, name in drawn if kind == RandomDraw.name]
+            outcome.graph.used_generators = used
         report.sources = dict(loaded_sources().items() - self._inherited_sources.items())
         report.debugged = self._debugged
         return report
@@ -369,9 +370,8 @@ def _failing_batch(reports: int, batch: m.BatchSpec) -> Iterator[None]:
     try:
         yield
     except StepwellError as error:
-        task = batch.tasks[0]
-        outcome = TaskOutcome(task.index, "failed", task.attempt)
-        outcome.fail(failures.from_error(error))
+        task, failure = batch.tasks[0], failures.from_error(error)
+        outcome = TaskOutcome(task.index, "failed", task.attempt, failure=failure)
         m.write_all(reports, m.frame(m.TaskReport(outcome)))
         os._exit(0)
 
