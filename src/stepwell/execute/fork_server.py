@@ -294,13 +294,10 @@ def has_users_threads() -> bool:
 def _is_harmless(thread: threading.Thread) -> bool:
     target = getattr(thread, "_target", None)
     modules = type(thread).__module__, getattr(target, "__module__", None) or ""
-    return _is_named(thread.name, _HARMLESS_THREADS) or any(
+    names = *_HARMLESS_THREADS, *loaded_facts("harmless_thread_names")
+    return thread.name.startswith(names) or any(
         adapter_for(module).has_harmless_threads for module in modules
     )
-
-
-def _is_named(name: str, harmless: tuple[str, ...]) -> bool:
-    return name.startswith(harmless) or name.startswith(loaded_facts("harmless_thread_names"))
 
 
 def _fork_is_safe() -> bool:
@@ -315,7 +312,8 @@ def _fork_is_safe() -> bool:
     known = {str(threading.get_native_id()), *(str(thread.native_id) for thread in threads)}
     try:
         names = (_thread_name(tid) for tid in os.listdir("/proc/self/task") if tid not in known)
-        return all(name is None or _is_named(name, _HARMLESS_NATIVE_THREADS) for name in names)
+        harmless = *_HARMLESS_NATIVE_THREADS, *loaded_facts("harmless_native_threads")
+        return all(name is None or name.startswith(harmless) for name in names)
     except OSError:
         return False
 
