@@ -21,7 +21,15 @@ from stepwell.execute import messages as m
 from stepwell.execute.attempts import circumstances
 from stepwell.execute.channels import BLOCK, IdleProcessPool, TaskChannels
 from stepwell.execute.checkpoints import CheckpointFinder, UnfinishedWork
-from stepwell.execute.executor import Batch, DebuggerStarted, Post, Printed, TasksEnded, TaskStopped
+from stepwell.execute.executor import (
+    Batch,
+    DebuggerStarted,
+    Post,
+    Printed,
+    TasksEnded,
+    TaskStopped,
+    arguments_of,
+)
 from stepwell.execute.fork_server import ForkServer
 from stepwell.execute.inputs import InputFetcher
 from stepwell.execute.output import INTERVAL_SECONDS, Blanker, LiveMetrics, OutputSplitter
@@ -135,7 +143,7 @@ class BatchMonitor:
         """Describe the batch to its task process, and bring the objects that it loads here."""
         store, server, book = self._store, self._services.server, self._services.current.book
         call, tasks, node = self._batch.call, self._tasks, self._batch.call.node
-        values = [*call.fixed.values(), *(task.item for task in tasks if task.item)]
+        values = arguments_of(tasks)
         store.objects.bring(digest for value in values for digest in encoded_objects(value))
         codes = {task.code for task in tasks}
         shared = call.spec(fixed={name: _for_task(value) for name, value in call.fixed.items()})

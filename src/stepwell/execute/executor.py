@@ -5,14 +5,16 @@ can't tell a fork on this machine from a job on an engine, or from a test's doub
 """
 
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Protocol
 
 from msgspec import Struct
 
 from stepwell.model.records import Failure
 from stepwell.model.tasks import TaskOutcome
+from stepwell.model.values import Value
 from stepwell.reuse.tasks import Call, Task
-from stepwell.scheduler.messages import BatchEnded, BatchStarted, Grant
+from stepwell.scheduler.messages import BatchEnded, BatchStarted, Grant, Prepared
 
 
 class Batch(Struct):
@@ -27,6 +29,11 @@ class Batch(Struct):
         return self.tasks[0].call
 
 
+def arguments_of(tasks: Sequence[Task]) -> list[Value]:
+    """Return the arguments of some tasks of one step. Those that they share come only once."""
+    return [*tasks[0].call.fixed.values(), *(task.item for task in tasks if task.item)]
+
+
 class Executor(Protocol):
     """Runs batches in the background, and posts events about them from any thread.
 
@@ -34,11 +41,16 @@ class Executor(Protocol):
     never started, and the scheduler submits it again.
     """
 
-    def adopt(self, tasks: Sequence[Task]) -> list[list[int]]:
-        """Return, batch by batch, the indexes of the tasks that an earlier driver left running.
+    def prepare(self, prepared: Prepared, tasks: Sequence[Task], literals: Path) -> Prepared:
+        """Store the arguments of a step's tasks that have to run, or raise if they can't be sent.
 
-        Submitting exactly such a batch follows the running one, and starts nothing.
+        The larger values that the pipeline's body passes wait in `literals`. The answer tells the
+        scheduler how batches will start. Submitting exactly one of those that it gives as under
+        way follows an earlier driver's job, and starts nothing.
         """
+
+    def adopt(self, tasks: Sequence[Task]) -> list[list[int]]:  # moved
+        """Return the batches that an earlier driver left running."""
 
     def submit(self, batches: Sequence[Batch]) -> None:
         """Start batches of one step, and don't wait for them."""

@@ -13,8 +13,11 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
+from pathlib import Path
 from queue import Empty, SimpleQueue
 from typing import Any
+
+from msgspec.structs import replace
 
 from stepwell.backends.protocol import CONFIRM_SECONDS, Backend, JobState
 from stepwell.execute.executor import (
@@ -27,19 +30,20 @@ from stepwell.execute.executor import (
     Refused,
     TasksEnded,
     TaskStopped,
+    arguments_of,
 )
 from stepwell.execute.failures import fit_to_store
 from stepwell.execute.remains import remains_of_job
 from stepwell.jobs.mailbox import JobMailbox, JobUpdate, Ticket, read_update
 from stepwell.jobs.orphans import Canceller, OrphanedJobs
-from stepwell.jobs.submission import JobSubmitter
+from stepwell.jobs.submission import JobSubmitter, SecretCheck
 from stepwell.jobs.targets import ComputeTarget, RunContext
 from stepwell.model.debug import debug
 from stepwell.model.errors import DamagedError, StepwellError
 from stepwell.model.records import Failure, FailureKind
 from stepwell.model.tasks import TaskOutcome
 from stepwell.reuse.tasks import Task
-from stepwell.scheduler.messages import BatchEnded, BatchStarted
+from stepwell.scheduler.messages import BatchEnded, BatchStarted, Prepared
 
 # A job may be pre-empted this often without a single task ending in between.
 _MOST_PREEMPTIONS = 25
@@ -123,7 +127,14 @@ class JobExecutor(Executor):
         self._thread = threading.Thread(target=self._run, name="stepwell-jobs", daemon=True)
         self._thread.start()
 
+    def prepare(self, prepared: Prepared, tasks: Sequence[Task], literals: Path) -> Prepared:
+        SecretCheck().check_literals(tasks[0].call.node, literals)
+        for value in arguments_of(tasks):
+            self._context.store.values.adopt(value, literals)
+        return replace(prepared, as_jobs=True, under_way=self.adopt(tasks))
+
     def adopt(self, tasks: Sequence[Task]) -> list[list[int]]:
+        """Return, job by job, the indexes of the tasks that an earlier driver left running."""
         if not self._orphans:
             return []
         claims, superseded = self._orphans.claim(tasks, self._target.name)

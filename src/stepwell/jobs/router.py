@@ -4,16 +4,17 @@ import os
 import threading
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from pathlib import Path
 from queue import SimpleQueue
 from typing import TYPE_CHECKING
 
-from stepwell.execute.executor import Batch, Crashed, Executor, ExecutorEvent, Post
+from stepwell.execute.executor import Batch, Crashed, Executor, ExecutorEvent, Post, arguments_of
 from stepwell.execute.fork_server import ForkServer
 from stepwell.jobs.targets import ComputeTarget, RunContext
 from stepwell.model.debug import debug
 from stepwell.model.errors import StepwellError
 from stepwell.reuse.tasks import Call, Task
-from stepwell.scheduler.messages import BatchEnded
+from stepwell.scheduler.messages import BatchEnded, Prepared
 
 if TYPE_CHECKING:
     from stepwell.execute.batch_monitor import BatchMonitor
@@ -37,7 +38,10 @@ class TargetRouter(Executor):
             volume = context.store.volume
             self._orphans = orphans.OrphanedJobs(volume, context.run_id, context.targets)
 
-    def adopt(self, tasks: Sequence[Task]) -> list[list[int]]:
+    def prepare(self, prepared: Prepared, tasks: Sequence[Task], literals: Path) -> Prepared:
+        return self._executor(tasks[0].call).prepare(prepared, tasks, literals)
+
+    def adopt(self, tasks: Sequence[Task]) -> list[list[int]]:  # moved
         return self._executor(tasks[0].call).adopt(tasks) if tasks and self._orphans else []
 
     def submit(self, batches: Sequence[Batch]) -> None:
@@ -101,8 +105,13 @@ class ForkExecutor(Executor):
         self._threads: list[threading.Thread] = []  # Each serves one batch after another.
         self._queue: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
 
-    def adopt(self, tasks: Sequence[Task]) -> list[list[int]]:
-        return []  # Forks end with their driver.
+    def prepare(self, prepared: Prepared, tasks: Sequence[Task], literals: Path) -> Prepared:
+        for value in arguments_of(tasks):
+            self._context.store.values.adopt(value, literals)
+        return prepared
+
+    def adopt(self, tasks: Sequence[Task]) -> list[list[int]]:  # moved
+        return []
 
     def submit(self, batches: Sequence[Batch]) -> None:
         target = self._context.target_of(batches[0].call.node)

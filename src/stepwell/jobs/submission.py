@@ -16,7 +16,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from stepwell.backends.protocol import Backend, JobRequest
-from stepwell.execute.executor import Batch
+from stepwell.execute.executor import Batch, arguments_of
 from stepwell.execute.resources import resource_variables
 from stepwell.fingerprint.values.names import main_name
 from stepwell.jobs.mailbox import (
@@ -122,7 +122,7 @@ class JobSubmitter:
         program, config, call = self._context.program, self._target.config, batches[0].call
         tasks = [task for batch in batches for task in batch.tasks]
         codes = {code: n for n, code in enumerate(dict.fromkeys(task.code for task in tasks))}
-        values = [*call.fixed.values(), *(task.item for task in tasks if task.item)]
+        values = arguments_of(tasks)
         self._uploader.upload(values)
         check, secrets = SecretCheck(), secret_values()
         callee = program.portable(call.node.callee, self._context.current.book, codes, config.env)

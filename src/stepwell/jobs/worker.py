@@ -30,7 +30,6 @@ from stepwell.fingerprint.code.sources import pin_sources
 from stepwell.fingerprint.project import Project
 from stepwell.fingerprint.state import imports
 from stepwell.jobs.bootstrap import restarted
-from stepwell.jobs.import_checks import check_globals
 from stepwell.jobs.mailbox import (
     LABELS_VARIABLE,
     JobMailbox,
@@ -259,7 +258,10 @@ class _JobWorker:
             if name.startswith("global:") or (name in comparable and not self._spec.entry)
             if self._spec.entry or not name.startswith(script)
         }
-        check_globals(self._current.root, self._program.import_reads, other)
+        if other:
+            from stepwell.jobs.shipment import check_globals
+
+            check_globals(self._current.root, self._program.import_reads, other)
         notes = [_OTHER_GLOBALS.format(name.partition(":")[2]) for name in other]
         if self._spec.entry is None:
             # A script's or a notebook's code came by value, without the source that names it.
