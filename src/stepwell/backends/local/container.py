@@ -17,7 +17,7 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
-from stepwell.authoring.context import Container
+from stepwell.authoring.context import Container, bind_mount
 from stepwell.backends import cloud_access
 from stepwell.backends.images import SILENT_MEMORY_KILL, parse_reference, under_init
 from stepwell.backends.local.target import LocalTarget
@@ -324,13 +324,6 @@ def by_name(variables: Mapping[str, str]) -> tuple[list[str], dict[str, str], st
     named = {name: value for name, value in variables.items() if name not in piped}
     options = [f"--env={name}" for name in named] + ["--env-file=/dev/stdin"] * bool(piped)
     return options, named, "".join(f"{name}={variables[name]}\n" for name in piped)
-
-
-def bind_mount(source: object, target: object, *options: str) -> str:
-    """Return the option for a mount, in a form that takes any path, unlike `--volume`."""
-    fields = ["type=bind", f"source={source}", f"target={target}", *options]
-    quoted = ['"' + f.replace('"', '""') + '"' if re.search('[,"]', f) else f for f in fields]
-    return f"--mount={','.join(quoted)}"
 
 
 def _restoring(variables: Mapping[str, str]) -> tuple[list[str], list[str]]:
