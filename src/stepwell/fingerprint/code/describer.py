@@ -16,7 +16,8 @@ from stepwell.fingerprint.code.links import (
     NodeKind,
     dates_in_fields,
     follow,
-    follow_text,
+    follow_annotation,
+    follow_named_class,
     note_library,
 )
 from stepwell.fingerprint.code.modules import Module, is_binary
@@ -28,6 +29,7 @@ from stepwell.fingerprint.code.objects import (
     definition_at,
     descriptors_in,
     essence_of,
+    field_texts,
     is_unrepeatable_generator,
     option_nodes,
     without_step,
@@ -290,7 +292,7 @@ class Describer:
             return digest_of(module.name, code.co_qualname, code.co_firstlineno, self._value(state))
         body = FunctionBody(module, code)
         self._facts.link(NodeKind.CODE, module, code)
-        self._facts.latent.append(Link(NodeKind.ANNOTATIONS, module, function))
+        self._facts.offer(NodeKind.ANNOTATIONS, module, function)
         if function.__doc__:
             self._facts.docstrings.append((body.part, function.__doc__))
         self._facts.watched.append(partial(_state, function))
@@ -325,17 +327,16 @@ class Describer:
                 if isinstance(node, ast.ClassDef):
                     syntax.append(source.normaliser.class_digest(node))
                     written.update(written_names(node))
-                    self._facts.sources.append((part, source.excerpt(node)))
-                    self._facts.latent.append(Link(NodeKind.ORDER, module, node))
+                    note_class(self._facts, module, part, node)
                     if options := option_nodes(node):
                         follow(self._facts, module, source.normaliser.references(options))
         annotations = annotations_of(cls)
-        for text in annotation_texts(annotations):
-            follow_text(self._facts, module, text)
+        for text in annotation_texts(annotations.values()):
+            follow_annotation(self._facts, module, text)
         self._facts.uncheckable.update(dates_in_fields(cls))
         if not isinstance(cls.__doc__, property):  # A property counts among the methods.
             self._facts.docstrings.append((part, str(cls.__doc__)))
-        self._facts.latent.append(Link(NodeKind.SUBCLASSES, module, cls))
+        self._facts.offer(NodeKind.SUBCLASSES, module, cls)
         self._facts.watched.append(partial(anatomy, cls, written))
         content = self._value((anatomy(cls, written), annotations))
         return digest_of(part, cls.__name__, syntax, content)
@@ -385,6 +386,15 @@ class Describer:
             note_library(self._facts, module)
         elif is_binary(module):
             self._facts.link(NodeKind.MODULE, module)
+
+
+def note_class(facts: Facts, module: Module, part: str, node: ast.ClassDef) -> None:
+    """Note what a class statement adds, whether or not it has run."""
+    assert module.source
+    facts.sources.append((part, module.source.excerpt(node)))
+    facts.offer(NodeKind.ORDER, module, node)
+    for text in field_texts(node):
+        follow_named_class(facts, module, text)
 
 
 def _state(function: FunctionType) -> dict[str, Any]:

@@ -15,6 +15,7 @@ from stepwell.fingerprint.code.modules import Module
 from stepwell.fingerprint.code.statements import Block, Statement, flatten
 from stepwell.fingerprint.code.syntax import NOT_LITERAL, spine
 from stepwell.libraries import adapter_for, is_listed
+from stepwell.libraries.families import CONFIGURING_CALLS, SETTER_CALLS
 
 _CONSTRUCTORS = ("__new__", "__init__", "__post_init__")
 _GET_LOGGER = ("logging", "getLogger")
@@ -26,12 +27,11 @@ _QUIET = re.compile(
     r"|sys\.(path|argv|std|excepthook|dont_write)|.*\blogging\."
 )
 _SETTER = re.compile(
-    r".*\.(\w*seed\w*|set_(?!index|axis|column)\w+|register\w*|setdefault|setlocale|seterr"
-    r"|environ\.pop|listens_for|custom_op)$"
+    rf".*\.(\w*seed\w*|register\w*|setdefault|setlocale|environ\.pop|{SETTER_CALLS})$"
 )
 _CONFIGURES = re.compile(
     r"seed|^_?(un|re)?set(?!attr)|^use|config|option|register|^enable|^disable|patch|install|^init"
-    r"|^rc$|rcParams|environ|putenv|chdir|umask|tzset|limit|^add_type|switch_backend|^pickle$",
+    rf"|environ|putenv|chdir|umask|tzset|limit|^add_type|^pickle$|{CONFIGURING_CALLS}",
     re.IGNORECASE,
 )
 _OUTPUT = re.compile(

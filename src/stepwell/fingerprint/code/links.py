@@ -22,6 +22,7 @@ from stepwell.libraries.families import (
     ANNOTATION_WORDS,
     CLOCK_CALLS,
     DOCSTRING_WORDS,
+    SQL_WORDS,
     TEXT_EVALUATORS,
 )
 from stepwell.model.reads import CLOCK, Uncheckable
@@ -48,7 +49,6 @@ _READS_ENVIRONMENT = {"environ", "environb", "getenv"}
 _DOTTED = re.compile(r"[^\W\d]\w*(?:\.[^\W\d]\w*)*")
 
 _CLOCK_METHODS = ("now", "utcnow", "today")
-_RUNS_SQL = frozenset({"execute", "query", "read_sql", "read_sql_query", "sql"})
 _SQL_DATE = (
     r"""(?i)(?<!default )\b(current_(date|time|timestamp)\b|(now|today)\(\)|date\w*\('now')"""
 )
@@ -71,6 +71,11 @@ class NodeKind(IntEnum):
     ORDER = auto()  # It is the order of a class's members.
     DRAWS = auto()  # It is what importing the module took from a shared random generator.
     SEARCH = auto()  # It is an import that can only succeed once `sys.path` has changed.
+
+
+# Code wants a kind of node, whatever goes by some name, or `RELATED_CLASSES`.
+Want = NodeKind | str
+RELATED_CLASSES = "the classes that a library relates to each other"
 
 
 class Link(NamedTuple):
@@ -97,9 +102,9 @@ class Facts:
         self.links: list[Link] = []
         # Steps and pipelines are followed from running code, but not from set-up statements.
         self.step_links: list[Link] = []
-        # A latent link is followed only once some reachable code wants links of its kind.
-        self.latent: list[Link] = []
-        self.wants: set[NodeKind] = set()
+        # A latent link is followed only once some reachable code wants what stands beside it.
+        self.latent: list[tuple[Want, Link]] = []
+        self.wants: set[Want] = set()
         # Docstrings count only if some reachable code reads them.
         self.docstrings: list[tuple[str, str]] = []
         self.wants_docstrings = False
@@ -121,6 +126,10 @@ class Facts:
     def link(self, kind: NodeKind, module: Module, subject: object = "") -> None:
         self.links.append(Link(kind, module, subject))
 
+    def offer(self, kind: NodeKind, module: Module, subject: object = "", want: Want = "") -> None:
+        """Add a latent link. Unless `want` says otherwise, it waits until its kind is wanted."""
+        self.latent.append((want or kind, Link(kind, module, subject)))
+
 
 def follow(facts: Facts, module: Module, found: References) -> None:
     """Link all that some code in this module uses."""
@@ -141,7 +150,8 @@ def follow_import(facts: Facts, module: Module, statement: Import, uses: Iterabl
     top, *below = name.split(".")
     target = follow_module_name(facts, module, name)
     if target is None:
-        facts.latent += [Link(NodeKind.SEARCH, module, (statement, rest)) for rest in [None, *uses]]
+        for attributes in [None, *uses]:
+            facts.offer(NodeKind.SEARCH, module, (statement, attributes))
         return
     if statement.name and target.is_project and (inner := target.submodule(statement.name)):
         facts.link(NodeKind.IMPORT, inner)
@@ -174,6 +184,8 @@ def note_library(facts: Facts, module: Module) -> None:
         if adapter_for(package).reads_docstrings:
             facts.wants_docstrings = True
             facts.wants.add(NodeKind.ANNOTATIONS)
+        if adapter_for(package).relates_classes:
+            facts.wants.add(RELATED_CLASSES)
 
 
 def follow_reflection(facts: Facts, module: Module, found: References) -> None:
@@ -185,7 +197,7 @@ def follow_reflection(facts: Facts, module: Module, found: References) -> None:
     opens = any(not module.defines(name) for name in roots & _OPENS_NAMESPACE)
     if opens or words & _OPENS_NAMESPACE_ATTRIBUTES or words & _OPENS_ANY_NAMESPACE:
         facts.link(NodeKind.MODULE, module)
-    facts.latent.append(Link(NodeKind.MODULE, module))
+    facts.offer(NodeKind.MODULE, module)
     _follow_evaluated(facts, module, found, words | {".".join(chain) for chain in chains})
     in_registry = any(chain[:2] == ("sys", "modules") for chain in chains)
     if in_registry or words & _IMPORTS_BY_NAME:
@@ -210,6 +222,34 @@ def follow_text(facts: Facts, module: Module, text: str) -> None:
         is_step = any(binder.declares for binder in module.block.binders(chain[0]))
         if module.defines(chain[0]) and not is_step:  # A table often has the name of its step.
             facts.link(NodeKind.NAME, module, chain)
+
+
+def follow_annotation(facts: Facts, module: Module, text: str) -> None:
+    """Link what a type's text names. A module that a step imports may supply what is missing."""
+    follow_text(facts, module, text)
+    for chain in (dotted.split(".") for dotted in _DOTTED.findall(text)):
+        if not module.defines(chain[0]) and is_type_name(chain[-1]):
+            facts.wants.add(chain[-1])
+
+
+def follow_alias(facts: Facts, module: Module, texts: Iterable[str]) -> None:
+    """Link the types that are quoted in an alias such as `list["Row"]`, but no keys or literals."""
+    for dotted in _DOTTED.findall(" ".join(texts)):
+        if is_type_name(dotted.rpartition(".")[2]):
+            follow_annotation(facts, module, dotted)
+
+
+def follow_named_class(facts: Facts, module: Module, text: str) -> None:
+    """Link the classes that a field such as `Nested("Row")` may find in a library's registry."""
+    if _DOTTED.fullmatch(text) and is_type_name(name := text.rpartition(".")[2]):
+        facts.wants.add(name)
+        for home in module.modules.loaded:
+            if home.defines(name) and home.block.has_class(name):
+                facts.link(NodeKind.NAME, home, (name,))
+
+
+def is_type_name(name: str) -> bool:
+    return name.lstrip("_")[:1].isupper()
 
 
 def changes_import_path(chains: Iterable[Chain]) -> bool:
@@ -244,7 +284,7 @@ def dates_in_code(words: Collection[str], strings: Collection[str]) -> Iterator[
     for call, texts in CLOCK_CALLS.items():
         if call.rpartition(".")[2] in words and any(text in strings for text in texts):
             yield CLOCK.of(call)
-    if not _RUNS_SQL.isdisjoint(words):
+    if not SQL_WORDS.isdisjoint(words):
         found = (re.search(_SQL_DATE, text) for text in strings)
         yield from (CLOCK.of(f"{each[0]} in SQL") for each in found if each)
 

@@ -15,8 +15,9 @@ from stepwell.fingerprint.code.links import (
     Link,
     NodeKind,
     follow,
+    follow_alias,
+    follow_annotation,
     follow_import,
-    follow_text,
     note_library,
 )
 from stepwell.fingerprint.code.modules import Module, Modules, is_binary
@@ -89,6 +90,8 @@ def read_module(facts: Facts, module: Module, _: object) -> None:
             if not _is_pipeline(value) and not _is_housekeeping(module, name)
         ]
     facts.links += [Link(NodeKind.NAME, module, (name,)) for name in names]
+    if any(isinstance(each.node, ast.AnnAssign) for each in module.block.statements):
+        facts.offer(NodeKind.NAME, module, ("__annotations__",), NodeKind.ANNOTATIONS)
     facts.docstrings.append((f"code:{module.name}", str((module.namespace or {}).get("__doc__"))))
 
 
@@ -142,10 +145,11 @@ def _read_member(facts: Facts, module: Module, chain: Chain) -> None:
 def _read_variable_annotations(facts: Facts, module: Module, name: str) -> None:
     """These come from the source, since Python 3.14 keeps them out of the namespace until asked."""
     texts = []
-    for node in (each.node for each in module.block.statements):
-        if isinstance(node, ast.AnnAssign):
-            texts.append((ast.unparse(node.target), ast.unparse(node.annotation)))
-            follow_text(facts, module, ast.unparse(node.annotation))
+    for statement in module.block.statements:
+        if isinstance(node := statement.node, ast.AnnAssign):
+            texts.append((*map(ast.unparse, (node.target, node.annotation)), statement.conditions))
+            for each in (node.annotation, *statement.deciders):
+                follow_annotation(facts, module, ast.unparse(each))
     facts.parts.append((module.part("global", name), digest_of(texts)))
 
 
@@ -195,6 +199,8 @@ def read_value(facts: Facts, module: Module, name: str) -> None:
         if held not in (name, f"{module.name}.{name}"):
             facts.parts.append((part, digest_of(held)))
         return
+    if not issubclass(type(value), str):
+        follow_alias(facts, module, annotation_texts([value]))
     describer = Describer(facts, module, name)
     as_written = type(value) is str and value == module.block.literal(name)
     digest = describer.literal(value) if as_written else describer.digest(value)
@@ -220,8 +226,8 @@ def read_annotations(facts: Facts, module: Module, function: FunctionType) -> No
         qualname = function.__code__.co_qualname
         digest = _describer(facts, module, qualname).digest((annotations, parameters))
         facts.parts.append((module.part("code", qualname), digest))
-        for text in annotation_texts(annotations):
-            follow_text(facts, module, text)
+        for text in annotation_texts(annotations.values()):
+            follow_annotation(facts, module, text)
 
 
 def read_subclasses(facts: Facts, module: Module, cls: type) -> None:

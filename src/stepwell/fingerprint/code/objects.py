@@ -10,7 +10,7 @@ from contextlib import suppress
 from enum import EnumType
 from functools import WRAPPER_ASSIGNMENTS, partial
 from random import Random
-from types import FunctionType, GetSetDescriptorType, MemberDescriptorType
+from types import FunctionType, GenericAlias, GetSetDescriptorType, MemberDescriptorType, UnionType
 from typing import Any, NamedTuple
 
 from stepwell.fingerprint.code.syntax import spine
@@ -29,6 +29,7 @@ _INCIDENTAL = frozenset(
     {"__module__", "__qualname__", "__firstlineno__", "__static_attributes__"}
     | {"__slotnames__", "__abstractmethods__", "_abc_impl", *ANNOTATION_ENTRIES}
 )
+_TYPING = ("typing", "annotationlib")
 _METHODS = (FunctionType, staticmethod, classmethod, property)
 
 # `functools.wraps` copies these from the wrapped function.
@@ -160,14 +161,22 @@ def option_nodes(node: ast.ClassDef) -> list[ast.AST]:
     return [*node.keywords, *(each for call in calls for each in (*call.args, *call.keywords))]
 
 
-def annotation_texts(annotations: dict[str, object]) -> list[str]:
+def field_texts(node: ast.ClassDef) -> list[str]:
+    """List the strings that a class statement's fields pass to calls by position."""
+    fields = (each for each in node.body if isinstance(each, ast.Assign | ast.AnnAssign))
+    calls = (each for field in fields for each in ast.walk(field) if isinstance(each, ast.Call))
+    constants = (each for call in calls for each in call.args if isinstance(each, ast.Constant))
+    return [each.value for each in constants if isinstance(each.value, str)]
+
+
+def annotation_texts(annotations: Iterable[Any]) -> list[str]:
     """List the annotations that are still text, which a library may evaluate later."""
     texts = []
-    pending = list(annotations.values())
+    pending = list(annotations)
     for each in pending:
-        if isinstance(each, str):
+        if issubclass(type(each), str):
             texts.append(each)
-        elif type(each).__module__ in ("types", "typing", "annotationlib"):
+        elif type(each) in (GenericAlias, UnionType) or module_of(type(each)) in _TYPING:
             pending += getattr(each, "__args__", ())
             pending += filter(None, [getattr(each, "__forward_arg__", None)])
     return texts

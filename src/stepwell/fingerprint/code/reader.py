@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from msgspec import Struct
 
 from stepwell.fingerprint.code.describer import Describer
-from stepwell.fingerprint.code.links import Facts, Link, NodeKind, follow_module_name
+from stepwell.fingerprint.code.links import Facts, Link, NodeKind, Want, follow_module_name
 from stepwell.fingerprint.code.modules import ImportInputs, ImportReads, Module, Modules
 from stepwell.fingerprint.code.names import (
     read_annotations,
@@ -202,21 +202,20 @@ class CodeReader:
         return read[link.key][1]
 
     def _walk(self, start: Facts) -> CodeFingerprint:
-        """Visit all nodes that some facts lead to. A latent link waits until its kind is wanted."""
+        """Visit all nodes that some facts lead to. A latent link waits until it is wanted."""
         visits = [_Visit(start, None, None)]
         causes: dict[Hashable, Link] = {}  # Running code leads directly to this set-up.
         seen: set[Hashable] = set()
-        wanted: set[NodeKind] = set()
-        waiting: dict[NodeKind, list[tuple[Link, NodeKind | None]]] = defaultdict(list)
+        wanted: set[Want] = set()
+        waiting: dict[Want, list[tuple[Link, NodeKind | None]]] = defaultdict(list)
         for facts, _, set_up in visits:
-            wanted |= facts.wants
-            for link in facts.latent:
-                waiting[link.kind].append((link, set_up))
             links = facts.links if set_up else facts.links + facts.step_links
             ready = [(link, set_up) for link in links]
-            if wanted:
-                for kind in [kind for kind in waiting if kind in wanted]:
-                    ready += waiting.pop(kind)
+            for want in sorted(facts.wants - wanted, key=str):
+                wanted.add(want)
+                ready += waiting.pop(want, ())
+            for want, link in facts.latent:
+                (ready if want in wanted else waiting[want]).append((link, set_up))
             for link, role in ready:
                 if not role and link.kind in _SET_UP:
                     role, causes[link.key] = link.kind, link
@@ -296,7 +295,7 @@ def _grouped(pairs: Iterable[tuple[str, str]]) -> dict[str, dict[str, None]]:
 def _named_reads(
     nodes: Mapping[Hashable, tuple[Link, Facts]],
     causes: Mapping[Hashable, Link],
-    wanted: set[NodeKind],
+    wanted: set[Want],
 ) -> Iterator[tuple[str, str]]:
     """Yield parts for the variables and files that set-up code names, in case it read them unseen.
 
@@ -313,7 +312,7 @@ def _named_reads(
             namers[digest].append(key)
     users: dict[Hashable, list[Hashable]] = defaultdict(list)
     for key, (_, facts) in nodes.items() if namers else ():
-        for link in facts.links + [each for each in facts.latent if each.kind in wanted]:
+        for link in facts.links + [each for want, each in facts.latent if want in wanted]:
             users[link.key].append(key)
     for digest, pending in namers.items():
         reached = set(pending)

@@ -9,14 +9,15 @@ from functools import cached_property
 from stepwell.fingerprint.code.bytecode import Chain, Import, References
 from stepwell.fingerprint.code.syntax import Definition, ParsedSource, imports_of, literal, spine
 from stepwell.fingerprint.files import digest_of
+from stepwell.libraries.families import CHANGING_CALLS
 
 # A guard is a branch of a compound statement: a label, and the nodes that decide whether it runs.
 Guard = tuple[str, list[ast.AST]]
 
 _CHANGING_VERB = re.compile(
     r"add|append|clear|discard|extend|insert|pop|put|register|remove|reverse$|set.|sort$|update"
-    r"|next$|send|read(lines?)?$|write|execute|(partial_)?fit|load_state"
-    r"|rand|sample|shuffle|choice|normal$|standard_|gauss|uniform|integers|permut"
+    r"|next$|send|read(lines?)?$|write|execute"
+    rf"|rand|sample|shuffle|choice|gauss|uniform|{CHANGING_CALLS}"
 )
 _KEEPS_ARGUMENTS = re.compile(r"add|append|extend|insert|update|print|debug|info|warning|makedirs")
 _LOGS = re.compile(
@@ -58,10 +59,14 @@ class Statement:
         guards = (guard for guard in self.guards if guard[0] != "script")
         return [(label, self.normaliser.statement_digest(nodes)) for label, nodes in guards]
 
+    @property
+    def deciders(self) -> list[ast.AST]:
+        """List the nodes that decide whether it runs."""
+        return [node for _, nodes in self.guards for node in nodes]
+
     @cached_property
     def references(self) -> References:
-        deciding = [node for _, nodes in self.guards for node in nodes]
-        return self.normaliser.references([*deciding, self.node])
+        return self.normaliser.references([*self.deciders, self.node])
 
     @cached_property
     def imports(self) -> list[tuple[str, Import]]:
@@ -211,8 +216,7 @@ class Statement:
         return []
 
     def runs_line(self, line: int) -> bool:
-        nodes = [self.node, *(node for _, nodes in self.guards for node in nodes)]
-        nodes += getattr(self.node, "decorator_list", ())
+        nodes = [self.node, *self.deciders, *getattr(self.node, "decorator_list", ())]
         return line == self.top_line or any(
             getattr(node, "lineno", 0) <= line <= getattr(node, "end_lineno", 0) for node in nodes
         )
@@ -234,6 +238,9 @@ class Block:
 
     def binders(self, name: str) -> list[Statement]:
         return self._binders.get(name, [])
+
+    def has_class(self, name: str) -> bool:
+        return any(isinstance(each.node, ast.ClassDef) for each in self.binders(name))
 
     def mentioning(self, word: str) -> list[Statement]:
         """List the statements that have this name or attribute anywhere in them."""

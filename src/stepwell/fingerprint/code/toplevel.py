@@ -8,7 +8,7 @@ import ast
 from collections.abc import Collection, Iterator
 
 from stepwell.fingerprint.code.bytecode import Chain, References, bytecode_digest
-from stepwell.fingerprint.code.describer import Describer
+from stepwell.fingerprint.code.describer import Describer, note_class
 from stepwell.fingerprint.code.effects import (
     CodeScope,
     Effect,
@@ -18,13 +18,15 @@ from stepwell.fingerprint.code.effects import (
     seeds_generator,
 )
 from stepwell.fingerprint.code.links import (
+    RELATED_CLASSES,
     Facts,
-    Link,
     NodeKind,
     changes_import_path,
     follow,
+    follow_alias,
+    follow_annotation,
     follow_import,
-    follow_text,
+    is_type_name,
     note_library,
 )
 from stepwell.fingerprint.code.modules import Module
@@ -58,7 +60,7 @@ def read_effects(facts: Facts, module: Module, function: str) -> None:
         if seeds_generator(effects):
             facts.wants.add(NodeKind.DRAWS)
     if finder.saw_draws:
-        facts.latent.append(Link(NodeKind.DRAWS, module))
+        facts.offer(NodeKind.DRAWS, module)
     if not function and (outdated := _outdated_code(module)):
         facts.parts.append((part, outdated))
 
@@ -237,7 +239,10 @@ def read_import(facts: Facts, module: Module, _: object) -> None:
     if module.source is None:
         facts.link(NodeKind.MODULE, module)
     facts.link(NodeKind.EFFECTS, module)
-    facts.latent.append(Link(NodeKind.SUBCLASSES, module))
+    for want in (NodeKind.SUBCLASSES, RELATED_CLASSES):
+        facts.offer(NodeKind.SUBCLASSES, module, want=want)
+    for name in filter(is_type_name, module.block.names):
+        facts.offer(NodeKind.NAME, module, (name,), want=name)
     scope, mutations = CodeScope(module), Mutations()
     active = []
     for statement in module.block.statements:
@@ -308,15 +313,15 @@ def _count_unloaded(
         _link_functions(facts, module, statement)
         facts.unwatchable |= _holds_state(statement)
         if isinstance(node, ast.ClassDef) and module.source:
-            facts.sources.append((part, module.source.excerpt(node)))
-            facts.latent.append(Link(NodeKind.ORDER, module, node))
+            note_class(facts, module, part, node)
             facts.docstrings.append((part, ast.get_docstring(node, clean=False) or ""))
-            for field in (each for each in node.body if isinstance(each, ast.AnnAssign)):
-                follow_text(facts, module, ast.unparse(field.annotation))
-            # A library may find a class by a text, as it does for a relationship between tables.
-            for text in statement.references.strings:
-                if any(isinstance(each.node, ast.ClassDef) for each in module.block.binders(text)):
-                    facts.link(NodeKind.NAME, module, (text,))
+            for field in (each for each in statement.running if isinstance(each, ast.AnnAssign)):
+                follow_annotation(facts, module, ast.unparse(field.annotation))
+        elif isinstance(statement.assigned, ast.Subscript):
+            follow_alias(facts, module, statement.references.strings)
+        # A library may find a class by any text, such as a type variable's bound.
+        for text in filter(module.block.has_class, statement.references.strings):
+            facts.link(NodeKind.NAME, module, (text,))
     facts.parts.append((part, digest_of(digests)))
 
 
@@ -336,7 +341,7 @@ def _versions(module: Module, statement: Statement) -> list[tuple[str, int]]:
 def _link_functions(facts: Facts, module: Module, statement: Statement) -> None:
     _link_written_functions(facts, module, statement)
     for _, node in statement.functions:
-        facts.latent.append(Link(NodeKind.ANNOTATIONS, module, node))
+        facts.offer(NodeKind.ANNOTATIONS, module, node)
         defaults = filter(None, (*node.args.defaults, *node.args.kw_defaults))
         facts.unwatchable |= not all(_is_immutable(literal(each)) for each in defaults)
 
@@ -346,7 +351,7 @@ def read_written_annotations(facts: Facts, module: Module, node: ast.FunctionDef
     nodes += [node.returns, *type_parameters(node)]
     text = " ".join(ast.unparse(each) if each else "-" for each in nodes)
     facts.parts.append((module.part("code", node.name), digest_of(text)))
-    follow_text(facts, module, text)
+    follow_annotation(facts, module, text)
 
 
 def _is_plain_function(binders: list[Statement]) -> bool:
