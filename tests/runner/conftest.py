@@ -42,8 +42,8 @@ class InlineExecutor:
         self.post = post
         return self
 
-    def adopt(self, tasks):
-        return []
+    def prepare(self, prepared, tasks, literals):
+        return prepared
 
     def submit(self, batches):
         for batch in batches:

@@ -232,7 +232,7 @@ def test_the_debug_log_has_each_event_and_explains_a_hang(inline, monkeypatch, c
     assert [line for line in said if line.startswith(("event", "command"))][:3] == [
         "event Added works=['other', 'load', 'square', 'total']",
         "command Prepare node=other",
-        "event Prepared node=other to_run=[0] total=1 skipped=False as_jobs=False under_way=[]",
+        "event Prepared node=other to_run=[0] total=1 skipped=False as_jobs=False under_way=()",
     ]
     start = said.index("load waits with 1 task for a slot of this machine")
     assert said[start - 1].startswith("nothing has happened for")

@@ -8,7 +8,7 @@ from functools import partial
 from queue import Empty, SimpleQueue
 
 from msgspec import Struct
-from msgspec.structs import asdict, replace
+from msgspec.structs import asdict
 
 from stepwell.execute.executor import (
     Batch,
@@ -216,25 +216,14 @@ class Driver:
             return
         try:
             prepared = self._walk.prepare(node, recorder, self._items, self._interrupts.breakable)
-            self._tell(self._make_ready(node, prepared) if prepared.to_run else prepared)
+            if prepared.to_run:
+                tasks = [self._walk.graph.results[node.id].tasks[i] for i in prepared.to_run]
+                prepared = self._executor.prepare(prepared, tasks, self._walk.setup.traced.literals)
+            self._tell(prepared)
         except Interrupted:
             self._handle(m.Cancel())
         except StepwellError as error:
             self._fail(node.id, failure_of(error, node))
-
-    def _make_ready(self, node: Node, prepared: m.Prepared) -> m.Prepared:
-        """Store the arguments of the tasks that have to run, and say how those will start."""
-        setup, results = self._walk.setup, self._walk.graph.results[node.id]
-        tasks, target = [results.tasks[i] for i in prepared.to_run], setup.placement.target(node)
-        as_jobs = bool(target and target.runs_jobs(results.call.function))
-        if as_jobs:
-            from stepwell.jobs.submission import SecretCheck
-
-            SecretCheck().check_literals(node, setup.traced.literals)
-        for value in (*results.call.fixed.values(), *(task.item for task in tasks if task.item)):
-            setup.store.values.adopt(value, setup.traced.literals)
-        under_way = self._executor.adopt(tasks) if as_jobs else []
-        return replace(prepared, as_jobs=as_jobs, under_way=under_way)
 
     def _fail(self, name: str, failure: Failure) -> None:
         debug("%s fails outside its tasks: %s", name, failure.message)

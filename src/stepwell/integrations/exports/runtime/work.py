@@ -13,7 +13,7 @@ from stepwell.execute.failures import fit_to_store
 from stepwell.integrations.exports.runtime.node import NodeRunner
 from stepwell.integrations.exports.runtime.shared_run import file_name, task_mailbox
 from stepwell.integrations.exports.runtime.spec import ExportedTaskSpec, RuntimeArgs, shape_of
-from stepwell.jobs.import_checks import checked_body
+from stepwell.jobs.shipment import checked_body
 from stepwell.jobs.targets import ComputeTarget, image_identity
 from stepwell.loading.loader import load, locate
 from stepwell.loading.request import RunRequest
