@@ -43,12 +43,33 @@ def test_a_secret_is_blanked_however_it_is_quoted(monkeypatch, secret, quote):
         "Command '['login', '--api-key', 'S']' failed",
         'API_KEY: str = "S"',
         'os.getenv("DB_PASSWORD", "S")',
+        "+ mysql -u me -pS db",
+        "/usr/bin/mysqldump -P3306 -p'S' db",
+        'mysql -e "select 1; select 2" \\\n  -pS; echo done',
+        "Command '['mariadb-dump', '-uroot', '-pS']' returned non-zero exit status 2.",
+        'subprocess.run(\n    [\n        "sshpass",\n        "-p",\n        "S",\n    ]\n)',
+        r'"[\"docker\", \"login\", \"-p\", \"S\"]"',
+        r'"set -e\nmysql -pS\nls"',
+        "docker exec mysql mysql -h mysql -pS",
+        "sshpass -p S ssh -p 2222 host",
+        "mysqldump -pS a | mysql -pS b",
+        "docker exec db mongosh -u me -p S",
+        "7z x -pS a.7z && unzip -P S a.zip",
+        'sqlcmd -U sa -P "S" -Q go',
+        "redis-cli -h db -a S ping",
+        "ldapsearch -x -w S",
+        "openssl enc -k S",
+        "keytool -list -storepass S",
+        "influx -username me -password S",
+        "curl -sSu you:S https://host",
+        "curl --user 'you:S' https://host",
+        "smbclient //host/share -U you%S",
         'İİ os.environ["OPENAI_KEY"] = "S"',
     ],
 )
 def test_text_marks_its_own_secrets(text):
-    filled = re.sub(r"\bS\b", "x9Tq4-Lm2", text)
-    assert redact(filled, []) == re.sub(r"(me:)?\bS\b", "***", text)
+    filled = re.sub(r"(?<![^\Wp])S\b", "x9Tq4-Lm2", text)
+    assert redact(filled, []) == re.sub(r"(me:)?(?<![^\Wp])S\b", "***", text)
 
 
 @pytest.mark.parametrize(
@@ -70,10 +91,29 @@ def test_text_marks_its_own_secrets(text):
         "key='layer1.0.conv1.weight' key=ROC_AUC key: val/acc@1 query_key=bfloat16",
         "model_key='bert-base-uncased', dataset_key='cifar-10', task-sk-" + "Ab1" * 12,
         "columns = ['password', 'username']",
+        "mysql -P3306 -p orders && mkdir -pv out",
+        "mysql -p$DB_PW; mysql -p${DB_PW}; mysql -p$(cat pw); curl -u me https://host",
+        "run(['mysql', f'-p{pw}', '-p' + pw, '-p', 'orders']); run(['sshpass', '-p', pw])",
+        "docker run --name mysql -p3306:3306 mysql\nfind /var/lib/mysql -print",
+        "mysql is up\nssh -p2222 host; pytest -p no:cacheprovider; sort -u a:b",
     ],
 )
 def test_other_text_stays(text):
     assert redact(text, []) == text
+
+
+@pytest.mark.parametrize(
+    ("command", "secret"),
+    [
+        ("mysql -p'a b;c' db", "a b;c"),
+        ("['mysql', '-pa b;c', 'db']", "a b;c"),
+        ("mysql -pa&b(c db", "a&b(c"),
+        ("curl -u x9Tq4-Lm2: https://host", "x9Tq4-Lm2:"),
+    ],
+)
+def test_a_command_gives_its_whole_password_and_is_not_refused(command, secret):
+    assert redact(command, []) == command.replace(secret, "***")
+    assert secrets_in_value("command", command) == [(secret, False)]
 
 
 @pytest.mark.parametrize("name", ["token", "db_pass", "openai_key", "apiKey", "hf_token"])

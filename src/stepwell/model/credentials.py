@@ -79,6 +79,33 @@ _AFTER_NAME = r"""(?x)
       | (?:(?:Bearer|Basic|Token)\ )? (?P<bare>[^\s=,;&"'()\[\]{}<>\\][^\s,;&"'()\[\]{}<>\\]*+)
         (?![(\[]) )"""
 
+# A flag's value follows a space, an equals sign, or the comma of a list of arguments.
+_GAP = r"""(?:[ \t=]+|\\?["'],\s*(?=\\?["']))"""
+# A short flag marks a password only after the programs that read it so. Each row has those, their
+# flag, and what ends the user's name if the value starts with one.
+_COMMANDS = (
+    (r"mysql\w*|mariadb[\w-]*|7z[arz]?|(un)?rar", "-p", ""),  # The next word is no password.
+    (r"sshpass|login|mongo\w*|cqlsh|cypher-shell|beeline|twine|mycli", f"-p{_GAP}?", ""),
+    (r"sqlcmd|bcp|[iot]sql|(un)?zip|mosquitto_\w+|ipmitool", f"-P{_GAP}?", ""),
+    (r"(redis|valkey)-(cli|benchmark)", f"-a{_GAP}", ""),
+    (r"ldap[a-z]+", f"-w{_GAP}?", ""),
+    (r"openssl", f"-k{_GAP}", ""),
+    (r"keytool|jarsigner", f"-[a-z]+pass{_GAP}", ""),
+    (r"curl", f"(-[fkLsSv]*u|-U|--(proxy-)?user){_GAP}?", ":"),
+    (r"https?", f"-a{_GAP}", ":"),
+    (r"smbclient", f"-U{_GAP}?", "%"),
+    (r"lftp", f"-u{_GAP}?", ","),
+)
+# A command goes on after a line that ends in a backslash, or in a comma of a list. The search
+# for its flag starts anew where the program is named again, which keeps it linear.
+_COMMAND = r"""(?x)
+    (?: (?<![\w/.-]) | (?<=bin/) | (?<=\./) | (?<=\\n) ) (?P<program>%s) (?=[\s"'\\])
+    (?: (?!&&|\ \||(?<=[\s"'])(?P=program)[\s"']) [^\n] | (?<=[\\,])\n ){1,1000}?
+    (?<=[\s"']) (?: (?<=["'])(?P<in_list>) )? %s (?![-{]|\$[({]|\d+:\d)
+    (?: (?P<quote>\\?["']) (?![\s,)\]]) (?P<quoted>[^\n]{1,500}?) (?P=quote)
+      | (?(in_list) (?P<item>[^\s"'\\][^\n"']{0,500}?) (?=\\?["'][,)\]]) | (?!) )
+      | (?P<bare>(?:[^\s"'\\]|\\[^\s"'n])+) (?<![;,)]) )"""
+
 
 class FoundSecret(NamedTuple):
     """Text that a search of a value took for a secret."""
@@ -151,7 +178,7 @@ def is_telling(secret: str) -> bool:
 
 def secret_spans(text: str, *, quoted_only: bool = False) -> list[tuple[int, int]]:
     """Find where the text has credentials or a token, or gives a value to a secret's name."""
-    spans = credential_spans(text) + _issued_spans(text)
+    spans = [*credential_spans(text), *_issued_spans(text), *_command_spans(text)]
     lower = text.encode("ascii", "replace").lower()  # It keeps every position.
     for cue in _CUES:
         for name in re.finditer(cue + _REST_OF_NAME, lower) if cue in lower else ():
@@ -165,12 +192,28 @@ def _issued_spans(text: str) -> list[tuple[int, int]]:
     return [found.span(1) for pattern in starts for found in re.finditer(pattern, text)]
 
 
+def _command_spans(text: str) -> Iterator[tuple[int, int]]:
+    """Find the passwords that commands give by a flag that doesn't name them, as `mysql -p`."""
+    flags = " ".join(set(re.findall(r"""-(?<![^\s"']-)[A-Za-z-]+""", text)))
+    for programs, flag, divider in _COMMANDS if flags else ():
+        if not re.search(flag.partition(_GAP)[0], flags):
+            continue
+        for found in re.finditer(_COMMAND % (programs, flag), text):
+            start, end = found.span(next(g for g in ("quoted", "item", "bare") if found[g]))
+            if divider and divider not in text[start:end]:
+                continue
+            # A name with an empty password is a token.
+            start += text[start : end - 1].find(divider) + len(divider)
+            if not re.fullmatch(_NO_SECRET, text[start:end]):
+                yield start, end
+
+
 def _value_after(text: str, cue: int, end: int, quoted_only: bool) -> tuple[int, int] | None:
     found = _after_name().match(text, end)
     if not found or (quoted_only and not found["quoted"]):
         return None
     name = re.split(r"[^\w-]", text[max(cue - 40, 0) : end])[-1]
-    between, is_flag = found["between"], name.startswith("--")
+    between, is_flag = found["between"], name.startswith("-")
     # A comma follows a name in `getenv("NAME", "default")` and in a list of arguments.
     has_default = found["closed"] and found["quoted"] and (is_flag or name.isupper())
     if (between == " " and not is_flag) or ("," in between and not has_default):
@@ -241,7 +284,7 @@ def _secrets_in_setting(name: str, text: str) -> Iterator[FoundSecret]:
             _name_class(name) == "password" or is_token or (is_long and name.lower() != "key")
         )
         yield FoundSecret(text, is_certain)
-    elif len(text) < 4096 and re.search(r"[=:]|\S{30}", text):
+    elif len(text) < 4096 and re.search(r"""[=:]|[ "']-|\S{30}""", text):
         yield from (FoundSecret(text[start:end], True) for start, end in _issued_spans(text))
         yield from (FoundSecret(each, True) for each in url_passwords(text))
         for each in secrets_in_text(text):
