@@ -58,3 +58,15 @@ def test_a_resuming_driver_withdraws_an_earlier_request_to_cancel_and_a_task_doe
         with closing(start()) as journal:
             seen.append(journal.was_cancelled)
     assert seen == [True, True, False]
+
+
+@pytest.mark.parametrize("status", ["failed", "cancelled"])
+def test_an_exported_run_that_leaves_steps_waiting_is_not_cut_short(journals, status):
+    run, steps = new_run(platform="kfp"), [StepRecord(n, n, "waiting", "") for n in ("a", "b")]
+    with closing(journals.join(run, steps, "a")) as own:
+        own.append(StepRecord("a", "a", status, ""))
+        own.task.status = status
+    run = journals.reread(run)
+    assert (run.status, journals.is_cut_short(run)) == (status, False)
+    run.counts["cancelled"] += 1
+    assert journals.is_cut_short(run)

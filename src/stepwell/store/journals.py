@@ -450,6 +450,8 @@ class Journals:
             return False
         segments = self._segments(run)
         found: Counter[str] = Counter(step.status for step in _last_of_each(segments))
+        if run.platform:  # No driver writes a last line for the steps that never ended.
+            found["cancelled"] += found["waiting"] + found["running"]
         ended = {name: n for name, n in run.counts.items() if name not in ("waiting", "running")}
         is_torn = bool(segments and segments[-1]) and not segments[-1].endswith(b"\n")
         return sum(max(0, n - found[name]) for name, n in ended.items()) > is_torn
