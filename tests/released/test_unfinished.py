@@ -37,14 +37,6 @@ def test_a_killed_run_is_shown_cancelled_and_dropped(unfinished, how):
     assert unfinished.json("gc")["runs"] == []
     assert unfinished.json("verify")["ok"]
     assert len(unfinished.json("gc", "--max-size", "0")["runs"]) == 3
-        "jobs",
-        "journals",
-        "starts",
-        "objects",
-        "results",
-        "local/checkpoints",
-        "local/outputs",
-    )
     left = (path for area in AREAS for path in (unfinished.root / "store/_store" / area).rglob("*"))
     assert list(filter(Path.is_file, left)) == []
 
