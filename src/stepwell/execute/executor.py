@@ -49,9 +49,6 @@ class Executor(Protocol):
         way follows an earlier driver's job, and starts nothing.
         """
 
-    def adopt(self, tasks: Sequence[Task]) -> list[list[int]]:  # moved
-        """Return the batches that an earlier driver left running."""
-
     def submit(self, batches: Sequence[Batch]) -> None:
         """Start batches of one step, and don't wait for them."""
 

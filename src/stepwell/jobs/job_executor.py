@@ -32,7 +32,6 @@ from stepwell.execute.executor import (
     TaskStopped,
     arguments_of,
 )
-from stepwell.execute.failures import fit_to_store
 from stepwell.execute.remains import remains_of_job
 from stepwell.jobs.mailbox import JobMailbox, JobUpdate, Ticket, read_update
 from stepwell.jobs.orphans import Canceller, OrphanedJobs
@@ -131,9 +130,9 @@ class JobExecutor(Executor):
         SecretCheck().check_literals(tasks[0].call.node, literals)
         for value in arguments_of(tasks):
             self._context.store.values.adopt(value, literals)
-        return replace(prepared, as_jobs=True, under_way=self.adopt(tasks))
+        return replace(prepared, as_jobs=True, under_way=self._adopt(tasks))
 
-    def adopt(self, tasks: Sequence[Task]) -> list[list[int]]:
+    def _adopt(self, tasks: Sequence[Task]) -> list[list[int]]:
         """Return, job by job, the indexes of the tasks that an earlier driver left running."""
         if not self._orphans:
             return []
@@ -315,8 +314,6 @@ class JobExecutor(Executor):
     def _pass_on(self, job: _FollowedJob, outcomes: Sequence[TaskOutcome]) -> None:
         ended = []
         for outcome in outcomes:
-            # The driver may know secrets that the job doesn't.
-            outcome.failure = outcome.failure and fit_to_store(outcome.failure, outcome.log)
             if outcome.status == "stopped":
                 self._post(TaskStopped(job.tasks[outcome.index], outcome))
             else:

@@ -98,12 +98,8 @@ class Mailbox:
         """Return the records, with None for each that is missing. A damaged one raises."""
         self.refresh()
         keys = list(map(self.key, names))
-        records = []
-        for key, data in zip(keys, self._volume.get_many(keys), strict=True):
-            records.append(load_checked(data, kind))
-            if data is not None and records[-1] is None:
-                raise DamagedError(f"{self._volume.url(key)} is damaged", "Start another run.")
-        return records
+        found = zip(keys, self._volume.get_many(keys), strict=True)
+        return [None if data is None else self._decode(key, data, kind) for key, data in found]
 
     def delete(self, name: str) -> None:
         self._volume.delete(self.key(name))
@@ -112,6 +108,11 @@ class Mailbox:
         """List the folder, since until then NFS remembers that a file was missing."""
         if self._volume.local_path(self._folder):
             self._volume.children(self._folder)
+
+    def _decode(self, key: str, data: bytes, kind: type[T]) -> T:
+        if (record := load_checked(data, kind)) is None:
+            raise DamagedError(f"{self._volume.url(key)} is damaged", "Start another run.")
+        return record
 
 
 class JobMailbox(Mailbox):
@@ -127,14 +128,16 @@ class JobMailbox(Mailbox):
         )
 
     def get_work(self, job: int) -> tuple[JobSpec, JobTasks]:
-        [spec], [tasks] = self.get(JobSpec, ["spec"]), self.get(JobTasks, [f"tasks-{job}"])
+        """Fetch both records at once. Every job of an array does so, so it lists no folder."""
+        keys = [self.key("spec"), self.key(f"tasks-{job}")]
+        spec, tasks = self._volume.get_many(keys)
         if spec is None or tasks is None:
             raise StorageError(
                 f"the job can't find its work in {self._volume.url(self._folder)}",
                 "The target must see the same store as the driver: use a bucket, or a folder "
                 "that is mounted at the same path.",
             )
-        return spec, tasks
+        return self._decode(keys[0], spec, JobSpec), self._decode(keys[1], tasks, JobTasks)
 
     def put_ticket(self, ticket: Ticket) -> None:
         self._volume.put(self.key("ticket"), serial.dumps(ticket))

@@ -41,9 +41,6 @@ class TargetRouter(Executor):
     def prepare(self, prepared: Prepared, tasks: Sequence[Task], literals: Path) -> Prepared:
         return self._executor(tasks[0].call).prepare(prepared, tasks, literals)
 
-    def adopt(self, tasks: Sequence[Task]) -> list[list[int]]:  # moved
-        return self._executor(tasks[0].call).adopt(tasks) if tasks and self._orphans else []
-
     def submit(self, batches: Sequence[Batch]) -> None:
         executor = self._executor(batches[0].call)
         self._running.update((batch.id, executor) for batch in batches)
@@ -109,9 +106,6 @@ class ForkExecutor(Executor):
         for value in arguments_of(tasks):
             self._context.store.values.adopt(value, literals)
         return prepared
-
-    def adopt(self, tasks: Sequence[Task]) -> list[list[int]]:  # moved
-        return []
 
     def submit(self, batches: Sequence[Batch]) -> None:
         target = self._context.target_of(batches[0].call.node)
