@@ -1,5 +1,6 @@
 """Each class that an adapter describes exists in the real library, so that a rename is noticed."""
 
+from importlib import import_module
 from pathlib import Path
 
 import pytest
@@ -33,9 +34,9 @@ def all_classes():
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("library", sorted(each for each in MODULES if adapter_for(each).classes))
 def test_the_classes_exist(library):
-    pytest.importorskip(library)
+    import_module(library)  # A new one belongs in the extra `test-all`.
     for name in SUBMODULES.get(library, "").split():
-        pytest.importorskip(f"{library}.{name}")
+        import_module(f"{library}.{name}")
     adapter = adapter_for(library)
     real = {
         each.__name__
