@@ -6,6 +6,7 @@ from pathlib import Path
 
 import stepwell
 from stepwell.libraries.families import FAMILIES
+from stepwell.libraries.interface import Adapter, Traits
 
 SOURCE = Path(stepwell.__file__).parent
 # Stepwell uses these itself, or they are ordinary words too.
@@ -54,3 +55,12 @@ def test_the_core_names_no_library():
             if named := set(names_in(path.read_text())).difference(*allowed):
                 found[name] = named
     assert found == {}, "Say it in the library's module in stepwell/libraries/adapters."
+
+
+def test_the_core_asks_for_all_that_an_adapter_can_say():
+    """Some members are asked for by their name in a string, which no type checker follows."""
+    paths = (each for each in SOURCE.rglob("*.py") if "libraries" not in each.parts[-3:])
+    core = "".join(path.read_text() for path in (*paths, SOURCE / "libraries/__init__.py"))
+    members = Adapter.__annotations__.keys() | Traits.__annotations__.keys()
+    assert members - set(re.findall(r'[."](\w+)', core)) == set()
+    assert set(re.findall(r'_facts\("(\w+)"', core)) <= Adapter.__annotations__.keys()

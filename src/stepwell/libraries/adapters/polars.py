@@ -160,7 +160,6 @@ ADAPTER = Adapter(
     has_caching_objects=True,
     reads_urls=True,
     scratch_patterns=(r"/(var/)?tmp/polars-\w+(/(spill|file-cache)(/.*)?)?",),
-    harmless_thread_names=("polars-ooc-clea",),
     harmless_native_threads=("polars-ooc-clea",),
     pool_variables=("POLARS_MAX_THREADS",),
 )

@@ -5,6 +5,5 @@ from ..interface import Adapter
 ADAPTER = Adapter(
     connects_natively=True,
     has_harmless_threads=True,
-    harmless_thread_names=("ZMQbg/",),
     harmless_native_threads=("ZMQbg/",),
 )
