@@ -23,7 +23,8 @@ ALLOWED = {
     "backends/ray": {"grpc"},  # The engine's own client speaks it.
     "execute/resources.py": {"openmp"},  # threadpoolctl calls a kind of pool so.
     "filesystems/": {"botocore"},  # It is the cloud's own client.
-    "model/credentials.py": {"mlflow"},  # It is a default password, and so no secret.
+    # The first is a default password, and the others are programs that take a password.
+    "model/credentials.py": {"mlflow", "mariadb", "redis"},
 }
 
 
