@@ -7,7 +7,7 @@ NAME = "run/train/0-key"
 
 
 def on_node(tmp_path, node):
-    checkpoints = Checkpoints(FolderVolume(tmp_path / "store"), "checkpoints", tmp_path / node)
+    checkpoints = Checkpoints(FolderVolume(tmp_path / "store"), tmp_path / node)
     checkpoints.are_copied = True  # A bucket works like this.
     return checkpoints
 

@@ -14,7 +14,7 @@ def test_a_run_takes_back_an_object_that_gc_has_just_thrown_away(tmp_path, use):
     assert store.volume.get(objects.key(digest)) == b"needed"
 
     store.volume.delete(objects.key(digest))
-    store.volume.remove_tree(store.trash.folder)
+    store.volume.remove_tree("_store/trash")
     objects.forget()
     with pytest.raises(DamagedError, match="missing"):
         getattr(objects, use)(digest, *arguments)

@@ -1,4 +1,4 @@
-"""The stored record of what led to a checkpoint."""
+"""The store keeps a record of each attempt that led to a checkpoint."""
 
 from msgspec import Struct
 

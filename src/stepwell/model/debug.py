@@ -1,4 +1,4 @@
-"""The debug log that `STEPWELL_LOG=debug` turns on.
+"""This module writes the debug log that `STEPWELL_LOG=debug` turns on.
 
 It avoids `logging`, whose handlers and levels belong to the project and reach its steps.
 """

@@ -1,4 +1,4 @@
-"""Tells whether the generators of `random` follow from a seed, which they don't remember."""
+"""This module tells whether the generators of `random` follow from a seed, which they forget."""
 
 import os
 import random

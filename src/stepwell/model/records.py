@@ -1,4 +1,4 @@
-"""The records that the store keeps about results and runs.
+"""The store keeps these records about results and runs.
 
 These structs are the store's format, so a field keeps its name, and a new one needs a default.
 Times are seconds since the epoch.

@@ -1,4 +1,4 @@
-"""What the calls of one pipeline have in common: objects, and random generators.
+"""The calls of one pipeline have objects and random generators in common.
 
 A plain script shares these between its calls, while each task has its own copies. These records
 let Stepwell notice where that would matter. `docs/copies.md` and `docs/randomness.md` give the

@@ -1,4 +1,4 @@
-"""Lengths of time and amounts of memory, as people write and read them."""
+"""These functions read and write lengths of time and amounts of memory as people do."""
 
 import math
 import re

@@ -1,4 +1,4 @@
-"""A value as the driver, the tasks and the store know it: a tree whose leaves hold encoded data.
+"""The driver, the tasks and the store know a value as a tree whose leaves hold encoded data.
 
 Each node is a `Value`, and its `codec` says which kind it is. All kinds share one struct, because
 that struct is the stored format. So make a node with a named constructor, here or in

@@ -186,11 +186,9 @@ def _shown(versions: Sequence[_Version | None]) -> list[str | None]:
 
     def words(version: _Version) -> str:
         short = _DIGEST.sub(lambda digest: f"#{digest[0][:_SHORT_DIGEST]}", version.exact)
-        return (
-            version.summary
-            if version.summary and is_telling
-            else f"{version.summary} {short}".strip()
-        )
+        if version.summary and is_telling:
+            return version.summary
+        return f"{version.summary} {short}".strip()
 
     return [version and words(version) for version in versions]
 

@@ -4,6 +4,7 @@ import os
 import re
 import shlex
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 
 from stepwell.model.metrics import step_metrics
 from stepwell.model.names import count_of
@@ -34,12 +35,10 @@ def terminal_lines(data: bytes) -> tuple[list[str], str]:
 
 def short_path(where: str) -> str:
     """Shorten text that starts with a path in the current folder."""
-    try:
-        return (
-            where.replace(os.getcwd().rstrip(os.sep) + os.sep, "", 1) if where[:1] == "/" else where
-        )
-    except OSError:
-        return where
+    with suppress(OSError):
+        if where.startswith("/"):
+            return where.replace(os.getcwd().rstrip(os.sep) + os.sep, "", 1)
+    return where
 
 
 def reasons_line(reasons: Sequence[Reason]) -> str:

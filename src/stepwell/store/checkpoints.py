@@ -12,7 +12,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from stepwell.filesystems.folder import clone_file
-from stepwell.filesystems.paths import inside
+from stepwell.filesystems.paths import INTERNAL, inside
 from stepwell.filesystems.volume import Volume
 from stepwell.fingerprint.files import digest_bytes, digest_file, signature
 from stepwell.model import serial
@@ -20,6 +20,7 @@ from stepwell.model.attempts import Attempt
 from stepwell.model.debug import debug
 from stepwell.store.liveness import is_alive
 
+CHECKPOINTS = f"{INTERNAL}/checkpoints"
 _INDEX = "index.json"
 # An index says what each relative path holds: `digest-mode`, `_FOLDER`, or `_LINK` and a target.
 _Index = dict[str, str]
@@ -37,11 +38,10 @@ class Checkpoints:
     copies. Threads may share this object as long as they have different checkpoints.
     """
 
-    def __init__(self, volume: Volume, prefix: str, local: Path) -> None:
+    def __init__(self, volume: Volume, local: Path) -> None:
         self._volume = volume
-        self._prefix = prefix
         self._local = local
-        self.are_copied = volume.local_path(prefix) is None
+        self.are_copied = volume.local_path(CHECKPOINTS) is None
         self._indexes: dict[str, _Index] = {}  # They say what the bucket holds of each.
         # It has the index entry of each file by its path and stamp, so that none is read twice.
         self._held: dict[tuple[Path, tuple[int, ...]], str] = {}
@@ -53,13 +53,13 @@ class Checkpoints:
     def location(self, name: str) -> str:
         """Return the path or URL at which a person finds the checkpoint."""
         is_here = self.folder(name).is_dir()
-        return str(self.folder(name)) if is_here else self._volume.url(f"{self._prefix}/{name}")
+        return str(self.folder(name)) if is_here else self._volume.url(f"{CHECKPOINTS}/{name}")
 
     def names(self, step: str = "") -> set[str]:
         """Name all checkpoints, or those that were begun under `run/step`."""
         if self.are_copied:
-            keys = self._volume.walk(f"{self._prefix}/{step}".rstrip("/"))
-            found = {"/".join(key.removeprefix(f"{self._prefix}/").split("/")[:3]) for key in keys}
+            keys = self._volume.walk(f"{CHECKPOINTS}/{step}".rstrip("/"))
+            found = {"/".join(key.removeprefix(f"{CHECKPOINTS}/").split("/")[:3]) for key in keys}
         elif step:
             found = {f"{step}/{each.name}" for each in self.folder(step).glob("*")}
         else:
@@ -68,7 +68,7 @@ class Checkpoints:
 
     def attempt(self, name: str) -> Attempt | None:
         """Return the latest attempt that has had this checkpoint."""
-        folder = f"{self._prefix}/{name}{_ATTEMPTS}"
+        folder = f"{CHECKPOINTS}/{name}{_ATTEMPTS}"
         numbers = [each for each in self._volume.children(folder) if each.isdecimal()]
         data = self._volume.get(f"{folder}/{max(numbers, key=int)}") if numbers else None
         return serial.loads_or_none(data, Attempt)
@@ -89,7 +89,7 @@ class Checkpoints:
 
     def restore(self, name: str) -> bool:
         """Bring the bucket's copy to this machine. Return False if it is missing or damaged."""
-        key, folder = f"{self._prefix}/{name}", self.folder(name)
+        key, folder = f"{CHECKPOINTS}/{name}", self.folder(name)
         index = serial.loads_or_none(self._volume.get(f"{key}/{_INDEX}"), _Index)
         if index is None:
             return False
@@ -114,7 +114,7 @@ class Checkpoints:
 
         `vouch` is called between taking the copy and publishing it.
         """
-        key, staging = f"{self._prefix}/{name}", Path(f"{self.folder(name)}.staged")
+        key, staging = f"{CHECKPOINTS}/{name}", Path(f"{self.folder(name)}.staged")
         before = self._indexes.get(name, {})
         staged: dict[str, Path] = {}
         try:
@@ -140,21 +140,21 @@ class Checkpoints:
             self._indexes.pop(part, None)
         if was_noted:
             for part in (name, name + OUTPUTS, name + _ATTEMPTS):
-                self._volume.remove_tree(f"{self._prefix}/{part}")
+                self._volume.remove_tree(f"{CHECKPOINTS}/{part}")
 
     def tidy(self, run_id: str) -> None:
         """Remove the empty folders that a run's checkpoints have left."""
-        for top in (self.folder(run_id), self._volume.local_path(f"{self._prefix}/{run_id}")):
+        for top in (self.folder(run_id), self._volume.local_path(f"{CHECKPOINTS}/{run_id}")):
             for folder in (*top.glob("*"), top) if top else ():
                 with suppress(OSError):
                     folder.rmdir()
 
     def discard_run(self, run_id: str) -> None:
         shutil.rmtree(self.folder(run_id), ignore_errors=True)
-        self._volume.remove_tree(f"{self._prefix}/{run_id}")
+        self._volume.remove_tree(f"{CHECKPOINTS}/{run_id}")
 
     def _attempt_key(self, name: str, attempt: Attempt) -> str:
-        return f"{self._prefix}/{name}{_ATTEMPTS}/{attempt.number}"
+        return f"{CHECKPOINTS}/{name}{_ATTEMPTS}/{attempt.number}"
 
     def _download(self, key: str, held: str, target: Path) -> bool:
         digest, _, mode = held.partition("-")

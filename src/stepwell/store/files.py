@@ -25,6 +25,7 @@ from stepwell.model.values import DIR, FILE, Value
 from stepwell.store import trees
 from stepwell.store.format import object_path
 
+_VERSIONS = f"{INTERNAL}/versions"
 _NEVER_DATA = ("__pycache__", ".stepwell")
 
 
@@ -60,11 +61,6 @@ class LocalFiles:
         self._digests = digests
         self._skipped = skipped
 
-    @property
-    def skip(self) -> Collection[Path]:
-        """The paths that a listing leaves out."""
-        return self._skipped()
-
     def file(self, path: Path) -> Value:
         try:
             status = path.stat()
@@ -84,12 +80,10 @@ class LocalFiles:
     def folder(self, path: Path, file: Callable[[Path], Value] | None = None) -> Value:
         """Describe a folder with all that it holds. `file` may replace the method of that name."""
         require(path, is_folder=True)
+        describe = file or self.file
         try:
             entries = [
-                (
-                    key,
-                    trees.empty_folder() if key.endswith("/") else (file or self.file)(path / key),
-                )
+                (key, trees.empty_folder() if key.endswith("/") else describe(path / key))
                 for key in self._keys(path)
             ]
         except OSError as error:
@@ -110,7 +104,7 @@ class LocalFiles:
 
     def _keys(self, top: Path) -> list[str]:
         """List the relative paths in a bucket's order. An empty folder's ends with a slash."""
-        closed = {os.path.realpath(path) for path in (top, *self.skip)}
+        closed = {os.path.realpath(path) for path in (top, *self._skipped())}
         return sorted(_walk(str(top), "", closed), key=os.fsencode)
 
 
@@ -154,9 +148,8 @@ class RemoteFiles:
     size. So a file that was only uploaded again needn't make a step run.
     """
 
-    def __init__(self, volume: Volume, prefix: str, cache: Path) -> None:
+    def __init__(self, volume: Volume, cache: Path) -> None:
         self._volume = volume
-        self._prefix = prefix
         self._cache = cache
         self.remote = Remote()
         # These four go by the `own` digest of a file's value, which names its version.
@@ -274,8 +267,7 @@ class RemoteFiles:
         return self._cache / os.urandom(8).hex()
 
     def _version_key(self, file: Value) -> str:
-        return f"{self._prefix}/{object_path(file.own)}"
+        return f"{_VERSIONS}/{object_path(file.own)}"
 
     def _name_key(self, file: Value) -> str:
-        digest = trees.digest_of("name", file.name, file.size)
-        return f"{self._prefix}/{object_path(digest)}"
+        return f"{_VERSIONS}/{object_path(trees.digest_of('name', file.name, file.size))}"

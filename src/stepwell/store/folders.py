@@ -15,6 +15,7 @@ from pathlib import Path
 from msgspec import Struct
 
 from stepwell.filesystems.folder import FolderVolume
+from stepwell.filesystems.paths import INTERNAL
 from stepwell.filesystems.volume import Volume
 from stepwell.fingerprint.files import FileDigests, digest_file
 from stepwell.model import serial
@@ -24,6 +25,7 @@ from stepwell.model.values import Value
 from stepwell.store.format import object_path
 from stepwell.store.objects import Objects
 
+COPIES = f"{INTERNAL}/copies"
 LOG = "log.txt"
 DESCRIPTION = "step.json"
 LIVE_METRICS = "metrics-so-far.jsonl"  # It exists only while the step runs.
@@ -167,9 +169,8 @@ class SharedCopies:
     None is ever a link to the object itself, so no edit in a step folder can reach a result.
     """
 
-    def __init__(self, volume: FolderVolume, prefix: str, digests: FileDigests) -> None:
+    def __init__(self, volume: FolderVolume, digests: FileDigests) -> None:
         self._volume = volume
-        self._prefix = prefix
         self._digests = digests
 
     def place(
@@ -188,7 +189,7 @@ class SharedCopies:
                 self._offer(key, digest, private=False)
 
     def _key(self, digest: str, private: bool) -> str:
-        return f"{self._prefix}/{object_path(digest)}" + (f"-{os.getuid()}" if private else "")
+        return f"{COPIES}/{object_path(digest)}" + (f"-{os.getuid()}" if private else "")
 
     def _link(self, key: str, digest: str, private: bool) -> bool:
         shared = self._volume.url(self._key(digest, private))
@@ -227,10 +228,10 @@ class SharedCopies:
 
 
 class StepFolders:
-    """Writes and reads the step folders of a store. A bucket has no shared `copies`."""
+    """Writes and reads the step folders of a store. A bucket has no `SharedCopies`."""
 
-    def __init__(self, volume: Volume, objects: Objects, copies: SharedCopies | None) -> None:
-        self._copies = copies
+    def __init__(self, volume: Volume, objects: Objects, digests: FileDigests) -> None:
+        self._copies = SharedCopies(volume, digests) if isinstance(volume, FolderVolume) else None
         self._volume = volume
         self._objects = objects
         # Writers call it first. A driver sets it, so that it raises once the run is taken over.

@@ -21,6 +21,7 @@ from contextlib import suppress
 from msgspec.structs import replace
 
 from stepwell.filesystems.folder import FolderVolume
+from stepwell.filesystems.paths import INTERNAL
 from stepwell.filesystems.volume import Volume
 from stepwell.model import serial
 from stepwell.model.debug import debug
@@ -30,6 +31,9 @@ from stepwell.store.format import dump_checked, load_checked
 from stepwell.store.liveness import HEARTBEAT_SECONDS, SILENT_SECONDS, is_alive, this_driver
 from stepwell.store.values import Values
 
+_JOURNALS = f"{INTERNAL}/journals"
+# The tasks of an exported run know only its id, so its first record lies here by that.
+_STARTS = f"{INTERNAL}/starts"
 RUN_FILE = "run.json"
 SEGMENT_SUFFIX = ".jsonl"
 _CANCEL = "cancel"
@@ -65,6 +69,12 @@ def run_id_of(folder: str) -> str:
 
 def _stamp(moment: float) -> str:
     return time.strftime("%Y%m%dT%H%M%S", time.gmtime(moment))
+
+
+def _folder_of(run: RunRecord) -> str:
+    # The names sort by time, so the newest runs are found without reading the others.
+    seconds, microseconds = divmod(round(run.started * 1e6), 1_000_000)
+    return f"{_JOURNALS}/{_stamp(seconds)}.{microseconds:06}Z-{run.id}"
 
 
 def _numbers(names: Iterable[str], pattern: str) -> list[int]:
@@ -281,22 +291,19 @@ def status_so_far(tasks: Sequence[TaskRecord], heard: float, cancelled: bool) ->
 class Journals:
     """All the runs of a store. It finds and reads them, and opens their journals for writing."""
 
-    def __init__(self, volume: Volume, prefix: str, values: Values) -> None:
+    def __init__(self, volume: Volume, values: Values) -> None:
         self._volume = volume
         self._values = values
-        self._prefix = f"{prefix}/journals"
-        # The tasks of an exported run know only its id, so its first record lies here by that.
-        self._starts = f"{prefix}/starts"
 
     # These methods write a run that has a driver.
 
     def begin(self, run: RunRecord, turn: int = 0) -> DriverJournal:
         """Start to write a new run, or with a `turn` from `take_over` a resumed one."""
-        return DriverJournal(self._volume, self._folder(run), run, turn)
+        return DriverJournal(self._volume, _folder_of(run), run, turn)
 
     def take_over(self, run: RunRecord) -> int:
         """Become the only driver of a run that has none, and return the turn for `begin`."""
-        folder = self._folder(run)
+        folder = _folder_of(run)
         # The run is read after the claims, so that no turn in between goes unnoticed.
         last = max(_numbers(self._volume.children(folder), rf"{_CLAIM}(\d+)"), default=0)
         if (now := self.reread(run)).status == "succeeded" != run.status:
@@ -322,13 +329,13 @@ class Journals:
 
     def ask_to_cancel(self, run: RunRecord) -> None:
         """Leave a request that the run's writers notice within a second or so."""
-        self._volume.put(f"{self._folder(run)}/{_CANCEL}", b"")
+        self._volume.put(f"{_folder_of(run)}/{_CANCEL}", b"")
 
     # These methods write an exported run, which a platform drives.
 
     def join(self, run: RunRecord, steps: Sequence[StepRecord], task: str) -> TaskJournal:
         """Start to write one task's part. The first task gives the run its record and steps."""
-        start = f"{self._starts}/{run.id}"
+        start = f"{_STARTS}/{run.id}"
         first = load_checked(self._volume.create(start, dump_checked(run)), RunRecord)
         if first is None:
             raise DamagedError(f"{self._volume.url(start)} is damaged", "Start another run.")
@@ -337,7 +344,7 @@ class Journals:
                 f"run {run.id} belongs to another export, or has other parameters",
                 "An exported pipeline needs a run of its own, and can't be a part of another.",
             )
-        folder = self._folder(first)
+        folder = _folder_of(first)
         self._volume.create(f"{folder}/steps-{0:06}{SEGMENT_SUFFIX}", b"".join(map(_line, steps)))
         journal = TaskJournal(self._volume, folder, first, task)
         # This is written also if the run had ended, as the platform is then retrying it.
@@ -346,32 +353,32 @@ class Journals:
 
     def joined(self, run_id: str) -> RunRecord | None:
         """Return an exported run's record as its first task wrote it, if there was one."""
-        return load_checked(self._volume.get(f"{self._starts}/{run_id}"), RunRecord)
+        return load_checked(self._volume.get(f"{_STARTS}/{run_id}"), RunRecord)
 
     def has_succeeded(self, run: RunRecord) -> bool:
         """Tell whether the exported run has succeeded, so that a repeated task must leave it."""
         if (first := self.joined(run.id)) is None or first.export != run.export:
             return False
-        now = load_checked(self._volume.get(f"{self._folder(first)}/{RUN_FILE}"), RunRecord)
+        now = load_checked(self._volume.get(f"{_folder_of(first)}/{RUN_FILE}"), RunRecord)
         return now is not None and now.status == "succeeded"
 
     def forget(self, run: RunRecord) -> None:
         """Remove what an exported run has outside its folder, when `gc` drops the run."""
         if run.platform:
-            self._volume.delete(f"{self._starts}/{run.id}")
+            self._volume.delete(f"{_STARTS}/{run.id}")
 
     # These methods read.
 
     def names(self) -> list[str]:
         """List the runs' folders, oldest first. One that is dated in the future counts as old."""
-        names = self._volume.children(self._prefix)
+        names = self._volume.children(_JOURNALS)
         future = bisect(names, _stamp(time.time() + SILENT_SECONDS))
         return names[future:] + names[:future]
 
     def named(self, names: Sequence[str]) -> list[RunRecord | None]:
         """Read the runs in these folders. One whose record is missing or damaged gives None."""
         runs: list[RunRecord | None] = []
-        for data in self._volume.get_many([f"{self._prefix}/{name}/{RUN_FILE}" for name in names]):
+        for data in self._volume.get_many([f"{_JOURNALS}/{name}/{RUN_FILE}" for name in names]):
             run = load_checked(data, RunRecord)
             try:
                 runs.append(run and self.with_true_status(run))
@@ -406,11 +413,11 @@ class Journals:
                 f"'{wanted}' starts {len(names)} runs: {', '.join(map(run_id_of, names[-8:]))}",
                 "Give more of the id.",
             )
-        return self.with_true_status(self._read(f"{self._prefix}/{names[0]}"))
+        return self.with_true_status(self._read(f"{_JOURNALS}/{names[0]}"))
 
     def reread(self, run: RunRecord) -> RunRecord:
         """Return the run's record as it is now."""
-        return self.with_true_status(self._read(self._folder(run)))
+        return self.with_true_status(self._read(_folder_of(run)))
 
     def with_true_status(self, run: RunRecord) -> RunRecord:
         """Correct a stored status of `running`, which a writer that was killed leaves behind."""
@@ -418,7 +425,7 @@ class Journals:
             return self._with_status_of_tasks(run)
         if run.status == "running" and not is_alive(run):
             # It may have ended in the moment since it was read.
-            run = self._read(self._folder(run))
+            run = self._read(_folder_of(run))
             if run.status == "running":
                 debug("run %s counts as interrupted, as process %d is gone", run.id, run.driver.pid)
                 run.status = "interrupted"
@@ -457,7 +464,7 @@ class Journals:
         return sum(max(0, n - found[name]) for name, n in ended.items()) > is_torn
 
     def _with_status_of_tasks(self, run: RunRecord) -> RunRecord:
-        folder = self._folder(run)
+        folder = _folder_of(run)
         names = self._volume.children(folder)
         found = self._volume.get_many([f"{folder}/{n}" for n in names if n.startswith(_TASK)])
         tasks = [task for data in found if (task := load_checked(data, TaskRecord))]
@@ -480,15 +487,8 @@ class Journals:
         )
 
     def _segment_keys(self, run: RunRecord) -> list[str]:
-        folder = self._folder(run)
-        return [
-            f"{folder}/{n}" for n in self._volume.children(folder) if n.endswith(SEGMENT_SUFFIX)
-        ]
+        names = self._volume.children(folder := _folder_of(run))
+        return [f"{folder}/{name}" for name in names if name.endswith(SEGMENT_SUFFIX)]
 
     def _segments(self, run: RunRecord) -> list[bytes]:
         return [segment or b"" for segment in self._volume.get_many(self._segment_keys(run))]
-
-    def _folder(self, run: RunRecord) -> str:
-        # The names sort by time, so the newest runs are found without reading the others.
-        seconds, microseconds = divmod(round(run.started * 1e6), 1_000_000)
-        return f"{self._prefix}/{_stamp(seconds)}.{microseconds:06}Z-{run.id}"

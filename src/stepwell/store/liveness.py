@@ -86,7 +86,8 @@ def new_job_folder() -> Path:
     """Make a temporary folder for the job that this process runs, also after an `exec`."""
     import tempfile
 
-    remove_job_folders(abandoned_job_folders())
+    for folder in abandoned_job_folders():
+        shutil.rmtree(folder, ignore_errors=True)
     return Path(os.path.realpath(tempfile.mkdtemp(prefix=_JOB_FOLDER + process_mark())))
 
 
@@ -97,11 +98,6 @@ def abandoned_job_folders() -> list[str]:
     with suppress(OSError), os.scandir(tempfile.gettempdir()) as entries:
         return [entry.path for entry in entries if _is_abandoned(entry)]
     return []
-
-
-def remove_job_folders(folders: list[str]) -> None:
-    for folder in folders:
-        shutil.rmtree(folder, ignore_errors=True)
 
 
 def _is_abandoned(entry: os.DirEntry[str]) -> bool:

@@ -10,16 +10,19 @@ from typing import TypeVar
 
 from stepwell.filesystems.concurrency import concurrently
 from stepwell.filesystems.folder import FolderVolume, is_private, make_private
+from stepwell.filesystems.paths import INTERNAL
 from stepwell.filesystems.volume import Volume
 from stepwell.fingerprint.files import FileDigests, digest_bytes, digest_file
 from stepwell.model.debug import debug
 from stepwell.model.errors import DamagedError, StorageError
-from stepwell.store.format import object_path as object_path
+from stepwell.store.format import object_path as object_path  # moved
 
 _T = TypeVar("_T")
+_R = TypeVar("_R")
 
 # Up to this size, looking at the content costs about as much as asking for its size.
 _SMALL_BYTES = 1 << 20
+TRASH = f"{INTERNAL}/trash"
 
 
 class Trash:
@@ -30,21 +33,21 @@ class Trash:
     its content has ended, and its content is looked at again then.
     """
 
-    def __init__(self, volume: Volume, prefix: str) -> None:
+    def __init__(self, volume: Volume) -> None:
         self._volume = volume
-        self._prefix = prefix
-        self.folder = f"{prefix}/trash"
 
     def heaps(self) -> list[str]:
-        return self._volume.children(self.folder)
+        return self._volume.children(TRASH)
 
     def key_in(self, heap: str, key: str) -> str:
         """Return the key that something has in a heap."""
-        return f"{self.folder}/{heap}/{key.removeprefix(self._prefix + '/')}"
+        return f"{TRASH}/{heap}{key.removeprefix(INTERNAL)}"
 
-    def original(self, heap: str, key: str) -> str:
-        """Return the key that something in a heap had before it was thrown there."""
-        return f"{self._prefix}/{key.removeprefix(f'{self.folder}/{heap}/')}"
+    def restore(self, heap: str, thrown: str) -> None:
+        """Put back what has this key in a heap, unless something has taken its place."""
+        key = INTERNAL + thrown.removeprefix(f"{TRASH}/{heap}")
+        if self._volume.sizes([key]) == [None]:
+            self.take_back(key)
 
     def throw(self, heap: str, key: str) -> None:
         self._volume.move(key, self.key_in(heap, key))
@@ -63,31 +66,6 @@ class Trash:
         return False
 
 
-class Suspects:
-    """Notes on objects that a reader found altered, so that the next run makes them again.
-
-    A run's quick look can't find all damage, because on a bucket it sees only sizes.
-    """
-
-    def __init__(self, volume: Volume, prefix: str) -> None:
-        self._volume = volume
-        self._prefix = prefix
-
-    @cached_property
-    def digests(self) -> set[str]:
-        return set(self._volume.children(self._prefix))
-
-    def note(self, digest: str) -> None:
-        with suppress(StorageError):  # A reader may have no right to write.
-            self._volume.put(f"{self._prefix}/{digest}", b"")
-
-    def clear(self, digest: str) -> None:
-        """Remove the note on an object that has been written anew."""
-        if digest in self.digests:
-            self._volume.delete(f"{self._prefix}/{digest}")
-            self.digests.discard(digest)
-
-
 class Objects:
     """The objects under one prefix of a volume.
 
@@ -102,7 +80,6 @@ class Objects:
         self._volume = volume
         self._prefix = prefix
         self._digests = digests
-        self.suspects = Suspects(volume, f"{prefix}-damaged")
         self._stored: set[str] = set()  # This process has stored these, or found them stored.
         self._private: set[str] = set()  # Only the owner can read these of them.
         self._checked: set[str] = set()  # The local files of these have been checked.
@@ -126,7 +103,7 @@ class Objects:
         digest = digest_bytes(data)
         if digest not in self._stored:
             self._volume.put(self.key(digest), data)
-            self.suspects.clear(digest)
+            self._clear_note(digest)
             self._stored.add(digest)
         return digest
 
@@ -150,7 +127,7 @@ class Objects:
         private = private and self._is_private(digest) is not False
         if size <= _SMALL_BYTES or not self._holds(digest, size, private, afresh):
             self._volume.upload(key, path, consume=consume, private=private)
-            self.suspects.clear(digest)
+            self._clear_note(digest)
             if self._is_local and size > _SMALL_BYTES:
                 self._digests.remember(self.folder / object_path(digest), digest)
             elif consume and not self._is_local:
@@ -211,13 +188,11 @@ class Objects:
                 raise self._damage(digest, "missing") from None
             self._volume.copy(self.key(digest), key)
 
-    def each(self, action: Callable[[_T], object], things: Sequence[_T]) -> None:
+    def each(self, action: Callable[[_T], _R], things: Sequence[_T]) -> list[_R]:
         """Do something for each thing, concurrently where that means waiting for a server."""
         if self._is_local:
-            for thing in things:
-                action(thing)
-        else:
-            concurrently(action, things)
+            return [action(thing) for thing in things]
+        return concurrently(action, things)
 
     def faults(self, sizes: dict[str, int]) -> dict[str, str]:
         """Say which of these objects are missing or altered, as far as a quick look tells."""
@@ -226,7 +201,7 @@ class Objects:
         for (digest, expected), size in zip(sizes.items(), found, strict=True):
             if size is None:
                 faults[digest] = "missing"
-            elif size != expected or digest in self.suspects.digests:
+            elif size != expected or digest in self._suspects:
                 faults[digest] = "altered"
             elif self._is_local and (fault := self._fault_in_place(digest, size)):
                 faults[digest] = fault
@@ -243,6 +218,23 @@ class Objects:
         """Trust nothing that was seen so far."""
         self._stored.clear()
         self._checked.clear()
+
+    def note_damage(self, digest: str) -> None:
+        """Leave a note that the object is altered, so that the next run makes it again.
+
+        A run's quick look can't find all damage, because on a bucket it sees only sizes.
+        """
+        with suppress(StorageError):  # A reader may have no right to write.
+            self._volume.put(f"{self._prefix}-damaged/{digest}", b"")
+
+    @cached_property
+    def _suspects(self) -> set[str]:
+        return set(self._volume.children(f"{self._prefix}-damaged"))
+
+    def _clear_note(self, digest: str) -> None:
+        if digest in self._suspects:
+            self._volume.delete(f"{self._prefix}-damaged/{digest}")
+            self._suspects.discard(digest)
 
     def _download(self, digest: str, target: Path) -> bool:
         key = self.key(digest)
@@ -293,7 +285,7 @@ class Objects:
             # Its size may be right, and then a quick look would go on trusting it.
             self._volume.delete(self.key(digest))
         elif fault == "altered":
-            self.suspects.note(digest)
+            self.note_damage(digest)
         return DamagedError(
             f"the stored object {self.url(digest)} is {fault}",
             "Run the pipeline again: the step that made it will run.",

@@ -7,6 +7,7 @@ data costs one lookup for each shape, however many variants there are.
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
+from stepwell.filesystems.paths import INTERNAL
 from stepwell.filesystems.volume import Volume
 from stepwell.model import serial
 from stepwell.model.debug import debug
@@ -32,9 +33,8 @@ def _load(data: bytes | None, key: str) -> Result | DamagedResult | None:
 class Results:
     """All the results of a store, which the reuse decision looks up and finished tasks add to."""
 
-    def __init__(self, volume: Volume, prefix: str) -> None:
+    def __init__(self, volume: Volume) -> None:
         self._volume = volume
-        self._prefix = prefix
 
     def newest(self, keys: Sequence[str]) -> list[Result | DamagedResult | None]:
         """Return the newest result of each key, or None for a key that has none."""
@@ -111,4 +111,4 @@ class Results:
         ]
 
     def _name(self, area: str, digest: str) -> str:
-        return f"{self._prefix}/{area}/{object_path(digest)}"
+        return f"{INTERNAL}/{area}/{object_path(digest)}"

@@ -14,7 +14,7 @@ from stepwell.filesystems.folder import (
     make_folder,
     make_private,
 )
-from stepwell.filesystems.paths import INTERNAL as INTERNAL
+from stepwell.filesystems.paths import INTERNAL as INTERNAL  # moved
 from stepwell.filesystems.paths import inside, own_paths
 from stepwell.filesystems.volume import open_volume
 from stepwell.fingerprint.files import FileDigests
@@ -24,7 +24,7 @@ from stepwell.model.names import DEFAULT_STORE
 from stepwell.model.values import DIR, EMPTY_FOLDER, Value
 from stepwell.store.checkpoints import Checkpoints
 from stepwell.store.files import LocalFiles, RemoteFiles, is_remote
-from stepwell.store.folders import SharedCopies, StepFolders
+from stepwell.store.folders import StepFolders
 from stepwell.store.format import read_marker
 from stepwell.store.journals import Journals
 from stepwell.store.liveness import process_mark
@@ -94,7 +94,7 @@ class Store:
                 hand_down(self.local)
                 for name in _WORKING_FOLDERS:
                     make_folder(self.local / name, self.group)
-        self.trash = Trash(self.volume, INTERNAL)
+        self.trash = Trash(self.volume)
         self.objects = Objects(
             self.volume,
             f"{INTERNAL}/objects",
@@ -107,18 +107,11 @@ class Store:
             self.local / "outputs", base, self.objects, self.local_files, self.private_copy
         )
         self.values = Values(self.objects, self.paths)
-        self.results = Results(self.volume, INTERNAL)
-        self.journals = Journals(self.volume, INTERNAL, self.values)
-        self.checkpoints = Checkpoints(
-            self.volume, f"{INTERNAL}/checkpoints", self.local / "checkpoints"
-        )
-        copies = None
-        if isinstance(self.volume, FolderVolume):
-            copies = SharedCopies(self.volume, f"{INTERNAL}/copies", self.digests)
-        self.folders = StepFolders(self.volume, self.objects, copies)
-        self.remote_files = RemoteFiles(
-            self.volume, f"{INTERNAL}/versions", self._scratch / "downloads"
-        )
+        self.results = Results(self.volume)
+        self.journals = Journals(self.volume, self.values)
+        self.checkpoints = Checkpoints(self.volume, self.local / "checkpoints")
+        self.folders = StepFolders(self.volume, self.objects, self.digests)
+        self.remote_files = RemoteFiles(self.volume, self._scratch / "downloads")
 
     @cached_property
     def own(self) -> list[Path]:

@@ -16,7 +16,6 @@ from typing import Any, NamedTuple
 
 from starlette.datastructures import QueryParams
 
-from stepwell.filesystems.concurrency import concurrently
 from stepwell.model import serial
 from stepwell.model.errors import StepwellError, UsageError
 from stepwell.model.names import did_you_mean
@@ -130,8 +129,7 @@ class RunIndex:
             return self._entry(run) if run else None
 
         runs = list(zip(names, self._store.journals.named(names), strict=True))
-        entries = map(renewed, runs) if self._store.folder else concurrently(renewed, runs)
-        self._entries.update(zip(names, entries, strict=True))
+        self._entries.update(zip(names, self._store.objects.each(renewed, runs), strict=True))
 
     def _entry(self, run: RunRecord) -> IndexedRun:
         steps = steps_so_far(self._store, run).values()

@@ -5,12 +5,13 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 
 from stepwell.filesystems.folder import PARTIAL_SUFFIX
+from stepwell.filesystems.paths import INTERNAL
 from stepwell.model.errors import DamagedError
 from stepwell.model.records import Result, RunRecord, StepRecord
 from stepwell.model.values import MANIFEST, Value
 from stepwell.store.format import load_checked
 from stepwell.store.journals import RUN_FILE, SEGMENT_SUFFIX, ResultName, read_segment, run_id_of
-from stepwell.store.store import INTERNAL, Store
+from stepwell.store.store import Store
 from stepwell.store.values import objects_of
 
 _PAGE = 500

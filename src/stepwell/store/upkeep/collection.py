@@ -12,17 +12,15 @@ from contextlib import closing, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from stepwell.filesystems.paths import INTERNAL
 from stepwell.model import serial
 from stepwell.model.debug import debug
 from stepwell.model.errors import StorageError
+from stepwell.store.folders import COPIES
 from stepwell.store.format import MARKER_KEY
-from stepwell.store.liveness import (
-    abandoned_job_folders,
-    is_ahead,
-    process_mark,
-    remove_job_folders,
-)
-from stepwell.store.store import INTERNAL, Store
+from stepwell.store.liveness import abandoned_job_folders, is_ahead, process_mark
+from stepwell.store.objects import TRASH
+from stepwell.store.store import Store
 from stepwell.store.upkeep.census import Census, RunEntry
 from stepwell.store.upkeep.exports import unneeded_code
 from stepwell.store.upkeep.retention import (
@@ -39,7 +37,6 @@ from stepwell.store.upkeep.retention import (
 from stepwell.store.upkeep.space import FileUsage, KeptSpace, Space, changed_at, explain_kept, total
 
 _WITNESSES = "runs.json"
-_COPIES = f"{INTERNAL}/copies"
 _DOCTORS_STORE = f"{INTERNAL}/doctor"
 # A machine's folders for buckets also serve runs on other stores, which `gc` can't see.
 _ABANDONED_IN_CACHE_SECONDS = 60 * ABANDONED_SECONDS
@@ -92,7 +89,8 @@ class GarbageCollector:
         folders = abandoned_job_folders()
         report.leftovers += len(probes.runs) + len(folders)
         report.bytes += probes.bytes
-        remove_job_folders([] if dry else folders)
+        for folder in () if dry else folders:
+            shutil.rmtree(folder, ignore_errors=True)
         return report
 
     def _collect_probes(self, dry: bool) -> CollectionReport:
@@ -106,7 +104,8 @@ class GarbageCollector:
     def _collect(self, policy: RetentionPolicy, dry: bool) -> CollectionReport:
         store, census, space = self._store, Census(self._store), self._space
         # What is referred to is listed first, so nothing that is written meanwhile looks unused.
-        objects = {key.rpartition("/")[2]: n for key, n in self._area(census, "objects").items()}
+        stored = self._reachable(census.area("objects"))
+        objects = {key.rpartition("/")[2]: size for key, size in stored.items()}
         results = [replace(each, size=space.on_disk(each.size)) for each in census.results()]
         runs = census.runs()
         unfinished = [
@@ -118,15 +117,18 @@ class GarbageCollector:
         plan = RemovalPlan(runs, results, objects, lambda run: self._release(run, runs))
         # A running run's newest objects have no record yet, and look like anybody's leftovers.
         orphans = set() if active else plan.orphans
-        code = {} if active else unneeded_code(self._volume, self._area(census, "exports"))
+        code = (
+            {} if active else unneeded_code(self._volume, self._reachable(census.area("exports")))
+        )
         leftovers = self._lone_copies() | ({} if active else self._reachable(census.leftovers))
         waste = sum(objects[each] for each in orphans) + sum((code | leftovers).values())
         files = [] if policy.max_size is None else self._all_files(runs)
         # The trash and the orphans go once no run is going on, so no run is dropped in their place.
-        size = total(file for file in files if not file.key.startswith(f"{self._trash.folder}/"))
+        size = total(file for file in files if not file.key.startswith(f"{TRASH}/"))
         size -= waste + sum(objects[each] for each in plan.orphans - orphans)
         idle = [each for each in unfinished if not self._is_in_use(each, active)]
-        plan.apply(policy, active | self._behind_links(runs), idle, size)
+        linked = {run.id for run in runs if space.is_behind_link(run.folder)}
+        plan.apply(policy, active | linked, idle, size)
         doomed, kinds = plan.freed | orphans, Counter(each.kind for each in plan.work_folders)
         report = CollectionReport(
             runs=[run.id for run in plan.runs],
@@ -183,29 +185,19 @@ class GarbageCollector:
     def _left(self, files: list[FileUsage], plan: RemovalPlan, keys: list[str]) -> list[FileUsage]:
         """Give the files that would be left. Shared copies count with their step folders."""
         gone = {*keys, *(file.key for run in plan.runs for file in self._files_of(run))}
-        folders = (
-            *(k for each in plan.work_folders for k in each.keys),
-            self._trash.folder,
-            _COPIES,
-        )
+        folders = (*(key for each in plan.work_folders for key in each.keys), TRASH, COPIES)
         starts = tuple(f"{folder}/" for folder in folders)
         return [file for file in files if file.key not in gone and not file.key.startswith(starts)]
-
-    def _area(self, census: Census, name: str) -> dict[str, int]:
-        return self._reachable(census.area(name))
 
     def _reachable(self, sizes: dict[str, int]) -> dict[str, int]:
         space = self._space
         return {key: space.on_disk(n) for key, n in sizes.items() if not space.is_behind_link(key)}
 
-    def _behind_links(self, runs: list[RunEntry]) -> set[str]:
-        return {run.id for run in runs if self._space.is_behind_link(run.folder)}
-
     def _lone_copies(self) -> dict[str, int]:
         """Give the shared copies that no step folder has. A run that misses one makes another."""
-        files = self._space.files([_COPIES]) if self._store.folder else []
+        files = self._space.files([COPIES]) if self._store.folder else []
         lone = (file for file in files if file.links == 1 or self._names.get(file.identity) == 0)
-        return {file.key: file.size for file in lone if file.key != _COPIES}
+        return {file.key: file.size for file in lone if file.key != COPIES}
 
     def _release(self, run: RunEntry, runs: list[RunEntry]) -> int:
         """Give the bytes that the store loses with the run's files, after those released before.
@@ -259,7 +251,7 @@ class GarbageCollector:
 
     def _throw(self, keys: list[str]) -> None:
         """Move these keys to a new heap in the trash."""
-        if keys and not self._space.is_behind_link(f"{self._trash.folder}/"):
+        if keys and not self._space.is_behind_link(f"{TRASH}/"):
             heap = f"{time.time():.0f}-{os.urandom(4).hex()}"
             self._store.objects.each(lambda key: self._trash.throw(heap, key), keys)
             self._name_witnesses(heap)
@@ -267,13 +259,13 @@ class GarbageCollector:
     def _name_witnesses(self, heap: str) -> list[str]:
         """Record and return the runs that may have seen the heap's content in its place."""
         witnesses = sorted(self._active())
-        self._volume.put(f"{self._trash.folder}/{heap}/{_WITNESSES}", serial.dumps(witnesses))
+        self._volume.put(f"{TRASH}/{heap}/{_WITNESSES}", serial.dumps(witnesses))
         return witnesses
 
     def _empty_trash(self) -> None:
         """Restore what is needed after all, and delete the heaps whose witnesses have ended."""
         is_linked = self._space.is_behind_link
-        heaps = (h for h in self._trash.heaps() if not is_linked(f"{self._trash.folder}/{h}/"))
+        heaps = (h for h in self._trash.heaps() if not is_linked(f"{TRASH}/{h}/"))
         witnesses = {heap: self._read_witnesses(heap) for heap in heaps}
         if not witnesses:
             return
@@ -287,7 +279,7 @@ class GarbageCollector:
             records = {k: size for k, size in keys.items() if "/results/" in k or "/variants/" in k}
             for result in census.results(records):
                 if result.key and used[retention_key(result)]:
-                    self._restore(heap, result.name)
+                    self._trash.restore(heap, result.name)
         needed.update(digest for result in census.results() for digest in result.objects)
         for heap, keys in contents.items():
             code = {key: size for key, size in keys.items() if "/exports/" in key}
@@ -295,23 +287,18 @@ class GarbageCollector:
             for key in keys:
                 is_needed = "/objects/" in key and key.rpartition("/")[2] in needed
                 if is_needed or key in exported_meanwhile:
-                    self._restore(heap, key)
+                    self._trash.restore(heap, key)
             if (named := witnesses[heap]) is not None and active.isdisjoint(named):
-                self._volume.remove_tree(f"{self._trash.folder}/{heap}")
+                self._volume.remove_tree(f"{TRASH}/{heap}")
 
     def _read_witnesses(self, heap: str) -> list[str] | None:
         """Return a heap's witnesses, or None while another `gc` may still be filling it."""
-        data = self._volume.get(f"{self._trash.folder}/{heap}/{_WITNESSES}")
+        data = self._volume.get(f"{TRASH}/{heap}/{_WITNESSES}")
         if (named := serial.loads_or_none(data, list[str])) is not None:
             return named
         made = heap.partition("-")[0]
         is_abandoned = not made.isdigit() or abs(time.time() - int(made)) > ABANDONED_SECONDS
         return self._name_witnesses(heap) if is_abandoned else None
-
-    def _restore(self, heap: str, key: str) -> None:
-        original = self._trash.original(heap, key)
-        if self._volume.sizes([original]) == [None]:
-            self._trash.take_back(original)
 
 
 def _remove_leftovers(store: Store, space: Space, partial: Iterable[str]) -> None:

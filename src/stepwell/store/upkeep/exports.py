@@ -6,9 +6,9 @@ A platform may start such a pipeline at any time, so no record ever expires.
 from msgspec import Struct
 
 from stepwell.filesystems.folder import PARTIAL_SUFFIX
+from stepwell.filesystems.paths import INTERNAL
 from stepwell.filesystems.volume import Volume
 from stepwell.store.format import dump_checked, load_checked
-from stepwell.store.store import INTERNAL
 
 EXPORTS = f"{INTERNAL}/exports"
 _RECORDS = f"{EXPORTS}/records"

@@ -5,15 +5,16 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Literal, NamedTuple
 
+from stepwell.filesystems.paths import INTERNAL
 from stepwell.model.attempts import Attempt
+from stepwell.store.checkpoints import CHECKPOINTS
 from stepwell.store.liveness import has_died, has_ended, is_ahead
-from stepwell.store.store import INTERNAL, Store
+from stepwell.store.store import Store
 from stepwell.store.upkeep.census import ResultEntry, RunEntry
 from stepwell.store.upkeep.space import Space, changed_at, total
 
 ABANDONED_SECONDS = 24 * 3600
 LOCAL = f"{INTERNAL}/local"
-_CHECKPOINTS, _LOCAL_CHECKPOINTS = f"{INTERNAL}/checkpoints", f"{LOCAL}/checkpoints"
 _UNHEARD_SECONDS = 600  # A run may have written for this long after its last heartbeat.
 
 
@@ -166,7 +167,7 @@ def find_checkpoints(store: Store, space: Space, runs: Sequence[RunEntry]) -> It
     for name in store.checkpoints.names():
         if attempt := store.checkpoints.attempt(name):
             attempts[name.partition("/")[0]].append(attempt)
-    areas = [_CHECKPOINTS, *([_LOCAL_CHECKPOINTS] if store.folder else [])]
+    areas = [CHECKPOINTS, *([f"{LOCAL}/checkpoints"] if store.folder else [])]
     for first in sorted({name for area in areas for name in store.volume.children(area)}):
         keys = [f"{area}/{first}" for area in areas]
         if not any(map(space.is_behind_link, keys)) and (files := space.files(keys)):

@@ -10,8 +10,8 @@ from dataclasses import dataclass
 from functools import cache
 from typing import NamedTuple
 
+from stepwell.filesystems.paths import INTERNAL
 from stepwell.filesystems.volume import Volume
-from stepwell.store.store import INTERNAL
 
 _BLOCK_BYTES = 4096
 _OF_RUNS = ("objects", "copies", "results", "variants", "journals", "checkpoints", "jobs")

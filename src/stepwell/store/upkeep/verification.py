@@ -70,7 +70,7 @@ def verify(store: Store) -> VerificationReport:
             altered.append(key)
             digest = key.rpartition("/")[2]
             if not store.objects.faults({digest: objects[key]}):
-                store.objects.suspects.note(digest)
+                store.objects.note_damage(digest)
 
     def check_journal(run: RunEntry) -> None:
         if run.record and not run.damaged and store.journals.is_cut_short(run.record):
