@@ -108,6 +108,7 @@ def test_other_text_stays(text):
         ("mysql -p'a b;c' db", "a b;c"),
         ("['mysql', '-pa b;c', 'db']", "a b;c"),
         ("mysql -pa&b(c db", "a&b(c"),
+        ("curl -u 4711:9c1f7a20 https://host", "9c1f7a20"),
         ("curl -u x9Tq4-Lm2: https://host", "x9Tq4-Lm2:"),
     ],
 )

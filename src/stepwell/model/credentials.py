@@ -97,11 +97,12 @@ _COMMANDS = (
     (r"lftp", f"-u{_GAP}?", ","),
 )
 # A command goes on after a line that ends in a backslash, or in a comma of a list. The search
-# for its flag starts anew where the program is named again, which keeps it linear.
+# for its flag starts anew where the program is named again, which keeps it linear. Another flag, a
+# placeholder or a pair of ports is no password.
 _COMMAND = r"""(?x)
     (?: (?<![\w/.-]) | (?<=bin/) | (?<=\./) | (?<=\\n) ) (?P<program>%s) (?=[\s"'\\])
     (?: (?!&&|\ \||(?<=[\s"'])(?P=program)[\s"']) [^\n] | (?<=[\\,])\n ){1,1000}?
-    (?<=[\s"']) (?: (?<=["'])(?P<in_list>) )? %s (?![-{]|\$[({]|\d+:\d)
+    (?<=[\s"']) (?: (?<=["'])(?P<in_list>) )? %s (?![-{]|\$[({]|\d{1,5}:\d{1,5}\b)
     (?: (?P<quote>\\?["']) (?![\s,)\]]) (?P<quoted>[^\n]{1,500}?) (?P=quote)
       | (?(in_list) (?P<item>[^\s"'\\][^\n"']{0,500}?) (?=\\?["'][,)\]]) | (?!) )
       | (?P<bare>(?:[^\s"'\\]|\\[^\s"'n])+) (?<![;,)]) )"""
