@@ -7,6 +7,7 @@ import pytest
 from servers.processes import Azurite, require_isolation
 from servers.proxy import LoopbackServer, Proxy, QuietHandler
 
+from stepwell.filesystems import transfers
 from stepwell.filesystems.bucket import BucketVolume
 from stepwell.filesystems.clouds.azure import Azure, managed_identity_token
 from stepwell.filesystems.clouds.cloud import parse_bucket_url
@@ -142,6 +143,20 @@ def test_a_wrong_client_secret(service, monkeypatch):
     with pytest.raises(StorageError, match=r"principal app \(.*invalid_client\)") as caught:
         assert_token_is_used()
     assert "hush" not in str(caught.value)
+
+
+@pytest.mark.parametrize("env", [{}, {**PRINCIPAL, "AZURE_CLIENT_SECRET": "right"}])
+def test_a_token_service_that_never_answers_is_given_up(service, monkeypatch, tmp_path, env):
+    monkeypatch.setattr(transfers, "FIRST_TIMEOUT", 0.1)
+    silent = Proxy(service.server_port)
+    silent.fault = lambda request: "stall"
+    if env:
+        monkeypatch.setenv("SSL_CERT_FILE", silent.use_tls(tmp_path))
+    hosts = dict.fromkeys(("AZURE_AUTHORITY_HOST", "AZURE_POD_IDENTITY_AUTHORITY_HOST"), silent.url)
+    for name, value in (hosts | env).items():
+        monkeypatch.setenv(name, value)
+    with silent, pytest.raises(StorageError, match="timed out" if env else "no credentials"):
+        assert_token_is_used()
 
 
 def test_a_managed_identity_is_not_asked_through_a_proxy(service, monkeypatch, nowhere):

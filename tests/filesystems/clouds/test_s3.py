@@ -1,6 +1,7 @@
 import json
 import shlex
 import sys
+from datetime import UTC, datetime
 from pathlib import Path
 
 import pytest
@@ -8,6 +9,7 @@ from servers.processes import Minio, require_isolation
 from servers.proxy import LoopbackServer, Proxy, QuietHandler
 
 from stepwell.filesystems.bucket import BucketVolume
+from stepwell.filesystems.clouds.s3 import AwsProfile
 from stepwell.filesystems.patterns import Pattern
 from stepwell.filesystems.remote import Remote
 from stepwell.model.errors import StorageError
@@ -92,6 +94,27 @@ def test_a_credential_process(bare, monkeypatch):
     with pytest.raises(StorageError, match="gave no credentials") as caught:
         assert_works(bare.url)
     assert "secret" not in str(caught.value)
+
+
+@pytest.mark.parametrize("expiry", [None, datetime(2099, 1, 1, tzinfo=UTC)])
+def test_a_credential_process_in_a_file_from_windows_says_when_it_is_due(bare, monkeypatch, expiry):
+    require_isolation()
+    keys = {"AccessKeyId": Minio.key_id, "SecretAccessKey": Minio.secret}
+    answer = shlex.quote(json.dumps(keys | ({"Expiration": expiry.isoformat()} if expiry else {})))
+    config = f"[profile team]\ncredential_process = echo {answer}\n"
+    write_profile(bare, monkeypatch, config, encoding="utf-8-sig")
+    assert_works(bare.url)
+    assert AwsProfile().login()()["expires_at"] == expiry
+
+
+def test_what_the_process_behind_a_role_prints_is_not_shown(bare, monkeypatch):
+    require_isolation()
+    role = "role_arn = arn:aws:iam::123456789012:role/team\nsource_profile = own"
+    own = "credential_process = sh -c 'echo hush >&2; exit 1'"
+    write_profile(bare, monkeypatch, f"[profile team]\n{role}\n[profile own]\n{own}")
+    with pytest.raises(StorageError, match="custom-process") as caught:
+        assert_works(bare.url)
+    assert "hush" not in str(caught.value)
 
 
 def test_a_role_is_assumed(bare, monkeypatch):

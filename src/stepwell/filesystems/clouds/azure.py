@@ -162,15 +162,9 @@ def _cli_token() -> Credential | None:
 def managed_identity_token(resource: str = _STORAGE) -> Credential:
     """Ask this machine's managed identity for a token, without going through a proxy."""
     client = setting("AZURE_CLIENT_ID", "DEFAULT_IDENTITY_CLIENT_ID") or None
-    # Away from Azure nothing answers, so the SDK's usual half minute of retries is cut short.
-    retries = {"retry_connect": 1, "retry_backoff_factor": transfers.FIRST_PAUSE}
     try:
         return _token(
-            "ManagedIdentityCredential",
-            resource,
-            client_id=client,
-            use_env_settings=False,
-            **retries,
+            "ManagedIdentityCredential", resource, client_id=client, use_env_settings=False
         )
     except StorageError:
         raise StorageError("Found no credentials for Azure Storage.", _LOGIN_HINT) from None
@@ -184,11 +178,19 @@ def _token(kind: str, resource: str = _STORAGE, **options: Any) -> Credential:
 
     logging.getLogger("azure.identity").setLevel(logging.ERROR)  # It logs what it then raises.
     debug("asking Azure's %s for a token for %s", kind, resource)
-    # The SDK would trust only its own certificates, and neither the machine's nor SSL_CERT_FILE.
-    trusted = ssl.get_default_verify_paths().cafile or True
-    network = {} if kind == "AzureCliCredential" else {"connection_verify": trusted}
+    if kind != "AzureCliCredential":
+        options |= {
+            # The SDK would trust its own certificates, and neither the machine's nor SSL_CERT_FILE.
+            "connection_verify": ssl.get_default_verify_paths().cafile or True,
+            # It would bear many minutes of silence, and away from Azure nothing answers.
+            "connection_timeout": transfers.FIRST_TIMEOUT / 2,
+            "read_timeout": transfers.FIRST_TIMEOUT * 1.5,
+            "retry_connect": 2,
+            "retry_read": 1,
+            "retry_backoff_factor": transfers.FIRST_PAUSE,
+        }
     try:
-        with getattr(identity, kind)(**options, **network) as source:
+        with getattr(identity, kind)(**options) as source:
             token = source.get_token(f"{resource.rstrip('/')}/.default")
     except Exception as error:  # The SDK passes on errors of files, sockets and parsers too.
         reason = str(error).strip().partition("\n")[0]

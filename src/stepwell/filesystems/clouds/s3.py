@@ -1,14 +1,17 @@
 """This module connects to Amazon S3, and to servers that speak its protocol.
 
-botocore does every login that is more than reading keys. Its import takes over 0.1 s, so plain
-keys, the profile's settings and the signature of a listing are handled here without it.
+botocore assumes roles and does single sign-on. Its import takes over 0.1 s, so plain keys, the
+profile's settings and the signature of a listing are handled here without it.
 """
 
 import configparser
 import hashlib
 import hmac
+import json
 import os
 import re
+import shlex
+import subprocess
 from collections.abc import Mapping
 from datetime import UTC, datetime, timedelta
 from functools import cached_property, partial
@@ -241,7 +244,32 @@ class AwsProfile:
         if key_id := self.get("aws_access_key_id"):
             secret, token = self.get("aws_secret_access_key"), self.get("aws_session_token")
             return CredentialCache(partial(_credential, key_id, secret, token))
-        return CredentialCache(self._ask_botocore) if self.get("credential_process") else None
+        return CredentialCache(self._ask_process) if self.get("credential_process") else None
+
+    def _ask_process(self) -> Credential:
+        """Run the profile's `credential_process`.
+
+        botocore would wait for it for ever, hide when its keys expire, and refuse a settings file
+        that has a byte-order mark.
+        """
+        debug("running the credential_process of the AWS profile %r", self.name)
+        try:
+            command = shlex.split(self.get("credential_process"))
+            output = subprocess.run(command, capture_output=True, check=True, timeout=120).stdout
+            answer = json.loads(output)
+            expiry = answer.get("Expiration")
+            return _credential(
+                answer["AccessKeyId"],
+                answer["SecretAccessKey"],
+                answer.get("SessionToken"),
+                datetime.fromisoformat(expiry).astimezone(UTC) if expiry else None,
+            )
+        except (OSError, subprocess.SubprocessError, ValueError, KeyError, AttributeError):
+            # Its command line and its output may both hold secrets.
+            raise StorageError(
+                f"The credential_process of the AWS profile {self.name!r} gave no credentials.",
+                "Run that command by hand to see why.",
+            ) from None
 
     def _ask_botocore(self) -> Credential:
         from botocore.session import Session
@@ -253,13 +281,8 @@ class AwsProfile:
                 session.set_config_variable("region", region)
             keys = session.get_credentials().get_frozen_credentials()
         except Exception as error:
-            if self.get("credential_process"):
-                # Its command line and its output may both hold secrets.
-                raise StorageError(
-                    f"The credential_process of the AWS profile {self.name!r} gave no credentials.",
-                    "Run that command by hand to see why.",
-                ) from None
-            reason = " ".join(str(error).split())
+            # The output of a source profile's credential_process may hold secrets.
+            reason = re.sub(r"(?<=custom-process):.*", "", " ".join(str(error).split()))
             raise StorageError(
                 f"The AWS profile {self.name!r} gave no credentials: {reason}",
                 "If it uses single sign-on, run `aws sso login`.",
