@@ -1,4 +1,4 @@
-"""What a backend is: something that starts Python on an engine, and says how that went.
+"""A backend starts Python on an engine, and says how that went.
 
 It knows nothing of steps, retries or reuse. A job finds its work in the store, and leaves its
 results and output there. Methods are called one at a time, though not always from one thread,
@@ -36,7 +36,7 @@ Cause = Literal[
 
 
 class Place(NamedTuple):
-    """Where the driver is: its project, its store, and a folder that a backend may write to."""
+    """This is where the driver is: its project, its store, and a folder for the backend."""
 
     root: Path
     store: str  # This is an absolute path, or a URL without credentials.
@@ -44,7 +44,7 @@ class Place(NamedTuple):
 
 
 class JobRequest(NamedTuple):
-    """What the driver asks a backend to start: one Python command, once or as an array."""
+    """This asks a backend to start one Python command, once or as an array."""
 
     # It is unique, has at most 40 lower-case letters, digits and hyphens, and starts with a letter.
     name: str
@@ -56,7 +56,7 @@ class JobRequest(NamedTuple):
 
 
 class JobState(NamedTuple):
-    """What an engine says of one job. `cause` and `code` count only once it has ended."""
+    """This is what an engine says of one job. `cause` and `code` count once it has ended."""
 
     phase: Literal["pending", "running", "ended"]
     cause: Cause = "exit"
@@ -67,7 +67,7 @@ class JobState(NamedTuple):
 
 
 class Backend(ABC, Generic[T]):
-    """Starts, polls and cancels the jobs of one target on its engine.
+    """A backend starts, polls and cancels the jobs of one target on its engine.
 
     Making one must be quick, and must contact nothing.
     """

@@ -1,4 +1,4 @@
-"""Finds backends by the names in stepwell.yaml."""
+"""This module finds backends by the names in stepwell.yaml."""
 
 from typing import Any
 

@@ -21,6 +21,7 @@ CONFIG_FILE = "stepwell.yaml"
 DEFAULT_TARGET = "__default__"
 
 _MARKERS = ([CONFIG_FILE], ["pyproject.toml", ".git"])
+_ABOUT_PROFILES = Meta(description="Chosen with --profile.")
 
 
 class Profile(Struct, forbid_unknown_fields=True):
@@ -43,11 +44,11 @@ class ConfigFile(Profile, forbid_unknown_fields=True):
     """The whole of stepwell.yaml, as it is written."""
 
     plain_tags: Annotated[list[str], Meta(description="Tags that route nothing.")] = []
-    profiles: Annotated[dict[str, Profile], Meta(description="Chosen with --profile.")] = {}
+    profiles: Annotated[dict[str, Profile], _ABOUT_PROFILES] = {}
 
 
 class Settings(NamedTuple):
-    """The settings in force, once the profile, the flags and the variables have been applied."""
+    """These are the settings in force, with the profile, the flags and the variables applied."""
 
     root: Path
     store: str
@@ -137,7 +138,7 @@ def _checked_store(store: str, where: str = "") -> str:
 
 
 def _check_default(compute: Collection[str], lines: Mapping[str, str]) -> None:
-    """Taken for a tag, a misspelt default would leave every step on this machine."""
+    """Refuse a misspelt default, which would pass for a tag and leave all steps on this machine."""
     for name in () if DEFAULT_TARGET in compute else compute:
         if name.strip("_").lower() == "default":
             hint = f"Write {DEFAULT_TARGET}. If steps do have this tag, add that key beside it."
@@ -145,8 +146,11 @@ def _check_default(compute: Collection[str], lines: Mapping[str, str]) -> None:
 
 
 def config_type(added: Collection[str] | None = None) -> type:
-    """Return the type of stepwell.yaml with these sections of other packages, or with all."""
-    return _with_sections(ConfigFile, Profile, section_types(added))
+    """Return the type of stepwell.yaml with these sections, or with all, also in each profile."""
+    fields: list[Any] = [(name, kind | None, None) for name, kind in section_types(added).items()]
+    profile: Any = msgspec.defstruct("Profile", fields, bases=(Profile,))
+    profiles: Any = ("profiles", Annotated[dict[str, profile], _ABOUT_PROFILES], {})
+    return msgspec.defstruct("ConfigFile", [*fields, profiles], bases=(ConfigFile,))
 
 
 def _added_keys(parsed: Any) -> list[str]:
@@ -223,17 +227,6 @@ def section_types(wanted: Collection[str] | None = None) -> dict[str, type[Struc
     names = plugin_names("sections")
     chosen = wanted if wanted is not None and set(wanted) <= set(names) else names
     return {name: load_plugin("sections", name) for name in sorted(chosen)}
-
-
-def _with_sections(config: type, profile: type, sections: dict[str, type[Struct]]) -> type:
-    """Make the type of the whole file, with the sections at its top and in each profile."""
-    fields: list[Any] = [(name, kind | None, None) for name, kind in sections.items()]
-    fuller: Any = msgspec.defstruct(profile.__name__, fields, bases=(profile,))
-    about = next(
-        f for f in msgspec.structs.fields(config) if f.name == "profiles"
-    ).type.__metadata__
-    profiles: Any = ("profiles", Annotated[dict[str, fuller], *about], {})
-    return msgspec.defstruct(config.__name__, [*fields, profiles], bases=(config,))
 
 
 def target_of(options: Options, settings: Settings, where: str) -> str:

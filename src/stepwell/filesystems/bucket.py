@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from itertools import chain
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from stepwell.filesystems.bucket_client import BucketClient
 from stepwell.filesystems.clouds.cloud import BucketObject, check_key, parse_bucket_url
@@ -13,10 +13,6 @@ from stepwell.filesystems.concurrency import concurrently
 from stepwell.filesystems.patterns import WalkPosition
 from stepwell.filesystems.transfers import ChangedError
 from stepwell.model.errors import StorageError
-
-if TYPE_CHECKING:
-    pass
-
 
 LARGEST_SERVER_COPY = 5 << 30  # S3 copies no more than this.
 _ATTEMPTS = 5  # Another writer of the same key may spoil an attempt.
@@ -26,12 +22,12 @@ class BucketVolume:
     """This is the `Volume` for a prefix in a bucket."""
 
     def __init__(self, where: str) -> None:
-        self._address, prefix = parse_bucket_url(where)
+        address, prefix = parse_bucket_url(where)
         self._prefix = "".join(f"{part}/" for part in prefix.split("/") if part)
-        self._client = BucketClient(self._address)
+        self._client = BucketClient(address)
 
     def url(self, key: str = "") -> str:
-        return self._address.url((self._prefix + key).rstrip("/"))
+        return self._client.address.url((self._prefix + key).rstrip("/"))
 
     def local_path(self, key: str) -> None:
         return None

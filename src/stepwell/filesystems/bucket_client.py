@@ -4,7 +4,7 @@ import os
 import re
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from datetime import timedelta
 from functools import partial
 from io import BytesIO
@@ -21,7 +21,6 @@ from stepwell.filesystems.clouds.cloud import (
     Cloud,
     ListingPage,
     check_key,
-    version_of,
 )
 from stepwell.filesystems.concurrency import concurrently
 from stepwell.filesystems.transfers import (
@@ -31,8 +30,9 @@ from stepwell.filesystems.transfers import (
     NoBucketError,
     RequestError,
     Retries,
-    TransferProgress,
     save_download,
+    transfer_progress,
+    version_of,
 )
 from stepwell.model.debug import debug
 from stepwell.model.errors import StorageError
@@ -170,7 +170,7 @@ class BucketClient:
             )
 
     def delete(self, key: str) -> None:
-        with self._allowing_absence("delete", key):
+        with self._using("delete", key, may_be_absent=True):
             if deleter := self.cloud.deleter:
                 self._retries.call(partial(deleter, key))
             else:
@@ -238,10 +238,10 @@ class BucketClient:
 
         def parts() -> Iterator[bytes]:
             file.seek(0)
-            progress.update(0, size)
+            progress(0, size)
             while part := file.read(part_bytes):
                 yield part
-                progress.update(file.tell(), size)
+                progress(file.tell(), size)
 
         def put(store: "ObjectStore") -> "PutResult":
             return obstore.put(
@@ -249,26 +249,24 @@ class BucketClient:
             )
 
         label = self.address.url(key)
-        with self._using("write", key), TransferProgress(label) as progress:
+        with self._using("write", key), transfer_progress(label) as progress:
             return version_of(self._call(put, _slowness(part_bytes), parts=True)["e_tag"])
 
     def _read(self, key: str, request: Callable[["ObjectStore"], T]) -> T | None:
-        with self._allowing_absence("read", key):
+        with self._using("read", key, may_be_absent=True):
             return self._call(request)
         return None
 
     @contextmanager
-    def _allowing_absence(self, verb: str, key: str) -> Iterator[None]:
-        with self._using(verb, key):
+    def _using(self, verb: str, key: str, *, may_be_absent: bool = False) -> Iterator[None]:
+        """Check a key, and explain the failure of a request for it."""
+        check_key(self.address, key)
+        with self._explained(verb, key):
             try:
                 yield
             except RequestError as fault:
-                if not _is_absent(fault):
+                if not (may_be_absent and _is_absent(fault)):
                     raise
-
-    def _using(self, verb: str, key: str) -> AbstractContextManager[None]:
-        check_key(self.address, key)
-        return self._explained(verb, key)
 
     def _call(
         self, request: Callable[["ObjectStore"], T], slowness: int = 1, parts: bool = False

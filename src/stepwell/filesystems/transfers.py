@@ -3,7 +3,8 @@
 import os
 import re
 import time
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from itertools import count
 from pathlib import Path
 from typing import BinaryIO, NamedTuple, TypeVar
@@ -29,10 +30,9 @@ _TRANSIENT_CODES = (
 )
 
 LARGE_BYTES = 16 << 20
+PIECE_BYTES = 1 << 20
 
 _listener: Callable[[str, int, int], None] | None = None
-
-PIECE_BYTES = 1 << 20
 
 
 class NoBucketError(StorageError):
@@ -115,25 +115,27 @@ def report_transfers(listener: Callable[[str, int, int], None] | None) -> None:
     _listener = listener
 
 
-class TransferProgress:
-    """This tells the listener of one large transfer, which ends with the `with` block."""
+@contextmanager
+def transfer_progress(label: str) -> Iterator[Callable[[int, int], None]]:
+    """Give a function of the bytes done and in all. It reports large transfers to the listener."""
+    listener, total = _listener, 0
 
-    def __init__(self, label: str) -> None:
-        self._label = label
-        self._listener = _listener
-        self._size = 0
+    def update(done: int, size: int) -> None:
+        nonlocal total
+        if listener and size >= LARGE_BYTES and done < size:
+            total = size
+            listener(label, done, size)
 
-    def update(self, done: int, size: int) -> None:
-        if self._listener and size >= LARGE_BYTES and done < size:
-            self._size = size
-            self._listener(self._label, done, size)
+    try:
+        yield update
+    finally:
+        if listener and total:
+            listener(label, total, total)
 
-    def __enter__(self) -> "TransferProgress":
-        return self
 
-    def __exit__(self, *_: object) -> None:
-        if self._listener and self._size:
-            self._listener(self._label, self._size, self._size)
+def version_of(etag: str | None) -> str:
+    """Turn an ETag, quoted or not, into a version. A weak one doesn't vouch for the bytes."""
+    return "" if not etag or etag.startswith("W/") else etag.strip('"')
 
 
 class DownloadStream(NamedTuple):
@@ -156,10 +158,8 @@ def save_download(
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
         try:
-            with partial.open("xb") as file, TransferProgress(label) as progress:
-                download = _ResumableDownload(opener, file, progress)
-                while not retries.call(download.advance, slowness):
-                    pass
+            with partial.open("xb") as file, transfer_progress(label) as progress:
+                digest = _write_streams(opener, file, progress, retries, slowness)
             partial.replace(target)
         finally:
             partial.unlink(missing_ok=True)
@@ -168,46 +168,41 @@ def save_download(
             f"Can't save {label} as {target}: {error.strerror}.",
             "Check that the folder can be written and that the disk has room.",
         ) from error
-    return download.hasher.hexdigest()
+    return digest
 
 
-class _ResumableDownload:
-    """This writes and hashes a file, and goes on from where its stream broke."""
+def _write_streams(
+    opener: Opener,
+    file: BinaryIO,
+    progress: Callable[[int, int], None],
+    retries: Retries,
+    slowness: int,
+) -> str:
+    """Write and hash a file, going on from where its stream broke, and return its digest."""
+    hasher, furthest = blake3(), 0
 
-    def __init__(self, opener: Opener, file: BinaryIO, progress: TransferProgress) -> None:
-        self._opener = opener
-        self._file = file
-        self._progress = progress
-        self._furthest = 0
-        self.hasher = blake3()
-
-    def advance(self, timeout: float) -> bool:
-        """Write one more stream, and return True if the file is whole.
-
-        A stream that broke, but got further than any before it, costs no attempt.
-        """
-        before = self._file.tell()
-        stream = self._opener(before, timeout)
-        if stream.start != before:
-            self._file.seek(0)
-            self._file.truncate()
-            self.hasher.reset()
+    def advance(timeout: float) -> bool:
+        """Write one more stream, and return True if the file is whole."""
+        stream = opener(file.tell(), timeout)
+        if stream.start != file.tell():
+            file.seek(0)
+            file.truncate()
+            hasher.reset()
         try:
-            self._write(stream)
+            for piece in stream.pieces:
+                file.write(piece)
+                hasher.update(piece)
+                progress(file.tell(), stream.size or 0)
+            if stream.size not in (None, file.tell()):
+                raise RequestError("the answer was cut short")
         except RequestError:
-            if self._file.tell() == stream.size:
-                return True
-            if self._file.tell() <= self._furthest:
+            # A stream that broke, but got further than any before it, costs no attempt.
+            if file.tell() != stream.size and file.tell() <= furthest:
                 raise
-            self._furthest = self._file.tell()
-            debug("the download broke after %d bytes; going on from there", self._furthest)
-            return False
+            return file.tell() == stream.size
         return True
 
-    def _write(self, stream: DownloadStream) -> None:
-        for piece in stream.pieces:
-            self._file.write(piece)
-            self.hasher.update(piece)
-            self._progress.update(self._file.tell(), stream.size or 0)
-        if stream.size not in (None, self._file.tell()):
-            raise RequestError("the answer was cut short")
+    while not retries.call(advance, slowness):
+        furthest = file.tell()
+        debug("the download broke after %d bytes; going on from there", furthest)
+    return hasher.hexdigest()

@@ -25,6 +25,7 @@ from stepwell.filesystems.transfers import (
     RequestError,
     Retries,
     save_download,
+    version_of,
 )
 from stepwell.model.debug import debug
 from stepwell.model.errors import StorageError, UsageError
@@ -53,7 +54,9 @@ def send(
             request.add_header(name, value)
         else:
             request.add_unredirected_header(name, value)  # Credentials must not leave this host.
-    debug("%s %s, with a timeout of %g s", method, _for_the_log(url), timeout)
+    # The query may hold a signature under any name.
+    shown = without_credentials(url.partition("?")[0])
+    debug("%s %s, with a timeout of %g s", method, shown, timeout)
     opener = urllib.request.OpenerDirector()
     for handler in (
         urllib.request.ProxyHandler(),
@@ -68,11 +71,6 @@ def send(
     with _as_request_errors():
         response: HTTPResponse = opener.open(request, timeout=timeout)
     return response
-
-
-def _for_the_log(url: str) -> str:
-    """Drop the query, which may hold a signature under any name."""
-    return without_credentials(url.partition("?")[0])
 
 
 def read_body(response: HTTPResponse) -> bytes:
@@ -154,7 +152,8 @@ class WebFile:
             response = self._retries.call(self._ask_for_headers, _SLOWNESS)
         if response is None:
             return None
-        return _size(response) or 0, "" if _is_just_written(response) else _etag(response)
+        version = "" if _is_just_written(response) else version_of(response.headers["ETag"])
+        return _size(response) or 0, version
 
     def download(self, version: str, target: Path) -> str:
         """Save exactly that version, and return its digest."""
@@ -168,7 +167,7 @@ class WebFile:
                 if fault.status in (*_GONE, 416):
                     raise ChangedError.of(self._label) from None
                 raise
-            if version and _etag(response) != version:
+            if version and version_of(response.headers["ETag"]) != version:
                 response.close()
                 raise ChangedError.of(self._label)
             start = offset if resume and response.status == 206 else 0
@@ -203,12 +202,6 @@ class WebFile:
                 f"Can't read {self._label}: {fault}.",
                 "Check its password or signature." if refused else "Check the URL and the network.",
             ) from None
-
-
-def _etag(response: HTTPResponse) -> str:
-    """Give the ETag if it is a strong one. A weak one or a date doesn't vouch for the bytes."""
-    etag = response.headers.get("ETag", "")
-    return "" if etag.startswith("W/") else etag.strip('"')
 
 
 def _is_just_written(response: HTTPResponse) -> bool:

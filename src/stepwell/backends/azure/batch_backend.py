@@ -134,9 +134,8 @@ class AzureBatchBackend(AzureBackend[AzureBatchTarget]):
 
     def poll(self, handles: Sequence[str]) -> list[JobState]:
         unended: dict[str, JobState] = {}
-        for job_id, ids in group_handles(
-            each for each in handles if each not in self._endings
-        ).items():
+        watched = [each for each in handles if each not in self._endings]
+        for job_id, ids in group_handles(watched).items():
             unended |= self._poll_job(job_id, ids)
         return [self._endings.get(handle) or unended[handle] for handle in handles]
 
@@ -198,9 +197,8 @@ class AzureBatchBackend(AzureBackend[AzureBatchTarget]):
         assert job
         if job["state"] != "active":
             return JobState("pending", message=f"its Batch job is {job['state']}")
-        if not (
-            pool_id := job.get("executionInfo", {}).get("poolId") or job["poolInfo"].get("poolId")
-        ):
+        pool_id = job.get("executionInfo", {}).get("poolId") or job["poolInfo"].get("poolId")
+        if not pool_id:
             return JobState("pending", message="its pool is being made")
         wait = pool_wait(pool_id, self._account.pool(pool_id), self._account.nodes(pool_id))
         now = time.monotonic()

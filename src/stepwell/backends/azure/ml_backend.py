@@ -17,7 +17,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Annotated, Any, NamedTuple
+from typing import Annotated, Any
 
 from msgspec import Meta
 
@@ -59,7 +59,8 @@ _REGISTERED = "azureml://"
 
 _SERVICE = "Azure ML"
 
-# The first are set inside jobs, and the second on compute instances.
+# The keys are in the order in which `MLClient` takes them. The first variables are set inside jobs,
+# and the second on compute instances.
 _WORKSPACE_VARIABLES = {
     "subscription_id": ("AZUREML_ARM_SUBSCRIPTION", "AZURE_SUBSCRIPTION_ID"),
     "resource_group": ("AZUREML_ARM_RESOURCEGROUP", "CI_RESOURCE_GROUP"),
@@ -180,7 +181,7 @@ class AzureMlBackend(AzureBackend[AzureMlTarget]):
 
     @cached_property
     def _client(self) -> Any:
-        return _new_client(find_workspace(self.target, self.place.root), self._connection)
+        return _new_client(self.target, self.place.root, self._connection)
 
     @cached_property
     def _compute(self) -> str:
@@ -346,17 +347,9 @@ def _environment_id(pinned: str, client: Any) -> str:
         return str(client.environments.create_or_update(anonymous).id)
 
 
-class Workspace(NamedTuple):
-    """These three names identify a workspace, in the order in which `MLClient` takes them."""
-
-    subscription_id: str
-    resource_group: str
-    workspace_name: str
-
-
-def find_workspace(target: AzureMlTarget, root: Path) -> Workspace:
-    """Take each part from the target, else from config.json, else from a variable."""
-    parts = {key: getattr(target, key) for key in Workspace._fields}
+def find_workspace(target: AzureMlTarget, root: Path) -> list[str]:
+    """Take each of three names from the target, else from config.json, else from a variable."""
+    parts = {key: getattr(target, key) for key in _WORKSPACE_VARIABLES}
     saved = {} if all(parts.values()) else _saved_workspace(root)
     for key, names in _WORKSPACE_VARIABLES.items():
         parts[key] = parts[key] or saved.get(key) or next(filter(None, map(os.getenv, names)), "")
@@ -365,13 +358,13 @@ def find_workspace(target: AzureMlTarget, root: Path) -> Workspace:
             f"can't tell which Azure ML workspace to use: it lacks {', '.join(missing)}",
             "Add them to the target, or save the workspace's config.json in the project.",
         )
-    return Workspace(**parts)
+    return list(parts.values())
 
 
-def _new_client(workspace: Workspace, connection: AzureConnection) -> Any:
-    warnings.filterwarnings(
-        "ignore", module=r"azure\.ai\.ml|marshmallow"
-    )  # They warn of each other.
+def _new_client(target: AzureMlTarget, root: Path, connection: AzureConnection) -> Any:
+    workspace = find_workspace(target, root)
+    # These warn of each other.
+    warnings.filterwarnings("ignore", module=r"azure\.ai\.ml|marshmallow")
     from azure.ai.ml import MLClient
 
     logging.getLogger("azure.ai.ml").setLevel(logging.ERROR)  # It has a handler of its own.
@@ -385,7 +378,7 @@ def open_client(target: AzureMlTarget, root: Path) -> Iterator[Any]:
     """Open an `MLClient` for the target's workspace, with the usual credentials."""
     require_extra("azure", _SERVICE, "azure.ai.ml")
     with closing(AzureConnection()) as connection:
-        yield _new_client(find_workspace(target, root), connection)
+        yield _new_client(target, root, connection)
 
 
 def _saved_workspace(root: Path) -> dict[str, str]:
@@ -404,7 +397,7 @@ def _saved_workspace(root: Path) -> dict[str, str]:
             if not isinstance(saved, dict):
                 continue
             if len(scope := str(saved.get("Scope")).split("/")) > 8:
-                return Workspace(scope[2], scope[4], scope[8])._asdict()
+                return dict(zip(_WORKSPACE_VARIABLES, (scope[2], scope[4], scope[8]), strict=True))
             if "workspace_name" in saved:
-                return {key: str(saved[key]) for key in Workspace._fields if saved.get(key)}
+                return {key: str(saved[key]) for key in _WORKSPACE_VARIABLES if saved.get(key)}
     return {}

@@ -247,10 +247,8 @@ def _from_a_node(target: KubernetesTarget, cluster: "KubernetesClient", policies
 def _probe(target: KubernetesTarget, cluster: "KubernetesClient", policy: str) -> str | JobState:
     """Start a pod, and give its image's digest or else the state in which it is stuck."""
     name = f"sw-image-{os.urandom(5).hex()}"
-    watcher, deadline = (
-        PodWatcher(cluster.all_if_allowed, target.schedule_timeout),
-        time.monotonic() + _PROBE_SECONDS,
-    )
+    watcher = PodWatcher(cluster.all_if_allowed, target.schedule_timeout)
+    deadline = time.monotonic() + _PROBE_SECONDS
     state, pause = JobState("pending"), 0.05
     debug("the pod %s looks for %s with the pull policy %s", name, target.image, policy)
     try:

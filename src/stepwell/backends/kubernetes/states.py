@@ -194,7 +194,7 @@ def _without_pod(
         return PodReading(JobState("pending", message="its Job is suspended, as in a queue"))
     refusals = [e["message"] for e in watcher.events(job) if e.get("reason") == "FailedCreate"]
     if not refusals or waits_for_quota(refusals[-1]):
-        return PodReading(JobState("pending", message=[*["it has no pod yet"], *refusals][-1]))
+        return PodReading(JobState("pending", message=["it has no pod yet", *refusals][-1]))
     return _stuck("unschedulable", refusals[-1], min(watcher.schedule_timeout, _START_SECONDS))
 
 
@@ -263,9 +263,8 @@ def _waiting(pod: Json, watcher: PodWatcher) -> PodReading:
         return _stuck("unschedulable", complaint, watcher.schedule_timeout)
     latest = _latest(pod, watcher)
     message = latest.get("message") or placing.get("message") or "its pod is starting"
-    if latest.get("reason") == "FailedMount" and re.search(
-        "not found|type check|non-exist", message
-    ):
+    is_missing = re.search("not found|type check|non-exist", message)
+    if latest.get("reason") == "FailedMount" and is_missing:
         return _stuck("unschedulable", message, watcher.schedule_timeout)
     return PodReading(JobState("pending", message=message))
 

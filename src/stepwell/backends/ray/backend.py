@@ -16,6 +16,7 @@ from urllib.parse import quote, urlsplit
 
 from msgspec import Meta, field
 
+from stepwell.backends.common import python_path
 from stepwell.backends.protocol import (
     INDEX_VARIABLE,
     UPLOAD_SECONDS,
@@ -124,11 +125,14 @@ class RayBackend(Backend[RayTarget]):
         return self._address
 
     def submit(self, request: JobRequest) -> list[str]:
+        python = self.target.python
+        if python and not python.startswith("~"):  # The home folder is the node's.
+            python = python_path(python, self.place.root)
         spec = {
             "name": request.name,
             "title": request.title,
             "count": request.count,
-            "python": self._python(),
+            "python": python,
             "arguments": list(request.arguments),
             "env": {**self.target.env, **request.env},
             "index_variable": INDEX_VARIABLE,
@@ -167,11 +171,6 @@ class RayBackend(Backend[RayTarget]):
     def _connect(self) -> "RayConnection":
         self._connection = self._connection or RayConnection.to(self._address)
         return self._connection
-
-    def _python(self) -> str | None:
-        python = self.target.python
-        is_relative = python and "/" in python and not python.startswith("~")
-        return str(self.place.root / python) if python and is_relative else python
 
 
 def needs_of(target: RayTarget) -> dict[str, float]:

@@ -178,11 +178,6 @@ def checked_secret(text: str, name: str) -> str:
     return text
 
 
-def version_of(etag: str | None) -> str:
-    """Turn an ETag into a version. Azure quotes it in headers, but not in listings."""
-    return "" if not etag or etag.startswith("W/") else etag.strip('"')
-
-
 def parse_listing(body: bytes, root_tag: str) -> ElementTree.Element:
     # Another server's page must not pass for an empty listing.
     try:

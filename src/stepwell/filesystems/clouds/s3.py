@@ -32,9 +32,8 @@ from stepwell.filesystems.clouds.cloud import (
     parse_listing,
     setting,
     switch,
-    version_of,
 )
-from stepwell.filesystems.transfers import RequestError
+from stepwell.filesystems.transfers import RequestError, version_of
 from stepwell.filesystems.web import read_body, send
 from stepwell.model.debug import debug
 from stepwell.model.errors import StorageError
