@@ -152,7 +152,7 @@ def _named(definition: Definition) -> Definition | None:
 
 
 def _parcel(definition: Definition) -> _Parcel:
-    """Pack a definition by name where a module has it, and by value from a script or notecache."""
+    """Pack a definition by name where a module has it, and by value from a script or notebook."""
     classes = {
         name: value
         for name, value in list(vars(sys.modules["__main__"]).items())
