@@ -9,6 +9,7 @@ from typing import TypeVar
 
 from msgspec import Struct
 
+from stepwell.filesystems.paths import INTERNAL
 from stepwell.filesystems.volume import Volume
 from stepwell.model import serial
 from stepwell.model.errors import DamagedError, StorageError
@@ -17,7 +18,6 @@ from stepwell.model.records import StoredFile
 from stepwell.model.tasks import CallSpec, TaskOutcome, TaskSpec
 from stepwell.reuse.visibility import MachineIdentity
 from stepwell.store.format import dump_checked, load_checked
-from stepwell.store.store import INTERNAL
 
 T = TypeVar("T")
 

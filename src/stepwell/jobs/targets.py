@@ -16,7 +16,7 @@ from stepwell.backends.protocol import Backend, Place
 from stepwell.backends.registry import LOCAL, open_backend
 from stepwell.config.settings import Settings
 from stepwell.config.targets import Target, write_quantity
-from stepwell.filesystems.paths import local_path
+from stepwell.filesystems.paths import INTERNAL, local_path
 from stepwell.fingerprint.code.sources import loaded_sources, read_source
 from stepwell.fingerprint.project import Project
 from stepwell.libraries.families import ENVIRONMENT_WORDS
@@ -31,7 +31,7 @@ from stepwell.reuse.current import CurrentState
 from stepwell.reuse.kinds import Variable, imports_alike
 from stepwell.reuse.visibility import MachineIdentity, TargetVisibility, identify_machine
 from stepwell.scheduler.messages import Demand
-from stepwell.store.store import INTERNAL, Store, local_folder
+from stepwell.store.store import Store, local_folder
 from stepwell.store.trees import digest_of
 
 if TYPE_CHECKING:

@@ -6,9 +6,10 @@ from pathlib import Path
 from typing import Protocol
 
 from stepwell.config.settings import Settings
+from stepwell.filesystems.paths import INTERNAL
 from stepwell.model.records import RunRecord, StepRecord
 from stepwell.reports.progress import Progress
-from stepwell.store.store import INTERNAL, Store
+from stepwell.store.store import Store
 
 
 class Mirror(Protocol):

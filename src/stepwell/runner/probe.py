@@ -13,6 +13,7 @@ from typing import NamedTuple
 from stepwell.authoring.pipeline import pipeline
 from stepwell.authoring.step import step
 from stepwell.config.settings import DEFAULT_TARGET, Settings
+from stepwell.filesystems.paths import INTERNAL
 from stepwell.jobs.targets import ComputeTargets, place_of
 from stepwell.loading.program import Program
 from stepwell.loading.request import RunRequest
@@ -23,7 +24,6 @@ from stepwell.model.urls import is_url
 from stepwell.reports.progress import Progress
 from stepwell.runner.run import run_traced
 from stepwell.runner.traced import trace
-from stepwell.store.store import INTERNAL
 
 
 class ProbeResult(NamedTuple):

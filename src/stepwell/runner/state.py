@@ -11,6 +11,7 @@ from msgspec import Struct
 from stepwell.config.layout import step_folder
 from stepwell.config.settings import target_of
 from stepwell.execute.failures import fit_to_store
+from stepwell.filesystems.paths import INTERNAL
 from stepwell.jobs.targets import ComputeTarget
 from stepwell.model.errors import UsageError
 from stepwell.model.graph import Graph, Node, references
@@ -27,7 +28,7 @@ from stepwell.reuse.tasks import Call, Task
 from stepwell.runner.traced import TracedPipeline
 from stepwell.scheduler.messages import TaskEnding
 from stepwell.store import trees
-from stepwell.store.store import INTERNAL, Store
+from stepwell.store.store import Store
 
 _MOST_REASONS = 20
 _MOST_EFFECTS = 100

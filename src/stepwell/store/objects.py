@@ -15,7 +15,7 @@ from stepwell.filesystems.volume import Volume
 from stepwell.fingerprint.files import FileDigests, digest_bytes, digest_file
 from stepwell.model.debug import debug
 from stepwell.model.errors import DamagedError, StorageError
-from stepwell.store.format import object_path as object_path  # moved
+from stepwell.store.format import object_path
 
 _T = TypeVar("_T")
 _R = TypeVar("_R")

@@ -14,8 +14,7 @@ from stepwell.filesystems.folder import (
     make_folder,
     make_private,
 )
-from stepwell.filesystems.paths import INTERNAL as INTERNAL  # moved
-from stepwell.filesystems.paths import inside, own_paths
+from stepwell.filesystems.paths import INTERNAL, inside, own_paths
 from stepwell.filesystems.volume import open_volume
 from stepwell.fingerprint.files import FileDigests
 from stepwell.model.debug import debug

@@ -37,7 +37,7 @@ from stepwell.store import trees
 from stepwell.store.encoding.packer import unpack
 from stepwell.store.encoding.paths import OWN_TOKEN, Anchors, below_copies, token_of
 from stepwell.store.folders import item_folder
-from stepwell.store.objects import object_path
+from stepwell.store.format import object_path
 
 
 class MonitorLink:

@@ -53,7 +53,7 @@ from stepwell.reuse.footprint import FileState
 from stepwell.reuse.kinds import DataLocation, RandomDraw, RandomSeed
 from stepwell.reuse.tasks import places
 from stepwell.store.encoding.packer import Packer, unpack
-from stepwell.store.objects import object_path
+from stepwell.store.format import object_path
 from stepwell.store.store import concealer
 
 # A warning is shown once for each place, until Python believes that the filters have changed.
