@@ -3,9 +3,12 @@
 import os
 import shutil
 import sqlite3
+import sys
 from contextlib import closing
 
 import pytest
+
+from stepwell.observe.scope import PathScope
 
 READERS = [
     "open('data/x.txt').read()",
@@ -188,6 +191,25 @@ def test_data_beside_a_librarys_cache_counts(bench, monkeypatch):
     monkeypatch.setenv("HF_HOME", str(path.parent))
     outcome = bench.run("open('../shared/x.txt'), open('../shared/hub/model')")
     assert outcome.reads == {("file", str(path))}
+
+
+@pytest.mark.parametrize(
+    ("root", "ignored"),
+    [
+        ("elsewhere", {"lib/data.csv", "ssl/openssl.cnf"}),
+        ("env", set()),
+        ("env/pipelines", set()),
+    ],
+)
+@pytest.mark.parametrize("prefix", ["env", "link"])
+def test_a_users_files_in_pythons_environment_count(tmp_path, monkeypatch, prefix, root, ignored):
+    folder = tmp_path.resolve()
+    (folder / "env").mkdir()
+    (folder / "link").symlink_to("env")
+    monkeypatch.setattr(sys, "prefix", str(folder / prefix))
+    scope = PathScope(folder / root, ())
+    names = ("lib/data.csv", "ssl/openssl.cnf", "ssl/client.pem", "ssl/openssl.cnf.old")
+    assert {name for name in names if scope.ignores(f"{folder}/env/{name}")} == ignored
 
 
 def test_files_that_are_only_named_like_a_librarys_count(bench):

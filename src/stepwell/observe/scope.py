@@ -45,7 +45,8 @@ _CACHES = (
     *(("HOME", name) for name in (".local/share/fonts/", ".config/fontconfig/", "Library/Fonts/")),
 )
 # A virtual or Conda environment has its libraries here, and Conda has OpenSSL's settings too.
-_OF_PYTHON = ("lib/", "lib64/", "ssl/")
+# Users keep certificates and keys beside those settings, so the rest of that folder counts.
+_OF_PYTHON = ("lib/", "lib64/", "ssl/openssl.cnf/")
 
 
 @functools.cache
@@ -75,24 +76,19 @@ def resembles_path(text: str) -> bool:
     return "/" in text.strip("/") or re.search(r"[^.\s]\.[A-Za-z]\w{0,9}$", text) is not None
 
 
-def _cache_folders() -> tuple[str, ...]:
-    """Return how the paths of caches start, and those of an environment's own libraries."""
+@functools.cache
+def _resolved(folder: str | None) -> tuple[str, ...]:
+    """Return the prefixes of a folder that every scope needs, as resolving it costs many calls."""
+    return prefixes([folder] if folder else [])
+
+
+def _caches() -> Iterable[str]:
+    """Yield how the paths of tools' caches start."""
     home = os.path.expanduser("~")
     usual = {"HOME": home, "XDG_CACHE_HOME": f"{home}/.cache"}
     caches = (*_CACHES, *all_facts("caches"))
-    folders = {name: os.environ.get(name) or usual.get(name) for name in dict(caches)}
-    return _under(caches, *folders.items())
-
-
-@functools.cache
-def _under(caches: tuple[tuple[str, str], ...], *named: tuple[str, str | None]) -> tuple[str, ...]:
-    """Resolve the folders once for each setting of the variables, as that costs many calls."""
-    folders = {variable: prefixes([folder] if folder else []) for variable, folder in named}
-    environments = {sys.prefix, sys.base_prefix} - {"/usr", "/usr/local"}
-    return (
-        *(folder + name for variable, name in caches for folder in folders[variable]),
-        *(folder + name for folder in prefixes(environments) for name in _OF_PYTHON),
-    )
+    folders = {name: _resolved(os.environ.get(name) or usual.get(name)) for name in dict(caches)}
+    return (folder + name for variable, name in caches for folder in folders[variable])
 
 
 def _links_from(path: str) -> Iterable[str]:
@@ -125,13 +121,14 @@ class PathScope:
 
     @functools.cached_property
     def _ignored(self) -> tuple[str, ...]:
-        found = _cache_folders()
         inside = self.root + "/"
-        if sys.prefix == self.root:
-            found = tuple(
-                folder for folder in found if folder.removeprefix(inside) not in _OF_PYTHON
-            )
-        return (*self.own, *self.logs, *(each for each in found if not inside.startswith(each)))
+        found = [each for each in _caches() if not inside.startswith(each)]
+        for environment in {sys.prefix, sys.base_prefix} - {"/usr", "/usr/local"}:
+            folders = _resolved(environment)
+            # After `python -m venv .` in or above the project, `lib` may be the user's as well.
+            if not inside.startswith(folders):
+                found += (folder + name for folder in folders for name in _OF_PYTHON)
+        return (*self.own, *self.logs, *found)
 
     @functools.cached_property
     def _on_the_way(self) -> set[str]:
