@@ -10,6 +10,7 @@ from msgspec import Struct
 ABSENT = "absent"
 UNKNOWN = "unknown"  # The state couldn't be found out, so no read with it ever holds.
 REGULAR_FILE = "file"  # This is the word that the hooks use for the type of a path.
+LIBRARY = "library"  # The fingerprint makes reads of this kind, and can't import its class.
 
 
 class Read(Struct, frozen=True, array_like=True, order=True):

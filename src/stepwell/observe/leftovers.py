@@ -9,6 +9,7 @@ from functools import wraps
 from typing import Any
 
 from stepwell.observe.hooks.paths import is_users_code
+from stepwell.observe.hooks.processes import first_program
 
 _GRACE_SECONDS = 2
 
@@ -60,6 +61,5 @@ def _orphans() -> list[str]:
 
 def _name(args: Any) -> str:
     """Name a program without its arguments and variables, which may hold secrets."""
-    line = os.fsdecode(args if isinstance(args, str | bytes | os.PathLike) else args[0])
-    first = next(iter(line.split()), "")
-    return "sh" if "=" in first else os.path.basename(first)
+    line = args if isinstance(args, str | bytes | os.PathLike) else args[0]
+    return os.path.basename(first_program(line))

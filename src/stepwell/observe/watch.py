@@ -200,9 +200,9 @@ class OuterStep:
         op = Op.STAT if follow else Op.LSTAT
         recorder.run(recorder.paths.note, op, self._locate(path), follow)
 
-    def list(self, folder: str, pattern: str = "") -> None:
-        """Report that the step has listed a folder, or only the names that match a pattern."""
-        if pattern:
+    def list(self, folder: str, pattern: str) -> None:
+        """Report that the step has listed the names in a folder that match a pattern."""
+        if pattern != "*":
             recorder.emit(Op.MATCH, self._locate(folder), [pattern])
         recorder.run(recorder.paths.listed, self._locate(folder))
 

@@ -21,7 +21,7 @@ from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
 from stepwell.model import serial
 from stepwell.model.errors import StepwellError
-from stepwell.model.reads import ABSENT, REGULAR_FILE, UNCHECKABLE_KINDS, UNKNOWN, Read
+from stepwell.model.reads import ABSENT, LIBRARY, REGULAR_FILE, UNCHECKABLE_KINDS, UNKNOWN, Read
 from stepwell.model.records import Reason, StoredFile
 from stepwell.model.sharing import COPIES, OBJECTS
 from stepwell.model.urls import is_url
@@ -128,7 +128,7 @@ def register(kind: _Class) -> _Class:
 
 def kind_named(name: str) -> ReadKind:
     """Return the kind with this stored name. Reads of a kind that isn't known never hold."""
-    return READ_KINDS.get(name) or _UNKNOWN_KIND
+    return READ_KINDS.get(name) or READ_KINDS[UnknownKind.name]
 
 
 def kind_of_read(read: Read) -> str:
@@ -177,9 +177,6 @@ class UnknownKind(ReadKind):
             f"it read {reason.subject or 'something'} in a way ('{reason.detail}') "
             "that this version of Stepwell can't check"
         )
-
-
-_UNKNOWN_KIND = READ_KINDS[UnknownKind.name]
 
 
 class MachineKind(ReadKind):
@@ -410,6 +407,9 @@ class ListingKind(MachineKind):
         folder, _ = self.split(subject)
         return target.same_files if os.path.isabs(folder) else target.ships(folder, True)
 
+    def repeat(self, subject: str, outer: "OuterStep") -> None:
+        outer.list(*self.split(subject))
+
 
 @register
 class FolderListing(ListingKind):
@@ -419,9 +419,6 @@ class FolderListing(ListingKind):
 
     def split(self, subject: str) -> tuple[str, str]:
         return subject, "*"
-
-    def repeat(self, subject: str, outer: "OuterStep") -> None:
-        outer.list(subject)
 
 
 @register
@@ -434,15 +431,12 @@ class GlobListing(ListingKind):
         folder, pattern = os.path.split(subject)
         return folder or ".", pattern
 
-    def repeat(self, subject: str, outer: "OuterStep") -> None:
-        outer.list(*self.split(subject))
-
 
 @register
 class LibraryVersion(ReadKind):
     """The task used an installed distribution, or one that requires it."""
 
-    name = "library"
+    name = LIBRARY
     noun = "the library {}"
     quotes_states = is_fixed_by_image = is_repeatable = True
 

@@ -154,7 +154,4 @@ def _remedy(names: list[str]) -> str:
 def refuse(who: str, missed: Iterable[str]) -> None:
     """Raise the error for the paths that were missed, if there are any."""
     if names := sorted(dict.fromkeys(missed), key=lambda name: is_dotenv(os.path.basename(name))):
-        raise UsageError(
-            f"{who} looked for {_some(names)}, which {_STAYED}",
-            _remedy(names),
-        )
+        raise UsageError(f"{who} looked for {_some(names)}, which {_STAYED}", _remedy(names))

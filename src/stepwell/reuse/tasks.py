@@ -1,4 +1,4 @@
-"""Tasks as the deciding process has them, and their keys."""
+"""This module has the tasks as the deciding process holds them, and makes their keys."""
 
 import sys
 from collections.abc import Callable, Mapping
@@ -21,7 +21,7 @@ RULES = 2
 
 
 class Call(CallSpec, kw_only=True):
-    """What the tasks of one step share, with the live objects that this process has for them."""
+    """A call has what the tasks of one step share, with this process's live objects for them."""
 
     function: Callable[..., Any]
     # This gives the metrics of the steps upstream. Few tasks want them, so it works on demand.
@@ -30,7 +30,7 @@ class Call(CallSpec, kw_only=True):
 
 
 class Task(TaskSpec, kw_only=True):
-    """One call of a step with known arguments. It is the unit that is reused, run and retried."""
+    """A task is one call of a step with known arguments: the unit that is reused or run."""
 
     call: Call
     arguments: dict[str, Value]  # These are the call's fixed arguments, and the item.
@@ -50,6 +50,7 @@ class Task(TaskSpec, kw_only=True):
 
 
 def places(arguments: Mapping[str, Value]) -> dict[str, Value]:
+    """Name each file and folder among the arguments by its place, such as `parts[2]`."""
     return {
         f"{name}[{number}]" if number else name: data
         for name, value in arguments.items()
@@ -63,7 +64,7 @@ def _keyed(call: Call, arguments: dict[str, Value]) -> dict[str, Value]:
 
 
 class Keys:
-    """Makes the keys under which results are looked up, from a task's code and arguments.
+    """This makes the keys under which results are looked up, from a task's code and arguments.
 
     It also describes arguments for a stored result, in a way that gives no secret away.
     """

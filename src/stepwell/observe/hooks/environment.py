@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import os
+import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import cache, partial
 from types import CodeType, FrameType
 from typing import Any
 
@@ -25,7 +27,10 @@ _RELAYS = _MAPPINGS | {
 
 
 class _VariableReads:
-    """This decides which uses of `os.environ` are reads by the project, during one task."""
+    """This decides which uses of `os.environ` are reads by the project, during one task.
+
+    Its methods are the hooks of that mapping's methods.
+    """
 
     def __init__(self) -> None:
         self.assigned: set[str] = set()  # The project has set these, so they are no inputs.
@@ -33,7 +38,7 @@ class _VariableReads:
         self.copies: list[str] = []  # Each token stands for one copy of the environment.
         self.iterated: dict[Any, Any] = {}  # The last iteration gave these very keys.
 
-    def get(self, key: Any) -> None:
+    def get(self, _environ: object, key: Any) -> None:
         name = os.fsdecode(key)
         # A copy fetches each value with the very key that iteration gave it. Only strings of
         # one character are the same object by chance.
@@ -47,9 +52,13 @@ class _VariableReads:
             self.noted.add(name)
             recorder.emit(Op.ENV, name)
 
-    def set(self, key: Any) -> None:
+    def set(self, _result: None, _environ: object, key: Any, _value: object) -> None:
         if not recorder.libraries_count and recorder.asker(_MAPPINGS):
             self.assigned.add(os.fsdecode(key))
+
+    def show(self, _environ: object) -> None:
+        if _asker():
+            recorder.emit(Op.ENV, WHOLE)
 
     def iterate(self, keys: list[Any]) -> None:
         self.iterated = {key: key for key in keys}
@@ -110,23 +119,7 @@ def _names_in(frame: FrameType) -> Iterator[str]:
 
 def install(patches: Patches) -> None:
     environ: Any = type(os.environ)
-    get, put, delete = environ.__getitem__, environ.__setitem__, environ.__delitem__
-    iterate, show = environ.__iter__, environ.__repr__
-
-    def __getitem__(self: Any, key: Any) -> Any:
-        if recorder.listening():
-            recorder.run(reads.get, key)
-        return get(self, key)
-
-    def __setitem__(self: Any, key: Any, value: Any) -> None:
-        put(self, key, value)
-        if recorder.listening():
-            recorder.run(reads.set, key)
-
-    def __delitem__(self: Any, key: Any) -> None:
-        if recorder.listening():
-            recorder.run(reads.get, key)
-        delete(self, key)
+    iterate = environ.__iter__
 
     def __iter__(self: Any) -> Iterator[Any]:
         keys = list(iterate(self))
@@ -134,40 +127,36 @@ def install(patches: Patches) -> None:
             recorder.run(reads.iterate, keys)
         return iter(keys)
 
-    def __repr__(self: Any) -> Any:
-        if recorder.listening() and _asker():
-            recorder.emit(Op.ENV, WHOLE)
-        return show(self)
-
-    for method in (__getitem__, __setitem__, __delitem__, __iter__, __repr__):
-        patches.replace(environ, method.__name__, method)
-    patches.for_each_package(lambda package: _hook_readers(patches, package))
-
-
-def _hook_readers(patches: Patches, package: str) -> None:
-    """Hook the methods with which a library picks variables from a copy of the environment."""
-    for reader in libraries().adapter_for(package).variable_readers:
-
-        def patch(module: Any, reader: Any = reader) -> None:
-            holder = getattr(module, reader.holder, None)
-            if original := getattr(holder, reader.method, None):
-                patches.replace(holder, reader.method, _noting(original, reader.names))
-
-        patches.once_imported(reader.module, patch)
+    patches.replace(environ, "__iter__", __iter__)
+    patches.before(environ, "__getitem__", reads.get)
+    patches.before(environ, "__delitem__", reads.get)
+    patches.after(environ, "__setitem__", reads.set)
+    patches.before(environ, "__repr__", reads.show)
+    for module in list(sys.modules):
+        hook_readers(patches, module)
 
 
-def _noting(original: Any, names: Callable[[Any], Iterable[str]]) -> Any:
-    def note(owner: Any) -> None:
-        try:
-            found = list(names(owner))
-        except Exception:  # This version of the library has other insides.
-            found = [WHOLE]
-        for name in found:
-            recorder.emit(Op.ENV, name)
+def hook_readers(patches: Patches, module: str) -> None:
+    """Hook the methods with which a loaded module picks variables from a copy of them all."""
+    for reader in _readers_of(module.partition(".")[0]):
+        if reader.module == module:
+            holder = getattr(sys.modules[module], reader.holder, None)
+            if hasattr(holder, reader.method):
+                patches.before(holder, reader.method, partial(_picking, reader.names))
 
-    def method(self: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if recorder.listening():
-            recorder.run(note, self)
-        return original(self, *args, **kwargs)
 
-    return method
+@cache
+def _readers_of(package: str) -> Any:
+    if not is_library(package):
+        return ()
+    with recorder:  # Loading the adapter is no read of the step's.
+        return libraries().adapter_for(package).variable_readers
+
+
+def _picking(names: Callable[[Any], Iterable[str]], owner: Any, /, *_: Any, **__: Any) -> None:
+    try:
+        found = list(names(owner))
+    except Exception:  # This version of the library has other insides.
+        found = [WHOLE]
+    for name in found:
+        recorder.emit(Op.ENV, name)

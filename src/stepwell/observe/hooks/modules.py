@@ -15,6 +15,7 @@ from opcode import opmap
 from types import CodeType, FrameType, ModuleType
 from typing import Any
 
+from .environment import hook_readers
 from .journal import Op
 from .patches import Patches
 from .paths import STEPWELL, is_noise
@@ -65,7 +66,6 @@ def install(patches: Patches) -> None:
         return spec
 
     def _load_unlocked(spec: Any) -> Any:
-        patches.importing(spec.name)
         origin = str(spec.origin)
         if origin.endswith((".py", ".pyc")) and not is_noise(origin) and recorder.listening():
             recorder.thread.loading = True
@@ -78,6 +78,7 @@ def install(patches: Patches) -> None:
         finally:
             done_loading()
         patches.imported(spec.name)
+        hook_readers(patches, spec.name)
         return module
 
     patches.replace(builtins, "__import__", _as_machinery(__import__))
@@ -99,15 +100,10 @@ def _as_machinery(function: Any) -> Any:
 
 
 def _hook_find_spec(patches: Patches, util: ModuleType) -> None:
-    original = util.find_spec
+    def sought(spec: Any, name: str, package: str | None = None) -> None:
+        _named(util.resolve_name(name, package), spec)
 
-    def find_spec(name: str, package: str | None = None) -> Any:
-        spec = original(name, package)
-        if recorder.listening():
-            recorder.run(_named, util.resolve_name(name, package), spec)
-        return spec
-
-    patches.replace(util, "find_spec", find_spec)
+    patches.after(util, "find_spec", sought)
     if hasattr(util, "_find_spec"):
         patches.replace(util, "_find_spec", _bootstrap._find_spec)
 
@@ -265,41 +261,31 @@ def _unpickling(module: str, name: str) -> None:
 
 
 def _hook_linecache(patches: Patches, linecache: ModuleType) -> None:
-    getlines = linecache.getlines
+    def counted(filename: str, module_globals: Any = None) -> None:
+        if recorder.asker(frozenset({"linecache"})):
+            _read_whole(filename)
 
-    def counted(filename: str, module_globals: Any = None) -> Any:
-        if recorder.listening() and recorder.asker(frozenset({"linecache"})):
-            recorder.run(_read_whole, filename)
-        return getlines(filename, module_globals)
-
-    patches.replace(linecache, "getlines", counted)
+    patches.before(linecache, "getlines", counted)
     patches.silence(linecache, "updatecache")
     patches.silence(linecache, "checkcache")
 
 
 def _hook_inspect(patches: Patches, inspect: ModuleType) -> None:
-    getsourcelines = inspect.getsourcelines
+    def counted(_lines: Any, object: Any) -> None:
+        if recorder.asker(frozenset({"inspect"})):
+            _read_whole(inspect.getfile(inspect.unwrap(object)))
 
-    def counted(object: Any) -> Any:
-        found = getsourcelines(object)
-        if recorder.listening() and recorder.asker(frozenset({"inspect"})):
-            recorder.run(_read_whole, inspect.getfile(inspect.unwrap(object)))
-        return found
-
-    patches.replace(inspect, "getsourcelines", counted)
+    patches.after(inspect, "getsourcelines", counted)
     patches.silence(inspect, "getsourcefile")
     patches.silence(inspect, "getmodule")
 
 
 def _hook_metadata(patches: Patches, metadata: ModuleType) -> None:
-    distribution = metadata.distribution
+    def counted(distribution_name: str) -> None:
+        if recorder.asker(frozenset({"importlib"})):
+            _note_modules(metadata, distribution_name)
 
-    def counted(distribution_name: str) -> Any:
-        if recorder.listening() and recorder.asker(frozenset({"importlib"})):
-            recorder.run(_note_modules, metadata, distribution_name)
-        return distribution(distribution_name)
-
-    patches.replace(metadata, "distribution", counted)
+    patches.before(metadata, "distribution", counted)
     patches.silence(getattr(metadata, "FastPath", None), "search")  # It lists all of sys.path.
 
 

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType
 from typing import Any
 
-from .recorder import is_library, recorder
+from .recorder import recorder
 
 _MISSING = object()
 
@@ -61,8 +61,6 @@ class Patches:
         self._undo: list[tuple[Any, str, Any]] = []
         self._swaps: list[tuple[Any, Any]] = []
         self._waiting: dict[str, Callable[[ModuleType], None]] = {}
-        self._packages: set[str] = set()  # The `_package_hooks` have been told of these.
-        self._package_hooks: list[Callable[[str], None]] = []
 
     def replace(self, owner: Any, name: str, value: Any) -> None:
         """Set an attribute until `undo`."""
@@ -80,6 +78,29 @@ class Patches:
         hooked = kind(getattr(module, name), before)
         self.replace(module, name, hooked)
         self.swap(hooked.__wrapped__, hooked)
+
+    def before(self, owner: Any, name: str, hook: Callable[..., object]) -> None:
+        """Have a Python function or method call a hook first, with the same arguments."""
+        original = getattr(owner, name)
+
+        def hooked(*args: Any, **kwargs: Any) -> Any:
+            if recorder.listening():
+                recorder.run(hook, *args, **kwargs)
+            return original(*args, **kwargs)
+
+        self.replace(owner, name, hooked)
+
+    def after(self, owner: Any, name: str, hook: Callable[..., object]) -> None:
+        """Have a Python function or method call a hook last, with its result and its arguments."""
+        original = getattr(owner, name)
+
+        def hooked(*args: Any, **kwargs: Any) -> Any:
+            result = original(*args, **kwargs)
+            if recorder.listening():
+                recorder.run(hook, result, *args, **kwargs)
+            return result
+
+        self.replace(owner, name, hooked)
 
     def silence(self, owner: Any, name: str) -> None:
         """Make nothing that this function does count as a read."""
@@ -102,22 +123,6 @@ class Patches:
         self._waiting[name] = patch
         if name in sys.modules:
             self.imported(name)
-
-    def for_each_package(self, hook: Callable[[str], None]) -> None:
-        """Call a hook with the name of each library that is or will be imported."""
-        self._package_hooks.append(hook)
-        self._packages = {name.partition(".")[0] for name in list(sys.modules)}
-        for package in filter(is_library, self._packages):
-            hook(package)
-
-    def importing(self, name: str) -> None:
-        """Tell the hooks of `for_each_package` before the first module of a package loads."""
-        package = name.partition(".")[0]
-        if package not in self._packages and is_library(package):
-            self._packages.add(package)
-            with recorder:
-                for hook in self._package_hooks:
-                    hook(package)
 
     def imported(self, name: str) -> None:
         """Apply the patch that has been waiting for this module."""

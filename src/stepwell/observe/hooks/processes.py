@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping
-from types import ModuleType
 from typing import Any
 
 from . import environment
@@ -36,20 +35,13 @@ def _apart(*_: object, **__: object) -> None:
 
 
 def install_untraced(patches: Patches) -> None:
-    patches.once_imported("socket", lambda module: _hook_listen(patches, module))
+    patches.once_imported("socket", lambda module: patches.after(module.socket, "listen", _listen))
 
 
-def _hook_listen(patches: Patches, module: ModuleType) -> None:
-    original = module.socket.listen
-
-    def listen(self: Any, /, *args: Any) -> None:
-        original(self, *args)
-        if recorder.listening():
-            address = self.getsockname()
-            port = f":{address[1]}" if isinstance(address, tuple) else None
-            recorder.run(lambda: recorder.emit(Op.LISTEN, port or describe_address(address)))
-
-    patches.replace(module.socket, "listen", listen)
+def _listen(_result: None, socket: Any, *_backlog: int) -> None:
+    address = socket.getsockname()
+    port = f":{address[1]}" if isinstance(address, tuple) else None
+    recorder.emit(Op.LISTEN, port or describe_address(address))
 
 
 def describe_address(address: Any) -> str:
@@ -78,10 +70,10 @@ def _start(program: Any, env: Any = None) -> None:
 
 def _popen(program: Any, args: Any, cwd: object, env: Any) -> None:
     is_script = program == "/bin/sh" and len(args) > 2 and args[1] == "-c"
-    _start(_first_program(args[2]) if is_script else program, env)
+    _start(first_program(args[2]) if is_script else program, env)
 
 
-def _first_program(script: Any) -> str:
+def first_program(script: Any) -> str:
     """Name a shell script's first program, or the shell if the script first sets variables."""
     word = next(iter(os.fsdecode(script).split()), "sh")
     return "sh" if "=" in word else word
@@ -94,7 +86,7 @@ def _spawn(program: Any, args: Any, env: Any) -> None:
 
 AUDITS: Handlers = {
     "subprocess.Popen": _popen,
-    "os.system": lambda line: _start(_first_program(line)),
+    "os.system": lambda line: _start(first_program(line)),
     "os.exec": lambda program, _, env: _start(program, env),
     "os.posix_spawn": _spawn,
     "os.fork": lambda: recorder.emit(Op.FORK, ""),

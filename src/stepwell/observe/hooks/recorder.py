@@ -55,7 +55,8 @@ class EventRecorder:
     def note_read(self, kind: str, subject: str, found: Any) -> None:
         """Report a read of a `MachineKind`. `found` is text, a number, None or a tuple of those.
 
-        A subject that is a path must be absolute.
+        A subject that is a path must be absolute. The journal is a file, so `found` must hold no
+        secret. That is why a variable is reported by its name alone, as `Op.ENV`.
         """
         self.emit(Op.NOTE, subject, (kind, found))
 
