@@ -80,8 +80,7 @@ def _is_library_copy(asker: FrameType) -> bool:
     """Tell whether a library makes this copy whose `variable_readers` say what it uses of it."""
     frame = caller()
     while frame is not None and frame is not asker:
-        module = module_of(frame)
-        if is_library(module) and libraries().adapter_for(module).copies_environment:
+        if _readers_of(module_of(frame).partition(".")[0]):
             return True
         frame = frame.f_back
     return False

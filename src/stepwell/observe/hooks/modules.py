@@ -161,8 +161,8 @@ def _first_frame(test: Callable[[FrameType], bool]) -> bool:
     while frame is not None and (
         "importlib" in frame.f_code.co_filename
         or module_of(frame) == "pickle"
-        # Other libraries have their own copies of a pickler, at any depth.
-        or any(is_listed_as(part, "pickling_modules") for part in module_of(frame).split("."))
+        # Other libraries have their own copies of this pickler, at any depth.
+        or "cloudpickle" in module_of(frame).split(".")
     ):
         frame = frame.f_back
     return frame is not None and test(frame)
