@@ -77,3 +77,29 @@ def test_a_script_shares_results_with_the_command_and_sees_changes_between_its_r
     assert script("changing") == [3, 30, -10]
     assert project.run()["result"] == 3
     assert project.executions() == {"train": 3, "score": 3}
+
+
+def test_a_script_imports_a_cache_that_passes_for_the_function_inside_it(project):
+    helpers = """
+        import functools
+
+        def cached(function):
+            return functools.wraps(function)(functools.cache(lambda: function() + 1))
+
+        @cached
+        def size():
+            return 1
+    """
+    project.write("helpers.py", helpers)
+    project.pipeline("""
+        import helpers
+
+        @sw.step
+        def measure():
+            return helpers.size()
+
+        print(sw.run(sw.pipeline(lambda: measure())).result)
+    """)
+    assert project.call(sys.executable, "pipeline.py").stdout == "2\n"
+    project.edit("helpers.py", "+ 1", "+ 20")
+    assert project.call(sys.executable, "pipeline.py").stdout == "21\n"

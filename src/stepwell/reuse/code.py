@@ -143,11 +143,7 @@ class CodeCache:
             if (key := (name, self._objects_of(callee))) not in self._modules:
                 module, _, definition = name.partition(":")
                 with self._reading(callee):
-                    found = (
-                        self._reader.fingerprint_named([(module, definition)])
-                        if definition
-                        else self._reader.fingerprint_module(name)
-                    )
+                    found = self._reader.fingerprint_named([(module, definition)])
                 self._modules[key] = TaskCode([found])
             return self._modules[key]
 

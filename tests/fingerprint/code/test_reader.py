@@ -111,7 +111,7 @@ def test_named_definitions_and_whole_modules(tmp_path, loaded):
             if loaded:
                 importlib.import_module("models")
             reader = reader_for(project)
-            found = reader.fingerprint_named([("models", "C")]), reader.fingerprint_module("models")
+            found = [reader.fingerprint_named([("models", name)]) for name in ("C", "")]
             assert ("models" in sys.modules) == loaded
             return found
 
@@ -127,12 +127,12 @@ def test_missing_names_have_stable_fingerprints(tmp_path):
     with sandbox(tmp_path, files) as project:
         named = reader_for(project).fingerprint_named(names)
         assert set(named.parts) == {"code:models.Gone", "code:models.make", "code:gone.sub"}
-        missing = reader_for(project).fingerprint_module("gone")
-        assert missing.parts == reader_for(project).fingerprint_module("gone").parts
-        assert set(reader_for(project).fingerprint_module("broken").parts) == {"code:broken"}
+        missing = reader_for(project).fingerprint_named([("gone", "")])
+        assert missing.parts == reader_for(project).fingerprint_named([("gone", "")]).parts
+        assert set(reader_for(project).fingerprint_named([("broken", "")]).parts) == {"code:broken"}
         write(tmp_path, {"gone.py": ""})
         importlib.invalidate_caches()
-        assert missing.parts != reader_for(project).fingerprint_module("gone").parts
+        assert missing.parts != reader_for(project).fingerprint_named([("gone", "")]).parts
 
 
 CLIENT = """

@@ -2,6 +2,7 @@
 
 import dis
 import inspect
+import re
 from collections.abc import Iterator
 from types import CodeType
 from typing import Any, NamedTuple
@@ -71,7 +72,7 @@ def bytecode_digest(code: CodeType, *, bodies: bool = True) -> str:
     steps = [
         (
             each.opname,
-            positions[each.argval] if each.opcode in dis.hasjrel else _argument(each, bodies),
+            positions[each.argval] if each.opcode in dis.hasjrel else _argument(code, each, bodies),
         )
         for each in kept
         if each.opname != "NOP"
@@ -82,13 +83,12 @@ def bytecode_digest(code: CodeType, *, bodies: bool = True) -> str:
     ]
     counts = (code.co_argcount, code.co_posonlyargcount, code.co_kwonlyargcount)
     flags = code.co_flags & _CALLING_FLAGS
-    named = [_constant(code.co_consts[each.arg or 0]) for each in kept if each.opname == "KW_NAMES"]
-    return digest_of(steps, handlers, counts, flags, code.co_varnames, named)
+    return digest_of(steps, handlers, counts, flags, code.co_varnames)
 
 
-def _argument(instruction: dis.Instruction, bodies: bool) -> object:
+def _argument(code: CodeType, instruction: dis.Instruction, bodies: bool) -> object:
     if instruction.opname == "KW_NAMES":  # `dis` of Python 3.11 doesn't look this constant up.
-        return None
+        return _constant(code.co_consts[instruction.arg or 0])
     if isinstance(inner := instruction.argval, CodeType):
         is_function = inner.co_flags & inspect.CO_OPTIMIZED and inner.co_name.isidentifier()
         skipped = is_function and not bodies
@@ -110,11 +110,7 @@ def _steps(code: CodeType) -> Iterator[tuple[str, Any]]:
     """Yield each instruction's name and argument, in a form that all Python versions share."""
     for each in dis.get_instructions(code):
         if "FAST" in each.opname and isinstance(each.argval, tuple):  # Two steps were fused.
-            yield each.opname.partition("_FAST")[0] + "_FAST", each.argval[0]
-            yield (
-                ("STORE_FAST" if each.opname.endswith("STORE_FAST") else "LOAD_FAST"),
-                each.argval[1],
-            )
+            yield from zip(re.findall("(?:LOAD|STORE)_FAST", each.opname), each.argval, strict=True)
         elif each.opname not in ("EXTENDED_ARG", "NOP", "LOAD_FAST_AND_CLEAR"):
             yield each.opname, each.argval
 

@@ -3,7 +3,7 @@
 import ast
 import sys
 from collections.abc import Callable, Sequence
-from enum import Enum, auto
+from contextlib import suppress
 from functools import partial
 from random import Random
 from types import CodeType, FunctionType, ModuleType
@@ -71,7 +71,7 @@ class FunctionBody:
     @property
     def digest(self) -> str:
         if self.source and self.node:
-            return self.source.function_digest(self.node)
+            return self.source.normaliser.function_digest(self.node)
         return bytecode_digest(self.code)
 
     @property
@@ -80,13 +80,6 @@ class FunctionBody:
         if self.node is None or self.source is None or self.source is not self.module.source:
             return False
         return self.code.co_name != "_" and len(self.source.definitions(self.code.co_qualname)) == 1
-
-
-class _Opaque(Enum):
-    """This says what to do about an object that isn't data, such as a connection."""
-
-    REFUSE = auto()  # Digesting fails. This is the quick way, which is tried first.
-    ISOLATE = auto()  # It counts by its history, and the data around it by its content.
 
 
 class Describer:
@@ -154,20 +147,17 @@ class Describer:
         if (name := self._code(value)) is not None:
             return digest_of(name)
         self._facts.strings += texts_in(value)
-        try:
-            return self._data(value, _Opaque.REFUSE)
-        except UnhashableError:
-            pass
-        try:
-            return self._data(value, _Opaque.ISOLATE)
-        except UnhashableError:
-            return self._by_history(value)
+        for isolate in (False, True):  # Most values are all data, and isolating is slower.
+            with suppress(UnhashableError):
+                return self._data(value, isolate)
+        return self._by_history(value)
 
-    def _data(self, value: object, opaque: _Opaque, entered: object = None) -> str:
+    def _data(self, value: object, isolate: bool, entered: object = None) -> str:
+        """Digest data. A connection or the like counts by its history with `isolate`, or raises."""
         found = digest_value(
             value,
             root=self._modules.import_inputs.root,
-            substitute=partial(self._stand_in, opaque, entered),
+            substitute=partial(self._stand_in, isolate, entered),
             secrets=self._secrets,
         )
         self._holds_secret |= found.contains_secret
@@ -178,7 +168,7 @@ class Describer:
                 self._note_module(self._modules.named(module_of(definition)))
         return found.digest
 
-    def _stand_in(self, opaque: _Opaque, entered: object, value: object) -> str | None:
+    def _stand_in(self, isolate: bool, entered: object, value: object) -> str | None:
         if value is entered:
             return None
         if (name := self._code(value)) is not None:
@@ -187,19 +177,19 @@ class Describer:
         if sort == "logger":
             return sort
         if sort or is_unrepeatable_generator(value):
-            if opaque is _Opaque.REFUSE:
+            if not isolate:
                 raise UnhashableError(f"{class_name(value)} isn't data")
             if sort in (None, "connection"):
                 self._count_state(value)
             return sort if sort == "lock" else self._by_history(value)
-        return self._once(value, self._isolated) if opaque is _Opaque.ISOLATE else None
+        return self._once(value, self._isolated) if isolate else None
 
     def _isolated(self, value: object) -> str:
         """Keep the data beside an opaque thing, but not the insides of a library's client."""
         home = self._modules.named(module_of(type(value)))
         foreign = not home.is_project and home.name.partition(".")[0] not in sys.stdlib_module_names
         try:
-            return self._data(value, _Opaque.REFUSE if foreign else _Opaque.ISOLATE, value)
+            return self._data(value, isolate=not foreign, entered=value)
         except UnhashableError:
             kept = self._value(dict(own_attributes(value))) if home.is_project else ""
             return digest_of(self._by_history(value), kept)
@@ -350,9 +340,8 @@ class Describer:
         self._link_making()
         inner = wrapper.__wrapped__
         if isinstance(inner, FunctionType) and self._owns(inner):
-            self._facts.link(
-                NodeKind.ANNOTATIONS, self._modules.of_namespace(inner.__globals__), inner
-            )
+            home = self._modules.of_namespace(inner.__globals__)
+            self._facts.link(NodeKind.ANNOTATIONS, home, inner)
         maker = wrapper.__code__.co_qualname if isinstance(wrapper, FunctionType) else kind
         return self._value((maker, inner, wrapper_settings(wrapper)))
 

@@ -205,16 +205,13 @@ class _CallResolver:
 
     def _imported(self, scope: CodeScope, statement: Import, rest: Chain) -> Iterator[CallTarget]:
         dotted = scope.module.absolute(statement).split(".")
-        path = (
-            *dotted[: 1 if statement.top_only else None],
-            *filter(None, [statement.name]),
-            *rest,
-        )
-        module, path = scope.module.modules.named(path[0]), path[1:]
+        packages = () if statement.top_only else dotted[1:]
+        path = (*packages, *filter(None, [statement.name]), *rest)
+        module = scope.module.modules.named(dotted[0])
         if not module.is_project:
             yield CallTarget((module.name, *path))
             return
-        depth = 0 if statement.top_only else len(dotted) - 1
+        depth = len(packages)
         while path and (depth > 0 or not _rebinds(module, path[0])):
             inner = module.submodule(path[0])
             if inner is None:
@@ -428,10 +425,7 @@ class Mutations:
             called += (found := callees(scope, chain))
             if wary and len(chain) == 1 and DATA in found:
                 return True
-        return any(map(self._by_callee, called))
-
-    def _by_callee(self, callee: CallTarget) -> bool:
-        return callee.function is not None and self._by_function(callee.function)
+        return any(self._by_function(each.function) for each in called if each.function)
 
     def _by_function(self, scope: CodeScope) -> bool:
         assert scope.definition is not None
@@ -465,13 +459,10 @@ class Mutations:
 
 def _is_made_in(method: CodeScope, chain: Chain) -> bool:
     """Tell whether a constructor has set this attribute itself, unlike one of the class."""
-    stores = (stored for each in method.block.statements for stored in _attributes_set(each))
+    nodes = (node for each in method.block.statements for node in each.running)
+    attributes = (node for node in nodes if isinstance(node, ast.Attribute))
+    stores = (spine(node) for node in attributes if isinstance(node.ctx, ast.Store))
     return method.is_constructor and chain[:2] in stores
-
-
-def _attributes_set(statement: Statement) -> Iterator[Chain]:
-    nodes = (node for node in statement.running if isinstance(node, ast.Attribute))
-    return (spine(node) for node in nodes if isinstance(node.ctx, ast.Store))
 
 
 def _class_hooks(scope: CodeScope, node: ast.AST) -> Iterator[CallTarget]:

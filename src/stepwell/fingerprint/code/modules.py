@@ -22,7 +22,7 @@ from stepwell.fingerprint.code.syntax import ParsedSource
 from stepwell.fingerprint.files import digest_of
 from stepwell.fingerprint.project import Project
 from stepwell.fingerprint.state.imports import working_folder
-from stepwell.libraries import loaded_facts
+from stepwell.fingerprint.state.reach import cells_in
 from stepwell.model.reads import SPECIAL_PATH, UNCHECKABLE_KINDS, Uncheckable
 
 Namespace = dict[str, Any]
@@ -83,14 +83,8 @@ class Module:
         return self.namespace is None and not known
 
     @cached_property
-    def cells(self) -> list[str]:
-        """List the cells that have run in this module, if it is a notebook's."""
-        readers = loaded_facts("cell_readers")
-        return [cell for read in readers for cell in read(self.namespace or {})]
-
-    @property
     def is_notebook(self) -> bool:
-        return bool(self.cells)
+        return bool(cells_in(self.namespace or {}))
 
     @cached_property
     def source(self) -> ParsedSource | None:
@@ -141,7 +135,7 @@ class Module:
     def _cell_statements(self) -> list[Statement]:
         """A cell that is run again moves to the end, instead of counting twice."""
         latest: dict[str, Statement] = {}
-        for source in filter(None, map(self.modules.parse_text, self.cells)):
+        for source in filter(None, map(self.modules.parse_text, cells_in(self.namespace or {}))):
             for statement in flatten(source.body, source, script=True):
                 latest.pop(statement.digest, None)
                 latest[statement.digest] = statement
@@ -327,7 +321,7 @@ class ImportInputs:
 
     def named_variables(self, strings: Iterable[str]) -> list[str]:
         """Digest the variables that these strings name, and the files that those name."""
-        names = [name for name in strings if _is_variable(name)]
+        names = [name for name in strings if name.isidentifier() and name in os.environ]
         values = [os.environ[name] for name in names]
         return [self._digest("env", name) for name in names] + self.named_files(values)
 
@@ -383,7 +377,3 @@ class ImportInputs:
         if (kind, subject) not in self._digests:
             self._digests[kind, subject] = digest_of(kind, subject, self._state(kind, subject))
         return self._digests[kind, subject]
-
-
-def _is_variable(name: str) -> bool:
-    return name.isidentifier() and name in os.environ

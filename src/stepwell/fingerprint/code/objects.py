@@ -2,7 +2,6 @@
 
 import abc
 import ast
-import gc
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
@@ -14,6 +13,7 @@ from types import FunctionType, GenericAlias, GetSetDescriptorType, MemberDescri
 from typing import Any, NamedTuple
 
 from stepwell.fingerprint.code.syntax import spine
+from stepwell.fingerprint.state.objects import cache_contents
 from stepwell.fingerprint.values.introspection import (
     ANNOTATION_ENTRIES,
     MISSING,
@@ -232,21 +232,9 @@ def wrapper_settings(wrapper: Any) -> object:
 
 def _lru_cache(wrapper: Any) -> object:
     """Results that were cached at import count, since they hide the reads that made them."""
-    held = [each for each in gc.get_referents(wrapper) if each is not vars(wrapper)]
-    entries = []
-    if wrapper.cache_info().currsize:
-        bounded = wrapper.cache_parameters()["maxsize"] is not None
-        for each in held:
-            # A bounded cache shows its entries directly, and also a table of links to them.
-            links = bounded and type(each) is dict and _holds_links(each)
-            if not links and not isinstance(each, type):
-                entries.append(each)
     attributes = {name: item for name, item in vars(wrapper).items() if name not in COPIED}
-    return attributes | {"cache_parameters": wrapper.cache_parameters()}, entries
-
-
-def _holds_links(table: dict[object, object]) -> bool:
-    return any(type(value).__name__ == "_lru_list_elem" for value in table.values())
+    function, keys, results, _ = cache_contents(wrapper)
+    return attributes | {"cache_parameters": wrapper.cache_parameters()}, function, keys, results
 
 
 def _type_variable(variable: object) -> object:

@@ -5,10 +5,11 @@ import sys
 from collections.abc import Callable, Sequence
 from enum import Enum
 from functools import cache
-from types import BuiltinFunctionType, FunctionType, ModuleType
+from types import FunctionType, ModuleType
 from typing import Any
 
 from stepwell.fingerprint.code.objects import without_step
+from stepwell.fingerprint.state.objects import CACHE, cache_contents, is_python_class
 from stepwell.fingerprint.values.digest import digest_value
 from stepwell.fingerprint.values.introspection import nature
 from stepwell.fingerprint.values.names import SCALARS, module_of
@@ -23,8 +24,6 @@ _CONTAINERS = (list, tuple, set, frozenset, dict)
 _CODE = (ModuleType, type, FunctionType, Enum)
 # Their objects are constants, though they may fill caches of their own.
 _CONSTANT_PACKAGES = ("pathlib", "re", "datetime", "decimal", "typing", "stepwell", "os")
-_HEAP_TYPE = 1 << 9
-_CACHE = type(cache(len))
 
 
 class _TooLarge(Exception):
@@ -41,7 +40,7 @@ class MutationProbe:
         self._getters = getters or ()
         self._before = None if getters is None else _try_snapshot(getters)
         constants = (each.value for each in self._before or () if type(each) is _Identity)
-        self._caches: list[Any] = [each for each in constants if type(each) is _CACHE]
+        self._caches: list[Any] = [each for each in constants if type(each) is CACHE]
         self._misses = 0
         self.caches_grew()
 
@@ -89,7 +88,7 @@ def _look(value: Any) -> tuple[object, Sequence[object]]:
         if len(value) > _MOST_OBJECTS:
             raise _TooLarge
         return None, [*value, *value.values()] if kind is dict else list(value)
-    if kind is _CACHE:
+    if kind is CACHE:
         return _Identity(value), _changeable_results(value)
     if _is_constant(kind) or without_step(value) is not value:
         return _Identity(value), ()
@@ -103,16 +102,9 @@ def _look(value: Any) -> tuple[object, Sequence[object]]:
 
 def _changeable_results(cached: Any) -> list[object]:
     """A `functools.cache` hands the same object to each caller, who may change it."""
-    _, _, limit, size = cached.cache_info()
-    if size > _MOST_OBJECTS:
+    if cached.cache_info().currsize > _MOST_OBJECTS:
         raise _TooLarge
-    # It refers to the keys and results if it has a limit, then to its table, then to its function.
-    held = gc.get_referents(cached)
-    *results, table = held[: list(map(id, held)).index(id(cached.__wrapped__))]
-    if type(table) is not dict or len(table) != size:
-        raise LookupError("this Python keeps a cache's results elsewhere")
-    if limit is None:
-        results = list(table.values())
+    results = cache_contents(cached).results
     if SCALARS.issuperset(map(type, results)):
         return []
     return [each for each in results if not _is_frozen(each)]
@@ -155,13 +147,5 @@ def _is_transparent(kind: type) -> bool:
     """Tell whether the garbage collector sees all of an instance's state, as for Python classes."""
     if adapter_for(module_of(kind)).has_caching_objects:
         return False
-    return all(
-        base is object
-        or base in _CONTAINERS
-        or (
-            base.__flags__ & _HEAP_TYPE
-            and not isinstance(vars(base).get("__new__"), BuiltinFunctionType)
-            and not nature(base)
-        )
-        for base in kind.__mro__
-    )
+    bases = (base for base in kind.__mro__ if base is not object and base not in _CONTAINERS)
+    return all(is_python_class(base) and not nature(base) for base in bases)

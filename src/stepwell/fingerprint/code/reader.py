@@ -8,34 +8,12 @@ from typing import Any, NamedTuple
 
 from msgspec import Struct
 
+from stepwell.fingerprint.code import names, toplevel
 from stepwell.fingerprint.code.describer import Describer
 from stepwell.fingerprint.code.links import Facts, Link, NodeKind, Want, follow_module_name
 from stepwell.fingerprint.code.modules import ImportInputs, ImportReads, Module, Modules
-from stepwell.fingerprint.code.names import (
-    read_annotations,
-    read_code,
-    read_definition,
-    read_module,
-    read_name,
-    read_order,
-    read_search,
-    read_subclasses,
-    read_target,
-    read_value,
-)
 from stepwell.fingerprint.code.objects import path_like
 from stepwell.fingerprint.code.probe import Getter, MutationProbe
-from stepwell.fingerprint.code.toplevel import (
-    TOP_LEVEL,
-    read_binding,
-    read_derived_classes,
-    read_draws,
-    read_effects,
-    read_history,
-    read_import,
-    read_statements,
-    read_written_annotations,
-)
 from stepwell.fingerprint.files import digest_of
 from stepwell.fingerprint.project import Project
 from stepwell.model.reads import ABSENT, Uncheckable
@@ -48,26 +26,26 @@ _LIVE = (NodeKind.GLOBAL, NodeKind.DEFINITION, NodeKind.NAME, NodeKind.MODULE)
 
 _NodeReader = Callable[[Facts, Module, Any], None]
 _READERS: dict[NodeKind, _NodeReader] = {
-    NodeKind.CODE: read_code,
-    NodeKind.DEFINITION: read_definition,
-    NodeKind.NAME: read_name,
-    NodeKind.GLOBAL: read_value,
-    NodeKind.MODULE: read_module,
-    NodeKind.IMPORT: read_import,
-    NodeKind.EFFECTS: read_effects,
-    NodeKind.BINDING: read_binding,
-    NodeKind.HISTORY: read_history,
-    NodeKind.ANNOTATIONS: read_annotations,
-    NodeKind.SUBCLASSES: read_subclasses,
-    NodeKind.ORDER: read_order,
-    NodeKind.DRAWS: read_draws,
-    NodeKind.SEARCH: read_search,
+    NodeKind.CODE: names.read_code,
+    NodeKind.DEFINITION: names.read_definition,
+    NodeKind.NAME: names.read_name,
+    NodeKind.GLOBAL: names.read_value,
+    NodeKind.MODULE: names.read_module,
+    NodeKind.IMPORT: toplevel.read_import,
+    NodeKind.EFFECTS: toplevel.read_effects,
+    NodeKind.BINDING: toplevel.read_binding,
+    NodeKind.HISTORY: toplevel.read_history,
+    NodeKind.ANNOTATIONS: names.read_annotations,
+    NodeKind.SUBCLASSES: names.read_subclasses,
+    NodeKind.ORDER: names.read_order,
+    NodeKind.DRAWS: toplevel.read_draws,
+    NodeKind.SEARCH: names.read_search,
 }
 _READERS_OF_UNLOADED: dict[NodeKind, _NodeReader] = {
     **_READERS,
-    NodeKind.GLOBAL: read_statements,
-    NodeKind.ANNOTATIONS: read_written_annotations,
-    NodeKind.SUBCLASSES: read_derived_classes,
+    NodeKind.GLOBAL: toplevel.read_statements,
+    NodeKind.ANNOTATIONS: toplevel.read_written_annotations,
+    NodeKind.SUBCLASSES: toplevel.read_derived_classes,
 }
 
 
@@ -94,8 +72,8 @@ class CodeFingerprint(Struct, frozen=True):
 
     def differences(self, expected: dict[str, str], *, has_script: bool) -> list[str]:
         """Name the parts that differ from the driver's, which may have had a script loaded."""
-        names = self.comparable if has_script else self.parts
-        return sorted(n for n in names if expected.get(n, self.parts[n]) != self.parts[n])
+        compared = self.comparable if has_script else self.parts
+        return sorted(n for n in compared if expected.get(n, self.parts[n]) != self.parts[n])
 
     def mutation_probe(self) -> MutationProbe:
         """Return a probe that tells whether reachable state may have changed since this call."""
@@ -157,28 +135,22 @@ class CodeReader:
         """Fingerprint steps, functions, classes or other callables. The first is what runs."""
         facts = Facts()
         for index, target in enumerate(targets):
-            read_target(facts, self._modules, target, first=index == 0)
+            names.read_target(facts, self._modules, target, first=index == 0)
         facts.links += [Link(NodeKind.EFFECTS, module) for module in self._modules.loaded]
         return self._walk(facts)
 
-    def fingerprint_named(self, names: Sequence[tuple[str, str]]) -> CodeFingerprint:
+    def fingerprint_named(self, definitions: Sequence[tuple[str, str]]) -> CodeFingerprint:
         """Fingerprint definitions that are given by module and qualified name, and may be gone.
 
-        An empty name stands for the whole module.
+        An empty name stands for the whole module. No module is imported for this.
         """
         facts = Facts()
-        for name, qualname in names:
+        for name, qualname in definitions:
             module = self._start_at(facts, name)
             first = qualname.partition(".")[0]
             if module.is_project and first and not module.defines(first):
                 facts.parts.append((module.part("code", qualname), ABSENT))
             facts.link(NodeKind.NAME, module, (first,) if first.isidentifier() else ())
-        return self._walk(facts)
-
-    def fingerprint_module(self, name: str) -> CodeFingerprint:
-        """Fingerprint a whole module without importing it."""
-        facts = Facts()
-        facts.link(NodeKind.NAME, self._start_at(facts, name), ())
         return self._walk(facts)
 
     def _start_at(self, facts: Facts, name: str) -> Module:
@@ -320,7 +292,7 @@ def _named_reads(
             pending += (fresh := set(users[key]) - reached)
             reached |= fresh
         for cause in (loaded[key] for key in reached & loaded.keys()):
-            name = ("global", cause.subject) if is_history else ("code", TOP_LEVEL)
+            name = ("global", cause.subject) if is_history else ("code", toplevel.TOP_LEVEL)
             yield cause.module.part(*name), digest
 
 

@@ -3,6 +3,7 @@
 import marshal
 import os
 import sys
+from functools import cache
 from importlib.machinery import SourceFileLoader
 from importlib.util import MAGIC_NUMBER
 from types import CodeType, FrameType
@@ -12,7 +13,6 @@ from blake3 import blake3
 from stepwell.fingerprint.project import Project
 
 _project: Project | None = None
-_hooked = False
 # These hold each pinned file's text, its digest and the code that was imported from it, by path.
 _texts: dict[str, bytes] = {}
 _digests: dict[str, str] = {}
@@ -23,11 +23,9 @@ _PYC_HEADER_BYTES = 16
 
 def pin_sources(project: Project) -> None:
     """From now on, compile project modules from pinned text and never from a `.pyc`."""
-    global _project, _hooked
+    global _project
     _project = project
-    if not _hooked:
-        _hooked = True
-        _hook_loader()
+    _hook_loader()
 
 
 def forget_sources() -> None:
@@ -72,6 +70,7 @@ def imported_code(path: str) -> CodeType | None:
     return _compiled.get(os.path.abspath(path))
 
 
+@cache
 def _hook_loader() -> None:
     # Hooking the loader covers every finder, editable installs and spec_from_file_location.
     usual = SourceFileLoader.get_code

@@ -51,13 +51,13 @@ class Statement:
         if isinstance(node, ast.ClassDef):
             own = self.normaliser.class_digest(node)
         else:
-            own = self.normaliser.statement_digest([node])
+            own = self.normaliser.digest([node])
         return digest_of(own, self.conditions)
 
     @property
     def conditions(self) -> list[tuple[str, str]]:
         guards = (guard for guard in self.guards if guard[0] != "script")
-        return [(label, self.normaliser.statement_digest(nodes)) for label, nodes in guards]
+        return [(label, self.normaliser.digest(nodes)) for label, nodes in guards]
 
     @property
     def deciders(self) -> list[ast.AST]:
@@ -353,7 +353,4 @@ def _functions(
 def _is_script_test(test: ast.expr) -> bool:
     if not isinstance(test, ast.Compare) or not isinstance(test.ops[0], ast.Eq):
         return False
-    return {ast.unparse(each) for each in (test.left, *test.comparators)} == {
-        "__name__",
-        "'__main__'",
-    }
+    return set(map(ast.unparse, (test.left, *test.comparators))) == {"__name__", "'__main__'"}

@@ -8,8 +8,10 @@ import textwrap
 import warnings
 from collections import defaultdict
 from collections.abc import Collection, Iterator
+from contextlib import suppress
 from functools import cached_property
 from types import CodeType
+from typing import Any
 
 from stepwell.fingerprint.code.bytecode import Chain, Import, References, bytecode_digest
 from stepwell.fingerprint.files import digest_of
@@ -30,18 +32,15 @@ class Normaliser:
 
     def __init__(self, stepwell_names: Collection[str]) -> None:
         self._stepwell_names = stepwell_names
+        self._functions: dict[Function, str] = {}
 
     def function_digest(self, node: Function) -> str:
         """Digest parameters, defaults and body. Decorators and annotations are the statement's."""
-        kind = isinstance(node, ast.AsyncFunctionDef)
-        return self._digest([kind, _parameters(node.args, typed=False), node.body], bodies=True)
-
-    def statement_digest(self, nodes: list[ast.AST]) -> str:
-        """Digest all but the bodies of functions, which have digests of their own."""
-        return self._digest(nodes, bodies=False)
-
-    def whole_digest(self, node: ast.AST) -> str:
-        return self._digest(node, bodies=True)
+        if node not in self._functions:
+            is_async = isinstance(node, ast.AsyncFunctionDef)
+            parts = [is_async, _parameters(node.args, typed=False), node.body]
+            self._functions[node] = self.digest(parts, bodies=True)
+        return self._functions[node]
 
     def references(self, nodes: list[ast.AST]) -> References:
         """Collect what statements use when they run, leaving out their functions' bodies."""
@@ -69,7 +68,8 @@ class Normaliser:
             return False
         return chain[-1] in ("step", "pipeline")
 
-    def _digest(self, nodes: object, *, bodies: bool) -> str:
+    def digest(self, nodes: object, *, bodies: bool = False) -> str:
+        """Digest nodes. Functions' bodies have digests of their own, and count with `bodies`."""
         # This is a loop, since a long chain of operators nests deeper than Python recurses.
         tokens: list[object] = []
         fields: set[ast.AST] = set()
@@ -111,7 +111,7 @@ class Normaliser:
             if not isinstance(each, ast.FunctionDef | ast.AsyncFunctionDef) or self.decorators(each)
         ]
         header = [node.decorator_list, type_parameters(node), node.bases, node.keywords]
-        return self._digest([header, body], bodies=False)
+        return self.digest([header, body])
 
 
 def spine(node: ast.AST) -> Chain:
@@ -198,21 +198,12 @@ class ParsedSource:
         self.text = text
         self._imported = imported  # An import has already compiled the text to this.
         tree = _compile(text, filename, ast.PyCF_ONLY_AST)
-        assert isinstance(tree, ast.Module)
-        self.body = tree.body
+        self.body: list[ast.stmt] = tree.body
         self._stepwell_names = {"sw", "stepwell"}
         self._definitions: dict[str, list[Definition]] = defaultdict(list)
         self._index(tree, "")
         self.normaliser = Normaliser(self._stepwell_names)
-        self._digests: dict[ast.AST, str] = {}
         self._cell_code: dict[int, list[CodeType]] = {}
-
-    @cached_property
-    def code(self) -> CodeType:
-        """Compile the text. This raises SyntaxError for what only the compiler can see."""
-        code = self._imported or _compile(self.text, self.filename)
-        assert isinstance(code, CodeType)
-        return code
 
     def definitions(self, qualname: str) -> list[Definition]:
         return self._definitions.get(qualname, [])
@@ -232,11 +223,6 @@ class ParsedSource:
         twins = (each for each in candidates if bytecode_digest(each) == digest)
         return next(map(self._node, twins), None)
 
-    def function_digest(self, node: Function) -> str:
-        if node not in self._digests:
-            self._digests[node] = self.normaliser.function_digest(node)
-        return self._digests[node]
-
     def excerpt(self, node: ast.AST) -> str:
         last = getattr(node, "end_lineno", 0)
         return textwrap.dedent("\n".join(self._lines[_first_line(node) - 1 : last])) + "\n"
@@ -248,11 +234,9 @@ class ParsedSource:
     @cached_property
     def _compiled(self) -> dict[str, list[CodeType]]:
         found = defaultdict(list)
-        try:
-            for code in nested_code(self.code):
+        with suppress(SyntaxError):  # Only the compiler sees some mistakes.
+            for code in nested_code(self._imported or _compile(self.text, self.filename)):
                 found[code.co_qualname].append(code)
-        except SyntaxError:
-            return {}
         return found
 
     @cached_property
@@ -266,12 +250,8 @@ class ParsedSource:
         if flags not in self._cell_code:
             found = self._cell_code.setdefault(flags, [])
             for node in self.body:
-                try:
-                    compiled = _compile(ast.Module([node], []), self.filename, flags)
-                except SyntaxError:
-                    continue
-                assert isinstance(compiled, CodeType)
-                found += nested_code(compiled)
+                with suppress(SyntaxError):
+                    found += nested_code(_compile(ast.Module([node], []), self.filename, flags))
         return (each for each in self._cell_code[flags] if each.co_qualname == code.co_qualname)
 
     def _node(self, code: CodeType) -> Function | None:
@@ -313,7 +293,7 @@ class ParsedSource:
                     self._index(each, inner)
 
 
-def _compile(source: str | ast.Module, filename: str, flags: int = 0) -> object:
+def _compile(source: str | ast.Module, filename: str, flags: int = 0) -> Any:
     # The import has shown this text's warnings, or will.
     with warnings.catch_warnings(action="ignore"):
         flags |= ast.PyCF_ALLOW_TOP_LEVEL_AWAIT

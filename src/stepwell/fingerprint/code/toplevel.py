@@ -307,7 +307,7 @@ def _count_unloaded(
             digests.append(digest_of(own, statement.conditions))
         else:
             # Where several define one name, their order decides which body is the one in use.
-            bodies = statement.normaliser.whole_digest(node) if rivals else ""
+            bodies = statement.normaliser.digest(node, bodies=True) if rivals else ""
             digests.append(digest_of(statement.digest, bodies, _versions(module, statement)))
         _follow_statement(facts, CodeScope(module), statement)
         _link_functions(facts, module, statement)

@@ -67,12 +67,11 @@ def _changes(code: CodeType) -> tuple[frozenset[str], frozenset[str]]:
     takes_any = code.co_argcount or code.co_kwonlyargcount or code.co_flags & _VARIADIC
     if not (returns_nothing and takes_any):
         return frozenset(), frozenset()
-    by_operation: dict[str, set[str]] = {}
-    for each in instructions:
-        by_operation.setdefault(each.opname, set()).add(str(each.argval))
-    fills = "STORE_SUBSCR" in by_operation or not _FILLING.isdisjoint(code.co_names)
-    filled = by_operation.get("LOAD_GLOBAL", ()) if fills else ()
-    return frozenset(by_operation.get("STORE_GLOBAL", ())), frozenset(filled)
+    assigned = (each.argval for each in instructions if each.opname == "STORE_GLOBAL")
+    loaded = (each.argval for each in instructions if each.opname == "LOAD_GLOBAL")
+    sets_item = any(each.opname == "STORE_SUBSCR" for each in instructions)
+    fills = sets_item or not _FILLING.isdisjoint(code.co_names)
+    return frozenset(assigned), frozenset(loaded if fills else ())
 
 
 def read_setters(setters: list[LibrarySetter]) -> dict[str, Any]:

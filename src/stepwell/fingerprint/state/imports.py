@@ -104,7 +104,8 @@ class ImportLog:
         return [e for each in snapshots if not each.has_same_entries() for e in each.entry_edits()]
 
 
-def _callers() -> Iterator[FrameType]:
+def callers() -> Iterator[FrameType]:
+    """Yield the frames of this thread, innermost first."""
     frame: FrameType | None = sys._getframe()
     while frame and (frame := frame.f_back):
         yield frame
@@ -112,13 +113,13 @@ def _callers() -> Iterator[FrameType]:
 
 def _is_busy() -> bool:
     """Tell whether a project module is in the middle of its import."""
-    running = (each.f_globals for each in _callers() if each.f_code.co_name == "<module>")
+    running = (each.f_globals for each in callers() if each.f_code.co_name == "<module>")
     names = (str(each.get("__name__")) for each in running)
     return any(_is_loading(name) and is_project_module(name) for name in names)
 
 
 def _is_asked_by_project() -> bool:
-    names = (str(frame.f_globals.get("__name__")) for frame in _callers())
+    names = (str(frame.f_globals.get("__name__")) for frame in callers())
     machinery = ("stepwell.", "importlib", "_frozen_importlib")
     return is_project_module(next((each for each in names if not each.startswith(machinery)), ""))
 

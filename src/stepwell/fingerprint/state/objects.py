@@ -6,7 +6,7 @@ Reading runs none of the objects' own code.
 import gc
 import sys
 from collections import OrderedDict, deque
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from enum import Enum, auto
 from functools import cache, cached_property, partial
 from importlib import import_module
@@ -152,10 +152,14 @@ def _sort_of_class(kind: type) -> Sort:
 
 def _is_plain_class(base: type) -> bool:
     """Tell whether all that it adds to an instance is in a container, in `__dict__` or in slots."""
-    if base in (object, SimpleNamespace, *_CONTAINERS) or module_of(base) == "collections":
-        return True
-    is_compiled = isinstance(vars(base).get("__new__"), BuiltinFunctionType)
-    return bool(base.__flags__ & _HEAP_TYPE) and not is_compiled
+    is_standard = base in (object, SimpleNamespace, *_CONTAINERS)
+    return is_standard or module_of(base) == "collections" or is_python_class(base)
+
+
+def is_python_class(kind: type) -> bool:
+    """Tell whether a class keeps no state of its own in compiled code."""
+    is_compiled = isinstance(vars(kind).get("__new__"), BuiltinFunctionType)
+    return bool(kind.__flags__ & _HEAP_TYPE) and not is_compiled
 
 
 @per_class
@@ -239,14 +243,14 @@ def fixed_links(value: Any) -> dict[Any, Any]:
     return {"__dict__": attributes, "__class__": kind}
 
 
-def labelled(content: Content) -> Iterator[tuple[Any, Any, Any]]:
-    """Yield each entry's key, a label that finds it in another process, and its value."""
+def labelled(content: Content) -> dict[Any, Any]:
+    """Return the entries by labels that find them in another process: plain keys, or positions."""
     if isinstance(content, list):
-        return ((index, index, value) for index, value in enumerate(content))
-    return (
-        (key, key if type(key) in SCALARS else (index,), value)
+        return dict(enumerate(content))
+    return {
+        key if type(key) in SCALARS else (index,): value
         for index, (key, value) in enumerate(content.items())
-    )
+    }
 
 
 def members_of(content: Content) -> Iterable[Any]:
@@ -332,32 +336,43 @@ def _is_own_cache(value: Any) -> bool:
         and is_project_module(str(function.__globals__.get("__name__")))
         and not value.cache_parameters()["typed"]
         and value.cache_info().currsize <= _MOST_MEMBERS
+        and cache_contents(value).function is function
     )
 
 
-def _entries_of(cached: Any) -> _CacheEntries:
-    """Read a `functools.cache`, which often holds the one object with a project's settings.
+class CacheContents(NamedTuple):
+    """This is what a `functools.cache` holds, which it has no way of its own to tell."""
 
-    It has no way of its own for that. The garbage collector lists its results, its table, its
-    function and then the mark between positional and named arguments.
-    """
+    function: object  # `functools.wraps` may have put another one in `__wrapped__`.
+    keys: list[Any]
+    results: list[Any]
+    mark: object  # It stands in a key between the positional arguments and the named ones.
+
+
+def cache_contents(cached: Any) -> CacheContents:
+    """Read a cache from the garbage collector's list of what it refers to."""
     held = gc.get_referents(cached)
-    position = max(n for n, each in enumerate(held) if each is cached.__wrapped__)
-    table, mark = held[position - 1], held[position + 1]
-    if cached.cache_info().maxsize is not None:  # The table has only links to the results.
-        links = [each for each in held[: position - 1] if not _is_plumbing(each)]
-        results = dict(zip(map(id, links[::2]), links[1::2], strict=True))
-        table = {key: results[id(key)] for key in table}
+    while type(held[-1]) is not object:
+        held.pop()
+    _, *links, table, function, mark = held
+    table = dict.copy(table)  # Another thread may be filling it.
+    results = list(table.values())
+    if links:  # A cache with a limit keeps its results in links, whose order a mere hit changes.
+        stride = len(links) // len(table)  # Some Pythons also list each link's class.
+        by_key = dict(zip(map(id, links[::stride]), links[1::stride], strict=True))
+        results = list(map(by_key.__getitem__, map(id, table)))
+    return CacheContents(function, list(table), results, mark)
+
+
+def _entries_of(cached: Any) -> _CacheEntries:
+    """Read a `functools.cache`, which often holds the one object with a project's settings."""
+    _, keys, results, mark = cache_contents(cached)
     entries: _CacheEntries = {}
-    for key, result in table.items():
+    for key, result in zip(keys, results, strict=True):
         parts = key if type(key) is tuple else (key,)
         end = next((n for n, each in enumerate(parts) if each is mark), len(parts))
         entries[parts[:end], parts[end + 1 :]] = result
     return entries
-
-
-def _is_plumbing(value: object) -> bool:
-    return value is CACHE or (type(value) is type and value.__name__ == "_lru_list_elem")
 
 
 def _fill_cache(cached: Any, entries: _CacheEntries) -> None:

@@ -65,10 +65,9 @@ class _ProcessPickler(cloudpickle.Pickler):  # type: ignore[misc]
         if issubclass(kind, Definition) and value.__module__ == "__main__":
             return value._by_value()
         if kind is CACHE and not _has_home(value):
-            parameters = value.cache_parameters()
-            return _cached, (value.__wrapped__, parameters["maxsize"], parameters["typed"])
+            return _cached, (value.__wrapped__, value.cache_parameters())
         if kind is ContextVar:
-            return _context_variable, (value.name, Context().run(_default_of, value))
+            return partial(ContextVar, **Context().run(_default_of, value)), (value.name,)
         if kind is threading.local:
             return threading.local, ()
         if issubclass(kind, logging.Handler):
@@ -247,8 +246,8 @@ def _has_home(function: Any) -> bool:
     return function.__module__ != "__main__" and is_importable(function)
 
 
-def _cached(function: Callable[..., Any], size: int | None, typed: bool) -> object:
-    return lru_cache(size, typed)(function)
+def _cached(function: Callable[..., Any], parameters: dict[str, Any]) -> object:
+    return lru_cache(**parameters)(function)
 
 
 def _default_of(variable: ContextVar[Any]) -> dict[str, Any]:
@@ -256,10 +255,6 @@ def _default_of(variable: ContextVar[Any]) -> dict[str, Any]:
         return {"default": variable.get()}
     except LookupError:
         return {}
-
-
-def _context_variable(name: str, default: dict[str, Any]) -> object:
-    return ContextVar(name, **default)
 
 
 def _script() -> dict[str, Any]:

@@ -8,6 +8,7 @@ import re
 import sys
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from functools import lru_cache
 from importlib.machinery import PathFinder
 from pathlib import Path
@@ -15,6 +16,7 @@ from types import CodeType, ModuleType
 from typing import Any, NamedTuple
 
 from stepwell.fingerprint.state.hidden import LibrarySetter, MemoryDatabases, contexts_in, setter_of
+from stepwell.fingerprint.state.imports import callers
 from stepwell.fingerprint.state.snapshots import Snapshot
 from stepwell.fingerprint.values.introspection import nested_code
 from stepwell.fingerprint.values.names import (
@@ -179,11 +181,7 @@ class CodeReach:
                     if start and is_global:
                         patched.add(f"{start}{'.' if ':' in start else ':'}{'.'.join(rest)}")
                 for first, *rest in found.chains:
-                    path = (
-                        [*imported[first].split("."), *rest]
-                        if first in imported
-                        else [first, *rest]
-                    )
+                    path = [*imported.get(first, first).split("."), *rest]
                     value: Any = (sys.modules if first in imported else namespace).get(path[0])
                     for name in path[1:]:
                         value = vars(value).get(name) if isinstance(value, ModuleType) else None
@@ -220,12 +218,10 @@ def _is_unloaded_project_module(name: str, namespace: dict[str, Any]) -> bool:
         if each in sys.modules or last in vars(sys.modules.get(parent, object)):
             return False
     package = name.partition(".")[0]
-    if package in sys.modules or package in sys.stdlib_module_names:
-        return is_project_module(package) or (
-            package in sys.modules
-            and not hasattr(sys.modules[package], "__file__")
-            and package not in sys.stdlib_module_names
-        )
+    if is_project_module(package) or package in sys.stdlib_module_names:
+        return is_project_module(package)
+    if package in sys.modules:  # A folder without an `__init__.py` may be the project's.
+        return not hasattr(sys.modules[package], "__file__")
     spec = PathFinder.find_spec(package) if package else None
     return spec is None or origin_at(package, str(spec.origin)) == "project"
 
@@ -246,28 +242,23 @@ def _library_name(value: Any, imported: str) -> str:
 
 def script_sources() -> list[_Source]:
     """Return the project's code that has led to this call, and a notebook's earlier cells."""
-    found: list[_Source] = []
-    frame: Any = sys._getframe()
-    while frame := frame.f_back:
-        if is_project_module(str(frame.f_globals.get("__name__"))):
-            found.append((frame.f_code, frame.f_globals))
+    running = ((frame.f_code, frame.f_globals) for frame in callers())
+    found = [each for each in running if is_project_module(str(each[1].get("__name__")))]
     main = vars(sys.modules["__main__"])
-    for cell in _cells(main):
-        try:
+    for cell in cells_in(main):
+        with suppress(SyntaxError, ValueError):
             found.append((compile(cell, "<cell>", "exec"), main))
-        except (SyntaxError, ValueError):
-            continue
     return found
 
 
-def _cells(namespace: dict[str, Any]) -> list[str]:
+def cells_in(namespace: dict[str, Any]) -> list[str]:
     """Return the source of the cells that have run in a notebook's namespace."""
     return [cell for read in loaded_facts("cell_readers") for cell in read(namespace)]
 
 
 def source_of(module: str) -> str:
     namespace = vars(sys.modules[module])
-    if cells := _cells(namespace):
+    if cells := cells_in(namespace):
         return "\n".join(cells)
     try:
         return Path(namespace.get("__file__") or "").read_text(errors="replace")
@@ -276,7 +267,7 @@ def source_of(module: str) -> str:
 
 
 def reached_by(function: object, parts: Iterable[str]) -> Snapshot:
-    """Take a snapshot of the objects that the parts of a function's code print stand for."""
+    """Take a snapshot of the objects that the parts of a function's fingerprint stand for."""
     names: Mapping[str, set[str]] = defaultdict(set)
     for part in parts:
         words = part.partition(":")[2].split(".")

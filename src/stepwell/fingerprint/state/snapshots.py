@@ -4,6 +4,7 @@ import gc
 import pickle
 import sys
 from collections.abc import Callable, Collection, Iterable, Iterator
+from contextlib import suppress
 from itertools import chain, repeat
 from operator import is_
 from types import FunctionType, ModuleType
@@ -56,15 +57,13 @@ def size_of(leaf: Any) -> int:
     """Estimate how many bytes a leaf has."""
     if is_database(type(leaf)):
         return _HASHED_AT_IMPORT_BYTES  # It counts as large, so that a body seldom hashes it.
-    try:
+    with suppress(Exception):  # The object's own code may fail.
         if isinstance(leaf, list | tuple | dict | set):
             return len(leaf) * 1000
         if isinstance(size := getattr(leaf, "nbytes", None), int):
             return size
         if isinstance(shape := getattr(leaf, "shape", None), tuple) and len(shape) == 2:
             return int(shape[0] * shape[1] * 8)
-    except Exception:  # The object's own code has failed.
-        return 0
     return 0
 
 
@@ -220,13 +219,8 @@ class Snapshot:
         changed = set(map(id, leaves))
         if not changed:
             return [], changed
-        frozen = [each.value for each in self.places.values() if each.sort is Sort.FROZEN]
-        while around := {
-            id(each)
-            for each in frozen
-            if id(each) not in changed
-            and not changed.isdisjoint(map(id, fixed_links(each).values()))
-        }:
+        frozen = self._frozen()
+        while around := {key for key in frozen.keys() - changed if frozen[key] & changed}:
             changed |= around
         edits = []
         for holder, _ in self.entries():
@@ -239,8 +233,7 @@ class Snapshot:
 
     def undo(self, changed: Iterable[object]) -> tuple[list[Edit], list[object]]:
         """Return the edits from now to then, and the changed leaves that they can't bring back."""
-        frozen = (each.value for each in self.places.values() if each.sort is Sort.FROZEN)
-        held = {id(member) for each in frozen for member in fixed_links(each).values()}
+        held = set().union(*self._frozen().values())
         copies, lost = {}, []
         for leaf in changed:
             if data := self._copies.get(id(leaf)):
@@ -256,6 +249,11 @@ class Snapshot:
             edits += edits_between(holder, self._content(holder), then)
         return edits, lost
 
+    def _frozen(self) -> dict[int, set[int]]:
+        """Return what each tuple, bound method or the like holds, all by identity."""
+        frozen = (each.value for each in self.places.values() if each.sort is Sort.FROZEN)
+        return {id(each): set(map(id, fixed_links(each).values())) for each in frozen}
+
     def _content(self, holder: object) -> Content:
         if (names := self._names.get(id(holder))) is None:
             return content_of(holder)
@@ -267,7 +265,7 @@ class Snapshot:
     def _members(self, key: int, content: Content, is_inside: bool = False) -> list[Any]:
         if SCALARS.issuperset(map(type, members_of(content))):
             return []
-        return [(value, key, (False, label), is_inside) for _, label, value in labelled(content)]
+        return [(each, key, (False, label), is_inside) for label, each in labelled(content).items()]
 
     def _walk(self, queue: list[Any], limit: int) -> None:
         """Take in all that the queue leads to.
@@ -328,11 +326,7 @@ class ObjectFinder:
         found = module_named(path[0])
         for is_fixed, label in path[1:]:
             if (key := (id(found), is_fixed)) not in self._links:
-                links = fixed_links(found) if is_fixed else _by_label(content_of(found))
+                links = fixed_links(found) if is_fixed else labelled(content_of(found))
                 self._links[key] = found, links
             found = self._links[key][1][label]
         return found
-
-
-def _by_label(content: Content) -> dict[Any, Any]:
-    return {label: value for _, label, value in labelled(content)}

@@ -75,25 +75,21 @@ class _BodyRecorder:
     def __init__(
         self, body: object, arguments: Iterable[object], count_imports: Callable[[], int]
     ) -> None:
-        self._reach = CodeReach(
+        self.reach = CodeReach(
             [body, *(each for each in arguments if sort_of(each) is Sort.HOLDER)]
         )
-        self._reach.add_aliases()
+        self.reach.add_aliases()
         self._count_imports = count_imports
         self._budget = _MOST_BYTES_HASHED_AGAIN
         self._large: dict[int, tuple[object, str]] = {}  # It has each large leaf's latest digest.
         self._now: dict[int, str] = {}  # These digests were taken at the present call.
         self._is_thorough, self._is_closed = True, False
         self.moments: list[_Moment] = []
-        self._reach.first.hash_leaves(self._digest)
-        self.start = _Moment(self._reach.first, self.settings(), count_imports())
-
-    @property
-    def names(self) -> set[str]:
-        return self._reach.names
+        self.reach.first.hash_leaves(self._digest)
+        self.start = _Moment(self.reach.first, self.settings(), count_imports())
 
     def settings(self) -> ProcessSettings:
-        return read_settings(self._reach)
+        return read_settings(self.reach)
 
     def at_call(self, function: object) -> int:
         """Return the number of the present moment, which is a new one if anything has changed."""
@@ -102,7 +98,7 @@ class _BodyRecorder:
         last = self.moments[-1] if self.moments else self.start
         snapshot, settings, imports = last.snapshot, self.settings(), self._count_imports()
         # A step that the body has defined shares variables with the body.
-        is_local = getattr(function, "__code__", None) in self._reach.codes
+        is_local = getattr(function, "__code__", None) in self.reach.codes
         is_local = is_local and bool(getattr(function, "__closure__", None))
         if (
             imports != last.imports
@@ -110,7 +106,7 @@ class _BodyRecorder:
             or not snapshot.has_same_entries()
             or snapshot.changed_leaves(self._digest)
         ):
-            snapshot = self._reach.snapshot(*[function] * is_local)
+            snapshot = self.reach.snapshot(*[function] * is_local)
             snapshot.hash_leaves(self._digest, last.snapshot)
         is_same = snapshot is last.snapshot and not changes_between(last.settings, settings)
         if not (is_same and self.moments):
@@ -178,9 +174,9 @@ class CallStates:
             self._of_script = read_named(self.script)
         recorder = self._recorder = _BodyRecorder(body, arguments, lambda: len(log.imports))
         self.start = recorder.start.settings
-        log.spelled |= recorder.names.union(self.script.names if self.script else ())
-        is_elsewhere = self.script and log.first_folder != self.root
-        if self.script and is_elsewhere and not _chooses_folder(self.script.names | recorder.names):
+        names = recorder.reach.names.union(self.script.names if self.script else ())
+        log.spelled |= names
+        if self.script and log.first_folder != self.root and not _chooses_folder(names):
             self._launch_folder = log.first_folder
         if self.has_entry:
             loaded = frozenset(project_namespaces())
@@ -204,7 +200,8 @@ class CallStates:
         with ExitStack() as stack:
             if undo:
                 state = stack.enter_context(self.entered(parent))
-                stack.callback(write_settings, self._undoing(state.settings))
+                back = changes_between(self._of_call(state.settings), self.final)
+                stack.callback(write_settings, {**back, FOLDER: self.final[FOLDER]})
                 self._write(state.settings)
             recorder = self._recorder = _BodyRecorder(body, arguments, lambda: 0)
             self._parent, self._changes = parent, []
@@ -321,18 +318,15 @@ class CallStates:
     def parts(
         self, settings: ProcessSettings, conceal: Callable[[str], str]
     ) -> tuple[dict[str, str], dict[str, object]]:
-        """Return what counts of a call's settings: parts of a code print, and values to digest."""
+        """Return what counts of a call's settings: parts of a fingerprint, and values to digest."""
         if self.carried or not self.final:
             return self.carried_parts, {}
         changes = self.changes_since_import(settings)
         parts = option_parts(changes)
         if (folder := self.folder_of(settings)) != self.root:
             parts[FOLDER_PART] = digest_of(self._relative(folder))
-        if any(
-            action == "error" and each is True
-            for (action, *_), each in changes.get(WARNINGS, {}).items()
-        ):
-            filters = [entry for entry, each in changes[WARNINGS].items() if each is True]
+        filters = [entry for entry, each in changes.get(WARNINGS, {}).items() if each is True]
+        if any(action == "error" for action, *_ in filters):
             parts["global:warnings.<filters>"] = digest_of(filters)
         if databases := changes.get(DATABASES):
             digests = map(digest_bytes, databases.values())
@@ -347,11 +341,6 @@ class CallStates:
         for name, value in settings.get(VARIABLES, {}).items():
             parts[f"env:{os.fsdecode(name)}"] = conceal(ascii(value))
         return parts, {name: None if each is Mark.ABSENT else each for name, each in values.items()}
-
-    def _undoing(self, settings: ProcessSettings) -> ProcessSettings:
-        """Return the changes that lead from a call's settings back to the driver's."""
-        back = changes_between(self._of_call(settings), self.final)
-        return {**back, FOLDER: self.final[FOLDER]}
 
     def _state_of(self, callee: Callee) -> CallState:
         return self._states[callee.state] if callee.state >= 0 else _UNCHANGED
@@ -383,10 +372,8 @@ class CallStates:
         edits: list[Edit] = []
         losses: list[Loss] = []
         # A module that the body imported later would have been new to a call that imports it.
-        for snapshot in [
-            *(each.snapshot for each in log.imports[moment.imports :]),
-            moment.snapshot,
-        ]:
+        later = [each.snapshot for each in log.imports[moment.imports :]]
+        for snapshot in [*later, moment.snapshot]:
             undone, lost = snapshot.undo(recorder.changed_leaves(snapshot))
             if snapshot is not moment.snapshot:
                 undone = [each for each in undone if not moment.snapshot.covers(*each[:2])]

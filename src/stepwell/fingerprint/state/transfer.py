@@ -73,6 +73,7 @@ _READS_ARGUMENTS = re.compile(r"\b(argv|parse_args|parse_known_args)\b")
 _HINT = "Make it inside the step or at import, and set only what it is made from."
 # One step gets so many bytes of leaves. A larger leaf that differs keeps its result from the store.
 _MOST_BYTES = 32 << 20
+_EARLY = (VARIABLES, SYS)  # A process inherits these settings, and needs them before its imports.
 _FIRST_OPENED = 3  # The descriptors below this are the standard streams.
 
 
@@ -98,11 +99,11 @@ class StateTransfer:
         self._function = function = definition.__wrapped__
         self._parts = parts
         self._target = target
-        # A dynamic pipeline has no code print.
+        # A dynamic pipeline has no fingerprint.
         self._reached = reached_by(function, parts) if parts else CodeReach([function]).first
 
     def dump(self, parts: dict[str, str], extra: object) -> bytes:
-        """Pickle the state, the `parts` of the code print for its settings, and any `extra`."""
+        """Pickle the state, the `parts` of the fingerprint for its settings, and any `extra`."""
         name = self._definition.name
         imports = [each for each in log.imports if self._is_needed(each)]
         known = [each.snapshot for each in imports]
@@ -119,7 +120,7 @@ class StateTransfer:
                     _HINT,
                 )
         settings = picklable_settings(writer, self._own_settings(name))
-        early = {group: settings.pop(group) for group in (VARIABLES, SYS) if group in settings}
+        early = {group: settings.pop(group) for group in _EARLY if group in settings}
         if VARIABLES in early:  # As text, a path into the project moves with the project.
             early[VARIABLES] = {n: _decoded(v) for n, v in early[VARIABLES].items()}
         writer.dump((early, [(e.name, e.folder) for e in imports if e.name], sorted(log.spelled)))
@@ -145,12 +146,8 @@ class StateTransfer:
         # A job keeps what its own import has made, but for what the script's code holds.
         carried = by_value.union(id(edit.value) for edit in edits)
         only = None if self._target is None else self._of_script
-        return pickle.dumps(
-            (
-                writer.buffer.getvalue(),
-                _dump_alignment(self._reached, known, only, carried, self._states.root),
-            )
-        )
+        alignment = _dump_alignment(self._reached, known, only, carried, self._states.root)
+        return pickle.dumps((writer.buffer.getvalue(), alignment))
 
     def _check_script(self, writer: StateWriter) -> None:
         """Name the script's global that keeps the step from being sent, if there is one."""
@@ -259,10 +256,8 @@ class StateTransfer:
     def _own_settings(self, name: str) -> ProcessSettings:
         changes = self._states.changes_since_import(self._settings)
         # The process may have inherited those of the driver, which are a later call's.
-        own = {
-            group: self._settings[group] for group in (VARIABLES, SYS) if group in self._settings
-        }
-        changes = merged(changes, own)
+        inherited = {group: values for group, values in self._settings.items() if group in _EARLY}
+        changes = merged(changes, inherited)
         changes.pop(FOLDER, None)
         for path in list(changes.get(DATABASES, ())):
             with suppress(LookupError):
@@ -277,12 +272,9 @@ class StateTransfer:
         sources = {module: source_of(module) for module in project_namespaces()}
         for group in NAMED:
             for name, value in list(changes.get(group, {}).items()):
-                is_unused = name.partition(":")[0].partition(".")[0] not in self._step.names
-                if (
-                    is_unused
-                    and isinstance(value, str)
-                    and _is_private(name.rpartition(":")[2], value)
-                ):
+                module, _, attribute = name.partition(":")
+                is_unused = module.partition(".")[0] not in self._step.names
+                if is_unused and _is_private(attribute, value):
                     del changes[group][name]
         system = changes.get(SYS, {})
         system.pop("path", None)
@@ -292,8 +284,8 @@ class StateTransfer:
         ):
             del system["argv"]
         for key, value in list(changes.get(VARIABLES, {}).items()):
-            name, text = os.fsdecode(key), _decoded(value)
-            is_private = isinstance(text, str) and _is_private(name, text)
+            name = os.fsdecode(key)
+            is_private = _is_private(name, _decoded(value))
             is_from_body = self._states.start[VARIABLES].get(key, Mark.ABSENT) != value
             # A script may have loaded a whole `.env` file, which stays behind.
             is_spelled = any(
@@ -319,14 +311,16 @@ def _decoded(value: Any) -> Any:
     return value if value is Mark.ABSENT else os.fsdecode(value)
 
 
-def _is_private(name: str, text: str) -> bool:
+def _is_private(name: str, text: object) -> bool:
+    if not isinstance(text, str):
+        return False
     has_password = "://" in text and without_credentials(text) != text
     return is_secret(name, text) or has_password or any(each in text for each in secret_values())
 
 
 def take_over(states: CallStates, carried: bytes) -> Any:
     """Give this process a call's state, and return the extra. Import the entry first, if any."""
-    data, aligning = pickle.loads(carried)
+    data, alignment = pickle.loads(carried)
     reader = StateReader(data, states.root)
     try:
         early, imports, spelled = reader.load()
@@ -349,7 +343,7 @@ def take_over(states: CallStates, carried: bytes) -> Any:
             with suppress(ModuleNotFoundError):
                 write_settings(StateReader(each, states.root).load())
         apply_edits(edits)
-        _align(aligning, states.root)
+        _align(alignment, states.root)
         if folder.startswith(states.root + os.sep):
             os.makedirs(folder, exist_ok=True)  # An empty one may have stayed behind.
         write_settings({**settings, FOLDER: {"": folder}})
@@ -434,20 +428,22 @@ def _dump_alignment(
             continue
         entries = {
             key: leaves.get(id(value), value)
-            for key, _, value in labelled(content)
+            for key, value in labelled(content).items()
             if type(key) in SCALARS and not isinstance(holder, set)
-            if id(value) in leaves or (not is_foreign and _is_plain(value, nested=True))
+            if id(value) in leaves or (not is_foreign and _is_constant(value))
         }
         found += [(path, entries, False)] * bool(entries)
     return StateWriter(root, [], ()).trial(found) if only else pickle.dumps(found)
 
 
-def _is_plain(value: Any, *, nested: bool = False) -> bool:
-    """Tell whether a content, or with `nested` a value in one, is data that never changes."""
-    if not nested:
-        return SCALARS.issuperset(map(type, _members(value)))
+def _is_plain(content: Content) -> bool:
+    return SCALARS.issuperset(map(type, _members(content)))
+
+
+def _is_constant(value: Any) -> bool:
+    """Tell whether a value is data that never changes."""
     if type(value) in (tuple, frozenset):
-        return all(_is_plain(each, nested=True) for each in value)
+        return all(map(_is_constant, value))
     return type(value) in SCALARS or sort_of(value) is Sort.CONSTANT
 
 
@@ -460,7 +456,7 @@ def _align(data: bytes, root: str) -> None:
         with suppress(LookupError, ImportError):  # Then the step's result isn't stored.
             holder = finder.find(path)
             own = content_of(holder)
-            pairs = own if isinstance(own, dict) else dict(enumerate(own))
+            pairs = labelled(own)
             if type(entries) is _Arrangement:
                 edits += edits_between(holder, own, _arranged(own, entries))
             elif is_whole and type(own) is type(entries):
@@ -480,7 +476,7 @@ def _other(own: object, wanted: object, made: dict[int, object]) -> object:
             is_same = digest_of_leaf(own) == wanted.digest
             made[id(wanted)] = Mark.ABSENT if is_same else pickle.loads(wanted.data)
         return made[id(wanted)]
-    is_same = type(own) is type(wanted) and _is_plain(own, nested=True) and own == wanted
+    is_same = type(own) is type(wanted) and _is_constant(own) and own == wanted
     return Mark.ABSENT if is_same or _is_descriptor(own) else wanted
 
 
