@@ -49,12 +49,12 @@ def references(code: CodeType) -> References:
     for each in nested_code(code):
         # From Python 3.13 on, handing a variable to a closure looks like a use of it.
         cells = each.co_cellvars + each.co_freevars
-        steps = [
-            ("LOAD_CLOSURE", None) if step[0] in _FAST_LOADS and step[1] in cells else step
-            for step in _steps(each)
+        instructions = [
+            ("LOAD_CLOSURE" if operation in _FAST_LOADS and name in cells else operation, name)
+            for operation, name in _instructions(each)
         ]
-        _find_chains(steps, found)
-        _find_imports(steps, found)
+        _find_chains(instructions, found)
+        _find_imports(instructions, found)
     return found
 
 
@@ -69,7 +69,7 @@ def bytecode_digest(code: CodeType, *, bodies: bool = True) -> str:
         positions.update(dict.fromkeys(range(start, each.offset + 1), count))
         start = each.offset + 1
         count += each.opname != "NOP"
-    steps = [
+    instructions = [
         (
             each.opname,
             positions[each.argval] if each.opcode in dis.hasjrel else _argument(code, each, bodies),
@@ -83,7 +83,7 @@ def bytecode_digest(code: CodeType, *, bodies: bool = True) -> str:
     ]
     counts = (code.co_argcount, code.co_posonlyargcount, code.co_kwonlyargcount)
     flags = code.co_flags & _CALLING_FLAGS
-    return digest_of(steps, handlers, counts, flags, code.co_varnames)
+    return digest_of(instructions, handlers, counts, flags, code.co_varnames)
 
 
 def _argument(code: CodeType, instruction: dis.Instruction, bodies: bool) -> object:
@@ -106,18 +106,18 @@ def _constant(value: object) -> object:
     return ("int", hex(value)) if type(value) is int else ascii(value)
 
 
-def _steps(code: CodeType) -> Iterator[tuple[str, Any]]:
+def _instructions(code: CodeType) -> Iterator[tuple[str, Any]]:
     """Yield each instruction's name and argument, in a form that all Python versions share."""
     for each in dis.get_instructions(code):
-        if "FAST" in each.opname and isinstance(each.argval, tuple):  # Two steps were fused.
+        if "FAST" in each.opname and isinstance(each.argval, tuple):  # Two instructions were fused.
             yield from zip(re.findall("(?:LOAD|STORE)_FAST", each.opname), each.argval, strict=True)
         elif each.opname not in ("EXTENDED_ARG", "NOP", "LOAD_FAST_AND_CLEAR"):
             yield each.opname, each.argval
 
 
-def _find_chains(steps: list[tuple[str, Any]], found: References) -> None:
+def _find_chains(instructions: list[tuple[str, Any]], found: References) -> None:
     growing: list[Chain] | None = None
-    for operation, argument in steps:
+    for operation, argument in instructions:
         if operation in ("LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR", "STORE_ATTR"):
             if operation != "STORE_ATTR":
                 found.attributes.add(argument)
@@ -142,14 +142,14 @@ def _strings(constant: object) -> list[str]:
     return [constant] if isinstance(constant, str) else []
 
 
-def _find_imports(steps: list[tuple[str, Any]], found: References) -> None:
-    for index, (operation, module) in enumerate(steps):
+def _find_imports(instructions: list[tuple[str, Any]], found: References) -> None:
+    for index, (operation, module) in enumerate(instructions):
         if operation != "IMPORT_NAME":
             continue
-        level, names = steps[index - 2][1], steps[index - 1][1]
-        targets = (name for later, name in steps[index:] if later in _STORES)
+        level, names = instructions[index - 2][1], instructions[index - 1][1]
+        targets = (name for later, name in instructions[index:] if later in _STORES)
         if names is None:
-            renamed = steps[index + 1][0] == "IMPORT_FROM"
+            renamed = instructions[index + 1][0] == "IMPORT_FROM"
             found.imports.append((next(targets), Import(level, module, top_only=not renamed)))
         elif names != ("*",):
             found.imports += [(next(targets), Import(level, module, name)) for name in names]

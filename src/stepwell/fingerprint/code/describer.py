@@ -187,9 +187,9 @@ class Describer:
     def _isolated(self, value: object) -> str:
         """Keep the data beside an opaque thing, but not the insides of a library's client."""
         home = self._modules.named(module_of(type(value)))
-        foreign = not home.is_project and home.name.partition(".")[0] not in sys.stdlib_module_names
+        isolate = home.is_project or home.name.partition(".")[0] in sys.stdlib_module_names
         try:
-            return self._data(value, isolate=not foreign, entered=value)
+            return self._data(value, isolate, entered=value)
         except UnhashableError:
             kept = self._value(dict(own_attributes(value))) if home.is_project else ""
             return digest_of(self._by_history(value), kept)

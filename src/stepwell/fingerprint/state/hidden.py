@@ -1,4 +1,4 @@
-"""State that a script sets and that no snapshot can read.
+"""Reads and writes the state that a script sets and that no snapshot can see.
 
 It lies in the modules of libraries, in context variables and thread-local objects, and in SQLite
 databases in memory. Each has a function that reads it as plain data, and one that writes that.
@@ -29,9 +29,9 @@ _VARIADIC = 0x4 | 0x8  # Code that takes *args or **kwargs has these flags.
 
 
 class LibrarySetter(NamedTuple):
-    """A library's function that keeps plain data in its module, such as a tracking server's URL.
+    """A setter is a library's function that keeps plain data in its module, such as a URL.
 
-    A setter takes an argument and returns nothing, unlike a function that fills a cache.
+    It takes an argument and returns nothing, unlike a function that fills a cache.
     """
 
     module: str
@@ -140,7 +140,7 @@ def write_contexts(values: dict[str, Any]) -> None:
 
 
 class MemoryDatabases:
-    """The SQLite connections that a snapshot leads to, whose databases a body may fill."""
+    """This reads the SQLite databases that a snapshot leads to, since a body may fill them."""
 
     def __init__(self, snapshot: Snapshot) -> None:
         kind = getattr(sys.modules.get("sqlite3"), "Connection", ())

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 
 class ProjectImport(NamedTuple):
-    """One import of a project module, with the project modules that it loaded in turn."""
+    """This is one import of a project module, with the project modules that it loaded in turn."""
 
     name: str
     folder: str  # This was the working folder when it began.
@@ -38,7 +38,7 @@ def working_folder() -> str:
 
 
 class ImportLog:
-    """The project's imports so far, each with a snapshot of what it made.
+    """The log has the project's imports so far, each with a snapshot of what it made.
 
     The import system sets `_initializing` on a module's spec before and after the module runs. The
     log is installed as that attribute, and so hears of each import without a hook of its own.

@@ -1,4 +1,4 @@
-"""Live objects as a graph: what each one holds, and how to put that back.
+"""Reads what live objects hold, and puts that back.
 
 Reading runs none of the objects' own code.
 """
@@ -55,14 +55,14 @@ _CacheEntries = dict[tuple[tuple[Any, ...], tuple[Any, ...]], Any]
 
 
 class Mark(Enum):
-    """Stands in an edit for what no ordinary key or value can say."""
+    """A mark stands in an edit for what no ordinary key or value can say."""
 
     ABSENT = auto()  # As a value, it says that there is no such entry.
     WHOLE = auto()  # As a key, it stands for all of the content.
 
 
 class Sort(Enum):
-    """How a snapshot has to look at an object to notice a change."""
+    """A sort says how a snapshot has to look at an object to notice a change."""
 
     HOLDER = auto()  # Its content is entries that Python can read and set.
     FROZEN = auto()  # It leads to other objects, and always to the same ones.
@@ -72,7 +72,7 @@ class Sort(Enum):
 
 
 class Edit(NamedTuple):
-    """A change that gives one entry of a holder another value."""
+    """An edit gives one entry of a holder another value."""
 
     holder: Any
     key: Any
@@ -84,7 +84,7 @@ class Edit(NamedTuple):
 
 
 class Loss(NamedTuple):
-    """An entry, or a whole object, that a call can't get as it was at that call."""
+    """A loss is an entry, or a whole object, that a call can't get as it was at that call."""
 
     holder: Any
     key: Any
@@ -118,14 +118,14 @@ def sort_of(value: Any) -> Sort:
 
 def is_client(value: object) -> bool:
     """Tell whether it is a library's object around a connection or a thread, and so no data."""
-    return is_foreign(type(value)) and any(
+    return is_library_class(type(value)) and any(
         nature(type(each)) in ("connection", "queue", "executor", "thread or process")
         for each in held_objects(value, 500)
     )
 
 
 @per_class
-def is_foreign(kind: type) -> bool:
+def is_library_class(kind: type) -> bool:
     return origin(module_of(kind)) == "library" and not is_project_module(module_of(kind))
 
 

@@ -54,7 +54,7 @@ _FUNCTION_FIELDS = (
 
 
 class _ProcessPickler(cloudpickle.Pickler):  # type: ignore[misc]
-    """Pickles for another process of the same run, which can have its own locks, logs and files."""
+    """This pickles for another process of the run, which can have its own locks, logs and files."""
 
     def reducer_override(self, value: Any) -> Any:
         kind = type(value)
@@ -103,7 +103,7 @@ def unsendable(definition: Definition, error: Exception) -> StepwellError:
 
 
 class StateWriter(_ProcessPickler):
-    """Pickles for a process that has what `known` has, apart from the objects `by_value`.
+    """This pickles for a process that has what `known` has, apart from the objects `by_value`.
 
     Each `dump` adds a pickle to `buffer`, and later ones share the objects of earlier ones.
     """
@@ -154,7 +154,7 @@ class StateWriter(_ProcessPickler):
 
 
 class StateReader(pickle.Unpickler):
-    """Loads what a `StateWriter` wrote, and finds here the objects that came as paths."""
+    """This loads what a `StateWriter` wrote, and finds here the objects that came as paths."""
 
     def __init__(self, data: bytes, root: str) -> None:
         super().__init__(io.BytesIO(data))
@@ -274,7 +274,7 @@ def _reduce_handler(handler: logging.Handler) -> Any:
 
 
 class _QueueRelay:
-    """Stands in for the queue of a `QueueListener`, whose thread stays in the script's process."""
+    """This replaces the queue of a `QueueListener`, whose thread stays in the script's process."""
 
     def __init__(self, handlers: tuple[logging.Handler, ...], heeds_levels: bool) -> None:
         self._handlers, self._heeds_levels = handlers, heeds_levels

@@ -1,4 +1,4 @@
-"""What some code may touch, going by the names that it and its helpers spell.
+"""Finds what some code may touch, going by the names that it and its helpers spell.
 
 It errs towards too much: a name counts in every project module that has it.
 """
@@ -36,7 +36,7 @@ _DOTTED_NAME = re.compile(r"[A-Za-z_][\w.]{0,200}")
 
 
 class _Spelling(NamedTuple):
-    """The names that one piece of code spells, by what it does with them."""
+    """These are the names that one piece of code spells, by what it does with them."""
 
     names: frozenset[str]
     assigned: frozenset[str]  # It assigns to these globals and attributes.
@@ -95,7 +95,7 @@ def _sets_by_name(code: CodeType) -> bool:
 
 
 class CodeReach:
-    """All that some objects and some top-level code may touch, so that only that is watched.
+    """This is all that some objects and top-level code may touch, so that only that is watched.
 
     It follows names into the project's functions. It enters steps only if it is asked to.
     """

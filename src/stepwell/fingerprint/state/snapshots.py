@@ -1,4 +1,4 @@
-"""The content of live objects at one moment, and the edits between then and now."""
+"""Keeps the content of live objects at one moment, and finds the edits between then and now."""
 
 import gc
 import pickle
@@ -23,7 +23,7 @@ from stepwell.fingerprint.state.objects import (
     has_room,
     is_client,
     is_database,
-    is_foreign,
+    is_library_class,
     is_namespace,
     labelled,
     members_of,
@@ -44,13 +44,13 @@ _MOST_OBJECTS_AT_IMPORT = 20_000  # This limit holds for each module.
 
 
 class _Reached(NamedTuple):
-    """An object in a snapshot, with the way by which the snapshot came to it."""
+    """This is an object in a snapshot, with the way by which the snapshot came to it."""
 
     value: Any
     sort: Sort
     parent: int  # This is an id. It is 0 for a module, and for an object that no path leads to.
-    step: Any  # This is the last link of its path.
-    is_foreign: bool = False  # It is a library's object, or lies inside one.
+    link: Any  # This is the last link of its path.
+    in_library: bool = False  # It is a library's object, or lies inside one.
 
 
 def size_of(leaf: Any) -> int:
@@ -80,7 +80,7 @@ def digest_of_leaf(leaf: object) -> str:
 
 
 class Snapshot:
-    """What some roots lead to at one moment, so that later changes can be found and undone.
+    """A snapshot keeps what some roots lead to, so that later changes can be found and undone.
 
     It has a shallow copy of each holder, and a digest of each leaf. Its tables go by `id`.
     """
@@ -171,11 +171,11 @@ class Snapshot:
         ]
 
     def path_of(self, value: object) -> ObjectPath | None:
-        steps, place = [], self.places.get(id(value))
+        links, place = [], self.places.get(id(value))
         while place:
-            steps.append(place.step)
+            links.append(place.link)
             if not place.parent:
-                return None if place.step is None else tuple(reversed(steps))
+                return None if place.link is None else tuple(reversed(links))
             place = self.places[place.parent]
         return None
 
@@ -274,7 +274,7 @@ class Snapshot:
         library's object that is known to be data.
         """
         limit = limit and limit + len(self.places)
-        for value, parent, step, is_inside in queue:
+        for value, parent, link, is_inside in queue:
             key = id(value)
             if type(value) in SCALARS or key in self.places:
                 continue
@@ -290,8 +290,8 @@ class Snapshot:
                 sort is Sort.FROZEN and not fixed_links(value)
             ):
                 continue
-            is_inside = is_inside or is_foreign(type(value))
-            self.places[key] = _Reached(value, sort, parent, step, is_inside)
+            is_inside = is_inside or is_library_class(type(value))
+            self.places[key] = _Reached(value, sort, parent, link, is_inside)
             if sort is Sort.LEAF:
                 self.leaves.append(value)
             elif sort is Sort.HOLDER:
@@ -316,7 +316,7 @@ def pickled_leaf(leaf: object) -> bytes:
 
 
 class ObjectFinder:
-    """Follows paths in this process. Use it before any edit, as it remembers what it has seen."""
+    """A finder follows paths in this process. Use it before any edit, as it remembers contents."""
 
     def __init__(self) -> None:
         self._links: dict[tuple[int, bool], tuple[object, dict[Any, Any]]] = {}

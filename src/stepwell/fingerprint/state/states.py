@@ -1,4 +1,4 @@
-"""The state that each call of a run sees.
+"""Records the state that each call of a run sees.
 
 The driver and its forks have the state at the end of the pipeline's body. A call's own state is
 a list of edits away from that, and after those come the changes of dynamic pipelines' bodies.
@@ -48,7 +48,7 @@ _MOST_BYTES_HASHED_AGAIN = 256 << 20
 
 
 class CallState(NamedTuple):
-    """The state of a call, given as the way to it from the state at the end of the body."""
+    """A call's state is given as the way to it from the state at the end of the body."""
 
     edits: list[Edit]
     settings: ProcessSettings
@@ -59,7 +59,7 @@ _UNCHANGED = CallState([], {}, [])
 
 
 class _Moment(NamedTuple):
-    """The state that one or more calls in a row were made in."""
+    """A moment is the state that one or more calls in a row were made in."""
 
     snapshot: Snapshot
     settings: ProcessSettings
@@ -67,7 +67,7 @@ class _Moment(NamedTuple):
 
 
 class _BodyRecorder:
-    """Follows the state of the process through a pipeline's body, from call to call.
+    """This follows the state of the process through a pipeline's body, from call to call.
 
     It watches only what the body's own code may touch, which for most bodies is nothing.
     """
@@ -135,7 +135,7 @@ class _BodyRecorder:
 
 
 class CallStates:
-    """The states of all calls of a run, and the means to put this process into one of them.
+    """This has the states of all calls of a run, and can put this process into one of them.
 
     A plain script would run each step at its call, so a step must not see what the body sets
     later. `has_entry` says that other processes import the pipeline's file, as for `stepwell run`.

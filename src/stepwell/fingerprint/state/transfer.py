@@ -78,7 +78,7 @@ _FIRST_OPENED = 3  # The descriptors below this are the standard streams.
 
 
 class StateTransfer:
-    """Pickles what another process lacks of one call's state, for `take_over` there.
+    """This pickles what another process lacks of one call's state, for `take_over` there.
 
     Make it and use it while the driver is in the state of the call. `target` has the variables
     that a job's target sets. It is None for a process on this machine, which gets more, as its
@@ -358,14 +358,14 @@ def take_over(states: CallStates, carried: bytes) -> Any:
 
 
 class _LeafCopy(NamedTuple):
-    """The driver's copy of a leaf, for a process whose own has another digest."""
+    """This is the driver's copy of a leaf, for a process whose own has another digest."""
 
     digest: str
     data: bytes
 
 
 class _Arrangement(NamedTuple):
-    """Tells a process that has the same members how to order them, and gives none of them away."""
+    """This tells a process that has the same members how to order them, and gives none away."""
 
     digest: str  # This is a digest of the sorted members.
     ranks: list[int]
@@ -422,15 +422,15 @@ def _dump_alignment(
                 found.append((path, order, True))
             continue
         # A library's own strings and numbers may be addresses or handles.
-        is_foreign = reached.places[id(holder)].is_foreign
-        if not (is_foreign or is_namespace(holder)) and _is_plain(content):
+        in_library = reached.places[id(holder)].in_library
+        if not (in_library or is_namespace(holder)) and _is_plain(content):
             found.append((path, content, True))
             continue
         entries = {
             key: leaves.get(id(value), value)
             for key, value in labelled(content).items()
             if type(key) in SCALARS and not isinstance(holder, set)
-            if id(value) in leaves or (not is_foreign and _is_constant(value))
+            if id(value) in leaves or (not in_library and _is_constant(value))
         }
         found += [(path, entries, False)] * bool(entries)
     return StateWriter(root, [], ()).trial(found) if only else pickle.dumps(found)
