@@ -12,7 +12,7 @@ from importlib.machinery import PathFinder
 
 from blake3 import blake3
 
-from stepwell.model.reads import ABSENT, Read
+from stepwell.model.reads import ABSENT, LIBRARY, Read
 
 # This marks a subject that is a module's name, because no distribution provides that module.
 _MODULE = " (module)"
@@ -40,7 +40,7 @@ class InstalledLibraries:
             if module not in self._subjects:
                 self._subjects[module] = self._subjects_of(module)
             subjects |= self._subjects[module]
-        return [Read("library", subject, self.state(subject)) for subject in sorted(subjects)]
+        return [Read(LIBRARY, subject, self.state(subject)) for subject in sorted(subjects)]
 
     def state(self, subject: str) -> str:
         """Return the present version of a subject that `reads` gave."""

@@ -17,7 +17,7 @@ from stepwell.model.records import RunRecord, StepRecord
 from stepwell.model.values import JSON, MANIFEST, Value
 from stepwell.reports.comparison import read_provenance
 from stepwell.reports.runs import StepRun, explained, flat_params, headline_metrics, steps_so_far
-from stepwell.reuse.kinds import kind_of_read
+from stepwell.reuse.kinds import LibraryVersion, kind_of_read
 from stepwell.reuse.wording import read_description
 from stepwell.store import trees
 from stepwell.store.store import Store
@@ -149,7 +149,7 @@ def _used(store: Store, step: StepRecord) -> dict[str, Any] | None:
     provenance = read_provenance(store, step, most=_SAMPLED_ITEMS)
     if provenance is None:
         return None
-    reads = sorted(provenance.reads, key=lambda read: (read.kind == "library", read))
+    reads = sorted(provenance.reads, key=lambda read: (read.kind == LibraryVersion.name, read))
     return {
         "inputs": [
             {"name": n, "summary": i.summary, "digest": i.digest}
