@@ -1,4 +1,6 @@
 import signal
+import sys
+from pathlib import Path
 
 import pytest
 from support.projects import Project
@@ -13,3 +15,12 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 def project(tmp_path):
     """An empty project, in a folder whose name needs quoting."""
     return Project(tmp_path / "my projé")
+
+
+@pytest.fixture
+def only_this_module(request, monkeypatch):
+    """Hide the other test modules. A key made in this process would read each as project code."""
+    folder = str(Path(__file__).parent)
+    for name, module in list(sys.modules.items()):
+        if module is not request.module and str(vars(module).get("__file__")).startswith(folder):
+            monkeypatch.delitem(sys.modules, name)

@@ -138,5 +138,5 @@ class InProcess:
 
 
 @pytest.fixture
-def inline(tmp_path):
+def inline(tmp_path, only_this_module):
     return InProcess(tmp_path)

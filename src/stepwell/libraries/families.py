@@ -28,7 +28,6 @@ _FLAGGED = {
 # These modules are listed under the member of their package's `Adapter`.
 _LISTED = {
     "clock_relays": "arrow django.utils.timezone pendulum",
-    "pickling_modules": "cloudpickle",
     "pool_modules": "loky",
     "variable_relays": """
         antlr4 decouple dynaconf environ environs envparse omegaconf starlette.config typer

@@ -93,10 +93,8 @@ class Adapter(_Members):
     clock_relays: Names = ()
     # These modules read the environment variables that their caller names.
     variable_relays: Names = ()
-    # These methods pick variables from a copy of the environment.
+    # These methods pick variables from a copy of the environment, so only those count of it.
     variable_readers: tuple[VariableReader, ...] = ()
-    # Its copy of the environment doesn't count, as `variable_readers` tell what it uses of that.
-    copies_environment: bool = False
     # It opens network connections in compiled code, which Python's hooks don't see.
     connects_natively: bool = False
     # It reads URLs in compiled code.
@@ -145,8 +143,6 @@ class Adapter(_Members):
     limit_threads: Callable[[int], object] | None = None
     # These modules run pools of worker processes, and only pass on the caller's functions.
     pool_modules: Names = ()
-    # These modules pickle the caller's functions.
-    pickling_modules: Names = ()
     # Its processes of these names are ended by their parent, which fails if they end first.
     dependent_processes: Names = ()
     # It runs these kinds of notebook.

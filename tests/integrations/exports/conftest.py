@@ -15,7 +15,7 @@ IMAGE = f"registry.example/train@sha256:{'1' * 64}"
 
 
 @pytest.fixture
-def planned(project):
+def planned(project, only_this_module):
     """Plans the export of a test's own pipeline, with the code in the image and no SDK."""
 
     def plan(pipeline, config="", kind=Kubeflow, image=IMAGE, labels=None, **params):

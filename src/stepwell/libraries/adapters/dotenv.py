@@ -8,5 +8,4 @@ ADAPTER = Adapter(
     variable_readers=(
         VariableReader("dotenv.variables", "Variable", "resolve", lambda each: [each.name]),
     ),
-    copies_environment=True,
 )
