@@ -21,7 +21,7 @@ from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from queue import Queue
 from types import FunctionType
-from typing import Any
+from typing import Any, cast
 
 from stepwell.libraries import exact_traits
 from stepwell.observe.hooks import appends
@@ -33,7 +33,6 @@ _LISTENER_SECONDS = 0.5  # A record gets only this long, as its `QueueListener` 
 
 begun: set[str] = set()  # The project has emptied or removed these paths in this process.
 created: set[str] = set()  # Its import has made these files by appending.
-exit_handlers: list[FunctionType] = []  # These are the project's, and run in the driver alone.
 _flushes: list[Callable[[], object]] = []  # The project wants these called at exit.
 _buffers: list[Any] = []
 _compressors: list[Any] = []
@@ -53,16 +52,30 @@ def _finish_compressors() -> None:
 
 
 def note_flushes(patches: Patches) -> None:
-    """Notice what the project gives to `atexit`. A `flush` method is called for every task too."""
+    """Notice each `flush` method that is given to `atexit`, to call it for every task too."""
 
     def register(call: Callable[..., Any], function: Any, /, *args: Any, **kwargs: Any) -> Any:
         if getattr(function, "__name__", "") == "flush" and not (args or kwargs):
             _flushes.append(function)
-        elif isinstance(function, FunctionType) and is_users_code(function.__code__.co_filename):
-            exit_handlers.append(function)
         return call(function, *args, **kwargs)
 
     patches.precede(atexit, "register", register, Instead)
+
+
+def exit_handlers() -> list[FunctionType]:
+    """List the project's functions that `atexit` holds. They run in the driver alone."""
+    found = []
+
+    class Witness:
+        """`atexit` lists nothing, but it compares each handler with the one to take out."""
+
+        def __eq__(self, handler: object) -> bool:
+            if isinstance(handler, FunctionType) and is_users_code(handler.__code__.co_filename):
+                found.append(handler)
+            return False
+
+    atexit.unregister(cast(Any, Witness()))
+    return found
 
 
 def writable_files() -> dict[int, str]:

@@ -107,7 +107,7 @@ class CopyReview:
         # The project's exit handlers run in the driver, after every step.
         self._at_exit = {
             name: f"the exit handler {getattr(handler, '__name__', 'of the project')}"
-            for handler in open_writers.exit_handlers
+            for handler in open_writers.exit_handlers()
             for name in self._book.of_task(handler, ()).parts
             if name.startswith(GLOBAL)
         }

@@ -151,7 +151,10 @@ def test_a_token_service_that_never_answers_is_given_up(service, monkeypatch, tm
     silent = Proxy(service.server_port)
     silent.fault = lambda request: "stall"
     if env:
-        monkeypatch.setenv("SSL_CERT_FILE", silent.use_tls(tmp_path))
+        with monkeypatch.context() as briefly:  # The fixture hides every program.
+            briefly.setenv("PATH", os.defpath)
+            certificate = silent.use_tls(tmp_path)
+        monkeypatch.setenv("SSL_CERT_FILE", certificate)
     hosts = dict.fromkeys(("AZURE_AUTHORITY_HOST", "AZURE_POD_IDENTITY_AUTHORITY_HOST"), silent.url)
     for name, value in (hosts | env).items():
         monkeypatch.setenv(name, value)

@@ -23,7 +23,7 @@ from stepwell.fingerprint.values.holdings import (
     may_hold,
 )
 from stepwell.fingerprint.values.introspection import MISSING, closure_of, namespace_of
-from stepwell.fingerprint.values.names import module_of, origin, portable_name
+from stepwell.fingerprint.values.names import is_project_module, module_of, origin, portable_name
 from stepwell.model.sharing import GLOBAL, RESULT, SETTING, Effects, Hold
 from stepwell.store.encoding.packer import MAX_PARTS
 
@@ -52,6 +52,10 @@ class EffectTracker:
         self._limit_of: Callable[[str], int | None] | None = None  # This is set while a task runs.
         self._hooks = ExitStack()
         self._import_depth, self._imports = 0, imported_count()
+        # The globals of a step that came by value lack its own name, so no part leads to them.
+        if own := getattr(self._function, "__globals__", None):
+            if is_project_module(name := str(own.get("__name__"))) or name == "__main__":
+                self._namespaces[portable_name(name)] = own
         self._find_namespaces()
 
     def __enter__(self) -> None:
