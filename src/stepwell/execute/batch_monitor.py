@@ -171,6 +171,7 @@ class BatchMonitor:
             mentioned=[text for code in codes for text in code.mentioned],
             modules=[module for code in codes for module in code.modules],
             descriptors=[number for code in codes for number in code.descriptors],
+            is_native=any(code.native for code in codes),
             marker=self._marker,
             interactive=server.is_interactive,
         )

@@ -73,12 +73,14 @@ class BatchSpec(Struct):
     observe: str
     env: list[str]  # These variables count as read, whatever the observer sees.
     circumstances: dict[str, str]  # This goes into the logbook.
-    # These four come from the fingerprint of the code: its parts, the texts that it mentions, the
-    # libraries that it uses, and the descriptors of the files that its globals hold open.
+    # These come from the fingerprint of the code: its parts, the texts that it mentions, the
+    # libraries that it uses, the descriptors of the files that its globals hold open, and whether
+    # it reaches compiled code of the project.
     code: dict[str, str]
     mentioned: list[str]
     modules: list[str]
     descriptors: list[int]
+    is_native: bool
     marker: bytes  # This ends each task's share of the output.
     interactive: bool
     stays: bool = False  # The process may serve further tasks, so it checks for contamination.

@@ -19,6 +19,12 @@ _MODULE = " (module)"
 _VERSION = re.compile(rb"^Version:[ \t]*(\S+)", re.MULTILINE)
 _REQUIREMENT = re.compile(rb"^Requires-Dist:[ \t]*(.+?)\r?$", re.MULTILINE)
 _HEADER_BYTES = 4096
+# A row of RECORD has a path, its hash and its size. No step runs a library's tests or headers.
+_ROW = re.compile(rb"(?m)^([^,\n]+),(?:sha256=([\w-]*))?[^,\n]*,(\d*)")
+_UNUSED = re.compile(rb"^\.\./|\.dist-info/|/(tests|include)/|\.(pyc|pyi|h|hpp|pxd|pyx)$")
+_BINARY = re.compile(rb"\.(so(\.[\d.]+)?|dylib),")
+# Copying an environment gives its files new times, so a large one has to be far newer.
+_LARGE_BYTES, _COPYING_SECONDS = 16 << 20, 600
 
 
 class InstalledLibraries:
@@ -29,6 +35,7 @@ class InstalledLibraries:
 
     def __init__(self) -> None:
         self._states: dict[str, str] = {}
+        self._providers: dict[str, frozenset[str]] = {}
         self._subjects: dict[str, frozenset[str]] = {}
 
     def reads(self, modules: Iterable[str]) -> list[Read]:
@@ -41,6 +48,22 @@ class InstalledLibraries:
                 self._subjects[module] = self._subjects_of(module)
             subjects |= self._subjects[module]
         return [Read(LIBRARY, subject, self.state(subject)) for subject in sorted(subjects)]
+
+    def providers(self, module: str) -> frozenset[str]:
+        """Return the subjects that stand for a top-level module itself, without what it needs."""
+        if module not in self._providers:
+            installed = (each for copies in self._installed.values() for each in copies)
+            names = frozenset(each.name for each in installed if each.provides(module))
+            self._providers[module] = names or frozenset([module + _MODULE])
+        return self._providers[module]
+
+    def compiled_modules(self, subject: str) -> frozenset[str]:
+        """Return the top-level modules in which a subject has compiled code."""
+        if subject.endswith(_MODULE):
+            module = subject.removesuffix(_MODULE)
+            has_any = any(path.endswith(".so") for path in _module_files(module) or ())
+            return frozenset([module] if has_any else ())
+        return frozenset().union(*(each.compiled for each in self._installed.get(subject, ())))
 
     def state(self, subject: str) -> str:
         """Return the present version of a subject that `reads` gave."""
@@ -69,11 +92,7 @@ class InstalledLibraries:
         }
 
     def _subjects_of(self, module: str) -> frozenset[str]:
-        installed = (each for copies in self._installed.values() for each in copies)
-        providers = [each for each in installed if each.provides(module)]
-        if not providers:
-            return frozenset([module + _MODULE])
-        pending = [(each.name, "") for each in providers]
+        pending = [(name, "") for name in self.providers(module)]
         seen: set[tuple[str, str]] = set()
         while pending:
             name, extra = wanted = pending.pop()
@@ -94,6 +113,39 @@ class _Distribution:
         self._requires: dict[str, list[tuple[str, str]]] = {}
 
     def state(self) -> str:
+        """Return its version, and a digest of the files that have been edited in place, if any."""
+        edited = blake3()
+        for path in (paths := list(self._edited())):
+            edited.update(
+                path + blake3(_read(os.path.join(os.fsencode(self.folder), path))).digest()
+            )
+        return self._version() + (f" (edited: {edited.hexdigest(4)})" if paths else "")
+
+    def _edited(self) -> Iterator[bytes]:
+        """Yield the files that aren't as RECORD says. An installer writes that file last."""
+        record = os.path.join(self._path, "RECORD")
+        if not (rows := _ROW.findall(_read(record))):
+            return
+        installed, folder = os.stat(record).st_mtime, os.fsencode(self.folder) + b"/"
+        for path, digest, size in rows:
+            if _UNUSED.search(path):
+                continue
+            try:
+                found = os.stat(folder + path)
+            except OSError:
+                continue  # Some images leave files out to save space.
+            delay = _COPYING_SECONDS if found.st_size > _LARGE_BYTES else 0
+            is_newer = found.st_mtime > installed + delay
+            is_resized = size and int(size) != found.st_size and not path.endswith(b".so")
+            if is_resized or (is_newer and _record_hash(folder + path) != digest):
+                yield path
+
+    @cached_property
+    def compiled(self) -> frozenset[str]:
+        rows = (row for row in self._contents.splitlines() if _BINARY.search(row))
+        return frozenset(os.fsdecode(re.split(rb"[/.]", row)[0]) for row in rows)
+
+    def _version(self) -> str:
         found = _VERSION.search(self._metadata(_HEADER_BYTES)) or _VERSION.search(self._metadata())
         version = found[1].decode(errors="replace") if found else "unknown"
         origin = self._file("direct_url.json")
@@ -174,16 +226,29 @@ def _holds(marker: str, extra: str) -> bool:
         return True
 
 
-def _module_state(module: str) -> str:
-    """Without metadata there is no version, so the module's own files stand in for one."""
+def _record_hash(path: bytes) -> bytes:
+    import hashlib
+    from base64 import urlsafe_b64encode
+
+    return urlsafe_b64encode(hashlib.sha256(_read(path)).digest()).rstrip(b"=")
+
+
+def _module_files(module: str) -> list[str] | None:
     spec = PathFinder.find_spec(module)
     if spec is None:
-        return ABSENT
+        return None
     folders = list(spec.submodule_search_locations or ())
     paths = [spec.origin] if spec.origin and not folders else []
     for folder in folders:
         for parent, _, names in os.walk(folder):
             paths += [os.path.join(parent, name) for name in names if name.endswith((".py", ".so"))]
+    return paths
+
+
+def _module_state(module: str) -> str:
+    """Without metadata there is no version, so the module's own files stand in for one."""
+    if (paths := _module_files(module)) is None:
+        return ABSENT
     digest = blake3()
     for path in sorted(paths):
         digest.update(os.fsencode(os.path.basename(path)) + blake3(_read(path)).digest())
@@ -201,7 +266,7 @@ def _listing(folder: str) -> list[str]:
         return []
 
 
-def _read(path: str, limit: int = -1) -> bytes:
+def _read(path: str | bytes, limit: int = -1) -> bytes:
     try:
         with open(path, "rb") as file:
             return file.read(limit)

@@ -273,6 +273,8 @@ class _JobWorker:
                 tuple(shipped.uncheckable),
                 tuple(found.mentioned),
                 frozenset(found.descriptors),
+                frozenset(found.native),
+                frozenset(found.clock_calls),
             )
             found = TaskCode([described])
         return found, notes[:1] if self._spec.expects_same_code else []

@@ -16,13 +16,30 @@ _FLAGGED = {
         grpc ibm_db mariadb obstore oracledb pycurl pymssql pyodbc turbodbc uvloop
     """,
     "has_harmless_threads": "_pydev debugpy pydevd",
-    "is_quiet": "coloredlogs comet_ml mlflow neptune pytest sentry_sdk",
-    "opens_files_in_python": "PIL requests yaml",
+    "is_quiet": "coloredlogs comet_ml dvclive mlflow neptune pytest sentry_sdk tensorboard",
+    "keeps_no_state": """
+        PIL attrs dateutil einops imageio imblearn jinja2 markupsafe msgpack msgspec openpyxl orjson
+        plotly pydantic_core pytz regex requests seaborn skimage statsmodels tabulate tenacity tomli
+        torchmetrics typing_extensions typer xarray xxhash yaml
+    """,
+    "only_stamps": """
+        PIL accelerate catboost cloudpickle coloredlogs comet_ml dask dill distributed dvclive
+        filelock gensim imageio imblearn jax keras lightning lightning_fabric mlflow multiprocess
+        neptune nltk openpyxl optuna peft plotly psutil pytest pytorch_lightning ray requests
+        seaborn sentence_transformers sentry_sdk shap skimage statsmodels tenacity tensorboard
+        tensorboardX tensorflow timm torchmetrics transformers urllib3 xarray
+    """,
+    "shows_its_files": """
+        PIL _cffi_backend _polars_runtime _soundfile_data
+        aiohttp blake3 bson cftime charset_normalizer contourpy cryptography
+        fontTools frozenlist google greenlet hf_xet jaxlib kiwisolver llvmlite markupsafe ml_dtypes
+        msgpack msgspec multidict orjson propcache psutil pydantic_core regex requests rpds shap
+        skimage statsmodels tornado wcwidth wrapt xxhash yaml yarl
+    """,
     "reads_docstrings": """
         anthropic autogen crewai docopt dspy instructor langchain langgraph litellm llama_index
         ollama openai outlines ply pydantic_ai smolagents
     """,
-    "reads_urls": "deltalake rasterio",
     "relates_classes": "sqlmodel",
 }
 # These modules are listed under the member of their package's `Adapter`.
@@ -30,11 +47,12 @@ _LISTED = {
     "clock_relays": "arrow django.utils.timezone pendulum",
     "pool_modules": "loky",
     "variable_relays": """
-        antlr4 decouple dynaconf environ environs envparse omegaconf starlette.config typer
+        antlr4 decouple dynaconf environ environs envparse hydra jinja2 omegaconf starlette.config
+        typer
     """,
 }
 # These entries also stand for each package whose name starts with theirs.
-PREFIXES = ("_pydev", "autogen", "langchain", "pydevd")
+PREFIXES = ("_polars_runtime", "_pydev", "autogen", "langchain", "pydevd")
 
 
 def _adapters() -> dict[str, Adapter]:
@@ -48,6 +66,23 @@ def _adapters() -> dict[str, Adapter]:
 
 
 FAMILIES = _adapters()
+
+# Each entry says why those variables change no result when a library reads them.
+HARMLESS_VARIABLES = {
+    "They say where a library keeps what it downloads or compiles. The models there count.": """
+        HF_HOME HF_*_CACHE HUGGINGFACE_HUB_CACHE MPLCONFIGDIR NUMBA_CACHE_DIR
+        SENTENCE_TRANSFORMERS_HOME
+        TORCH_HOME TORCHINDUCTOR_CACHE_DIR TRANSFORMERS_CACHE TRITON_CACHE_DIR JOBLIB_TEMP_FOLDER
+    """,
+    "They decide where a tracker logs, or how progress and figures are shown.": """
+        COMET_* DVCLIVE_* LOGURU_* MLFLOW_* NEPTUNE_* SENTRY_* TQDM_* WANDB_* MPLBACKEND
+        *_DISABLE_PROGRESS_BARS
+    """,
+    "They set how long a download may take, or how threads and workers share the cores.": """
+        HF_HUB_*_TIMEOUT HF_HUB_DISABLE_XET HF_XET_* KMP_* LOKY_* NCCL_* OMP_* GOMP_* OPENBLAS_*
+        TOKENIZERS_PARALLELISM POLARS_ALLOW_EXTENSION _RJEM_MALLOC_CONF
+    """,
+}
 
 # These size the pools of the native runtimes that many libraries load.
 OPENMP_VARIABLE = "OMP_NUM_THREADS"

@@ -74,6 +74,9 @@ class Adapter(_Members):
 
     # Calls of it in the project's code. The patterns are regular expressions for dotted names.
 
+    # A call leaves nothing in it that changes what a later call computes, except through its
+    # options, its generators and its setters. Its import reads no file, and only its own variables.
+    keeps_no_state: bool = False
     # Setting it up decides what is shown or logged, but no result.
     is_quiet: bool = False
     # It makes prompts, schemas or parsers of the docstrings and annotations that it is handed.
@@ -89,6 +92,11 @@ class Adapter(_Members):
 
     # What it reads
 
+    # It uses the clock, files' times, the host's name, docstrings and the command line only for
+    # timers, logs, unique names and its own caches. So do the libraries that it calls.
+    only_stamps: bool = False
+    # Its compiled code reads these variables, besides those that start with its own name.
+    variables: Names = ()
     # These modules ask for the date on their caller's behalf.
     clock_relays: Names = ()
     # These modules read the environment variables that their caller names.
@@ -97,22 +105,31 @@ class Adapter(_Members):
     variable_readers: tuple[VariableReader, ...] = ()
     # It opens network connections in compiled code, which Python's hooks don't see.
     connects_natively: bool = False
-    # It reads URLs in compiled code.
-    reads_urls: bool = False
-    # It opens files only through Python, so the hooks see them all.
-    opens_files_in_python: bool = False
+    # The hooks see all its files: it opens them through Python, or they pass through its takers.
+    shows_its_files: bool = False
+    # These hand the paths among their first arguments to its compiled code.
+    path_takers: tuple[Taker, ...] = ()
+    # These hand SQL to its engine.
+    query_takers: tuple[Taker, ...] = ()
+    # These make a client that connects in compiled code.
+    client_makers: tuple[Taker, ...] = ()
+    # This gives the definitions of a database's views by their names. It gets the object whose
+    # method took a query, or None for a function.
+    views: Callable[[Any], Mapping[str, str]] | None = None
 
     # Its files. These hold before it is imported, as a child process may be the one to use it.
 
     # Each pair is a variable that names a folder, and how the paths of its cache start in there.
     caches: tuple[tuple[str, str], ...] = ()
+    # These are like `caches`, but hold what it downloads. Reading such a file counts.
+    model_caches: tuple[tuple[str, str], ...] = ()
     # It makes these folders in the user's folder for configuration.
     config_folders: Names = ()
     # These regular expressions match the whole paths of its scratch files outside the project.
     scratch_patterns: Names = ()
-    # It logs to these folders in the project's root.
+    # It makes these folders in the project's root for its logs.
     log_folders: Names = ()
-    # These regular expressions find its logs elsewhere, in a path that ends with a slash.
+    # These regular expressions find its logs, in a path that ends with a slash.
     log_patterns: Names = ()
     # These regular expressions find the files that it keeps open and that hold no step's data.
     bookkeeping_patterns: Names = ()
@@ -418,6 +435,14 @@ class FileFormat:
     def write_bulk(self, value: Any, path: str | None) -> tuple[str, bool]:
         """Return the digest of the value's canonical file, and whether `path` now holds that."""
         raise NotImplementedError
+
+
+class Taker(NamedTuple):
+    """Some functions, classes or methods whose arguments say what compiled code will read."""
+
+    module: str
+    names: str  # Spaces part them. Those that the installed version lacks are passed over.
+    holder: str = ""  # If they are methods, this class has them.
 
 
 class VariableReader(NamedTuple):

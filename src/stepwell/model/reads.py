@@ -55,6 +55,11 @@ CLOCK = UncheckableKind(
 CONNECTION = UncheckableKind(
     "connection", "it connects to {}", f"Take the data's version as an argument, or {_ACCEPT}."
 )
+INCOMING = UncheckableKind(
+    "incoming",
+    "it takes connections from outside",
+    f"Pass what its clients send as an argument, or {_ACCEPT}.",
+)
 LATE_IMPORT = UncheckableKind(
     "import",
     "it imports {}, which can't be found before sys.path is changed",
@@ -70,6 +75,11 @@ DATABASE = UncheckableKind(
     "{}, which was opened outside the steps, was written while it ran",
     f"Open it in the step that writes to it, or {_ACCEPT}.",
 )
+REPLACED_LIBRARY = UncheckableKind(
+    "replaced",
+    "{} has changed since it was loaded",
+    "Start Python again, or the notebook's kernel.",
+)
 SPECIAL_PATH = UncheckableKind(
     "path", "it reads {}, which can't be checked", f"Read a regular file, or {_ACCEPT}."
 )
@@ -83,6 +93,16 @@ UNFINISHED = UncheckableKind(
 )
 UNHASHABLE_VALUE = UncheckableKind(
     "value", "it uses {}, which can't be hashed", f"Make that inside the step, or {_ACCEPT}."
+)
+UNSEEN_NATIVE = UncheckableKind(
+    "native",
+    "it uses {}, whose compiled code may open files that the Python observer can't see",
+    "Pass those files as sw.File or sw.Dir, and set cache=True. On Linux, use `observe: kernel`.",
+)
+UNWATCHED_IMPORT = UncheckableKind(
+    "unwatched",
+    "it uses {}, which was imported before Stepwell could watch, and fails to import by itself",
+    f"Start the pipeline with `stepwell run`, or {_ACCEPT}.",
 )
 UNSEEN_PROCESS = UncheckableKind(
     "process",

@@ -127,6 +127,8 @@ class Histories(dict[str, History]):
         self.chmodded: set[str] = set()
         self.touched: set[str] = set()  # It opened these to write, and didn't empty them.
         self.told: set[str] = set()  # The writers of these asked for their position.
+        # By path and aspect, this has what a look first found, and whether all looks were weak.
+        self.metadata: dict[str, dict[str, tuple[str, bool]]] = {}
         self._arrived: set[str] = set()
         self._cleared: dict[str, int] = {}
         # These keep the events about a call's purpose until that call's own event comes.
@@ -169,6 +171,12 @@ class Histories(dict[str, History]):
         moments = (self._cleared.get(each) for each in (path, *ancestors(path)))
         return min((moment for moment in moments if moment is not None), default=None)
 
+    def _looked_closely(self, path: str, aspect: str, found: str, is_weak: bool) -> None:
+        if path not in self or self[path].altered_at is None:
+            aspects = self.metadata.setdefault(path, {})
+            first, was_weak = aspects.get(aspect, (found, True))
+            aspects[aspect] = first, was_weak and is_weak
+
     def _clear(self, moment: int, folder: str, state: State) -> None:
         if self.cleared_at(folder) is None:
             history = self._of(folder, state)
@@ -196,6 +204,9 @@ class Histories(dict[str, History]):
         return self[path]
 
     def _add(self, moment: int, op: str, path: str, detail: Any) -> None:
+        if op == Op.METADATA:
+            self._looked_closely(path, *detail)
+            return
         state: State = detail and tuple(detail)
         history = self._of(path, state)
         followed = op not in (Op.LSTAT, Op.REMOVE) and not (state and state[0] == LINK)

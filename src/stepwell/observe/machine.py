@@ -21,8 +21,19 @@ from stepwell.model import serial
 from stepwell.model.reads import ABSENT
 from stepwell.model.secrecy import redact, secret_values
 from stepwell.observe.hooks.journal import WHOLE
-from stepwell.observe.hooks.paths import FILE, FOLDER, LINK, UNREADABLE, State, look, names_in
-from stepwell.observe.scope import UNLISTED, PathScope, ancestors
+from stepwell.observe.hooks.paths import (
+    FILE,
+    FOLDER,
+    LINK,
+    UNLISTED,
+    UNREADABLE,
+    State,
+    aspect_of,
+    look,
+    names_in,
+)
+from stepwell.observe.scope import PathScope, ancestors
+from stepwell.observe.variables import values_of
 
 # The subject of a program starts with this if it lies in Python's folder and PATH didn't find it.
 BESIDE_PYTHON = "<environment>/bin/"
@@ -66,6 +77,18 @@ class Machine:
     def variable(self, subject: str) -> str | None:
         """Return the value of a variable, or those of a family of variables."""
         return value_of(subject, os.environ)
+
+    def library_variables(self, subject: str, environ: Mapping[str, str]) -> str:
+        """Describe those of the variables that libraries read which are set, by slow digests."""
+        found = values_of(subject, environ, self.scope.root)
+        return " ".join(f"{name}={self.conceal(value)[:32]}" for name, value in found.items())
+
+    def aspect(self, aspect: str, path: str) -> str:
+        """Describe a file's time, permissions or owner."""
+        try:
+            return aspect_of(aspect, self.scope.locate(path))
+        except FileNotFoundError:
+            return ABSENT
 
     def is_granted(self, variable: str, resources: Mapping[str, object]) -> bool:
         """Tell whether Stepwell sets the variable to tell a step its share of the machine."""

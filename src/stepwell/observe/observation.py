@@ -12,11 +12,13 @@ from msgspec import Struct
 
 from stepwell.fingerprint.values.names import portable_name
 from stepwell.libraries import adapter_for
-from stepwell.model.reads import CONNECTION, NESTED_RUN, Uncheckable
+from stepwell.model.reads import CONNECTION, INCOMING, NESTED_RUN, Uncheckable
+from stepwell.observe import shared_libraries
 from stepwell.observe.hooks.journal import WHOLE, Event, Op
-from stepwell.observe.hooks.paths import FILE, look
+from stepwell.observe.hooks.paths import FILE, LINK, look
 from stepwell.observe.machine import TICK_SECONDS, value_of
 from stepwell.observe.scope import PathScope, ancestors, prefixes
+from stepwell.observe.variables import PROGRAM
 
 _LOOKS = frozenset({Op.STAT, Op.LSTAT, Op.LOOK, Op.PROBE, Op.ASK, Op.ASIDE, Op.MKDIR})
 _READS = _LOOKS | {Op.READ, Op.LIST, Op.MATCH, Op.LISTER, Op.MENTION, Op.EXECUTE, Op.HARDLINK}
@@ -54,6 +56,14 @@ class Observation(Struct):
     events: list[tuple[str, str, Any]] = []  # These are on the paths that may count, in order.
     appended: dict[str, Appended] = {}
     env: dict[str, str | None] = {}  # The variables that it read had these values when it began.
+    library_env: list[str] = []  # Libraries and programs may have read these variables.
+    installed: list[str] = []  # It used these shared libraries, and models in libraries' caches.
+    mapped: list[
+        str
+    ] = []  # Its process has loaded these shared libraries, perhaps for other steps.
+    reflected: list[str] = []  # Libraries read these things, such as the project's docstrings.
+    # Without the tracer, these packages may have opened files unseen if they are compiled.
+    untraced: list[str] = []
     reads: list[tuple[str, str, Any]] = []  # Hooks noted the kind, subject and finding of each.
     uncheckable: list[Uncheckable] = []
     search_path: list[str] = []  # These were the folders of PATH.
@@ -67,6 +77,7 @@ class Observation(Struct):
         """Return plain data that stays the same while the task reads and writes nothing new."""
         paths = sorted({(op, path) for op, path, _ in self.events})
         others = [*map(repr, self.uncheckable), *map(repr, self.reads)]
+        others += *self.library_env, *self.installed, *self.reflected
         return [paths, list(self.env), others, self.libraries, self.imported]
 
 
@@ -80,6 +91,9 @@ class EventFilter:
     def __init__(self, scope: PathScope, declared: Sequence[str]) -> None:
         self.events: list[Event] = []
         self.env: set[str] = set()
+        self.library_env: set[str] = set()
+        self.installed: set[str] = set()
+        self.reflected: set[str] = set()
         self.reads: dict[tuple[str, str, Any], None] = {}
         self.libraries: set[str] = set()
         self.imported: set[str] = set()
@@ -93,8 +107,9 @@ class EventFilter:
         self._declared = tuple(path + "/" for path in self._given)
         self._above_declared: set[str] | None = None
         self._links: dict[str, str] = {}  # The task has made these links.
-        self._copies: dict[str, list[str]] = {}  # These copies of the environment still count.
-        self._connections: set[str] = set()
+        self._copies: dict[str, list[str] | None] = {}  # These copies of the environment count.
+        self._connections: list[str] = []
+        self._accepts: list[bool] = []  # Each says whether a connection has really come in.
         self._listening: set[str] = set()
         self._runs_folders: set[str] = set()
         self._pauses = 0
@@ -105,7 +120,8 @@ class EventFilter:
             Op.ENV: self.env,
             Op.LIBRARY: self.libraries,
             Op.IMPORT: self.imported,
-            Op.CONNECT: self._connections,
+            Op.LIBRARY_ENV: self.library_env,
+            Op.REFLECT: self.reflected,
             Op.LISTEN: self._listening,
         }
         for op, subject, detail in events:
@@ -119,10 +135,8 @@ class EventFilter:
                 self.uncheckable.add(Uncheckable(detail, self._scope.subject(subject)))
             elif op == Op.NOTE:
                 self._take_read(subject, *detail)
-            elif op == Op.ENV_COPY:
-                self._copies[subject] = detail
-            elif op == Op.ENV_PASSED:
-                self.env.update(self._copies.pop(subject, ()))
+            elif op in (Op.ENV_COPY, Op.ENV_PASSED, Op.CONNECT, Op.ACCEPT):
+                self._take_pending(op, subject, detail)
             elif op == Op.COST:
                 self.seconds += detail
             elif op in (Op.FORK, Op.WORKER):
@@ -130,10 +144,25 @@ class EventFilter:
                 self.spawned_python |= op == Op.WORKER
             else:
                 self._take_path(op, self._scope.canonical(subject), detail)
-        if self._copies:
-            self.env.add(WHOLE)
-        outward = filter(self._leads_out, self._connections)
+        for names in self._copies.values():
+            self.library_env.add("*") if names is None else self.env.add(WHOLE)
+        outward = set(filter(self._leads_out, set(self._connections)))
         self.uncheckable.update(map(CONNECTION.of, outward))
+        # The task's own clients explain as many connections as they have made.
+        own = sum(e not in outward and not re.fullmatch(_SERVICES, e) for e in self._connections)
+        if sum(self._accepts) > own or (self._accepts and not own):
+            self.uncheckable.add(INCOMING.of(""))
+
+    def _take_pending(self, op: str, subject: str, detail: Any) -> None:
+        """Take an event whose meaning depends on the others."""
+        if op == Op.ENV_COPY:
+            self._copies[subject] = detail
+        elif op == Op.ENV_PASSED:
+            self.env.update(self._copies.pop(subject, None) or ())
+        elif op == Op.CONNECT:
+            self._connections.append(subject)
+        else:
+            self._accepts.append(detail)
 
     def observation(
         self, environ: Mapping[str, str], search_path: list[str], *, is_traced: bool
@@ -146,6 +175,9 @@ class EventFilter:
         return Observation(
             events=self.events,
             env={name: value_of(name, environ) for name in sorted(self.env)},
+            library_env=sorted(self._portable(each, search_path) for each in self.library_env),
+            installed=sorted(self.installed),
+            reflected=sorted(self.reflected),
             reads=list(self.reads),
             uncheckable=sorted(self.uncheckable),
             search_path=search_path if self.events else [],
@@ -154,6 +186,14 @@ class EventFilter:
             watched_seconds=self.seconds + self.count * _SECONDS_PER_EVENT,
             spawned_python=self.spawned_python,
         )
+
+    def _portable(self, name: str, search_path: list[str]) -> str:
+        """Name a program as PATH would find it on another machine, if it lies there."""
+        if not name.startswith(PROGRAM):
+            return name
+        folder, program = os.path.split(path := name.removeprefix(PROGRAM))
+        subject = self._scope.subject(path)
+        return PROGRAM + (program if folder in search_path else os.path.join(".", subject))
 
     def _take_read(self, subject: str, kind: str, found: Any) -> None:
         if subject.startswith("/"):
@@ -178,6 +218,11 @@ class EventFilter:
         if op == Op.REMOVE:
             self._links.pop(path, None)
         if self._scope.ignores(path) and not self._counts_anyway(op, path):
+            is_file = (
+                op in (Op.READ, Op.MENTION) and isinstance(detail, tuple) and detail[0] == FILE
+            )
+            if is_file and (shared_libraries.may_count(path) or self._scope.is_cached_model(path)):
+                self.installed.add(path)
             # A folder of runs is ignored only while it holds no data, so its listing counts.
             if (runs := self._scope.runs_folder(path)) and runs not in self._runs_folders:
                 self._runs_folders.add(runs)
@@ -185,7 +230,9 @@ class EventFilter:
             return
         if op in _LOOKS and self._scope.is_on_the_way(path):
             return
-        if op not in _READS or not self._is_declared(op, path):
+        # The key has the content of a declared link's target, and not its name.
+        is_link = op == Op.LSTAT and isinstance(detail, tuple) and detail[0] == LINK
+        if op not in _READS or is_link or not self._is_declared(op, path):
             self.events.append((op, path, detail))
 
     def _counts_anyway(self, op: str, path: str) -> bool:
@@ -202,6 +249,12 @@ class EventFilter:
                 break
             path = self._links[link] + path[len(link) :]
         return path
+
+    def covers(self, path: str) -> bool:
+        """Tell whether no read at or below a path would be kept."""
+        path = self._scope.canonical(path)
+        is_ignored = self._scope.ignores(path) and not self._scope.is_cached_model(path)
+        return is_ignored or self._is_declared(Op.READ, path)
 
     def _is_declared(self, op: str, path: str) -> bool:
         if (path + "/").startswith(self._declared):

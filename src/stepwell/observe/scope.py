@@ -13,9 +13,6 @@ from pathlib import Path
 from stepwell.libraries import all_facts
 from stepwell.observe.hooks.paths import STANDARD, STEPWELL
 
-# No listing shows these folders.
-UNLISTED = frozenset({"__pycache__/", ".stepwell/"})
-
 # These files belong to the system or the interpreter, and hold nobody's data.
 _SYSTEM = r"""
     /etc/(
@@ -71,24 +68,29 @@ def ancestors(path: str) -> Iterable[str]:
         yield path
 
 
-def resembles_path(text: str) -> bool:
-    """Tell whether a text has a folder or a suffix, as the name of a file would."""
-    return "/" in text.strip("/") or re.search(r"[^.\s]\.[A-Za-z]\w{0,9}$", text) is not None
-
-
 @functools.cache
 def _resolved(folder: str | None) -> tuple[str, ...]:
     """Return the prefixes of a folder that every scope needs, as resolving it costs many calls."""
     return prefixes([folder] if folder else [])
 
 
-def _caches() -> Iterable[str]:
-    """Yield how the paths of tools' caches start."""
+def _caches(caches: Sequence[tuple[str, str]]) -> Iterable[str]:
+    """Yield how the paths of some tools' caches start."""
     home = os.path.expanduser("~")
     usual = {"HOME": home, "XDG_CACHE_HOME": f"{home}/.cache"}
-    caches = (*_CACHES, *all_facts("caches"))
     folders = {name: _resolved(os.environ.get(name) or usual.get(name)) for name in dict(caches)}
     return (folder + name for variable, name in caches for folder in folders[variable])
+
+
+def _installations() -> dict[str, str]:
+    """Name the folders that differ from user to user, the most particular first."""
+    variables = dict.fromkeys(name for name, _ in all_facts("model_caches") if name != "HOME")
+    return {
+        **{f"${name}": os.environ.get(name, "") for name in reversed(variables)},
+        "<environment>": sys.prefix,
+        "<python>": sys.base_prefix,
+        "~": os.path.expanduser("~"),
+    }
 
 
 def _links_from(path: str) -> Iterable[str]:
@@ -122,13 +124,18 @@ class PathScope:
     @functools.cached_property
     def _ignored(self) -> tuple[str, ...]:
         inside = self.root + "/"
-        found = [each for each in _caches() if not inside.startswith(each)]
+        caches = _caches([*_CACHES, *all_facts("caches"), *all_facts("model_caches")])
+        found = [each for each in caches if not inside.startswith(each)]
         for environment in {sys.prefix, sys.base_prefix} - {"/usr", "/usr/local"}:
             folders = _resolved(environment)
             # After `python -m venv .` in or above the project, `lib` may be the user's as well.
             if not inside.startswith(folders):
                 found += (folder + name for folder in folders for name in _OF_PYTHON)
-        return (*self.own, *self.logs, *found)
+        return (*self.own, *found)
+
+    @functools.cached_property
+    def _models(self) -> tuple[str, ...]:
+        return tuple(_caches(all_facts("model_caches")))
 
     @functools.cached_property
     def _on_the_way(self) -> set[str]:
@@ -149,7 +156,7 @@ class PathScope:
     def ignores(self, path: str) -> bool:
         """Tell whether nothing that a step does to this path counts."""
         folder = path + "/"
-        if folder.startswith(self._ignored):
+        if folder.startswith(self._ignored) or folder in self.logs:
             return True
         if _logs().search(folder.removeprefix(self.root)):
             return True
@@ -157,6 +164,25 @@ class PathScope:
             rest = folder[len(self.root) :]
             return "/.stepwell/" in rest or rest.endswith("/pyvenv.cfg/")
         return _system().fullmatch(path) is not None
+
+    def is_cached_model(self, path: str) -> bool:
+        """Tell whether a library has downloaded this file. Only reading it counts."""
+        return path.startswith(self._models) and not path.endswith((".lock", ".incomplete"))
+
+    def portable(self, path: str) -> str:
+        """Spell the path of something that is installed as it would be for any user."""
+        if (path + "/").startswith(self.root + "/") and not path.startswith(sys.prefix + "/"):
+            return self.subject(path)
+        for name, folder in _installations().items():
+            if folder.strip("/") and path.startswith(start := folder.rstrip("/") + "/"):
+                return f"{name}/{path.removeprefix(start)}"
+        return path
+
+    def installed_at(self, subject: str) -> str:
+        """Return the absolute path of what `portable` has spelled."""
+        first, _, rest = subject.partition("/")
+        folder = _installations().get(first)
+        return self.locate(subject) if folder is None else os.path.join(folder, rest)
 
     def is_in_step_folder(self, path: str) -> bool:
         """Tell whether a path lies in an earlier run's folder, which users can edit or remove."""

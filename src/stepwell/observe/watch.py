@@ -13,11 +13,16 @@ from pathlib import Path
 from typing import Any
 
 from stepwell.fingerprint.project import Project
-from stepwell.model.reads import CONNECTION, SPECIAL_PATH
+from stepwell.model.reads import CONNECTION, REPLACED_LIBRARY, SPECIAL_PATH
 from stepwell.observe import open_writers
 from stepwell.observe.fallback import note_guesses
-from stepwell.observe.hooks import appends, environment, processes
-from stepwell.observe.hooks.install import install, install_untraced
+from stepwell.observe.hooks import appends, processes, reflection
+from stepwell.observe.hooks.install import (
+    install,
+    install_for_tasks,
+    install_untraced,
+    start_afresh,
+)
 from stepwell.observe.hooks.journal import APPENDING, BUSY, Event, EventJournal, Op
 from stepwell.observe.hooks.patches import Patches
 from stepwell.observe.hooks.paths import path_of
@@ -26,6 +31,10 @@ from stepwell.observe.hooks.recorder import recorder
 from stepwell.observe.observation import EventFilter, Observation, appended_by, opens_untapped
 from stepwell.observe.process_tree import Observer
 from stepwell.observe.scope import PathScope
+from stepwell.observe.shared_libraries import loaded_libraries
+from stepwell.observe.variables import is_harmless
+
+_LASTING = ("libraries", "imported", "library_env", "installed", "reflected")
 
 
 @functools.cache
@@ -39,10 +48,11 @@ def prepare(root: Path) -> Patches:
     """Put the hooks in place, idle. Doing so before forking spares each task milliseconds."""
     recorder.is_project = project_at(root).is_project_file
     scope = PathScope(root, ())
-    scope.ignores("/")  # These two fill the caches.
+    is_harmless("PATH")  # These three fill the caches.
+    scope.ignores("/")
     scope.is_on_the_way("/")
     patches = install()
-    appends.install(patches)
+    install_for_tasks(patches)
     patches.rebind(thorough=True)
     return patches
 
@@ -68,8 +78,9 @@ class StepObserver:
         setting = "\n".join([observer, "tracked", str(journal), sys.prefix])
         os.environ.update(processes.with_hooks(os.environ, setting))
         # An import has its effects once, so it counts for every later call in this process.
-        self._libraries: set[str] = set()
-        self._imported: set[str] = set()
+        # So does what a library has read, since it may remember that.
+        self._lasting: dict[str, set[str]] = {name: set() for name in _LASTING}
+        self._mapped: tuple[int, list[tuple[str, bool]]] = 0, []  # It goes with so many modules.
         self._events = 0
         self._before: dict[bytes, bytes] = {}  # The task began with these variables.
 
@@ -81,23 +92,26 @@ class StepObserver:
         mentioned: Sequence[str] = (),
         modules: Collection[str] = (),
         inherited: Collection[int] = (),
+        is_native: bool = False,
     ) -> None:
         """Start counting.
 
         `declared` paths are already in the key, and variables in `env` count regardless.
         The step's code can reach the strings `mentioned`, the libraries `modules` and the
-        descriptors `inherited`.
+        descriptors `inherited`. `is_native` says that it can reach compiled code of the project.
         """
         self._declared_env = env
         if self._before != self._environ:
             self._before = self._environ.copy()
             vars(self).pop("_original", None)
         self._process = _process_state()
-        environment.start_afresh()
-        appends.start_afresh()
+        start_afresh()
+        reflection.watch_arguments()
         self._journal.skip()
         self._unfiltered: list[Event] = []
         self._filter = EventFilter(self._scope, declared)
+        self._may_be_native = bool(modules) or is_native
+        recorder.libraries, recorder.is_covered = modules, self._filter.covers
         recorder.sink = self._journal.add
         if inherited or not recorder.traced:
             with recorder:
@@ -134,15 +148,33 @@ class StepObserver:
         kept.take([*self._unfiltered, *self._journal.read_new(), *appends.events()])
         self._unfiltered.clear()
         self._events += kept.count
-        self._libraries |= kept.libraries
-        self._imported |= kept.imported
-        kept.libraries, kept.imported = self._libraries, self._imported
+        for name, known in self._lasting.items():
+            known |= getattr(kept, name)
+            setattr(kept, name, known)
         kept.env.update(self._declared_env)
-        environ, search_path = self._original if kept.env or kept.events else ({}, [])
+        environ, search_path = (
+            self._original if kept.env or kept.events or kept.library_env else ({}, [])
+        )
         observation = kept.observation(environ, search_path, is_traced=recorder.traced)
         observation.appended = appended_by(kept.events) if kept.events else {}
+        if self._may_be_native or kept.libraries:
+            self._add_native(observation)
         observation.shareable = self._left_no_trace()
         return observation
+
+    def _add_native(self, observation: Observation) -> None:
+        """Add the compiled code that the process has loaded, and that the task may have called."""
+        if self._mapped[0] != len(sys.modules) or observation.events:
+            with recorder:
+                self._mapped = len(sys.modules), list(loaded_libraries())
+                self._packages = sorted(name for name in sys.modules if "." not in name)
+        for path, is_replaced in self._mapped[1]:
+            if is_replaced and os.path.exists(path):
+                observation.uncheckable.append(REPLACED_LIBRARY.of(path))
+            elif not is_replaced:
+                observation.mapped.append(path)
+        if not recorder.traced:
+            observation.untraced = self._packages
 
     def muted(self) -> AbstractContextManager[None]:
         """Return a context in which what this thread does is Stepwell's own doing."""

@@ -1,12 +1,16 @@
 """Works out the code part of a task's key, once for each function and state."""
 
+import sys
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import cached_property
 from typing import Any
 
 from stepwell.authoring.actions import DeclaredCode, action_of
+from stepwell.fingerprint.code.hidden_state import keeps_no_state
+from stepwell.fingerprint.code.links import Facts, NodeKind
 from stepwell.fingerprint.code.reader import CodeFingerprint, CodeReader
+from stepwell.fingerprint.code.set_up import ANY_STEP, SET_UP
 from stepwell.fingerprint.files import digest_bytes
 from stepwell.fingerprint.state.states import (
     FOLDER_PART,
@@ -20,6 +24,7 @@ from stepwell.model.debug import debug
 from stepwell.model.graph import Callee
 from stepwell.model.records import CodeDescription
 from stepwell.model.secrecy import redact, secret_values
+from stepwell.observe.hooks.journal import ANNOTATIONS, ARGUMENTS, DOCSTRINGS
 from stepwell.store.trees import digest_of
 
 Name = tuple[str, str]  # A definition goes by its module and its qualified name.
@@ -47,6 +52,8 @@ class TaskCode:
         self.covered = {module for each in fingerprints for module in each.covered}
         self.uncheckable = {unsure for each in fingerprints for unsure in each.uncheckable}
         self.mentioned = [text for each in fingerprints for text in each.mentioned]
+        self.native = {name for each in fingerprints for name in each.native}
+        self.clock_calls = {call for each in fingerprints for call in each.clock_calls}
         self.descriptors = {number for each in fingerprints for number in each.descriptors}
 
     @cached_property
@@ -93,6 +100,7 @@ class CodeCache:
         self._settings: dict[Hashable, dict[str, str]] = {}
         self._codes: dict[Hashable, TaskCode] = {}
         self._modules: dict[Hashable, TaskCode] = {}
+        self._reflections: dict[Hashable, str] = {}
         self._lock = states.lock
 
     def of_function(self, function: Callable[..., Any], callee: Callee = _ANY) -> CodeFingerprint:
@@ -114,23 +122,46 @@ class CodeCache:
                 with self._reading(callee) as state:
                     parts, values = self._states.parts(state.settings, self._conceal)
                     digests = {name: self._reader.digest(name, v) for name, v in values.items()}
-                self._settings[key] = parts | digests
+                self._settings[key] = parts | digests | self._set_up
             found = self._settings[key]
         if not action_of(function).is_python:
             return {n: v for n, v in found.items() if n == FOLDER_PART or n.startswith("env:")}
         return found
 
-    def of_task(
-        self, function: Callable[..., Any], definitions: tuple[Name, ...], callee: Callee = _ANY
-    ) -> TaskCode:
-        """Join the function's code, the body's settings and the definitions in the arguments."""
+    @cached_property
+    def _set_up(self) -> dict[str, str]:
+        return self._reader.set_up_parts(self._states.executed)
+
+    @cached_property
+    def imported_libraries(self) -> frozenset[str]:
+        """Name the libraries that the project imports, any of which may add to another."""
         with self._lock:
-            key = id(function), definitions, callee.state, callee.changes
+            return frozenset(self._reader.imported_libraries())
+
+    def of_task(
+        self,
+        function: Callable[..., Any],
+        definitions: tuple[Name, ...],
+        callee: Callee = _ANY,
+        libraries: frozenset[str] = frozenset(),
+    ) -> TaskCode:
+        """Join the function's code, the body's settings, and the code in the arguments.
+
+        The arguments hold these `definitions`, and objects of these `libraries`.
+        """
+        with self._lock:
+            key = id(function), definitions, callee.state, callee.changes, libraries
             if key not in self._codes:
                 own = self.of_function(function, callee)
-                settings = CodeFingerprint(self.of_settings(function, callee))
+                settings = self.of_settings(function, callee)
                 with self._reading(callee) as state:
-                    code = TaskCode([own, *self._of_definitions(definitions), settings])
+                    found = [
+                        own,
+                        *self._of_definitions(definitions),
+                        *self._of_libraries(libraries),
+                    ]
+                    used = libraries.union(*(each.modules for each in found))
+                    code = TaskCode([*found, CodeFingerprint(_affecting(used, settings))])
                     check_losses(state, function, code.parts)
                 self._codes[key] = code
                 name = getattr(function, "__name__", type(function).__name__)
@@ -147,6 +178,39 @@ class CodeCache:
                 self._modules[key] = TaskCode([found])
             return self._modules[key]
 
+    def reflection(
+        self,
+        subject: str,
+        function: Callable[..., Any],
+        definitions: Sequence[Name],
+        callee: Callee,
+    ) -> str:
+        """Digest a task's command line, or its code with the docstrings or the annotations."""
+        with self._lock:
+            key = subject, id(function), tuple(definitions), callee.state, callee.changes
+            if key not in self._reflections:
+                with self._reading(callee):
+                    self._reflections[key] = self._reflect(subject, function, definitions)
+            return self._reflections[key]
+
+    def _reflect(self, subject: str, function: object, definitions: Sequence[Name]) -> str:
+        def wanting() -> Facts:
+            facts = Facts()
+            facts.wants_docstrings = subject == DOCSTRINGS
+            facts.wants.update([NodeKind.ANNOTATIONS] if subject == ANNOTATIONS else ())
+            return facts
+
+        if subject == ARGUMENTS:
+            return self._conceal(ascii(sys.argv[1:]))
+        own = self._reader.fingerprint(function, start=wanting())
+        return TaskCode([own, *self._of_definitions(definitions, wanting)]).digest
+
+    def _of_libraries(self, libraries: frozenset[str]) -> list[CodeFingerprint]:
+        """Fingerprint the set-up at import of the libraries whose objects a task is given."""
+        facts = Facts()
+        facts.libraries = {name for name in libraries if not keeps_no_state(name)}
+        return [self._reader.fingerprint(start=facts)] if facts.libraries else []
+
     def _objects_of(self, callee: Callee) -> Hashable:
         """Return something that is equal for the calls that see the same objects."""
         return None if self._states.is_final(callee) else (callee.state, callee.changes)
@@ -158,12 +222,20 @@ class CodeCache:
                 stack.enter_context(self._reader.altered(spared_by(state)))
             yield state
 
-    def _of_definitions(self, definitions: Sequence[Name]) -> list[CodeFingerprint]:
+    def _of_definitions(
+        self, definitions: Sequence[Name], start: Callable[[], Facts] = Facts
+    ) -> list[CodeFingerprint]:
         live = [each for name in definitions for each in self._anonymous.get(name, ())]
         named = [
             (module, qualname.partition("#")[0])
             for module, qualname in definitions
             if (module, qualname) not in self._anonymous
         ]
-        fingerprints = [self._reader.fingerprint(*live)] if live else []
-        return [*fingerprints, self._reader.fingerprint_named(named)] if named else fingerprints
+        found = [self._reader.fingerprint(*live, start=start())] if live else []
+        return [*found, self._reader.fingerprint_named(named, start())] if named else found
+
+
+def _affecting(libraries: frozenset[str], settings: dict[str, str]) -> dict[str, str]:
+    """Leave out the set-up of other libraries than these."""
+    own = {f"code:{name}.{SET_UP}" for name in (*libraries, ANY_STEP)}
+    return {name: each for name, each in settings.items() if name in own or SET_UP not in name}

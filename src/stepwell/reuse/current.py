@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 
 from msgspec.structs import replace
 
@@ -10,7 +10,8 @@ from stepwell.fingerprint.code.reader import CodeReader
 from stepwell.fingerprint.distributions import InstalledLibraries
 from stepwell.fingerprint.project import Project
 from stepwell.fingerprint.state.states import CallStates
-from stepwell.model.reads import ABSENT, SPECIAL_PATH, Read, Uncheckable
+from stepwell.libraries.families import CLOCK_CALLS
+from stepwell.model.reads import ABSENT, CLOCK, SPECIAL_PATH, Read, Uncheckable
 from stepwell.model.records import Reason
 from stepwell.model.secrecy import BLANK, holds_known
 from stepwell.model.urls import credential_spans, without_credentials
@@ -22,12 +23,15 @@ from stepwell.reuse.kinds import (
     READ_KINDS,
     FolderListing,
     ImportedModule,
+    LibraryVariables,
     ListingKind,
     PathKind,
     PathType,
+    Reflection,
     kind_named,
 )
 from stepwell.reuse.left_behind import LeftBehind
+from stepwell.reuse.libraries import LibraryReads
 from stepwell.reuse.tasks import Keys, Task
 from stepwell.store import trees
 from stepwell.store.files import is_remote
@@ -60,6 +64,12 @@ class CurrentState:
             project, conceal=store.conceal, import_reads=import_reads, state=self.files.state
         )
         self.book = CodeCache(reader, anonymous, states, store.conceal)
+        self._library_reads = LibraryReads(
+            self.libraries,
+            self.machine,
+            store.local / "imports",
+            lambda: self.book.imported_libraries,
+        )
         self.keys = Keys(self.book, self.machine.secrets, store.conceal)
 
     def state(self, kind: str, subject: str, task: Task) -> str:
@@ -109,7 +119,12 @@ class CurrentState:
             if name not in task.code.covered:
                 modules |= code.modules
                 reads.add(self.read(ImportedModule.name, name, task))
-        reads.update(self.libraries.reads(modules))
+        reads.update(self.read(Reflection.name, each, task) for each in observation.reflected)
+        of_libraries = self._library_reads.of(task, modules, observation)
+        reads.update(of_libraries.reads)
+        uncheckable.update(of_libraries.uncheckable, _dates_in_arguments(task))
+        if of_libraries.variables:
+            reads.add(self.read(LibraryVariables.name, of_libraries.variables, task))
         _hide_secrets(reads, uncheckable, self.files)
         return reads, uncheckable
 
@@ -120,6 +135,14 @@ class CurrentState:
     def place_of(self, data: Value) -> str:
         """Say where the user has a file, relative to the root if it lies inside."""
         return without_credentials(data.where).removeprefix(f"{self.root}{os.sep}")
+
+
+def _dates_in_arguments(task: Task) -> Iterator[Uncheckable]:
+    """Find the arguments with which a compiled call would ask for the date, such as "now"."""
+    for call in task.code.clock_calls:
+        parts = (part for value in task.keyed().values() for part in value.walk())
+        if any(f'"{text}"' in part.text for part in parts for text in CLOCK_CALLS[call]):
+            yield CLOCK.of(call)
 
 
 def _hide_secrets(reads: set[Read], uncheckable: set[Uncheckable], files: FileState) -> None:

@@ -11,10 +11,10 @@ from stepwell.model.debug import debug, is_debugging
 from stepwell.model.reads import ABSENT, UNKNOWN, Read, Uncheckable
 from stepwell.model.records import StoredFile
 from stepwell.observe.hooks.journal import Event, Op
-from stepwell.observe.hooks.paths import State, look, names_in
+from stepwell.observe.hooks.paths import UNLISTED, State, look, names_in
 from stepwell.observe.machine import TICK_SECONDS, Machine, visible
 from stepwell.observe.observation import Appended, Observation
-from stepwell.observe.scope import UNLISTED, PathScope
+from stepwell.observe.scope import PathScope
 from stepwell.reuse.kinds import (
     FileContent,
     FolderListing,

@@ -1,21 +1,28 @@
-"""This module records what each top-level statement of the project reads at import."""
+"""This module records what each top-level statement of the project reads at import.
 
+What a library reads while it is imported goes to `library_imports`.
+"""
+
+import importlib
+import os
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from types import FrameType
 from typing import Any
 
 from stepwell.fingerprint.project import Project
-from stepwell.model.reads import UNSEEN_PROCESS
+from stepwell.model import serial
+from stepwell.model.reads import CLOCK, UNSEEN_PROCESS
 from stepwell.observe import open_writers
-from stepwell.observe.hooks import environment, modules
-from stepwell.observe.hooks.install import install, install_untraced
+from stepwell.observe.hooks import modules
+from stepwell.observe.hooks.install import install, install_untraced, start_afresh
 from stepwell.observe.hooks.journal import Event, Op
-from stepwell.observe.hooks.paths import LINK
-from stepwell.observe.hooks.recorder import recorder
+from stepwell.observe.hooks.paths import FILE, LINK
+from stepwell.observe.hooks.recorder import is_library, module_of, recorder
 from stepwell.observe.observation import EventFilter
+from stepwell.observe.rehearsal import rehearsal
 from stepwell.observe.scope import PathScope
 from stepwell.reuse.kinds import (
     FileContent,
@@ -26,9 +33,15 @@ from stepwell.reuse.kinds import (
     PathType,
     Variable,
 )
+from stepwell.reuse.library_imports import LibraryImport, watched
 
 # By module, this has the line of the statement, the kind and the subject of each read.
 ImportReads = dict[str, list[tuple[int, str, str]]]
+
+_OF_LIBRARIES = frozenset(
+    {Op.ENV, Op.LIBRARY_ENV, Op.ENV_COPY, Op.UNCHECKABLE, Op.READ, Op.STAT, Op.LOOK}
+    | {Op.CREATE, Op.APPEND, Op.UPDATE}
+)
 
 
 @contextmanager
@@ -40,13 +53,18 @@ def record_import_reads(root: Path, *, in_functions: bool = False) -> Iterator[I
     """
     reads: ImportReads = {}
     statements: dict[tuple[str, int], list[Event]] = {}
+    libraries: dict[str, list[Event]] = {}
 
     def sink(op: str, subject: str, detail: Any) -> None:
         frame = _statement(sys._getframe(1), in_functions)
-        if frame is not None:
-            place = (str(frame.f_globals.get("__name__")), frame.f_lineno)
+        if frame is not None and recorder.is_project(frame.f_code.co_filename):
+            place = (module_of(frame), frame.f_lineno)
             statements.setdefault(place, []).append((op, subject, detail))
+        elif frame is not None and op in _OF_LIBRARIES:
+            package = module_of(frame).partition(".")[0]
+            libraries.setdefault(package, []).append((op, subject, detail))
 
+    earlier = set(sys.modules)
     scope = PathScope(root, ())
     recorder.traced = False
     recorder.is_project = Project(root).is_project_file
@@ -59,23 +77,65 @@ def record_import_reads(root: Path, *, in_functions: bool = False) -> Iterator[I
     finally:
         recorder.libraries_count, recorder.sink = False, None
         patches.undo()
-        environment.start_afresh()
+        start_afresh()
         modules.start_afresh()
     for (module, line), events in statements.items():
         open_writers.begun.update(path for op, path, _ in events if op in (Op.CREATE, Op.REMOVE))
         open_writers.created.update(p for op, p, state in events if op == Op.APPEND and not state)
         for kind, subject in sorted(_reads_in(events, scope)):
             reads.setdefault(module, []).append((line, kind, subject))
+    for package in filter(is_library, sys.modules.keys() - earlier):
+        watched.update({} if "." in package else {package: LibraryImport()})
+    for package in libraries.keys() & watched.keys():
+        watched[package].add(_library_import(libraries[package]))
+
+
+def probe(root: str, modules: list[str]) -> None:
+    """Import a library's modules in this process, and print what that has read."""
+    answer = os.dup(1)
+    os.dup2(2, 1)
+    joined = LibraryImport()
+    with rehearsal(Path(root), goes_on=False), record_import_reads(Path(root)):
+        importlib.import_module(modules[0])
+        for name in modules[1:]:
+            with suppress(ImportError):  # A library may put a module under a name of its choice.
+                importlib.import_module(name)
+    for each in watched.values():
+        joined.add(each)
+    with open(answer, "wb") as file:
+        file.write(serial.dumps(joined))
+    os._exit(0)
+
+
+def _library_import(events: list[Event]) -> LibraryImport:
+    """Sum up a library's events. What it lists or writes is its cache, and not its settings."""
+    found = LibraryImport()
+    written = {path for op, path, _ in events if op in (Op.CREATE, Op.APPEND, Op.UPDATE)}
+    for op, subject, detail in events:
+        if op in (Op.ENV, Op.LIBRARY_ENV):
+            found.variables.add(subject)
+        elif op == Op.ENV_COPY:
+            found.variables.update(detail or ["*"])
+        elif op == Op.UNCHECKABLE:
+            # Importing is no time to take a timer's reading for the date.
+            is_date = detail == CLOCK.name and not subject.startswith("time.time")
+            found.uncheckable.update([CLOCK.of(subject)] if is_date else ())
+        elif subject not in written and (detail is None or (op, detail[0]) == (Op.READ, FILE)):
+            found.files[subject] = detail
+    return found
 
 
 def _statement(frame: FrameType | None, in_functions: bool) -> FrameType | None:
-    """Return the frame of the project's statement, or None while a library is being imported."""
+    """Return the frame of the project's statement, or of the library that is being imported."""
+    is_importing = False
     while frame is not None:
         code = frame.f_code
-        if code.co_filename.startswith("<frozen importlib") and code.co_name == "_find_and_load":
-            return None
-        is_module = (in_functions or code.co_name == "<module>") and code.co_filename != "<string>"
-        if is_module and recorder.is_project(code.co_filename):
+        is_importing |= code.co_name == "_find_and_load"
+        is_top = code.co_name == "<module>" and code.co_filename != "<string>"
+        if recorder.is_project(code.co_filename):
+            if is_top or (in_functions and code.co_filename != "<string>"):
+                return None if is_importing else frame
+        elif is_top and is_library(module_of(frame)) and module_of(frame) != "__main__":
             return frame
         frame = frame.f_back
     return None
@@ -104,7 +164,7 @@ def _reads_in(events: list[Event], scope: PathScope) -> set[tuple[str, str]]:
             }
         elif op == Op.LIST:
             found.add((FolderListing.name, subject))
-        elif op in (Op.READ, Op.UPDATE):
+        elif op in (Op.READ, Op.UPDATE) or (op == Op.MENTION and detail and detail[0] == FILE):
             found.add((FileContent.name, subject))
         elif op == Op.LSTAT and detail and detail[0] == LINK:
             found.add((LinkTarget.name, subject))

@@ -243,6 +243,75 @@ class Variable(MachineKind):
 
 
 @register
+class LibraryVariables(ReadKind):
+    """Libraries or programs may have read these variables, of which the state has those set.
+
+    One read stands for all of them, since importing a large library asks for hundreds.
+    """
+
+    name = "library-env"
+    reported_as = Variable.name
+    is_repeatable = True
+
+    def state(self, subject: str, now: Sources, task: "Task") -> str:
+        target = task.call.visibility
+        given = {**(os.environ if target.inherits_env else {}), **target.env}
+        environ = {name: value for name, value in given.items() if value is not None}
+        return now.machine.library_variables(subject, environ)
+
+    def is_visible(self, subject: str, target: "TargetVisibility") -> bool:
+        # If the image sets one of them, the state differs here, and the job decides.
+        return target.inherits_env or bool(target.image and target.trusts_image)
+
+    def reason(self, read: Read, state: str) -> Reason:
+        old, new = (dict(re.findall(r"(\S+)=(\w+)", each)) for each in (read.state, state))
+        name = min((each for each in old | new if old.get(each) != new.get(each)), default="")
+        return Reason(Variable.name, name, describe_change(old.get(name), new.get(name)))
+
+
+@register
+class HostName(MachineKind):
+    """The task asked for the name of its machine."""
+
+    name = "host"
+    whole = "the host's name"
+    quotes_states = is_repeatable = True
+
+    def find(self, subject: str, machine: "Machine") -> str:
+        return os.uname().nodename
+
+
+@register
+class InstalledFile(MachineKind):
+    """The task used a shared library, a library's settings or a model in a library's cache.
+
+    The subject is spelled as it would be for any user, as in `~/.config/tool.ini`.
+    """
+
+    name = "installed"
+    reported_as = "file"
+    is_fixed_by_image = is_repeatable = True
+
+    def find(self, subject: str, machine: "Machine") -> str:
+        return machine.content(machine.scope.installed_at(subject))
+
+    def describe(self, found: str, machine: "Machine") -> str:
+        return found
+
+    def holds(self, read: Read, now: Sources, task: "Task", outputs: Collection[str]) -> bool:
+        """A model that isn't here would be downloaded, which is a connection like any other."""
+        options, scope = task.call.node.options, now.machine.scope
+        if (state := self.state(read.subject, now, task)) == ABSENT and (
+            options.cache is True or options.max_age is not None
+        ):
+            return read.state == ABSENT or scope.is_cached_model(scope.installed_at(read.subject))
+        return state == read.state != UNKNOWN
+
+    def is_visible(self, subject: str, target: "TargetVisibility") -> bool:
+        return target.same_libraries
+
+
+@register
 class ProgramLookup(MachineKind):
     """The task looked for a program along PATH or beside Python. Its content is the state."""
 
@@ -379,6 +448,55 @@ class FileMode(PathKind):
         return None  # Putting content back keeps a file's permissions.
 
 
+class AspectKind(PathKind):
+    """The task looked at something that a file has besides its content."""
+
+    # A reason has these words for the aspect.
+    aspect: str
+
+    def find(self, subject: str, machine: "Machine") -> str:
+        return machine.aspect(self.name, subject)
+
+    def reason(self, read: Read, state: str) -> Reason:
+        detail = "is gone" if state == ABSENT else f"has {self.aspect}"
+        return Reason(self.reported_as, read.subject, detail)
+
+
+@register
+class ModificationTime(AspectKind):
+    """The task looked at when a file was last written, as to pick the newest."""
+
+    name, aspect = "mtime", "another time of modification"
+
+
+@register
+class ChangeTime(AspectKind):
+    """The task looked at when a file was made or last changed in any way."""
+
+    name, aspect = "ctime", "another time of change"
+
+
+@register
+class Permissions(AspectKind):
+    """The task looked at a file's mode."""
+
+    name, aspect = "permissions", "other permissions"
+
+
+@register
+class AccessRights(AspectKind):
+    """The task asked whether it may read, write or execute a file."""
+
+    name, aspect = "access", "other permissions"
+
+
+@register
+class FileOwner(AspectKind):
+    """The task looked at a file's user or group."""
+
+    name, aspect = "owner", "another owner"
+
+
 class ListingKind(MachineKind):
     """Such a read is of the names in a folder. The state is a digest of those that match."""
 
@@ -467,6 +585,23 @@ class ImportedModule(SharedKind):
 
     def reason(self, read: Read, state: str) -> Reason:
         return super().reason(self.read(read.subject.replace(":", "."), read.state), state)
+
+
+@register
+class Reflection(SharedKind):
+    """A library read the docstrings or annotations of the task's code, or the command line."""
+
+    name = "reflection"
+    is_per_task = True
+
+    def state(self, subject: str, now: Sources, task: "Task") -> str:
+        return now.book.reflection(
+            subject, task.call.function, task.definitions(), task.call.node.callee
+        )
+
+    def sentence(self, reason: Reason) -> str:
+        what = "the command line" if reason.subject == "sys.argv" else f"its {reason.subject}"
+        return f"{what}, which a library reads, changed"
 
 
 @register

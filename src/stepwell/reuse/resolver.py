@@ -21,6 +21,7 @@ from stepwell.observe.hooks.paths import (
     State,
     look,
     names_in,
+    resembles_path,
 )
 from stepwell.observe.machine import (
     BESIDE_PYTHON,
@@ -33,7 +34,7 @@ from stepwell.observe.machine import (
     visible,
 )
 from stepwell.observe.observation import Appended, Observation
-from stepwell.observe.scope import ancestors, resembles_path
+from stepwell.observe.scope import ancestors
 from stepwell.reuse.kinds import (
     FileContent,
     FileEmptiness,
@@ -84,6 +85,8 @@ class ReadResolver:
         self._search_path = [
             scope.canonical(os.path.normpath(each)) for each in observation.search_path
         ]
+        inside = scope.root + "/"
+        self._programs_folders = {e for e in self._search_path if not f"{e}/".startswith(inside)}
         self._histories = histories = Histories(observation.events)
         for path in [path for path, history in histories.items() if history.mentioned]:
             self._resolve_mention(path, histories[path])
@@ -104,6 +107,7 @@ class ReadResolver:
         for path in histories.chmodded - self.written - self.made:
             if self._counts(path) and type_of(look(path)) == FILE:
                 self._add_read(FileMode, path, machine.mode(path))
+        self._resolve_metadata()
         self.wary |= histories.touched & self.written
         self._find_wary()
         self._drop_implied()
@@ -158,6 +162,16 @@ class ReadResolver:
             self._keep_decisive(path, history)
         elif not self._resolve_program(path, history):
             self._resolve_input(path, history)
+
+    def _resolve_metadata(self) -> None:
+        """Count the times, permissions and owners that the task found, and didn't make itself."""
+        for path, aspects in self._histories.metadata.items():
+            history = self._histories.get(path)
+            was_opened = history and (history.read or history.altered_at is not None)
+            if self._counts(path) and os.path.dirname(path) not in self._programs_folders:
+                for aspect, (found, is_weak) in aspects.items():
+                    if not (is_weak and was_opened):
+                        self.reads.add(Read(aspect, path, found))
 
     def _resolve_transient(self, path: str, history: History) -> None:
         """Resolve a path that the task made and removed, as it would remove one that was there."""
@@ -236,9 +250,7 @@ class ReadResolver:
         """Count a search along PATH as one read of the program. Return False for any other path."""
         folder, name = os.path.split(path)
         beside_python = folder == os.path.dirname(sys.executable)
-        if not beside_python and (
-            folder not in self._search_path or (folder + "/").startswith(self._scope.root + "/")
-        ):
+        if not beside_python and folder not in self._programs_folders:
             return False
         found = self._machine.find_program(name, self._search_path)
         missing = type_of(history.first) in (ABSENT, UNREADABLE)

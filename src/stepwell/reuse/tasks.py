@@ -1,7 +1,7 @@
 """This module has the tasks as the deciding process holds them, and makes their keys."""
 
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from msgspec import field
@@ -10,14 +10,14 @@ from stepwell.model.records import InputRecord
 from stepwell.model.secrecy import blank
 from stepwell.model.tasks import CallSpec, TaskSpec
 from stepwell.model.values import JSON, Value
-from stepwell.reuse.code import CodeCache, TaskCode
+from stepwell.reuse.code import CodeCache, Name, TaskCode
 from stepwell.reuse.visibility import TargetVisibility
 from stepwell.store import trees
 from stepwell.store.folders import item_folder
 
 PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
 # This is the version of the reuse rules. Raise it whenever a fix makes earlier results doubtful.
-RULES = 2
+RULES = 3
 
 
 class Call(CallSpec, kw_only=True):
@@ -44,6 +44,10 @@ class Task(TaskSpec, kw_only=True):
         """Return the arguments that count for the key."""
         return _keyed(self.call, self.arguments)
 
+    def definitions(self) -> tuple[Name, ...]:
+        """List the functions and classes that its arguments hold."""
+        return definitions_in(self.keyed().values())
+
     def data(self) -> dict[str, Value]:
         """Return the files and folders among the arguments, by their places."""
         return places(self.arguments)
@@ -56,6 +60,11 @@ def places(arguments: Mapping[str, Value]) -> dict[str, Value]:
         for name, value in arguments.items()
         for number, data in enumerate(value.data())
     }
+
+
+def definitions_in(values: Iterable[Value]) -> tuple[Name, ...]:
+    """List the functions and classes that some arguments hold."""
+    return tuple(sorted({name for value in values for name in value.definitions}))
 
 
 def _keyed(call: Call, arguments: dict[str, Value]) -> dict[str, Value]:
@@ -79,8 +88,11 @@ class Keys:
         arguments = call.arguments_with(item)
         if not call.node.is_step:
             return Task(call=call, arguments=arguments, code=TaskCode([]))
-        names = {name for value in _keyed(call, arguments).values() for name in value.definitions}
-        code = self._book.of_task(call.function, tuple(sorted(names)), call.node.callee)
+        values = _keyed(call, arguments).values()
+        libraries = frozenset(module for value in values for module in value.modules)
+        code = self._book.of_task(
+            call.function, definitions_in(values), call.node.callee, libraries
+        )
         task = Task(index, item, repeat=repeat, call=call, arguments=arguments, code=code)
         task.key = self.key(task)
         return task

@@ -33,6 +33,8 @@ _SENTENCES = {
 }
 _UNCHECKABLE = "uncheckable"
 _TOP_LEVEL = ".<module>"
+_SET_UP = ".<set-up>"
+_ORDER = "imports.<order>"
 _AT_IMPORT = {"is now used": "now counts", "is no longer used": "no longer counts"}
 
 
@@ -49,6 +51,11 @@ def sentence(reason: Reason) -> str:
     if reason.kind == "code" and reason.subject.endswith(_TOP_LEVEL):
         counted = _AT_IMPORT.get(reason.detail, reason.detail)
         return f"what {reason.subject.removesuffix(_TOP_LEVEL)} does at import {counted}"
+    if reason.kind == "code" and reason.subject.endswith(_SET_UP):
+        counted = _AT_IMPORT.get(reason.detail, reason.detail)
+        return f"how the project sets up {reason.subject.removesuffix(_SET_UP)} {counted}"
+    if reason.subject == _ORDER:
+        return "the order of the imports that set up a library changed"
     if reason.kind in READ_KINDS:
         return READ_KINDS[reason.kind].sentence(reason)
     words = _SENTENCES.get(reason.kind, "{subject} {detail}")

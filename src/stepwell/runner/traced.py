@@ -16,6 +16,7 @@ from stepwell.authoring.pipeline import Pipeline
 from stepwell.authoring.signatures import caller
 from stepwell.authoring.step import Step
 from stepwell.config.settings import Settings, target_of
+from stepwell.fingerprint.code.executed import noting_executed
 from stepwell.fingerprint.code.reader import CodeReader
 from stepwell.fingerprint.code.sources import loaded_sources
 from stepwell.fingerprint.project import Project
@@ -97,7 +98,12 @@ def trace(
         tracer = GraphTracer(program, Path(folder))
         recording = program.states.recording(pipeline, params.values())
         mistakes = users_mistakes(project, f"tracing '{pipeline.name}'")
-        with recording, mistakes, around_body or nullcontext():
+        with (
+            noting_executed(program.states, pipeline, params),
+            recording,
+            mistakes,
+            around_body or nullcontext(),
+        ):
             graph = tracer.trace(lambda: called(caller(pipeline)(params), pipeline))
         # In a script or a notebook, steps of other pipelines and older cells are still around.
         program.register(defined() if program.entry or _has_dynamic(graph) else ())

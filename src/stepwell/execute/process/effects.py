@@ -53,9 +53,9 @@ class EffectTracker:
         self._hooks = ExitStack()
         self._import_depth, self._imports = 0, imported_count()
         # The globals of a step that came by value lack its own name, so no part leads to them.
-        if own := getattr(self._function, "__globals__", None):
-            if is_project_module(name := str(own.get("__name__"))) or name == "__main__":
-                self._namespaces[portable_name(name)] = own
+        own = getattr(self._function, "__globals__", {})
+        if is_project_module(name := str(own.get("__name__"))):
+            self._namespaces[portable_name(name)] = own
         self._find_namespaces()
 
     def __enter__(self) -> None:

@@ -33,6 +33,7 @@ from stepwell.execute.process.interpreter import InterpreterState
 from stepwell.execute.process.randomness import SharedGenerators
 from stepwell.execute.process.scope import MonitorLink, RunningTask
 from stepwell.execute.resources import apply_variables
+from stepwell.fingerprint.code.hidden_state import keeps_no_state
 from stepwell.fingerprint.code.reader import CodeFingerprint, CodeReader
 from stepwell.fingerprint.code.sources import imported_count, loaded_sources, pin_sources
 from stepwell.fingerprint.files import FileDigests
@@ -184,7 +185,8 @@ class _TaskProcess:
     def _can_go_on(self, task: TaskSpec, report: m.TaskReport) -> bool:
         if report.outcome.failure and report.used_checkpoint:  # The monitor needs its logbook.
             return False
-        if any(value.codec == HELD for value in self._batch.call.fixed.values()):
+        given = self._batch.call.arguments_with(task.item).values()
+        if any(each.codec == HELD or not all(map(keeps_no_state, each.modules)) for each in given):
             return False
         return self._contamination is not None and not self._contamination.is_contaminated_by(
             report, task.item, self._scope.is_used
@@ -212,6 +214,7 @@ class _TaskProcess:
             mentioned=self._mentioned(arguments),
             modules=batch.modules,
             inherited=self._descriptors,
+            is_native=batch.is_native,
         )
         try:
             try:

@@ -12,6 +12,7 @@ from stepwell.fingerprint.values.introspection import nested_code
 
 # A chain is a name and the attributes taken from it, so `helpers.scale` is `("helpers", "scale")`.
 Chain = tuple[str, ...]
+ASSIGNED = "="  # A chain ends with this if the code sets its last attribute.
 
 _GLOBAL_LOADS = ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS")
 _LOCAL_LOADS = ("LOAD_FAST", "LOAD_DEREF", "LOAD_CLASSDEREF", "LOAD_FROM_DICT_OR_DEREF")
@@ -122,7 +123,7 @@ def _find_chains(instructions: list[tuple[str, Any]], found: References) -> None
             if operation != "STORE_ATTR":
                 found.attributes.add(argument)
             if growing is not None:
-                growing[-1] += (argument,)
+                growing[-1] += (argument, ASSIGNED) if operation == "STORE_ATTR" else (argument,)
             if operation != "STORE_ATTR":
                 continue
         growing = None

@@ -19,6 +19,7 @@ from stepwell.fingerprint.code.links import (
     follow_annotation,
     follow_named_class,
     note_library,
+    note_library_name,
 )
 from stepwell.fingerprint.code.modules import Module, is_binary
 from stepwell.fingerprint.code.objects import (
@@ -212,6 +213,11 @@ class Describer:
     def _by_history(self, value: object) -> str:
         self._facts.link(NodeKind.HISTORY, self._module, self._name)
         self._facts.descriptors.update(descriptors_in(value))
+        if (home := self._modules.named(module_of(type(value)))).name in (
+            "ctypes",
+            "_cffi_backend",
+        ):
+            note_library_name(self._facts, home, ())
         return digest_of("opaque", self._code(type(value)))
 
     def _code(self, value: Any) -> str | None:
@@ -222,6 +228,7 @@ class Describer:
             self._facts.step_links += self._facts.links[start:]
             del self._facts.links[start:]
             self._note_options(value, function)
+            self._note_attributes(value)
             self._known.clear()  # Their links have just been moved.
             return described
         if issubclass(type(value), ModuleType):
@@ -246,6 +253,14 @@ class Describer:
             chosen = options.cache, options.max_age, options.env, options.ignore
             name = getattr(function, "__qualname__", self._name)
             self._facts.options.append((self._module.part("code", name), digest_of(chosen)))
+
+    def _note_attributes(self, step: object) -> None:
+        """Count what the project has put on a step, as it might on any function."""
+        added = {name: each for name, each in vars(step).items() if not name.startswith("_")}
+        self._facts.watched.append(lambda: [e for n, e in vars(step).items() if n[0] != "_"])
+        if added and id(step) not in self._active:
+            part = self._module.part("global", f"{self._name}.<attributes>")
+            self._facts.parts.append((part, self._once(step, lambda _: self._value(added))))
 
     def _anonymous(self, value: object) -> str | None:
         if isinstance(value, FunctionType):

@@ -1,19 +1,23 @@
-"""Guesses from syntax alone which statements change the state of libraries or of the project."""
+"""Finds from syntax which statements may change the state of libraries or of the project.
+
+A call into a library counts for that library's users, unless `hidden_state` vouches for it. One
+that looks like a setter, or whose result is unused, counts for every step.
+"""
 
 from __future__ import annotations
 
 import ast
 import builtins
 import re
-import sys
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from functools import cached_property
 from typing import NamedTuple
 
 from stepwell.fingerprint.code.bytecode import Chain, Import
+from stepwell.fingerprint.code.hidden_state import is_standard, keeps_no_state, leaves_nothing
 from stepwell.fingerprint.code.modules import Module
 from stepwell.fingerprint.code.statements import Block, Statement, flatten
-from stepwell.fingerprint.code.syntax import NOT_LITERAL, spine
+from stepwell.fingerprint.code.syntax import NOT_LITERAL, first_line, spine
 from stepwell.libraries import adapter_for, is_listed
 from stepwell.libraries.families import CONFIGURING_CALLS, SETTER_CALLS
 
@@ -38,6 +42,10 @@ _OUTPUT = re.compile(
     r"save|dump|write|^to_|plot|show|print|display|^log|^info|^debug|^warn|^close|assert|echo"
     r"|^check|^require|^download|mkdir|makedirs"
 )
+# Stepwell itself sees what these calls leave, whoever makes them.
+_OBSERVED = re.compile(r"random\.|os\.(environ|chdir)")
+_OBSERVED_IN_BODY = re.compile(r"(csv|decimal|locale|time|unittest)\.|sys\.setrecursionlimit")
+_ONLY_OUTPUT = re.compile(r"(save|dump|write|to|plot|show|print|display|log)(_|$)")
 _DRAWS = re.compile(r"random\.(?![A-Z])")
 
 
@@ -94,6 +102,7 @@ class CallTarget(NamedTuple):
     library: Chain = ()
     function: CodeScope | None = None
     is_bound: bool = False  # It has an object or arguments that the call doesn't show.
+    made_by: str = ""  # It is an object that this library gave out, and may be its state.
 
 
 DATA = CallTarget()
@@ -160,6 +169,7 @@ class _CallResolver:
             yield from (each for each in found if shared or each.function)
             if not (shared and any(each.library for each in found)):
                 yield DATA
+                yield from (CallTarget(made_by=each.library[0]) for each in found if each.library)
         else:
             for item in filter(None, map(spine, binder.looped)):
                 yield from self.name(scope, (*item, *rest))
@@ -250,11 +260,22 @@ class LibraryEffects:
     """This finds the statements that change what a step can see without naming it, such as a seed.
 
     With `seeded`, drawing from a shared generator is such an effect. Otherwise it is only noted.
+    With `library`, the effects are the calls that may change that library, and no others.
+    With `ran`, it enters only those functions, and leaves out what Stepwell sees for itself.
     """
 
-    def __init__(self, *, seeded: bool = False) -> None:
+    def __init__(
+        self,
+        *,
+        seeded: bool = False,
+        library: str = "",
+        ran: Collection[tuple[str, int]] | None = None,
+        in_body: bool = False,
+    ) -> None:
         self.saw_draws = False
-        self._seeded = seeded
+        self.library = library
+        self.libraries: set[str] = set()  # It has met calls that may change these.
+        self._seeded, self._ran, self._in_body = seeded, ran, in_body
         self._functions: dict[ast.AST, list[Effect]] = {}
 
     def of_module(self, scope: CodeScope, function: str = "") -> list[Effect]:
@@ -267,23 +288,73 @@ class LibraryEffects:
         bodies = (each.function for each in callees(scope, tuple(function.split("."))))
         return [each for body in bodies if body for each in self._of_function(body, strict=True)]
 
+    def of_function(self, scope: CodeScope) -> list[Effect]:
+        """List the statements that configure libraries when this function is called."""
+        return self._of_function(scope, strict=True)
+
     def _of_block(self, scope: CodeScope, strict: bool) -> list[Effect]:
         found: list[Effect] = []
         for statement in scope.block.statements:
-            if not statement.calls and not statement.stores:
+            if not (statement.calls or statement.stores or getattr(statement.node, "bases", None)):
                 continue
             # Scripts and notebooks mostly call libraries to show things, not to configure them.
             careful = strict or statement.in_script_block
             calls = [(call, callees(scope, spine(call))) for call in statement.calls]
             inner, listed = self._in_callees(calls, careful)
-            if any(_patches(scope, *each) for each in calls):
+            self.libraries |= (touched := set(self._touched(scope, statement, calls)))
+            if self.library:
+                is_effect = inner or self.library in touched
+                found += [Effect(scope, statement, listed), *inner] if is_effect else []
+            elif not self._in_body and any(_patches(scope, *each) for each in calls):
                 found += [Effect(scope, statement), *inner]
-            elif inner or _configures(scope, statement, calls, careful):
+            elif inner or self._configures(scope, statement, calls, careful):
                 found += [Effect(scope, statement, listed), *inner]
             elif not strict and _draws(calls):
                 self.saw_draws = True
                 found += [Effect(scope, statement)] if self._seeded else []
         return found
+
+    def _touched(self, scope: CodeScope, statement: Statement, calls: _Calls) -> Iterator[str]:
+        """Yield the libraries that a statement may change, for all that is known of them."""
+        # A library may keep a list of the classes that derive from its own.
+        bases = [callees(scope, spine(each)) for each in getattr(statement.node, "bases", ())]
+        for call, found in [*calls, *((None, each) for each in bases)]:
+            is_output = call is not None and _ONLY_OUTPUT.match("".join(spine(call)[-1:]))
+            names = [*_library_names(found), *(e.made_by + "." for e in found if e.made_by)]
+            for name in () if is_output else names:
+                is_free = is_standard(name) or _is_quiet(name) or leaves_nothing(name)
+                if not (is_free or self._is_observed(name)):
+                    yield name.partition(".")[0]
+
+    def _configures(
+        self, scope: CodeScope, statement: Statement, calls: _Calls, strict: bool
+    ) -> bool:
+        stored = (n for chain in statement.stores for n in _library_names(callees(scope, chain)))
+        if not self._in_body and any(not (_is_quiet(n) or self._is_observed(n)) for n in stored):
+            return True
+        for call, found in calls:
+            discarded = isinstance(statement.node, ast.Expr) and statement.node.value is call
+            for name in _library_names(found):
+                if name.startswith("warnings.") and "error" in statement.references.strings:
+                    return not self._in_body
+                # What the body does to a library counts only for that library's users.
+                if (
+                    _is_quiet(name)
+                    or self._is_observed(name)
+                    or (self._in_body and not is_standard(name))
+                ):
+                    continue
+                if _is_setter(name, discarded, strict):
+                    return True
+        return False
+
+    def _is_observed(self, name: str) -> bool:
+        if self._ran is None:
+            return False
+        adapter = adapter_for(name)
+        if _OBSERVED.match(name) or ("seed" in name and adapter.global_generators):
+            return True
+        return self._in_body and bool(adapter.options or _OBSERVED_IN_BODY.match(name))
 
     def _in_callees(self, calls: _Calls, strict: bool) -> tuple[list[Effect], frozenset[Chain]]:
         inner: list[Effect] = []
@@ -299,6 +370,9 @@ class LibraryEffects:
     def _of_function(self, scope: CodeScope, strict: bool) -> list[Effect]:
         assert scope.definition is not None
         node = scope.definition.node
+        place = scope.definition.source.filename, first_line(node)
+        if self._ran is not None and place not in self._ran:
+            return []
         if node not in self._functions:
             self._functions[node] = []
             if effects := self._of_block(scope, strict):
@@ -357,26 +431,15 @@ def _patched(function: CodeScope) -> Iterator[str]:
             yield from spine(node)[:1]
 
 
-def _configures(scope: CodeScope, statement: Statement, calls: _Calls, strict: bool) -> bool:
-    if any(_is_library_state(scope, chain) for chain in statement.stores):
-        return True
-    for call, found in calls:
-        discarded = isinstance(statement.node, ast.Expr) and statement.node.value is call
-        for name in _library_names(found):
-            if name.startswith("warnings.") and "error" in statement.references.strings:
-                return True
-            if not _is_quiet(name) and _is_setter(name, discarded, strict):
-                return True
-    return False
-
-
 def _is_setter(name: str, discarded: bool, strict: bool) -> bool:
     package, *below = name.split(".")
     if package == "builtins" or not below:
         return False
     if not discarded:
         return _always_sets(name)
-    if strict or package in sys.stdlib_module_names or is_listed(name, "output_modules"):
+    if is_standard(name) and not keeps_no_state(package):
+        return not _OUTPUT.search(below[-1])
+    if strict or is_standard(name) or is_listed(name, "output_modules"):
         return any(map(_CONFIGURES.search, below)) or name.endswith(".start")
     return _always_sets(name) or not _OUTPUT.search(below[-1])
 

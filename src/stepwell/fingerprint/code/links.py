@@ -11,10 +11,12 @@ import re
 import sys
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator
 from enum import IntEnum, auto
-from types import BuiltinMethodType
+from functools import partial
+from types import BuiltinMethodType, MappingProxyType, ModuleType
 from typing import Any, NamedTuple
 
-from stepwell.fingerprint.code.bytecode import Chain, Import, References
+from stepwell.fingerprint.code.bytecode import ASSIGNED, Chain, Import, References
+from stepwell.fingerprint.code.hidden_state import keeps_no_state, leaves_nothing
 from stepwell.fingerprint.code.modules import Module
 from stepwell.fingerprint.values.introspection import texts_in
 from stepwell.libraries import adapter_for, loaded_facts
@@ -46,6 +48,9 @@ _READS_ANNOTATIONS = {
     *("getfullargspec", "signature", "singledispatch", *ANNOTATION_WORDS),
 }
 _READS_ENVIRONMENT = {"environ", "environb", "getenv"}
+_READS_LEVELS = {"isEnabledFor", "getEffectiveLevel"}
+_LOGGERS_LEVEL = r"(?i)(log(ger|ging)?|root)\.level$"
+_FOREIGN_FUNCTIONS = ("ctypes", "cffi")
 _DOTTED = re.compile(r"[^\W\d]\w*(?:\.[^\W\d]\w*)*")
 
 _CLOCK_METHODS = ("now", "utcnow", "today")
@@ -64,12 +69,15 @@ class NodeKind(IntEnum):
     MODULE = auto()  # It is every name of the module.
     IMPORT = auto()  # It is what importing the module will do, if that isn't loaded yet.
     EFFECTS = auto()  # It is what importing the module did to libraries.
+    LIBRARY_CALLS = auto()  # These are the calls into one library that importing the module made.
+    SET_UP = auto()  # These are the effects of functions that ran, which nothing else covers.
     BINDING = auto()  # These are the statements that bind a name.
     HISTORY = auto()  # These are all statements that shaped a value which can't be digested.
     ANNOTATIONS = auto()  # These are the annotations of a function.
     SUBCLASSES = auto()  # These are the subclasses of a class.
     ORDER = auto()  # It is the order of a class's members.
     DRAWS = auto()  # It is what importing the module took from a shared random generator.
+    LEVELS = auto()  # These are the levels of the loggers.
     SEARCH = auto()  # It is an import that can only succeed once `sys.path` has changed.
 
 
@@ -117,7 +125,10 @@ class Facts:
         # These get the state that a task could change. Some state has no such getter.
         self.watched: list[Callable[[], object]] = []
         self.unwatchable = False
+        self.effects: list[Any] = []  # These statements of a module set libraries up, in order.
         # `CodeFingerprint` explains these, which it gathers from all nodes.
+        self.native: set[str] = set()
+        self.clock_calls: set[str] = set()
         self.libraries: set[str] = set()
         self.covered: set[str] = set()
         self.uncheckable: set[Uncheckable] = set()
@@ -181,11 +192,32 @@ def note_library(facts: Facts, module: Module) -> None:
     below_project = module.name != package and module.modules.named(package).is_project
     if package not in _NO_LIBRARY and package not in sys.stdlib_module_names and not below_project:
         facts.libraries.add(package)
+        facts.unwatchable |= not keeps_no_state(package)
         if adapter_for(package).reads_docstrings:
             facts.wants_docstrings = True
             facts.wants.add(NodeKind.ANNOTATIONS)
         if adapter_for(package).relates_classes:
             facts.wants.add(RELATED_CLASSES)
+
+
+def library_want(package: str) -> Want:
+    """Return what the code that uses a library wants."""
+    return f"the set-up of {package}"
+
+
+def note_library_name(facts: Facts, module: Module, chain: Chain) -> None:
+    """Note the state that a use of a library's or a standard module's member could leave."""
+    name = ".".join([module.name, *chain])
+    if name.partition(".")[0].lstrip("_") in _FOREIGN_FUNCTIONS:
+        facts.native.add(name.partition(".")[0].lstrip("_"))
+    facts.unwatchable |= chain[-1:] == (ASSIGNED,) or not leaves_nothing(name)
+    value: object = module.namespace
+    for member in chain:
+        holder = vars(value) if isinstance(value, ModuleType | type) else value
+        value = holder.get(member) if isinstance(holder, dict | MappingProxyType) else None
+        if type(value) in (dict, list, set) and name.partition(".")[0] != "sys":
+            facts.watched.append(partial(lambda table: table, value))
+            break
 
 
 def follow_reflection(facts: Facts, module: Module, found: References) -> None:
@@ -204,7 +236,11 @@ def follow_reflection(facts: Facts, module: Module, found: References) -> None:
         _follow_named_modules(facts, module, found.strings, "__name__" in roots, in_registry)
     facts.wants_docstrings |= bool(quoted & _READS_DOCSTRINGS)
     facts.reads_environment |= bool(words & _READS_ENVIRONMENT)
-    facts.uncheckable.update(dates_in_code(words, found.strings))
+    facts.uncheckable.update(dates_in_queries(words, found.strings))
+    facts.clock_calls.update(call for call in CLOCK_CALLS if call.rpartition(".")[2] in words)
+    facts.unwatchable |= "setattr" in roots or "delattr" in roots
+    if words & _READS_LEVELS or any(re.search(_LOGGERS_LEVEL, ".".join(e)) for e in chains):
+        facts.link(NodeKind.LEVELS, module.modules.named("logging"))
     wanted = {
         NodeKind.ANNOTATIONS: quoted & _READS_ANNOTATIONS,
         NodeKind.SUBCLASSES: "__subclasses__" in quoted,
@@ -279,11 +315,8 @@ def _follow_named_modules(
         facts.link(NodeKind.NAME, each, ())
 
 
-def dates_in_code(words: Collection[str], strings: Collection[str]) -> Iterator[Uncheckable]:
-    """Find requests for the date that compiled code answers, since no hook sees those."""
-    for call, texts in CLOCK_CALLS.items():
-        if call.rpartition(".")[2] in words and any(text in strings for text in texts):
-            yield CLOCK.of(call)
+def dates_in_queries(words: Collection[str], strings: Collection[str]) -> Iterator[Uncheckable]:
+    """Find the queries that spell a request for the date, in case no adapter knows their engine."""
     if not SQL_WORDS.isdisjoint(words):
         found = (re.search(_SQL_DATE, text) for text in strings)
         yield from (CLOCK.of(f"{each[0]} in SQL") for each in found if each)

@@ -4,7 +4,7 @@ import ast
 import os
 import re
 import sys
-from types import CodeType, FunctionType, ModuleType
+from types import BuiltinFunctionType, CodeType, FunctionType, ModuleType
 from typing import Any
 
 from stepwell.fingerprint.code.bytecode import Chain, Import, references
@@ -19,6 +19,7 @@ from stepwell.fingerprint.code.links import (
     follow_annotation,
     follow_import,
     note_library,
+    note_library_name,
 )
 from stepwell.fingerprint.code.modules import Module, Modules, is_binary
 from stepwell.fingerprint.code.objects import (
@@ -31,12 +32,13 @@ from stepwell.fingerprint.code.sources import read_source
 from stepwell.fingerprint.code.syntax import Definition, ParsedSource
 from stepwell.fingerprint.files import digest_of
 from stepwell.fingerprint.values.introspection import MISSING, annotations_of, nested_code
-from stepwell.fingerprint.values.names import module_of
+from stepwell.fingerprint.values.names import module_of, origin, portable_name
 from stepwell.libraries import loaded_facts
 from stepwell.model.reads import LATE_IMPORT
 from stepwell.model.secrecy import secret_values
 
 _ANNOTATION_NAMES = ("__annotations__", "__annotate__", "__conditional_annotations__")
+_NAMED = (type, FunctionType, BuiltinFunctionType)
 _HOUSEKEEPING = {"__doc__", "__file__", "__warningregistry__", *_ANNOTATION_NAMES}
 
 
@@ -65,6 +67,7 @@ def read_name(facts: Facts, module: Module, chain: Chain) -> None:
     """Read what a name and its attributes lead to. A library only needs to be noted."""
     if not module.is_project:
         note_library(facts, module)
+        note_library_name(facts, module, chain)
         facts.runs_pipelines |= (module.name, *chain[:1]) == ("stepwell", "run")
         if (module.name, *chain[:1]) == ("sys", "argv"):
             count_arguments(facts)
@@ -77,6 +80,7 @@ def read_name(facts: Facts, module: Module, chain: Chain) -> None:
 def read_module(facts: Facts, module: Module, _: object) -> None:
     """Read everything in a module but its pipelines, which only wire steps together."""
     facts.covered.add(module.name)
+    facts.native.update([module.name] if module.path.endswith(".so") else ())
     defined = (each for each in module.block.statements if isinstance(each.node, Definition))
     order = [name for each in defined if each.declares != "pipeline" for name in each.bound]
     facts.parts.append((f"code:{module.name}", digest_of(_content(module), order)))
@@ -134,12 +138,33 @@ def _read_member(facts: Facts, module: Module, chain: Chain) -> None:
         value = module.namespace[name]
         if issubclass(type(value), ModuleType):
             facts.link(NodeKind.NAME, module.modules.of_object(value), rest)
+        elif issubclass(type(value), _NAMED) and not (home := _home_of(value, module)).is_project:
+            note_library_name(facts, home, (value.__name__, *rest))
         return
     if inner := module.submodule(name):
         facts.link(NodeKind.IMPORT, inner)
         facts.link(NodeKind.NAME, inner, rest)
     elif not known and name != "__getattr__" and module.defines("__getattr__"):
         facts.link(NodeKind.NAME, module, ("__getattr__",))
+
+
+def _home_of(value: object, user: Module) -> Module:
+    return user.modules.named(module_of(value) or "builtins")
+
+
+def read_levels(facts: Facts, module: Module, _: object) -> None:
+    """Read the levels of the project's loggers, for code that decides by one."""
+    root = (module.namespace or {}).get("root")
+    loggers = [root, *root.manager.loggerDict.values()] if root else []
+    levels = {e.name: e.level for e in loggers if getattr(e, "level", 0)}
+    own = [
+        (portable_name(name), level)
+        for name, level in levels.items()
+        if origin(name) != "library" or name.partition(".")[0] not in sys.modules
+    ]
+    facts.parts.append(
+        ("global:logging.<levels>", digest_of(sorted(own), root and root.manager.disable))
+    )
 
 
 def _read_variable_annotations(facts: Facts, module: Module, name: str) -> None:

@@ -10,19 +10,38 @@ from msgspec import Struct
 
 from stepwell.fingerprint.code import names, toplevel
 from stepwell.fingerprint.code.describer import Describer
-from stepwell.fingerprint.code.links import Facts, Link, NodeKind, Want, follow_module_name
+from stepwell.fingerprint.code.links import (
+    Facts,
+    Link,
+    NodeKind,
+    Want,
+    follow_module_name,
+    library_want,
+    note_library,
+)
 from stepwell.fingerprint.code.modules import ImportInputs, ImportReads, Module, Modules
 from stepwell.fingerprint.code.objects import path_like
 from stepwell.fingerprint.code.probe import Getter, MutationProbe
+from stepwell.fingerprint.code.set_up import SET_UP, find_set_up, order_of_effects
 from stepwell.fingerprint.files import digest_of
 from stepwell.fingerprint.project import Project
-from stepwell.model.reads import ABSENT, Uncheckable
+from stepwell.fingerprint.state.states import Executed
+from stepwell.libraries.families import CLOCK_CALLS
+from stepwell.model.reads import ABSENT, CLOCK, Uncheckable
 
 _MOST_MENTIONS = 1000
+_ORDER_PART = "code:imports.<order>"
 # What these lead to ran at import time, and doesn't run in the task.
-_SET_UP = (NodeKind.EFFECTS, NodeKind.DRAWS, NodeKind.HISTORY)
+_SET_UP = (
+    NodeKind.EFFECTS,
+    NodeKind.LIBRARY_CALLS,
+    NodeKind.SET_UP,
+    NodeKind.DRAWS,
+    NodeKind.HISTORY,
+)
+_NAMING_FILES = (NodeKind.EFFECTS, NodeKind.LIBRARY_CALLS, NodeKind.SET_UP, NodeKind.CODE)
 # These read live objects, which may differ from one call to the next.
-_LIVE = (NodeKind.GLOBAL, NodeKind.DEFINITION, NodeKind.NAME, NodeKind.MODULE)
+_LIVE = (NodeKind.GLOBAL, NodeKind.DEFINITION, NodeKind.NAME, NodeKind.MODULE, NodeKind.LEVELS)
 
 _NodeReader = Callable[[Facts, Module, Any], None]
 _READERS: dict[NodeKind, _NodeReader] = {
@@ -33,6 +52,9 @@ _READERS: dict[NodeKind, _NodeReader] = {
     NodeKind.MODULE: names.read_module,
     NodeKind.IMPORT: toplevel.read_import,
     NodeKind.EFFECTS: toplevel.read_effects,
+    NodeKind.LIBRARY_CALLS: toplevel.read_library_calls,
+    NodeKind.SET_UP: toplevel.read_set_up,
+    NodeKind.LEVELS: names.read_levels,
     NodeKind.BINDING: toplevel.read_binding,
     NodeKind.HISTORY: toplevel.read_history,
     NodeKind.ANNOTATIONS: names.read_annotations,
@@ -65,6 +87,10 @@ class CodeFingerprint(Struct, frozen=True):
     mentioned: tuple[str, ...] = ()
     # These open files and sockets can be reached through globals.
     descriptors: frozenset[int] = frozenset()
+    # This names the ways in which it reaches compiled code that is no library's.
+    native: frozenset[str] = frozenset()
+    # It may make these calls, which ask for the date if they are given a text such as "now".
+    clock_calls: frozenset[str] = frozenset()
     # These parts are the same wherever the same objects are, with or without the script.
     comparable: frozenset[str] = frozenset()
     # These get the state that a task could change. It is None if some state has no getter.
@@ -98,6 +124,7 @@ class CodeReader:
             project, ImportInputs(str(project.root), import_reads, state, conceal)
         )
         self._read: dict[Hashable, tuple[Link, Facts]] = {}
+        self._orders: dict[Hashable, list[str]] = {}
         # Inside `altered`, the nodes that differ from the usual state are kept here instead.
         self._passing: dict[Hashable, tuple[Link, Facts]] = {}
         self._is_altered: Callable[[Link], bool] = lambda _: False
@@ -131,20 +158,45 @@ class CodeReader:
         own = Describer(facts, self._modules.named("__main__"), name).digest(value)
         return digest_of(own, self._walk(facts).parts)
 
-    def fingerprint(self, *targets: object) -> CodeFingerprint:
-        """Fingerprint steps, functions, classes or other callables. The first is what runs."""
+    def set_up_parts(self, executed: Executed) -> dict[str, str]:
+        """Return a part for each library that the functions which ran may have set up."""
+        parts, script = {}, self._modules.named("__main__")
+        for library, (effects, parameters) in find_set_up(self._modules.loaded, executed).items():
+            facts = Facts()
+            given = Describer(facts, script, "").digest(parameters)
+            facts.link(NodeKind.SET_UP, effects[0].scope.module, effects)
+            parts[f"code:{library}.{SET_UP}"] = digest_of(given, self._walk(facts).parts)
+        return parts
+
+    def imported_libraries(self) -> set[str]:
+        """Name the libraries that the project's loaded modules import at their top."""
         facts = Facts()
+        for module in self._modules.loaded:
+            for _, imported in (pair for each in module.block.statements for pair in each.imports):
+                found = self._modules.named(module.absolute(imported).partition(".")[0])
+                if not found.is_project and found.namespace is not None:
+                    note_library(facts, found)
+        return facts.libraries
+
+    def fingerprint(self, *targets: object, start: Facts | None = None) -> CodeFingerprint:
+        """Fingerprint steps, functions, classes or other callables. The first is what runs.
+
+        `start` has what else the task is known to use or to want.
+        """
+        facts = start or Facts()
         for index, target in enumerate(targets):
             names.read_target(facts, self._modules, target, first=index == 0)
         facts.links += [Link(NodeKind.EFFECTS, module) for module in self._modules.loaded]
         return self._walk(facts)
 
-    def fingerprint_named(self, definitions: Sequence[tuple[str, str]]) -> CodeFingerprint:
+    def fingerprint_named(
+        self, definitions: Sequence[tuple[str, str]], start: Facts | None = None
+    ) -> CodeFingerprint:
         """Fingerprint definitions that are given by module and qualified name, and may be gone.
 
         An empty name stands for the whole module. No module is imported for this.
         """
-        facts = Facts()
+        facts = start or Facts()
         for name, qualname in definitions:
             module = self._start_at(facts, name)
             first = qualname.partition(".")[0]
@@ -183,7 +235,8 @@ class CodeReader:
         for facts, _, set_up in visits:
             links = facts.links if set_up else facts.links + facts.step_links
             ready = [(link, set_up) for link in links]
-            for want in sorted(facts.wants - wanted, key=str):
+            uses = facts.libraries if set_up in (None, NodeKind.HISTORY) else ()
+            for want in sorted({*facts.wants, *map(library_want, uses)} - wanted, key=str):
                 wanted.add(want)
                 ready += waiting.pop(want, ())
             for want, link in facts.latent:
@@ -203,7 +256,20 @@ class CodeReader:
                 wanted,
             )
         ]
+        named += self._order_of(visits)
         return _summarise(visits, list(map(self._facts, causes.values())), named)
+
+    def _order_of(self, visits: "list[_Visit]") -> list[tuple[str, str]]:
+        """Return a part for the order in which several modules set up one library, if any do."""
+        effects: dict[Module, list[Any]] = {}
+        for facts, link, _ in visits:
+            if link and facts.effects and link.module.namespace is not None:
+                effects.setdefault(link.module, []).extend(facts.effects)
+        if len(effects) < 2:
+            return []
+        if (key := tuple((e, len(found)) for e, found in effects.items())) not in self._orders:
+            self._orders[key] = order_of_effects(self._modules.loaded, effects)
+        return [(_ORDER_PART, digest_of(each)) for each in self._orders[key]]
 
 
 class _Visit(NamedTuple):
@@ -228,6 +294,8 @@ def _summarise(
     if any(facts.runs_pipelines for facts in running):
         parts += [part for facts in running for part in facts.options]
     mentioned = dict.fromkeys(path_like(text for facts in used for text in facts.strings))
+    clock_calls = frozenset(call for facts in running for call in facts.clock_calls)
+    dates = {CLOCK.of(c) for c in clock_calls if any(text in mentioned for text in CLOCK_CALLS[c])}
     sources = _grouped(source for facts in everything for source in facts.sources)
     watching = running + causes
     watched = tuple(getter for facts in watching for getter in facts.watched)
@@ -237,7 +305,9 @@ def _summarise(
         sources={name: "".join(texts) for name, texts in sources.items() if name in digests},
         modules=frozenset(name for facts in used for name in facts.libraries),
         covered=frozenset(name for facts in used for name in facts.covered),
-        uncheckable=tuple(sorted({each for facts in everything for each in facts.uncheckable})),
+        uncheckable=tuple(sorted({e for facts in everything for e in facts.uncheckable} | dates)),
+        native=frozenset(name for facts in used for name in facts.native),
+        clock_calls=clock_calls,
         mentioned=tuple(islice(mentioned, _MOST_MENTIONS)),
         descriptors=frozenset(number for facts in used for number in facts.descriptors),
         comparable=frozenset(digests.keys() - _of_the_script(visits) - {name for name, _ in named}),
@@ -299,6 +369,6 @@ def _named_reads(
 def _named(link: Link, facts: Facts, is_history: bool) -> list[str]:
     import_inputs = link.module.modules.import_inputs
     digests = import_inputs.named_variables(facts.strings) if facts.reads_environment else []
-    if is_history or link.kind in (NodeKind.EFFECTS, NodeKind.CODE):
+    if is_history or link.kind in _NAMING_FILES:
         digests += import_inputs.named_files(facts.strings, link.module.path)
     return digests

@@ -225,7 +225,7 @@ class ParsedSource:
 
     def excerpt(self, node: ast.AST) -> str:
         last = getattr(node, "end_lineno", 0)
-        return textwrap.dedent("\n".join(self._lines[_first_line(node) - 1 : last])) + "\n"
+        return textwrap.dedent("\n".join(self._lines[first_line(node) - 1 : last])) + "\n"
 
     @cached_property
     def _lines(self) -> list[str]:
@@ -258,7 +258,7 @@ class ParsedSource:
         if code.co_name == "<lambda>":
             return self._lambda(code)
         for node in self.definitions(code.co_qualname):
-            if _first_line(node) == code.co_firstlineno and not isinstance(node, ast.ClassDef):
+            if first_line(node) == code.co_firstlineno and not isinstance(node, ast.ClassDef):
                 return node
         return None
 
@@ -300,7 +300,8 @@ def _compile(source: str | ast.Module, filename: str, flags: int = 0) -> Any:
         return compile(source, filename, "exec", flags, dont_inherit=True)
 
 
-def _first_line(node: ast.AST) -> int:
+def first_line(node: ast.AST) -> int:
+    """Return the line at which a definition's code starts, which may be a decorator's."""
     return min(getattr(each, "lineno", 1) for each in (node, *getattr(node, "decorator_list", ())))
 
 

@@ -27,6 +27,7 @@ from stepwell.fingerprint.code.links import (
     follow_annotation,
     follow_import,
     is_type_name,
+    library_want,
     note_library,
 )
 from stepwell.fingerprint.code.modules import Module
@@ -59,10 +60,28 @@ def read_effects(facts: Facts, module: Module, function: str) -> None:
         _count_effects(facts, part, effects)
         if seeds_generator(effects):
             facts.wants.add(NodeKind.DRAWS)
+    for library in () if function else finder.libraries:
+        facts.offer(NodeKind.LIBRARY_CALLS, module, library, want=library_want(library))
+    facts.effects = effects if not function else []
     if finder.saw_draws:
         facts.offer(NodeKind.DRAWS, module)
     if not function and (outdated := _outdated_code(module)):
         facts.parts.append((part, outdated))
+
+
+def read_library_calls(facts: Facts, module: Module, library: str) -> None:
+    """Read the calls into a library that may have changed it, and what they gave it to keep."""
+    effects = LibraryEffects(library=library).of_module(CodeScope(module))
+    _count_effects(facts, module.part("code", TOP_LEVEL), effects)
+    facts.effects = effects
+    for _, statement, _ in effects:  # It may have made a prompt or a schema of a definition.
+        definitions = (each for each in ast.walk(statement.node) if isinstance(each, Definition))
+        if any(texts := list(map(ast.get_docstring, definitions))):
+            facts.parts.append((module.part("code", TOP_LEVEL), digest_of(texts)))
+
+
+def read_set_up(facts: Facts, module: Module, effects: list[Effect]) -> None:
+    _count_effects(facts, module.part("code", TOP_LEVEL), effects)
 
 
 def read_draws(facts: Facts, module: Module, _: object) -> None:

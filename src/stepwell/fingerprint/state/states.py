@@ -7,7 +7,7 @@ a list of edits away from that, and after those come the changes of dynamic pipe
 import os
 import re
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from types import ModuleType
@@ -56,6 +56,19 @@ class CallState(NamedTuple):
 
 
 _UNCHANGED = CallState([], {}, [])
+
+
+# A function is known by its file and its first line.
+Place = tuple[str, int]
+
+
+class Executed(NamedTuple):
+    """This says which of the project's functions had run when the pipeline's body ended."""
+
+    before: frozenset[Place] = frozenset()  # These ran at import, or in the script.
+    in_body: frozenset[Place] = frozenset()
+    body: Place | None = None
+    parameters: Mapping[str, object] = {}  # The body was called with these.
 
 
 class _Moment(NamedTuple):
@@ -149,6 +162,7 @@ class CallStates:
         self.script: CodeReach | None = None  # The caller of `sw.run` may touch this.
         self.start: ProcessSettings = {}  # Another process has these after its import.
         self.final: ProcessSettings = {}  # The body has ended with these.
+        self.executed = Executed()
         self.carried = False  # This process has taken over the state of one call.
         self.carried_parts: dict[str, str] = {}
         self.carried_folder = ""

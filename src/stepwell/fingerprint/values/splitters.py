@@ -5,6 +5,7 @@ functions and some types of the standard library have their own way, and adapter
 """
 
 import copyreg
+import inspect
 import sys
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import suppress
@@ -135,6 +136,8 @@ def _instance(value: Any, survey: Survey) -> tuple[object, ...]:
             parts.append(hidden)
         if items is None and pairs is None and isinstance(value, dict | list):
             parts.append(dict.copy(value) if isinstance(value, dict) else list.copy(value))
+    elif not survey.stored and (added := _added(value, state)):
+        parts.append(added)
     return tuple(parts)
 
 
@@ -201,6 +204,32 @@ def _hidden(value: object, state: object) -> Attributes:
         for name, item in own_attributes(value).items()
         if name not in shown or shown[name] is not item
     )
+
+
+def _added(value: object, state: object) -> Attributes:
+    """Return the attributes that a user has put on a library's object, if pickle drops them."""
+    names = getattr(value, "__dict__", None)
+    if (
+        not names
+        or type(names) is not dict
+        or (type(state) is dict and names.keys() <= state.keys())
+    ):
+        return Attributes()
+    own = _spelled_by(type(value))
+    hidden = _hidden(value, state).items()
+    return Attributes(
+        e for e in hidden if type(e[0]) is str and e[0][:1] != "_" and e[0] not in own
+    )
+
+
+@per_class
+def _spelled_by(kind: type) -> frozenset[object]:
+    """Return the names that a class has, or that its methods spell."""
+    members = [each for base in kind.__mro__ for each in vars(base).values()]
+    functions = (inspect.unwrap(each) for each in members if type(each) is FunctionType)
+    codes = [c for e in functions if type(e) is FunctionType for c in nested_code(e.__code__)]
+    texts = (each for code in codes for each in code.co_consts if type(each) is str)
+    return frozenset([*dir(kind), *texts, *(name for code in codes for name in code.co_names)])
 
 
 def _singleton(value: object, name: str, survey: Survey) -> tuple[object, ...]:

@@ -40,4 +40,5 @@ ADAPTER = Adapter(
     notebooks=(_Jupyter(),),
     shell_names=(r"_+|_i+|_i?\d+|_[iod]h|In|Out|exit|quit|open|get_ipython|__\w+__",),
     cell_readers=(_cells,),
+    only_stamps=True,
 )

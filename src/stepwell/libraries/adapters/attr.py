@@ -6,4 +6,5 @@ ADAPTER = Adapter(
     instance_caches=("_attrs_cached_hash",),
     field_tables=("__attrs_attrs__",),
     generated_files=("<attrs",),
+    keeps_no_state=True,
 )

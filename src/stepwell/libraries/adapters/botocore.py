@@ -2,4 +2,8 @@
 
 from ..interface import Adapter, Traits
 
-ADAPTER = Adapter(classes={"BaseClient": Traits(opaque="connection")}, secret_patterns=(r"\.boto",))
+ADAPTER = Adapter(
+    classes={"BaseClient": Traits(opaque="connection")},
+    secret_patterns=(r"\.boto",),
+    only_stamps=True,
+)

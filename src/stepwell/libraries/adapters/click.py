@@ -2,4 +2,8 @@
 
 from ..interface import Adapter
 
-ADAPTER = Adapter(variable_relays=("click",), opens_files_in_python=True)
+ADAPTER = Adapter(
+    variable_relays=("click",),
+    shows_its_files=True,
+    keeps_no_state=True,
+)

@@ -3,5 +3,7 @@
 from ..interface import Adapter
 
 ADAPTER = Adapter(
-    has_harmless_threads=True, harmless_thread_names=("IOPub", "Shell channel", "Control")
+    has_harmless_threads=True,
+    harmless_thread_names=("IOPub", "Shell channel", "Control"),
+    only_stamps=True,
 )

@@ -7,9 +7,11 @@ ADAPTER = Adapter(
         "Memory": Traits(opaque="cache on disk"),
         "MemorizedFunc": Traits(opaque="cache on disk"),
     },
-    opens_files_in_python=True,
+    shows_its_files=True,
     scratch_patterns=(r".*/joblib_memmapping_folder_.*",),
     pickle_suffixes=(".joblib",),
     pool_variables=("LOKY_MAX_CPU_COUNT",),
     pool_modules=("joblib.externals",),
+    keeps_no_state=True,
+    only_stamps=True,
 )

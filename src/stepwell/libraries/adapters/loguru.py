@@ -2,4 +2,9 @@
 
 from ..interface import Adapter, Traits
 
-ADAPTER = Adapter(classes={"Logger": Traits(opaque="logger")}, is_quiet=True)
+ADAPTER = Adapter(
+    classes={"Logger": Traits(opaque="logger")},
+    is_quiet=True,
+    keeps_no_state=True,
+    only_stamps=True,
+)

@@ -42,7 +42,7 @@ ADAPTER = Adapter(
     ),
     has_leftovers=_has_open_figures,
     output_modules=("matplotlib.pyplot",),
-    opens_files_in_python=True,
+    shows_its_files=True,
     caches=(
         ("XDG_CACHE_HOME", "matplotlib/"),
         ("HOME", ".matplotlib/"),
@@ -51,4 +51,6 @@ ADAPTER = Adapter(
     ),
     config_folders=("matplotlib",),
     discard_drawings=_close_figures,
+    keeps_no_state=True,
+    only_stamps=True,
 )

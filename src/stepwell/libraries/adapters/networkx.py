@@ -2,4 +2,8 @@
 
 from ..interface import Adapter, Traits
 
-ADAPTER = Adapter(classes={"Graph": Traits(incidental=("__networkx_cache__",))})
+ADAPTER = Adapter(
+    classes={"Graph": Traits(incidental=("__networkx_cache__",))},
+    keeps_no_state=True,
+    only_stamps=True,
+)

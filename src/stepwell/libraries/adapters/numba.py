@@ -3,5 +3,9 @@
 from ..interface import Adapter
 
 ADAPTER = Adapter(
-    caches=(("XDG_CACHE_HOME", "numba/"),), scratch_patterns=(r".*\.nb[ci](\.tmp\..*)?",)
+    caches=(("XDG_CACHE_HOME", "numba/"),),
+    scratch_patterns=(r".*\.nb[ci](\.tmp\..*)?",),
+    keeps_no_state=True,
+    only_stamps=True,
+    shows_its_files=True,
 )

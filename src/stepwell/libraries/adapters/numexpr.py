@@ -2,4 +2,8 @@
 
 from ..interface import Adapter
 
-ADAPTER = Adapter(pool_variables=("NUMEXPR_NUM_THREADS",))
+ADAPTER = Adapter(
+    pool_variables=("NUMEXPR_NUM_THREADS",),
+    keeps_no_state=True,
+    only_stamps=True,
+)

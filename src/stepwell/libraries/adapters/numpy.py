@@ -459,6 +459,9 @@ ADAPTER = Adapter(
     global_generators=(_GlobalNumpy,),
     options=OptionAccess(_read_options, lambda _: _ERRORS | _PRINTING, _write_options),
     draw_patterns=(r"numpy\.random\.(?!default_rng|[A-Z])",),
-    opens_files_in_python=True,
+    shows_its_files=True,
     loads_native_pools=True,
+    keeps_no_state=True,
+    only_stamps=True,
+    variables=("NPY_*",),
 )

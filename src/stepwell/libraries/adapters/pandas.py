@@ -204,5 +204,7 @@ ADAPTER = Adapter(
         "pandas.core.indexes.datetimes",
         "pandas.core.tools.datetimes",
     ),
-    reads_urls=True,
+    keeps_no_state=True,
+    only_stamps=True,
+    shows_its_files=True,
 )

@@ -16,6 +16,7 @@ from ..interface import (
     LazyModule,
     Parts,
     Refusal,
+    Taker,
     Traits,
 )
 from ._numeric import ParquetFormat, sampled_rows
@@ -158,8 +159,13 @@ ADAPTER = Adapter(
     },
     has_constant_objects=True,
     has_caching_objects=True,
-    reads_urls=True,
     scratch_patterns=(r"/(var/)?tmp/polars-\w+(/(spill|file-cache)(/.*)?)?",),
     harmless_native_threads=("polars-ooc-clea",),
     pool_variables=("POLARS_MAX_THREADS",),
+    keeps_no_state=True,
+    only_stamps=True,
+    shows_its_files=True,
+    setter_patterns=(r"polars\.(Config|StringCache|Categories|set_random_seed)",),
+    path_takers=(Taker("polars._utils.various", "normalize_filepath"),),
+    query_takers=(Taker("polars.sql.context", "execute", "SQLContext"),),
 )

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from itertools import islice
 from typing import Any, BinaryIO
 
-from ..interface import Adapter, DigestContext, LazyModule, Parts, Refusal, Traits
+from ..interface import Adapter, DigestContext, LazyModule, Parts, Refusal, Taker, Traits
 from ._numeric import ParquetFormat, hashing
 
 pa, pc, pq = LazyModule("pyarrow"), LazyModule("pyarrow.compute"), LazyModule("pyarrow.parquet")
@@ -168,6 +168,13 @@ ADAPTER = Adapter(
         "ParquetWriter": Traits(written=_written),
     },
     has_constant_objects=True,
-    reads_urls=True,
     table_previews=((".parquet", _preview), (".pq", _preview)),
+    keeps_no_state=True,
+    only_stamps=True,
+    shows_its_files=True,
+    variables=("ARROW_*",),
+    path_takers=(Taker("pyarrow.util", "_stringify_path"),),
+    client_makers=(
+        Taker("pyarrow.fs", "AzureFileSystem GcsFileSystem HadoopFileSystem S3FileSystem"),
+    ),
 )

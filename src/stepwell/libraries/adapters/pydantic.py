@@ -60,5 +60,6 @@ ADAPTER = Adapter(
     class_factories=("pydantic.main",),
     default_factories=(_default_factories,),
     clock_relays=("pydantic",),
-    opens_files_in_python=True,
+    shows_its_files=True,
+    keeps_no_state=True,
 )

@@ -2,4 +2,9 @@
 
 from ..interface import Adapter
 
-ADAPTER = Adapter(is_quiet=True, opens_files_in_python=True)
+ADAPTER = Adapter(
+    is_quiet=True,
+    shows_its_files=True,
+    keeps_no_state=True,
+    only_stamps=True,
+)

@@ -31,5 +31,7 @@ ADAPTER = Adapter(
         ),
         "cKDTree": Traits(split=_tree),
     },
-    opens_files_in_python=True,
+    shows_its_files=True,
+    keeps_no_state=True,
+    only_stamps=True,
 )

@@ -47,5 +47,7 @@ ADAPTER = Adapter(
         write=lambda sklearn, options: sklearn.set_config(**options),
     ),
     non_setter_patterns=(r"sklearn\..*\.set_(output|params)$",),
-    opens_files_in_python=True,
+    shows_its_files=True,
+    keeps_no_state=True,
+    only_stamps=True,
 )

@@ -21,4 +21,5 @@ ADAPTER = Adapter(
         "ClassManager": Traits(essence=lambda manager: (manager.class_, manager.registry)),
     },
     relates_classes=True,
+    shows_its_files=True,
 )

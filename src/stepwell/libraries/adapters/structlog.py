@@ -8,4 +8,6 @@ ADAPTER = Adapter(
         "BoundLoggerLazyProxy": Traits(opaque="logger"),
     },
     is_quiet=True,
+    keeps_no_state=True,
+    only_stamps=True,
 )

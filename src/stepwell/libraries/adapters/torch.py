@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import Any
 
@@ -21,6 +21,7 @@ from ..interface import (
     Parts,
     PickleContext,
     Refusal,
+    Taker,
     Traits,
     memory_at,
 )
@@ -38,7 +39,23 @@ def _tensor(value: Any, context: DigestContext) -> tuple[object, ...]:
         (str(value.dtype), str(value.layout), value.device.type, value.requires_grad),
         _content(value.detach()),
         Attributes(context.attributes(value), grad=gradient),
+        *(() if context.stored else _autograd(value)),
     )
+
+
+def _autograd(tensor: Any) -> Iterator[object]:
+    """Yield what a backward pass would call, which pickle leaves out: hooks, and the history."""
+    for name in ("_backward_hooks", "_post_accumulate_grad_hooks"):
+        yield from (getattr(tensor, name, None) or {}).values()
+    nodes = [tensor.grad_fn] if tensor.grad_fn else []
+    for node in nodes:
+        yield node.name(), getattr(node, "variable", None)
+        for name in (each for each in dir(node) if each.startswith("_saved_")):
+            with suppress(RuntimeError):  # A backward pass has freed it.
+                saved = getattr(node, name)
+                for each in saved if type(saved) is tuple else [saved]:
+                    yield _content(each.detach()) if isinstance(each, torch.Tensor) else str(each)
+        nodes += (each for each, _ in node.next_functions if each and each not in nodes)
 
 
 def _content(tensor: Any) -> Parts:
@@ -231,10 +248,20 @@ ADAPTER = Adapter(
     caches=(
         ("XDG_CACHE_HOME", "torch/"),
         ("XDG_CACHE_HOME", "torch_extensions/"),
-        ("TORCH_HOME", "hub/"),
     ),
     scratch_patterns=(r"/dev/shm/torch_.*", r".*/(torchinductor_|torch-shm-dir-).*"),
     loads_native_pools=True,
     limit_threads=lambda count: torch.set_num_threads(count),
     dependent_processes=("pt_data_worker",),
+    keeps_no_state=True,
+    only_stamps=True,
+    shows_its_files=True,
+    variables=("ATEN_*", "CUBLAS_*", "CUDA_*", "CUDNN_*", "MKL_CBWR", "ONEDNN_*", "PYTORCH_*"),
+    path_takers=(
+        Taker("torch", "from_file"),
+        Taker("torch.serialization", "save load"),
+        Taker("torch.jit._serialization", "save load"),
+        Taker("torch.jit._script", "save", "RecursiveScriptModule"),
+    ),
+    model_caches=(("XDG_CACHE_HOME", "torch/hub/"), ("TORCH_HOME", "hub/")),
 )

@@ -2,4 +2,10 @@
 
 from ..interface import Adapter
 
-ADAPTER = Adapter(is_quiet=True, opens_files_in_python=True, has_harmless_threads=True)
+ADAPTER = Adapter(
+    is_quiet=True,
+    shows_its_files=True,
+    has_harmless_threads=True,
+    keeps_no_state=True,
+    only_stamps=True,
+)

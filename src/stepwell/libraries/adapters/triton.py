@@ -2,4 +2,7 @@
 
 from ..interface import Adapter
 
-ADAPTER = Adapter(caches=(("HOME", ".triton/"), ("TRITON_HOME", ".triton/")))
+ADAPTER = Adapter(
+    caches=(("HOME", ".triton/"), ("TRITON_HOME", ".triton/")),
+    only_stamps=True,
+)

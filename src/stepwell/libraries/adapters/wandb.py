@@ -10,8 +10,10 @@ ADAPTER = Adapter(
         ("HOME", ".local/share/wandb/"),
     ),
     log_folders=("wandb",),
-    # Away from the project's root, a folder of that name may as well hold settings, as Hydra's do.
+    # A folder of that name may hold the user's settings too, such as a sweep's.
     log_patterns=(
         r"/wandb/((offline-)?run-\d|latest-run/|debug[^/]*\.log/|settings/|wandb-resume\.json/)",
     ),
+    only_stamps=True,
+    shows_its_files=True,
 )

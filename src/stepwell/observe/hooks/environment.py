@@ -1,4 +1,4 @@
-"""These hooks notice the environment variables that the project's code reads."""
+"""These hooks notice the environment variables that the project's code and libraries read."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from typing import Any
 
 from .journal import WHOLE, Op
 from .patches import Patches
-from .recorder import caller, is_library, libraries, module_of, recorder
+from .recorder import caller, is_library, libraries, module_of, outside, recorder
 
 _MAPPINGS = frozenset({"os", "collections", "_collections_abc", "copy"})
 # These standard modules read what their caller names.
@@ -35,6 +35,7 @@ class _VariableReads:
     def __init__(self) -> None:
         self.assigned: set[str] = set()  # The project has set these, so they are no inputs.
         self.noted: set[str] = set()
+        self.noted_for_libraries: set[str] = set()
         self.copies: list[str] = []  # Each token stands for one copy of the environment.
         self.iterated: dict[Any, Any] = {}  # The last iteration gave these very keys.
 
@@ -51,6 +52,9 @@ class _VariableReads:
         elif _asker():
             self.noted.add(name)
             recorder.emit(Op.ENV, name)
+        elif name not in self.noted_for_libraries and _reader():
+            self.noted_for_libraries.add(name)
+            recorder.emit(Op.LIBRARY_ENV, name)
 
     def set(self, _result: None, _environ: object, key: Any, _value: object) -> None:
         if not recorder.libraries_count and recorder.asker(_MAPPINGS):
@@ -62,11 +66,19 @@ class _VariableReads:
 
     def iterate(self, keys: list[Any]) -> None:
         self.iterated = {key: key for key in keys}
-        frame = _asker()
-        if frame is not None and not _is_library_copy(frame):
-            token = f"{os.getpid()}:{len(self.copies)}:{id(frame)}"
-            self.copies.append(token)
-            recorder.emit(Op.ENV_COPY, token, list(_names_in(frame)))
+        asker = _asker()
+        frame = asker or _reader()
+        if frame is None or _is_library_copy(frame):
+            return
+        names, package = list(_names_in(frame)), module_of(frame).partition(".")[0]
+        if not asker:  # It may be looking for the variables that start with one of its texts.
+            for name in {*names, f"{package.upper()}_"}:
+                recorder.emit(Op.LIBRARY_ENV, name + "*" * name.endswith("_"))
+            if not is_library(package) or not recorder.user():
+                return
+        token = f"{os.getpid()}:{len(self.copies)}:{id(frame)}"
+        self.copies.append(token)
+        recorder.emit(Op.ENV_COPY, token, names if asker else None)
 
 
 reads = _VariableReads()
@@ -76,10 +88,18 @@ def _asker() -> FrameType | None:
     return recorder.asker(_RELAYS, "variable_relays")
 
 
+def _reader() -> FrameType | None:
+    """Return the frame of the library or the standard module that reads, unless it is Stepwell."""
+    frame = caller()
+    while frame is not None and module_of(frame).partition(".")[0] in _RELAYS:
+        frame = outside(frame.f_back)
+    return None if module_of(frame).startswith("stepwell.") else frame
+
+
 def _is_library_copy(asker: FrameType) -> bool:
     """Tell whether a library makes this copy whose `variable_readers` say what it uses of it."""
     frame = caller()
-    while frame is not None and frame is not asker:
+    while frame is not None and frame is not asker.f_back:
         if _readers_of(module_of(frame).partition(".")[0]):
             return True
         frame = frame.f_back
@@ -88,7 +108,7 @@ def _is_library_copy(asker: FrameType) -> bool:
 
 def start_afresh() -> None:
     """Forget what the task before this one has read and set."""
-    for memory in (reads.assigned, reads.noted, reads.copies, reads.iterated):
+    for memory in vars(reads).values():
         memory.clear()
 
 
@@ -131,8 +151,6 @@ def install(patches: Patches) -> None:
     patches.before(environ, "__delitem__", reads.get)
     patches.after(environ, "__setitem__", reads.set)
     patches.before(environ, "__repr__", reads.show)
-    for module in list(sys.modules):
-        hook_readers(patches, module)
 
 
 def hook_readers(patches: Patches, module: str) -> None:

@@ -12,9 +12,10 @@ import sys
 from contextlib import suppress
 from typing import Any
 
+from . import metadata
 from .journal import UNSTOPPED, Op, raise_if_signalled
 from .patches import Hooked, Patches
-from .paths import FILE, is_noise, look, names_in, state_of, tidy
+from .paths import FILE, is_noise, look, state_of, tidy
 from .recorder import Handlers, absolute, caller, module_of, outside, recorder
 
 _ACCESS_READ, _ACCESS_COPY = 1, 3  # `mmap` has these values.
@@ -153,7 +154,10 @@ class _DirectStat(Hooked):
                 return answer
         if recorder.listening():
             recorder.run(self._before, *args, **kwargs)
-        return self.__wrapped__(*args, **kwargs)
+        found = self.__wrapped__(*args, **kwargs)
+        if recorder.listening():
+            recorder.run(_remember, found, *args, **kwargs)
+        return found
 
     def _unstopped(self, name: str, options: dict[str, Any]) -> os.stat_result | None:
         """Make the call past the tracer. Return None to leave an unusual case to the tracer."""
@@ -195,6 +199,13 @@ def _answered(path: str, op: str, found: os.stat_result | None) -> None:
     if not is_noise(path):
         _note_purpose(path, op)
         recorder.emit(op, path, found and state_of(found))
+        if found:
+            metadata.remember(path, found)
+
+
+def _remember(found: os.stat_result, path: Any, dir_fd: int | None = None, **_: bool) -> None:
+    if not is_noise(name := absolute(path, dir_fd)):
+        metadata.remember(name, found)
 
 
 def _stat(path: Any, *, dir_fd: int | None = None, follow_symlinks: bool = True) -> None:
@@ -207,7 +218,9 @@ def _lstat(path: Any, *, dir_fd: int | None = None) -> None:
 
 
 def _access(path: Any, mode: int, *, dir_fd: int | None = None, **_: bool) -> None:
-    _looked(absolute(path, dir_fd), Op.LOOK)
+    _looked(name := absolute(path, dir_fd), Op.LOOK)
+    if not is_noise(name):
+        metadata.note_access(name, mode)
 
 
 def _looked(path: str, op: str) -> None:
@@ -241,23 +254,11 @@ def _list(path: Any) -> None:
         recorder.emit(Op.MATCH, folder, _patterns_for(folder))
         if not recorder.traced:
             recorder.paths.listed(folder)
-            _guess_sizes(folder)
 
 
 def _note_lister(folder: str) -> None:
     if frame := recorder.asker(_LISTING_RELAYS):
         recorder.emit(Op.LISTER, folder, (frame.f_code.co_filename, frame.f_lineno))
-
-
-def _guess_sizes(folder: str) -> None:
-    """Count the entries' sizes if the code that lists says `stat`. No hook sees `DirEntry`."""
-    frame = recorder.asker()
-    if frame is None or "scandir" not in frame.f_code.co_names:
-        return
-    codes = [frame.f_code, *frame.f_code.co_consts]  # Comprehensions may have their own.
-    if any("stat" in getattr(code, "co_names", ()) for code in codes):
-        for name in names_in(folder) or ():
-            recorder.paths.note(Op.STAT, f"{folder}/{name.rstrip('/')}")
 
 
 def _patterns_for(folder: str) -> list[str] | None:

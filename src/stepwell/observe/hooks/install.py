@@ -9,7 +9,7 @@ import warnings
 from importlib.machinery import SourceFileLoader
 from typing import Any
 
-from . import appends, clock, environment, files, modules, processes
+from . import appends, clock, environment, files, metadata, modules, native, processes, reflection
 from .journal import EventJournal, Op
 from .patches import Patches
 from .paths import VARIABLE, names_in
@@ -23,15 +23,31 @@ def install() -> Patches:
     """Put in the hooks that both observers need."""
     global _audited
     _handlers.clear()
-    _handlers.update(files.AUDITS | modules.AUDITS | processes.AUDITS)
+    _handlers.update(files.AUDITS | modules.AUDITS | processes.AUDITS | native.AUDITS)
     _handlers["exec"] = modules.executing
     if not _audited:  # An audit hook can't be removed.
         _audited = True
         sys.addaudithook(_audit)
     patches = Patches()
-    for part in (modules, files, environment, clock, processes):
+    for part in (modules, files, environment, clock, processes, native):
         part.install(patches)
+    for module in list(sys.modules):
+        modules.hook_library(patches, module)
     return patches
+
+
+def install_for_tasks(patches: Patches) -> None:
+    """Add the hooks that an import does without, since what it makes counts by its value."""
+    _handlers.update(reflection.AUDITS)
+    clock.install_zone(patches)
+    for part in (appends, metadata, reflection):
+        part.install(patches)
+
+
+def start_afresh() -> None:
+    """Forget what the task before this one has done."""
+    for part in (appends, clock, environment, metadata, native, reflection):
+        part.start_afresh()
 
 
 def install_untraced(patches: Patches) -> None:
@@ -70,7 +86,9 @@ def start_child() -> None:
                 sink(Op.LIST, entry, names)
     _distrust_bytecode()
     patches = install()
-    appends.install(patches)
+    install_for_tasks(patches)
+    if recorder.code_is_tracked:
+        reflection.watch_arguments()
     if not recorder.traced:
         install_untraced(patches)
     recorder.sink = sink

@@ -34,6 +34,9 @@ class Op:
     LIST = "list"  # The detail has the names.
     EXECUTE = "execute"
     CHMOD = "chmod"
+    # The detail has an aspect such as its mtime, what was found, and whether the look is weak.
+    # A weak look counts only if nothing in the task has opened the file.
+    METADATA = "metadata"
     MENTION = "mention"  # The code names it, and may read it where hooks can't see that.
 
     # These add what Python knows about the purpose of a call on a path.
@@ -53,11 +56,17 @@ class Op:
     NOTE = "note"  # This is a read of any kind. The detail has the kind and what was found.
     UNCHECKABLE = "uncheckable"  # The detail is its kind.
     ENV = "env"
-    ENV_COPY = "env copy"  # The subject is a token. The detail has the names that the code spells.
+    # A library or a program may have read this variable, a family such as `APP_*`, or those that
+    # the program `@path` names. It counts unless it is known to be harmless.
+    LIBRARY_ENV = "library env"
+    ENV_COPY = "env copy"  # The subject is a token. The detail has the names that the code spells,
+    # or is None if a library made the copy.
     ENV_PASSED = "env passed"  # The copy with this token went to a child process.
     LIBRARY = "library"
     IMPORT = "import"  # The subject is a module, or `module:name` for one of its definitions.
+    REFLECT = "reflect"  # A library has read the project's docstrings or the like.
     CONNECT = "connect"
+    ACCEPT = "accept"  # The detail says that a connection has come in, and isn't just awaited.
     LISTEN = "listen"
     FORK = "fork"
     WORKER = "worker"  # A pool has started a fresh interpreter, which imports the project anew.
@@ -73,6 +82,9 @@ APPENDING = frozenset({Op.APPEND, Op.TAPPED, Op.WROTE, Op.TELL})
 BUSY = 10_000
 
 WHOLE = "os.environ"  # In place of a variable's name, this stands for all of them.
+
+# These are the subjects of `Op.REFLECT`.
+DOCSTRINGS, ANNOTATIONS, ARGUMENTS = "docstrings", "annotations", "sys.argv"
 
 # Calls on these paths fail harmlessly, and tell the tracer to ignore the calling thread.
 MUTE = "/proc/stepwell/mute"

@@ -17,6 +17,7 @@ from typing import Any
 
 from .environment import hook_readers
 from .journal import Op
+from .native import hook_takers
 from .patches import Patches
 from .paths import STEPWELL, is_noise
 from .recorder import Handlers, absolute, caller, is_listed_as, module_of, recorder
@@ -78,7 +79,7 @@ def install(patches: Patches) -> None:
         finally:
             done_loading()
         patches.imported(spec.name)
-        hook_readers(patches, spec.name)
+        hook_library(patches, spec.name)
         return module
 
     patches.replace(builtins, "__import__", _as_machinery(__import__))
@@ -91,6 +92,12 @@ def install(patches: Patches) -> None:
     patches.once_imported("linecache", lambda module: _hook_linecache(patches, module))
     patches.once_imported("inspect", lambda module: _hook_inspect(patches, module))
     patches.once_imported("importlib.metadata", lambda module: _hook_metadata(patches, module))
+
+
+def hook_library(patches: Patches, module: str) -> None:
+    """Put in the hooks that an adapter asks for in a module that has been loaded."""
+    hook_readers(patches, module)
+    hook_takers(patches, module)
 
 
 def _as_machinery(function: Any) -> Any:

@@ -5,12 +5,25 @@ from __future__ import annotations
 import gc
 import sys
 from collections.abc import Callable
-from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType
+from functools import cache
+from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
-from .recorder import recorder
+from .recorder import has_flag, is_library, recorder
 
 _MISSING = object()
+# This code takes the place of a library's function. It has the same free variables, as it must.
+_DETOUR = """
+def make({free}):
+    def detour(*args, **kwargs):
+        hooks = "hooks"
+        hooks[0](args, kwargs)
+        return hooks[1](*args, **kwargs)
+        {free}
+    return detour
+"""
+# The interpreter's caches may still point at a descriptor that has been taken out.
+_descriptors: list[object] = []
 
 
 class Hooked:
@@ -54,13 +67,52 @@ class Instead(Hooked):
         return self._before(self.__wrapped__, *args, **kwargs)
 
 
+class _StandIn(Hooked):
+    """This stands in for a compiled function or class of a library."""
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if recorder.listening():
+            recorder.run(self._before, *args, **kwargs)
+        # A database may look for tables among its caller's variables, so that frame is imitated.
+        frame = sys._getframe(1)
+        names = {**frame.f_locals, "_stepwell": (self.__wrapped__, args, kwargs)}
+        return eval(_imitation(frame.f_code.co_filename), frame.f_globals, names)
+
+    def __instancecheck__(self, instance: object) -> bool:
+        return isinstance(instance, self.__wrapped__)
+
+    def __mro_entries__(self, _bases: object) -> tuple[type]:
+        return (self.__wrapped__,)
+
+    def __or__(self, other: object) -> Any:
+        return self.__wrapped__ | other
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return next, (iter([self.__wrapped__]),)
+
+
+class _StandInMethod(_StandIn):
+    """This stands in for a method of a compiled class, and binds as that does."""
+
+    def __get__(self, instance: object, _owner: object = None) -> Any:
+        return self if instance is None else MethodType(self, instance)
+
+
+@cache
+def _imitation(file: str) -> CodeType:
+    return compile("_stepwell[0](*_stepwell[1], **_stepwell[2])", file, "eval").replace(
+        co_name="<hook>"
+    )
+
+
 class Patches:
     """This installs hooks and remembers what they replaced, so that they can be taken out again."""
 
     def __init__(self) -> None:
         self._undo: list[tuple[Any, str, Any]] = []
         self._swaps: list[tuple[Any, Any]] = []
-        self._waiting: dict[str, Callable[[ModuleType], None]] = {}
+        self._waiting: dict[str, list[Callable[[ModuleType], None]]] = {}
+        self._codes: dict[FunctionType, CodeType] = {}  # These have a detour in place of this code.
 
     def replace(self, owner: Any, name: str, value: Any) -> None:
         """Set an attribute until `undo`."""
@@ -88,7 +140,56 @@ class Patches:
                 recorder.run(hook, *args, **kwargs)
             return original(*args, **kwargs)
 
+        if type(original) is not FunctionType:  # With this name, it is pickled as the method is.
+            hooked.__module__, hooked.__qualname__ = owner.__module__, f"{owner.__name__}.{name}"
         self.replace(owner, name, hooked)
+
+    def on_call(self, owner: Any, name: str, hook: Callable[..., object]) -> None:
+        """Have anything that a library offers call a hook first, whoever holds it already."""
+        original = getattr(owner, name)
+        if isinstance(owner, Hooked):
+            return
+        if type(function := getattr(original, "__func__", original)) is FunctionType:
+            self._detour(function, hook)
+        elif isinstance(original, Hooked):
+            return
+        elif isinstance(owner, type):
+            is_static = isinstance(vars(owner).get(name), staticmethod | classmethod)
+            self.replace(owner, name, (_StandIn if is_static else _StandInMethod)(original, hook))
+        else:
+            self.precede(owner, name, hook, _StandIn)
+
+    def _detour(self, function: FunctionType, hook: Callable[..., object]) -> None:
+        def first(args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+            if recorder.listening():
+                recorder.run(hook, *args, **kwargs)
+
+        if function in self._codes:
+            return
+        code = self._codes[function] = function.__code__
+        copy = FunctionType(code, function.__globals__, None, None, function.__closure__)
+        copy.__defaults__, copy.__kwdefaults__ = function.__defaults__, function.__kwdefaults__
+        made: dict[str, Any] = {}
+        exec(_DETOUR.format(free=", ".join(code.co_freevars)), made)
+        detour = made["make"](*code.co_freevars).__code__
+        constants = tuple((first, copy) if each == "hooks" else each for each in detour.co_consts)
+        vars(function).setdefault("__wrapped__", copy)  # It tells the signature.
+        function.__code__ = detour.replace(
+            co_consts=constants, co_filename=code.co_filename, co_name=code.co_name
+        )
+
+    def on_attribute(self, owner: type, name: str, hook: Callable[[Any], object]) -> None:
+        """Have a hook called with each instance from which this attribute is read, if it has it."""
+        if (original := vars(owner).get(name)) is None:
+            return
+
+        def get(instance: object) -> Any:
+            if recorder.listening():
+                recorder.run(hook, instance)
+            return original.__get__(instance)
+
+        _descriptors.append(property(get, original.__set__, original.__delete__))
+        self.replace(owner, name, _descriptors[-1])
 
     def after(self, owner: Any, name: str, hook: Callable[..., object]) -> None:
         """Have a Python function or method call a hook last, with its result and its arguments."""
@@ -120,31 +221,34 @@ class Patches:
 
     def once_imported(self, name: str, patch: Callable[[ModuleType], None]) -> None:
         """Call `patch` with a module now, or as soon as something imports it."""
-        self._waiting[name] = patch
+        self._waiting.setdefault(name, []).append(patch)
         if name in sys.modules:
             self.imported(name)
 
     def imported(self, name: str) -> None:
-        """Apply the patch that has been waiting for this module."""
-        patch = self._waiting.pop(name, None)
-        if patch is not None:
+        """Apply the patches that have been waiting for this module."""
+        for patch in self._waiting.pop(name, ()):
             patch(sys.modules[name])
 
     def rebind(self, thorough: bool = False) -> None:
         """Reach names that were bound before the hooks, as by `from time import strftime`.
 
-        Being thorough takes a pass over the heap. It also reaches defaults, closures, and the
-        globals of functions that were unpickled, which belong to no module.
+        Being thorough takes a pass over the heap. It also reaches libraries, defaults, closures,
+        and the globals of functions that were unpickled, which belong to no module.
         """
-        rebinder = _Rebinder(dict(self._swaps))
-        rebinder.in_modules()
+        rebinder = _Rebinder(self._swaps)
+        rebinder.in_modules(and_libraries=thorough)
         if thorough:
             rebinder.in_functions()
 
     def undo(self) -> None:
         for owner, name, value in reversed(self._undo):
             _assign(owner, name, value)
-        _Rebinder({substitute: original for original, substitute in self._swaps}).in_modules()
+        for function, code in self._codes.items():
+            function.__code__ = code
+            if getattr(vars(function)["__wrapped__"], "__code__", None) is code:
+                del vars(function)["__wrapped__"]
+        _Rebinder([(substitute, original) for original, substitute in self._swaps]).in_modules()
 
 
 def _assign(owner: Any, name: str, value: Any) -> None:
@@ -157,22 +261,32 @@ def _assign(owner: Any, name: str, value: Any) -> None:
         # The class is built in, and a subclass in its place would change the type of its values.
         namespace = gc.get_referents(vars(owner))[0]
         namespace[name] = value
+        if ctypes := sys.modules.get("ctypes"):  # Code that has run often remembers the attribute.
+            ctypes.pythonapi.PyType_Modified(ctypes.py_object(owner))
         getattr(sys, "_clear_internal_caches", sys._clear_type_cache)()
 
 
+@cache
+def _may_use_the_date(package: str) -> bool:
+    return package != "stepwell" and is_library(package) and not has_flag(package, "only_stamps")
+
+
 class _Rebinder:
-    """This exchanges the functions that the project has bound to names of its own."""
+    """This exchanges the functions that the project, or a library, has bound to its own names."""
 
-    def __init__(self, swaps: dict[Any, Any]) -> None:
-        self._swaps = swaps
+    def __init__(self, swaps: list[tuple[Any, Any]]) -> None:
+        self._swaps = dict(swaps)
+        self._kinds = {type(old) for old, _ in swaps} - {MethodType}
 
-    def in_modules(self) -> None:
+    def in_modules(self, and_libraries: bool = False) -> None:
         for name, module in list(sys.modules.items()):
             if type(module) is ModuleType:  # Looking into a lazy module would load it.
                 file = module.__dict__.get("__file__")
                 if recorder.is_project(file) if isinstance(file, str) else name == "__main__":
                     self._in_namespace(module.__dict__)
                     self._in_dataclasses(module.__dict__)
+                elif and_libraries and _may_use_the_date(name.partition(".")[0]):
+                    self._in_namespace(module.__dict__)
 
     def in_functions(self) -> None:
         namespaces = {}
@@ -186,9 +300,7 @@ class _Rebinder:
 
     def _new(self, value: Any) -> Any:
         kind = type(value)
-        if issubclass(kind, (BuiltinFunctionType, Hooked)) or (
-            kind is MethodType and type(value.__self__) is type
-        ):
+        if kind in self._kinds or (kind is MethodType and type(value.__self__) is type):
             return self._swaps.get(value, value)
         return value
 

@@ -13,6 +13,7 @@ import sys
 from collections.abc import Callable
 
 # These are bound now, so that they are the originals whatever is hooked later.
+from os import access as _access
 from os import lstat as _lstat
 from os import readlink as _readlink
 from os import stat as _stat
@@ -41,6 +42,12 @@ Emit = Callable[[str, str, Any], None]
 
 FILE, FOLDER, LINK, SPECIAL, UNREADABLE = "file", "folder", "link", "special", "unreadable"
 _TYPES = {stat.S_IFREG: FILE, stat.S_IFDIR: FOLDER, stat.S_IFLNK: LINK}
+# No listing shows these folders.
+UNLISTED = frozenset({"__pycache__/", ".stepwell/"})
+# A step may look at these aspects of a file. Their kinds of read have the same names.
+MTIME, CTIME, PERMISSIONS, OWNER, ACCESS = "mtime", "ctime", "permissions", "owner", "access"
+# These get the fields past the hooks that are put on them.
+_mtime, _ctime = (vars(os.stat_result)[name].__get__ for name in ("st_mtime_ns", "st_ctime_ns"))
 _NO_CONTENT = os.O_DIRECTORY | getattr(os, "O_PATH", 0)
 
 
@@ -85,8 +92,26 @@ def look(path: str, follow: bool = True) -> State:
 
 
 def state_of(found: os.stat_result) -> State:
-    kind = _TYPES.get(stat.S_IFMT(found.st_mode), SPECIAL)
-    return kind, found.st_size, found.st_mtime_ns, found.st_ctime_ns, found.st_ino
+    kind = _TYPES.get(stat.S_IFMT(found[stat.ST_MODE]), SPECIAL)
+    return kind, found.st_size, _mtime(found), _ctime(found), found.st_ino
+
+
+def aspect_of(aspect: str, path: str, found: os.stat_result | None = None) -> str:
+    """Describe one aspect of a file, as it was `found` or as it is now. It may raise OSError."""
+    found = found or _stat(path)
+    if aspect == ACCESS:
+        rights = {"r": os.R_OK, "w": os.W_OK, "x": os.X_OK}
+        return "".join(letter if _access(path, mode) else "-" for letter, mode in rights.items())
+    if aspect == PERMISSIONS:
+        return f"{stat.S_IMODE(found[stat.ST_MODE]):o}"
+    if aspect == OWNER:
+        return f"{found[stat.ST_UID]}:{found[stat.ST_GID]}"
+    return str(_mtime(found) if aspect == MTIME else _ctime(found))
+
+
+def resembles_path(text: str) -> bool:
+    """Tell whether a text has a folder or a suffix, as the name of a file would."""
+    return "/" in text.strip("/") or re.search(r"[^.\s]\.[A-Za-z]\w{0,9}$", text) is not None
 
 
 def names_in(folder: str) -> list[str] | None:

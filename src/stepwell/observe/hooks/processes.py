@@ -28,6 +28,18 @@ def with_hooks(env: Mapping[str, str], setting: str) -> dict[str, str]:
 def install(patches: Patches) -> None:
     # Another interpreter in this process has none of the hooks, and making one isn't audited.
     patches.once_imported("_interpreters", lambda module: patches.precede(module, "create", _apart))
+    patches.once_imported("socket", lambda module: _hook_sockets(patches, module.socket))
+
+
+def _hook_sockets(patches: Patches, socket: type) -> None:
+    patches.after(socket, "accept", lambda *_: recorder.emit(Op.ACCEPT, "", True))
+    for name in ("recvfrom", "recvfrom_into"):
+        patches.after(socket, name, _received)
+
+
+def _received(answer: tuple[object, object], *_: object, **__: object) -> None:
+    if answer[1]:  # Only a datagram has a sender.
+        recorder.emit(Op.ACCEPT, "", False)
 
 
 def _apart(*_: object, **__: object) -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import sys
 from _thread import _local
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from functools import cache
 from os import access as _access
 from types import FrameType
@@ -16,6 +16,17 @@ from .paths import Emit, PathEvents, is_users_code, path_of, tidy
 
 # Such a table has a hook for each name of an audit event.
 Handlers = dict[str, Callable[..., object]]
+
+# These standard modules use the clock, files' times, the host's name and the command line only
+# for timeouts, logs, caches of code, unique names and the stamps in an archive or a message.
+_ONLY_STAMPS = frozenset(
+    """
+    _frozen_importlib _frozen_importlib_external _strptime asyncio cProfile compileall concurrent
+    gzip http importlib linecache logging multiprocessing pdb pkgutil profile py_compile queue
+    random sched selectors shutil site socketserver sqlite3 ssl subprocess sysconfig tarfile
+    tempfile threading timeit traceback unittest urllib uuid warnings wsgiref zipfile zipimport
+    """.split()  # noqa: SIM905
+)
 
 
 class _ThreadState(_local):
@@ -39,6 +50,9 @@ class EventRecorder:
         self.code_is_tracked = True  # It is false in a child that runs a script of its own.
         self.libraries_count = False  # It is true while the project is being imported.
         self.is_project: Callable[[str], bool] = is_users_code
+        self.libraries: Collection[str] = ()  # The step's own code names these.
+        # This tells whether a path is ignored or already in the key, with all that lies below it.
+        self.is_covered: Callable[[str], bool] = lambda path: False
         self.around_imports: list[Any] = []  # Each module loads inside these context managers.
         self.thread = _ThreadState()
         self.paths = PathEvents(self.emit)
@@ -110,6 +124,28 @@ class EventRecorder:
             frame = outside(frame.f_back)
         return None
 
+    def user(self, relays: str = "") -> FrameType | None:
+        """Return the frame that may use this call's answer, or None if that is only for a stamp.
+
+        A library that only stamps also vouches for the libraries that it calls, unless the step
+        names one of those itself. The modules that adapters list under `relays` act for their
+        caller, as most standard ones do.
+        """
+        frame, library = caller(), None
+        while frame is not None and not self.runs_project(frame):
+            module = module_of(frame)
+            package = module.partition(".")[0]
+            if package == "stepwell" or (package in _ONLY_STAMPS and not library):
+                return library
+            if is_library(module) and not (relays and is_listed_as(module, relays)):
+                if has_flag(package, "only_stamps"):
+                    return None
+                library = library or frame
+                if package in self.libraries:
+                    break
+            frame = outside(frame.f_back)
+        return library or frame
+
 
 def is_library(module: str) -> bool:
     """Tell whether a module may have an adapter. Those that start any interpreter have none."""
@@ -137,9 +173,21 @@ def is_listed_as(module: str, member: str) -> bool:
         return False
 
 
+@cache
+def has_flag(package: str, member: str) -> bool:
+    """Tell whether a library's adapter has a member set, such as `only_stamps`."""
+    try:
+        with recorder:
+            return is_library(package) and bool(getattr(libraries().adapter_for(package), member))
+    except ImportError:  # The interpreter is shutting down.
+        return False
+
+
 def outside(frame: FrameType | None) -> FrameType | None:
     """Skip the frames of hooks, starting at this one."""
-    while frame is not None and frame.f_globals.get("__package__") == __package__:
+    while frame is not None and (
+        frame.f_globals.get("__package__") == __package__ or frame.f_code.co_name == "<hook>"
+    ):
         frame = frame.f_back
     return frame
 

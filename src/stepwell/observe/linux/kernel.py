@@ -50,6 +50,8 @@ _NUMBERS: dict[str, tuple[int, int | None]] = {
     "connect": (42, 203),
     "bind": (49, 200),
     "listen": (50, 201),
+    "accept": (43, 202),
+    "accept4": (288, 242),
     "sendto": (44, 206),
     "chroot": (161, 51),
     "pivot_root": (155, 41),

@@ -11,7 +11,18 @@ from typing import Any
 
 from stepwell.model.reads import UNSEEN_PROCESS
 from stepwell.observe.hooks.journal import MUTE, RELEASE, UNMUTE, Event, EventJournal, Op
-from stepwell.observe.hooks.paths import FILE, FOLDER, Emit, PathEvents, State, is_noise, look, tidy
+from stepwell.observe.hooks.paths import (
+    ACCESS,
+    FILE,
+    FOLDER,
+    Emit,
+    PathEvents,
+    State,
+    aspect_of,
+    is_noise,
+    look,
+    tidy,
+)
 from stepwell.observe.linux import kernel
 from stepwell.observe.linux.pairing import REVEALING, CorePairing
 from stepwell.observe.linux.programs import SHELLS, TracedProgram, name_of
@@ -32,6 +43,7 @@ Arguments = Sequence[int]
 
 # Checkpoints and outputs lie in a folder store, or for a bucket in the user's cache.
 _SAVED = re.compile(r"/(_store/local|stepwell(-\d+)?)/(checkpoints|outputs)/")
+_INSTALLED = ("/usr/", "/lib/", "/lib64/", "/bin/", "/etc/", "/opt/", "/nix/", sys.prefix + "/")
 _MOST_FILES = 8
 _MOST_LOOKS = 20
 
@@ -139,9 +151,9 @@ class SyscallTracer:
             "lstat": lambda a: self._look(Op.LSTAT, at(a[0])),
             "newfstatat": lambda a: self._look(_stat_op(a[3]), at(a[1], a[0])),
             "statx": lambda a: self._look(_stat_op(a[2]), at(a[1], a[0])),
-            "access": lambda a: self._access(at(a[0])),
-            "faccessat": lambda a: self._access(at(a[1], a[0])),
-            "faccessat2": lambda a: self._access(at(a[1], a[0])),
+            "access": lambda a: self._access(at(a[0]), a[1]),
+            "faccessat": lambda a: self._access(at(a[1], a[0]), a[2]),
+            "faccessat2": lambda a: self._access(at(a[1], a[0]), a[2]),
             "readlink": lambda a: self._readlink(at(a[0])),
             "readlinkat": lambda a: self._readlink(at(a[1], a[0])),
             "getdents": lambda a: self._list(a[0]),
@@ -168,6 +180,8 @@ class SyscallTracer:
             "sendto": lambda a: self._connect(a[4], a[5]),
             "bind": lambda a: self._bind(a[1], a[2]),
             "listen": lambda a: self._listeners.append((self._tid, a[0])),
+            "accept": lambda _: self._journal.add(Op.ACCEPT, "", False),
+            "accept4": lambda _: self._journal.add(Op.ACCEPT, "", False),
         }
 
     def _text(self, address: int) -> str:
@@ -215,9 +229,17 @@ class SyscallTracer:
                 self._journal.add(Op.ASK, path)  # It may be the script's own `[ -f … ]`.
             elif program and program.removes_trees and op == Op.LSTAT:
                 self._paths.clearing(path)
-            self._paths.note(op, path, follow=op != Op.LSTAT)
+            state = self._paths.note(op, path, follow=op != Op.LSTAT)
+            if program and program.aspects and op != Op.LOOK and state:
+                self._note_aspects(path, state[0], program.aspects, program.looks_weakly)
 
-    def _access(self, path: str) -> None:
+    def _note_aspects(self, path: str, kind: str, aspects: Sequence[str], is_weak: bool) -> None:
+        # A program examines the files of its own installation for many reasons.
+        if not is_weak or (kind == FILE and not path.startswith(_INSTALLED)):
+            for aspect in aspects:
+                self._journal.add(Op.METADATA, path, (aspect, aspect_of(aspect, path), is_weak))
+
+    def _access(self, path: str, mode: int) -> None:
         if path == MUTE:
             self._muted.add(self._tid)
         elif path == RELEASE:
@@ -227,6 +249,9 @@ class SyscallTracer:
             self._muted.discard(self._tid)
         elif self._tid not in self._muted:
             self._look(Op.LOOK, path)
+            asks_rights = mode & (os.X_OK | os.W_OK) and not is_noise(path)
+            if asks_rights and (program := self._program()) and program.is_shell:
+                self._note_aspects(path, FILE, [ACCESS], False)
 
     def _readlink(self, path: str) -> None:
         if not is_noise(path):

@@ -1,0 +1,27 @@
+"""OpenCV. It reads images, videos and models in compiled code."""
+
+from ..interface import Adapter, Taker
+
+ADAPTER = Adapter(
+    only_stamps=True,
+    keeps_no_state=True,
+    shows_its_files=True,
+    variables=("OPENCV_*",),
+    setter_patterns=(r"cv2\..*set[A-Z]",),
+    path_takers=(
+        Taker("cv2", "open", "VideoCapture"),
+        Taker("cv2", "load", "CascadeClassifier"),
+        Taker(
+            "cv2",
+            """
+            CascadeClassifier FileStorage VideoCapture VideoWriter haveImageReader imcount imread
+            imreadanimation imreadmulti imwrite imwritemulti readOpticalFlow
+            """,
+        ),
+        Taker(
+            "cv2",
+            "readNet readNetFromCaffe readNetFromDarknet readNetFromONNX readNetFromTensorflow",
+            "dnn",
+        ),
+    ),
+)
