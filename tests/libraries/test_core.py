@@ -10,8 +10,8 @@ from stepwell.libraries.interface import Adapter, Traits
 
 SOURCE = Path(stepwell.__file__).parent
 # Stepwell uses these itself, or they are ordinary words too.
-OWN = {"click", "cloudpickle", "obstore", "rich", "starlette", "yaml"}
-WORDS = {"arrow", "attr", "cuda", "environ", "outlines", "requests"}
+OWN = {"blake3", "click", "cloudpickle", "msgspec", "obstore", "rich", "starlette", "yaml"}
+WORDS = {"arrow", "attr", "cuda", "environ", "google", "ray", "outlines", "requests"}
 FILE_FORMAT = "is_dotenv"  # A `.env` file is no one library's.
 # These have no adapter yet, and are just as unwelcome in the core.
 OTHERS = {"attrs", "hydra", "huggingface", "jax", "keras", "lightning", "openmp", "tensorflow"}
@@ -20,7 +20,9 @@ NAMES = "|".join(sorted(KNOWN - OWN - WORDS))
 NAME = re.compile(rf"(?<![a-z\d])(?:py)?({NAMES})(?![a-z\d])", re.IGNORECASE)
 SENTENCE = re.compile(r"[A-Za-z,']+ [A-Za-z,']+ [A-Za-z]+")
 ALLOWED = {
-    "backends/ray": {"grpc"},  # The engine's own client speaks it.
+    # The engines' own clients are built on these.
+    "backends/kubernetes": {"urllib3"},
+    "backends/ray": {"grpc", "psutil"},
     "execute/resources.py": {"openmp"},  # threadpoolctl calls a kind of pool so.
     "filesystems/": {"botocore"},  # It is the cloud's own client.
     # The first is a default password, and the others are programs that take a password.

@@ -79,7 +79,7 @@ class Asks:
         loaded_adapters()
 sys.modules["pandas"] = types.ModuleType("pandas")
 sys.meta_path.insert(0, Asks())
-print(adapter_for("pandas").reads_urls, "pandas" in loaded_adapters())
+print(adapter_for("pandas").only_stamps, "pandas" in loaded_adapters())
 """
     assert python(code).split() == ["True", "True"]
 
@@ -126,7 +126,7 @@ def test_a_misspelled_member_is_refused():
 
 def test_modules_lead_to_their_library():
     assert adapter_for("_duckdb") is adapter_for("duckdb.typing")
-    assert adapter_for("duckdb").reads_urls
+    assert adapter_for("duckdb").only_stamps
     assert adapter_for("langchain_core.prompts").reads_docstrings
     assert adapter_for("_pydev_bundle.pydev_log").has_harmless_threads
     assert adapter_for("_pydevd_bundle.pydevd_comm").has_harmless_threads

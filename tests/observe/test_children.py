@@ -119,8 +119,9 @@ def test_sockets_within_the_task(bench):
 
 
 def test_the_fallback_knows_native_clients(fallback):
-    mentioned = ["s3://key:secret@bucket/x.parquet"]
-    outcome = fallback.run("pass", modules=["psycopg", "polars"], mentioned=mentioned)
+    body = "normalize_filepath('s3://key:secret@bucket/x.parquet')"
+    top = "from polars._utils.various import normalize_filepath"
+    outcome = fallback.run(body, top, modules=["psycopg", "polars"])
     assert outcome.uncheckable == {("connection", "psycopg"), ("connection", "s3://bucket")}
 
 

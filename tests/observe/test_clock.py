@@ -33,10 +33,13 @@ TOP = """
         ("time.localtime()", "time.localtime"),
         ("time.gmtime(None)", "time.gmtime"),
         ("time.ctime()", "time.ctime"),
+        ("time.time() - 7 * 86400", "time.time"),
+        ("time.time_ns()", "time.time_ns"),
+        ("time.clock_gettime(time.CLOCK_REALTIME)", "time.clock_gettime"),
     ],
 )
 def test_asking_for_the_date(bench, body, subject):
-    assert bench.run(body, TOP).uncheckable == {("clock", subject)}
+    assert bench.run(f"return {body}", TOP).uncheckable == {("clock", subject)}
 
 
 def test_timers_logging_and_given_times_are_no_reads(bench):
@@ -67,7 +70,7 @@ def test_pandas_and_numpy(bench):
     asking = ["pd.Timestamp.now()", "pd.Timestamp.today()", "pd.Timestamp('now')"]
     asking += ["pd.to_datetime('today')", "pd.date_range(end='today', periods=2)"]
     quiet = ["pd.Timestamp('Jan 5 2020')", "pd.to_datetime(['1/2/2020'])", "pd.Period('2020Q1')"]
-    bench.step("eval(text)", "import pandas as pd", "text")
+    bench.step("return str(eval(text))", "import pandas as pd", "text")
     bench.start([[text] for text in asking + quiet])
     flagged = [bool(outcome.uncheckable) for outcome in bench.finish()]
     assert flagged == [True] * len(asking) + [False] * len(quiet)

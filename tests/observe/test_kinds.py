@@ -18,7 +18,7 @@ LATER_VERSION = """
 
     @register
     class FileTime(PathKind):
-        name = reported_as = "mtime"
+        name = reported_as = "moment"
         noun = "the time of {}"
         quotes_states = True
 
@@ -28,12 +28,12 @@ LATER_VERSION = """
     def hook(event, arguments):
         if event == "open" and str(arguments[0]).endswith(".txt") and recorder.listening():
             path = absolute(arguments[0])
-            recorder.note_read("mtime", path, int(os.path.getmtime(path)))
+            recorder.note_read("moment", path, os.stat(path)[8])
 
     sys.addaudithook(hook)
 """
 JOB = "compute: {__default__: {env: {WHERE: job}}}"
-UNKNOWN = "it read data.txt in a way ('mtime') that this version of Stepwell can't check"
+UNKNOWN = "it read data.txt in a way ('moment') that this version of Stepwell can't check"
 
 
 @pytest.fixture
@@ -45,7 +45,7 @@ def later(project):
         def age():
             executed("age")
             with open("data.txt") as file:
-                found = os.fstat(file.fileno()).st_mtime
+                found = os.fstat(file.fileno())[8]
             (sw.context().checkpoint_dir / "half").touch()
             if os.path.exists("fail"):
                 raise OSError("it broke off")
@@ -71,7 +71,7 @@ def test_a_new_kind_is_recorded_checked_and_explained(project, later):
     assert messages(project.json("plan", "pipeline.py", env=later)) == expected
     again = project.run(env=later)
     assert (again["result"], messages(again)) == (2000, expected)
-    assert again.reasons("age") == [("mtime", "data.txt")]
+    assert again.reasons("age") == [("moment", "data.txt")]
 
 
 @pytest.mark.parametrize("config", ["", pytest.param(JOB, marks=pytest.mark.slow)])
@@ -94,7 +94,7 @@ def test_a_checkpoint_with_an_unknown_kind_is_kept_aside(project, later):
 
 
 def test_an_unknown_kind_of_uncheckable_read_is_named():
-    assert sentence(uncheckable_reason(Uncheckable("mtime", "data.txt"))) == UNKNOWN
+    assert sentence(uncheckable_reason(Uncheckable("moment", "data.txt"))) == UNKNOWN
 
 
 def test_two_kinds_cannot_share_a_stored_name():
@@ -117,6 +117,6 @@ def test_wording_a_reason_does_not_load_the_observer(project):
 
 def test_a_noted_read_of_no_known_kind_is_uncheckable_and_ends_the_sharing_of_a_process(bench):
     top = "from stepwell.observe.hooks.recorder import recorder"
-    outcome = bench.run("recorder.note_read('host', 'name', 'alpha')", top)
-    assert outcome.uncheckable == {("host", "name")}
+    outcome = bench.run("recorder.note_read('mood', 'name', 'alpha')", top)
+    assert outcome.uncheckable == {("mood", "name")}
     assert not outcome.observation.shareable

@@ -213,8 +213,8 @@ def test_a_users_files_in_pythons_environment_count(tmp_path, monkeypatch, prefi
 
 
 def test_files_that_are_only_named_like_a_librarys_count(bench):
-    names = ("conf/wandb/default.yaml", "books/2024", "books/2024-journal")
-    for name in (*names, "wandb/any", "logs/wandb/run-1/config.yaml", "logs/wandb/debug.log"):
+    names = ("conf/wandb/default.yaml", "books/2024", "books/2024-journal", "wandb/any")
+    for name in (*names, "wandb/debug.log", "logs/wandb/run-1/config.yaml", "logs/wandb/debug.log"):
         bench.write(name, "one")
     outcome = bench.run("[p.read_bytes() for p in Path().glob('[a-z]*/**/*') if p.is_file()]")
     assert {subject for kind, subject in outcome.reads if kind == "file"} == set(names)
@@ -355,7 +355,7 @@ def test_native_reads_are_traced(traced):
 @pytest.mark.parametrize("mention", ["data/x.csv", "data", "data/*.csv", "FROM 'data/x.csv'"])
 def test_the_fallback_counts_paths_that_are_mentioned(fallback, mention):
     fallback.write("data/x.csv", "one")
-    outcome = fallback.run("pass", mentioned=[mention, "/", ".", "mse"], modules=["polars"])
+    outcome = fallback.run("pass", mentioned=[mention, "/", ".", "mse"], modules=["unknown"])
     assert not fallback.broken(outcome) and outcome.observation.shareable
     fallback.write("data/x.csv", "two")
     fallback.write("mse")
@@ -371,7 +371,7 @@ def test_the_fallback_takes_a_mentioned_file_that_appears_as_written(fallback, m
     """
     fallback.step(body, "import ctypes")
     for _ in range(2):
-        outcome = fallback.run(mentioned=[mention], modules=["polars"])
+        outcome = fallback.run(mentioned=[mention], modules=["unknown"])
         assert outcome.footprint.written == ["out/x.bin"] and not fallback.broken(outcome)
         os.utime(fallback.root / "out/x.bin", (1, 1))
 

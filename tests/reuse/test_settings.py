@@ -12,7 +12,7 @@ STEPS = """
         @sw.step(name=name, **options)
         def step(name):
             executed(name)
-            return [time.time_ns(), unsure and date.today().year]
+            return [time.perf_counter_ns(), unsure and date.today().year]
         return step(name)
 
     @sw.pipeline

@@ -23,7 +23,7 @@ _FLAGGED = {
         torchmetrics typing_extensions typer xarray xxhash yaml
     """,
     "only_stamps": """
-        PIL accelerate catboost cloudpickle coloredlogs comet_ml dask dill distributed dvclive
+        PIL accelerate catboost cloudpickle coloredlogs comet_ml dask dill distributed dvclive faker
         filelock gensim imageio imblearn jax keras lightning lightning_fabric mlflow multiprocess
         neptune nltk openpyxl optuna peft plotly psutil pytest pytorch_lightning ray requests
         seaborn sentence_transformers sentry_sdk shap skimage statsmodels tenacity tensorboard
@@ -44,7 +44,7 @@ _FLAGGED = {
 }
 # These modules are listed under the member of their package's `Adapter`.
 _LISTED = {
-    "clock_relays": "arrow django.utils.timezone pendulum",
+    "clock_relays": "arrow django.utils.timezone faker.providers pendulum",
     "pool_modules": "loky",
     "variable_relays": """
         antlr4 decouple dynaconf environ environs envparse hydra jinja2 omegaconf starlette.config
@@ -87,6 +87,9 @@ HARMLESS_VARIABLES = {
 # These size the pools of the native runtimes that many libraries load.
 OPENMP_VARIABLE = "OMP_NUM_THREADS"
 BLAS_VARIABLES = frozenset({"OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"})
+
+# Through these, the project calls compiled code of its own choice.
+FOREIGN_FUNCTIONS = ("ctypes", "cffi", "_cffi_backend")
 
 # The words below betray a habit in the project's code, which needn't name the library that has it.
 

@@ -109,6 +109,10 @@ class Adapter(_Members):
     shows_its_files: bool = False
     # These hand the paths among their first arguments to its compiled code.
     path_takers: tuple[Taker, ...] = ()
+    # These keep a cache that goes by the times of the files which they get, so those count as read.
+    input_takers: tuple[Taker, ...] = ()
+    # It fetches a file's times with the rest, and only functions of these names give them out.
+    time_askers: Names = ()
     # These hand SQL to its engine.
     query_takers: tuple[Taker, ...] = ()
     # These make a client that connects in compiled code.

@@ -28,7 +28,7 @@ _LOCAL = r"(localhost|127\.[\d.]+|0\.0\.0\.0|\[::1?\]|\[::ffff:127\.[\d.]+\]|)(:
 # These lead to name services, system logs and GPU drivers, which are no source of data. A resolver
 # "connects" to port 0 to rank addresses.
 _SERVICES = (
-    r".*:(0|53)|/dev/log|(/var)?/run/(nscd|systemd|nvidia-persistenced|avahi-daemon)/.*"
+    r".*:(0|53)|/dev/log|(/var)?/run/(nscd|systemd|nvidia-persistenced|avahi-daemon|uuidd)/.*"
     r"|/var/lib/sss/.*|.*/nvidia-mps/.*|@cuda-.*"
 )
 

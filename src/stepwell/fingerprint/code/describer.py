@@ -52,6 +52,7 @@ from stepwell.fingerprint.values.introspection import (
 from stepwell.fingerprint.values.names import is_compiled, module_of
 from stepwell.fingerprint.values.splitters import own_attributes
 from stepwell.libraries import loaded_facts, traits_of
+from stepwell.libraries.families import FOREIGN_FUNCTIONS
 from stepwell.model.entropy import is_seeded
 from stepwell.model.errors import UnhashableError
 
@@ -213,10 +214,7 @@ class Describer:
     def _by_history(self, value: object) -> str:
         self._facts.link(NodeKind.HISTORY, self._module, self._name)
         self._facts.descriptors.update(descriptors_in(value))
-        if (home := self._modules.named(module_of(type(value)))).name in (
-            "ctypes",
-            "_cffi_backend",
-        ):
+        if (home := self._modules.named(module_of(type(value)))).name in FOREIGN_FUNCTIONS:
             note_library_name(self._facts, home, ())
         return digest_of("opaque", self._code(type(value)))
 

@@ -18,6 +18,7 @@ from stepwell.fingerprint.code.hidden_state import is_standard, keeps_no_state, 
 from stepwell.fingerprint.code.modules import Module
 from stepwell.fingerprint.code.statements import Block, Statement, flatten
 from stepwell.fingerprint.code.syntax import NOT_LITERAL, first_line, spine
+from stepwell.fingerprint.state.hidden import is_plain_setter
 from stepwell.libraries import adapter_for, is_listed
 from stepwell.libraries.families import CONFIGURING_CALLS, SETTER_CALLS
 
@@ -354,7 +355,8 @@ class LibraryEffects:
         adapter = adapter_for(name)
         if _OBSERVED.match(name) or ("seed" in name and adapter.global_generators):
             return True
-        return self._in_body and bool(adapter.options or _OBSERVED_IN_BODY.match(name))
+        is_carried = adapter.options or _OBSERVED_IN_BODY.match(name) or is_plain_setter(name)
+        return self._in_body and bool(is_carried)
 
     def _in_callees(self, calls: _Calls, strict: bool) -> tuple[list[Effect], frozenset[Chain]]:
         inner: list[Effect] = []

@@ -24,6 +24,7 @@ from stepwell.libraries.families import (
     ANNOTATION_WORDS,
     CLOCK_CALLS,
     DOCSTRING_WORDS,
+    FOREIGN_FUNCTIONS,
     SQL_WORDS,
     TEXT_EVALUATORS,
 )
@@ -50,7 +51,6 @@ _READS_ANNOTATIONS = {
 _READS_ENVIRONMENT = {"environ", "environb", "getenv"}
 _READS_LEVELS = {"isEnabledFor", "getEffectiveLevel"}
 _LOGGERS_LEVEL = r"(?i)(log(ger|ging)?|root)\.level$"
-_FOREIGN_FUNCTIONS = ("ctypes", "cffi")
 _DOTTED = re.compile(r"[^\W\d]\w*(?:\.[^\W\d]\w*)*")
 
 _CLOCK_METHODS = ("now", "utcnow", "today")
@@ -208,8 +208,8 @@ def library_want(package: str) -> Want:
 def note_library_name(facts: Facts, module: Module, chain: Chain) -> None:
     """Note the state that a use of a library's or a standard module's member could leave."""
     name = ".".join([module.name, *chain])
-    if name.partition(".")[0].lstrip("_") in _FOREIGN_FUNCTIONS:
-        facts.native.add(name.partition(".")[0].lstrip("_"))
+    if name.partition(".")[0] in FOREIGN_FUNCTIONS:
+        facts.native.add(name.partition(".")[0])
     facts.unwatchable |= chain[-1:] == (ASSIGNED,) or not leaves_nothing(name)
     value: object = module.namespace
     for member in chain:

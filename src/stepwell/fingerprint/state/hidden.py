@@ -53,6 +53,15 @@ def setter_of(value: object) -> LibrarySetter | None:
     return LibrarySetter(module, names) if names and module in sys.modules else None
 
 
+def is_plain_setter(name: str) -> bool:
+    """Tell whether a dotted name is that of a setter whose data `read_setters` gets."""
+    package, *members = name.split(".")
+    value: object = sys.modules.get(package)
+    for member in members:
+        value = vars(value).get(member) if type(value) is ModuleType else None
+    return bool((setter := setter_of(value)) and read_setters([setter]))
+
+
 @cache
 def _changes(code: CodeType) -> tuple[frozenset[str], frozenset[str]]:
     """Return the globals that a setter assigns to, and those that it may fill."""

@@ -21,5 +21,6 @@ ADAPTER = Adapter(
         "ClassManager": Traits(essence=lambda manager: (manager.class_, manager.registry)),
     },
     relates_classes=True,
+    only_stamps=True,
     shows_its_files=True,
 )

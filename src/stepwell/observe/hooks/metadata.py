@@ -8,6 +8,7 @@ from __future__ import annotations
 import os
 from contextlib import suppress
 from functools import partial
+from types import FrameType
 from typing import Any
 
 from .journal import Op
@@ -23,7 +24,7 @@ from .paths import (
     path_of,
     state_of,
 )
-from .recorder import absolute, caller, module_of, recorder
+from .recorder import absolute, caller, has_flag, libraries, module_of, recorder
 
 _FIELDS = {
     **dict.fromkeys(("st_mtime", "st_mtime_ns"), MTIME),
@@ -77,10 +78,21 @@ def _entry(found: os.stat_result, entry: os.DirEntry[Any], follow_symlinks: bool
 
 
 def _field(aspect: str, found: os.stat_result) -> None:
-    if aspect == PERMISSIONS and module_of(caller()).partition(".")[0] in _TYPE_TESTS:
+    frame = caller()
+    package = module_of(frame).partition(".")[0]
+    if (aspect == PERMISSIONS and package in _TYPE_TESTS) or _is_incidental(frame, package):
         return
     if recorder.user() and (path := _path_of(found)):
         recorder.emit(Op.METADATA, path, (aspect, aspect_of(aspect, path, found), False))
+
+
+def _is_incidental(frame: FrameType | None, package: str) -> bool:
+    """Tell whether a library fetches all fields, while its caller has asked for something else."""
+    if not has_flag(package, "time_askers"):
+        return False
+    while frame and module_of(frame.f_back).partition(".")[0] == package:
+        frame = frame.f_back
+    return not (frame and frame.f_code.co_name in libraries().adapter_for(package).time_askers)
 
 
 def _reading_time(found: os.stat_result) -> None:

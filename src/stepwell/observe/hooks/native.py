@@ -75,6 +75,7 @@ def hook_takers(patches: Patches, module: str) -> None:
     for takers, hook in (
         (adapter.query_takers, partial(_took_query, adapter.views)),
         (adapter.path_takers, _took_paths),
+        (adapter.input_takers, _took_inputs),
         (adapter.client_makers, partial(_made_client, module.partition(".")[0])),
     ):
         for taker in (each for each in takers if each.module == module):
@@ -91,7 +92,7 @@ def _adapter_with_takers(package: str) -> Any:
         return None
     with recorder:  # Loading the adapter is no read of the step's.
         adapter = libraries().adapter_for(package)
-    return adapter if adapter.query_takers or adapter.path_takers else None
+    return adapter if adapter.query_takers or adapter.path_takers or adapter.input_takers else None
 
 
 def _texts(values: Iterable[Any]) -> Iterator[str]:
@@ -109,6 +110,11 @@ def _took_paths(*args: Any, **kwargs: Any) -> None:
         named = (value for name, value in kwargs.items() if re.search(_PATH_KEYWORD, name))
         for text in _texts([*args[:3], *named]):
             note_path(text)
+
+
+def _took_inputs(*args: Any, **_: Any) -> None:
+    for text in (each for each in _texts(args[:1]) if "://" not in each):
+        recorder.paths.note(Op.READ, absolute(text))
 
 
 def _made_client(library: str, *_: object, **__: object) -> None:

@@ -23,7 +23,7 @@ from itertools import islice
 from types import CodeType, FrameType, FunctionType, ModuleType
 from typing import Any
 
-from .recorder import is_library, libraries, outside, recorder
+from .recorder import has_flag, outside, recorder
 
 # These are the fates of a value, from the best to the worst. One that is returned as a reading may
 # still be a timer in the caller, and one that is returned in another form may be a stamp there.
@@ -37,13 +37,13 @@ _FORMATTERS = _CONVERSIONS | {
     *("str", "repr", "format", "join", "dict", "dumps", "strftime", "ctime", "asctime"),
     *("localtime", "gmtime", "utcfromtimestamp", "timedelta", "divmod", "max", "min"),
 }
-_LOG = r"(.*[._])?(log(ger|ging|file)?|std(out|err))([._]\w+)*"
+_LOG = r"(.*[._])?(log(ger|ging|file)?|stderr)([._]\w+)*"
 _LOGS = re.compile(
-    rf"{_LOG}\.(trace|debug|info|success|warn(ing)?|error|exception|critical|log|write)"
+    rf"{_LOG}\.(trace|debug|info|success|warn(ing)?|error|exception|critical|log)"
     r"|warnings\.warn|.*\.set_(description|postfix)(_str)?|(.*\.)?log_metrics?",
     re.IGNORECASE,
 )
-_PRINTS = re.compile(r"(.*\.)?(p?print|echo)|(sys\.)?stdout\.write|(.*\.)?tqdm\.write")
+_PRINTS = re.compile(r"(.*\.)?(p?print|echo)|(sys\.)?stdout\.write")
 _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda)
 _PARTS = (ast.FormattedValue, ast.JoinedStr, ast.Tuple, ast.List, ast.Dict, ast.Starred)
 
@@ -205,7 +205,9 @@ class _Flow:
         others = [e for e in ast.iter_child_nodes(operation) if isinstance(e, ast.expr)]
         others = [each for each in others if each is not node]
         if isinstance(operation, ast.Compare):
-            is_relative = is_reading and all(_is_none(e) or self._reads(e, set()) for e in others)
+            is_relative = is_reading and all(
+                _is_none(e, or_zero=True) or self._reads(e, set()) for e in others
+            )
             return _HARMLESS if is_relative else self.of(operation, False)
         if is_reading and isinstance(operation.op, ast.Sub) and self._reads(others[0], set()):
             return _HARMLESS
@@ -231,12 +233,23 @@ class _Flow:
     def _is_log(self, call: ast.Call, callee: object) -> bool:
         name = ast.unparse(call.func)
         if _PRINTS.fullmatch(name):
-            file = next((ast.unparse(e.value) for e in call.keywords if e.arg == "file"), "")
-            is_default = file in ("", "sys.stdout")
-            return self._prints_to_log if is_default else bool(re.fullmatch(_LOG, file, re.I))
-        module = str(getattr(callee, "__module__", "builtins"))
-        is_quiet = is_library(module) and libraries().adapter_for(module).is_quiet
-        return bool(is_quiet or _LOGS.fullmatch(name))
+            file = next((each.value for each in call.keywords if each.arg == "file"), None)
+            is_default = file is None or ast.unparse(file) == "sys.stdout"
+            return self._prints_to_log if is_default else self._is_log_file(file)
+        if isinstance(call.func, ast.Attribute) and call.func.attr == "write":
+            return self._is_log_file(call.func.value) or _is_quiet(self._resolve(call.func.value))
+        return _is_quiet(callee) or bool(_LOGS.fullmatch(name))
+
+    def _is_log_file(self, file: Any) -> bool:
+        """Tell whether a file is called a log, or is opened by a name that ends in `.log`."""
+        bindings = self._bindings_of(file) if _name_of(file) else []
+        nodes = [
+            file,
+            *(self._source.parents[each] for each in bindings if type(each) is not ast.arg),
+        ]
+        texts = (getattr(each, "value", "") for node in nodes for each in ast.walk(node))
+        is_named = re.fullmatch(_LOG, ast.unparse(file), re.IGNORECASE)
+        return bool(is_named) or any(type(each) is str and each.endswith(".log") for each in texts)
 
     def _resolve(self, node: ast.expr) -> object:
         """Return the global, or the member of a module, that a name stands for."""
@@ -343,6 +356,12 @@ class _Flow:
             return parent.value or ast.Constant(None)
         values = getattr(getattr(self._source.parents[parent], "value", None), "elts", ())
         return next((each for each in values if self._unpacked_to(each) is target), None)
+
+
+def _is_quiet(value: object) -> bool:
+    """Tell whether this is a function or a class of a library that only shows and logs."""
+    is_named = type(value) is FunctionType or issubclass(type(value), type)
+    return is_named and has_flag(str(value.__module__).partition(".")[0], "is_quiet")
 
 
 def _name_of(node: ast.AST) -> str:
