@@ -1,0 +1,92 @@
+"""A reading of the clock is harmless only if it can be followed to a difference or a log."""
+
+import pytest
+
+TOP = """
+    import contextlib, io, json, logging, time
+    from datetime import datetime, timedelta
+    from time import time as now
+    import helpers
+    logger = logging.getLogger(__name__)
+
+    def reading(): return time.time()
+    def stamp(): return datetime.now().strftime("%H:%M")
+    def age(moment): return time.time() - moment
+
+    class Meter:
+        def __init__(self): self.start, self.laps = None, {}
+        def begin(self, name):
+            self.start = time.time()
+            self.laps[name] = time.time()
+        def end(self, name): return time.time() - self.start, time.time() - self.laps[name]
+
+    class Record:
+        def __init__(self): self.created = time.time()
+
+    @contextlib.contextmanager
+    def timed():
+        began = time.time()
+        yield
+        logger.info("%.1f s", time.time() - began)
+"""
+HARMLESS = [
+    "a = time.time(); b = now(); return b - a",
+    "t = time.time(); t = time.time() - t; return t",
+    "a, b = time.time(), time.time(); return round(b - a, 2)",
+    "a = int(time.time() * 1000); return int(time.time() * 1000) - a",
+    "a = datetime.now(); return (datetime.now() - a).total_seconds()",
+    "a = reading(); return reading() - a",
+    "start = time.time(); return helpers.since(start)",
+    "m = Meter(); m.begin('x'); return m.end('x')",
+    "with timed(): pass",
+    "deadline = time.time() + 0.001\nwhile time.time() < deadline: pass",
+    "last = 0\nfor _ in range(2):\n  if time.time() - last > 9: last = time.time()",
+    "print(f'{stamp()} done'); logger.warning('at %s', datetime.now().isoformat())",
+    "line = '[' + time.ctime() + '] done'; print(line, file=sys.stderr)",
+    "print('ends at', datetime.now() + timedelta(seconds=5))",
+    "with open('train.log', 'a') as f: f.write(json.dumps({'at': time.time()}))",
+]
+DATES = [
+    "return time.time() - 7 * 86400",
+    "return age(1e9)",
+    "cutoff = time.time() - 86400; return [n for n in (1e9, 2e9) if n > cutoff]",
+    "a = time.time(); print(time.time() - a); return a",
+    "return Record()",
+    "return stamp()",
+    "meta = {}; meta['at'] = time.time(); return meta",
+    "rows = []; rows.append(time.time()); return rows",
+    "if datetime.now().weekday() == 0: return 1",
+    "Path(f'model_{int(time.time())}.pt').touch()",
+    "with open('out.csv', 'w') as f: print(datetime.now(), file=f)",
+    "with contextlib.redirect_stdout(io.StringIO()): print(datetime.now())",
+    "return helpers.keep(time.time())",
+    "return eval('time.time()')",
+    "a = time.time(); return time.time() % 60 - a % 60",
+]
+HELPERS = """
+    import time
+    def since(moment): return time.time() - moment
+    def keep(moment): return [moment]
+"""
+
+
+@pytest.mark.parametrize("body", HARMLESS + DATES)
+def test_a_reading_counts_unless_it_is_a_timer_or_a_stamp(fallback, body):
+    fallback.write("helpers.py", HELPERS)
+    kinds = {kind for kind, _ in fallback.run(body, TOP).uncheckable}
+    assert kinds == ({"clock"} if body in DATES else set())
+
+
+@pytest.mark.parametrize(
+    ("body", "counts"),
+    [
+        ("return datetime.fromtimestamp(9)", True),
+        ("return datetime(2020, 1, 2).timestamp()", True),
+        ("return time.localtime(9)", True),
+        ("return datetime.fromtimestamp(9, UTC).timestamp()", False),
+        ("print(datetime.fromtimestamp(9))", False),
+    ],
+)
+def test_local_time_depends_on_the_zone(fallback, body, counts):
+    outcome = fallback.run(body, "import time\nfrom datetime import UTC, datetime")
+    assert ("TZ" in outcome.observation.library_env) == counts

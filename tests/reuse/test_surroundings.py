@@ -1,0 +1,135 @@
+"""What lies around a project counts: what is installed, the command line and the host."""
+
+import hashlib
+import os
+import sys
+from base64 import urlsafe_b64encode
+
+import pytest
+
+ONE_STEP = """
+{top}
+
+@sw.step
+def work(): return {value}
+
+@sw.pipeline
+def main(): return work()
+
+if __name__ == "__main__":
+    run = sw.run(main)
+    print(run.result, run.steps[0].status)
+"""
+linux = pytest.mark.skipif(sys.platform != "linux", reason="it needs Linux's tools")
+
+
+def install(project, source):
+    """Install a library as pip does, with its hash in RECORD."""
+    path = project.write("../site-packages/kit.py", source)
+    digest = urlsafe_b64encode(hashlib.sha256(path.read_bytes()).digest()).decode().rstrip("=")
+    project.write("../site-packages/kit-1.dist-info/METADATA", "Version: 1")
+    record = f"kit.py,sha256={digest},{path.stat().st_size}\n"
+    os.utime(path, (1000, 1000))
+    os.utime(project.write("../site-packages/kit-1.dist-info/RECORD", record), (2000, 2000))
+    project.env.update(PYTHONPATH=str(path.parent), PYTHONDONTWRITEBYTECODE="1")
+    return path
+
+
+def script(project, *arguments, **options):
+    return project.call(sys.executable, "pipeline.py", *arguments, **options).stdout.split()
+
+
+def test_an_edit_to_an_installed_library_counts_and_a_new_time_does_not(project):
+    path = install(project, "VALUE = 1")
+    project.pipeline(ONE_STEP.format(top="import kit", value="kit.VALUE"))
+    project.run()
+    path.touch()
+    assert project.run().statuses == {"work": "reused"}
+    path.write_text("VALUE = 2")
+    edited = project.run()
+    assert (edited["result"], edited.reasons("work")) == (2, [("library", "kit")])
+    path.write_text("VALUE = 1")
+    assert project.run().statuses == {"work": "reused"}
+
+
+def test_what_a_library_read_before_a_script_imported_stepwell(project):
+    install(project, "import os\nVALUE = open('kit.ini').read() + os.getenv('KIT', '')")
+    project.write("kit.ini", "a")
+    project.pipeline(ONE_STEP.format(top="import kit", value="kit.VALUE"))
+    assert [script(project), script(project)] == [["a", "ran"], ["a", "reused"]]
+    project.write("kit.ini", "b")
+    assert script(project) == ["b", "ran"]
+    assert script(project, env={"KIT": "c"}) == ["bc", "ran"]
+
+
+def test_a_library_that_fails_to_import_by_itself_is_uncheckable(project):
+    install(project, "import builtins\nVALUE = builtins.PREPARED")
+    top = "import builtins\nbuiltins.PREPARED = 1\nimport kit"
+    project.pipeline(ONE_STEP.format(top=top, value="kit.VALUE"))
+    assert [script(project), script(project)] == [["1", "ran"]] * 2
+
+
+def test_the_command_line_counts_for_a_step_that_parses_it(project):
+    value = "argparse.ArgumentParser().parse_known_args()[1][0]"
+    project.pipeline(ONE_STEP.format(top="import argparse", value=value))
+    runs = [script(project, each) for each in "121"]
+    assert runs == [["1", "ran"], ["2", "ran"], ["1", "reused"]]
+
+
+@pytest.mark.parametrize(
+    "value", ["socket.gethostname()", "platform.node()", "os.uname().nodename"]
+)
+def test_the_hosts_name_is_a_read(project, value):
+    project.pipeline(ONE_STEP.format(top="import platform, socket", value=value))
+    project.run()
+    assert project.run().statuses == {"work": "reused"}
+    other = """
+        import os
+        real = os.uname()
+        os.uname = lambda: os.uname_result([real[0], "elsewhere", *real[2:]])
+    """
+    elsewhere = {"PYTHONPATH": str(project.write("../other/sitecustomize.py", other).parent)}
+    planned = project.json("plan", "pipeline.py", env=elsewhere)["steps"][0]
+    assert [reason["kind"] for reason in planned["reasons"]] == ["host"]
+
+
+@linux
+@pytest.mark.slow
+def test_a_shared_library_below_the_one_that_was_loaded(project):
+    def build(name, source, *flags):
+        (project.root / name).unlink(missing_ok=True)
+        project.call("gcc", "-shared", "-fPIC", "-xc", "-", "-o", name, *flags, input=source)
+
+    build("libcore.so", "int core() { return 1; }")
+    linked = "-L.", "-lcore", f"-Wl,-rpath,{project.root}"
+    build("libbinding.so", "int core(); int call() { return core(); }", *linked)
+    top = "import ctypes\nLIBRARY = ctypes.CDLL('./libbinding.so')"
+    project.pipeline(ONE_STEP.format(top=top, value="LIBRARY.call()"))
+    project.run()
+    assert project.run().statuses == {"work": "reused"}
+    build("libcore.so", "int core() { return 2; }")
+    rebuilt = project.run()
+    assert (rebuilt["result"], rebuilt.reasons("work")) == (2, [("file", "libcore.so")])
+
+
+@pytest.mark.parametrize(
+    ("top", "item", "alone"),
+    [
+        ("", "os.umask(0o077) == 0o077", False),
+        ("import json\ndef patch(): json.mark = 1", "hasattr(json, 'mark') or patch()", None),
+        ("import re", "(0 in re._cache, re._cache.update({0: 0}))[0]", False),
+        ("import kit", "next(kit.COUNTER)", 0),
+    ],
+)
+def test_an_item_leaves_nothing_in_a_library_for_the_next(project, top, item, alone):
+    install(project, "import itertools\nCOUNTER = itertools.count()")
+    project.pipeline(f"""
+{top}
+
+@sw.step
+def work(n): return {item}
+
+@sw.pipeline
+def main(): return work.map(range(30))
+""")
+    assert project.run()["result"] == [alone] * 30
