@@ -25,7 +25,7 @@ TOP = """
         ("now()", "datetime.now"),
         ("unpickled()", "datetime.now"),
         ("stamp()", "date.today"),
-        ("Stamp()", "datetime.now"),
+        ("Stamp().at", "datetime.now"),
         ("datetime.utcnow()", "datetime.utcnow"),
         ("datetime.today()", "datetime.today"),
         ("date.today()", "date.today"),

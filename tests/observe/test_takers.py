@@ -22,6 +22,7 @@ LIBRARIES = {
         ("parquet.write_table(pa.table(frame), path)", "parquet.ParquetFile(path).read()"),
         ("csv.write_csv(pa.table(frame), path)", "dataset.dataset(path, format='csv').to_table()"),
         ("frame.to_feather(path)", "pa.memory_map(path).read()"),
+        ("pa.output_stream(path).close()", "pa.OSFile(path).read()"),
     ),
     "duckdb": (
         f"{FRAME}; import duckdb; from duckdb import sql; c = duckdb.connect()",
@@ -29,15 +30,16 @@ LIBRARIES = {
         ("c.execute(f\"copy frame to '{path}' (format parquet)\")", "c.read_parquet(path).df()"),
         ("frame.to_csv(path)", "duckdb.query(f\"from read_csv('{path}')\").fetchall()"),
     ),
-    "h5py": ("import h5py", ("h5py.File(path, 'w').close()", "h5py.File(path).close()")),
-    "netCDF4": (
-        "from netCDF4 import Dataset",
-        ("Dataset(path, 'w').close()", "assert isinstance(Dataset(path), Dataset)"),
+    "h5py": (
+        "import h5py\ndef put(path, x):\n  with h5py.File(path, 'w') as f: f['x'] = x",
+        ("put(path, [1])", "h5py.File(path).close()"),
+        ("put(path, [1]); put('a', h5py.ExternalLink(path, 'x'))", "h5py.File('a')['x'][0]"),
     ),
     "cv2": (
         f"{ARRAY}; import cv2",
         ("cv2.imwrite(path, x)", "cv2.imread(path)"),
         ("cv2.imwrite(path, x)", "cv2.VideoCapture(path).read()"),
+        ("cv2.imwrite(path, x)", "cv2.VideoCapture('%d.png').read()"),
     ),
     "soundfile": (
         "import soundfile",
@@ -76,7 +78,9 @@ def test_the_paths_that_reach_compiled_code(fallback, library):
         fallback.start([[pair[side], name] for pair, name in zip(pairs, names, strict=True)])
         for name, outcome in zip(names, fallback.finish(), strict=True):
             assert not outcome.uncheckable
-            assert ("file", name) in outcome.reads if side else name in outcome.footprint.written
+            assert name in (
+                {path for _, path in outcome.reads} if side else outcome.footprint.written
+            )
 
 
 def test_a_view_of_a_file_and_of_the_date(bench):

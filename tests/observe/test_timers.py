@@ -3,7 +3,7 @@
 import pytest
 
 TOP = """
-    import contextlib, io, json, logging, time
+    import contextlib, dataclasses, io, json, logging, time
     from datetime import datetime, timedelta
     from time import time as now
     import helpers
@@ -23,6 +23,16 @@ TOP = """
     class Record:
         def __init__(self): self.created = time.time()
 
+    @dataclasses.dataclass
+    class Trial:
+        started: float = 0
+        def begin(self):
+            self.started = time.time()
+            return self
+        def seconds(self): return time.time() - self.started
+
+    def rows(): yield time.time()
+
     @contextlib.contextmanager
     def timed():
         began = time.time()
@@ -39,6 +49,10 @@ HARMLESS = [
     "start = time.time(); return helpers.since(start)",
     "m = Meter(); m.begin('x'); return m.end('x')",
     "with timed(): pass",
+    "a = time.time(); b = time.time(); return helpers.between(a, b)",
+    "t = [time.time()]; t.append(time.time()); return t[-1] - t[0]",
+    "unused = time.time()",
+    "with open('train_log.txt', 'a') as f: f.write(stamp())",
     "deadline = time.time() + 0.001\nwhile time.time() < deadline: pass",
     "last = 0\nfor _ in range(2):\n  if time.time() - last > 9: last = time.time()",
     "print(f'{stamp()} done'); logger.warning('at %s', datetime.now().isoformat())",
@@ -51,8 +65,16 @@ DATES = [
     "return age(1e9)",
     "cutoff = time.time() - 86400; return [n for n in (1e9, 2e9) if n > cutoff]",
     "a = time.time(); print(time.time() - a); return a",
-    "return Record()",
+    "return Record().created",
     "return stamp()",
+    "meta = {}; meta['at'] = time.time(); print(time.time() - meta['at']); return meta",
+    "return dataclasses.asdict(Trial().begin())",
+    "return helpers.Run().began",
+    "last = helpers.LAST\nif last is None: last = time.time()\nreturn time.time() - last",
+    "at = datetime.now(); return (at - at.replace(month=1, day=1)).days",
+    "cutoff = time.time(); return helpers.keep('at > @cutoff')",
+    "day = datetime.now(); return '{}'.format(locals()) > ''",
+    "return list(rows())",
     "meta = {}; meta['at'] = time.time(); return meta",
     "rows = []; rows.append(time.time()); return rows",
     "if datetime.now().weekday() == 0: return 1",
@@ -66,6 +88,11 @@ DATES = [
 HELPERS = """
     import time
     def since(moment): return time.time() - moment
+    def between(first, last): return last - first
+    LAST = None
+    class Run:
+        def __init__(self): self.began = time.time()
+        def seconds(self): return time.time() - self.began
     def keep(moment): return [moment]
 """
 

@@ -88,7 +88,9 @@ def test_the_hosts_name_is_a_read(project, value):
         real = os.uname()
         os.uname = lambda: os.uname_result([real[0], "elsewhere", *real[2:]])
     """
-    elsewhere = {"PYTHONPATH": str(project.write("../other/sitecustomize.py", other).parent)}
+    elsewhere = {
+        "PYTHONPATH": str(project.write("../site-packages/sitecustomize.py", other).parent)
+    }
     planned = project.json("plan", "pipeline.py", env=elsewhere)["steps"][0]
     assert [reason["kind"] for reason in planned["reasons"]] == ["host"]
 

@@ -19,9 +19,12 @@ _MODULE = " (module)"
 _VERSION = re.compile(rb"^Version:[ \t]*(\S+)", re.MULTILINE)
 _REQUIREMENT = re.compile(rb"^Requires-Dist:[ \t]*(.+?)\r?$", re.MULTILINE)
 _HEADER_BYTES = 4096
+_MOST_INTACT = 20
 # A row of RECORD has a path, its hash and its size. No step runs a library's tests or headers.
-_ROW = re.compile(rb"(?m)^([^,\n]+),(?:sha256=([\w-]*))?[^,\n]*,(\d*)")
-_UNUSED = re.compile(rb"^\.\./|\.dist-info/|/(tests|include)/|\.(pyc|pyi|h|hpp|pxd|pyx)$")
+_ROW = re.compile(
+    rb"(?m)^(?!\.\./|[^,\n]*(?:\.dist-info|/tests|/include)/)"
+    rb"([^,\n]+(?<!\.pyc)(?<!\.pyi)(?<!\.h)),(?:sha256=([\w-]*))?[^,\n]*,(\d*)"
+)
 _BINARY = re.compile(rb"\.(so(\.[\d.]+)?|dylib),")
 # Copying an environment gives its files new times, so a large one has to be far newer.
 _LARGE_BYTES, _COPYING_SECONDS = 16 << 20, 600
@@ -115,30 +118,36 @@ class _Distribution:
     def state(self) -> str:
         """Return its version, and a digest of the files that have been edited in place, if any."""
         edited = blake3()
-        for path in (paths := list(self._edited())):
+        for path in (paths := self._edited()):
             edited.update(
                 path + blake3(_read(os.path.join(os.fsencode(self.folder), path))).digest()
             )
         return self._version() + (f" (edited: {edited.hexdigest(4)})" if paths else "")
 
-    def _edited(self) -> Iterator[bytes]:
-        """Yield the files that aren't as RECORD says. An installer writes that file last."""
+    def _edited(self) -> list[bytes]:
+        """List the files that aren't as RECORD says. An installer writes that file last."""
         record = os.path.join(self._path, "RECORD")
         if not (rows := _ROW.findall(_read(record))):
-            return
+            return []
         installed, folder = os.stat(record).st_mtime, os.fsencode(self.folder) + b"/"
+        edited, newer = [], []
         for path, digest, size in rows:
-            if _UNUSED.search(path):
-                continue
             try:
                 found = os.stat(folder + path)
             except OSError:
                 continue  # Some images leave files out to save space.
-            delay = _COPYING_SECONDS if found.st_size > _LARGE_BYTES else 0
-            is_newer = found.st_mtime > installed + delay
-            is_resized = size and int(size) != found.st_size and not path.endswith(b".so")
-            if is_resized or (is_newer and _record_hash(folder + path) != digest):
-                yield path
+            if size and int(size) != found.st_size and not path.endswith(b".so"):
+                edited.append(path)
+            elif found.st_mtime > installed + _COPYING_SECONDS * (found.st_size > _LARGE_BYTES):
+                newer.append((found.st_mtime, path, digest))
+        # In a copy of an environment all files may be newer, and an edit is then the newest.
+        intact = 0
+        for _, path, digest in sorted(newer, reverse=True):
+            if _record_hash(folder + path) != digest:
+                edited.append(path)
+            elif (intact := intact + 1) == _MOST_INTACT:
+                break
+        return sorted(edited)
 
     @cached_property
     def compiled(self) -> frozenset[str]:

@@ -18,12 +18,13 @@ _FLAGGED = {
     "has_harmless_threads": "_pydev debugpy pydevd",
     "is_quiet": "coloredlogs comet_ml dvclive mlflow neptune pytest sentry_sdk tensorboard",
     "keeps_no_state": """
-        PIL attrs dateutil einops imageio imblearn jinja2 markupsafe msgpack msgspec openpyxl orjson
+        PIL attrs einops imageio imblearn jinja2 markupsafe msgpack msgspec openpyxl orjson
         plotly pydantic_core pytz regex requests seaborn skimage statsmodels tabulate tenacity tomli
-        torchmetrics typing_extensions typer xarray xxhash yaml
+        torchmetrics typing_extensions typer xarray xxhash
     """,
     "only_stamps": """
-        PIL accelerate catboost cloudpickle coloredlogs comet_ml dask dill distributed dvclive faker
+        PIL accelerate adlfs azure boto3 catboost gcsfs google kubernetes s3fs
+        cloudpickle coloredlogs comet_ml dask dill distributed dvclive faker
         filelock gensim imageio imblearn jax keras lightning lightning_fabric mlflow multiprocess
         neptune nltk openpyxl optuna peft plotly psutil pytest pytorch_lightning ray requests
         seaborn sentence_transformers sentry_sdk shap skimage statsmodels tenacity tensorboard
@@ -34,7 +35,7 @@ _FLAGGED = {
         aiohttp blake3 bson cftime charset_normalizer contourpy cryptography
         fontTools frozenlist google greenlet hf_xet jaxlib kiwisolver llvmlite markupsafe ml_dtypes
         msgpack msgspec multidict orjson propcache psutil pydantic_core regex requests rpds shap
-        skimage statsmodels tornado wcwidth wrapt xxhash yaml yarl
+        skimage statsmodels tornado wcwidth wrapt xxhash yarl
     """,
     "reads_docstrings": """
         anthropic autogen crewai docopt dspy instructor langchain langgraph litellm llama_index
@@ -110,6 +111,8 @@ ENVIRONMENT_WORDS = frozenset({"dotenv"})
 SETTER_CALLS = r"set_(?!index|axis|column)\w+|seterr|listens_for|custom_op"
 CONFIGURING_CALLS = r"^rc$|rcParams|switch_backend"
 CHANGING_CALLS = r"(partial_)?fit|load_state|normal$|standard_|integers|permut"
+# These make clients that connect in compiled code.
+NATIVE_CLIENTS = frozenset({"AzureFileSystem", "GcsFileSystem", "HadoopFileSystem", "S3FileSystem"})
 # Each of these asks for the date in compiled code if it is given one of these texts.
 CLOCK_CALLS = {"numpy.datetime64": ("now", "today")}
 # A function that calls one of these makes a random generator of its own.

@@ -95,6 +95,8 @@ class Adapter(_Members):
     # It uses the clock, files' times, the host's name, docstrings and the command line only for
     # timers, logs, unique names and its own caches. So do the libraries that it calls.
     only_stamps: bool = False
+    # These modules only stamp, though others of it don't.
+    stamping_modules: Names = ()
     # Its compiled code reads these variables, besides those that start with its own name.
     variables: Names = ()
     # These modules ask for the date on their caller's behalf.
@@ -111,15 +113,15 @@ class Adapter(_Members):
     path_takers: tuple[Taker, ...] = ()
     # These keep a cache that goes by the times of the files which they get, so those count as read.
     input_takers: tuple[Taker, ...] = ()
-    # It fetches a file's times with the rest, and only functions of these names give them out.
-    time_askers: Names = ()
+    # These fill in the date for their caller if their `picks` yields the name of the call.
+    clock_takers: tuple[Taker, ...] = ()
+    # These functions fetch a file's times with the rest, and give them out only for `detail`.
+    timeless_functions: Names = ()
     # These hand SQL to its engine.
     query_takers: tuple[Taker, ...] = ()
-    # These make a client that connects in compiled code.
-    client_makers: tuple[Taker, ...] = ()
-    # This gives the definitions of a database's views by their names. It gets the object whose
+    # This gives the SQL of a database's views and macros by their names. It gets the object whose
     # method took a query, or None for a function.
-    views: Callable[[Any], Mapping[str, str]] | None = None
+    definitions: Callable[[Any], Mapping[str, str]] | None = None
 
     # Its files. These hold before it is imported, as a child process may be the one to use it.
 
@@ -442,11 +444,16 @@ class FileFormat:
 
 
 class Taker(NamedTuple):
-    """Some functions, classes or methods whose arguments say what compiled code will read."""
+    """Some functions, methods or classes whose arguments say what compiled code will read.
+
+    A class must allow its `__init__` to be replaced.
+    """
 
     module: str
     names: str  # Spaces part them. Those that the installed version lacks are passed over.
     holder: str = ""  # If they are methods, this class has them.
+    # Given the call's arguments, this yields the texts that count in their place.
+    picks: Callable[..., Iterable[str]] | None = None
 
 
 class VariableReader(NamedTuple):

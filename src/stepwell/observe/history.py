@@ -129,6 +129,7 @@ class Histories(dict[str, History]):
         self.told: set[str] = set()  # The writers of these asked for their position.
         # By path and aspect, this has what a look first found, and whether all looks were weak.
         self.metadata: dict[str, dict[str, tuple[str, bool]]] = {}
+        self._handed: set[str] = set()
         self._arrived: set[str] = set()
         self._cleared: dict[str, int] = {}
         # These keep the events about a call's purpose until that call's own event comes.
@@ -137,7 +138,12 @@ class Histories(dict[str, History]):
         self._asked: dict[str, list[Place]] = {}
         self._listers: dict[str, Place] = {}
         self._patterns: dict[str, list[list[str] | None]] = {}
-        marks = {Op.TEMPORARY: self.temporary, Op.CHMOD: self.chmodded, Op.TELL: self.told}
+        marks = {
+            Op.TEMPORARY: self.temporary,
+            Op.CHMOD: self.chmodded,
+            Op.TELL: self.told,
+            Op.HANDED: self._handed,
+        }
         notes: dict[str, dict[str, Any]] = {Op.ASIDE: self._asides, Op.LISTER: self._listers}
         for moment, (op, path, detail) in enumerate(events):
             if op in marks:
@@ -213,7 +219,8 @@ class Histories(dict[str, History]):
         if followed and history.first and history.first[0] == LINK and not history.owned:
             history.first = state
         # A log that Python appends to may be shared with steps that run beside this one.
-        untouched = history.altered_at is None and not history.read and op != Op.APPEND
+        untouched = history.altered_at is None and not history.read
+        untouched &= op != Op.APPEND or path in self._handed
         if history.mentioned and untouched and followed and state != history.first:
             history.written_natively(path, moment)
         asked = self._asked.pop(path, ())

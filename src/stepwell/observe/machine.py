@@ -9,7 +9,7 @@ import sys
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import closing, suppress
 from fnmatch import fnmatchcase
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 
 from blake3 import blake3
@@ -62,6 +62,7 @@ class Machine:
         self.scope = PathScope(root, own)
         self.conceal = conceal
         self._digests = digests
+        self.library_variables = cache(self._library_variables)
 
     @cached_property
     def secrets(self) -> list[str]:
@@ -78,8 +79,12 @@ class Machine:
         """Return the value of a variable, or those of a family of variables."""
         return value_of(subject, os.environ)
 
-    def library_variables(self, subject: str, environ: Mapping[str, str]) -> str:
-        """Describe those of the variables that libraries read which are set, by slow digests."""
+    def _library_variables(
+        self, subject: str, given: Iterable[tuple[str, str | None]] = (), inherits: bool = True
+    ) -> str:
+        """Describe, by slow digests, those of the variables that libraries read which are set."""
+        merged = {**(os.environ if inherits else {}), **dict(given)}
+        environ = {name: value for name, value in merged.items() if value is not None}
         found = values_of(subject, environ, self.scope.root)
         return " ".join(f"{name}={self.conceal(value)[:32]}" for name, value in found.items())
 

@@ -21,7 +21,16 @@ from stepwell.observe.scope import PathScope, ancestors, prefixes
 from stepwell.observe.variables import PROGRAM
 
 _LOOKS = frozenset({Op.STAT, Op.LSTAT, Op.LOOK, Op.PROBE, Op.ASK, Op.ASIDE, Op.MKDIR})
-_READS = _LOOKS | {Op.READ, Op.LIST, Op.MATCH, Op.LISTER, Op.MENTION, Op.EXECUTE, Op.HARDLINK}
+_READS = _LOOKS | {
+    Op.READ,
+    Op.LIST,
+    Op.MATCH,
+    Op.LISTER,
+    Op.EXECUTE,
+    Op.HARDLINK,
+    Op.HANDED,
+    Op.MENTION,
+}
 _ON_THE_LINK = frozenset({Op.LSTAT, Op.REMOVE, Op.SYMLINK, Op.PROBE, Op.ASK, Op.ASIDE, Op.CLEAR})
 
 _LOCAL = r"(localhost|127\.[\d.]+|0\.0\.0\.0|\[::1?\]|\[::ffff:127\.[\d.]+\]|)(:\d+)"
@@ -58,9 +67,8 @@ class Observation(Struct):
     env: dict[str, str | None] = {}  # The variables that it read had these values when it began.
     library_env: list[str] = []  # Libraries and programs may have read these variables.
     installed: list[str] = []  # It used these shared libraries, and models in libraries' caches.
-    mapped: list[
-        str
-    ] = []  # Its process has loaded these shared libraries, perhaps for other steps.
+    # Its process has loaded these shared libraries, perhaps for other steps.
+    mapped: list[str] = []
     reflected: list[str] = []  # Libraries read these things, such as the project's docstrings.
     # Without the tracer, these packages may have opened files unseen if they are compiled.
     untraced: list[str] = []
@@ -112,6 +120,7 @@ class EventFilter:
         self._accepts: list[bool] = []  # Each says whether a connection has really come in.
         self._listening: set[str] = set()
         self._runs_folders: set[str] = set()
+        self._listed_models: set[str] = set()  # The project lists these in a library's cache.
         self._pauses = 0
 
     def take(self, events: Iterable[Event]) -> None:
@@ -144,8 +153,8 @@ class EventFilter:
                 self.spawned_python |= op == Op.WORKER
             else:
                 self._take_path(op, self._scope.canonical(subject), detail)
-        for names in self._copies.values():
-            self.library_env.add("*") if names is None else self.env.add(WHOLE)
+        self.library_env.update("*" for names in self._copies.values() if names is None)
+        self.env.update(WHOLE for names in self._copies.values() if names is not None)
         outward = set(filter(self._leads_out, set(self._connections)))
         self.uncheckable.update(map(CONNECTION.of, outward))
         # The task's own clients explain as many connections as they have made.
@@ -238,7 +247,10 @@ class EventFilter:
     def _counts_anyway(self, op: str, path: str) -> bool:
         if op == Op.READ:
             return self._scope.is_in_step_folder(path) and not os.path.isdir(path)
-        return op == Op.LIST and path.endswith("-packages")
+        if op == Op.LISTER and self._scope.is_cached_model(path):
+            self._listed_models.add(path)
+        is_listing = op in (Op.LISTER, Op.MATCH, Op.LIST) and path in self._listed_models
+        return is_listing or (op == Op.LIST and path.endswith("-packages"))
 
     def _through_links(self, path: str, follow: bool) -> str:
         """Follow the links that the task made, since they may be gone by its end."""

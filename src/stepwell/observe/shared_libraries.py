@@ -26,6 +26,8 @@ _PLATFORM_NAMES = {
 }
 _NAMES = "|".join(" ".join(_PLATFORM_NAMES.values()).split())
 _PLATFORM = rf".*/(ld-.*|lib({_NAMES})(-[\d.]+)?\..*|gconv/.*)|/System/.*"
+# The system and Python's environment keep what is installed in these folders.
+INSTALLED = ("/usr/", "/lib/", "/lib64/", "/bin/", "/etc/", "/opt/", "/nix/", sys.prefix + "/")
 _DELETED = " (deleted)"
 
 

@@ -16,6 +16,7 @@ from functools import cache
 from stepwell.libraries import all_facts
 from stepwell.libraries.families import HARMLESS_VARIABLES
 from stepwell.observe.hooks.clock import ZONE
+from stepwell.observe.hooks.journal import UNVOUCHED
 
 # A name with this in front is a program, and stands for all the variables that its file spells.
 PROGRAM = "@"
@@ -25,15 +26,18 @@ COLLATION = "LC_COLLATE"
 # Each entry says why those variables change no result. `*` stands for any text.
 _HARMLESS = {
     "They describe the terminal, or how output looks there.": """
-        *COLOR* COLUMNS DISPLAY EDITOR INSIDE_EMACS ITERM_* JPY_* JUPYTER_* LESS* LINES MANPAGER
-        PAGER PS1 PS2 PS4 PYCHARM_* STY TERM* TMUX* TTY_* VISUAL VSCODE_* WAYLAND_DISPLAY WT_*
+        CLICOLOR CLICOLOR_FORCE COLORFGBG COLORTERM COLUMNS DISPLAY EDITOR FORCE_COLOR GREP_COLOR*
+        GCC_COLORS INSIDE_EMACS ITERM_* JPY_* JUPYTER_* LESS LESSOPEN LESSCLOSE LINES LSCOLORS
+        LS_COLORS MANPAGER NO_COLOR PAGER PS1 PS2 PS4 PYCHARM_* PYTHON_COLORS STY TERM TERMCAP
+        TERMINFO* TERM_PROGRAM* TERM_SESSION_ID TMUX TMUX_PANE TTY_COMPATIBLE TTY_INTERACTIVE VISUAL
+        VSCODE_* WAYLAND_DISPLAY WT_SESSION
     """,
-    "They say that CI is running, and which job it is.": """
-        BITBUCKET_* BUILDKITE* BUILD_ID BUILD_NUMBER BUILD_URL CI CIRCLE* CI_* CODEBUILD_*
-        CONTINUOUS_INTEGRATION GITHUB_* GITLAB_* JENKINS_* PYTEST_* RUNNER_* TF_BUILD TRAVIS*
+    "They say that CI is running.": """
+        BUILDKITE CI CIRCLECI CONTINUOUS_INTEGRATION GITHUB_ACTIONS GITLAB_CI JENKINS_URL
+        PYTEST_CURRENT_TEST TF_BUILD TRAVIS
     """,
     "They say who the user is, and where that user's files lie. The files themselves count.": """
-        APPDATA EMAIL HOME HOSTNAME LNAME LOCALAPPDATA LOGNAME MAIL OLDPWD PWD SHELL SHLVL SUDO_*
+        APPDATA HOME HOSTNAME LNAME LOCALAPPDATA LOGNAME MAIL OLDPWD PWD SHELL SHLVL SUDO_*
         TEMP TMP TMPDIR USER USERNAME USERPROFILE XDG_* _ DBUS_* SSH_* GPG_*
     """,
     "They say where programs and libraries are found. Those that are found count.": """
@@ -48,36 +52,57 @@ _HARMLESS = {
         PYTHONPYCACHEPREFIX PYTHONSTARTUP COVERAGE_* COV_CORE_* *_LOG_LEVEL *_VERBOSITY
     """,
     "They are logins, or the way to a server. The connection itself can't be checked.": """
-        *_PROXY *_CA_BUNDLE SSL_CERT_* SSLKEYLOGFILE NETRC DO_NOT_TRACK *_TELEMETRY*
-        AWS_* AZURE_* GOOGLE_* GCE_* CLOUDSDK_* IDENTITY_* MSI_*
-        *_TOKEN *_SECRET *_SECRET_KEY *_PASSWORD *_API_KEY *_ACCESS_KEY *_CREDENTIALS
+        ALL_PROXY FTP_PROXY HTTP*_PROXY NO_PROXY *_proxy *_CA_BUNDLE SSL_CERT_* SSLKEYLOGFILE NETRC
+        DO_NOT_TRACK *_TELEMETRY* *_TOKEN *_SECRET *_SECRET_KEY *_PASSWORD *_API_KEY *_ACCESS_KEY
+        *_ACCESS_KEY_ID *_CREDENTIALS
     """,
-    "They describe a job and its share of a machine, and the target changes no result.": """
-        AZUREML_* AZ_BATCH* KUBERNETES_* LSB_* OMPI_* PBS_* PMI_* PMIX_* RAY_* SLURM* STEPWELL_*
-        *_VISIBLE_DEVICES NVIDIA_*
+    "They give a task its share of a machine, and the target changes no result.": """
+        STEPWELL_* *_VISIBLE_DEVICES
     """,
 }
+# A team's own library may pick its data by one of these, and then they do count.
+_HARMLESS_TO_KNOWN_LIBRARIES = {
+    "They say which job of CI is running.": """
+        BITBUCKET_* BUILDKITE_* BUILD_ID BUILD_NUMBER BUILD_URL CIRCLE_* CI_* CODEBUILD_* GITHUB_*
+        GITLAB_* JENKINS_* PYTEST_* RUNNER_* TRAVIS_*
+    """,
+    "They are a cloud's logins and addresses.": """
+        AWS_* AZURE_* CLOUDSDK_* GCE_* GOOGLE_* IDENTITY_* MSI_*
+    """,
+    "They describe a job of an engine.": """
+        AZUREML_* AZ_BATCH* KUBERNETES_* LSB_* NVIDIA_* OMPI_* PBS_* PMI_* PMIX_* RAY_* SLURM*
+    """,
+}
+# These tokens are a model's, and no logins.
+_NOT_HARMLESS = rf"{COLLATION}|(.*_)?(PAD|[BE]OS|UNK|SEP|CLS|MASK|STOP|START|END|PER|MAX)_TOKEN"
 # From so many names with one first word, a family takes their place and keeps a result small.
 _FAMILY_SIZE = 4
 _UNIVERSAL_ZONES = frozenset({"", "UTC", "UCT", "GMT", "UTC0", "UNIVERSAL", "ZULU"})
 
 
 @cache
-def _harmless() -> re.Pattern[str]:
-    listed = " ".join([*_HARMLESS.values(), *HARMLESS_VARIABLES.values()]).split()
-    names = (*listed, *all_facts("pool_variables"))
-    return re.compile("|".join(name.replace("*", ".*") for name in names), re.IGNORECASE)
+def _harmless(to_anyone: bool) -> re.Pattern[str]:
+    tables = [_HARMLESS, HARMLESS_VARIABLES, *[_HARMLESS_TO_KNOWN_LIBRARIES] * (not to_anyone)]
+    listed = " ".join(names for table in tables for names in table.values()).split()
+    names = (name.replace("*", ".*") for name in (*listed, *all_facts("pool_variables")))
+    return re.compile(f"(?!(?:{_NOT_HARMLESS})$)(?:{'|'.join(names)})")
 
 
 def is_harmless(name: str) -> bool:
-    """Tell whether a variable changes no result when a library or a program reads it."""
-    return name != COLLATION and _harmless().fullmatch(name) is not None
+    """Tell whether a variable changes no result when a library or a program reads it.
+
+    A name that starts with `UNVOUCHED` was read by a library that nothing vouches for.
+    """
+    bare = name.removeprefix(UNVOUCHED)
+    return _harmless(to_anyone=bare != name).fullmatch(bare) is not None
 
 
 def summarise(names: Iterable[str]) -> str:
     """Join the names that may count into the subject of one read. It is empty if there are none."""
-    kept = {name for name in names if name.startswith(PROGRAM) or not is_harmless(name)}
-    starts = {name: name.partition("_")[0] + "_*" for name in kept if re.match(r"\w+_", name)}
+    kept = {n.removeprefix(UNVOUCHED) for n in names if n.startswith(PROGRAM) or not is_harmless(n)}
+    # A family covers only the names that are harmless to nobody.
+    covered = (name for name in kept if re.match(r"\w+_", name) and not is_harmless(name))
+    starts = {name: name.partition("_")[0] + "_*" for name in covered if name != COLLATION}
     sizes = Counter(starts.values())
     families = {each for each, size in sizes.items() if size >= _FAMILY_SIZE or each in kept}
     single = {name for name in kept if starts.get(name) not in families}
@@ -90,7 +115,9 @@ def values_of(subject: str, environ: Mapping[str, str], root: str) -> dict[str, 
     present |= {ZONE: _zone(environ), COLLATION: _collation(environ)}
     present = {n: v for n, v in present.items() if v or n not in (ZONE, COLLATION)}
     covered: set[str] = set()
-    for entry in subject.split("\n") if present else ():
+    entries = subject.split("\n")
+    named = {name: environ[name] for name in (environ.keys() & entries) - {ZONE, COLLATION}}
+    for entry in entries if present else ():
         if entry.startswith(PROGRAM):
             covered |= _spelled_in(_locate(entry[1:], environ, root), frozenset(present))
         elif entry.endswith("*"):
@@ -98,7 +125,7 @@ def values_of(subject: str, environ: Mapping[str, str], root: str) -> dict[str, 
             covered.update(name for name in own if name.upper().startswith(entry[:-1].upper()))
         else:
             covered.add(entry)
-    return {name: present[name] for name in sorted(covered & present.keys())}
+    return dict(sorted((named | {n: present[n] for n in covered & present.keys()}).items()))
 
 
 def _zone(environ: Mapping[str, str]) -> str:
@@ -141,6 +168,7 @@ def _search(path: str, _version: int, names: frozenset[str]) -> set[str]:
             word = re.escape(os.fsencode(name))
             # A short name turns up in machine code by chance, unless it is a whole string.
             end = rb"[\0)}]" if len(name) > 3 else rb"(?<=[\0({]" + word + rb")[\0)}]"
-            if re.search(signs.get(name, word + end), data):
+            is_there = name in signs or data.find(os.fsencode(name)) >= 0
+            if is_there and re.search(signs.get(name, word + end), data):
                 found.add(name)
     return found

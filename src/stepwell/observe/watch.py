@@ -16,7 +16,7 @@ from stepwell.fingerprint.project import Project
 from stepwell.model.reads import CONNECTION, REPLACED_LIBRARY, SPECIAL_PATH
 from stepwell.observe import open_writers
 from stepwell.observe.fallback import note_guesses
-from stepwell.observe.hooks import appends, processes, reflection
+from stepwell.observe.hooks import appends, clock, processes, reflection
 from stepwell.observe.hooks.install import (
     install,
     install_for_tasks,
@@ -32,7 +32,6 @@ from stepwell.observe.observation import EventFilter, Observation, appended_by, 
 from stepwell.observe.process_tree import Observer
 from stepwell.observe.scope import PathScope
 from stepwell.observe.shared_libraries import loaded_libraries
-from stepwell.observe.variables import is_harmless
 
 _LASTING = ("libraries", "imported", "library_env", "installed", "reflected")
 
@@ -48,11 +47,11 @@ def prepare(root: Path) -> Patches:
     """Put the hooks in place, idle. Doing so before forking spares each task milliseconds."""
     recorder.is_project = project_at(root).is_project_file
     scope = PathScope(root, ())
-    is_harmless("PATH")  # These three fill the caches.
-    scope.ignores("/")
+    scope.ignores("/")  # These two fill the caches.
     scope.is_on_the_way("/")
     patches = install()
     install_for_tasks(patches)
+    clock.load_timers()
     patches.rebind(thorough=True)
     return patches
 
@@ -80,7 +79,10 @@ class StepObserver:
         # An import has its effects once, so it counts for every later call in this process.
         # So does what a library has read, since it may remember that.
         self._lasting: dict[str, set[str]] = {name: set() for name in _LASTING}
-        self._mapped: tuple[int, list[tuple[str, bool]]] = 0, []  # It goes with so many modules.
+        # The process had these shared libraries and packages when it had so many modules.
+        self._mapped: list[tuple[str, bool]] = []
+        self._packages: list[str] = []
+        self._module_count = 0
         self._events = 0
         self._before: dict[bytes, bytes] = {}  # The task began with these variables.
 
@@ -110,7 +112,7 @@ class StepObserver:
         self._journal.skip()
         self._unfiltered: list[Event] = []
         self._filter = EventFilter(self._scope, declared)
-        self._may_be_native = bool(modules) or is_native
+        self._is_native = is_native
         recorder.libraries, recorder.is_covered = modules, self._filter.covers
         recorder.sink = self._journal.add
         if inherited or not recorder.traced:
@@ -157,18 +159,19 @@ class StepObserver:
         )
         observation = kept.observation(environ, search_path, is_traced=recorder.traced)
         observation.appended = appended_by(kept.events) if kept.events else {}
-        if self._may_be_native or kept.libraries:
+        if self._is_native or recorder.libraries or kept.libraries:
             self._add_native(observation)
         observation.shareable = self._left_no_trace()
         return observation
 
     def _add_native(self, observation: Observation) -> None:
         """Add the compiled code that the process has loaded, and that the task may have called."""
-        if self._mapped[0] != len(sys.modules) or observation.events:
+        if self._module_count != len(sys.modules) or (self._is_native and observation.events):
+            self._module_count = len(sys.modules)
             with recorder:
-                self._mapped = len(sys.modules), list(loaded_libraries())
+                self._mapped = list(loaded_libraries())
                 self._packages = sorted(name for name in sys.modules if "." not in name)
-        for path, is_replaced in self._mapped[1]:
+        for path, is_replaced in self._mapped:
             if is_replaced and os.path.exists(path):
                 observation.uncheckable.append(REPLACED_LIBRARY.of(path))
             elif not is_replaced:

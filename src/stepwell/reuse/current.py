@@ -21,13 +21,16 @@ from stepwell.reuse.code import CodeCache, Name
 from stepwell.reuse.footprint import FileState, Footprint
 from stepwell.reuse.kinds import (
     READ_KINDS,
+    FileContent,
     FolderListing,
     ImportedModule,
+    InstalledFile,
     LibraryVariables,
     ListingKind,
     PathKind,
     PathType,
     Reflection,
+    Variable,
     kind_named,
 )
 from stepwell.reuse.left_behind import LeftBehind
@@ -121,12 +124,22 @@ class CurrentState:
                 reads.add(self.read(ImportedModule.name, name, task))
         reads.update(self.read(Reflection.name, each, task) for each in observation.reflected)
         of_libraries = self._library_reads.of(task, modules, observation)
-        reads.update(of_libraries.reads)
+        reads.update(of_libraries.reads, self._of_home(footprint.reads))
+        reads.update(self.read(*each, task) for each in of_libraries.noted)
         uncheckable.update(of_libraries.uncheckable, _dates_in_arguments(task))
         if of_libraries.variables:
             reads.add(self.read(LibraryVariables.name, of_libraries.variables, task))
         _hide_secrets(reads, uncheckable, self.files)
         return reads, uncheckable
+
+    def _of_home(self, reads: Iterable[Read]) -> Iterator[Read]:
+        """Yield reads for what lies in the user's home, since the code may have spelled it `~`."""
+        home = os.path.expanduser("~").rstrip("/") + "/"
+        for read in (each for each in reads if each.subject.startswith(home) and home != "/"):
+            if read.kind == FileContent.name or (read.kind, read.state) == (PathType.name, ABSENT):
+                yield InstalledFile.read("~/" + read.subject.removeprefix(home), read.state)
+            elif isinstance(kind_named(read.kind), PathKind | ListingKind):
+                yield Variable.read("HOME", Variable().look("HOME", self.machine))
 
     def holds_secret(self, data: bytes) -> bool:
         """Tell whether these bytes hold a secret, and so must stay out of a result's record."""

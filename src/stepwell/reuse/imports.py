@@ -16,11 +16,11 @@ from stepwell.fingerprint.project import Project
 from stepwell.model import serial
 from stepwell.model.reads import CLOCK, UNSEEN_PROCESS
 from stepwell.observe import open_writers
-from stepwell.observe.hooks import modules
+from stepwell.observe.hooks import modules, reflection
 from stepwell.observe.hooks.install import install, install_untraced, start_afresh
-from stepwell.observe.hooks.journal import Event, Op
+from stepwell.observe.hooks.journal import UNVOUCHED, Event, Op
 from stepwell.observe.hooks.paths import FILE, LINK
-from stepwell.observe.hooks.recorder import is_library, module_of, recorder
+from stepwell.observe.hooks.recorder import has_flag, is_library, module_of, recorder
 from stepwell.observe.observation import EventFilter
 from stepwell.observe.rehearsal import rehearsal
 from stepwell.observe.scope import PathScope
@@ -31,6 +31,7 @@ from stepwell.reuse.kinds import (
     GlobListing,
     LinkTarget,
     PathType,
+    Reflection,
     Variable,
 )
 from stepwell.reuse.library_imports import LibraryImport, watched
@@ -40,7 +41,7 @@ ImportReads = dict[str, list[tuple[int, str, str]]]
 
 _OF_LIBRARIES = frozenset(
     {Op.ENV, Op.LIBRARY_ENV, Op.ENV_COPY, Op.UNCHECKABLE, Op.READ, Op.STAT, Op.LOOK}
-    | {Op.CREATE, Op.APPEND, Op.UPDATE}
+    | {Op.CREATE, Op.APPEND, Op.UPDATE, Op.LIBRARY, Op.NOTE, Op.REFLECT}
 )
 
 
@@ -84,10 +85,10 @@ def record_import_reads(root: Path, *, in_functions: bool = False) -> Iterator[I
         open_writers.created.update(p for op, p, state in events if op == Op.APPEND and not state)
         for kind, subject in sorted(_reads_in(events, scope)):
             reads.setdefault(module, []).append((line, kind, subject))
-    for package in filter(is_library, sys.modules.keys() - earlier):
-        watched.update({} if "." in package else {package: LibraryImport()})
+    packages = (name for name in sys.modules.keys() - earlier if "." not in name)
+    watched.update((name, LibraryImport()) for name in packages if is_library(name))
     for package in libraries.keys() & watched.keys():
-        watched[package].add(_library_import(libraries[package]))
+        watched[package].add(_library_import(package, libraries[package]))
 
 
 def probe(root: str, modules: list[str]) -> None:
@@ -95,6 +96,7 @@ def probe(root: str, modules: list[str]) -> None:
     answer = os.dup(1)
     os.dup2(2, 1)
     joined = LibraryImport()
+    reflection.watch_arguments()
     with rehearsal(Path(root), goes_on=False), record_import_reads(Path(root)):
         importlib.import_module(modules[0])
         for name in modules[1:]:
@@ -107,17 +109,23 @@ def probe(root: str, modules: list[str]) -> None:
     os._exit(0)
 
 
-def _library_import(events: list[Event]) -> LibraryImport:
+def _library_import(package: str, events: list[Event]) -> LibraryImport:
     """Sum up a library's events. What it lists or writes is its cache, and not its settings."""
-    found = LibraryImport()
+    found, is_known = LibraryImport(), has_flag(package, "only_stamps")
     written = {path for op, path, _ in events if op in (Op.CREATE, Op.APPEND, Op.UPDATE)}
     for op, subject, detail in events:
         if op in (Op.ENV, Op.LIBRARY_ENV):
-            found.variables.add(subject)
+            found.variables.add(
+                subject if is_known or subject[:1] == UNVOUCHED else UNVOUCHED + subject
+            )
+        elif op == Op.LIBRARY:  # It may work differently once an optional library is installed.
+            found.modules.update(() if is_known else [subject])
+        elif op in (Op.NOTE, Op.REFLECT):
+            found.noted.add((detail[0] if detail else Reflection.name, subject))
         elif op == Op.ENV_COPY:
             found.variables.update(detail or ["*"])
         elif op == Op.UNCHECKABLE:
-            # Importing is no time to take a timer's reading for the date.
+            # Many libraries note when they were loaded, for their timers.
             is_date = detail == CLOCK.name and not subject.startswith("time.time")
             found.uncheckable.update([CLOCK.of(subject)] if is_date else ())
         elif subject not in written and (detail is None or (op, detail[0]) == (Op.READ, FILE)):

@@ -255,9 +255,7 @@ class LibraryVariables(ReadKind):
 
     def state(self, subject: str, now: Sources, task: "Task") -> str:
         target = task.call.visibility
-        given = {**(os.environ if target.inherits_env else {}), **target.env}
-        environ = {name: value for name, value in given.items() if value is not None}
-        return now.machine.library_variables(subject, environ)
+        return now.machine.library_variables(subject, (*target.env.items(),), target.inherits_env)
 
     def is_visible(self, subject: str, target: "TargetVisibility") -> bool:
         # If the image sets one of them, the state differs here, and the job decides.
@@ -279,6 +277,23 @@ class HostName(MachineKind):
 
     def find(self, subject: str, machine: "Machine") -> str:
         return os.uname().nodename
+
+
+@register
+class PluginGroup(MachineKind):
+    """The task looked for the entry points of a group, which any installed library may add to."""
+
+    name = "plugins"
+    noun, whole = "the list of plugins for {}", "the list of plugins"
+    is_fixed_by_image = is_repeatable = True
+
+    def find(self, subject: str, machine: "Machine") -> str:
+        from stepwell.observe.hooks.modules import plugins_in
+
+        return plugins_in(subject)
+
+    def is_visible(self, subject: str, target: "TargetVisibility") -> bool:
+        return target.same_libraries
 
 
 @register

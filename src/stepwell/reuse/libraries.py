@@ -18,7 +18,8 @@ from stepwell.libraries import adapter_for
 from stepwell.model.reads import REPLACED_LIBRARY, UNSEEN_NATIVE, Read, Uncheckable
 from stepwell.observe.machine import Machine
 from stepwell.observe.observation import Observation
-from stepwell.observe.variables import summarise
+from stepwell.observe.shared_libraries import INSTALLED, may_count
+from stepwell.observe.variables import PROGRAM, summarise
 from stepwell.reuse.kinds import FileContent, InstalledFile
 from stepwell.reuse.library_imports import LibraryImports
 from stepwell.reuse.tasks import Task
@@ -29,6 +30,7 @@ class LibraryUse(NamedTuple):
 
     reads: frozenset[Read]
     uncheckable: frozenset[Uncheckable]
+    noted: frozenset[tuple[str, str]]  # Each is the kind and the subject of a read to be made.
     variables: str  # This is the subject of a read of `LibraryVariables`, or is empty.
 
 
@@ -72,9 +74,16 @@ class LibraryReads:
         # The project's own shared libraries are for the steps that reach its compiled code.
         inside = scope.root + "/"
         mapped = (each for each in observation.mapped if code.native or not each.startswith(inside))
-        reads = {*map(self._file, (*settings, *observation.installed, *mapped))}
+        loaded = [*observation.installed, *mapped]
+        reads = {*map(self._file, (*settings, *loaded))}
+        # The user's own shared libraries may ask for variables, as a program may.
+        own = [e for e in loaded if may_count(e) and not e.startswith(INSTALLED)]
+        spelled = (PROGRAM + os.path.join(".", scope.subject(each)) for each in own)
+        variables = "\n".join(filter(None, [found.variables, *sorted(set(spelled))]))
         unseen = map(UNSEEN_NATIVE.of, code.native if observation.untraced else ())
-        return LibraryUse(found.reads | reads, found.uncheckable.union(unseen), found.variables)
+        return LibraryUse(
+            found.reads | reads, found.uncheckable.union(unseen), found.noted, variables
+        )
 
     def _work_out(self, used: _Used) -> tuple[LibraryUse, list[str]]:
         installed, scope = self._installed, self._machine.scope
@@ -87,6 +96,7 @@ class LibraryReads:
             lambda module: installed.reads([module]),
             lambda module: not subjects.isdisjoint(installed.providers(module)),
         )
+        versions += installed.reads(imports.modules)
         compiled = frozenset().union(*map(installed.compiled_modules, subjects))
         variables = [*used.variables, *imports.variables, *_own_variables(used.modules, compiled)]
         settings = [path for path in imports.files if not scope.ignores(scope.canonical(path))]
@@ -95,7 +105,12 @@ class LibraryReads:
             *map(UNSEEN_NATIVE.of, _unvouched(compiled.intersection(used.untraced))),
             *(REPLACED_LIBRARY.of(each) for each in imports.changed_files() if each in settings),
         }
-        found = LibraryUse(frozenset(versions), frozenset(uncheckable), summarise(variables))
+        found = LibraryUse(
+            frozenset(versions),
+            frozenset(uncheckable),
+            frozenset(imports.noted),
+            summarise(variables),
+        )
         return found, settings
 
     def _file(self, path: str) -> Read:
@@ -106,7 +121,7 @@ class LibraryReads:
         return kind.read(subject, kind.look(subject, self._machine))
 
     def _describe(self, variables: Iterable[str]) -> str:
-        return self._machine.library_variables(summarise(variables), os.environ)
+        return self._machine.library_variables(summarise(variables))
 
 
 def _may_extend(library: str, others: Collection[str]) -> bool:

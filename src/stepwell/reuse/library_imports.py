@@ -36,11 +36,15 @@ class LibraryImport(Struct):
     # It tried to read these files, and each has its state then. None says that it was absent.
     files: dict[str, tuple[str, int, int, int, int] | None] = {}
     uncheckable: set[Uncheckable] = set()
+    modules: set[str] = set()  # It imported these libraries, or tried to.
+    noted: set[tuple[str, str]] = set()  # Each is the kind and the subject of some other read.
 
     def add(self, other: "LibraryImport") -> None:
         self.variables |= other.variables
         self.files |= other.files
         self.uncheckable |= other.uncheckable
+        self.modules |= other.modules
+        self.noted |= other.noted
 
     def changed_files(self) -> list[str]:
         """List the files that the loaded library no longer speaks for."""
@@ -79,7 +83,7 @@ class LibraryImports:
         """Join the reads of the libraries that a step has `named`, and of those that they need."""
         joined = LibraryImport()
         for package, found in list(watched.items()):
-            if (found.variables or found.files or found.uncheckable) and is_used(package):
+            if found != LibraryImport() and is_used(package):
                 joined.add(found)
         for package in filter(_needs_probe, named):
             if package not in self._probed:

@@ -87,5 +87,5 @@ def _codes_in(namespace: dict[str, Any]) -> Iterator[CodeType]:
             pending += vars(value).values() if is_own else ()
         elif kind in (dict, list, tuple) and len(value) < 1000:
             pending += filter(callable, value.values() if kind is dict else value)
-        elif kind in (staticmethod, classmethod) or kind.__module__.startswith("stepwell."):
+        elif kind in (staticmethod, classmethod) or str(kind.__module__).startswith("stepwell."):
             pending.append(getattr(value, "__wrapped__", None))

@@ -10,7 +10,7 @@ import sys
 from stepwell.libraries import adapter_for
 
 # These standard modules compute from their arguments, or act on files and processes, which are
-# observed. Stepwell itself compares what the last line's can change.
+# observed. Those in the last line have settings, which Stepwell compares before and after.
 _STANDARD = frozenset(
     """
     __future__ abc argparse array ast asyncio base64 binascii bisect builtins bz2 calendar cmath

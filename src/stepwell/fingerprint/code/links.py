@@ -25,6 +25,7 @@ from stepwell.libraries.families import (
     CLOCK_CALLS,
     DOCSTRING_WORDS,
     FOREIGN_FUNCTIONS,
+    NATIVE_CLIENTS,
     SQL_WORDS,
     TEXT_EVALUATORS,
 )
@@ -238,6 +239,7 @@ def follow_reflection(facts: Facts, module: Module, found: References) -> None:
     facts.reads_environment |= bool(words & _READS_ENVIRONMENT)
     facts.uncheckable.update(dates_in_queries(words, found.strings))
     facts.clock_calls.update(call for call in CLOCK_CALLS if call.rpartition(".")[2] in words)
+    facts.native |= words & NATIVE_CLIENTS
     facts.unwatchable |= "setattr" in roots or "delattr" in roots
     if words & _READS_LEVELS or any(re.search(_LOGGERS_LEVEL, ".".join(e)) for e in chains):
         facts.link(NodeKind.LEVELS, module.modules.named("logging"))

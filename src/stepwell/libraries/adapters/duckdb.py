@@ -10,14 +10,16 @@ from ..interface import Adapter, LazyModule, Taker, Traits
 
 duckdb = LazyModule("duckdb")
 
-_QUERIES = """
-    execute executemany from_csv_auto from_parquet from_query query query_df read_csv read_json
-    read_parquet sql sql_expr table table_function view write_csv SQLExpression
-"""
-_OF_RELATIONS = (
-    "aggregate filter join order project query select to_csv to_parquet write_csv write_parquet"
-)
+_QUERIES = "execute executemany from_query query query_df sql sql_expr table view SQLExpression"
+_OF_RELATIONS = "aggregate filter join order project query select"
+_READERS = "from_csv_auto from_parquet read_csv read_json read_parquet table_function write_csv"
 _IN_MEMORY = "database_name in (select database_name from duckdb_databases() where path is null)"
+_DEFINITIONS = """
+    select view_name, sql from duckdb_views() where not internal union all
+    select function_name, macro_definition from duckdb_functions() where not internal
+"""
+
+_stored: dict[tuple[str, ...], dict[str, str]] = {}  # These go by the files that are attached.
 
 
 def _tables(connection: Any) -> str:
@@ -33,12 +35,16 @@ def _tables(connection: Any) -> str:
     return ascii(found)
 
 
-def _views(receiver: Any) -> Mapping[str, str]:
-    """Give the views of the databases on disk. Those in memory were made through the hooks."""
+def _definitions(receiver: Any) -> Mapping[str, str]:
+    """Give the views and macros on disk. Those in memory were made through the hooks."""
     connection = duckdb.default_connection() if receiver is None else receiver
     with closing(connection.cursor()) as cursor:
-        query = f"select view_name, sql from duckdb_views() where not (internal or {_IN_MEMORY})"
-        return dict(cursor.execute(query).fetchall())
+        paths = cursor.execute("select path from duckdb_databases() where path is not null")
+        files = tuple(path for (path,) in paths.fetchall())
+        if files and files not in _stored:
+            rows = cursor.execute(_DEFINITIONS).fetchall()
+            _stored[files] = {name: sql for name, sql in rows if sql}
+    return _stored.get(files, {})
 
 
 ADAPTER = Adapter(
@@ -52,8 +58,12 @@ ADAPTER = Adapter(
     only_stamps=True,
     shows_its_files=True,
     variables=("TZ",),
-    views=_views,
-    path_takers=(Taker("duckdb", "connect"),),
+    definitions=_definitions,
+    path_takers=(
+        Taker("duckdb", f"connect {_READERS}"),
+        Taker("duckdb", _READERS, "DuckDBPyConnection"),
+        Taker("duckdb", "to_csv to_parquet write_csv write_parquet", "DuckDBPyRelation"),
+    ),
     query_takers=(
         Taker("duckdb", _QUERIES),
         Taker("duckdb", _QUERIES, "DuckDBPyConnection"),

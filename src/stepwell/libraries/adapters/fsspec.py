@@ -3,6 +3,11 @@
 from ..interface import Adapter
 
 ADAPTER = Adapter(
-    time_askers=("checksum", "created", "info", "modified", "stat", "ukey"),
+    timeless_functions=(
+        *("exists", "lexists", "isfile", "isdir", "size", "sizes", "du", "expand_path"),
+        *("ls", "find", "glob", "walk", "open", "open_files", "get_fs_token_paths", "url_to_fs"),
+        *("__enter__", "cat", "cat_file", "read_bytes", "read_text", "copy", "cp", "get", "put"),
+        *("mv", "rm", "mkdir", "makedirs", "mkdirs", "__getitem__", "__contains__", "__iter__"),
+    ),
     keeps_no_state=True,
 )

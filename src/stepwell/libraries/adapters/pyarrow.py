@@ -173,8 +173,8 @@ ADAPTER = Adapter(
     only_stamps=True,
     shows_its_files=True,
     variables=("ARROW_*",),
-    path_takers=(Taker("pyarrow.util", "_stringify_path"),),
-    client_makers=(
-        Taker("pyarrow.fs", "AzureFileSystem GcsFileSystem HadoopFileSystem S3FileSystem"),
+    path_takers=(
+        Taker("pyarrow.util", "_stringify_path"),
+        Taker("pyarrow.lib", "encode_file_path"),
     ),
 )

@@ -6,5 +6,4 @@ ADAPTER = Adapter(
     keeps_no_state=True,
     shows_its_files=True,
     path_takers=(Taker("tokenizers", "from_file save train", "Tokenizer"),),
-    client_makers=(Taker("tokenizers", "from_pretrained", "Tokenizer"),),
 )

@@ -5,15 +5,17 @@ A timer and a log line's stamp don't count, and nor do the libraries that are kn
 
 from __future__ import annotations
 
+import sys
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from functools import cache, partial
-from types import FrameType, ModuleType
+from types import CodeType, FrameType, ModuleType
 from typing import Any
 
 from .journal import Op
-from .patches import Patches
-from .recorder import module_of, recorder
+from .patches import Hooked, Patches
+from .recorder import caller, has_flag, is_listed_as, module_of, recorder
 
 # Each of these means the present, unless it has an argument at this position.
 _TIME_ARGUMENT = {"strftime": 1, "localtime": 0, "gmtime": 0, "ctime": 0, "asctime": 0}
@@ -21,6 +23,18 @@ _TIMERS = ("time", "time_ns")
 ZONE = "TZ"
 
 _noted: set[str] = set()  # The task has been reported for these, so asking again costs little.
+# By their code and position, these calls are harmless whoever leads to them.
+_timers: dict[tuple[int, int], CodeType] = {}
+
+
+class _Timer(Hooked):
+    """This stands in for `time.time`, and is quick in a loop whose readings are harmless."""
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        frame = sys._getframe().f_back
+        if frame and (id(frame.f_code), frame.f_lasti) not in _timers and recorder.listening():
+            recorder.run(self._before)
+        return self.__wrapped__(*args, **kwargs)
 
 
 def start_afresh() -> None:
@@ -31,7 +45,7 @@ def install(patches: Patches) -> None:
     for name, position in _TIME_ARGUMENT.items():
         patches.precede(time, name, _unless_given(name, position))
     for name in _TIMERS:
-        patches.precede(time, name, partial(_asked, f"time.{name}"))
+        patches.precede(time, name, partial(_asked, f"time.{name}"), _Timer)
     patches.precede(time, "clock_gettime", _by_number)
 
     def patch_datetime(module: ModuleType) -> None:
@@ -96,16 +110,25 @@ def _used_zone() -> None:
 
 def _user() -> FrameType | None:
     """Return the frame that takes this reading, unless it is harmless."""
-    frame = recorder.user("clock_relays")
-    return None if frame is None or _timers().is_timer_or_stamp(frame) else frame
+    frame, first = recorder.user("clock_relays"), caller()
+    if frame is not None and not ((timers := load_timers()) and timers.is_timer_or_stamp(frame)):
+        return frame
+    module = module_of(first)
+    stamps = has_flag(module.partition(".")[0], "only_stamps")
+    is_vouched = stamps and not is_listed_as(module, "clock_relays")
+    if first and (load_timers().is_always_timer(first) if frame else is_vouched):
+        _timers[id(first.f_code), first.f_lasti] = first.f_code
+    return None
 
 
 @cache
-def _timers() -> Any:
-    with recorder:  # Loading the module is no read of the step's.
+def load_timers() -> Any:
+    """Return the module that tells timers from dates, which few children need."""
+    with recorder, suppress(ImportError):  # The interpreter may be shutting down.
         from . import timers
 
-    return timers
+        return timers
+    return None
 
 
 def _unless_given(name: str, position: int) -> Callable[..., None]:

@@ -9,7 +9,7 @@ from functools import cache, partial
 from types import CodeType, FrameType
 from typing import Any
 
-from .journal import WHOLE, Op
+from .journal import UNVOUCHED, WHOLE, Op
 from .patches import Patches
 from .recorder import caller, is_library, libraries, module_of, outside, recorder
 
@@ -54,7 +54,7 @@ class _VariableReads:
             recorder.emit(Op.ENV, name)
         elif name not in self.noted_for_libraries and _reader():
             self.noted_for_libraries.add(name)
-            recorder.emit(Op.LIBRARY_ENV, name)
+            recorder.emit(Op.LIBRARY_ENV, UNVOUCHED * _is_unvouched() + name)
 
     def set(self, _result: None, _environ: object, key: Any, _value: object) -> None:
         if not recorder.libraries_count and recorder.asker(_MAPPINGS):
@@ -94,6 +94,11 @@ def _reader() -> FrameType | None:
     while frame is not None and module_of(frame).partition(".")[0] in _RELAYS:
         frame = outside(frame.f_back)
     return None if module_of(frame).startswith("stepwell.") else frame
+
+
+def _is_unvouched() -> bool:
+    frame = recorder.user()
+    return frame is not None and not recorder.runs_project(frame)
 
 
 def _is_library_copy(asker: FrameType) -> bool:

@@ -93,18 +93,6 @@ def _temporary(path: Any) -> None:
         recorder.emit(Op.TEMPORARY, name)
 
 
-def _database(name: Any) -> None:
-    path = os.fsdecode(name)
-    if path.startswith("file:"):
-        from urllib.parse import unquote, urlsplit
-
-        address = urlsplit(path)
-        path = "" if "mode=memory" in address.query else unquote(address.path)
-    if path not in ("", ":memory:"):
-        recorder.paths.note(Op.UPDATE, absolute(path))
-        recorder.paths.note(Op.UPDATE, absolute(path + "-wal"))
-
-
 def _library(name: Any) -> None:
     if name is not None and "/" in os.fsdecode(name):
         recorder.paths.note(Op.READ, absolute(name))
@@ -331,6 +319,5 @@ UNTRACED_AUDITS: Handlers = {
     "os.rename": lambda a, b, at, to: recorder.paths.renamed(absolute(a, at), absolute(b, to)),
     "os.link": lambda a, b, at, to: recorder.paths.hardlinked(absolute(a, at), absolute(b, to)),
     "os.symlink": lambda a, b, to: recorder.paths.symlinked(os.fsdecode(a), absolute(b, to)),
-    "sqlite3.connect": _database,
     "ctypes.dlopen": _library,
 }

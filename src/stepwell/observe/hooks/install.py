@@ -55,6 +55,9 @@ def install_untraced(patches: Patches) -> None:
     _handlers.update(files.UNTRACED_AUDITS | processes.UNTRACED_AUDITS)
     files.install_untraced(patches)
     processes.install_untraced(patches)
+    patches.is_untraced = True
+    for module in list(sys.modules):
+        native.hook_takers(patches, module)
 
 
 def _audit(event: str, args: tuple[Any, ...]) -> None:

@@ -40,6 +40,7 @@ class Op:
     MENTION = "mention"  # The code names it, and may read it where hooks can't see that.
 
     # These add what Python knows about the purpose of a call on a path.
+    HANDED = "handed"  # The next MENTION is no guess, as compiled code is given the path.
     PROBE = "probe"  # The next stat only asks whether it exists.
     ASK = "ask"  # The user's code makes the next look. The detail has its file and line, if any.
     ASIDE = "aside"  # The next look can't notice a file, nor a folder if the detail is true.
@@ -82,6 +83,9 @@ APPENDING = frozenset({Op.APPEND, Op.TAPPED, Op.WROTE, Op.TELL})
 BUSY = 10_000
 
 WHOLE = "os.environ"  # In place of a variable's name, this stands for all of them.
+
+# This stands before the name of a variable that a library has read which nothing vouches for.
+UNVOUCHED = "!"
 
 # These are the subjects of `Op.REFLECT`.
 DOCSTRINGS, ANNOTATIONS, ARGUMENTS = "docstrings", "annotations", "sys.argv"

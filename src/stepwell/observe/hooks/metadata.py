@@ -88,11 +88,13 @@ def _field(aspect: str, found: os.stat_result) -> None:
 
 def _is_incidental(frame: FrameType | None, package: str) -> bool:
     """Tell whether a library fetches all fields, while its caller has asked for something else."""
-    if not has_flag(package, "time_askers"):
+    if not has_flag(package, "timeless_functions"):
         return False
     while frame and module_of(frame.f_back).partition(".")[0] == package:
         frame = frame.f_back
-    return not (frame and frame.f_code.co_name in libraries().adapter_for(package).time_askers)
+    if not (frame and frame.f_code.co_name in libraries().adapter_for(package).timeless_functions):
+        return False
+    return not (frame.f_locals.get("detail") or frame.f_locals.get("kwargs", {}).get("detail"))
 
 
 def _reading_time(found: os.stat_result) -> None:

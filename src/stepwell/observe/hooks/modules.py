@@ -21,6 +21,7 @@ from .native import hook_takers
 from .patches import Patches
 from .paths import STEPWELL, is_noise
 from .recorder import Handlers, absolute, caller, is_listed_as, module_of, recorder
+from .reflection import hook_metaclasses
 
 _bootstrap: Any = sys.modules["_frozen_importlib"]
 _IMPORT_STATEMENT = opmap["IMPORT_NAME"]
@@ -80,6 +81,8 @@ def install(patches: Patches) -> None:
             done_loading()
         patches.imported(spec.name)
         hook_library(patches, spec.name)
+        if origin.endswith(".py") and not is_noise(origin):
+            hook_metaclasses()
         return module
 
     patches.replace(builtins, "__import__", _as_machinery(__import__))
@@ -292,8 +295,22 @@ def _hook_metadata(patches: Patches, metadata: ModuleType) -> None:
         if recorder.asker(frozenset({"importlib"})):
             _note_modules(metadata, distribution_name)
 
+    def plugins(group: str = "", **_: object) -> None:
+        if recorder.user():
+            with recorder:
+                recorder.note_read("plugins", group, plugins_in(group))
+
     patches.before(metadata, "distribution", counted)
+    patches.on_call(metadata, "entry_points", plugins)
     patches.silence(getattr(metadata, "FastPath", None), "search")  # It lists all of sys.path.
+
+
+def plugins_in(group: str) -> str:
+    """List the entry points of a group, or of all groups, that installed libraries offer."""
+    from importlib.metadata import distributions
+
+    offered = (each for library in distributions() for each in library.entry_points)
+    return " ".join(sorted({f"{e.name}={e.value}" for e in offered if group in ("", e.group)}))
 
 
 def _note_modules(metadata: ModuleType, name: str) -> None:

@@ -9,63 +9,96 @@ import os
 import re
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import closing
+from contextlib import closing, suppress
 from functools import cache, partial
 from typing import Any
 
 from .journal import Op
 from .patches import Patches
 from .paths import FOLDER, UNLISTED, look, resembles_path
+from .queries import COMPUTED, GIVEN, date_in, paths_in
 from .recorder import Handlers, absolute, is_library, libraries, recorder
 
 _MOST_FILES = 10_000
+_MOST_QUERIES = 10_000
 _LONGEST_PATH = 1024
 _PATH_KEYWORD = r"path|file|name|source|database|model|config|^f$"
 
-_COMMENT_OR_TEXT = r"""--[^\n]*|/\*.*?\*/|'(?:[^']|'')*'|"[^"]*\""""
-# A column's default is a stamp.
-_DATE = (
-    r"(?<!default )(?<!default \()(?<![\w.])(current_(date|time|timestamp)\b|localtime(stamp)?\b"
-    r"|(now|today|get_current_time\w*|current_local\w+|transaction_timestamp|unixepoch|julianday"
-    r"|date|time|datetime)\(\s*\)|age\([^,()]*\)|'now'|strftime\('[^']*'\s*\))"
-)
-# These find the definitions of a database's views by their names, given the query's receiver.
-Views = Callable[[Any], Mapping[str, str]]
+# This has the SQL of a database's views and macros by their names.
+Definitions = Mapping[str, str]
 
-_seen: set[str] = set()  # The task has handed over these texts.
-# This has the views of each connection by its id. An id may return, but only with a new connection.
-_views: dict[int, Mapping[str, str]] = {}
+_queries: set[str] = set()  # The task has made these SQLite queries.
+# This process has opened these SQLite files. Each has its views, or None until they are needed.
+_databases: dict[str, Definitions | None] = {}
 
 
-def start_afresh(*_: object) -> None:
-    _seen.clear()
-    _views.clear()
+def start_afresh() -> None:
+    _queries.clear()
+    _databases.update(dict.fromkeys(_databases))  # Another step may have changed their views.
 
 
 def install(patches: Patches) -> None:
-    patches.once_imported("sqlite3", lambda sqlite3: _hook_sqlite(patches, sqlite3))
+    def hook(sqlite3: Any) -> None:
+        for owner in (sqlite3.Connection, sqlite3.Cursor):
+            for name in ("execute", "executemany", "executescript"):
+                patches.before(owner, name, _sqlite_query)
+
+    patches.once_imported("sqlite3", hook)
+    patches.once_imported("subprocess", lambda e: patches.before(e.Popen, "communicate", _piped))
 
 
-def _hook_sqlite(patches: Patches, sqlite3: Any) -> None:
-    for owner in (sqlite3.Connection, sqlite3.Cursor):
-        for name in ("execute", "executemany", "executescript"):
-            patches.before(owner, name, _sqlite_query)
+def _piped(_process: object, input: object = None, *_: object, **__: object) -> None:
+    """A database's own program may get its query through standard input."""
+    if isinstance(input, str | bytes) and len(input) < _MOST_QUERIES:
+        for query in re.findall(r"(?im)^\s*(?:select|with)\b[^;]*", os.fsdecode(input)):
+            _note_date(query)
 
 
-def _sqlite_query(receiver: Any, text: object, parameters: Any = (), /) -> None:
-    _queried(_sqlite_views, getattr(receiver, "connection", receiver), [text])
-    values = parameters.values() if type(parameters) is dict else parameters
-    if type(parameters) in (dict, tuple, list) and any(
-        type(v) is str and v == "now" for v in values
-    ):
-        _queried(None, None, ["'now'"])
+def _sqlite_connect(name: Any) -> None:
+    path = os.fsdecode(name)
+    if path.startswith("file:"):
+        from urllib.parse import unquote, urlsplit
+
+        address = urlsplit(path)
+        path = "" if "mode=memory" in address.query else unquote(address.path)
+    if path not in ("", ":memory:"):
+        if (path := absolute(path)) not in _databases:
+            _databases[path] = None
+            _queries.clear()
+        if not recorder.traced:
+            recorder.paths.note(Op.UPDATE, path)
+            recorder.paths.note(Op.UPDATE, path + "-wal")
 
 
-def _sqlite_views(connection: Any) -> Mapping[str, str]:
-    with closing(connection.cursor()) as cursor:
-        cursor.row_factory = None
-        rows = cursor.execute("select name, sql from sqlite_master where type = 'view'")
-        return {os.fsdecode(name): os.fsdecode(text) for name, text in rows}
+def _sqlite_query(_receiver: object, query: object, parameters: Any = (), /) -> None:
+    values = list(parameters.values()) if type(parameters) is dict else parameters
+    if type(values) in (tuple, list) and any(type(e) is str and e == "now" for e in values):
+        _note_date("'now'")
+    # The statements of an import each need their own report.
+    if type(query) is not str or (query in _queries and not recorder.libraries_count):
+        return
+    if len(_queries) < _MOST_QUERIES:
+        _queries.add(query)
+    lower = query.lower()
+    for each in _with_definitions(query, _sqlite_views() if "select" in lower else {}):
+        _note_date(each)
+    for path in paths_in(query) if "attach" in lower or "vacuum" in lower else ():
+        _sqlite_connect(path)
+
+
+def _sqlite_views() -> Definitions:
+    """Read the views from the files, without a lock, and leave the step's connections alone."""
+    import sqlite3
+    from urllib.parse import quote
+
+    for path in [path for path, views in _databases.items() if views is None]:
+        _databases[path] = {}
+        uri = f"file:{quote(os.fsencode(path))}?mode=ro&immutable=1"
+        # The step's own query will say what is wrong with a file that can't be read.
+        with recorder, suppress(sqlite3.Error), closing(sqlite3.connect(uri, uri=True)) as database:
+            rows = database.execute("select name, sql from sqlite_master where type = 'view'")
+            _databases[path] = dict(rows)
+    return {name: sql for views in _databases.values() for name, sql in (views or {}).items()}
 
 
 def hook_takers(patches: Patches, module: str) -> None:
@@ -73,17 +106,17 @@ def hook_takers(patches: Patches, module: str) -> None:
     if not (adapter := _adapter_with_takers(module.partition(".")[0])):
         return
     for takers, hook in (
-        (adapter.query_takers, partial(_took_query, adapter.views)),
-        (adapter.path_takers, _took_paths),
+        (adapter.query_takers, partial(_took_query, adapter.definitions)),
         (adapter.input_takers, _took_inputs),
-        (adapter.client_makers, partial(_made_client, module.partition(".")[0])),
+        (adapter.clock_takers, partial(_took_date, module.partition(".")[0])),
+        (adapter.path_takers if patches.is_untraced else (), _took_paths),
     ):
         for taker in (each for each in takers if each.module == module):
             home = sys.modules[module]
             owner = getattr(home, taker.holder, None) if taker.holder else home
             for name in taker.names.split():
                 if hasattr(owner, name):  # Another version of the library may lack it.
-                    patches.on_call(owner, name, hook)
+                    patches.on_call(owner, name, partial(_picking, taker.picks, hook))
 
 
 @cache
@@ -92,24 +125,45 @@ def _adapter_with_takers(package: str) -> Any:
         return None
     with recorder:  # Loading the adapter is no read of the step's.
         adapter = libraries().adapter_for(package)
-    return adapter if adapter.query_takers or adapter.path_takers or adapter.input_takers else None
+    return adapter if any(name.endswith("_takers") for name in vars(adapter)) else None
+
+
+def _picking(
+    picks: Callable[..., Iterable[str]] | None,
+    hook: Callable[..., None],
+    /,
+    *args: Any,
+    **kwargs: Any,
+) -> None:
+    if picks is None:
+        hook(*args, **kwargs)
+        return
+    try:
+        picked = list(picks(*args, **kwargs))
+    except Exception:  # This version of the library has other insides.
+        recorder.emit(Op.UNCHECKABLE, picks.__module__.rpartition(".")[2], "native")
+        return
+    for each in picked:
+        hook(each)
 
 
 def _texts(values: Iterable[Any]) -> Iterator[str]:
+    """Yield the texts and plain paths. The paths of a cloud's library may download when asked."""
     for value in values:
         for each in value if type(value) in (list, tuple) else [value]:
-            if isinstance(each, str | os.PathLike) or (type(each) is bytes and len(each) < 256):
+            is_path = str(type(each).__module__).startswith(("pathlib", "stepwell."))
+            is_short = type(each) is bytes and len(each) < _LONGEST_PATH
+            if isinstance(each, str) or is_short or (is_path and isinstance(each, os.PathLike)):
                 yield os.fsdecode(each)
             elif type(value) in (list, tuple):
                 break  # It is data, which may be large.
 
 
 def _took_paths(*args: Any, **kwargs: Any) -> None:
-    start_afresh()  # It may be about to open a database.
     if not recorder.traced:
         named = (value for name, value in kwargs.items() if re.search(_PATH_KEYWORD, name))
         for text in _texts([*args[:3], *named]):
-            note_path(text)
+            note_path(text, is_guess=False)
 
 
 def _took_inputs(*args: Any, **_: Any) -> None:
@@ -117,66 +171,52 @@ def _took_inputs(*args: Any, **_: Any) -> None:
         recorder.paths.note(Op.READ, absolute(text))
 
 
-def _made_client(library: str, *_: object, **__: object) -> None:
-    if not recorder.traced:
-        recorder.emit(Op.UNCHECKABLE, library, "connection")
+def _took_date(library: str, call: str) -> None:
+    if recorder.user("stamping_modules"):  # Here they act for their caller.
+        recorder.emit(Op.UNCHECKABLE, f"{call} in {library}", "clock")
 
 
-def _took_query(views: Views | None, *args: Any, **kwargs: Any) -> None:
-    first = kwargs.get("connection") or next(iter(args), None)
-    receiver = None if isinstance(first, str | os.PathLike | list) else first
+def _took_query(
+    definitions: Callable[[Any], Definitions] | None, /, *args: Any, **kwargs: Any
+) -> None:
     given = [*args, *kwargs.values()]
-    given += [list(each.values()) for each in given if type(each) is dict]
-    _queried(views, receiver, list(_texts(given)))
+    if not (queries := [each for each in given if isinstance(each, str)]):
+        return
+    receiver = kwargs.get("connection") or next((e for e in args[:1] if e is not queries[0]), None)
+    stored: Definitions = {}
+    with suppress(Exception):  # The database is closed or damaged, and the query will say so.
+        stored = definitions(receiver) if definitions else {}
+    for query in (each for text in queries for each in _with_definitions(text, stored)):
+        _note_date(query)
+        for path in () if recorder.traced else paths_in(query):
+            if path == COMPUTED:
+                recorder.emit(Op.UNCHECKABLE, "a path that its SQL works out", "native")
+            for each in _files_among(given) if path == GIVEN else [path]:
+                note_path(each)
 
 
-def _queried(views: Views | None, receiver: Any, texts: list[Any]) -> None:
-    """Note what some queries read, and the views that they name. A text may be a path instead."""
-    texts = [each for each in texts if type(each) is str]
-    if not recorder.libraries_count:  # The statements of an import each need their own report.
-        texts = [each for each in texts if each not in _seen]
-        _seen.update(texts)
-    stored = dict(_views_of(views, receiver)) if views and texts else {}
-    for text in texts:
-        words = set(re.findall(r"\w+", text.lower())) if stored else ()
-        texts += [stored.pop(name) for name in [*stored] if name.lower() in words]
-        if found := date_in(text):
-            recorder.emit(Op.UNCHECKABLE, f"{found} in SQL", "clock")
-        for each in () if recorder.traced else paths_in(text):
-            note_path(each)
-        if re.search(r"(?i)\battach\b", text):
-            _views.clear()
+def _files_among(arguments: list[Any]) -> Iterator[str]:
+    """Yield the parameters of a query that are files, folders, globs or URLs, and so no secrets."""
+    tables = (each for each in arguments if type(each) in (list, tuple, dict))
+    values = (value for each in tables for value in (each.values() if type(each) is dict else each))
+    return (e for e in _texts(values) if "*" in e or "://" in e or look(os.path.expanduser(e)))
 
 
-def _views_of(views: Views, receiver: Any) -> Mapping[str, str]:
-    """Ask once for each connection. Views that are made later pass through the hooks."""
-    if id(receiver) not in _views:
-        try:
-            _views[id(receiver)] = views(receiver)
-        except Exception:  # The database is closed or damaged, and the query will say so.
-            return {}
-    return _views[id(receiver)]
+def _with_definitions(query: str, stored: Definitions) -> list[str]:
+    """List a query, and the views and macros that it names."""
+    found, others = [query], dict(stored)
+    for text in found if others else ():
+        words = set(re.findall(r"\w+", text.lower()))
+        found += [others.pop(name) for name in [*others] if name.lower() in words]
+    return found
 
 
-def date_in(query: str) -> str:
-    """Return the words with which a query asks for the date, or nothing if it doesn't."""
-
-    def without_prose(found: re.Match[str]) -> str:
-        return found[0] if found[0].lower() == "'now'" else "''" * (found[0][0] == "'") or " "
-
-    bare = re.sub(_COMMENT_OR_TEXT, without_prose, query, flags=re.DOTALL)
-    found = re.search(_DATE, bare, re.IGNORECASE)
-    return found[0] if found else ""
+def _note_date(query: str) -> None:
+    if found := date_in(query):
+        recorder.emit(Op.UNCHECKABLE, f"{found} in SQL", "clock")
 
 
-def paths_in(text: str) -> Iterator[str]:
-    """Yield a text that may be a path, and the pieces of it that a query may take for one."""
-    pieces = [found[1] for found in re.findall(r"""(['"])([^'"\n\0]+)\1""", text)]
-    pieces += re.findall(r"(?i)\b(?:from|join)\s+([\w./-]+\.\w+)", text)
-    return (each for each in (text, *pieces) if each.strip("./ "))
-
-
-def note_path(text: str, roams: bool = True) -> None:
+def note_path(text: str, roams: bool = True, is_guess: bool = True) -> None:
     """Note a path that compiled code may use. If it `roams`, folders and globs count too."""
     text = os.path.expanduser(text.removeprefix("file://"))
     if "://" in text:
@@ -188,6 +228,8 @@ def note_path(text: str, roams: bool = True) -> None:
     if recorder.is_covered(path := absolute(text)):
         return
     state = look(path)
+    if state is None and (frames := re.sub(r"%0?\d*d", "*", path)) != path:
+        text = path = frames  # A video's frames are numbered like this.
     if state is None and re.search(r"[*?\[]", text):
         if roams and resembles_path(text) and "select " not in text.lower():
             _note_glob(path)
@@ -195,6 +237,8 @@ def note_path(text: str, roams: bool = True) -> None:
         if roams:
             _note_folder(path)
     elif state is not None or (len(text) < 256 and (roams or resembles_path(text))):
+        if not is_guess:
+            recorder.emit(Op.HANDED, path)
         recorder.paths.note(Op.MENTION, path)
 
 
@@ -232,4 +276,4 @@ def _note_folder(top: str) -> None:
             recorder.paths.note(Op.MENTION, f"{folder}/{name}")
 
 
-AUDITS: Handlers = {"sqlite3.connect/handle": start_afresh}
+AUDITS: Handlers = {"sqlite3.connect": _sqlite_connect}

@@ -68,24 +68,16 @@ class Instead(Hooked):
 
 
 class _StandIn(Hooked):
-    """This stands in for a compiled function or class of a library."""
+    """This stands in for a compiled function of a library."""
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if recorder.listening():
             recorder.run(self._before, *args, **kwargs)
         # A database may look for tables among its caller's variables, so that frame is imitated.
-        frame = sys._getframe(1)
+        if (frame := sys._getframe().f_back) is None:
+            return self.__wrapped__(*args, **kwargs)
         names = {**frame.f_locals, "_stepwell": (self.__wrapped__, args, kwargs)}
         return eval(_imitation(frame.f_code.co_filename), frame.f_globals, names)
-
-    def __instancecheck__(self, instance: object) -> bool:
-        return isinstance(instance, self.__wrapped__)
-
-    def __mro_entries__(self, _bases: object) -> tuple[type]:
-        return (self.__wrapped__,)
-
-    def __or__(self, other: object) -> Any:
-        return self.__wrapped__ | other
 
     def __reduce__(self) -> tuple[Any, ...]:
         return next, (iter([self.__wrapped__]),)
@@ -112,6 +104,8 @@ class Patches:
         self._undo: list[tuple[Any, str, Any]] = []
         self._swaps: list[tuple[Any, Any]] = []
         self._waiting: dict[str, list[Callable[[ModuleType], None]]] = {}
+        self.is_untraced = False  # The hooks that stand in for the tracer are in.
+        self._classes: set[tuple[Any, str]] = set()
         self._codes: dict[FunctionType, CodeType] = {}  # These have a detour in place of this code.
 
     def replace(self, owner: Any, name: str, value: Any) -> None:
@@ -147,17 +141,31 @@ class Patches:
     def on_call(self, owner: Any, name: str, hook: Callable[..., object]) -> None:
         """Have anything that a library offers call a hook first, whoever holds it already."""
         original = getattr(owner, name)
-        if isinstance(owner, Hooked):
-            return
         if type(function := getattr(original, "__func__", original)) is FunctionType:
             self._detour(function, hook)
-        elif isinstance(original, Hooked):
+        elif isinstance(original, Hooked) or (owner, name) in self._classes:
             return
+        elif isinstance(
+            original, type
+        ):  # Nothing may stand in for a class, as its identity matters.
+            self._classes.add((owner, name))
+            self._on_making(original, hook)
         elif isinstance(owner, type):
             is_static = isinstance(vars(owner).get(name), staticmethod | classmethod)
             self.replace(owner, name, (_StandIn if is_static else _StandInMethod)(original, hook))
         else:
             self.precede(owner, name, hook, _StandIn)
+
+    def _on_making(self, cls: Any, hook: Callable[..., object]) -> None:
+        original = cls.__init__
+
+        def __init__(instance: object, /, *args: Any, **kwargs: Any) -> None:
+            if recorder.listening():
+                recorder.run(hook, *args, **kwargs)
+            if original is not object.__init__:
+                original(instance, *args, **kwargs)
+
+        self.replace(cls, "__init__", __init__)
 
     def _detour(self, function: FunctionType, hook: Callable[..., object]) -> None:
         def first(args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
@@ -175,7 +183,10 @@ class Patches:
         constants = tuple((first, copy) if each == "hooks" else each for each in detour.co_consts)
         vars(function).setdefault("__wrapped__", copy)  # It tells the signature.
         function.__code__ = detour.replace(
-            co_consts=constants, co_filename=code.co_filename, co_name=code.co_name
+            co_consts=constants,
+            co_filename=code.co_filename,
+            co_name=code.co_name,
+            co_firstlineno=code.co_firstlineno,
         )
 
     def on_attribute(self, owner: type, name: str, hook: Callable[[Any], object]) -> None:
@@ -237,7 +248,9 @@ class Patches:
         and the globals of functions that were unpickled, which belong to no module.
         """
         rebinder = _Rebinder(self._swaps)
-        rebinder.in_modules(and_libraries=thorough)
+        rebinder.in_modules(
+            and_libraries=thorough or any(type(e) is _StandIn for _, e in self._swaps)
+        )
         if thorough:
             rebinder.in_functions()
 

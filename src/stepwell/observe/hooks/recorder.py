@@ -138,7 +138,7 @@ class EventRecorder:
             if package == "stepwell" or (package in _ONLY_STAMPS and not library):
                 return library
             if is_library(module) and not (relays and is_listed_as(module, relays)):
-                if has_flag(package, "only_stamps"):
+                if has_flag(package, "only_stamps") or is_listed_as(module, "stamping_modules"):
                     return None
                 library = library or frame
                 if package in self.libraries:

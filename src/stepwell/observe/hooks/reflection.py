@@ -9,8 +9,10 @@ from __future__ import annotations
 import os
 import sys
 from collections.abc import Callable
-from types import FunctionType, ModuleType
-from typing import Any
+from contextlib import suppress
+from itertools import islice
+from types import FrameType, FunctionType, ModuleType
+from typing import cast
 
 from .journal import ANNOTATIONS, ARGUMENTS, DOCSTRINGS, Op
 from .patches import Patches
@@ -34,12 +36,47 @@ def install(patches: Patches) -> None:
     patches.on_attribute(FunctionType, "__doc__", _of_function(DOCSTRINGS))
     patches.on_attribute(FunctionType, "__annotations__", _of_function(ANNOTATIONS))
     patches.on_attribute(type, "__doc__", _of_class)
+    hook_metaclasses()
 
 
 def watch_arguments() -> None:
-    """Put the watched list in place. A call's state may have brought another."""
-    if type(sys.argv) is list:
-        sys.argv = _Arguments(sys.argv)
+    """Move `sys.argv` behind the module's `__getattr__`, so that it stays a plain list."""
+    if (arguments := vars(sys).pop("argv", None)) is None:
+        return
+
+    def __getattr__(name: str) -> list[str]:
+        if name != "argv":
+            raise AttributeError(f"module 'sys' has no attribute {name!r}")
+        if ARGUMENTS not in _noted and recorder.listening():
+            recorder.run(_arguments_used)
+        return cast(list[str], arguments)
+
+    vars(sys)["__getattr__"] = __getattr__
+
+
+class _MetaclassDoc:
+    """This takes the place of a metaclass's docstring, which would hide the hook on `type`."""
+
+    def __init__(self, own: object) -> None:
+        self._own, self._usual = own, vars(type)["__doc__"]
+
+    def __get__(self, cls: type | None, _metaclass: object = None) -> object:
+        return self._own if cls is None else self._usual.__get__(cls)
+
+    def __set__(self, cls: type, text: object) -> None:
+        self._usual.__set__(cls, text)
+
+
+def hook_metaclasses() -> None:
+    """Hook the docstrings of the classes whose metaclasses are new."""
+    if type(vars(type)["__doc__"]) is not property:
+        return
+    metaclasses: list[type] = type.__subclasses__(type)
+    for each in metaclasses:
+        metaclasses += type.__subclasses__(each)
+        if type(own := vars(each).get("__doc__")) in (str, type(None)):
+            with suppress(TypeError):  # It is compiled.
+                type.__setattr__(each, "__doc__", _MetaclassDoc(own))
 
 
 def _hook_platform(patches: Patches, platform: ModuleType) -> None:
@@ -80,29 +117,20 @@ def _reflected(subject: str) -> None:
 
 
 def _arguments_used() -> None:
-    if ARGUMENTS not in _noted and recorder.user():
+    frame = caller()
+    if frame and not _takes_first(frame) and recorder.user():
         _noted.add(ARGUMENTS)
         recorder.emit(Op.REFLECT, ARGUMENTS)
 
 
-def _watched(name: str) -> Any:
-    def method(self: list[str], *args: Any) -> Any:
-        if args != (0,) and recorder.listening():  # The first is only the program's name.
-            recorder.run(_arguments_used)
-        return getattr(list, name)(self, *args)
+def _takes_first(frame: FrameType) -> bool:
+    """Tell whether the code is in the middle of `sys.argv[0]`, which is only the program's name."""
+    import dis
 
-    return method
-
-
-class _Arguments(list[str]):
-    """This stands in for `sys.argv`, and notes who looks into it."""
-
-    __getitem__, __iter__ = _watched("__getitem__"), _watched("__iter__")
-    __len__, __contains__ = _watched("__len__"), _watched("__contains__")
-    copy, index, __add__ = _watched("copy"), _watched("index"), _watched("__add__")
-
-    def __reduce_ex__(self, _: object) -> tuple[Any, ...]:
-        return list, (list.copy(self),)
+    later = (e for e in dis.get_instructions(frame.f_code) if e.offset > frame.f_lasti)
+    index, use = [*islice(later, 2), None, None][:2]
+    is_zero = index is not None and index.opname.startswith("LOAD_") and index.argval == 0
+    return is_zero and use is not None and (use.opname == "BINARY_SUBSCR" or use.argrepr == "[]")
 
 
 AUDITS: Handlers = {"socket.gethostname": _host}

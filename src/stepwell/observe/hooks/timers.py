@@ -13,16 +13,15 @@ subclass of `float` or `datetime` changes what libraries do with it.
 from __future__ import annotations
 
 import ast
-import linecache
 import os
 import re
 import sys
 from collections.abc import Iterator
-from functools import cache
 from itertools import islice
 from types import CodeType, FrameType, FunctionType, ModuleType
 from typing import Any
 
+from .bindings import Source, is_load, name_of, source_of, text_of
 from .recorder import has_flag, outside, recorder
 
 # These are the fates of a value, from the best to the worst. One that is returned as a reading may
@@ -31,29 +30,41 @@ _HARMLESS, _RETURNS_READING, _RETURNS_TEXT, _COUNTS = range(4)
 
 _CLOCKS = frozenset({"time", "time_ns", "now", "utcnow", "today", "clock_gettime"})
 # Differences of their results are still durations.
-_CONVERSIONS = frozenset({"int", "float", "round", "timestamp", "replace", "fromtimestamp"})
+_CONVERSIONS = frozenset({"int", "float", "round", "timestamp", "fromtimestamp"})
 # These make a value of their arguments, and keep nothing.
 _FORMATTERS = _CONVERSIONS | {
     *("str", "repr", "format", "join", "dict", "dumps", "strftime", "ctime", "asctime"),
     *("localtime", "gmtime", "utcfromtimestamp", "timedelta", "divmod", "max", "min"),
 }
-_LOG = r"(.*[._])?(log(ger|ging|file)?|stderr)([._]\w+)*"
+_TABLES = frozenset({"dict", "list", "defaultdict", "deque", "OrderedDict"})
+_LOGGER = r"(.*[._])?log(ger|ging)?([._]\w+)*"
 _LOGS = re.compile(
-    rf"{_LOG}\.(trace|debug|info|success|warn(ing)?|error|exception|critical|log)"
+    rf"{_LOGGER}\.(trace|debug|info|success|warn(ing)?|error|exception|critical|log)"
     r"|warnings\.warn|.*\.set_(description|postfix)(_str)?|(.*\.)?log_metrics?",
     re.IGNORECASE,
 )
+_LOG_FILE = re.compile(r"(?<![a-z])(logs?|log(file|ger|ging|path)|stderr)(?![a-z])", re.IGNORECASE)
 _PRINTS = re.compile(r"(.*\.)?(p?print|echo)|(sys\.)?stdout\.write")
-_FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda)
+# Such code reads the attributes of an object without naming them. Parsed flags hold no timer.
+_READS_ATTRIBUTES = r"vars\((?!\w*(args|opts?|cfg|config|flags)\))|(?<!args)\.__dict__"
 _PARTS = (ast.FormattedValue, ast.JoinedStr, ast.Tuple, ast.List, ast.Dict, ast.Starred)
 
 # By its code and position, this has the fate of each call's value. An entry keeps its code alive.
 _fates: dict[tuple[int, int, bool, bool], tuple[CodeType, int]] = {}
+_parameters: set[ast.arg] = set()  # Readings have been followed into these.
 
 
-def is_timer_or_stamp(frame: FrameType | None) -> bool:
+def is_timer_or_stamp(frame: FrameType) -> bool:
     """Tell whether the value of the call that this frame is making can't reach a result."""
-    return _is_harmless(frame, False) or (_prints_to_log() and _is_harmless(frame, True))
+    try:
+        return _is_harmless(frame, False) or (_prints_to_log() and _is_harmless(frame, True))
+    except Exception:  # A source doesn't parse, or the step has a standard output of its own.
+        return False
+
+
+def is_always_timer(frame: FrameType) -> bool:
+    """Tell whether a call has been found harmless whoever calls its function."""
+    return _fates.get((id(frame.f_code), frame.f_lasti, True, False), (0, _COUNTS))[1] == _HARMLESS
 
 
 def _is_harmless(frame: FrameType | None, prints_to_log: bool) -> bool:
@@ -61,6 +72,7 @@ def _is_harmless(frame: FrameType | None, prints_to_log: bool) -> bool:
     while frame is not None:
         key = id(frame.f_code), frame.f_lasti, is_reading, prints_to_log
         if key not in _fates:
+            _fates[key] = frame.f_code, _COUNTS
             with recorder:  # The sources that it opens are no reads of the step's.
                 _fates[key] = frame.f_code, _fate_in(frame, is_reading, prints_to_log)
         fate = _fates[key][1]
@@ -72,87 +84,48 @@ def _is_harmless(frame: FrameType | None, prints_to_log: bool) -> bool:
 
 def _prints_to_log() -> bool:
     """Tell whether standard output goes where errors go. Otherwise it may be somebody's data."""
-    try:
-        return os.path.sameopenfile(sys.stdout.fileno(), 2)
-    except (AttributeError, OSError, ValueError):
-        return False
+    return os.path.sameopenfile(sys.stdout.fileno(), 2)
 
 
 def _fate_in(frame: FrameType, is_reading: bool, prints_to_log: bool) -> int:
-    source = _source(frame.f_code.co_filename)
-    calls = source.calls_at(frame) if source else []
-    if not (source and calls):
-        return _COUNTS
-    flows = (_Flow(source, frame.f_globals, call, prints_to_log) for call in calls)
-    return max(flow.of(call, is_reading) for flow, call in zip(flows, calls, strict=True))
+    source = source_of(frame.f_code.co_filename)
+    fates = (
+        _Flow(source, frame.f_globals, call, prints_to_log, set()).of(call, is_reading)
+        for call in _calls_at(source, frame)
+    )
+    return max(fates, default=_COUNTS)
 
 
-class _Source:
-    """This is the syntax of one file, with a way up from each node."""
-
-    def __init__(self, tree: ast.Module) -> None:
-        self.tree = tree
-        self.parents = {
-            child: node for node in ast.walk(tree) for child in ast.iter_child_nodes(node)
-        }
-        self.parameters: set[ast.arg] = set()  # Readings are passed to these.
-
-    def calls_at(self, frame: FrameType) -> list[ast.Call]:
-        """Find the call that a frame is making. Without columns, it may be any on its line."""
-        calls = [node for node in self.parents if isinstance(node, ast.Call)]
-        positions: Any = getattr(frame.f_code, "co_positions", list)()
-        _, line, _, column = next(islice(positions, frame.f_lasti // 2, None), [None] * 4)
-        if column is None:
-            on_line = (each for each in calls if each.lineno == frame.f_lineno)
-            return [each for each in on_line if _last_name(each.func) in _CLOCKS | _FORMATTERS]
-        return [each for each in calls if (each.end_lineno, each.end_col_offset) == (line, column)]
-
-    def around(self, node: ast.AST) -> Iterator[ast.AST]:
-        while node in self.parents:
-            yield (node := self.parents[node])
-
-    def function_of(self, node: ast.AST) -> ast.AST:
-        return next((each for each in self.around(node) if isinstance(each, _FUNCTIONS)), self.tree)
-
-    def scope_of(self, variable: ast.AST) -> ast.AST:
-        """Return the function that a name is local to. Anything else belongs to the file."""
-        for function in self.around(variable) if isinstance(variable, ast.Name | ast.arg) else ():
-            if isinstance(function, _FUNCTIONS):
-                nodes, name = list(ast.walk(function)), _name_of(variable)
-                shared = (e.names for e in nodes if isinstance(e, ast.Global | ast.Nonlocal))
-                if any(name in names for names in shared):
-                    break
-                if any(_name_of(each) == name and not _is_load(each) for each in nodes):
-                    return function
-        return self.tree
-
-    def namesakes(self, variable: ast.AST) -> list[Any]:
-        """List the nodes that bind or use the same variable, in the order of the text."""
-        name, scope = _name_of(variable), self.scope_of(variable)
-        found = (each for each in ast.walk(scope) if name and _name_of(each) == name)
-        return sorted((each for each in found if self.scope_of(each) is scope), key=_start)
-
-
-@cache
-def _source(file: str) -> _Source | None:
-    try:
-        return _Source(ast.parse("".join(linecache.getlines(file))))
-    except (SyntaxError, ValueError, RecursionError):
-        return None
+def _calls_at(source: Source, frame: FrameType) -> list[ast.Call]:
+    """Find the call that a frame is making. Without columns, it may be any on its line."""
+    calls = [node for node in source.parents if isinstance(node, ast.Call)]
+    positions: Any = getattr(frame.f_code, "co_positions", list)()
+    _, line, _, column = next(islice(positions, frame.f_lasti // 2, None), [None] * 4)
+    if column is None:
+        on_line = (each for each in calls if each.lineno == frame.f_lineno)
+        return [each for each in on_line if _last_name(each.func) in _CLOCKS | _FORMATTERS]
+    return [each for each in calls if (each.end_lineno, each.end_col_offset) == (line, column)]
 
 
 class _Flow:
-    """This follows the value of one call to all its uses.
+    """This follows the value of one call to all its uses in one file.
 
     `is_reading` says that the value is still a point in time, so that a difference is a duration.
     """
 
     def __init__(
-        self, source: _Source, namespace: dict[str, Any], origin: ast.Call, prints_to_log: bool
+        self,
+        source: Source,
+        namespace: dict[str, Any],
+        origin: ast.Call,
+        prints_to_log: bool,
+        seen: set[tuple[ast.AST, bool]],
     ) -> None:
         self._source, self._namespace, self._origin = source, namespace, origin
-        self._prints_to_log = prints_to_log
-        self._seen: set[tuple[ast.AST, bool]] = set()
+        self._prints_to_log, self._seen = prints_to_log, seen
+
+    def _in(self, file: str, namespace: dict[str, Any]) -> _Flow:
+        return _Flow(source_of(file), namespace, self._origin, self._prints_to_log, self._seen)
 
     def of(self, node: ast.AST, is_reading: bool) -> int:
         """Return the fate of the value that this expression has."""
@@ -164,23 +137,29 @@ class _Flow:
             return self._in_statement(node, parent, is_reading)
         if isinstance(parent, ast.BinOp | ast.Compare):
             return self._in_operation(node, parent, is_reading)
-        if isinstance(parent, ast.Lambda):
-            return self._returned(parent, is_reading)
         if isinstance(parent, ast.keyword):
             return self._in_call(parent, self._source.parents[parent], is_reading)
         if isinstance(parent, ast.Call) and node is not parent.func:
             return self._in_call(node, parent, is_reading)
+        if isinstance(parent, ast.Lambda):
+            return self._returned(parent, is_reading)
         if isinstance(parent, ast.NamedExpr):
             return max(self._stored(parent.target, is_reading), self.of(parent, is_reading))
-        if target := self._unpacked_to(node):
+        if target := self._source.unpacked_to(node):
             return self._stored(target, is_reading)
+        return self._in_expression(node, parent, is_reading)
+
+    def _in_expression(self, node: ast.AST, parent: ast.AST, is_reading: bool) -> int:
+        above = self._source.parents[parent]
         if isinstance(parent, ast.Attribute):
-            return self.of(parent, is_reading and parent.attr in _CONVERSIONS)
+            return self.of(parent, is_reading and _converts(above))
         if isinstance(parent, ast.Call | ast.BoolOp | ast.IfExp | ast.UnaryOp):
             is_test = is_reading and node is getattr(parent, "test", None)
             return _HARMLESS if is_test else self.of(parent, is_reading)
-        is_part = isinstance(parent, _PARTS) or node is getattr(parent, "value", None)
-        return self.of(parent, False) if is_part else _COUNTS
+        if isinstance(parent, ast.List) and isinstance(above, ast.Assign):
+            return max(self._entered(target, None, is_reading) for target in above.targets)
+        is_part = isinstance(parent, ast.Subscript) and node is parent.value
+        return self.of(parent, False) if is_part or isinstance(parent, _PARTS) else _COUNTS
 
     def _in_statement(self, node: ast.AST, statement: ast.stmt, is_reading: bool) -> int:
         if isinstance(statement, ast.Return):
@@ -199,163 +178,228 @@ class _Flow:
             return _COUNTS
         return _RETURNS_READING if is_reading else _RETURNS_TEXT
 
-    def _in_operation(
-        self, node: ast.AST, operation: ast.BinOp | ast.Compare, is_reading: bool
-    ) -> int:
-        others = [e for e in ast.iter_child_nodes(operation) if isinstance(e, ast.expr)]
-        others = [each for each in others if each is not node]
+    def _in_operation(self, node: ast.AST, operation: Any, is_reading: bool) -> int:
+        operands = (each for each in ast.iter_child_nodes(operation) if isinstance(each, ast.expr))
+        others = [each for each in operands if each is not node]
         if isinstance(operation, ast.Compare):
-            is_relative = is_reading and all(
-                _is_none(e, or_zero=True) or self._reads(e, set()) for e in others
-            )
+            is_relative = is_reading and all(_is_unset(e) or self._reads(e) for e in others)
             return _HARMLESS if is_relative else self.of(operation, False)
-        if is_reading and isinstance(operation.op, ast.Sub) and self._reads(others[0], set()):
+        if is_reading and isinstance(operation.op, ast.Sub) and self._reads(others[0]):
             return _HARMLESS
         return self.of(operation, is_reading and not isinstance(operation.op, ast.Mod))
 
     def _in_call(self, argument: ast.AST, call: Any, is_reading: bool) -> int:
         if not isinstance(call, ast.Call):
             return _COUNTS
-        callee = self._resolve(call.func)
+        name, callee = _last_name(call.func), self._resolve(call.func)
         if self._is_log(call, callee):
             return _HARMLESS
-        if found := self._parameter(argument, call, callee):
-            source, namespace, parameter = found
-            source.parameters.update([parameter] if is_reading else ())
-            inner = _Flow(source, namespace, self._origin, self._prints_to_log)
-            inner._seen = self._seen
-            return inner._stored(parameter, is_reading)
-        name = _last_name(call.func)
-        return (
-            self.of(call, is_reading and name in _CONVERSIONS) if name in _FORMATTERS else _COUNTS
-        )
+        if name == "append" and isinstance(call.func, ast.Attribute):
+            return self._entered(call.func.value, None, is_reading)
+        is_own = type(callee) is FunctionType and recorder.is_project(callee.__code__.co_filename)
+        if name in _FORMATTERS and not is_own:
+            return self.of(call, is_reading and _converts(call))
+        inner, parameters = self._callee(call, callee)
+        if argument in parameters:
+            given = (
+                (getattr(e, "value", e) if type(e) is ast.keyword else e, p)
+                for e, p in parameters.items()
+            )
+            _parameters.update(parameter for each, parameter in given if self._reads(each))
+            return inner._stored(parameters[argument], is_reading)
+        return _COUNTS
 
     def _is_log(self, call: ast.Call, callee: object) -> bool:
         name = ast.unparse(call.func)
         if _PRINTS.fullmatch(name):
             file = next((each.value for each in call.keywords if each.arg == "file"), None)
-            is_default = file is None or ast.unparse(file) == "sys.stdout"
-            return self._prints_to_log if is_default else self._is_log_file(file)
+            if file is not None and ast.unparse(file) != "sys.stdout":
+                return self._is_log_file(file)
+            return self._prints_to_log
         if isinstance(call.func, ast.Attribute) and call.func.attr == "write":
             return self._is_log_file(call.func.value) or _is_quiet(self._resolve(call.func.value))
         return _is_quiet(callee) or bool(_LOGS.fullmatch(name))
 
-    def _is_log_file(self, file: Any) -> bool:
-        """Tell whether a file is called a log, or is opened by a name that ends in `.log`."""
-        bindings = self._bindings_of(file) if _name_of(file) else []
-        nodes = [
-            file,
-            *(self._source.parents[each] for each in bindings if type(each) is not ast.arg),
-        ]
-        texts = (getattr(each, "value", "") for node in nodes for each in ast.walk(node))
-        is_named = re.fullmatch(_LOG, ast.unparse(file), re.IGNORECASE)
-        return bool(is_named) or any(type(each) is str and each.endswith(".log") for each in texts)
+    def _is_log_file(self, file: ast.AST) -> bool:
+        """Tell whether a file, or the path by which it is opened, is called a log."""
+        values = map(self._source.value_of, self._source.bindings(file) if name_of(file) else ())
+        return any(_LOG_FILE.search(ast.unparse(each)) for each in (file, *values) if each)
 
     def _resolve(self, node: ast.expr) -> object:
         """Return the global, or the member of a module, that a name stands for."""
         if isinstance(node, ast.Name) and self._source.scope_of(node) is self._source.tree:
             return self._namespace.get(node.id)
-        if (
-            isinstance(node, ast.Attribute)
-            and type(owner := self._resolve(node.value)) is ModuleType
-        ):
-            return vars(owner).get(node.attr)
-        return None
+        owner = self._resolve(node.value) if isinstance(node, ast.Attribute) else None
+        return vars(owner).get(_last_name(node)) if type(owner) is ModuleType else None
 
-    def _parameter(
-        self, argument: ast.AST, call: ast.Call, callee: object
-    ) -> tuple[_Source, dict[str, Any], ast.arg] | None:
-        """Find the parameter that gets an argument: of a global function, or an own method."""
-        source, namespace, name, skipped = self._source, self._namespace, _last_name(call.func), 1
-        if type(callee) is FunctionType and (home := _source(callee.__code__.co_filename)):
-            source, namespace, name, skipped = home, callee.__globals__, callee.__code__.co_name, 0
+    def _callee(self, call: ast.Call, callee: object) -> tuple[_Flow, dict[ast.AST, ast.arg]]:
+        """Find the parameter for each argument, if it calls a global function or an own method."""
+        inner, name, skipped = self, _last_name(call.func), 1
+        if type(callee) is FunctionType:
+            code = callee.__code__
+            inner, name, skipped = self._in(code.co_filename, callee.__globals__), code.co_name, 0
         elif ast.unparse(call.func) != f"self.{name}":
-            return None
-        found = [e for e in source.parents if isinstance(e, ast.FunctionDef) and e.name == name]
+            return self, {}
+        nodes = inner._source.parents
+        found = [each for each in nodes if isinstance(each, ast.FunctionDef) and each.name == name]
         if len(found) != 1 or found[0].decorator_list or ast.Starred in map(type, call.args):
-            return None
+            return self, {}
         listed = [*found[0].args.posonlyargs, *found[0].args.args][skipped:]
-        given: dict[ast.AST, ast.arg | None] = dict(zip(call.args, listed, strict=False))
         by_name = {each.arg: each for each in (*listed, *found[0].args.kwonlyargs)}
-        given |= {each: by_name.get(each.arg or "") for each in call.keywords}
-        return (source, namespace, parameter) if (parameter := given.get(argument)) else None
-
-    def _unpacked_to(self, node: ast.AST) -> ast.expr | None:
-        """Return the target of a member in `a, b = x, y`."""
-        members = self._source.parents[node]
-        match self._source.parents.get(members), members:
-            case ast.Assign([ast.Tuple(targets)]), ast.Tuple(values) if len(targets) == len(values):
-                return next(t for t, value in zip(targets, values, strict=True) if value is node)
-        return None
+        given: dict[ast.AST, ast.arg] = dict(zip(call.args, listed, strict=False))
+        return inner, given | {e: by_name[e.arg] for e in call.keywords if e.arg in by_name}
 
     def _stored(self, target: ast.AST, is_reading: bool) -> int:
-        """Return the worst fate among the uses of a variable, an attribute or a table's entry."""
-        nodes = self._source.namesakes(target)
-        uses = [each for each in nodes if _is_load(each) and self._may_see(each, target, nodes)]
-        if self._source.scope_of(target) is self._source.tree and not (uses and nodes):
-            return _COUNTS  # It is kept for somebody else.
-        fates = [self.of(each, is_reading) for each in uses]
-        is_kept = not isinstance(target, ast.Name | ast.arg) and not is_reading
-        return _COUNTS if is_kept else max(fates, default=_HARMLESS)
+        """Return the worst fate among the uses of a variable or of a table's entry."""
+        if isinstance(target, ast.Subscript):
+            return self._entered(target.value, target.slice, is_reading)
+        uses = self._uses(target)
+        if uses is None or not (is_reading or isinstance(target, ast.Name | ast.arg)):
+            return _COUNTS
+        return max((flow.of(use, is_reading) for flow, use in uses), default=_HARMLESS)
 
-    def _may_see(self, use: ast.AST, target: ast.AST, namesakes: list[Any]) -> bool:
-        """Tell whether a use may get this value, unlike the last `t` in `t = now() - t; f(t)`."""
-        source = self._source
-        statement = next((e for e in source.around(target) if isinstance(e, ast.stmt)), None)
-        if isinstance(target, ast.arg) or source.function_of(use) is not source.function_of(target):
-            return True
-        if not isinstance(target, ast.Name) or statement is None:
-            return True
-        if _start(use) < _end(statement):
-            return any(isinstance(each, ast.For | ast.While) for each in source.around(target))
-        # A later assignment in the same block always comes in between.
-        later = (source.parents[each] for each in namesakes if not _is_load(each))
-        return not any(
-            isinstance(each, ast.Assign)
-            and (source.parents[each], each.col_offset)
-            == (source.parents[statement], statement.col_offset)
-            and _start(statement) < _start(each)
-            and _end(each) <= _start(use)
-            for each in later
-        )
+    def _entered(self, table: ast.AST, key: ast.AST | None, is_reading: bool) -> int:
+        """Return the worst fate of an entry, which goes wherever its whole table goes."""
+        bindings = self._source.bindings(table) if name_of(table) else []
+        uses = self._uses(table, anywhere=True)
+        if uses is None or not bindings or not all(map(self._makes_table, bindings)):
+            return _COUNTS
+        fates = [_HARMLESS]
+        for flow, use in uses:
+            parent = flow._source.parents[use]
+            method = parent.attr if isinstance(parent, ast.Attribute) else ""
+            if isinstance(parent, ast.Subscript) and use is parent.value:
+                if is_load(parent) and _may_match(key, parent.slice):
+                    fates.append(flow.of(parent, is_reading))
+            elif method in ("get", "pop", "popleft"):
+                fates.append(flow.of(flow._source.parents[parent], is_reading))
+            elif method not in ("append", "clear") and not _only_counts(parent):
+                fates.append(flow.of(use, False))
+        return max(fates)
 
-    def _reads(self, node: ast.AST | None, seen: set[ast.AST]) -> bool:
+    def _makes_table(self, binding: ast.AST) -> bool:
+        value = self._source.value_of(binding)
+        is_made = isinstance(value, ast.Call) and _last_name(value.func) in _TABLES
+        return is_made or isinstance(value, ast.Dict | ast.List)
+
+    def _uses(self, variable: ast.AST, anywhere: bool = False) -> list[tuple[_Flow, Any]] | None:
+        """List the uses of what a binding has stored, or return None if some may be unseen."""
+        source, name = self._source, name_of(variable)
+        scope = source.scope_of(variable)
+        loads = [each for each in source.namesakes(variable) if is_load(each)]
+        found = [(self, e) for e in loads if anywhere or variable in source.bindings(e)]
+        if scope is not source.tree:
+            return None if _reads_locals(scope, name) else found
+        if isinstance(source.parents[source.statement_of(variable)], ast.ClassDef) or any(
+            isinstance(source.parents[source.statement_of(each)], ast.ClassDef)
+            for each in source.named(name.lstrip("."))
+            if not is_load(each) and type(each) is ast.Name
+        ):
+            return None  # It is a field, which libraries read without naming it.
+        for file, namespace in _project_files():
+            if name.startswith(".") and re.search(_READS_ATTRIBUTES, text_of(file)):
+                return None
+            if namespace is not self._namespace and name.lstrip(".") in text_of(file):
+                found += self._in(file, namespace)._uses_from_outside(name)
+        found = [(flow, use) for flow, use in found if not flow._is_called(use)]
+        return found or None  # If nothing uses it here, it is kept for somebody else.
+
+    def _uses_from_outside(self, name: str) -> list[tuple[_Flow, Any]]:
+        """List this file's uses of another file's attribute or global, unless it has its own."""
+        nodes = [*self._source.named("." + name.lstrip(".")), *self._source.named(name)]
+        has_own = not all(map(is_load, nodes))
+        loads = (each for each in dict.fromkeys(nodes) if is_load(each))
+        own = ("self" + name, name) if has_own else ()
+        return [(self, each) for each in loads if ast.unparse(each) not in own]
+
+    def _is_called(self, use: ast.AST) -> bool:
+        return use is getattr(self._source.parents[use], "func", None)
+
+    def _reads(self, node: ast.AST | None, seen: frozenset[ast.AST] = frozenset()) -> bool:
         """Tell whether an expression gives a reading of the clock, perhaps shifted or converted."""
+        if node is None or node in seen or node in _parameters:
+            return node is not None
+        seen |= {node}
         if isinstance(node, ast.Call):
-            name = _last_name(node.func)
-            if name in _CLOCKS or ast.dump(node.func) == ast.dump(self._origin.func):
+            if _last_name(node.func) in _CLOCKS or ast.dump(node.func) == ast.dump(
+                self._origin.func
+            ):
                 return True
-            inner = getattr(node.func, "value", None), *node.args[:1]
-            return name in _CONVERSIONS and any(self._reads(each, seen) for each in inner)
+            receiver = getattr(node.func, "value", None)
+            if receiver and _last_name(node.func) in ("get", "pop", "popleft"):
+                return self._all_read(list(self._entries(receiver, None)), seen)
+            return _converts(node) and any(self._reads(e, seen) for e in (receiver, *node.args[:1]))
         if isinstance(node, ast.BinOp):
-            left, right = self._reads(node.left, {*seen}), self._reads(node.right, {*seen})
-            return left != right
-        if node is None or node in seen or not _name_of(node):
-            return False
-        seen.add(node)
-        values = [self._value_of(each) for each in self._bindings_of(node)]
-        values = [each for each in values if not _is_none(each, or_zero=True)]
-        return bool(values) and all(
-            each in self._source.parameters or self._reads(each, seen) for each in values
-        )
+            return self._reads(node.left, seen) != self._reads(node.right, seen)
+        if isinstance(node, ast.Subscript):
+            return self._all_read(list(self._entries(node.value, node.slice)), seen)
+        bindings = self._source.bindings(node) if is_load(node) else []
+        return self._all_read(list(map(self._source.value_of, bindings)), seen)
 
-    def _bindings_of(self, use: ast.AST) -> list[ast.AST]:
-        """List what binds a variable. For a local, the nearest binding above the use speaks."""
+    def _all_read(self, values: list[Any], seen: frozenset[ast.AST]) -> bool:
+        values = [each for each in values if not _is_unset(each)]
+        return bool(values) and all(self._reads(each, seen) for each in values)
+
+    def _entries(self, table: ast.AST, key: ast.AST | None) -> Iterator[ast.AST | None]:
+        """Yield what this file puts into a table. None stands for anything at all."""
         source = self._source
-        bindings = [each for each in source.namesakes(use) if not _is_load(each)]
-        above = [each for each in bindings if _end(source.parents[each]) <= _start(use)]
-        is_local = source.scope_of(use) is source.function_of(use)
-        is_set = above and not _is_none(self._value_of(above[-1]), or_zero=True)
-        return above[-1:] if is_local and is_set and isinstance(use, ast.Name) else bindings
+        for each in source.namesakes(table):
+            parent = source.parents[each]
+            if not is_load(each):
+                value = source.value_of(each)
+                yield from getattr(value, "elts", ()) if self._makes_table(each) else [None]
+                pairs = (
+                    zip(value.keys, value.values, strict=True) if type(value) is ast.Dict else ()
+                )
+                yield from (entry for name, entry in pairs if _may_match(key, name))
+            elif isinstance(parent, ast.Subscript) and not is_load(parent):
+                yield from [source.value_of(parent)] if _may_match(key, parent.slice) else ()
+            elif name_of(parent) == ".append":
+                yield from getattr(source.parents[parent], "args", ())
+            elif name_of(parent) in (".update", ".extend", ".setdefault", ".insert"):
+                yield None
 
-    def _value_of(self, target: ast.AST) -> ast.AST | None:
-        parent = self._source.parents[target]
-        if isinstance(target, ast.arg):
-            return target
-        if isinstance(parent, ast.Assign | ast.AnnAssign | ast.NamedExpr):
-            return parent.value or ast.Constant(None)
-        values = getattr(getattr(self._source.parents[parent], "value", None), "elts", ())
-        return next((each for each in values if self._unpacked_to(each) is target), None)
+
+def _project_files() -> Iterator[tuple[str, dict[str, Any]]]:
+    for module in list(sys.modules.values()):
+        file = vars(module).get("__file__") if type(module) is ModuleType else None
+        if type(file) is str and file.endswith(".py") and recorder.is_project(file):
+            yield file, vars(module)
+
+
+def _reads_locals(function: ast.AST, name: str) -> bool:
+    """Tell whether a function may read a local unnamed, as a query with `@name` does."""
+    for node in ast.walk(function):
+        text = node.value if isinstance(node, ast.Constant) else None
+        is_spelled = type(text) is str and re.search(rf"[@{{$:]{name}\b", text)
+        if is_spelled or name_of(node) in ("locals", "eval", "exec"):
+            return True
+        if isinstance(node, ast.Call) and name_of(node.func) == "vars" and not node.args:
+            return True
+    return False
+
+
+def _converts(call: ast.AST) -> bool:
+    """Tell whether a call gives the same point in time in another form."""
+    if not isinstance(call, ast.Call):
+        return False
+    name, changed = _last_name(call.func), {each.arg for each in call.keywords}
+    is_rounding = name == "replace" and not call.args and changed <= {"microsecond", "tzinfo"}
+    return is_rounding or name in _CONVERSIONS
+
+
+def _may_match(key: ast.AST | None, other: ast.AST | None) -> bool:
+    texts = [each.value for each in (key, other) if isinstance(each, ast.Constant)]
+    return len(texts) < 2 or type(texts[0]) is not str or texts[0] == texts[1]
+
+
+def _only_counts(node: ast.AST) -> bool:
+    """Tell whether this asks only for a table's size or keys."""
+    is_test = isinstance(node, ast.If | ast.While) or type(getattr(node, "ops", [0])[0]) in (
+        ast.In,
+        ast.NotIn,
+    )
+    return is_test or (isinstance(node, ast.Call) and name_of(node.func) == "len")
 
 
 def _is_quiet(value: object) -> bool:
@@ -364,32 +408,10 @@ def _is_quiet(value: object) -> bool:
     return is_named and has_flag(str(value.__module__).partition(".")[0], "is_quiet")
 
 
-def _name_of(node: ast.AST) -> str:
-    """Name a variable. An attribute goes by its own name alone, and an entry by its table's."""
-    if isinstance(node, ast.Subscript):
-        key = ast.unparse(node.slice) if isinstance(node.slice, ast.Constant) else ""
-        return (table := _name_of(node.value)) and f"{table}[{key}]"
-    if isinstance(node, ast.Attribute):
-        return f".{node.attr}"
-    return node.id if isinstance(node, ast.Name) else node.arg if type(node) is ast.arg else ""
+def _is_unset(node: ast.AST | None) -> bool:
+    """Tell whether it is what a timer holds before its first reading."""
+    return isinstance(node, ast.Constant) and node.value in (None, 0)
 
 
 def _last_name(node: ast.AST) -> str:
-    return _name_of(node).lstrip(".")
-
-
-def _is_load(node: ast.AST) -> bool:
-    return isinstance(getattr(node, "ctx", None), ast.Load)
-
-
-def _is_none(node: ast.AST | None, or_zero: bool = False) -> bool:
-    """Tell whether it is what a timer holds before its first reading."""
-    return isinstance(node, ast.Constant) and (node.value is None or (or_zero and node.value == 0))
-
-
-def _start(node: Any) -> tuple[int, int]:
-    return node.lineno, node.col_offset
-
-
-def _end(node: Any) -> tuple[int, int]:
-    return getattr(node, "end_lineno", 0), getattr(node, "end_col_offset", 0)
+    return name_of(node).lstrip(".")

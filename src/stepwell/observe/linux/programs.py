@@ -6,8 +6,8 @@ from collections.abc import Iterable, Iterator
 
 from stepwell.model.reads import CLOCK, UNSEEN_PROCESS
 from stepwell.observe.hooks.journal import WHOLE, Event, Op
-from stepwell.observe.hooks.native import date_in
 from stepwell.observe.hooks.paths import MTIME, OWNER, PERMISSIONS, STARTUP, VARIABLE, is_python
+from stepwell.observe.hooks.queries import date_in
 from stepwell.observe.variables import PROGRAM
 
 SHELLS = frozenset({"ash", "bash", "busybox", "dash", "ksh", "sh", "zsh"})
@@ -32,6 +32,11 @@ _LOOKUP = r"""(?i:env|environ|environ\.get)\s*[\[({.]\s*["']?([A-Za-z_]\w*)"""
 _DATE = (
     r"\b(datetime\.(?:utc)?now|date\.today|Sys\.Date|Sys\.time|Date\.now|new Date(?=\(\))|systime"
     r"|today|now|time\.time)\(|\b(Time\.now|Date\.today|localtime(?!\s*\(\s*[$\w]))"
+)
+_RUNS_DATE = r"(?m)^[^#\n]*(?<![\w./-])date\b(?![=.]).*$"
+_ECHOED = (
+    r"""\s*(\w+\(\)\s*\{\s*)?(echo|printf)\s("[^"]*"|[^|>;&"])*"""
+    r"(>&2|(>>|\| *tee( -a)?)\s*\S*(?i:log)\S*)?[\s;}]*"
 )
 _SHELL_DATE = r"EPOCH(?:SECONDS|REALTIME)|%\([^)]*\)T"
 
@@ -81,6 +86,8 @@ class TracedProgram:
         )
         self.is_bare_python = is_python(self.name) and not self.loads_hooks
         self._interprets = self.is_bare_python or bool(re.fullmatch(_INTERPRETERS, self.name))
+        # Its scripts ask for the date only in log lines. This is None until one has asked at all.
+        self.echoes_date: bool | None = None
         # It may use these aspects of the files that it examines. If that is only what a program
         # might do, the look is weak: it counts for the files that nothing in the task opens.
         self.aspects, self.looks_weakly = self._aspects()
@@ -141,6 +148,8 @@ class TracedProgram:
 
     def _named_in(self, script: str) -> Iterator[Event]:
         names = set(re.findall(_SHELL_VARIABLE if self.is_shell else _LOOKUP, script))
+        for arithmetic in re.findall(r"\(\((.*?)\)\)", script) if self.is_shell else ():
+            names.update(re.findall(r"\b[A-Za-z_]\w*", arithmetic))
         yield from ((Op.ENV, name, None) for name in names - _SHELL_OWN)
         if not self.is_shell:
             # It may look up any name that it spells, as through a helper of its own.
@@ -152,6 +161,9 @@ class TracedProgram:
         yield from ((Op.UNCHECKABLE, e, CLOCK.name) for e in set(re.findall(_SHELL_DATE, script)))
         if "<<" in script:  # A query may reach its program through standard input.
             yield from _dates_in_queries(re.findall(r"(?im)^\s*select\b[^;]*", script))
+        if lines := re.findall(_RUNS_DATE, script):
+            are_echoed = all(re.fullmatch(_ECHOED, line) for line in lines)
+            self.echoes_date = are_echoed and self.echoes_date is not False
         if "HOSTNAME" in names:
             yield _host()
         if re.search(_SHELL_ANY, script):
@@ -172,6 +184,16 @@ def _dates_in_queries(texts: Iterable[str]) -> Iterator[Event]:
 def name_of(pid: int) -> str:
     """Return the file name of the program that a process runs."""
     return os.readlink(f"/proc/{pid}/exe").rpartition("/")[2]
+
+
+def parent_of(pid: int) -> int:
+    with open(f"/proc/{pid}/stat", "rb") as file:
+        return int(file.read().rpartition(b")")[2].split()[1])
+
+
+def prints_to_log(pid: int) -> bool:
+    """Tell whether a process's standard output goes where its errors go."""
+    return os.path.samefile(f"/proc/{pid}/fd/1", f"/proc/{pid}/fd/2")
 
 
 def _strings(path: str) -> list[str]:

@@ -25,7 +25,8 @@ from stepwell.observe.hooks.paths import (
 )
 from stepwell.observe.linux import kernel
 from stepwell.observe.linux.pairing import REVEALING, CorePairing
-from stepwell.observe.linux.programs import SHELLS, TracedProgram, name_of
+from stepwell.observe.linux.programs import SHELLS, TracedProgram, name_of, parent_of, prints_to_log
+from stepwell.observe.shared_libraries import INSTALLED
 
 _ENCODING = sys.getfilesystemencoding()
 _CWD = -100 & 0xFFFFFFFF
@@ -43,7 +44,7 @@ Arguments = Sequence[int]
 
 # Checkpoints and outputs lie in a folder store, or for a bucket in the user's cache.
 _SAVED = re.compile(r"/(_store/local|stepwell(-\d+)?)/(checkpoints|outputs)/")
-_INSTALLED = ("/usr/", "/lib/", "/lib64/", "/bin/", "/etc/", "/opt/", "/nix/", sys.prefix + "/")
+_MOST_SUBSHELLS = 4
 _MOST_FILES = 8
 _MOST_LOOKS = 20
 
@@ -127,7 +128,20 @@ class SyscallTracer:
             self._muted.add(self._tid)
         if program.words and program.words[0].startswith("/"):  # It may be a script's interpreter.
             self._paths.note(Op.EXECUTE, tidy(program.words[0]))
-        self._add(program.started())
+        if not (program.name == "date" and self._is_stamp()):
+            self._add(program.started())
+
+    def _is_stamp(self) -> bool:
+        """Tell whether `date` prints to the log, or for a shell's script that only echoes it."""
+        pid = self._tid
+        for _ in range(_MOST_SUBSHELLS):
+            program = self._programs.get(pid)
+            if (pid == self._tid or (program and program.echoes_date)) and prints_to_log(pid):
+                return True
+            pid = parent_of(pid)
+            if name_of(pid) not in SHELLS:
+                break
+        return False
 
     def _program(self) -> TracedProgram | None:
         """Return the program. A thread or a mere fork has none, unless in a shell."""
@@ -235,7 +249,7 @@ class SyscallTracer:
 
     def _note_aspects(self, path: str, kind: str, aspects: Sequence[str], is_weak: bool) -> None:
         # A program examines the files of its own installation for many reasons.
-        if not is_weak or (kind == FILE and not path.startswith(_INSTALLED)):
+        if not is_weak or (kind == FILE and not path.startswith(INSTALLED)):
             for aspect in aspects:
                 self._journal.add(Op.METADATA, path, (aspect, aspect_of(aspect, path), is_weak))
 
