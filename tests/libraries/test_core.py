@@ -12,11 +12,12 @@ SOURCE = Path(stepwell.__file__).parent
 # Stepwell uses these itself, or they are ordinary words too.
 OWN = {"blake3", "click", "cloudpickle", "msgspec", "obstore", "rich", "starlette", "yaml"}
 WORDS = {"arrow", "attr", "cuda", "environ", "google", "ray", "outlines", "requests"}
+PLATFORMS = {"azure", "kubernetes", "pytest"}  # Steps run on these, or under them.
 FILE_FORMAT = "is_dotenv"  # A `.env` file is no one library's.
 # These have no adapter yet, and are just as unwelcome in the core.
 OTHERS = {"attrs", "hydra", "huggingface", "jax", "keras", "lightning", "openmp", "tensorflow"}
 KNOWN = {each.stem for each in SOURCE.glob("libraries/adapters/[!_]*.py")}.union(FAMILIES, OTHERS)
-NAMES = "|".join(sorted(KNOWN - OWN - WORDS))
+NAMES = "|".join(sorted(KNOWN - OWN - WORDS - PLATFORMS))
 NAME = re.compile(rf"(?<![a-z\d])(?:py)?({NAMES})(?![a-z\d])", re.IGNORECASE)
 SENTENCE = re.compile(r"[A-Za-z,']+ [A-Za-z,']+ [A-Za-z]+")
 ALLOWED = {

@@ -69,8 +69,21 @@ def test_a_shell_counter_runs_again(traced):
     assert traced.broken(traced.run()) == {"n"}
 
 
-def test_the_date_program(traced):
-    assert traced.run("os.system('date')").uncheckable == {("clock", "date")}
+@pytest.mark.parametrize(
+    ("line", "counts"),
+    [
+        ("date > day", True),
+        ("ls $(date +%F) 2>&1", True),
+        ("echo $(($(date +%s) - 60)) > since", True),
+        ("date", False),
+        ('echo "$(date) began"', False),
+        ('echo "$(date) began" >> run.log', False),
+        ("date -d 2020-01-02 +%j > day", False),
+    ],
+)
+def test_the_date_program_counts_unless_it_stamps_a_log(traced, line, counts):
+    found = traced.run(f"os.system({line!r})").uncheckable
+    assert found == ({("clock", "date")} if counts else set())
 
 
 def test_the_fallback_cannot_vouch_for_a_child(fallback):

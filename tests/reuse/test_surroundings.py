@@ -95,21 +95,72 @@ def test_the_hosts_name_is_a_read(project, value):
     assert [reason["kind"] for reason in planned["reasons"]] == ["host"]
 
 
+@pytest.mark.parametrize(
+    "source",
+    [
+        "def plugins(): return NAMES\nNAMES = [each.name for each in entry_points(group='kit')]",
+        "def plugins(): return [each.name for each in entry_points(group='kit')]",
+        "def plugins(): return [each.name for each in entry_points().select(group='kit')]",
+        "def plugins(): return [e.name for d in distributions() for e in d.entry_points"
+        " if e.group == 'kit']",
+        "try: import extra; NAMES = ['extra']\nexcept ImportError: NAMES = []\n"
+        "def plugins(): return NAMES",
+    ],
+)
+def test_installing_a_plugin_of_a_library_counts(project, source):
+    install(project, "from importlib.metadata import distributions, entry_points\n" + source)
+    project.pipeline(ONE_STEP.format(top="import kit", value="kit.plugins()"))
+    project.run()
+    assert project.run().statuses == {"work": "reused"}
+    project.write("../site-packages/extra.py", "")
+    project.write("../site-packages/extra-1.dist-info/METADATA", "Name: extra\nVersion: 1")
+    project.write("../site-packages/extra-1.dist-info/entry_points.txt", "[kit]\nextra = extra")
+    assert project.run()["result"] == ["extra"]
+
+
+def test_a_librarys_settings_are_those_of_the_present_user(project):
+    install(project, "import os\nVALUE = open(os.path.expanduser('~/.kitrc')).read()")
+    project.pipeline(ONE_STEP.format(top="import kit", value="kit.VALUE"))
+
+    def run_as(user, text):
+        report = project.run(env={"HOME": str(project.write(f"../{user}/.kitrc", text).parent)})
+        return report["result"], report.statuses["work"]
+
+    runs = [run_as("first", "a"), run_as("second", "a"), run_as("third", "b")]
+    assert runs == [("a", "ran"), ("a", "reused"), ("b", "ran")]
+
+
+def build(project, name, source, *flags):
+    (project.root / name).unlink(missing_ok=True)
+    shared = ["-shared", "-fPIC"] if name.endswith(".so") else []
+    project.call("gcc", *shared, "-xc", "-", "-o", name, *flags, input=source)
+
+
+@linux
+@pytest.mark.slow
+def test_a_variable_that_the_shared_library_of_a_program_reads(project):
+    source = '#include <stdlib.h>\nchar *mode() { return getenv("TOOL_MODE"); }'
+    build(project, "libmode.so", source)
+    source = "#include <stdio.h>\nchar *mode(); int main() { puts(mode()); }"
+    build(project, "tool", source, "-L.", "-lmode", f"-Wl,-rpath,{project.root}")
+    value = "subprocess.check_output('./tool', text=True).strip()"
+    project.pipeline(ONE_STEP.format(top="import subprocess", value=value))
+    runs = [project.run(env={"TOOL_MODE": each}) for each in "aba"]
+    assert [each["result"] for each in runs] == list("aba")
+    assert runs[2].statuses == {"work": "reused"}
+
+
 @linux
 @pytest.mark.slow
 def test_a_shared_library_below_the_one_that_was_loaded(project):
-    def build(name, source, *flags):
-        (project.root / name).unlink(missing_ok=True)
-        project.call("gcc", "-shared", "-fPIC", "-xc", "-", "-o", name, *flags, input=source)
-
-    build("libcore.so", "int core() { return 1; }")
+    build(project, "libcore.so", "int core() { return 1; }")
     linked = "-L.", "-lcore", f"-Wl,-rpath,{project.root}"
-    build("libbinding.so", "int core(); int call() { return core(); }", *linked)
+    build(project, "libbinding.so", "int core(); int call() { return core(); }", *linked)
     top = "import ctypes\nLIBRARY = ctypes.CDLL('./libbinding.so')"
     project.pipeline(ONE_STEP.format(top=top, value="LIBRARY.call()"))
     project.run()
     assert project.run().statuses == {"work": "reused"}
-    build("libcore.so", "int core() { return 2; }")
+    build(project, "libcore.so", "int core() { return 2; }")
     rebuilt = project.run()
     assert (rebuilt["result"], rebuilt.reasons("work")) == (2, [("file", "libcore.so")])
 

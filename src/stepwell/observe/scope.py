@@ -174,7 +174,7 @@ class PathScope:
         if (path + "/").startswith(self.root + "/") and not path.startswith(sys.prefix + "/"):
             return self.subject(path)
         for name, folder in _installations().items():
-            if folder.strip("/") and path.startswith(start := folder.rstrip("/") + "/"):
+            if folder.strip("/") and path.startswith(start := os.path.abspath(folder) + "/"):
                 return f"{name}/{path.removeprefix(start)}"
         return path
 

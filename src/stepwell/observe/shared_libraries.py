@@ -11,6 +11,7 @@ import sys
 from collections.abc import Iterator
 
 from stepwell.observe.hooks.paths import is_noise
+from stepwell.observe.variables import PROGRAM
 
 _FILE = r".*\.(so(\.[\d.]+)?|dylib)"
 # These are as much the platform as Python's own patch release, which the key leaves out too.
@@ -34,6 +35,17 @@ _DELETED = " (deleted)"
 def may_count(path: str) -> bool:
     """Tell whether a path is that of a shared library that isn't the platform's."""
     return bool(re.fullmatch(_FILE, path)) and not (is_noise(path) or re.fullmatch(_PLATFORM, path))
+
+
+def variables_of(path: str) -> str:
+    """Return what stands for the variables that a shared library may read.
+
+    A program may load hundreds of the system's, which would take seconds to search.
+    """
+    if not path.startswith(INSTALLED):
+        return PROGRAM + path
+    name = re.split(r"[^a-zA-Z]", os.path.basename(path).removeprefix("lib"))[0]
+    return f"{name.upper()}_*"
 
 
 def loaded_libraries() -> Iterator[tuple[str, bool]]:

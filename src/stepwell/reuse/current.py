@@ -134,7 +134,7 @@ class CurrentState:
 
     def _of_home(self, reads: Iterable[Read]) -> Iterator[Read]:
         """Yield reads for what lies in the user's home, since the code may have spelled it `~`."""
-        home = os.path.expanduser("~").rstrip("/") + "/"
+        home = os.path.join(os.path.abspath(os.path.expanduser("~")), "")
         for read in (each for each in reads if each.subject.startswith(home) and home != "/"):
             if read.kind == FileContent.name or (read.kind, read.state) == (PathType.name, ABSENT):
                 yield InstalledFile.read("~/" + read.subject.removeprefix(home), read.state)

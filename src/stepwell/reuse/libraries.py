@@ -18,8 +18,8 @@ from stepwell.libraries import adapter_for
 from stepwell.model.reads import REPLACED_LIBRARY, UNSEEN_NATIVE, Read, Uncheckable
 from stepwell.observe.machine import Machine
 from stepwell.observe.observation import Observation
-from stepwell.observe.shared_libraries import INSTALLED, may_count
-from stepwell.observe.variables import PROGRAM, summarise
+from stepwell.observe.shared_libraries import may_count, variables_of
+from stepwell.observe.variables import summarise
 from stepwell.reuse.kinds import FileContent, InstalledFile
 from stepwell.reuse.library_imports import LibraryImports
 from stepwell.reuse.tasks import Task
@@ -76,10 +76,10 @@ class LibraryReads:
         mapped = (each for each in observation.mapped if code.native or not each.startswith(inside))
         loaded = [*observation.installed, *mapped]
         reads = {*map(self._file, (*settings, *loaded))}
-        # The user's own shared libraries may ask for variables, as a program may.
-        own = [e for e in loaded if may_count(e) and not e.startswith(INSTALLED)]
-        spelled = (PROGRAM + os.path.join(".", scope.subject(each)) for each in own)
-        variables = "\n".join(filter(None, [found.variables, *sorted(set(spelled))]))
+        # A shared library may ask for variables, as a program may.
+        shared = (os.path.join(".", scope.subject(each)) for each in loaded if may_count(each))
+        spelled = set(map(variables_of, shared))
+        variables = "\n".join(filter(None, [found.variables, *sorted(spelled)]))
         unseen = map(UNSEEN_NATIVE.of, code.native if observation.untraced else ())
         return LibraryUse(
             found.reads | reads, found.uncheckable.union(unseen), found.noted, variables

@@ -20,7 +20,7 @@ from .journal import Op
 from .native import hook_takers
 from .patches import Patches
 from .paths import STEPWELL, is_noise
-from .recorder import Handlers, absolute, caller, is_listed_as, module_of, recorder
+from .recorder import Handlers, absolute, caller, is_listed_as, module_of, outside, recorder
 from .reflection import hook_metaclasses
 
 _bootstrap: Any = sys.modules["_frozen_importlib"]
@@ -30,12 +30,14 @@ _POOLS = ("multiprocessing.", "concurrent.futures.", "stepwell.")
 
 _libraries: set[str] = set()  # These top-level names have been noted already.
 _loose: set[str] = set()  # These files of the project were run, and not imported.
+_plugin_groups: set[str] = set()  # These groups of entry points have been noted already.
 
 
 def start_afresh() -> None:
     """Forget which modules have been noted."""
     _libraries.clear()
     _loose.clear()
+    _plugin_groups.clear()
 
 
 def install(patches: Patches) -> None:
@@ -295,13 +297,22 @@ def _hook_metadata(patches: Patches, metadata: ModuleType) -> None:
         if recorder.asker(frozenset({"importlib"})):
             _note_modules(metadata, distribution_name)
 
-    def plugins(group: str = "", **_: object) -> None:
-        if recorder.user():
+    def note_plugins(group: str, asker: FrameType | None) -> None:
+        if group not in _plugin_groups and recorder.user(start=asker):
+            # The statements of an import each need their own report.
+            _plugin_groups.update(() if recorder.libraries_count else [group])
             with recorder:
                 recorder.note_read("plugins", group, plugins_in(group))
 
+    def of_group(group: str = "", **_: object) -> None:
+        note_plugins(group, (frame := caller()) and outside(frame.f_back))
+
+    def of_distribution(_: object) -> None:
+        note_plugins("", caller())
+
     patches.before(metadata, "distribution", counted)
-    patches.on_call(metadata, "entry_points", plugins)
+    patches.on_call(metadata, "entry_points", of_group)
+    patches.on_attribute(metadata.Distribution, "entry_points", of_distribution)
     patches.silence(getattr(metadata, "FastPath", None), "search")  # It lists all of sys.path.
 
 

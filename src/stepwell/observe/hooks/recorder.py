@@ -124,14 +124,14 @@ class EventRecorder:
             frame = outside(frame.f_back)
         return None
 
-    def user(self, relays: str = "") -> FrameType | None:
+    def user(self, relays: str = "", start: FrameType | None = None) -> FrameType | None:
         """Return the frame that may use this call's answer, or None if that is only for a stamp.
 
         A library that only stamps also vouches for the libraries that it calls, unless the step
         names one of those itself. The modules that adapters list under `relays` act for their
         caller, as most standard ones do.
         """
-        frame, library = caller(), None
+        frame, library = start or caller(), None
         while frame is not None and not self.runs_project(frame):
             module = module_of(frame)
             package = module.partition(".")[0]

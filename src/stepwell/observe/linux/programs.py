@@ -8,6 +8,7 @@ from stepwell.model.reads import CLOCK, UNSEEN_PROCESS
 from stepwell.observe.hooks.journal import WHOLE, Event, Op
 from stepwell.observe.hooks.paths import MTIME, OWNER, PERMISSIONS, STARTUP, VARIABLE, is_python
 from stepwell.observe.hooks.queries import date_in
+from stepwell.observe.shared_libraries import may_count, variables_of
 from stepwell.observe.variables import PROGRAM
 
 SHELLS = frozenset({"ash", "bash", "busybox", "dash", "ksh", "sh", "zsh"})
@@ -131,7 +132,9 @@ class TracedProgram:
         return self._has(_ASK_FOR_DATE.get(self._called, ""))
 
     def reading(self, path: str) -> Iterator[Event]:
-        """Yield the reads that a file shows, if it is a script of this program."""
+        """Yield the reads that a file shows, if it is a script or a library of this program."""
+        if ".so" in path and may_count(path) and not self.loads_hooks:
+            yield Op.LIBRARY_ENV, variables_of(path), None
         is_makefile = self.name.endswith("make") and re.fullmatch(_MAKEFILE, path, re.IGNORECASE)
         is_query = path.endswith(".sql") and not self.loads_hooks
         is_script = self.is_shell or (self._interprets and path.lower().endswith(_SCRIPTS))
