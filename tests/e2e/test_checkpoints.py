@@ -230,7 +230,7 @@ def test_a_read_while_the_checkpoint_is_open_leads_to_it(project):
 @pytest.mark.slow
 def test_only_its_own_run_goes_on_after_a_read_that_cannot_be_checked(project):
     prepare(project)
-    project.edit("pipeline.py", "is_new = ", "import datetime; datetime.date.today(); is_new = ")
+    project.edit("pipeline.py", "is_new = ", "import time; assert time.time() > 9; is_new = ")
     first = project.run(code=1)
     second = project.run(code=1)
     assert f"`stepwell resume {first['id']}` goes on" in second.step("train")["notes"][0]

@@ -31,7 +31,9 @@ def test_real_distributions_and_their_requirements():
     found = versions("sklearn.linear_model", "os", "stepwell")
     assert {"scikit-learn", "numpy", "scipy", "joblib"} <= found.keys()
     assert "pytest" not in found
-    assert found == {name: importlib.metadata.version(name) for name in found}
+    numbers = {name: each.partition(" (")[0] for name, each in found.items()}
+    assert numbers == {name: importlib.metadata.version(name) for name in found}
+    assert "edited" not in str(found) and found["numpy"] == numbers["numpy"]
 
 
 def test_markers_extras_and_cycles(site):

@@ -75,6 +75,9 @@ def test_a_shell_counter_runs_again(traced):
         ("date > day", True),
         ("ls $(date +%F) 2>&1", True),
         ("echo $(($(date +%s) - 60)) > since", True),
+        ("day=$(date 2>&1)", True),
+        ("a=$(date +%s); b=$(date +%s); echo $((b - a)) $a > took", True),
+        ("a=$(date +%s); b=$(date +%s); echo $((b - a)) > took", False),
         ("date", False),
         ('echo "$(date) began"', False),
         ('echo "$(date) began" >> run.log', False),
@@ -84,6 +87,12 @@ def test_a_shell_counter_runs_again(traced):
 def test_the_date_program_counts_unless_it_stamps_a_log(traced, line, counts):
     found = traced.run(f"os.system({line!r})").uncheckable
     assert found == ({("clock", "date")} if counts else set())
+
+
+@pytest.mark.parametrize("line", ["date", "{python} -c 'import time; print(time.ctime())'"])
+def test_a_date_that_is_captured_with_the_errors_is_no_stamp(traced, line):
+    outcome = traced.run(f"subprocess.getoutput({line!r}.format(python=sys.executable))")
+    assert {kind for kind, _ in outcome.uncheckable} == {"clock"}
 
 
 def test_the_fallback_cannot_vouch_for_a_child(fallback):

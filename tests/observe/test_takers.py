@@ -41,6 +41,10 @@ LIBRARIES = {
         ("cv2.imwrite(path, x)", "cv2.VideoCapture(path).read()"),
         ("cv2.imwrite(path, x)", "cv2.VideoCapture('%d.png').read()"),
     ),
+    "scipy": (
+        f"{ARRAY}; import scipy.io",
+        ("with open(path, 'wb') as f: scipy.io.mmwrite(f, x)", "scipy.io.mmread(path)"),
+    ),
     "soundfile": (
         "import soundfile",
         ("soundfile.write(path, [0.0], 8000, format='wav')", "soundfile.read(path)"),
@@ -50,7 +54,9 @@ LIBRARIES = {
         ("save_file({'x': x}, path)", "load_file(path)"),
     ),
     "tokenizers": (
-        "from tokenizers import Tokenizer, models",
+        "from tokenizers import BertWordPieceTokenizer, Tokenizer, models",
+        ("Path(path).write_text('[UNK]\\n[SEP]\\n[CLS]')", "BertWordPieceTokenizer(path)"),
+        ("Path(path).write_text('[UNK]')", "models.WordPiece.from_file(path)"),
         ("Tokenizer(models.BPE()).save(path)", "Tokenizer.from_file(path)"),
     ),
     "xgboost": (

@@ -20,6 +20,16 @@ TOP = """
             self.laps[name] = time.time()
         def end(self, name): return time.time() - self.start, time.time() - self.laps[name]
 
+    class Monitor:
+        def __init__(self, since): self.since = since
+        def report(self): return time.time() - self.since
+
+    class Dumped:
+        def __init__(self): self.opened = time.time()
+        def fields(self): return time.time() - self.opened, vars(self)
+
+    def settings(kind): return dict(kind.__dict__)
+
     class Record:
         def __init__(self): self.created = time.time()
 
@@ -51,6 +61,7 @@ HARMLESS = [
     "with timed(): pass",
     "a = time.time(); b = time.time(); return helpers.between(a, b)",
     "t = [time.time()]; t.append(time.time()); return t[-1] - t[0]",
+    "return Monitor(time.time()).report()",
     "unused = time.time()",
     "with open('train_log.txt', 'a') as f: f.write(stamp())",
     "deadline = time.time() + 0.001\nwhile time.time() < deadline: pass",
@@ -67,6 +78,7 @@ DATES = [
     "a = time.time(); print(time.time() - a); return a",
     "return Record().created",
     "return stamp()",
+    "return Dumped().fields()",
     "meta = {}; meta['at'] = time.time(); print(time.time() - meta['at']); return meta",
     "return dataclasses.asdict(Trial().begin())",
     "return helpers.Run().began",

@@ -186,3 +186,72 @@ def work(n): return {item}
 def main(): return work.map(range(30))
 """)
     assert project.run()["result"] == [alone] * 30
+
+
+def test_a_wheel_that_is_built_again_under_its_version(project):
+    install(project, "VALUE = 1")
+    project.pipeline(ONE_STEP.format(top="import kit", value="kit.VALUE"))
+    project.run()
+    install(project, "VALUE = 2")
+    assert project.run()["result"] == 2
+
+
+def test_a_config_that_is_added_to_an_installed_package(project):
+    install(project, "")
+    source = "def tasks(): return [e.read_text() for e in Path(__file__).parent.rglob('*.yaml')]"
+    project.write("../site-packages/suite/__init__.py", f"from pathlib import Path\n{source}")
+    record = project.write("../site-packages/suite-1.dist-info/RECORD", "suite/__init__.py,,")
+    os.utime(record, (2000, 2000))
+    project.pipeline(ONE_STEP.format(top="import suite", value="suite.tasks()"))
+    assert project.run()["result"] == []
+    for text in "ab":
+        project.write("../site-packages/suite/own/task.yaml", text)
+        assert project.run()["result"] == [text]
+    assert project.run().statuses == {"work": "reused"}
+
+
+@linux
+def test_the_module_that_pythonpath_picks_for_a_script(project):
+    for name in "ab":
+        project.write(f"{name}/model.py", f"print('{name}', end='')")
+    value = "subprocess.check_output([sys.executable, '-c', 'import model'], text=True)"
+    project.pipeline(ONE_STEP.format(top="import subprocess, sys", value=value))
+    runs = [project.run(env={"PYTHONPATH": each}) for each in ("a", "b:a", "a:b")]
+    assert [each["result"] for each in runs] == list("aba")
+    assert runs[2].statuses == {"work": "reused"}
+
+
+@pytest.mark.parametrize(
+    "copy", ["shutil.copy('serve', out)", "tarfile.open(out, 'w').add('serve')"]
+)
+def test_a_copy_of_a_file_has_its_executable_bit(project, copy):
+    path = project.write("serve", "")
+    top = f"import shutil, tarfile\ndef pack(out): {copy}"
+    project.pipeline(ONE_STEP.format(top=top, value="pack(sw.context().output_dir / 'copy')"))
+    project.run()
+    path.chmod(0o664)
+    assert project.run().statuses == {"work": "reused"}
+    path.chmod(0o775)
+    assert project.run().reasons("work") == [("file", "serve")]
+
+
+@pytest.mark.slow
+def test_an_attribute_of_a_frame_reaches_the_next_step_and_counts(project):
+    project.pipeline("""
+        import pandas as pd
+
+        @sw.step
+        def make():
+            frame = pd.DataFrame({"x": range(100_000)})
+            frame.name = "111"
+            return frame
+
+        @sw.step
+        def name(frame): return frame.name
+
+        @sw.pipeline
+        def main(): return name(make())
+    """)
+    assert project.run()["result"] == "111"
+    project.edit("pipeline.py", "111", "222")
+    assert project.run()["result"] == "222"

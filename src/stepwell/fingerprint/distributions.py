@@ -7,6 +7,7 @@ import os
 import re
 import sys
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from functools import cached_property
 from importlib.machinery import PathFinder
 
@@ -20,6 +21,7 @@ _VERSION = re.compile(rb"^Version:[ \t]*(\S+)", re.MULTILINE)
 _REQUIREMENT = re.compile(rb"^Requires-Dist:[ \t]*(.+?)\r?$", re.MULTILINE)
 _HEADER_BYTES = 4096
 _MOST_INTACT = 20
+_CONFIGS = (b".cfg", b".ini", b".json", b".sql", b".toml", b".yaml", b".yml")
 # A row of RECORD has a path, its hash and its size. No step runs a library's tests or headers.
 _ROW = re.compile(
     rb"(?m)^(?!\.\./|[^,\n]*(?:\.dist-info|/tests|/include)/)"
@@ -147,7 +149,25 @@ class _Distribution:
                 edited.append(path)
             elif (intact := intact + 1) == _MOST_INTACT:
                 break
-        return sorted(edited)
+        return sorted([*edited, *self._added({path for path, _, _ in rows}, installed)])
+
+    def _added(self, paths: set[bytes], installed: float) -> Iterator[bytes]:
+        """Yield the configs that somebody has put into its packages, as to add a model."""
+        top, folders = os.fsencode(self.folder) + b"/", {e.rpartition(b"/")[0] for e in paths}
+        own = [each for each in folders if each.partition(b"/")[0] + b"/__init__.py" in paths]
+        for folder in own:
+            with suppress(OSError):
+                is_newer = os.stat(top + folder).st_mtime > installed
+                for entry in os.scandir(top + folder) if is_newer else ():
+                    if (path := folder + b"/" + entry.name) in paths or path in folders:
+                        continue
+                    if entry.is_dir() and entry.name not in (b"__pycache__", b"tests", b"include"):
+                        own.append(path)
+                    elif entry.name.endswith(_CONFIGS) and not self._lists(path):
+                        yield path
+
+    def _lists(self, path: bytes) -> bool:
+        return b"\n" + path + b"," in self._contents
 
     @cached_property
     def compiled(self) -> frozenset[str]:
@@ -158,9 +178,11 @@ class _Distribution:
         found = _VERSION.search(self._metadata(_HEADER_BYTES)) or _VERSION.search(self._metadata())
         version = found[1].decode(errors="replace") if found else "unknown"
         origin = self._file("direct_url.json")
-        if not origin:
+        # A published binary differs from platform to platform, and never changes. Anything else
+        # may be built again under the same version.
+        is_published = re.search(rb"Tag: .*(manylinux|musllinux|macosx)", self._file("WHEEL"))
+        if not origin and (is_published or b",sha256=" not in self._contents):
             return version
-        # Built from a repository, a folder or an archive, it may change and keep its version.
         if commit := re.search(rb'"commit_id":\s*"(\w+)"', origin):
             return f"{version} ({commit[1].decode()})"
         if re.search(rb'"editable":\s*true', origin):

@@ -79,6 +79,14 @@ class Machine:
         """Return the value of a variable, or those of a family of variables."""
         return value_of(subject, os.environ)
 
+    def module_on_path(self, name: str) -> str:
+        """Return the first folder of PYTHONPATH that has a module, unless it holds libraries."""
+        entries = filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))
+        for folder in (self.scope.canonical(os.path.abspath(each)) for each in entries):
+            if any(map(os.path.exists, (f"{folder}/{name}", f"{folder}/{name}.py"))):
+                return ABSENT if folder.endswith("-packages") else self.scope.subject(folder)
+        return ABSENT
+
     def _library_variables(
         self, subject: str, given: Iterable[tuple[str, str | None]] = (), inherits: bool = True
     ) -> str:

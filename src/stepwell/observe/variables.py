@@ -36,9 +36,9 @@ _HARMLESS = {
         BUILDKITE CI CIRCLECI CONTINUOUS_INTEGRATION GITHUB_ACTIONS GITLAB_CI JENKINS_URL
         PYTEST_CURRENT_TEST TF_BUILD TRAVIS
     """,
-    "They say who the user is, and where that user's files lie. The files themselves count.": """
-        APPDATA HOME HOSTNAME LNAME LOCALAPPDATA LOGNAME MAIL OLDPWD PWD SHELL SHLVL SUDO_*
-        TEMP TMP TMPDIR USER USERNAME USERPROFILE XDG_* _ DBUS_* SSH_* GPG_*
+    "They say where the user's files lie. The files themselves count.": """
+        APPDATA HOME HOSTNAME LOCALAPPDATA MAIL OLDPWD PWD SHELL SHLVL SUDO_*
+        TEMP TMP TMPDIR USERPROFILE XDG_* _ DBUS_* SSH_* GPG_*
     """,
     "They say where programs and libraries are found. Those that are found count.": """
         CONDA_* DYLD_* LD_LIBRARY_PATH MAMBA_* PATH PATHEXT PIP_* PYENV_* PYTHONHOME PYTHONPATH
@@ -62,6 +62,7 @@ _HARMLESS = {
 }
 # A team's own library may pick its data by one of these, and then they do count.
 _HARMLESS_TO_KNOWN_LIBRARIES = {
+    "They say who the user is.": "LNAME LOGNAME USER USERNAME",
     "They say which job of CI is running.": """
         BITBUCKET_* BUILDKITE_* BUILD_ID BUILD_NUMBER BUILD_URL CIRCLE_* CI_* CODEBUILD_* GITHUB_*
         GITLAB_* JENKINS_* PYTEST_* RUNNER_* TRAVIS_*

@@ -74,7 +74,8 @@ class StepObserver:
         self._scope = PathScope(root, [*own, journal])
         self._environ: dict[bytes, bytes] = vars(os.environ)["_data"]
         self._python_path = os.environ.get("PYTHONPATH")
-        setting = "\n".join([observer, "tracked", str(journal), sys.prefix])
+        recorder.log = os.fstat(2).st_ino
+        setting = "\n".join([observer, "tracked", str(journal), sys.prefix, str(recorder.log)])
         os.environ.update(processes.with_hooks(os.environ, setting))
         # An import has its effects once, so it counts for every later call in this process.
         # So does what a library has read, since it may remember that.

@@ -268,6 +268,28 @@ class LibraryVariables(ReadKind):
 
 
 @register
+class ModulePath(MachineKind):
+    """A Python script imported this module of the user's, so it counts where PYTHONPATH has it."""
+
+    name = "module-path"
+    reported_as = Variable.name
+    is_repeatable = True
+
+    def find(self, subject: str, machine: "Machine") -> str:
+        return subject
+
+    def describe(self, found: str, machine: "Machine") -> str:
+        """Go by the run's own variable, as a step may give its script another."""
+        return machine.module_on_path(found)
+
+    def is_visible(self, subject: str, target: "TargetVisibility") -> bool:
+        return target.same_files or target.trusts_image or target.inherits_env
+
+    def reason(self, read: Read, state: str) -> Reason:
+        return Reason(Variable.name, "PYTHONPATH", f"leads to another module {read.subject}")
+
+
+@register
 class HostName(MachineKind):
     """The task asked for the name of its machine."""
 
@@ -499,6 +521,13 @@ class Permissions(AspectKind):
 
 
 @register
+class ExecutableBit(AspectKind):
+    """The task copied or packed a file, and with it whether it may be run."""
+
+    name, aspect = "executable", "other permissions"
+
+
+@register
 class AccessRights(AspectKind):
     """The task asked whether it may read, write or execute a file."""
 
@@ -575,6 +604,13 @@ class LibraryVersion(ReadKind):
 
     def state(self, subject: str, now: Sources, task: "Task") -> str:
         return now.libraries.state(subject)
+
+    def reason(self, read: Read, state: str) -> Reason:
+        """Leave the builds unsaid if the versions themselves differ."""
+        old, new = (each.partition(" (")[0] for each in (read.state, state))
+        if old == new:
+            return super().reason(read, state)
+        return super().reason(self.read(read.subject, old), new)
 
     def is_visible(self, subject: str, target: "TargetVisibility") -> bool:
         return target.same_libraries

@@ -7,7 +7,8 @@ ADAPTER = Adapter(
     keeps_no_state=True,
     shows_its_files=True,
     variables=("OPENCV_*",),
-    setter_patterns=(r"cv2\..*set[A-Z]",),
+    # The second pattern has the functions that draw from its own generator.
+    setter_patterns=(r"cv2\..*set[A-Z]", r"cv2\.(rand|kmeans|grabCut|ml\b|.*(Flann|Trainer))"),
     path_takers=(
         Taker("cv2", "open", "VideoCapture"),
         Taker("cv2", "load", "CascadeClassifier"),

@@ -39,10 +39,7 @@ def _series(value: Any, context: DigestContext) -> tuple[object, ...]:
 
 def _labelled(value: Any, context: DigestContext) -> tuple[object, ...]:
     extra = Attributes({name: getattr(value, name, None) for name in value._metadata})
-    if not context.stored:  # Pickle leaves out an attribute such as `frame.source = "a"`.
-        extra.update(
-            item for item in context.attributes(value).items() if _is_added(value, item[0])
-        )
+    extra.update(_added(value))
     return (
         type(value),
         Parts(_index(value.index, context)),
@@ -52,10 +49,19 @@ def _labelled(value: Any, context: DigestContext) -> tuple[object, ...]:
     )
 
 
-def _is_added(value: Any, name: str) -> bool:
-    """Tell whether an attribute is the user's, as pandas keeps accessors such as `.str` there."""
+def _added(value: Any) -> dict[str, object]:
+    """Return the user's attributes, such as `frame.source`, and not pandas' own, such as `.str`."""
     base = pd.DataFrame if isinstance(value, pd.DataFrame) else pd.Series
-    return not (name in value._internal_names_set or name == "_attrs" or hasattr(base, name))
+    own = {*value._internal_names_set, *value._metadata, "_attrs"}
+    return {n: each for n, each in vars(value).items() if n not in own and not hasattr(base, n)}
+
+
+def _reduce(value: Any, _: object) -> Any:
+    """Keep the user's attributes, which pickle leaves out."""
+    if not (added := _added(value)):
+        return NotImplemented
+    make, arguments, state, *_rest = value.__reduce_ex__(5)
+    return make, arguments, state | added
 
 
 def _index(value: Any, context: DigestContext) -> tuple[object, ...]:
@@ -140,6 +146,8 @@ class _PandasFormat(ParquetFormat):
     def dump(self, table: Any, sink: BinaryIO) -> None:
         if not all(type(name) is str for name in table.columns):
             raise TypeError("other readers would see these column names as text")
+        if _added(table):
+            raise TypeError("it would lose the user's attributes")
         ArrowFormat().dump(pa.Table.from_pandas(table, nthreads=1), sink)
 
     def read(self, source: BinaryIO) -> Any:
@@ -186,7 +194,7 @@ def _write_options(pandas: Any, options: OptionValues) -> None:
 
 ADAPTER = Adapter(
     classes={
-        "NDFrame": Traits(has_shape=True),
+        "NDFrame": Traits(has_shape=True, reduce=_reduce),
         "DataFrame": Traits(split=_frame, buffer=_PandasBuffer(), format=_PandasFormat()),
         "Series": Traits(split=_series, buffer=_PandasBuffer()),
         "Index": Traits(split=_index, has_shape=True),

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from ..interface import Adapter, Buffer, DigestContext, Digester, Parts, Traits
+from ..interface import Adapter, Buffer, DigestContext, Digester, Parts, Taker, Traits
 
 
 class _SparseBuffer(Buffer):
@@ -32,6 +32,7 @@ ADAPTER = Adapter(
         "cKDTree": Traits(split=_tree),
     },
     shows_its_files=True,
+    path_takers=(Taker("scipy.io._fast_matrix_market", "mminfo mmread mmwrite"),),
     keeps_no_state=True,
     only_stamps=True,
 )

@@ -70,12 +70,12 @@ def _audit(event: str, args: tuple[Any, ...]) -> None:
 
 def start_child() -> None:
     """Start the hooks in a Python process that a step has started."""
-    observer, tracked, journal, prefix = os.environ[VARIABLE].split("\n")
-    is_worker = _is_pool_worker()
+    observer, tracked, journal, prefix, log = os.environ[VARIABLE].split("\n")
+    is_worker, recorder.log = _is_pool_worker(), int(log)
     recorder.traced = observer == "kernel"
     recorder.code_is_tracked = is_worker and tracked == "tracked"
     if not recorder.code_is_tracked:
-        os.environ[VARIABLE] = "\n".join([observer, "untracked", journal, prefix])
+        os.environ[VARIABLE] = "\n".join([observer, "untracked", journal, prefix, log])
     if is_worker and "resource_tracker" in sys.orig_argv[-1]:
         # Ending a pool with its task is no leak: this process is there to clean up after it.
         warnings.filterwarnings("ignore", "resource_tracker: There appear")

@@ -8,6 +8,7 @@ from __future__ import annotations
 import os
 from contextlib import suppress
 from functools import partial
+from stat import S_ISREG, ST_MODE
 from types import FrameType
 from typing import Any
 
@@ -16,6 +17,7 @@ from .patches import Patches
 from .paths import (
     ACCESS,
     CTIME,
+    EXECUTABLE,
     MTIME,
     OWNER,
     PERMISSIONS,
@@ -37,6 +39,8 @@ _READING_TIMES = ("st_atime", "st_atime_ns")
 _INDEXES = {name.upper(): aspect for name, aspect in _FIELDS.items()}
 # These take only the file's type from its mode.
 _TYPE_TESTS = frozenset({"genericpath", "posixpath", "pathlib", "os", "glob"})
+# These put a file's mode into a copy or an archive.
+_COPIERS = frozenset({"shutil", "tarfile", "zipfile"})
 
 # By device and inode, this has the path of each file that the task has looked at.
 _paths: dict[tuple[int, int], str] = {}
@@ -82,7 +86,9 @@ def _field(aspect: str, found: os.stat_result) -> None:
     package = module_of(frame).partition(".")[0]
     if (aspect == PERMISSIONS and package in _TYPE_TESTS) or _is_incidental(frame, package):
         return
-    if recorder.user() and (path := _path_of(found)):
+    is_copied = aspect == PERMISSIONS and package in _COPIERS and S_ISREG(found[ST_MODE])
+    aspect = EXECUTABLE if is_copied else aspect
+    if (is_copied or recorder.user()) and (path := _path_of(found)):
         recorder.emit(Op.METADATA, path, (aspect, aspect_of(aspect, path, found), False))
 
 

@@ -219,6 +219,8 @@ def _found(name: str, path: Any, spec: Any) -> None:
         return
     # No key covers this process's code, so its files count, and those that would shadow them.
     origin = str(spec.origin) if spec else ""
+    if path is None and spec and _is_project(spec):
+        recorder.note_read("module-path", name, name)
     leaf = name.rpartition(".")[2]
     for entry in sys.path if path is None else path:
         base = f"{absolute(entry or '.')}/{leaf}"

@@ -22,7 +22,7 @@ from .recorder import Handlers, absolute, is_library, libraries, recorder
 _MOST_FILES = 10_000
 _MOST_QUERIES = 10_000
 _LONGEST_PATH = 1024
-_PATH_KEYWORD = r"path|file|name|source|database|model|config|^f$"
+_PATH_KEYWORD = r"path|file|name|source|database|model|config|vocab|merges|^f$"
 
 # This has the SQL of a database's views and macros by their names.
 Definitions = Mapping[str, str]

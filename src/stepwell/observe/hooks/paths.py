@@ -46,6 +46,7 @@ _TYPES = {stat.S_IFREG: FILE, stat.S_IFDIR: FOLDER, stat.S_IFLNK: LINK}
 UNLISTED = frozenset({"__pycache__/", ".stepwell/"})
 # A step may look at these aspects of a file. Their kinds of read have the same names.
 MTIME, CTIME, PERMISSIONS, OWNER, ACCESS = "mtime", "ctime", "permissions", "owner", "access"
+EXECUTABLE = "executable"  # This part of the permissions is the same in every checkout.
 # These get the fields past the hooks that are put on them.
 _mtime, _ctime = (vars(os.stat_result)[name].__get__ for name in ("st_mtime_ns", "st_ctime_ns"))
 _NO_CONTENT = os.O_DIRECTORY | getattr(os, "O_PATH", 0)
@@ -104,6 +105,8 @@ def aspect_of(aspect: str, path: str, found: os.stat_result | None = None) -> st
         return "".join(letter if _access(path, mode) else "-" for letter, mode in rights.items())
     if aspect == PERMISSIONS:
         return f"{stat.S_IMODE(found[stat.ST_MODE]):o}"
+    if aspect == EXECUTABLE:
+        return "yes" if found[stat.ST_MODE] & stat.S_IXUSR else "no"
     if aspect == OWNER:
         return f"{found[stat.ST_UID]}:{found[stat.ST_GID]}"
     return str(_mtime(found) if aspect == MTIME else _ctime(found))

@@ -15,9 +15,10 @@ _DATE = (
 )
 _BEFORE_PATH = r"from|join|to|into|attach|database|exists|describe|summarize|(?:un)?pivot|table"
 _READER = r"read_\w+|\w+_scan|glob|parquet_\w+|st_read|sniff_csv"
-# The groups have a path in quotes, a bare one, and the first argument of a reader.
+_TABLE_FILE = r"""['"][^'"\n]*\.(?:[ct]sv|parquet|(?:nd)?jsonl?|xlsx|arrow)(?:\.gz|\.zst)?['"]"""
+# The groups have a path in quotes, one in a list of tables, a bare one, and a reader's argument.
 _PLACES = (
-    rf"\b(?:{_BEFORE_PATH})\s*({_TEXT})|\b(?:from|join)\s+([\w./-]+\.\w+)"
+    rf"\b(?:{_BEFORE_PATH})\s*({_TEXT})|,\s*({_TABLE_FILE})|\b(?:from|join)\s+([\w./-]+\.\w+)"
     rf"|\b(?:{_READER})\s*\(\s*(\[(?:{_TEXT}|[^\]])*\]|(?:{_TEXT}|[^,)])*)|{_COMMENT}|{_TEXT}"
 )
 # These stand for a path that a parameter gives, and for one that the query works out.
@@ -39,8 +40,8 @@ def date_in(query: str) -> str:
 
 def paths_in(query: str) -> Iterator[str]:
     """Yield the texts that stand where a query takes a path. Other texts may be secrets."""
-    for quoted, bare, argument in re.findall(_PLACES, query, re.IGNORECASE | re.DOTALL):
-        yield from filter(None, [quoted[1:-1], bare])
+    for quoted, listed, bare, argument in re.findall(_PLACES, query, re.IGNORECASE | re.DOTALL):
+        yield from filter(None, [quoted[1:-1], listed[1:-1], bare])
         rest = re.sub(rf"{_TEXT}|[\s,\[\]]", "", argument)
         if re.fullmatch(r"(\?\d*|\$\w+)+", rest):
             yield GIVEN

@@ -47,6 +47,7 @@ class EventRecorder:
     def __init__(self) -> None:
         self.sink: Emit | None = None
         self.traced = False  # The tracer reports calls on paths, so hooks needn't.
+        self.log: int | None = None  # This is the inode of the task's log. An import has none.
         self.code_is_tracked = True  # It is false in a child that runs a script of its own.
         self.libraries_count = False  # It is true while the project is being imported.
         self.is_project: Callable[[str], bool] = is_users_code
@@ -131,13 +132,15 @@ class EventRecorder:
         names one of those itself. The modules that adapters list under `relays` act for their
         caller, as most standard ones do.
         """
-        frame, library = start or caller(), None
+        frame, library, relaying = start or caller(), None, ""
         while frame is not None and not self.runs_project(frame):
             module = module_of(frame)
             package = module.partition(".")[0]
             if package == "stepwell" or (package in _ONLY_STAMPS and not library):
                 return library
-            if is_library(module) and not (relays and is_listed_as(module, relays)):
+            if relays and is_listed_as(module, relays):
+                relaying = package  # So does whatever else of that library has led there.
+            elif is_library(module) and package != relaying:
                 if has_flag(package, "only_stamps") or is_listed_as(module, "stamping_modules"):
                     return None
                 library = library or frame

@@ -45,8 +45,8 @@ _LOGS = re.compile(
 )
 _LOG_FILE = re.compile(r"(?<![a-z])(logs?|log(file|ger|ging|path)|stderr)(?![a-z])", re.IGNORECASE)
 _PRINTS = re.compile(r"(.*\.)?(p?print|echo)|(sys\.)?stdout\.write")
-# Such code reads the attributes of an object without naming them. Parsed flags hold no timer.
-_READS_ATTRIBUTES = r"vars\((?!\w*(args|opts?|cfg|config|flags)\))|(?<!args)\.__dict__"
+# Such code reads the attributes of its own object without naming them.
+_READS_ATTRIBUTES = r"vars\(self\)|\bself\.__dict__"
 _PARTS = (ast.FormattedValue, ast.JoinedStr, ast.Tuple, ast.List, ast.Dict, ast.Starred)
 
 # By its code and position, this has the fate of each call's value. An entry keeps its code alive.
@@ -83,8 +83,8 @@ def _is_harmless(frame: FrameType | None, prints_to_log: bool) -> bool:
 
 
 def _prints_to_log() -> bool:
-    """Tell whether standard output goes where errors go. Otherwise it may be somebody's data."""
-    return os.path.sameopenfile(sys.stdout.fileno(), 2)
+    """Tell whether standard output goes to the log. Otherwise it may be somebody's data."""
+    return os.fstat(sys.stdout.fileno()).st_ino == (recorder.log or os.fstat(2).st_ino)
 
 
 def _fate_in(frame: FrameType, is_reading: bool, prints_to_log: bool) -> int:
@@ -233,15 +233,21 @@ class _Flow:
         return vars(owner).get(_last_name(node)) if type(owner) is ModuleType else None
 
     def _callee(self, call: ast.Call, callee: object) -> tuple[_Flow, dict[ast.AST, ast.arg]]:
-        """Find the parameter for each argument, if it calls a global function or an own method."""
-        inner, name, skipped = self, _last_name(call.func), 1
+        """Find the parameter for each argument, if it calls something global or an own method."""
+        inner, name, skipped, line = self, _last_name(call.func), 1, None
+        if type(callee) is type and vars(callee).get("__new__") is None:
+            callee = vars(callee).get("__init__")
+        elif type(callee) is FunctionType:
+            skipped = 0
         if type(callee) is FunctionType:
             code = callee.__code__
-            inner, name, skipped = self._in(code.co_filename, callee.__globals__), code.co_name, 0
+            inner = self._in(code.co_filename, callee.__globals__)
+            name, line = code.co_name, code.co_firstlineno
         elif ast.unparse(call.func) != f"self.{name}":
             return self, {}
         nodes = inner._source.parents
         found = [each for each in nodes if isinstance(each, ast.FunctionDef) and each.name == name]
+        found = [each for each in found if line in (None, each.lineno)]
         if len(found) != 1 or found[0].decorator_list or ast.Starred in map(type, call.args):
             return self, {}
         listed = [*found[0].args.posonlyargs, *found[0].args.args][skipped:]
@@ -296,9 +302,12 @@ class _Flow:
             if not is_load(each) and type(each) is ast.Name
         ):
             return None  # It is a field, which libraries read without naming it.
+        classes = (each for each in source.around(variable) if isinstance(each, ast.ClassDef))
+        if name.startswith(".") and any(
+            re.search(_READS_ATTRIBUTES, ast.unparse(e)) for e in classes
+        ):
+            return None
         for file, namespace in _project_files():
-            if name.startswith(".") and re.search(_READS_ATTRIBUTES, text_of(file)):
-                return None
             if namespace is not self._namespace and name.lstrip(".") in text_of(file):
                 found += self._in(file, namespace)._uses_from_outside(name)
         found = [(flow, use) for flow, use in found if not flow._is_called(use)]

@@ -39,6 +39,7 @@ _ECHOED = (
     r"""\s*(\w+\(\)\s*\{\s*)?(echo|printf)\s("[^"]*"|[^|>;&"])*"""
     r"(>&2|(>>|\| *tee( -a)?)\s*\S*(?i:log)\S*)?[\s;}]*"
 )
+_SECONDS = r"\$\(date \+%s(?:\.?%N)?\)"
 _SHELL_DATE = r"EPOCH(?:SECONDS|REALTIME)|%\([^)]*\)T"
 
 # With such an argument, these programs ask for the date.
@@ -87,7 +88,7 @@ class TracedProgram:
         )
         self.is_bare_python = is_python(self.name) and not self.loads_hooks
         self._interprets = self.is_bare_python or bool(re.fullmatch(_INTERPRETERS, self.name))
-        # Its scripts ask for the date only in log lines. This is None until one has asked at all.
+        # Its scripts ask for the date only for logs and timers. This is None until one has asked.
         self.echoes_date: bool | None = None
         # It may use these aspects of the files that it examines. If that is only what a program
         # might do, the look is weak: it counts for the files that nothing in the task opens.
@@ -164,7 +165,8 @@ class TracedProgram:
         yield from ((Op.UNCHECKABLE, e, CLOCK.name) for e in set(re.findall(_SHELL_DATE, script)))
         if "<<" in script:  # A query may reach its program through standard input.
             yield from _dates_in_queries(re.findall(r"(?im)^\s*select\b[^;]*", script))
-        if lines := re.findall(_RUNS_DATE, script):
+        if re.search(_RUNS_DATE, script):
+            lines = re.findall(_RUNS_DATE, _without_timers(script))
             are_echoed = all(re.fullmatch(_ECHOED, line) for line in lines)
             self.echoes_date = are_echoed and self.echoes_date is not False
         if "HOSTNAME" in names:
@@ -173,6 +175,16 @@ class TracedProgram:
             yield Op.LIBRARY_ENV, "*", None
         if re.search(r"\s-[no]t\s", script):
             self.aspects = (MTIME,)
+
+
+def _without_timers(script: str) -> str:
+    """Take out the readings of `date` if the script uses them only in differences."""
+    assigned = rf"\b(\w+)={_SECONDS}"
+    names = "|".join(re.findall(assigned, script)) or "(?!)"
+    reading = rf"(?:\$?\{{?\b(?:{names})\b\}}?|{_SECONDS})"
+    rest = re.sub(rf"\(\s*{reading}\s*-\s*{reading}\s*\)", "", re.sub(assigned, "", script))
+    is_used = re.search(rf"\$\{{?({names})\b|\(\(.*\b({names})\b|\bexport .*\b({names})\b", rest)
+    return script if is_used else rest
 
 
 def _host() -> Event:
@@ -195,8 +207,13 @@ def parent_of(pid: int) -> int:
 
 
 def prints_to_log(pid: int) -> bool:
-    """Tell whether a process's standard output goes where its errors go."""
-    return os.path.samefile(f"/proc/{pid}/fd/1", f"/proc/{pid}/fd/2")
+    """Tell whether a process's standard output goes to the task's log."""
+    log = _environment(pid).get(VARIABLE, "").rpartition("\n")[2]
+    return str(os.stat(f"/proc/{pid}/fd/1").st_ino) == log
+
+
+def _environment(pid: int) -> dict[str, str]:
+    return dict(entry.partition("=")[::2] for entry in _strings(f"/proc/{pid}/environ"))
 
 
 def _strings(path: str) -> list[str]:
@@ -214,7 +231,7 @@ def _loads_hooks(pid: int, words: list[str]) -> bool:
             next(options, None)
         elif re.match(r"-[a-zA-VYZ]*[EIS]", word):
             return False
-    env = dict(entry.partition("=")[::2] for entry in _strings(f"/proc/{pid}/environ"))
+    env = _environment(pid)
     for entry in env.get("PYTHONPATH", "").split(":") if VARIABLE in env else ():
         if entry == STARTUP:
             return os.access(STARTUP, os.R_OK)
