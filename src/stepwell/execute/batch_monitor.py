@@ -172,6 +172,7 @@ class BatchMonitor:
             modules=[module for code in codes for module in code.modules],
             descriptors=[number for code in codes for number in code.descriptors],
             is_native=any(code.native for code in codes),
+            candidates=list({place for code in codes for place in code.candidates}),
             marker=self._marker,
             interactive=server.is_interactive,
         )

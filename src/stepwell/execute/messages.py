@@ -81,6 +81,8 @@ class BatchSpec(Struct):
     modules: list[str]
     descriptors: list[int]
     is_native: bool
+    # The task says which of these functions never ran. Each is a file and a line.
+    candidates: list[tuple[str, int]]
     marker: bytes  # This ends each task's share of the output.
     interactive: bool
     stays: bool = False  # The process may serve further tasks, so it checks for contamination.
@@ -114,6 +116,7 @@ class TaskReport(Struct):
     earlier: Attempt | None = None  # The monitor adds the attempts that the task went on from.
     contains_root: bool = False  # Its value spells the project's absolute path.
     sources: dict[str, str] = {}  # Its process read these source files anew, with these digests.
+    idle: list[tuple[str, int]] = []  # These of the batch's candidates have never run.
     drifted: list[str] = []  # These parts of its code aren't what the key says.
     debugged: bool = False
     last: bool = True  # Its process ends, and doesn't go on to another task or batch.

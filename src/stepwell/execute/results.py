@@ -210,8 +210,23 @@ class ResultRecorder:
             doubts = [*changed, *report.drifted, *unhashable] or ["the debugger"]
             debug("the result of %s isn't kept for reuse, due to %s", result.step_id, doubts)
             return []
+        _add_narrow_key(result, task, report, current)
         other_key = content_key(task, current.keys, store.remote_files.fetched)
         return [result, replace(result, key=other_key)] if other_key else [result]
+
+
+def _add_narrow_key(result: Result, task: Task, report: TaskReport, current: CurrentState) -> None:
+    """Say which of its code and configs the task has used, where that is certain."""
+    observation, code = report.observation or Observation(), task.code
+    # A worker, a server or an earlier attempt may have run what this process didn't.
+    had_help = observation.spawned_python or result.uncheckable or report.earlier
+    idle = code.idle_names(() if had_help else report.idle)
+    narrow = current.narrow_keys.of(task, idle)
+    # It may have come to a function or a module in a way that only idle code spells.
+    ran = code.idle_names(code.candidates) - idle if not had_help else frozenset()
+    imported = code.covered.intersection(observation.imported)
+    if narrow and ran <= narrow.code.parts.keys() and imported <= narrow.code.covered:
+        result.narrow_key, result.idle = narrow.key, sorted(narrow.code.skipped)
 
 
 def reported_reads(

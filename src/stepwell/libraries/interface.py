@@ -223,6 +223,8 @@ class Traits(_Members):
     fields: Callable[[Any], Iterable[str]] | None = None
     # This makes an instance of a subclass from a parameter's plain data, or raises ValueError.
     parse: Callable[[Any, Any], object] | None = None
+    # It is a config, and this takes its entries.
+    entries: Entries | None = None
     # It keeps a file's index in memory until it is closed. While it is open, this gives its file
     # and how much it has written. Subclasses don't inherit it.
     written: Callable[[Any], Any] | None = None
@@ -233,6 +235,14 @@ class Traits(_Members):
         merged = {name: trait for each in reversed(bases) for name, trait in vars(each).items()}
         merged["incidental"] = tuple(name for each in bases for name in each.incidental)
         return Traits(**merged)
+
+
+class Entries(NamedTuple):
+    """These take a library's config apart, and raise LookupError where that isn't certain."""
+
+    # It gets the config, a key, and whether that is spelled as an attribute.
+    take: Callable[[Any, Any, bool], object]
+    plain: Callable[[Any], object]  # It gives plain data for a config that is part of another.
 
 
 class LazyModule:

@@ -102,6 +102,10 @@ class Result(Struct, omit_defaults=True):
     written: list[StoredFile] = []  # It left these anywhere else.
     effects: Effects | None = None  # It did this to objects that it shares with other calls.
     rules: int = 1  # It was stored under this version of the reuse rules.
+    # This digests only the code and the entries of configs that it used, so it may still match
+    # when the key doesn't. It leaves out the functions in `idle`, which never ran.
+    narrow_key: str = ""
+    idle: list[str] = []
 
 
 class Failure(Struct, omit_defaults=True):

@@ -1,21 +1,25 @@
 """Works out the code part of a task's key, once for each function and state."""
 
 import sys
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import cached_property
 from typing import Any
 
 from stepwell.authoring.actions import DeclaredCode, action_of
+from stepwell.fingerprint.code.entries import Path
+from stepwell.fingerprint.code.executed import codes_by_place, place_of
 from stepwell.fingerprint.code.hidden_state import keeps_no_state
 from stepwell.fingerprint.code.links import Facts, NodeKind
-from stepwell.fingerprint.code.reader import CodeFingerprint, CodeReader
+from stepwell.fingerprint.code.marks import run_test
+from stepwell.fingerprint.code.reader import CodeFingerprint, CodeReader, Idle
 from stepwell.fingerprint.code.set_up import ANY_STEP, SET_UP
 from stepwell.fingerprint.files import digest_bytes
 from stepwell.fingerprint.state.states import (
     FOLDER_PART,
     CallState,
     CallStates,
+    Place,
     check_losses,
     spared_by,
 )
@@ -55,6 +59,26 @@ class TaskCode:
         self.native = {name for each in fingerprints for name in each.native}
         self.clock_calls = {call for each in fingerprints for call in each.clock_calls}
         self.descriptors = {number for each in fingerprints for number in each.descriptors}
+        self.skipped = {name for each in fingerprints for name in each.skipped}
+        self.needs_all = any(each.needs_all for each in fingerprints)
+        self._idle: dict[frozenset[Place], frozenset[str]] = {}
+
+    @cached_property
+    def candidates(self) -> list[Place]:
+        """List the functions that a task may turn out not to run. None has run in this process."""
+        own = [code for each in self._fingerprints for _, code in each.functions]
+        named = [code for code in own if "<" not in code.co_qualname and not run_test(code)()]
+        known = codes_by_place({code.co_filename for code in named}) if named else {}
+        return [place_of(e) for e in named if any(e is k for k in known.get(place_of(e), ()))]
+
+    def idle_names(self, idle: Iterable[Place]) -> frozenset[str]:
+        """Name the parts whose functions are all among these."""
+        if (places := frozenset(idle)) not in self._idle:
+            functions = [pair for each in self._fingerprints for pair in each.functions]
+            unused = places.intersection(self.candidates)
+            ran = {name for name, code in functions if place_of(code) not in unused}
+            self._idle[places] = frozenset(name for name, _ in functions) - ran
+        return self._idle[places]
 
     @cached_property
     def description(self) -> bytes:
@@ -155,18 +179,49 @@ class CodeCache:
                 own = self.of_function(function, callee)
                 settings = self.of_settings(function, callee)
                 with self._reading(callee) as state:
-                    found = [
-                        own,
-                        *self._of_definitions(definitions),
-                        *self._of_libraries(libraries),
-                    ]
-                    used = libraries.union(*(each.modules for each in found))
-                    code = TaskCode([*found, CodeFingerprint(_affecting(used, settings))])
+                    found = [own, *self._of_definitions(definitions)]
+                    code = self._joined(found, libraries, settings)
                     check_losses(state, function, code.parts)
                 self._codes[key] = code
                 name = getattr(function, "__name__", type(function).__name__)
                 debug("the code of %s has digest %.12s, of %s", name, code.digest, [*code.parts])
             return self._codes[key]
+
+    def narrowed(
+        self,
+        function: Callable[..., Any],
+        definitions: tuple[Name, ...],
+        callee: Callee,
+        libraries: frozenset[str],
+        idle: frozenset[str],
+    ) -> TaskCode:
+        """Join the code as `of_task` does, but only what a task used if the `idle` never ran."""
+        with self._lock:
+            key = id(function), definitions, callee.state, callee.changes, libraries, idle
+            if key not in self._codes:
+                settings = self.of_settings(function, callee)
+                with self._reading(callee):
+                    own = self._reader.fingerprint(function, idle=idle)
+                    others = self._of_definitions(definitions, idle=idle)
+                    self._codes[key] = self._joined([own, *others], libraries, settings)
+            return self._codes[key]
+
+    def entries_read(self, function: Callable[..., Any], name: str, callee: Callee) -> set[Path]:
+        """Return what a step reads of an argument. The empty path stands for all of it."""
+        with self._lock, self._reading(callee):
+            return self._reader.entries_read(function, name)
+
+    def digest(self, name: str, value: object, callee: Callee) -> str:
+        """Digest a part of an argument, with the code that it reaches."""
+        with self._lock, self._reading(callee):
+            return self._reader.digest(name, value, secret_values())
+
+    def _joined(
+        self, found: list[CodeFingerprint], libraries: frozenset[str], settings: dict[str, str]
+    ) -> TaskCode:
+        found += self._of_libraries(libraries)
+        used = libraries.union(*(each.modules for each in found))
+        return TaskCode([*found, CodeFingerprint(_affecting(used, settings))])
 
     def of_module(self, name: str, callee: Callee = _ANY) -> TaskCode:
         """Return the code of a module that was imported by name, or of a pickle's `module:name`."""
@@ -223,7 +278,7 @@ class CodeCache:
             yield state
 
     def _of_definitions(
-        self, definitions: Sequence[Name], start: Callable[[], Facts] = Facts
+        self, definitions: Sequence[Name], start: Callable[[], Facts] = Facts, idle: Idle = None
     ) -> list[CodeFingerprint]:
         live = [each for name in definitions for each in self._anonymous.get(name, ())]
         named = [
@@ -231,8 +286,8 @@ class CodeCache:
             for module, qualname in definitions
             if (module, qualname) not in self._anonymous
         ]
-        found = [self._reader.fingerprint(*live, start=start())] if live else []
-        return [*found, self._reader.fingerprint_named(named, start())] if named else found
+        found = [self._reader.fingerprint(*live, start=start(), idle=idle)] if live else []
+        return [*found, self._reader.fingerprint_named(named, start(), idle)] if named else found
 
 
 def _affecting(libraries: frozenset[str], settings: dict[str, str]) -> dict[str, str]:

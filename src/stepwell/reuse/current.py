@@ -35,6 +35,7 @@ from stepwell.reuse.kinds import (
 )
 from stepwell.reuse.left_behind import LeftBehind
 from stepwell.reuse.libraries import LibraryReads
+from stepwell.reuse.narrow import NarrowKeys
 from stepwell.reuse.tasks import Keys, Task
 from stepwell.store import trees
 from stepwell.store.files import is_remote
@@ -74,6 +75,7 @@ class CurrentState:
             lambda: self.book.imported_libraries,
         )
         self.keys = Keys(self.book, self.machine.secrets, store.conceal)
+        self.narrow_keys = NarrowKeys(self.book, self.keys, store)
 
     def state(self, kind: str, subject: str, task: Task) -> str:
         """Return what a read of this kind would find if the task ran now."""

@@ -5,14 +5,17 @@ Runs, plans, jobs and exported tasks all decide here. For each task the decider:
 1. looks up the newest result under the task's key;
 2. checks each of its reads, and tries the key's earlier results if one has changed;
 3. checks that the result may be reused, and that its files can be put back;
-4. checks that the store still has its objects.
+4. failing that, tries the step's earlier keys, for a result that used nothing which has changed;
+5. checks that the store still has its objects.
 """
 
 import os
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from stepwell.filesystems.concurrency import concurrently
 from stepwell.model.debug import debug, is_debugging
@@ -22,6 +25,7 @@ from stepwell.model.records import Reason, Result, StoredFile
 from stepwell.model.units import format_seconds
 from stepwell.reuse import written
 from stepwell.reuse.current import CurrentState, content_key, remote_files
+from stepwell.reuse.earlier import EarlierResults
 from stepwell.reuse.forecast import Forecast
 from stepwell.reuse.kinds import ListingKind, ReadKind, Variable, kind_named
 from stepwell.reuse.reasons import Explainer
@@ -38,6 +42,7 @@ class Decision(Struct):
     result: Result | None = None
     reasons: list[Reason] = []
     restore: list[StoredFile] = []  # A hit must make these changes to files, in this order.
+    is_moved: bool = False  # The result was found under an earlier key, and now has the task's.
 
 
 def accepts_uncheckable(options: Options) -> bool:
@@ -71,6 +76,7 @@ class ReuseDecider:
         self._current = current
         self._store = current.store
         self._forecast = Forecast(current) if dry else None
+        self._earlier = EarlierResults(current)
         # The items of a map have many reads in common, and each is checked only once.
         self._holding: dict[Read, bool] = {}
 
@@ -89,6 +95,14 @@ class ReuseDecider:
         elif decision.result:
             written.restore(decision.restore, self._current.root, self._store)
             self._current.files.note_left(decision.result.written)
+
+    def keep_moved(self, hits: Sequence[tuple[Task, Decision]]) -> None:
+        """Store the results that were found under earlier keys under today's keys too."""
+        moved = [(task, each.result) for task, each in hits if each.is_moved and each.result]
+        if moved and not self._forecast:
+            for code in {task.code for task, _ in moved}:
+                self._store.objects.put(code.description)
+            self._store.results.put([result for _, result in moved])
 
     def is_outdated(self, result: Result, task: Task) -> bool:
         """Tell whether something that can be seen from here has changed since the task read it."""
@@ -113,8 +127,10 @@ class ReuseDecider:
         self._check_slow_reads(tasks, found)
         decisions = [self._choose(task, each) for task, each in zip(tasks, found, strict=True)]
         self._try_contents(tasks, decisions)
+        if not setting:
+            self._try_former_keys(tasks, decisions)
         self._check_objects(decisions)
-        explainer = Explainer(self._store, self._current.keys, self._changed_reads)
+        explainer = Explainer(self._current, self._earlier, self._changed_reads)
         for task, decision in zip(tasks, decisions, strict=True):
             if setting and not (decision.result and _is_own(decision.result, task)):
                 decision.result, decision.reasons, decision.restore = None, [setting], []
@@ -135,8 +151,13 @@ class ReuseDecider:
             holding = concurrently(lambda read: self._current.holds(read, slow[read]), [*slow])
             self._holding.update(zip(slow, holding, strict=True))
 
-    def _choose(self, task: Task, newest: Result | DamagedResult | None) -> Decision:
-        """Choose among the results of one key. A miss has no reasons if there are none."""
+    def _choose(
+        self,
+        task: Task,
+        newest: Result | DamagedResult | None,
+        fits: Callable[[Result], bool] = lambda _: True,
+    ) -> Decision:
+        """Choose a result that `fits` among those of one key. If it has none, give no reasons."""
         if unhashable := [(n, v.unhashable) for n, v in task.keyed().items() if v.unhashable]:
             return Decision(reasons=[Reason("unhashable", *each) for each in unhashable])
         if newest is None:
@@ -145,13 +166,13 @@ class ReuseDecider:
             return Decision(reasons=[Reason("damaged", "its record", "altered")])
         changed = self._changed_reads(newest, task)
         if not changed:
-            return self._consider(newest, task)
+            return self._consider(newest, task) if fits(newest) else Decision()
 
         def state(kind: str, subject: str) -> str:
             return self._state(kind_named(kind), subject, task)
 
         for variant in self._store.results.variants(newest.key, state):
-            if not self._changed_reads(variant, task):
+            if not self._changed_reads(variant, task) and fits(variant):
                 decision = self._consider(variant, task)
                 if decision.result:
                     return decision
@@ -235,6 +256,33 @@ class ReuseDecider:
         for position, decision in hopes.items():
             if content_key(tasks[position], keys, remote.fetched) == guessed[position]:
                 decisions[position] = decision
+
+    def _try_former_keys(self, tasks: Sequence[Task], decisions: list[Decision]) -> None:
+        """Look up the misses under the keys that they had before some edit."""
+        missed = [position for position, each in enumerate(decisions) if not each.result]
+        for keys in self._earlier.former_keys([tasks[n] for n in missed]) if missed else ():
+            waiting = [
+                (position, key)
+                for position, key in zip(missed, keys, strict=True)
+                if not decisions[position].result and key != tasks[position].key
+            ]
+            found = self._store.results.newest([key for _, key in waiting])
+            for (position, _), newest in zip(waiting, found, strict=True):
+                task = tasks[position]
+                decision = self._choose(task, newest, partial(self._has_used_the_same, task))
+                if decision.result:
+                    inputs, code = (
+                        self._current.keys.inputs(task.keyed()),
+                        task.code.description_digest,
+                    )
+                    result = replace(decision.result, key=task.key, code=code, inputs=inputs)
+                    decisions[position] = replace(decision, result=result, is_moved=True)
+
+    def _has_used_the_same(self, task: Task, result: Result) -> bool:
+        """Another call's result won't do, as calls that differ in unread entries are repeats."""
+        is_own = result.narrow_key and result.step_id == task.call.node.id
+        narrow = self._current.narrow_keys.of(task, result.idle) if is_own else None
+        return narrow is not None and narrow.key == result.narrow_key
 
     def _check_objects(self, decisions: list[Decision]) -> None:
         """Turn each hit into a miss if the store has lost or damaged one of its objects."""

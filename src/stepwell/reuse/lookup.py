@@ -37,6 +37,7 @@ def look_up(
         page, found, touched = tasks[start : start + _PAGE], Lookup([], []), Touched()
         with interruptible():
             decisions = decider.decide(page)
+        decider.keep_moved(list(zip(page, decisions, strict=True)))
         for task, decision in zip(page, decisions, strict=True):
             if decision.result and touched.bear_on(decision.result):
                 name = task.call.node.id

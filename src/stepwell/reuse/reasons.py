@@ -3,11 +3,10 @@
 from collections.abc import Callable, Iterator
 
 from stepwell.model.records import InputRecord, Reason, Result
-from stepwell.reuse.current import by_content, remote_files
+from stepwell.reuse.current import CurrentState, by_content, remote_files
+from stepwell.reuse.earlier import EarlierResults
 from stepwell.reuse.kinds import describe_change
-from stepwell.reuse.tasks import PYTHON, RULES, Keys, Task
-from stepwell.reuse.wording import read_description
-from stepwell.store.store import Store
+from stepwell.reuse.tasks import PYTHON, RULES, Task
 
 _NAMED_ITEMS = 3
 
@@ -20,10 +19,13 @@ class Explainer:
     """
 
     def __init__(
-        self, store: Store, keys: Keys, changed_reads: Callable[[Result, Task], list[Reason]]
+        self,
+        current: CurrentState,
+        earlier: EarlierResults,
+        changed_reads: Callable[[Result, Task], list[Reason]],
     ) -> None:
-        self._store = store
-        self._keys = keys
+        self._store, self._keys, self._narrow = current.store, current.keys, current.narrow_keys
+        self._earlier = earlier
         self._changed_reads = changed_reads
         self._new_items = 0
         # By the digest of a task's code, this has the nearest result and how its key differs.
@@ -52,16 +54,12 @@ class Explainer:
 
     def _find_nearest(self, task: Task) -> tuple[Result, list[Reason]] | None:
         """Return the earlier result whose key is most like the task's, and the differences."""
-        node, results = task.call.node, self._store.results
-        if self._store.is_new:
-            return None
-        keys = results.history(node.id) or results.history(node.name)
+        node = task.call.node
         # Another call of the function in this very run is no earlier state of this one.
         earlier = [
             each
-            for each in results.newest(keys)
-            if isinstance(each, Result)
-            and (each.step_id == node.id or each.run_id != task.call.facts["run_id"])
+            for each in self._earlier.of_step(node.id) or self._earlier.of_step(node.name)
+            if each.step_id == node.id or each.run_id != task.call.facts["run_id"]
         ]
         current = [each for each in earlier if each.rules == RULES]
         if earlier and not current:
@@ -85,7 +83,7 @@ class Explainer:
         """Compare a stored description of code with the task's code."""
         if described == task.code.description_digest:
             return []
-        description = read_description(self._store, described)
+        description = self._earlier.described(described)
         if description is None:
             return [Reason("code", task.call.node.name, "may have changed")]
         before, after = description.parts, task.code.parts

@@ -67,6 +67,17 @@ def definitions_in(values: Iterable[Value]) -> tuple[Name, ...]:
     return tuple(sorted({name for value in values for name in value.definitions}))
 
 
+def libraries_in(values: Iterable[Value]) -> frozenset[str]:
+    """Name the libraries whose objects some arguments hold."""
+    return frozenset(module for value in values for module in value.modules)
+
+
+def key_of(task: Task, code: str, arguments: list[tuple[str, str]], repeat: str = "") -> str:
+    """Return the key that a task has with these digests of its code and its arguments."""
+    image = task.call.visibility.image
+    return trees.digest_of(RULES, PYTHON, image, code, arguments, repeat or task.repeat)
+
+
 def _keyed(call: Call, arguments: dict[str, Value]) -> dict[str, Value]:
     ignored = call.node.options.ignore
     return {n: v for n, v in arguments.items() if n not in ignored} if ignored else arguments
@@ -89,9 +100,8 @@ class Keys:
         if not call.node.is_step:
             return Task(call=call, arguments=arguments, code=TaskCode([]))
         values = _keyed(call, arguments).values()
-        libraries = frozenset(module for value in values for module in value.modules)
         code = self._book.of_task(
-            call.function, definitions_in(values), call.node.callee, libraries
+            call.function, definitions_in(values), call.node.callee, libraries_in(values)
         )
         task = Task(index, item, repeat=repeat, call=call, arguments=arguments, code=code)
         task.key = self.key(task)
@@ -102,8 +112,7 @@ class Keys:
     ) -> str:
         """Return the task's key, or what it would be with other arguments or another repeat."""
         digests = [(name, self.digest(v)) for name, v in (arguments or task.keyed()).items()]
-        image, code = task.call.visibility.image, task.code.digest
-        return trees.digest_of(RULES, PYTHON, image, code, digests, repeat or task.repeat)
+        return key_of(task, task.code.digest, digests, repeat)
 
     def repeat(self, task: Task, repeat: str) -> None:
         """Make the task a repeat of an equal one, with a result of its own."""

@@ -32,6 +32,7 @@ from stepwell.execute.process.exit_handlers import second_import
 from stepwell.execute.process.interpreter import InterpreterState
 from stepwell.execute.process.randomness import SharedGenerators
 from stepwell.execute.process.scope import MonitorLink, RunningTask
+from stepwell.execute.process.usage import FunctionUsage
 from stepwell.execute.resources import apply_variables
 from stepwell.fingerprint.code.hidden_state import keeps_no_state
 from stepwell.fingerprint.code.reader import CodeFingerprint, CodeReader
@@ -130,6 +131,8 @@ class _TaskProcess:
         self._watch.surround_imports(self._generators)
         if self._contamination:
             self._watch.surround_imports(self._contamination.interpreter)
+        is_fork = not batch.callee.pickled
+        self._usage = FunctionUsage(self._function, batch.candidates, is_fork=is_fork)
         self._link = MonitorLink(setup.folder, setup.requests, self._watch.muted)
         self._packer = Packer(str(program.root), setup.folder, self._external)
         self._effects = EffectTracker(self._function, batch.code)
@@ -235,7 +238,7 @@ class _TaskProcess:
             used = [name for kind, name in drawn if kind == RandomDraw.name]
             outcome.graph.used_generators = used
         report.sources = dict(loaded_sources().items() - self._inherited_sources.items())
-        report.debugged = self._debugged
+        report.debugged, report.idle = self._debugged, self._usage.idle()
         return report
 
     def _execute(self, arguments: dict[str, Value], task: TaskSpec, report: m.TaskReport) -> None:

@@ -2,14 +2,15 @@
 
 import ast
 import sys
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from functools import partial
 from random import Random
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 from stepwell.fingerprint.code.bytecode import bytecode_digest, references
+from stepwell.fingerprint.code.hidden_state import is_standard
 from stepwell.fingerprint.code.links import (
     Facts,
     Link,
@@ -268,7 +269,10 @@ class Describer:
         if essence := essence_of(value):
             if hasattr(type(value), "cache_info"):
                 self._facts.watched.append(lambda: value)
-            return self._once(value, lambda _: digest_of(class_name(_), self._value(essence(_))))
+            with self._wrapped_by(module_of(type(value))):
+                return self._once(
+                    value, lambda _: digest_of(class_name(_), self._value(essence(_)))
+                )
         if callable(value) and "__wrapped__" in getattr(value, "__dict__", ()):
             return self._once(value, self._wrapper)
         return None
@@ -356,7 +360,24 @@ class Describer:
             home = self._modules.of_namespace(inner.__globals__)
             self._facts.link(NodeKind.ANNOTATIONS, home, inner)
         maker = wrapper.__code__.co_qualname if isinstance(wrapper, FunctionType) else kind
-        return self._value((maker, inner, wrapper_settings(wrapper)))
+        is_function = isinstance(wrapper, FunctionType)
+        with self._wrapped_by(
+            str(wrapper.__globals__.get("__name__")) if is_function else module_of(kind)
+        ):
+            return self._value((maker, inner, wrapper_settings(wrapper)))
+
+    @contextmanager
+    def _wrapped_by(self, module: str) -> Iterator[None]:
+        """Note the links that the block adds as those of code which a library may compile."""
+        if is_standard(module):
+            yield
+            return
+        start, known, self._known = len(self._facts.links), self._known, {}
+        try:
+            yield
+        finally:
+            self._known |= known
+        self._facts.wrapped.update(link.key for link in self._facts.links[start:])
 
     def _link_making(self) -> None:
         """Count the statements that had a library make something, whose options can't be read."""

@@ -1,24 +1,16 @@
-"""Tells which of the project's functions have ever run in this process, at no cost to them.
-
-The interpreter leaves marks in code that has run, to decide what to specialise. They are private,
-so a trial shows whether they can be trusted here. If not, every function counts as having run.
-"""
+"""Tells which of the project's functions have ever run in this process."""
 
 import inspect
-import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
-from functools import cache
 from types import CodeType, FunctionType
 from typing import Any
 
+from stepwell.fingerprint.code.marks import may_have_called
 from stepwell.fingerprint.code.sources import imported_code, running_script
 from stepwell.fingerprint.state.states import CallStates, Executed, Place
 from stepwell.fingerprint.values.introspection import cells_of, nested_code
 from stepwell.fingerprint.values.names import project_namespaces
-from stepwell.libraries.interface import memory_at
-
-_WARM_UP_OFFSET = 52  # Python 3.11 counts a code object's first calls in two bytes here.
 
 _in_bodies: set[Place] = set()  # These functions first ran in a pipeline's body.
 
@@ -31,7 +23,7 @@ def noting_executed(
     before = functions_that_ran()
     yield
     code = getattr(inspect.unwrap(body), "__code__", None)
-    place = code and (code.co_filename, code.co_firstlineno)
+    place = code and place_of(code)
     # In a notebook, an earlier run has left its marks in the same functions.
     _in_bodies.update(functions_that_ran() - before, filter(None, [place]))
     states.executed = Executed(before - _in_bodies, frozenset(_in_bodies), place, parameters)
@@ -46,23 +38,20 @@ def functions_that_ran() -> frozenset[Place]:
         for code in nested_code(outer)
         if code.co_name[0] != "<"
     }
-    has_run = _is_marked if codes and _marks_can_be_trusted() else lambda _: True
-    return frozenset((e.co_filename, e.co_firstlineno) for e in codes.values() if has_run(e))
+    return frozenset(map(place_of, filter(may_have_called, codes.values())))
 
 
-def _is_marked(code: Any) -> bool:
-    fresh = code.replace()
-    if sys.version_info >= (3, 12):
-        return bool(code._co_code_adaptive != fresh._co_code_adaptive)
-    return memory_at(id(code) + _WARM_UP_OFFSET, 2) != memory_at(id(fresh) + _WARM_UP_OFFSET, 2)
+def codes_by_place(files: Collection[str]) -> dict[Place, list[CodeType]]:
+    """Find the functions of the loaded modules that have these files."""
+    found: dict[Place, list[CodeType]] = {}
+    namespaces = (each for each in project_namespaces().values() if each.get("__file__") in files)
+    for code in (e for space in namespaces for top in _codes_in(space) for e in nested_code(top)):
+        found.setdefault(place_of(code), []).append(code)
+    return found
 
 
-@cache
-def _marks_can_be_trusted() -> bool:
-    trial = eval("lambda: int()")
-    was_marked = _is_marked(trial.__code__)
-    trial()
-    return _is_marked(trial.__code__) and not was_marked
+def place_of(code: CodeType) -> Place:
+    return code.co_filename, code.co_firstlineno
 
 
 def _codes_in(namespace: dict[str, Any]) -> Iterator[CodeType]:

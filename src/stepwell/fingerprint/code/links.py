@@ -64,6 +64,8 @@ class NodeKind(IntEnum):
     """This says what a link points at within its module. Integers are quick to hash."""
 
     CODE = auto()  # It is the body of one function.
+    USED_CODE = auto()  # It is what a narrow key counts of a function that may have run.
+    SIGNATURE = auto()  # It is what a narrow key counts of one that never ran.
     DEFINITION = auto()  # It is a live function or class that its own name leads to.
     NAME = auto()  # It is a name, with the attributes that are taken from it.
     GLOBAL = auto()  # It is the value of a name.
@@ -109,6 +111,9 @@ class Facts:
         self.parts: list[tuple[str, str]] = []
         self.sources: list[tuple[str, str]] = []
         self.links: list[Link] = []
+        # A library has wrapped what these links lead to, and may compile it instead of calling it.
+        self.wrapped: set[Hashable] = set()
+        self.opens_frames = False  # It may read the locals of other functions.
         # Steps and pipelines are followed from running code, but not from set-up statements.
         self.step_links: list[Link] = []
         # A latent link is followed only once some reachable code wants what stands beside it.
@@ -143,9 +148,9 @@ class Facts:
         self.latent.append((want or kind, Link(kind, module, subject)))
 
 
-def follow(facts: Facts, module: Module, found: References) -> None:
-    """Link all that some code in this module uses."""
-    for chain in found.globals:
+def follow(facts: Facts, module: Module, found: References, but: Collection[Chain] = ()) -> None:
+    """Link all that some code in this module uses, `but` for some of its globals."""
+    for chain in (each for each in found.globals if each not in but):
         if module.defines(chain[0]) or chain[0] == "__doc__" or not hasattr(builtins, chain[0]):
             facts.link(NodeKind.NAME, module, chain)
     for name, statement in found.imports:

@@ -48,7 +48,7 @@ def read_code(facts: Facts, module: Module, code: CodeType) -> None:
     facts.parts.append((body.part, body.digest))
     if body.source and body.node:
         facts.sources.append((body.part, body.source.excerpt(body.node)))
-        facts.docstrings += [(body.part, text) for text in _docstrings(body.source, code)]
+        facts.docstrings += [(body.part, text) for text in docstrings_in(body.source, code)]
     found = references(code)
     follow(facts, module, found)
     namespace = module.namespace
@@ -58,7 +58,7 @@ def read_code(facts: Facts, module: Module, code: CodeType) -> None:
         facts.watched.append(lambda: list(map(namespace.get, found.assigned_globals)))
 
 
-def _docstrings(source: ParsedSource, code: CodeType) -> list[str]:
+def docstrings_in(source: ParsedSource, code: CodeType) -> list[str]:
     nodes = (node for each in nested_code(code) for node in source.definitions(each.co_qualname))
     return [text for node in nodes if (text := ast.get_docstring(node, clean=False))]
 

@@ -4,12 +4,14 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from itertools import islice
+from types import CodeType
 from typing import Any, NamedTuple
 
 from msgspec import Struct
 
-from stepwell.fingerprint.code import names, toplevel
+from stepwell.fingerprint.code import names, narrow, toplevel
 from stepwell.fingerprint.code.describer import Describer
+from stepwell.fingerprint.code.entries import Path
 from stepwell.fingerprint.code.links import (
     Facts,
     Link,
@@ -20,7 +22,7 @@ from stepwell.fingerprint.code.links import (
     note_library,
 )
 from stepwell.fingerprint.code.modules import ImportInputs, ImportReads, Module, Modules
-from stepwell.fingerprint.code.objects import path_like
+from stepwell.fingerprint.code.objects import path_like, without_step
 from stepwell.fingerprint.code.probe import Getter, MutationProbe
 from stepwell.fingerprint.code.set_up import SET_UP, find_set_up, order_of_effects
 from stepwell.fingerprint.files import digest_of
@@ -41,11 +43,22 @@ _SET_UP = (
 )
 _NAMING_FILES = (NodeKind.EFFECTS, NodeKind.LIBRARY_CALLS, NodeKind.SET_UP, NodeKind.CODE)
 # These read live objects, which may differ from one call to the next.
-_LIVE = (NodeKind.GLOBAL, NodeKind.DEFINITION, NodeKind.NAME, NodeKind.MODULE, NodeKind.LEVELS)
+_LIVE = (
+    NodeKind.USED_CODE,
+    NodeKind.GLOBAL,
+    NodeKind.DEFINITION,
+    NodeKind.NAME,
+    NodeKind.MODULE,
+    NodeKind.LEVELS,
+)
 
+# A walk is narrow if it is given the names of the functions that never ran, even if there are none.
+Idle = frozenset[str] | None
 _NodeReader = Callable[[Facts, Module, Any], None]
 _READERS: dict[NodeKind, _NodeReader] = {
     NodeKind.CODE: names.read_code,
+    NodeKind.USED_CODE: narrow.read_used_code,
+    NodeKind.SIGNATURE: narrow.read_signature,
     NodeKind.DEFINITION: names.read_definition,
     NodeKind.NAME: names.read_name,
     NodeKind.GLOBAL: names.read_value,
@@ -93,6 +106,12 @@ class CodeFingerprint(Struct, frozen=True):
     clock_calls: frozenset[str] = frozenset()
     # These parts are the same wherever the same objects are, with or without the script.
     comparable: frozenset[str] = frozenset()
+    # These functions count as ones that run, and each comes with its part's name.
+    functions: tuple[tuple[str, CodeType], ...] = ()
+    # A narrow walk has stopped at the functions with these names.
+    skipped: frozenset[str] = frozenset()
+    # It reads the locals of other functions or starts runs, so nothing may be left out of it.
+    needs_all: bool = False
     # These get the state that a task could change. It is None if some state has no getter.
     _watched: tuple[Getter, ...] | None = ()
 
@@ -152,10 +171,10 @@ class CodeReader:
             self._modules, self._is_altered = usual
             self._passing.clear()
 
-    def digest(self, name: str, value: object) -> str:
+    def digest(self, name: str, value: object, secrets: Sequence[str] = ()) -> str:
         """Digest a value that no global of the project holds, with the code that it reaches."""
         facts = Facts()
-        own = Describer(facts, self._modules.named("__main__"), name).digest(value)
+        own = Describer(facts, self._modules.named("__main__"), name, secrets).digest(value)
         return digest_of(own, self._walk(facts).parts)
 
     def set_up_parts(self, executed: Executed) -> dict[str, str]:
@@ -178,7 +197,14 @@ class CodeReader:
                     note_library(facts, found)
         return facts.libraries
 
-    def fingerprint(self, *targets: object, start: Facts | None = None) -> CodeFingerprint:
+    def entries_read(self, function: object, parameter: str) -> set[Path]:
+        """Return what a step reads of an argument. The empty path stands for all of it."""
+        scope = narrow.scope_of_function(self._modules, without_step(function))
+        return scope.of_name(parameter) if scope and scope.takes(parameter) else {()}
+
+    def fingerprint(
+        self, *targets: object, start: Facts | None = None, idle: Idle = None
+    ) -> CodeFingerprint:
         """Fingerprint steps, functions, classes or other callables. The first is what runs.
 
         `start` has what else the task is known to use or to want.
@@ -187,10 +213,10 @@ class CodeReader:
         for index, target in enumerate(targets):
             names.read_target(facts, self._modules, target, first=index == 0)
         facts.links += [Link(NodeKind.EFFECTS, module) for module in self._modules.loaded]
-        return self._walk(facts)
+        return self._walk(facts, idle)
 
     def fingerprint_named(
-        self, definitions: Sequence[tuple[str, str]], start: Facts | None = None
+        self, definitions: Sequence[tuple[str, str]], start: Facts | None = None, idle: Idle = None
     ) -> CodeFingerprint:
         """Fingerprint definitions that are given by module and qualified name, and may be gone.
 
@@ -203,7 +229,7 @@ class CodeReader:
             if module.is_project and first and not module.defines(first):
                 facts.parts.append((module.part("code", qualname), ABSENT))
             facts.link(NodeKind.NAME, module, (first,) if first.isidentifier() else ())
-        return self._walk(facts)
+        return self._walk(facts, idle)
 
     def _start_at(self, facts: Facts, name: str) -> Module:
         script = self._modules.named("__main__")
@@ -225,14 +251,14 @@ class CodeReader:
             read[link.key] = link, facts  # The link keeps its subject alive, and so its id.
         return read[link.key][1]
 
-    def _walk(self, start: Facts) -> CodeFingerprint:
+    def _walk(self, start: Facts, idle: Idle = None) -> CodeFingerprint:
         """Visit all nodes that some facts lead to. A latent link waits until it is wanted."""
-        visits = [_Visit(start, None, None)]
+        visits = [_Visit(start, None, None, idle is None)]
         causes: dict[Hashable, Link] = {}  # Running code leads directly to this set-up.
         seen: set[Hashable] = set()
         wanted: set[Want] = set()
         waiting: dict[Want, list[tuple[Link, NodeKind | None]]] = defaultdict(list)
-        for facts, _, set_up in visits:
+        for facts, _, set_up, is_whole in visits:
             links = facts.links if set_up else facts.links + facts.step_links
             ready = [(link, set_up) for link in links]
             uses = facts.libraries if set_up in (None, NodeKind.HISTORY) else ()
@@ -244,14 +270,20 @@ class CodeReader:
             for link, role in ready:
                 if not role and link.kind in _SET_UP:
                     role, causes[link.key] = link.kind, link
-                if (key := (link.key, role)) not in seen:
+                whole = is_whole or role is not None or link.key in facts.wrapped
+                if (key := (link.key, role, whole)) not in seen:
                     seen.add(key)
-                    visits.append(_Visit(self._facts(link), link, role))
+                    node = link if whole or link.kind is not NodeKind.CODE else _narrow(link, idle)
+                    visits.append(_Visit(self._facts(node), node, role, whole))
         named = [
             part
             for kind in _SET_UP
             for part in _named_reads(
-                {link.key: (link, facts) for facts, link, role in visits if link and role is kind},
+                {
+                    link.key: (link, facts)
+                    for facts, link, role, _ in visits
+                    if link and role is kind
+                },
                 {key: link for key, link in causes.items() if link.kind is kind},
                 wanted,
             )
@@ -262,7 +294,7 @@ class CodeReader:
     def _order_of(self, visits: "list[_Visit]") -> list[tuple[str, str]]:
         """Return a part for the order in which several modules set up one library, if any do."""
         effects: dict[Module, list[Any]] = {}
-        for facts, link, _ in visits:
+        for facts, link, *_ in visits:
             if link and facts.effects and link.module.namespace is not None:
                 effects.setdefault(link.module, []).extend(facts.effects)
         if len(effects) < 2:
@@ -279,6 +311,16 @@ class _Visit(NamedTuple):
     link: Link | None
     # It took part in this kind of set-up at import time. This is None if it runs in the task.
     set_up: NodeKind | None
+    is_whole: bool  # Nothing that it leads to may be narrowed.
+
+
+def _narrow(function: Link, idle: Idle) -> Link:
+    is_idle = idle and _part_of(function) in idle
+    return function._replace(kind=NodeKind.SIGNATURE if is_idle else NodeKind.USED_CODE)
+
+
+def _part_of(function: Link) -> str:
+    return function.module.part("code", function.subject.co_qualname)
 
 
 def _summarise(
@@ -300,7 +342,11 @@ def _summarise(
     watching = running + causes
     watched = tuple(getter for facts in watching for getter in facts.watched)
     digests = {name: digest_of(sorted(items)) for name, items in _grouped(parts).items()}
+    links = [visit.link for visit in visits if visit.link and not visit.set_up]
     return CodeFingerprint(
+        functions=tuple((_part_of(e), e.subject) for e in links if e.kind is NodeKind.CODE),
+        skipped=frozenset(_part_of(each) for each in links if each.kind is NodeKind.SIGNATURE),
+        needs_all=any(facts.opens_frames or facts.runs_pipelines for facts in running),
         parts=digests,
         sources={name: "".join(texts) for name, texts in sources.items() if name in digests},
         modules=frozenset(name for facts in used for name in facts.libraries),
@@ -319,7 +365,7 @@ def _of_the_script(visits: list[_Visit]) -> set[str]:
     """Name the parts that may depend on a script's source, which stays behind when steps travel."""
     return {
         name
-        for facts, link, _ in visits
+        for facts, link, *_ in visits
         if link is None
         or link.kind not in (NodeKind.GLOBAL, NodeKind.DEFINITION)
         or any(each.module.is_script for each in (link, *facts.links, *facts.step_links))

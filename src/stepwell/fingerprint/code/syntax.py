@@ -7,7 +7,7 @@ import re
 import textwrap
 import warnings
 from collections import defaultdict
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
 from functools import cached_property
 from types import CodeType
@@ -32,15 +32,21 @@ class Normaliser:
 
     def __init__(self, stepwell_names: Collection[str]) -> None:
         self._stepwell_names = stepwell_names
-        self._functions: dict[Function, str] = {}
+        self._functions: dict[tuple[Function, bool], str] = {}
 
-    def function_digest(self, node: Function) -> str:
-        """Digest parameters, defaults and body. Decorators and annotations are the statement's."""
-        if node not in self._functions:
+    def function_digest(self, node: Function, aliases: Mapping[str, str] = {}) -> str:
+        """Digest parameters, defaults and body. Decorators and annotations are the statement's.
+
+        Variables that are among the `aliases` go by those.
+        """
+        if (key := (node, bool(aliases))) not in self._functions:
             is_async = isinstance(node, ast.AsyncFunctionDef)
             parts = [is_async, _parameters(node.args, typed=False), node.body]
-            self._functions[node] = self.digest(parts, bodies=True)
-        return self._functions[node]
+            self._functions[key] = self.digest(parts, bodies=True, aliases=aliases)
+        return self._functions[key]
+
+    def signature_digest(self, node: Function) -> str:
+        return self.digest(_parameters(node.args, typed=False), bodies=True)
 
     def references(self, nodes: list[ast.AST]) -> References:
         """Collect what statements use when they run, leaving out their functions' bodies."""
@@ -48,7 +54,7 @@ class Normaliser:
         pending: list[object] = [nodes]
         while pending:
             item = pending.pop()
-            if isinstance(item, ast.Name | ast.Attribute) and (chain := _plain_chain(item)):
+            if isinstance(item, ast.Name | ast.Attribute) and (chain := plain_chain(item)):
                 found.attributes.update(chain[1:])
                 if len(chain) > 1 or not isinstance(item.ctx, ast.Store):
                     found.globals.append(chain)
@@ -63,12 +69,14 @@ class Normaliser:
         return [each for each in node.decorator_list if not self.declares_step(each)]
 
     def declares_step(self, node: ast.expr) -> bool:
-        chain = _plain_chain(node.func if isinstance(node, ast.Call) else node)
+        chain = plain_chain(node.func if isinstance(node, ast.Call) else node)
         if not chain or chain[0] not in self._stepwell_names:
             return False
         return chain[-1] in ("step", "pipeline")
 
-    def digest(self, nodes: object, *, bodies: bool = False) -> str:
+    def digest(
+        self, nodes: object, *, bodies: bool = False, aliases: Mapping[str, str] = {}
+    ) -> str:
         """Digest nodes. Functions' bodies have digests of their own, and count with `bodies`."""
         # This is a loop, since a long chain of operators nests deeper than Python recurses.
         tokens: list[object] = []
@@ -80,6 +88,8 @@ class Normaliser:
                 fields.update(each for each in ast.walk(item) if isinstance(each, ast.AnnAssign))
             elif bodies and isinstance(item, ast.AnnAssign) and item.value and item not in fields:
                 item = ast.Assign([item.target], item.value)  # A local's annotation never runs.
+            elif aliases and isinstance(item, ast.Name) and item.id in aliases:
+                item = ast.Name(aliases[item.id])
             if isinstance(item, ast.AST):
                 tokens.append(type(item).__name__)
                 pending.append(self._children(item, bodies))
@@ -165,7 +175,7 @@ def _is_filler(node: object) -> bool:
     return bare_constant or isinstance(node, ast.Pass)
 
 
-def _plain_chain(node: ast.AST) -> Chain:
+def plain_chain(node: ast.AST) -> Chain:
     names: list[str] = []
     while isinstance(node, ast.Attribute):
         names.append(node.attr)

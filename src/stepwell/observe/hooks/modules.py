@@ -12,7 +12,7 @@ import sys
 from collections.abc import Callable
 from contextlib import ExitStack
 from opcode import opmap
-from types import CodeType, FrameType, ModuleType
+from types import CodeType, FrameType, FunctionType, ModuleType
 from typing import Any
 
 from .environment import hook_readers
@@ -286,8 +286,10 @@ def _hook_linecache(patches: Patches, linecache: ModuleType) -> None:
 
 def _hook_inspect(patches: Patches, inspect: ModuleType) -> None:
     def counted(_lines: Any, object: Any) -> None:
-        if recorder.asker(frozenset({"inspect"})):
-            _read_whole(inspect.getfile(inspect.unwrap(object)))
+        # A known library compiles a function's source, where comments make no difference.
+        is_text = type(object) is not FunctionType or recorder.user()
+        if is_text and recorder.is_project(file := inspect.getfile(inspect.unwrap(object))):
+            _read_whole(file)
 
     patches.after(inspect, "getsourcelines", counted)
     patches.silence(inspect, "getsourcefile")

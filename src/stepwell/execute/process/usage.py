@@ -1,0 +1,52 @@
+"""Finds out which of the functions that a task can reach have never run in its process."""
+
+import os
+import sys
+from collections.abc import Callable, Sequence
+from types import CodeType, FunctionType
+
+from stepwell.fingerprint.code.executed import codes_by_place, place_of
+from stepwell.fingerprint.code.marks import run_test
+from stepwell.fingerprint.code.objects import without_step
+from stepwell.fingerprint.state.states import Place
+from stepwell.observe.hooks import usage
+
+
+class FunctionUsage:
+    """Watches some functions for the life of a process, since a cache may keep what one gave.
+
+    A function that isn't found here counts as having run. So does one whose code a library has
+    looked at, as to compile it, and so do all once the process has forked.
+    """
+
+    def __init__(self, step: object, candidates: Sequence[Place], *, is_fork: bool) -> None:
+        self._tests: dict[Place, list[Callable[[], bool]]] = {}
+        if not candidates:
+            return
+        usage.watch()
+        found = codes_by_place({file for file, _ in candidates})
+        # A script's functions reach a fresh interpreter as copies, which aren't the ones found.
+        copied = () if is_fork else _files_of_scripts(step)
+        for place in (each for each in candidates if each in found and each[0] not in copied):
+            self._tests[place] = list(map(_test_of, found[place]))
+
+    def idle(self) -> list[Place]:
+        """List the functions that haven't run so far."""
+        if usage.has_forked():
+            self._tests.clear()
+        for place in [e for e, tests in self._tests.items() if any(test() for test in tests)]:
+            del self._tests[place]
+        return list(self._tests)
+
+
+def _test_of(code: CodeType) -> Callable[[], bool]:
+    has_run, place = run_test(code), place_of(code)
+    return lambda: has_run() or place in usage.inspected
+
+
+def _files_of_scripts(step: object) -> set[str]:
+    function = without_step(step)
+    spaces = [vars(sys.modules["__main__"])]
+    if isinstance(function, FunctionType) and function.__module__ == "__main__":
+        spaces.append(function.__globals__)
+    return {os.fspath(each.get("__file__") or "") for each in spaces}
