@@ -26,6 +26,7 @@ class StepOptions(TypedDict, total=False):
     max_age: Duration | None
     ignore: Sequence[str]
     env: Sequence[str]
+    untracked: Sequence[str]
     observe: str | None
     retries: int
     timeout: Duration | None

@@ -26,6 +26,7 @@ _MODULES = {
     "check": "pipelines",
     "plan": "pipelines",
     "graph": "pipelines",
+    "accept": "pipelines",
     "resume": "control",
     "cancel": "control",
     "runs": "reports",

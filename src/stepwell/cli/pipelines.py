@@ -1,4 +1,4 @@
-"""These commands load a pipeline: `run`, `check`, `plan` and `graph`."""
+"""These commands load a pipeline: `run`, `check`, `plan`, `graph` and `accept`."""
 
 from typing import TYPE_CHECKING, Any
 
@@ -93,6 +93,32 @@ def plan(as_json: bool, **options: Any) -> None:
                 for s in steps
             ]
         )
+
+
+@click.command(cls=PipelineCommand)
+@pipeline_options
+@click.argument("steps", metavar="STEP...", nargs=-1, required=True)
+def accept(steps: tuple[str, ...], as_json: bool, **options: Any) -> None:
+    """Keep steps' last results, or their checkpoints, across changes to code and libraries.
+
+    \b
+    Example:
+      stepwell accept pipeline.py train -p alpha=0.1
+    """
+    from stepwell.cli.reports import say_reasons
+    from stepwell.runner.accept import accept as keep
+
+    with traced_from(options) as traced:
+        kept, describe = keep(traced, steps, choose_progress(quiet=True).warn)
+    if as_json:
+        described = [vars(e) | {"reasons": list(map(reason_json, e.reasons))} for e in kept]
+        say_json({"pipeline": traced.name, "steps": described})
+        return
+    for step in kept:
+        counts = {"result": step.results, "checkpoint": step.checkpoints}
+        work = " and ".join(count_of(count, name) for name, count in counts.items() if count)
+        say(f"{step.id}: " + (f"kept {work}, though" if step.reasons else "nothing to accept"))
+        say_reasons(step.reasons, describe)
 
 
 def _planned_json(step: "PlanLine") -> dict[str, object]:

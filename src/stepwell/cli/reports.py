@@ -4,7 +4,7 @@ import sys
 import time
 import typing
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import cache, partial
 from itertools import islice
 
@@ -20,7 +20,7 @@ from stepwell.cli.options import (
 )
 from stepwell.cli.output import say, say_json, say_table
 from stepwell.model import serial
-from stepwell.model.records import RunRecord, RunStatus
+from stepwell.model.records import Reason, RunRecord, RunStatus
 from stepwell.model.units import format_seconds
 from stepwell.reports import text
 from stepwell.reports.runs import Run, StepRun, explained, read_run, run_json
@@ -161,10 +161,14 @@ def _explain(step: StepRun, describe: Describe) -> None:
     record = step._record
     details = text.step_details(record, with_reasons=False)
     say(f"{step.id}: {step.status}" + (f" ({details})" if details else ""))
-    for reason in record.reasons:
+    say_reasons(record.reasons, describe)
+    say(*(f"  note: {note}" for note in record.notes))
+
+
+def say_reasons(reasons: Iterable[Reason], describe: Describe) -> None:
+    for reason in reasons:
         say(f"  - {sentence(reason)}")
         say_code_diff(reason_diff(reason, describe), "      ")
-    say(*(f"  note: {note}" for note in record.notes))
 
 
 @click.command()

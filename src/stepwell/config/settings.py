@@ -35,6 +35,9 @@ class Profile(Struct, forbid_unknown_fields=True):
         Literal["auto", "python"] | None,
         Meta(description="`python` selects the fallback observer."),
     ] = None
+    untracked: Annotated[
+        list[str] | None, Meta(description="Patterns of paths that count as no step's reads.")
+    ] = None
     compute: Annotated[
         dict[str, Target] | None, Meta(description="Targets by tag, and `__default__`.")
     ] = None
@@ -54,6 +57,7 @@ class Settings(NamedTuple):
     store: str
     layout: str = DEFAULT_LAYOUT
     observe: str = "auto"
+    untracked: tuple[str, ...] = ()
     profile: str | None = None
     compute: Mapping[str, Target] = {DEFAULT_TARGET: Target()}
     lines: Mapping[str, str] = {}  # This says where each target stands in the file.
@@ -210,6 +214,7 @@ def _from_file(
         store=store,
         layout=layout,
         observe=in_force("observe")[0].observe or "auto",
+        untracked=tuple(in_force("untracked")[0].untracked or ()),
         profile=profile,
         compute=compute,
         lines=lines,

@@ -25,7 +25,7 @@ from stepwell.model.debug import debug
 from stepwell.model.errors import StepwellError
 from stepwell.model.metrics import continued
 from stepwell.model.reads import Read
-from stepwell.model.records import MetricPoint, RunRecord, TaskRecord
+from stepwell.model.records import MetricPoint, Reason, RunRecord, TaskRecord
 from stepwell.model.tasks import TaskOutcome
 from stepwell.reuse.current import CurrentState
 from stepwell.reuse.tasks import Task
@@ -50,7 +50,8 @@ class _TaskProgress(NamedTuple):
 
 def _first_attempt(task: Task) -> Attempt:
     facts = task.call.facts
-    return Attempt(task.key, facts["run_id"], facts["experiment"], this_driver(), time.time())
+    attempt = Attempt(task.key, facts["run_id"], facts["experiment"], this_driver(), time.time())
+    return replace(attempt, code=task.code.description_digest)
 
 
 def _holds_files(folder: Path) -> bool:
@@ -67,6 +68,7 @@ class Checkpoint:
         """`outputs` holds the batch's output folders. A task that `is_alone` may choose another."""
         facts = task.call.facts
         self._attempts, self._saved = AttemptTracker(current), current.store.checkpoints
+        self._objects = current.store.objects
         self._task, self.outputs, self._is_alone = task, outputs, is_alone
         own = f"{task.index}-{task.key[:_KEY_LENGTH]}-{outputs.name}"
         self.name = f"{facts['run_id']}/{facts['step_id']}/{own}"
@@ -162,6 +164,7 @@ class Checkpoint:
             attempt.changed = ["an input"]  # Nothing tells what led to its latest files.
         if attempt != noted or time.time() - noted.heartbeat > HEARTBEAT_SECONDS:
             attempt.heartbeat = time.time()
+            self._objects.put(self._task.code.description)
             self._saved.note(self.name, attempt)
             self._noted = attempt
 
@@ -214,6 +217,16 @@ class CheckpointFinder:
             if names := own.of(task) | self._earlier.of(task):
                 self._choose(task, checkpoints[task.index], names, say)
         return checkpoints
+
+    def objections(self, attempt: Attempt, task: Task) -> Iterator[Reason]:
+        return self._attempts.objections(attempt, task)
+
+    def latest(self, task: Task) -> tuple[str, Attempt] | None:
+        """Return the name and the attempt of the task's newest checkpoint, whatever its key."""
+        found = filter(None, (self._idle(name, task) for name in self._earlier.of(task)))
+        own = (e for e in found if e.attempt.experiment == task.call.facts["experiment"])
+        newest = max(own, key=lambda each: each.attempt.heartbeat, default=None)
+        return newest and (newest.name, newest.attempt)
 
     @cached_property
     def _earlier(self) -> _CheckpointNames:

@@ -22,7 +22,8 @@ from stepwell.model.debug import debug
 from stepwell.model.errors import StepwellError, StorageError, UsageError
 from stepwell.model.graph import Graph
 from stepwell.model.reads import UNSEEN_PROCESS, Read, Uncheckable
-from stepwell.model.records import Failure, Result
+from stepwell.model.records import Failure, Reason, Result
+from stepwell.model.secrecy import blank
 from stepwell.model.tasks import TaskOutcome
 from stepwell.model.values import ARGUMENT, Value
 from stepwell.observe.machine import is_log
@@ -68,6 +69,7 @@ class ResultRecorder:
     def __init__(self, current: CurrentState, *, is_copy: bool = False) -> None:
         self._current, self._store = current, current.store
         self._is_copy = is_copy  # The project was shipped here, so every change has to go back.
+        self._unkept: set[str] = set()  # These steps have left a reason already.
         self._writers = _WriterLog()
         self.claims = Claims(current.store.local, JOURNAL_FILE)
 
@@ -86,7 +88,7 @@ class ResultRecorder:
                 if outcome.graph:
                     self._adopt_graph(outcome.graph, inputs.data_of(task.index), folder)
                 elif not outcome.failure and task.call.node.is_step:
-                    footprint = self._footprint(report)
+                    footprint = self._footprint(task, report)
                     results = self._make_result(task, report, footprint, folder, inputs, unchanged)
                     candidates.append(_Candidate(task, outcome, results, footprint))
             except (StepwellError, OSError) as error:
@@ -116,8 +118,10 @@ class ResultRecorder:
             except UsageError as error:
                 _blame(report.outcome, error)
 
-    def _footprint(self, report: TaskReport) -> Footprint:
-        footprint = self._current.files.footprint(report.observation or Observation())
+    def _footprint(self, task: Task, report: TaskReport) -> Footprint:
+        footprint = self._current.files.footprint(
+            report.observation or Observation(), task.untracked
+        )
         # The fallback observer can't see what a program writes, which would stay in a job's copy.
         if self._is_copy and any(
             each.kind == UNSEEN_PROCESS.name for each in footprint.uncheckable
@@ -138,8 +142,18 @@ class ResultRecorder:
                 outcome.keys = [result.key for result in results]
                 reusable += results
             elif disputed and not never_reused(task.call.node.options):
+                self._note_unkept(task, disputed[0], "had another writer at the same time")
                 outcome.notes.append(_DISPUTED_NOTE.format(disputed[0]))
         return reusable
+
+    def _note_unkept(self, task: Task, subject: str, cause: str) -> None:
+        """Leave the reason for the next run, which will find no result."""
+        if (step := task.call.node.id) not in self._unkept and not never_reused(
+            task.call.node.options
+        ):
+            self._unkept.add(step)
+            reason = Reason("unkept", blank(subject, self._current.machine.secrets), cause)
+            self._store.results.note_unkept(step, task.code.digest, reason)
 
     def _withdraw_clashes(self, outcome: TaskOutcome, began: float) -> None:
         if outcome.result and outcome.result.written:
@@ -182,7 +196,7 @@ class ResultRecorder:
             rules=RULES,
             python=PYTHON,
             code=task.code.description_digest,
-            inputs=current.keys.inputs(task.keyed()),
+            inputs=current.keys.inputs(task),
             run_id=task.call.facts["run_id"],
             step_id=task.call.node.id,
             finished=time.time(),
@@ -195,6 +209,8 @@ class ResultRecorder:
             metrics=report.metrics,
             log=store.values.of_bytes(outcome.log) if outcome.log else None,
             outputs=outputs,
+            accepted=report.earlier.accepted if report.earlier else [],
+            untracked=list(task.untracked.patterns),
             written=snapshots.written() + (snapshots.consumed() if self._is_copy else []),
         )
         reads, uncheckable, changed = reported_reads(current, task, report, footprint, unchanged)
@@ -209,8 +225,13 @@ class ResultRecorder:
         if changed or report.drifted or unhashable or report.debugged:
             doubts = [*changed, *report.drifted, *unhashable] or ["the debugger"]
             debug("the result of %s isn't kept for reuse, due to %s", result.step_id, doubts)
+            if not unhashable:
+                cause = "changed while it ran" if changed else "made it doubtful"
+                self._note_unkept(task, doubts[0], cause)
             return []
         _add_narrow_key(result, task, report, current)
+        if (footprint.parsed or footprint.scripts) and not report.earlier:
+            result.excerpts = current.excerpts.of(result, footprint)
         other_key = content_key(task, current.keys, store.remote_files.fetched)
         return [result, replace(result, key=other_key)] if other_key else [result]
 

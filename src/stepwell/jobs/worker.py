@@ -268,13 +268,14 @@ class _JobWorker:
             described = CodeFingerprint(
                 shipped.parts | other,
                 shipped.sources,
-                frozenset(shipped.modules),
-                frozenset(shipped.covered),
-                tuple(shipped.uncheckable),
-                tuple(found.mentioned),
-                frozenset(found.descriptors),
-                frozenset(found.native),
-                frozenset(found.clock_calls),
+                modules=frozenset(shipped.modules),
+                covered=frozenset(shipped.covered),
+                uncheckable=tuple(shipped.uncheckable),
+                mentioned=tuple(found.mentioned),
+                descriptors=frozenset(found.descriptors),
+                native=frozenset(found.native),
+                clock_calls=frozenset(found.clock_calls),
+                needs_all=True,
             )
             found = TaskCode([described])
         return found, notes[:1] if self._spec.expects_same_code else []

@@ -117,6 +117,11 @@ class Adapter(_Members):
     clock_takers: tuple[Taker, ...] = ()
     # These functions fetch a file's times with the rest, and give them out only for `detail`.
     timeless_functions: Names = ()
+    # Each pair has functions that parse a config from a file or a text, with spaces between them,
+    # and the one that gives the same for a stream of bytes.
+    parsers: tuple[tuple[str, str], ...] = ()
+    # These functions parse a config from its path, or from such a stream.
+    file_parsers: Names = ()
     # These hand SQL to its engine.
     query_takers: tuple[Taker, ...] = ()
     # This gives the SQL of a database's views and macros by their names. It gets the object whose

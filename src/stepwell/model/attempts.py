@@ -3,7 +3,7 @@
 from msgspec import Struct
 
 from stepwell.model.reads import Read, Uncheckable
-from stepwell.model.records import DriverIdentity, MetricPoint
+from stepwell.model.records import DriverIdentity, MetricPoint, Reason
 
 
 class Attempt(Struct, omit_defaults=True):
@@ -26,5 +26,7 @@ class Attempt(Struct, omit_defaults=True):
     found: list[Read] = []  # It only added to these of them, and first found them so.
     consumed: list[str] = []  # It rewrote or removed these of them.
     written: list[str] = []  # It wrote these files outside its own folders.
+    code: str = ""  # This object holds the description of its code.
+    accepted: list[Reason] = []  # The user has kept its checkpoint across these changes.
     earlier_metrics: list[MetricPoint] = []
     metrics: list[MetricPoint] = []

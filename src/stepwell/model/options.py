@@ -28,6 +28,7 @@ class Options(NamedTuple):
     timeout: float | None = None
     max_parallel: int | None = None
     allow_failures: int | float = 0
+    untracked: tuple[str, ...] = ()
 
     def changed(self, given: Mapping[str, object]) -> "Options":
         """Return a copy with these options checked and set. None restores a default."""
@@ -114,6 +115,7 @@ _CHECKS: dict[str, Callable[[object, str], object]] = {
     "max_age": to_seconds,
     "ignore": names,
     "env": names,
+    "untracked": names,
     "observe": _observer,
     "retries": _at_least(0),
     "timeout": _time_limit,

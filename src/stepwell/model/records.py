@@ -42,13 +42,15 @@ class Reason(Struct, frozen=True, omit_defaults=True):
     detail: str = ""  # It says how that changed.
     before: str = ""  # For code, this object holds the earlier CodeDescription.
     after: str = ""  # For code, this object holds the new one.
+    is_own: bool = False  # The step itself has written the path that changed.
 
 
-class InputRecord(Struct, frozen=True, array_like=True):
+class InputRecord(Struct, frozen=True, array_like=True, omit_defaults=True):
     """What a result remembers of one argument, so that a later run can say how it changed."""
 
     digest: str  # It identifies the argument's value.
     summary: str  # A few words describe that value.
+    outline: dict[str, str] = {}  # These describe the entries of a config, by their places.
 
 
 class CodeDescription(Struct):
@@ -56,6 +58,19 @@ class CodeDescription(Struct):
 
     parts: dict[str, str]  # Each part, such as a function or a global, has its digest here.
     sources: dict[str, str]  # The parts have their source here, without secrets, for diffs.
+    outlines: dict[str, dict[str, str]] = {}  # Words describe the small values among the parts.
+    # For each part that data may have gone into, this digests what the source doesn't spell out.
+    computed: dict[str, str] | None = None
+
+
+class Excerpt(Struct, omit_defaults=True):
+    """The parts of some files that a task used. While those stay the same, the files may change."""
+
+    parser: str  # This function parsed a config, or it is "python" for scripts.
+    # A config has the paths to its entries here, as JSON, and a script its unused functions.
+    files: dict[str, list[str]]
+    digest: str  # It identifies the parts.
+    outline: dict[str, str] = {}  # These words describe the entries, by their places.
 
 
 class StoredFile(Struct, frozen=True, omit_defaults=True):
@@ -106,6 +121,9 @@ class Result(Struct, omit_defaults=True):
     # when the key doesn't. It leaves out the functions in `idle`, which never ran.
     narrow_key: str = ""
     idle: list[str] = []
+    excerpts: list[Excerpt] = []  # It used only these parts of some files among its reads.
+    untracked: list[str] = []  # Paths that match these were left out of its reads.
+    accepted: list[Reason] = []  # The user has kept it across these changes.
 
 
 class Failure(Struct, omit_defaults=True):

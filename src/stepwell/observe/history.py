@@ -36,6 +36,7 @@ class History:
 
         # These say what the task learnt of what it found.
         self.read = False
+        self.readings = 0
         self.looked = False
         self.sized = False  # A look may have seen the size.
         self.hardlinked = False
@@ -68,6 +69,7 @@ class History:
             self.mentioned = True
         elif op in (Op.READ, Op.EXECUTE, Op.HARDLINK):
             self.hardlinked |= op == Op.HARDLINK
+            self.readings += 1
             self._read(state)
         elif op == Op.REMOVE and state is None:
             self.looked |= not self.owned
@@ -129,7 +131,9 @@ class Histories(dict[str, History]):
         self.told: set[str] = set()  # The writers of these asked for their position.
         # By path and aspect, this has what a look first found, and whether all looks were weak.
         self.metadata: dict[str, dict[str, tuple[str, bool]]] = {}
-        self._handed: set[str] = set()
+        # By event and path, this has the details that say how a config or a source was used.
+        self.uses: dict[str, dict[str, list[Any]]] = {Op.OPENED: {}, Op.SOURCE: {}, Op.IDLE: {}}
+        self.handed: set[str] = set()  # Compiled code was given these.
         self._arrived: set[str] = set()
         self._cleared: dict[str, int] = {}
         # These keep the events about a call's purpose until that call's own event comes.
@@ -142,7 +146,7 @@ class Histories(dict[str, History]):
             Op.TEMPORARY: self.temporary,
             Op.CHMOD: self.chmodded,
             Op.TELL: self.told,
-            Op.HANDED: self._handed,
+            Op.HANDED: self.handed,
         }
         notes: dict[str, dict[str, Any]] = {Op.ASIDE: self._asides, Op.LISTER: self._listers}
         for moment, (op, path, detail) in enumerate(events):
@@ -150,6 +154,8 @@ class Histories(dict[str, History]):
                 marks[op].add(path)
             elif op in notes:
                 notes[op][path] = detail
+            elif op in self.uses:
+                self.uses[op].setdefault(path, []).append(detail)
             elif op == Op.TOUCH:
                 self.touched.update(() if path in self and self[path].owned else [path])
             elif op == Op.PROBE:
@@ -163,8 +169,6 @@ class Histories(dict[str, History]):
                 patterns = waiting.pop() if waiting else None
                 listing = ListingCall(moment, detail, patterns, self._listers.pop(path, None))
                 self._of(path, (FOLDER, 0, 0, 0, 0)).listings.append(listing)
-            elif op == Op.CLEAR:
-                self._clear(moment, path, detail and tuple(detail))
             elif op not in (Op.TAPPED, Op.WROTE):
                 if op == Op.LOOK and detail is None and self._patterns.get(path):
                     self._listed_nothing(moment, path, self._patterns[path].pop())
@@ -211,8 +215,9 @@ class Histories(dict[str, History]):
 
     def _add(self, moment: int, op: str, path: str, detail: Any) -> None:
         if op == Op.METADATA:
-            self._looked_closely(path, *detail)
-            return
+            return self._looked_closely(path, *detail)
+        if op == Op.CLEAR:
+            return self._clear(moment, path, detail and tuple(detail))
         state: State = detail and tuple(detail)
         history = self._of(path, state)
         followed = op not in (Op.LSTAT, Op.REMOVE) and not (state and state[0] == LINK)
@@ -220,7 +225,7 @@ class Histories(dict[str, History]):
             history.first = state
         # A log that Python appends to may be shared with steps that run beside this one.
         untouched = history.altered_at is None and not history.read
-        untouched &= op != Op.APPEND or path in self._handed
+        untouched &= op != Op.APPEND or path in self.handed
         if history.mentioned and untouched and followed and state != history.first:
             history.written_natively(path, moment)
         asked = self._asked.pop(path, ())
@@ -243,4 +248,4 @@ class Histories(dict[str, History]):
             history.read &= state != history.first
         if op == Op.ARRIVE:
             self._arrived.add(path)
-        history.add(moment, op, state, probe)
+        return history.add(moment, op, state, probe)

@@ -188,6 +188,10 @@ class Machine:
                     return blake3(script).hexdigest()
         return self.content(os.path.abspath(path))
 
+    def names(self, folder: str) -> list[str]:
+        """Return the entries of a folder, if it is one."""
+        return names_in(self.scope.locate(folder)) or []
+
     def listing(
         self, folder: str, pattern: str, coming: Collection[str] = (), going: Collection[str] = ()
     ) -> str:

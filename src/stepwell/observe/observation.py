@@ -30,6 +30,9 @@ _READS = _LOOKS | {
     Op.HARDLINK,
     Op.HANDED,
     Op.MENTION,
+    Op.OPENED,
+    Op.SOURCE,
+    Op.IDLE,
 }
 _ON_THE_LINK = frozenset({Op.LSTAT, Op.REMOVE, Op.SYMLINK, Op.PROBE, Op.ASK, Op.ASIDE, Op.CLEAR})
 

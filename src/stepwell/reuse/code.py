@@ -23,6 +23,7 @@ from stepwell.fingerprint.state.states import (
     check_losses,
     spared_by,
 )
+from stepwell.fingerprint.values.outline import Outline, without_secrets
 from stepwell.model import serial
 from stepwell.model.debug import debug
 from stepwell.model.graph import Callee
@@ -89,7 +90,22 @@ class TaskCode:
             for each in self._fingerprints
             for name, source in each.sources.items()
         }
-        return serial.dumps(CodeDescription(self.parts, sources))
+        return serial.dumps(CodeDescription(self.parts, sources, self.outlines, self.computed))
+
+    @cached_property
+    def outlines(self) -> dict[str, Outline]:
+        secrets = secret_values()
+        found = (pair for each in self._fingerprints for pair in each.outlines.items())
+        return {name: without_secrets(entries, secrets) for name, entries in found}
+
+    @cached_property
+    def computed(self) -> dict[str, str]:
+        """Digest, for each part that data may have gone into, what the source doesn't spell out."""
+        found: dict[str, str] = {}
+        for each in self._fingerprints:
+            for name, digest in (each.parts if each.computed is None else each.computed).items():
+                found[name] = digest_of(found[name], digest) if name in found else digest
+        return found
 
     @cached_property
     def description_digest(self) -> str:

@@ -3,6 +3,8 @@
 import os
 import re
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from functools import cached_property
+from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
@@ -41,6 +43,9 @@ from stepwell.store import trees
 from stepwell.store.files import is_remote
 from stepwell.store.store import Store
 
+if TYPE_CHECKING:
+    from stepwell.reuse.excerpts import Excerpts
+
 
 class CurrentState:
     """This makes the keys of tasks, and records and checks their reads of every kind.
@@ -74,8 +79,14 @@ class CurrentState:
             store.local / "imports",
             lambda: self.book.imported_libraries,
         )
-        self.keys = Keys(self.book, self.machine.secrets, store.conceal)
+        self.keys = Keys(self.book, self.machine.secrets, store)
         self.narrow_keys = NarrowKeys(self.book, self.keys, store)
+
+    @cached_property
+    def excerpts(self) -> "Excerpts":
+        from stepwell.reuse.excerpts import Excerpts
+
+        return Excerpts(self.machine)
 
     def state(self, kind: str, subject: str, task: Task) -> str:
         """Return what a read of this kind would find if the task ran now."""
@@ -87,6 +98,8 @@ class CurrentState:
 
     def holds(self, read: Read, task: Task, outputs: Collection[str] = ()) -> bool:
         """Tell whether a read holds now, or will once a hit has put back its `outputs`."""
+        if is_untracked(read, task):
+            return True
         if self.left_behind.missed(read.kind, read.subject):
             return False
         return kind_named(read.kind).holds(read, self, task, outputs)
@@ -131,6 +144,10 @@ class CurrentState:
         uncheckable.update(of_libraries.uncheckable, _dates_in_arguments(task))
         if of_libraries.variables:
             reads.add(self.read(LibraryVariables.name, of_libraries.variables, task))
+        if task.untracked.patterns:
+            reads = {read for read in reads if not is_untracked(read, task)}
+            special = (each for each in uncheckable if each.kind == SPECIAL_PATH.name)
+            uncheckable -= {each for each in special if task.untracked.covers(each.subject)}
         _hide_secrets(reads, uncheckable, self.files)
         return reads, uncheckable
 
@@ -150,6 +167,16 @@ class CurrentState:
     def place_of(self, data: Value) -> str:
         """Say where the user has a file, relative to the root if it lies inside."""
         return without_credentials(data.where).removeprefix(f"{self.root}{os.sep}")
+
+
+def is_untracked(read: Read, task: Task) -> bool:
+    """Tell whether a read is of a path that the step's options leave out."""
+    if not task.call.node.options.untracked:
+        return False
+    if isinstance(kind := kind_named(read.kind), ListingKind):
+        return task.untracked.covers(kind.split(read.subject)[0])
+    is_path = isinstance(kind, PathKind | InstalledFile)
+    return is_path and task.untracked.covers(os.path.expanduser(read.subject))
 
 
 def _dates_in_arguments(task: Task) -> Iterator[Uncheckable]:

@@ -13,27 +13,31 @@ import os
 import time
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
+from itertools import chain
 
 from msgspec import Struct
 from msgspec.structs import replace
 
 from stepwell.filesystems.concurrency import concurrently
+from stepwell.fingerprint.values.outline import difference
 from stepwell.model.debug import debug, is_debugging
 from stepwell.model.options import Options
 from stepwell.model.reads import UNKNOWN, Read
 from stepwell.model.records import Reason, Result, StoredFile
 from stepwell.model.units import format_seconds
 from stepwell.reuse import written
-from stepwell.reuse.current import CurrentState, content_key, remote_files
+from stepwell.reuse.current import CurrentState, content_key, is_untracked, remote_files
 from stepwell.reuse.earlier import EarlierResults
 from stepwell.reuse.forecast import Forecast
-from stepwell.reuse.kinds import ListingKind, ReadKind, Variable, kind_named
+from stepwell.reuse.kinds import FileContent, ListingKind, ReadKind, Variable, kind_named
 from stepwell.reuse.reasons import Explainer
 from stepwell.reuse.tasks import Call, Task
 from stepwell.reuse.wording import sentence, uncheckable_reason
 from stepwell.store.liveness import is_ahead
 from stepwell.store.results import DamagedResult
 from stepwell.store.values import objects_of
+
+_MOST_VARIANTS = 100
 
 
 class Decision(Struct):
@@ -130,7 +134,7 @@ class ReuseDecider:
         if not setting:
             self._try_former_keys(tasks, decisions)
         self._check_objects(decisions)
-        explainer = Explainer(self._current, self._earlier, self._changed_reads)
+        explainer = Explainer(self._current, self._earlier, self.obstacles)
         for task, decision in zip(tasks, decisions, strict=True):
             if setting and not (decision.result and _is_own(decision.result, task)):
                 decision.result, decision.reasons, decision.restore = None, [setting], []
@@ -171,11 +175,16 @@ class ReuseDecider:
         def state(kind: str, subject: str) -> str:
             return self._state(kind_named(kind), subject, task)
 
-        for variant in self._store.results.variants(newest.key, state):
-            if not self._changed_reads(variant, task) and fits(variant):
+        results = self._store.results
+        # The state of a whole file doesn't lead to the results that used only a part of it.
+        others = results.all_variants(newest.key, _MOST_VARIANTS) if newest.excerpts else ()
+        for variant in chain(results.variants(newest.key, state), others):
+            if not (differing := self._changed_reads(variant, task)) and fits(variant):
                 decision = self._consider(variant, task)
                 if decision.result:
                     return decision
+                differing = decision.reasons
+            changed = min(changed, differing or changed, key=len)
         return Decision(reasons=changed)
 
     def _changed_reads(self, result: Result, task: Task) -> list[Reason]:
@@ -186,10 +195,28 @@ class ReuseDecider:
             if not kind.is_visible(read.subject, task.call.visibility):
                 changed.append((read, Reason("unseen", read.subject)))
             elif not self._holds(kind, read, task, outputs):
-                changed.append((read, kind.reason(read, self._state(kind, read.subject, task))))
+                reason = kind.reason(read, self._state(kind, read.subject, task))
+                if found := self._by_excerpt(result, read, reason):
+                    changed.append((read, replace(found, is_own=written.bears_on(result, read))))
         if is_debugging():
             _log_candidate(task, result, changed)
         return [reason for _, reason in changed]
+
+    def obstacles(self, result: Result, task: Task) -> list[Reason]:
+        """Return what stands in the way of a result, apart from its key."""
+        return self._changed_reads(result, task) or self._consider(result, task).reasons
+
+    def _by_excerpt(self, result: Result, read: Read, reason: Reason) -> Reason | None:
+        """Return the reason for a file that has changed, unless the part that was used hasn't."""
+        excerpt = next((each for each in result.excerpts if read.subject in each.files), None)
+        if excerpt is None or read.kind != FileContent.name:
+            return reason
+        kind = kind_named(read.kind)
+        is_coming = self._forecast and any(self._forecast.state(kind, e) for e in excerpt.files)
+        if is_coming or (now := self._current.excerpts.now(excerpt)) is None:
+            return reason
+        detail = difference(excerpt.outline, now.outline) or reason.detail
+        return None if now.digest == excerpt.digest else replace(reason, detail=detail)
 
     def _state(self, kind: ReadKind, subject: str, task: Task) -> str:
         coming = self._forecast and self._forecast.state(kind, subject)
@@ -272,7 +299,7 @@ class ReuseDecider:
                 decision = self._choose(task, newest, partial(self._has_used_the_same, task))
                 if decision.result:
                     inputs, code = (
-                        self._current.keys.inputs(task.keyed()),
+                        self._current.keys.inputs(task),
                         task.code.description_digest,
                     )
                     result = replace(decision.result, key=task.key, code=code, inputs=inputs)
@@ -300,11 +327,12 @@ class ReuseDecider:
 
 
 def _reads_to_check(result: Result, task: Task) -> Iterator[tuple[ReadKind, Read]]:
-    """Yield the reads with their kinds, but for those that the image in the key vouches for."""
+    """Yield the reads with their kinds, unless they are untracked or the key's image fixes them."""
     target = task.call.visibility
     for read in result.reads:
         kind = kind_named(read.kind)
-        if not (kind.is_fixed_by_image and target.image and target.trusts_image):
+        is_vouched = kind.is_fixed_by_image and target.image and target.trusts_image
+        if not (is_vouched or is_untracked(read, task)):
             yield kind, read
 
 
@@ -326,6 +354,8 @@ def _doubts(result: Result, task: Task) -> Iterator[Reason]:
             yield Reason("expired", setting, "dated in the future, and so may be")
         elif (age := time.time() - result.finished) >= options.max_age:
             yield Reason("expired", setting, format_seconds(age))
+    for pattern in sorted({*result.untracked} - {*options.untracked}):
+        yield Reason("setting", f"tracking {pattern} again")
     for name in options.env:
         if not any((read.kind, read.subject) == (Variable.name, name) for read in result.reads):
             yield Reason(Variable.name, name, "was added to `env`")

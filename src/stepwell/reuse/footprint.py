@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 from msgspec import Struct
 
@@ -24,7 +25,9 @@ from stepwell.reuse.kinds import (
     Variable,
     kind_named,
 )
+from stepwell.reuse.untracked import Untracked
 
+_NOTHING = Untracked()
 _BLIND_APPENDS = frozenset({Op.APPEND, Op.TAPPED, Op.WROTE})
 
 
@@ -45,6 +48,10 @@ class Footprint(Struct):
     wary: list[str] = []  # It looked for these outputs first, and didn't find them.
     consumed: list[str] = []  # Among `changed`, it changed or removed these itself.
     lost: list[str] = []  # It made these and didn't remove them, and yet they aren't there.
+    # Only Python opened these inputs. Each has, for each opening, the calls that led to it.
+    parsed: dict[str, list[list[Any]]] = {}
+    # Children only ran these. Each has the first lines of the functions that none of them used.
+    scripts: dict[str, list[int]] = {}
 
 
 class FileState:
@@ -79,9 +86,9 @@ class FileState:
         """Tell whether a read would find the same state now."""
         return self.state(read.kind, read.subject) == read.state != UNKNOWN
 
-    def footprint(self, observation: Observation) -> Footprint:
+    def footprint(self, observation: Observation, untracked: Untracked = _NOTHING) -> Footprint:
         """Work out a task's footprint, once its processes have ended or wait for another item."""
-        footprint = self._of_paths(observation)
+        footprint = self._of_paths(observation, untracked)
         reads = set(footprint.reads)
         uncheckable = {*footprint.uncheckable, *observation.uncheckable}
         variables = ((Variable.name, *each) for each in observation.env.items())
@@ -95,26 +102,28 @@ class FileState:
             _log(observation, footprint)
         return footprint
 
-    def _of_paths(self, observation: Observation) -> Footprint:
+    def _of_paths(self, observation: Observation, untracked: Untracked) -> Footprint:
         name = self._scope.subject
         # Many brief items do no more than this, and are spared the resolver.
         if all(op in _BLIND_APPENDS for op, _, _ in observation.events):
             return Footprint(appended={name(p): spans for p, spans in observation.appended.items()})
         from stepwell.reuse.resolver import ReadResolver
 
-        found = ReadResolver(observation, self.machine, self._left)
+        found = ReadResolver(observation, self.machine, self._left, untracked)
         return Footprint(
             [Read(read.kind, name(read.subject), read.state) for read in found.reads],
             [Uncheckable(each.kind, name(each.subject)) for each in found.uncheckable],
             written=sorted(map(name, found.written)),
             made=sorted(map(name, found.made)),
-            changed=sorted(map(name, found.changed)),
+            changed=sorted(each for each in map(name, found.changed) if not untracked.covers(each)),
             appended={name(path): spans for path, spans in found.appended.items()},
             removed=sorted(map(name, found.removed)),
             cleared=sorted(map(name, found.cleared)),
             wary=sorted(map(name, found.wary)),
             consumed=sorted(map(name, found.consumed)),
             lost=sorted(map(name, found.lost)),
+            parsed={name(path): calls for path, calls in found.parsed.items()},
+            scripts={name(path): lines for path, lines in found.scripts.items()},
         )
 
     def changed_since(self, moment: float) -> Iterator[str]:

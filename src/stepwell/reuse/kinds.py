@@ -555,6 +555,19 @@ class ListingKind(MachineKind):
     def find(self, subject: str, machine: "Machine") -> str:
         return machine.listing(*self.split(subject))
 
+    def state(self, subject: str, now: Sources, task: "Task") -> str:
+        return self._listing(subject, now, task, ())
+
+    def _listing(self, subject: str, now: Sources, task: "Task", coming: Collection[str]) -> str:
+        folder, pattern = self.split(subject)
+        if not (untracked := task.untracked).patterns:
+            return now.machine.listing(folder, pattern, coming)
+        names = untracked.among(folder, now.machine.names(folder))
+        going = [os.path.normpath(os.path.join(folder, name)) for name in names]
+        return now.machine.listing(
+            folder, pattern, [e for e in coming if not untracked.covers(e)], going
+        )
+
     def describe(self, found: str, machine: "Machine") -> str:
         return found
 
@@ -562,8 +575,7 @@ class ListingKind(MachineKind):
         if super().holds(read, now, task, outputs):
             return True
         # A step may list a folder after writing to it, and a fresh checkout lacks those files.
-        folder, pattern = self.split(read.subject)
-        return bool(outputs) and now.machine.listing(folder, pattern, outputs) == read.state
+        return bool(outputs) and self._listing(read.subject, now, task, outputs) == read.state
 
     def is_visible(self, subject: str, target: "TargetVisibility") -> bool:
         folder, _ = self.split(subject)

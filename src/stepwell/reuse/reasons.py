@@ -1,7 +1,8 @@
 """This module explains why no result has a task's key, by comparing it with earlier ones."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 
+from stepwell.fingerprint.values.outline import difference, within
 from stepwell.model.records import InputRecord, Reason, Result
 from stepwell.reuse.current import CurrentState, by_content, remote_files
 from stepwell.reuse.earlier import EarlierResults
@@ -9,6 +10,8 @@ from stepwell.reuse.kinds import describe_change
 from stepwell.reuse.tasks import PYTHON, RULES, Task
 
 _NAMED_ITEMS = 3
+_OF_PARTS = {"was added": "is now used", "is gone": "is no longer used"}
+_UNREAD = "changed in other entries"
 
 
 class Explainer:
@@ -22,35 +25,43 @@ class Explainer:
         self,
         current: CurrentState,
         earlier: EarlierResults,
-        changed_reads: Callable[[Result, Task], list[Reason]],
+        obstacles: Callable[[Result, Task], list[Reason]],
     ) -> None:
         self._store, self._keys, self._narrow = current.store, current.keys, current.narrow_keys
         self._earlier = earlier
-        self._changed_reads = changed_reads
+        self._obstacles = obstacles
         self._new_items = 0
+        self._why_none: Reason | None = None
         # By the digest of a task's code, this has the nearest result and how its key differs.
         self._nearest: dict[str, tuple[Result, list[Reason]] | None] = {}
 
     def explain(self, task: Task) -> list[Reason]:
         """Return at least one reason why the task has to run."""
-        node = task.call.node
         if task.code.digest not in self._nearest:
             self._nearest[task.code.digest] = self._find_nearest(task)
         nearest = self._nearest[task.code.digest]
         if nearest is None:
-            return [Reason("new", node.id)]
+            return [self._unkept(task)]
         result, reasons = nearest
         if result.rules != RULES:
             return reasons
         if task.item is None:
-            reasons = [*reasons, *self._changed_reads(result, task)]
+            reasons = [*reasons, *self._obstacles(result, task)]
         elif not reasons:
             self._new_items += 1
             detail = "is new or changed for further items"
             if self._new_items <= _NAMED_ITEMS:
                 detail = f"is new or changed: {self._keys.summary(task.item)}"
             reasons = [Reason("argument", next(iter(task.arguments)), detail)]
-        return reasons or [Reason("new", node.id)]
+        return reasons or [self._unkept(task)]
+
+    def _unkept(self, task: Task) -> Reason:
+        """Say why there is no result, though nothing differs from any that there is."""
+        if self._why_none is None:
+            step = task.call.node.id
+            noted = not self._store.is_new and self._store.results.unkept(step, task.code.digest)
+            self._why_none = noted or Reason("new", step)
+        return self._why_none
 
     def _find_nearest(self, task: Task) -> tuple[Result, list[Reason]] | None:
         """Return the earlier result whose key is most like the task's, and the differences."""
@@ -67,38 +78,60 @@ class Explainer:
             return earlier[0], [Reason("rules", "the reuse rules", detail)]
         # The items of a map are compared by what they share.
         item = () if task.item is None else (next(iter(task.arguments)),)
-        inputs = self._keys.inputs({n: v for n, v in task.keyed().items() if n not in item})
+        inputs = {n: each for n, each in self._keys.inputs(task).items() if n not in item}
         # An earlier run may have known a remote file by its content, and not by its version.
         copies = by_content(task, self._store.remote_files.fetched) if remote_files(task) else {}
         same = {name: self._keys.digest(value) for name, value in copies.items()}
-        code = {each.code: self._code_changes(each.code, task) for each in current}
+        read = self._narrow.entries(task)
         image = task.call.visibility.image
         compared = [
-            (each, [*code[each.code], *_other_changes(each, inputs, same, item, image)])
+            (
+                each,
+                [
+                    *code_changes(self._earlier, each.code, task),
+                    *_other_changes(each, inputs, same, item, image, read),
+                ],
+            )
             for each in current
         ]
-        return min(compared, key=lambda pair: len(pair[1]), default=None)
+        narrowed = [(each, self._without_unused(each, found, task)) for each, found in compared]
+        return min(narrowed, key=lambda pair: len(pair[1]), default=None)
 
-    def _code_changes(self, described: str, task: Task) -> list[Reason]:
-        """Compare a stored description of code with the task's code."""
-        if described == task.code.description_digest:
-            return []
-        description = self._earlier.described(described)
-        if description is None:
-            return [Reason("code", task.call.node.name, "may have changed")]
-        before, after = description.parts, task.code.parts
-        reasons = []
-        for part in dict.fromkeys([*after, *before]):
-            if before.get(part) != after.get(part):
-                kind, _, subject = part.partition(":")
-                detail = describe_change(before.get(part), after.get(part))
-                detail = {"was added": "is now used", "is gone": "is no longer used"}.get(
-                    detail, detail
-                )
-                reasons.append(
-                    Reason(kind, subject, detail, described, task.code.description_digest)
-                )
-        return sorted(reasons, key=lambda reason: reason.detail != "changed")
+    def _without_unused(self, result: Result, reasons: list[Reason], task: Task) -> list[Reason]:
+        """Drop the changes to what the result didn't use, as they aren't why the step runs."""
+        narrow = self._narrow.of(task, result.idle) if result.narrow_key else None
+        if narrow is None or (task.item and result.idle):  # Other items may have used more.
+            return reasons
+        if narrow.key == result.narrow_key and result.step_id == task.call.node.id:
+            return reasons if task.item else []
+        used = narrow.code.parts.keys() - narrow.code.skipped
+
+        def counts(reason: Reason) -> bool:
+            if reason.kind == "argument":
+                return reason.detail != _UNREAD
+            names = {f"{kind}:{reason.subject}" for kind in ("code", "global")}
+            is_part = reason.kind in ("code", "global") and reason.detail != "is no longer used"
+            return not is_part or not used.isdisjoint(names)
+
+        return list(filter(counts, reasons)) or reasons
+
+
+def code_changes(earlier: EarlierResults, described: str, task: Task) -> list[Reason]:
+    """Compare a stored description of code with the task's code."""
+    if described == task.code.description_digest:
+        return []
+    if (description := earlier.described(described)) is None:
+        return [Reason("code", task.call.node.name, "may have changed")]
+    before, after = description.parts, task.code.parts
+    reasons = []
+    for part in dict.fromkeys([*after, *before]):
+        if before.get(part) != after.get(part):
+            kind, _, subject = part.partition(":")
+            outlines = description.outlines.get(part, {}), task.code.outlines.get(part, {})
+            detail = difference(*outlines) or describe_change(before.get(part), after.get(part))
+            detail = _OF_PARTS.get(detail, detail)
+            reasons.append(Reason(kind, subject, detail, described, task.code.description_digest))
+    return sorted(reasons, key=lambda reason: not reason.detail.startswith("changed"))
 
 
 def _other_changes(
@@ -107,10 +140,12 @@ def _other_changes(
     same: dict[str, str],
     item: tuple[str, ...],
     image: str,
+    read: Mapping[str, Iterable[str]],
 ) -> Iterator[Reason]:
     """Yield how the image, the Python and the arguments differ from an earlier result's.
 
     `same` has the digests of the arguments by their content, and `item` names a map's item.
+    `read` has the entries that the step reads, of the arguments that it doesn't read whole.
     """
     if earlier.image != image:
         yield Reason("image", "the image", describe_change(earlier.image or None, image or None))
@@ -125,6 +160,9 @@ def _other_changes(
         )
         if after and detail == "changed":
             detail = f"changed: {after.summary}"
+        if before and after and (entries := difference(before.outline, after.outline)):
+            old, new = (within(each.outline, read.get(name, [""])) for each in (before, after))
+            detail = difference(old, new) or (_UNREAD if old == new else entries)
         yield Reason("argument", name, detail)
     before_names = [name for name in earlier.inputs if name in inputs]
     after_names = [name for name in inputs if name in earlier.inputs]

@@ -8,10 +8,12 @@ import re
 import sys
 from collections.abc import Mapping
 from functools import cache
+from typing import Any
 
 from stepwell.model.reads import ABSENT, SPECIAL_PATH, Read, Uncheckable
 from stepwell.observe.guards import Purpose, is_sweep, purpose_of_test
 from stepwell.observe.history import Histories, History, ListingCall
+from stepwell.observe.hooks.journal import Op
 from stepwell.observe.hooks.paths import (
     FILE,
     FOLDER,
@@ -47,6 +49,7 @@ from stepwell.reuse.kinds import (
     PathType,
     ProgramLookup,
 )
+from stepwell.reuse.untracked import Untracked
 
 _MKDTEMP = r"/tmp[a-z0-9_]{8}$"
 
@@ -63,9 +66,10 @@ class ReadResolver:
         observation: Observation,
         machine: Machine,
         known: Mapping[str, tuple[State, str]],
+        untracked: Untracked,
     ) -> None:
         """`known` has the digests of the files that earlier steps left, with their states then."""
-        self._known = known
+        self._known, self._untracked = known, untracked
         # The source of the project may change between tasks, so these caches are the task's own.
         self._purpose, self._is_sweep = cache(purpose_of_test), cache(is_sweep)
         self.reads: set[Read] = set()
@@ -79,6 +83,8 @@ class ReadResolver:
         self.wary: set[str] = set()
         self.lost: set[str] = set()
         self.consumed: set[str] = set()
+        self.parsed: dict[str, list[list[Any]]] = {}
+        self.scripts: dict[str, list[int]] = {}
         self._spans = observation.appended
         self._machine = machine
         self._scope = scope = machine.scope
@@ -108,6 +114,7 @@ class ReadResolver:
             if self._counts(path) and type_of(look(path)) == FILE:
                 self._add_read(FileMode, path, machine.mode(path))
         self._resolve_metadata()
+        self._find_partly_read()
         self.wary |= histories.touched & self.written
         self._find_wary()
         self._drop_implied()
@@ -150,7 +157,7 @@ class ReadResolver:
         if listings and path not in self._transient:
             present = names_in(path)
             if present is not None:
-                now = visible(path, present, self._scope)
+                now = self._visible(path, present)
                 for listing in listings:
                     self._resolve_listing(path, listing, now)
             elif history.first and any(each.patterns != [] for each in listings):
@@ -173,6 +180,23 @@ class ReadResolver:
                     if not (is_weak and was_opened):
                         self.reads.add(Read(aspect, path, found))
 
+    def _find_partly_read(self) -> None:
+        """Find the inputs that were only opened where Python saw it, or only run by children."""
+        histories = self._histories
+        opened, run, ended = (histories.uses[op] for op in (Op.OPENED, Op.SOURCE, Op.IDLE))
+        for path in (opened.keys() | run.keys()) & histories.keys() - histories.handed:
+            history = histories[path]
+            if history.altered_at is not None:
+                continue
+            if path not in opened:
+                reports = ended.get(path, [])
+                idle = (
+                    set(reports[0]).intersection(*reports) if len(reports) == len(run[path]) else ()
+                )
+                self.scripts[path] = sorted(idle)
+            elif history.readings == len(opened[path]) and not history.sized:
+                self.parsed[path] = opened[path]
+
     def _resolve_transient(self, path: str, history: History) -> None:
         """Resolve a path that the task made and removed, as it would remove one that was there."""
         if not path.startswith(self._scope.root + "/"):
@@ -184,6 +208,10 @@ class ReadResolver:
             self._add_read(PathType, path, None)  # What it read in there isn't counted.
         elif history.gone and not (history.wanted_folder or history.examined):
             self.removed.add(path)
+
+    def _visible(self, folder: str, names: list[str]) -> set[str]:
+        hidden = self._untracked.among(self._scope.subject(folder), names)
+        return visible(folder, names, self._scope) - hidden
 
     def _is_all_own(self, folder: str, listing: ListingCall) -> bool:
         """Tell whether the task had cleared the folder, so that it listed only its own work."""
@@ -382,7 +410,7 @@ class ReadResolver:
 
     def _resolve_listing(self, folder: str, listing: ListingCall, now: set[str]) -> None:
         altered = self._altered.get(folder, {})
-        seen = visible(folder, listing.names, self._scope)
+        seen = self._visible(folder, listing.names)
         # What it wrote before it listed, it would list in any run. That holds for all
         # that it wrote if it heeded no name.
         is_blind = listing.patterns == [] or self._only_serves_removal(folder, listing)

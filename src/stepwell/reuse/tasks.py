@@ -1,23 +1,31 @@
 """This module has the tasks as the deciding process holds them, and makes their keys."""
 
+import json
 import sys
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from typing import Any
 
 from msgspec import field
 
+from stepwell.fingerprint.values.outline import Outline, outline_of, without_secrets
+from stepwell.model.errors import StepwellError
 from stepwell.model.records import InputRecord
 from stepwell.model.secrecy import blank
 from stepwell.model.tasks import CallSpec, TaskSpec
 from stepwell.model.values import JSON, Value
 from stepwell.reuse.code import CodeCache, Name, TaskCode
+from stepwell.reuse.untracked import Untracked
 from stepwell.reuse.visibility import TargetVisibility
 from stepwell.store import trees
 from stepwell.store.folders import item_folder
+from stepwell.store.store import Store
 
 PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
 # This is the version of the reuse rules. Raise it whenever a fix makes earlier results doubtful.
 RULES = 3
+_MOST_ENTRIES_OF_MAP = 30
+_LARGEST = 1 << 15
 
 
 class Call(CallSpec, kw_only=True):
@@ -39,6 +47,10 @@ class Task(TaskSpec, kw_only=True):
     @property
     def folder(self) -> str:
         return self.call.folder if self.item is None else item_folder(self.call.folder, self.index)
+
+    @property
+    def untracked(self) -> Untracked:
+        return Untracked(self.call.node.options.untracked)
 
     def keyed(self) -> dict[str, Value]:
         """Return the arguments that count for the key."""
@@ -89,10 +101,11 @@ class Keys:
     It also describes arguments for a stored result, in a way that gives no secret away.
     """
 
-    def __init__(self, book: CodeCache, secrets: list[str], conceal: Callable[[str], str]) -> None:
+    def __init__(self, book: CodeCache, secrets: list[str], store: Store) -> None:
         self._book = book
         self._secrets = secrets
-        self._conceal = conceal
+        self._store, self._conceal = store, store.conceal
+        self._outlines: dict[str, Outline] = {}
 
     def task(self, call: Call, index: int = 0, item: Value | None = None, repeat: str = "") -> Task:
         """Make a task with its key. A dynamic pipeline is never reused, so its task has none."""
@@ -125,11 +138,25 @@ class Keys:
         slow = sorted(self._conceal(secret) for secret in self._secrets if secret in text)
         return trees.digest_of(value.digest, slow) if slow else value.digest
 
-    def inputs(self, arguments: Mapping[str, Value]) -> dict[str, InputRecord]:
-        return {
-            name: InputRecord(self.digest(value), self.summary(value, name))
-            for name, value in arguments.items()
-        }
+    def inputs(self, task: Task) -> dict[str, InputRecord]:
+        """Describe a task's arguments. Each item of a map repeats the fixed ones, so briefly."""
+        found = {}
+        for name, value in task.keyed().items():
+            outline = self._outline(value) if name in task.call.fixed else {}
+            is_brief = task.item is None or len(outline) <= _MOST_ENTRIES_OF_MAP
+            summary = self.summary(value, name)
+            found[name] = InputRecord(self.digest(value), summary, outline if is_brief else {})
+        return found
+
+    def _outline(self, value: Value) -> Outline:
+        if value.digest not in self._outlines:
+            text = (value.text or value.shown).encode()
+            if value.codec == JSON and value.summary.startswith("dict") and value.size < _LARGEST:
+                with suppress(StepwellError):
+                    text = self._store.values.read_bytes(value)
+            entries = outline_of(json.loads(text)) if text[:1] == b"{" else []
+            self._outlines[value.digest] = without_secrets(entries, self._secrets)
+        return self._outlines[value.digest]
 
     def summary(self, value: Value, name: str = "") -> str:
         return blank(trees.summary(value), self._secrets, name if value.codec == JSON else "")

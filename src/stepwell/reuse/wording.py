@@ -4,7 +4,7 @@ Every report imports it, so it must stay light. The kinds of read word their own
 and the tables here have the reasons that come from a key, a setting or the store.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from stepwell.model import serial
 from stepwell.model.errors import DamagedError
@@ -24,6 +24,7 @@ _SENTENCES = {
     "image": "{subject} {detail}",
     "python": "{subject} {detail}",
     "rules": "{subject} {detail}",
+    "unkept": "its last result wasn't kept: {subject} {detail}",
     "empty": "it has no items",
     "setting": "{subject} makes it run",
     "expired": "its result is {detail} old, and {subject}",
@@ -31,6 +32,7 @@ _SENTENCES = {
     "unhashable": "the argument {subject} can't be hashed: {detail}",
     "unseen": "{subject} can be checked only on its target",
 }
+_MOST_ACCEPTED = 3
 _UNCHECKABLE = "uncheckable"
 _TOP_LEVEL = ".<module>"
 _SET_UP = ".<set-up>"
@@ -98,6 +100,21 @@ def changed_note(subject: str) -> str:
     return (
         f"Its result isn't kept for reuse: {subject} changed while it ran. "
         "If the step changes that itself, have it write to another file."
+    )
+
+
+def accepted_note(changes: Sequence[Reason]) -> str:
+    """Say that the user has kept a result or a checkpoint across some changes."""
+    named = [sentence(each) for each in changes[-_MOST_ACCEPTED:]]
+    named += [f"and {len(changes) - len(named)} more"] if len(changes) > len(named) else []
+    return f"`stepwell accept` has kept earlier work, though {'; '.join(named)}."
+
+
+def own_writes_note(subject: str) -> str:
+    """Say what to do about a step that has outdated its own result."""
+    return (
+        f"It ran only because of {subject}, where it had written itself. Write to its output_dir, "
+        f'or set untracked=["{subject}"] if what lies there has no effect on its result.'
     )
 
 

@@ -287,13 +287,20 @@ class Touched:
                 for file in result.written
                 if file.cleared or not (file.appended or file.folder)
             )
-            or any(map(self._bear_on_read, result.reads))
+            or any(map(self.bear_on_read, result.reads))
         )
 
-    def _bear_on_read(self, read: Read) -> bool:
+    def bear_on_read(self, read: Read) -> bool:
         kind = kind_named(read.kind)
         is_listed = isinstance(kind, ListingKind) and kind.split(read.subject)[0] in self._folders
         return is_listed or read.subject in self._paths
+
+
+def bears_on(result: Result, read: Read) -> bool:
+    """Tell whether a task has itself written to a path, or in a folder, that it has read."""
+    own = Touched()
+    own.add(result.written)
+    return own.bear_on_read(read)
 
 
 def bring_back(files: Sequence[StoredFile], root: Path, store: Store, origin: Origin) -> None:

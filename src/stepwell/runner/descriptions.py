@@ -58,7 +58,7 @@ def _identity(setup: RunSetup, record: StepRecord) -> dict[str, object]:
 
 
 def _execution(setup: RunSetup, task: Task, result: Result | None) -> dict[str, Any]:
-    inputs = setup.current.keys.inputs(task.keyed())
+    inputs = setup.current.keys.inputs(task)
     described: dict[str, Any] = {
         "key": task.key,
         "inputs": {n: {"digest": i.digest, "summary": i.summary} for n, i in inputs.items()},

@@ -1,6 +1,6 @@
 """A plan says what a run would do. No step runs, and nothing is written."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field
 from typing import Literal
@@ -48,18 +48,24 @@ def plan_run(traced: TracedPipeline, warn: Callable[[str], None]) -> list[PlanLi
         closing(Store(settings.store, settings.root, create=False)) as store,
         closing(GraphWalk(set_up(traced, store), warn, dry=True)) as graph_walk,
     ):
-        return _RunForecast(graph_walk).steps()
+        return RunForecast(graph_walk).steps()
 
 
-class _RunForecast:
+class RunForecast:
     """It goes through the graph as a run does, and notes a verdict where a run starts tasks.
 
     The scheduler is told that a node which will run or fail has ended well. So it goes on to the
     nodes behind that one, which depend on it unless another of their inputs is skipped.
+
+    `keep` gets each step with its tasks that would run, and tells whether it has stored results.
     """
 
-    def __init__(self, graph_walk: GraphWalk) -> None:
-        self._walk = graph_walk
+    def __init__(
+        self,
+        graph_walk: GraphWalk,
+        keep: Callable[[Node, Sequence[Task], Sequence[Reason]], bool] = lambda *_: False,
+    ) -> None:
+        self._walk, self._keep = graph_walk, keep
         self._graph = graph_walk.graph
         self._planned: dict[str, PlanLine] = {}
 
@@ -110,6 +116,10 @@ class _RunForecast:
 
     def _decide(self, node: Node) -> SchedulerEvent:
         prepared, line = self._walk.prepare(node), self._line(node)
+        if node.is_step:
+            found = self._graph.results[node.id]
+            if self._keep(node, [found.tasks[n] for n in prepared.to_run], list(found.reasons)):
+                prepared = self._walk.prepare(node)
         misses = len(prepared.to_run)
         if node.kind == "map":
             line.items = {"will_run": misses, "reused": prepared.total - misses}

@@ -20,6 +20,7 @@ from stepwell.model.records import (
 from stepwell.model.tasks import TaskOutcome
 from stepwell.reports.progress import Progress
 from stepwell.reuse.tasks import Task
+from stepwell.reuse.wording import accepted_note, own_writes_note
 from stepwell.runner.descriptions import describe_item, describe_step
 from stepwell.runner.mirrors import Mirror
 from stepwell.runner.state import NodeResults, RunGraph, RunSetup
@@ -198,6 +199,9 @@ class StepRecorder(NodeRecorder):
                 logs.append(outcome.log)
             if result := outcome.result:
                 self._key = min(self._key or result.key, result.key)
+                if result.accepted and len(self.record.notes) < _MOST_NOTES:
+                    note = accepted_note(result.accepted)
+                    self.record.notes = list(dict.fromkeys([*self.record.notes, note]))
                 if task.item is None:
                     self._result = result
                     self.record.files, self.record.skip_reason = result.outputs, result.skip_reason
@@ -296,6 +300,8 @@ class StepRecorder(NodeRecorder):
         if self._used:
             record.results = values.of_bytes("".join(sorted(self._used)).encode())
         self._note_failures(results)
+        if results.reasons and all(each.is_own for each in results.reasons):
+            record.notes = [*record.notes, own_writes_note(next(iter(results.reasons)).subject)]
         if record.status in ("ran", "reused") and (value := results.view()):
             record.value = values.embeddable(value)
         if not results.reasons and len(self._origins) == 1:

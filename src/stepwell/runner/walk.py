@@ -95,6 +95,9 @@ class GraphWalk:
         return Prepared(node.id, to_run, len(results.tasks), skipped)
 
     def call(self, node: Node, fixed: dict[str, Value]) -> Call:
+        if shared := self.setup.traced.settings.untracked:
+            patterns = tuple(dict.fromkeys((*shared, *node.options.untracked)))
+            node.options = node.options._replace(untracked=patterns)
         return self._maker.call(node, fixed, self.status, self.resumed)
 
     def make_tasks(self, node: Node) -> NodeResults:

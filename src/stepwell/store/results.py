@@ -11,7 +11,7 @@ from stepwell.filesystems.paths import INTERNAL
 from stepwell.filesystems.volume import Volume
 from stepwell.model import serial
 from stepwell.model.debug import debug
-from stepwell.model.records import Result
+from stepwell.model.records import Reason, Result
 from stepwell.store.format import dump_checked, load_checked, object_path
 from stepwell.store.trees import digest_of
 
@@ -48,11 +48,15 @@ class Results:
             if isinstance(newest, Result) and newest.run_id == run_id:
                 found.append(newest)
                 continue
-            folder = self._name("variants", key)
-            kept = [f"{folder}/{n}" for n in self._volume.children(folder) if n != "shapes"]
-            variants = (_load(data, key) for data in self._volume.get_many(kept))
-            found += [v for v in variants if isinstance(v, Result) and v.run_id == run_id][:1]
+            found += [each for each in self.all_variants(key) if each.run_id == run_id][:1]
         return found
+
+    def all_variants(self, key: str, most: int | None = None) -> list[Result]:
+        """Return the earlier results of a key, newest first, or some if there are too many."""
+        folder = self._name("variants", key)
+        kept = [f"{folder}/{n}" for n in self._volume.children(folder) if n != "shapes"]
+        found = (_load(data, key) for data in self._volume.get_many(kept[:most]))
+        return sorted((e for e in found if isinstance(e, Result)), key=lambda e: -e.finished)
 
     def name_of(self, key: str) -> str:
         """Return where the newest result of a key lies in the volume."""
@@ -100,6 +104,16 @@ class Results:
         if keys[:1] != [key]:
             keys = list(dict.fromkeys([key, *keys]))[:_HISTORY_LENGTH]
             self._volume.put(self._name("history", digest_of(step_id)), serial.dumps(keys))
+
+    def unkept(self, step_id: str, code: str) -> Reason | None:
+        """Return why a step's last result with this code wasn't kept, if it wasn't."""
+        data = self._volume.get(self._name("history", digest_of(step_id, "unkept")))
+        noted = serial.loads_or_none(data, tuple[str, Reason])
+        return noted[1] if noted and noted[0] == code else None
+
+    def note_unkept(self, step_id: str, code: str, reason: Reason) -> None:
+        name = self._name("history", digest_of(step_id, "unkept"))
+        self._volume.put(name, serial.dumps((code, reason)))
 
     def _as_variant(self, result: Result) -> list[tuple[str, bytes]]:
         folder = self._name("variants", result.key)

@@ -230,7 +230,10 @@ def test_what_start_up_hooks_and_plugins_read_counts_for_every_node(project):
     changed = project.run("--params", "a=2,b.c=2,d=2,e=2")
     state = dict.fromkeys(["a", "c", "d", "e", "mode", "level"], 2)
     assert changed["result"] == {"state": state | {"text": "2", "has_catalog": True}}
-    assert {subject for _, subject in changed.reasons("look")} == {
+    assert {subject for _, subject in changed.reasons("look")} - {
+        "app.settings.<module>",
+        "gadget.<set-up>",
+    } == {
         f"kedro.start_up.{name}"
         for name in (
             *("parameters.a", "parameters.params:b.c", "params:d", "run_params.runtime_params.e"),

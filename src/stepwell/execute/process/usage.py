@@ -3,10 +3,9 @@
 import os
 import sys
 from collections.abc import Callable, Sequence
-from types import CodeType, FunctionType
+from types import FunctionType
 
-from stepwell.fingerprint.code.executed import codes_by_place, place_of
-from stepwell.fingerprint.code.marks import run_test
+from stepwell.fingerprint.code.executed import codes_by_place
 from stepwell.fingerprint.code.objects import without_step
 from stepwell.fingerprint.state.states import Place
 from stepwell.observe.hooks import usage
@@ -28,20 +27,13 @@ class FunctionUsage:
         # A script's functions reach a fresh interpreter as copies, which aren't the ones found.
         copied = () if is_fork else _files_of_scripts(step)
         for place in (each for each in candidates if each in found and each[0] not in copied):
-            self._tests[place] = list(map(_test_of, found[place]))
+            self._tests[place] = list(map(usage.run_test, found[place]))
 
     def idle(self) -> list[Place]:
         """List the functions that haven't run so far."""
-        if usage.has_forked():
-            self._tests.clear()
         for place in [e for e, tests in self._tests.items() if any(test() for test in tests)]:
             del self._tests[place]
         return list(self._tests)
-
-
-def _test_of(code: CodeType) -> Callable[[], bool]:
-    has_run, place = run_test(code), place_of(code)
-    return lambda: has_run() or place in usage.inspected
 
 
 def _files_of_scripts(step: object) -> set[str]:

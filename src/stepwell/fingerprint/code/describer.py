@@ -100,7 +100,7 @@ class Describer:
         self._modules = module.modules
         self._name = name
         self._secrets = [*module.secrets, *secrets]
-        self._holds_secret = False
+        self.holds_secret = False
         self._states = 0  # So many generators and catalogs have had their state counted.
         # These are the objects that have been described, and those that are being described, by id.
         self._known: dict[int, tuple[object, str]] = {}
@@ -144,7 +144,7 @@ class Describer:
         except Exception:  # It is too deep, or the code of a proxy or a property has failed.
             self._active.clear()
             digest = self._by_history(None)
-        return self._modules.import_inputs.conceal(digest) if self._holds_secret else digest
+        return self._modules.import_inputs.conceal(digest) if self.holds_secret else digest
 
     def _value(self, value: object) -> str:
         if (name := self._code(value)) is not None:
@@ -163,7 +163,7 @@ class Describer:
             substitute=partial(self._stand_in, isolate, entered),
             secrets=self._secrets,
         )
-        self._holds_secret |= found.contains_secret
+        self.holds_secret |= found.contains_secret
         for name in found.modules:
             self._note_module(self._modules.named(name))
         for definition in found.definitions:  # Compiled ones have no stand-in.

@@ -37,10 +37,22 @@ _LONGEST_ENTRY = 10_000
 
 
 class Scope:
-    """This follows values through one function, or through a whole script."""
+    """This follows values through one function, or through a whole script.
 
-    def __init__(self, node: Function | ast.Module, callees: Callees = lambda _: None) -> None:
+    Unless it `keeps_names`, other code can use its variables. `returned` tells what its caller
+    reads of its value.
+    """
+
+    def __init__(
+        self,
+        node: Function | ast.Module,
+        callees: Callees = lambda _: None,
+        *,
+        keeps_names: bool = True,
+        returned: Callable[[], set[Path]] | None = None,
+    ) -> None:
         self.node, self._callees = node, callees
+        self._keeps_names, self._returned = keeps_names, returned
         self._names: dict[str, list[ast.Name]] = {}
         self._nodes = list(ast.walk(node))
         for each in self._nodes:
@@ -93,8 +105,10 @@ class Scope:
             step, result = taken
             # An entry that is only stored is still looked up, which may fail.
             return {(step, *path) for path in self.of_value(result, seen) or [()]}
-        if name := self._alias(node, parent):
+        if self._keeps_names and (name := self._alias(node, parent)):
             return self.of_name(name, seen)
+        if self._returned and isinstance(parent, ast.Return):
+            return self._returned()
         call = self.parents[parent] if isinstance(parent, ast.keyword) else parent
         if isinstance(call, ast.Call) and node is not call.func and len(seen) < _MOST_CALLS:
             callee = self._callees(call.func)
@@ -146,12 +160,12 @@ def _parameter_for(argument: ast.AST, call: ast.Call, callee: Function | ast.Mod
     return next((name for value, name in given if value is argument), "")
 
 
-def entries_of(config: object, paths: Iterable[Path]) -> dict[str, object] | None:
+def entries_of(config: object, paths: Iterable[Path]) -> dict[str, list[object]] | None:
     """Look up each path as far as it leads through configs, or return None if one needs it all.
 
     Each entry is named as code would spell it, and is in a list, which is empty if it is missing.
     """
-    found: dict[str, object] = {}
+    found: dict[str, list[object]] = {}
     for path in paths:
         taken = list(_along(config, path))
         spelled = "".join(f".{k}" if way == "attribute" else f"[{k!r}]" for (way, k), _ in taken)

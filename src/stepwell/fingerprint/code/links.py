@@ -110,6 +110,8 @@ class Facts:
         # Each part is a name and a digest, and each source is a name and a text for diffs.
         self.parts: list[tuple[str, str]] = []
         self.sources: list[tuple[str, str]] = []
+        self.outlines: dict[str, list[tuple[str, str, str]]] = {}  # These describe small values.
+        self.is_written = False  # The source spells out all that went into the parts.
         self.links: list[Link] = []
         # A library has wrapped what these links lead to, and may compile it instead of calling it.
         self.wrapped: set[Hashable] = set()

@@ -29,15 +29,17 @@ from stepwell.fingerprint.code.objects import (
     written_names,
 )
 from stepwell.fingerprint.code.sources import read_source
-from stepwell.fingerprint.code.syntax import Definition, ParsedSource
+from stepwell.fingerprint.code.syntax import NOT_LITERAL, Definition, ParsedSource, literal
 from stepwell.fingerprint.files import digest_of
 from stepwell.fingerprint.values.introspection import MISSING, annotations_of, nested_code
 from stepwell.fingerprint.values.names import module_of, origin, portable_name
+from stepwell.fingerprint.values.outline import outline_of
 from stepwell.libraries import loaded_facts
 from stepwell.model.reads import LATE_IMPORT
 from stepwell.model.secrecy import secret_values
 
 _ANNOTATION_NAMES = ("__annotations__", "__annotate__", "__conditional_annotations__")
+_WORD = r"[a-z]{1,12}([_./-][a-z]{1,12}){0,3}"
 _NAMED = (type, FunctionType, BuiltinFunctionType)
 _HOUSEKEEPING = {"__doc__", "__file__", "__warningregistry__", *_ANNOTATION_NAMES}
 
@@ -46,6 +48,7 @@ def read_code(facts: Facts, module: Module, code: CodeType) -> None:
     """Read a function's body: its digest, its text and all that it refers to."""
     body = FunctionBody(module, code)
     facts.parts.append((body.part, body.digest))
+    facts.is_written = True
     if body.source and body.node:
         facts.sources.append((body.part, body.source.excerpt(body.node)))
         facts.docstrings += [(body.part, text) for text in docstrings_in(body.source, code)]
@@ -231,6 +234,34 @@ def read_value(facts: Facts, module: Module, name: str) -> None:
     digest = describer.literal(value) if as_written else describer.digest(value)
     if describer.home(without_step(value)) != (module, name):
         facts.parts.append((part, digest))
+        facts.is_written = _is_as_written(value, module.block.literal(name))
+        _outline(facts, module, part, value, describer)
+
+
+def _is_as_written(value: object, written: object) -> bool:
+    return (
+        written is not NOT_LITERAL and type(value) is type(written) and repr(value) == repr(written)
+    )
+
+
+def _outline(facts: Facts, module: Module, part: str, value: object, describer: Describer) -> None:
+    """Describe a small value. A text that may have come from a variable or a file stays hidden."""
+    if describer.holds_secret:
+        return
+    source = module.source.text if module.source else ""
+    facts.outlines[part] = [
+        (place, name, text if "'" not in text or _is_public(text, source, place) else "#")
+        for place, name, text in outline_of(value, part.rpartition(".")[2])
+    ]
+
+
+def _is_public(text: str, source: str, place: str) -> bool:
+    """Tell whether the source spells the strings in a text, or they are plain words of a config."""
+    strings = re.findall(r"'([^']*)'", text)
+    words = (
+        e for e in strings if place and re.fullmatch(_WORD, e) and e not in os.environ.values()
+    )
+    return '"' not in text and all(each in source for each in set(strings) - set(words))
 
 
 def read_definition(facts: Facts, module: Module, value: Any) -> None:
@@ -243,6 +274,24 @@ def read_definition(facts: Facts, module: Module, value: Any) -> None:
         digest = describer.digest((type(value), getattr(value, "__dict__", None)))
     if digest:
         facts.parts.append((module.part("code", qualname), digest))
+    if type(value) is type:
+        _outline(facts, module, module.part("code", qualname), value, describer)
+    facts.is_written = isinstance(value, type) and _has_only_code(module, value)
+
+
+def _has_only_code(module: Module, cls: type) -> bool:
+    """Tell whether a class holds nothing but methods and the literals of its statement."""
+    nodes = module.source.definitions(cls.__qualname__) if module.source else []
+    written = {
+        ast.unparse(each.target if isinstance(each, ast.AnnAssign) else each.targets[0]): each.value
+        for node in nodes
+        for each in node.body
+        if isinstance(each, ast.Assign | ast.AnnAssign)
+    }
+    held = (pair for pair in vars(cls).items() if not pair[0].startswith(("__", "_abc_")))
+    return all(
+        hasattr(type(e), "__get__") or _is_as_written(e, literal(written.get(n))) for n, e in held
+    )
 
 
 def read_annotations(facts: Facts, module: Module, function: FunctionType) -> None:

@@ -91,6 +91,11 @@ class CodeFingerprint(Struct, frozen=True):
     parts: dict[str, str]
     # This has the text of the "code:" parts, for diffs.
     sources: dict[str, str] = {}
+    # This describes the entries of small values, for reasons. It may still hold secrets.
+    outlines: dict[str, list[tuple[str, str, str]]] = {}
+    # For the parts that data may have gone into, this digests what the source doesn't spell out.
+    # Without it, that may be all of each.
+    computed: dict[str, str] | None = None
     # These are the top-level modules of the libraries in use, installed or not.
     modules: frozenset[str] = frozenset()
     # These modules of the project count whole.
@@ -341,6 +346,8 @@ def _summarise(
     sources = _grouped(source for facts in everything for source in facts.sources)
     watching = running + causes
     watched = tuple(getter for facts in watching for getter in facts.watched)
+    written = {part for facts in everything if facts.is_written for part in facts.parts}
+    computed = (part for part in parts if part not in written)
     digests = {name: digest_of(sorted(items)) for name, items in _grouped(parts).items()}
     links = [visit.link for visit in visits if visit.link and not visit.set_up]
     return CodeFingerprint(
@@ -348,6 +355,10 @@ def _summarise(
         skipped=frozenset(_part_of(each) for each in links if each.kind is NodeKind.SIGNATURE),
         needs_all=any(facts.opens_frames or facts.runs_pipelines for facts in running),
         parts=digests,
+        outlines={
+            name: each for facts in everything for name, each in facts.outlines.items() if each
+        },
+        computed={name: digest_of(sorted(items)) for name, items in _grouped(computed).items()},
         sources={name: "".join(texts) for name, texts in sources.items() if name in digests},
         modules=frozenset(name for facts in used for name in facts.libraries),
         covered=frozenset(name for facts in used for name in facts.covered),

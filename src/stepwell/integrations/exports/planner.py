@@ -146,6 +146,7 @@ class ExportPlanner:
             profile=settings.profile,
             layout=settings.layout,
             observe=settings.observe,
+            untracked=list(settings.untracked),
             sections=self._sections(settings),
             targets=[name for name in settings.compute if name != DEFAULT_TARGET],
         )

@@ -3,5 +3,8 @@
 from ..interface import Adapter
 
 ADAPTER = Adapter(
-    keeps_no_state=True, setter_patterns=(r"yaml\.(.*\.)?add_",), shows_its_files=True
+    keeps_no_state=True,
+    setter_patterns=(r"yaml\.(.*\.)?add_",),
+    shows_its_files=True,
+    parsers=(("yaml.full_load yaml.load yaml.safe_load", "yaml.safe_load"),),
 )

@@ -10,6 +10,7 @@ import fcntl
 import os
 import sys
 from contextlib import suppress
+from itertools import islice
 from typing import Any
 
 from . import metadata
@@ -19,6 +20,10 @@ from .paths import FILE, is_noise, look, state_of, tidy
 from .recorder import Handlers, absolute, caller, module_of, outside, recorder
 
 _ACCESS_READ, _ACCESS_COPY = 1, 3  # `mmap` has these values.
+
+_PARSED = (".json", ".py", ".toml", ".yaml", ".yml")
+_IMPORTERS = ("zipimport", "_frozen_importlib_external", "importlib._bootstrap_external")
+_MOST_CALLERS = 4
 
 _PATH_MODULES = frozenset({"genericpath", "posixpath", "pathlib", "os", "glob"})
 _TESTS = frozenset(
@@ -73,6 +78,26 @@ def _open(path: Any, mode: str | None, flags: int) -> None:
     # The event of `os.open` has no mode. It lacks `dir_fd` too, so that has a hook of its own.
     if not isinstance(path, int) and mode is not None:
         recorder.paths.opened(absolute(path), flags)
+    note_opener(path, mode, flags)
+
+
+def note_opener(path: Any, _mode: object, flags: int) -> None:
+    """Say where the project opens a config or a source, as it may use only a part of it."""
+    if type(path) is int or flags & os.O_ACCMODE or not os.fsdecode(path).endswith(_PARSED):
+        return
+    frame, name = caller(), absolute(path)
+    if frame is None or module_of(frame) in _IMPORTERS or is_noise(name):
+        return
+    while frame and not recorder.runs_project(frame):
+        frame = outside(frame.f_back)
+    calls: list[list[Any]] = []
+    while frame and recorder.runs_project(frame) and len(calls) < _MOST_CALLERS:
+        code = frame.f_code
+        positions: Any = getattr(code, "co_positions", list)()
+        _, line, _, column = next(islice(positions, frame.f_lasti // 2, None), [0] * 4)
+        calls.append([code.co_filename, line or 0, column or 0, module_of(frame) == "__main__"])
+        frame = frame.f_back
+    recorder.emit(Op.OPENED, name, calls)
 
 
 def _touch(path: Any, times: object, ns: object, dir_fd: int) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import os
 import re
 import sys
@@ -9,7 +10,18 @@ import warnings
 from importlib.machinery import SourceFileLoader
 from typing import Any
 
-from . import appends, clock, environment, files, metadata, modules, native, processes, reflection
+from . import (
+    appends,
+    clock,
+    environment,
+    files,
+    metadata,
+    modules,
+    native,
+    processes,
+    reflection,
+    usage,
+)
 from .journal import EventJournal, Op
 from .patches import Patches
 from .paths import VARIABLE, names_in
@@ -39,6 +51,7 @@ def install() -> Patches:
 def install_for_tasks(patches: Patches) -> None:
     """Add the hooks that an import does without, since what it makes counts by its value."""
     _handlers.update(reflection.AUDITS)
+    _handlers.setdefault("open", files.note_opener)
     clock.install_zone(patches)
     for part in (appends, metadata, reflection):
         part.install(patches)
@@ -87,6 +100,7 @@ def start_child() -> None:
         for entry in sys.path:
             if entry.endswith(("site-packages", "dist-packages")) and (names := names_in(entry)):
                 sink(Op.LIST, entry, names)
+    atexit.register(usage.report_idle)
     _distrust_bytecode()
     patches = install()
     install_for_tasks(patches)

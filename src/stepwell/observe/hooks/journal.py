@@ -51,6 +51,11 @@ class Op:
     CLEAR = "clear"  # The folder is about to be removed with all that it holds.
     TAPPED = "tapped"  # What goes through the last opening to append is reported as WROTE.
     WROTE = "wrote"  # The detail has the start, end and CRC of each span of appended bytes.
+    # Its text is read, and not just run. The detail lists the project's calls that have led there,
+    # each as a file, the line and the column of its end, and whether that file is the main script.
+    OPENED = "opened"
+    SOURCE = "source"  # A child runs its code.
+    IDLE = "idle"  # That child has ended. The detail has the first lines of unused functions.
     TELL = "tell"  # The writer asked where it is, as to decide on a header.
 
     # These are about anything else.

@@ -15,6 +15,7 @@ from opcode import opmap
 from types import CodeType, FrameType, FunctionType, ModuleType
 from typing import Any
 
+from . import usage
 from .environment import hook_readers
 from .journal import Op
 from .native import hook_takers
@@ -241,11 +242,11 @@ def executing(code: object) -> None:
     if not isinstance(code, CodeType) or not recorder.listening():
         return
     file = code.co_filename
-    if file.startswith("<") or not recorder.is_project(file):
+    if file.startswith("<") or code.co_name == "<hook>" or not recorder.is_project(file):
         return
     if not (imported and recorder.code_is_tracked) and not _reruns_main():
         _loose.add(file)
-        recorder.run(_read_whole, file)
+        recorder.run(_read_whole if recorder.code_is_tracked else _read_script, file, code)
 
 
 def _reruns_main() -> bool:
@@ -259,9 +260,18 @@ def _reruns_main() -> bool:
     )
 
 
-def _read_whole(file: str) -> None:
+def _read_whole(file: str, _code: object = None) -> None:
     with recorder:
         recorder.paths.note(Op.READ, absolute(file))
+        recorder.emit(Op.OPENED, absolute(file), [])
+
+
+def _read_script(file: str, code: CodeType) -> None:
+    """Note a file that a child runs. Only its code counts, and only as far as that is called."""
+    with recorder:
+        recorder.paths.note(Op.READ, absolute(file))
+        recorder.emit(Op.SOURCE, absolute(file))
+        usage.report_at_exit(absolute(file), code)
 
 
 def _unpickling(module: str, name: str) -> None:

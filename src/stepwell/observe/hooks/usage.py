@@ -7,15 +7,19 @@ from __future__ import annotations
 
 import os
 import sys
+from collections.abc import Callable
+from contextlib import suppress
 from functools import cache
-from types import FunctionType
+from types import CodeType, FunctionType
 from typing import Any
 
+from .journal import Op
 from .recorder import recorder
 
 # This has the file and the first line of each function whose code has been looked at.
-inspected: set[tuple[str, int]] = set()
+_inspected: set[tuple[str, int]] = set()
 _forks: list[None] = []
+_reports: list[Callable[[], None]] = []
 
 
 @cache
@@ -25,8 +29,34 @@ def watch() -> None:
     os.register_at_fork(before=lambda: _forks.append(None))
 
 
-def has_forked() -> bool:
-    return bool(_forks)
+def run_test(code: CodeType) -> Callable[[], bool]:
+    """Return a test of whether a function may have been used by then."""
+    from ...fingerprint.code import marks
+
+    is_marked, place = marks.run_test(code), (code.co_filename, code.co_firstlineno)
+    return lambda: is_marked() or place in _inspected or bool(_forks)
+
+
+def report_at_exit(path: str, module: CodeType) -> None:
+    """Have a child say, as it ends, which functions of a file it has never used."""
+    watch()
+    codes = [module]
+    for code in codes:
+        codes += (each for each in code.co_consts if type(each) is CodeType)
+    tests = [(code.co_firstlineno, run_test(code)) for code in codes[1:]]
+
+    def report() -> None:
+        used = {line for line, test in tests if test()}
+        with suppress(OSError):  # The step is over, and its journal is gone.
+            recorder.emit(Op.IDLE, path, sorted({line for line, _ in tests} - used))
+
+    _reports.append(report)
+
+
+def report_idle() -> None:
+    """Call it last of a child's exit handlers."""
+    for report in _reports:
+        report()
 
 
 def _audit(event: str, args: tuple[Any, ...]) -> None:
@@ -39,4 +69,4 @@ def _audit(event: str, args: tuple[Any, ...]) -> None:
 
 
 def _note(function: FunctionType) -> None:
-    inspected.add((function.__code__.co_filename, function.__code__.co_firstlineno))
+    _inspected.add((function.__code__.co_filename, function.__code__.co_firstlineno))

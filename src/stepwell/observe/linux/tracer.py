@@ -229,6 +229,8 @@ class SyscallTracer:
             self._names[os.path.realpath(path)] = path
         elif state and state[0] == FILE:
             program = self._program()
+            if path.endswith(".py") and not (is_noise(path) or (program and program.loads_hooks)):
+                self._journal.add(Op.OPENED, path, [])
             if program and flags & os.O_ACCMODE == os.O_RDONLY:
                 self._add(program.reading(path))
         elif (program := self._programs.get(self._tid)) and program.is_bare_python:

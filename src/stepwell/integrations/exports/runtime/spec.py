@@ -44,6 +44,7 @@ class ExportedTaskSpec(Struct, kw_only=True, omit_defaults=True):
     profile: str | None = None
     layout: str
     observe: str = "auto"
+    untracked: list[str] = []
     sections: dict[str, Any] = {}
     targets: list[str] = []
     image: str = ""

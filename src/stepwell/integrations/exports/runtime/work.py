@@ -90,6 +90,7 @@ def _settings(spec: ExportedTaskSpec, root: Path) -> Settings:
         spec.store,
         spec.layout,
         spec.observe,
+        tuple(spec.untracked),
         spec.profile,
         compute=dict.fromkeys([DEFAULT_TARGET, *spec.targets], target),
         sections={

@@ -1,0 +1,68 @@
+"""Digests the Python files that a child has run, without comments and what it never called."""
+
+import ast
+from collections.abc import Collection, Iterator, Mapping
+
+from stepwell.fingerprint.code.syntax import NOT_LITERAL, first_line, literal
+from stepwell.fingerprint.files import digest_of
+
+_Function = ast.FunctionDef | ast.AsyncFunctionDef
+# With these, code finds functions whose names it doesn't spell.
+_DISCOVERING = frozenset(
+    {"__dict__", "dir", "eval", "exec", "getattr", "getmembers", "globals", "hasattr", "vars"}
+)
+
+
+def unused_functions(text: bytes, lines: Collection[int]) -> list[str]:
+    """Name the functions that start at these lines, unless a namesake doesn't."""
+    functions = list(_functions(ast.parse(text)))
+    used = {name for name, node in functions if first_line(node) not in lines}
+    return sorted({name for name, _ in functions} - used)
+
+
+def digest_scripts(texts: Mapping[str, bytes], unused: Mapping[str, Collection[str]]) -> str:
+    """Digest some files, without the helpers that nothing names. It may raise SyntaxError."""
+    trees = {path: ast.parse(text) for path, text in texts.items()}
+    for path, tree in trees.items():
+        for name, node in list(_functions(tree)):
+            if name in unused[path]:
+                is_generator = any(isinstance(e, ast.Yield | ast.YieldFrom) for e in ast.walk(node))
+                node.body = [ast.Expr(ast.Constant(f"{is_generator} {ast.get_docstring(node)}"))]
+    words = {word for tree in trees.values() for node in ast.walk(tree) for word in _words(node)}
+    imported = {word for tree in trees.values() for word in _imports(tree)}
+    digests = []
+    for path, tree in sorted(trees.items()):
+        # A test runner or the like imports a file by itself, and calls whatever it finds there.
+        is_named = path.removesuffix(".py").removesuffix("/__init__").rpartition("/")[2] in imported
+        if is_named and words.isdisjoint(_DISCOVERING):
+            tree.body = [each for each in tree.body if not _is_spare(each, words)]
+        first = texts[path].partition(b"\n")[0]
+        digests.append((path, first.hex() * first.startswith(b"#!"), ast.dump(tree)))
+    return digest_of(digests)
+
+
+def _functions(node: ast.AST, prefix: str = "") -> Iterator[tuple[str, _Function]]:
+    for each in ast.iter_child_nodes(node):
+        if isinstance(each, _Function):
+            yield prefix + each.name, each
+        elif isinstance(each, ast.stmt | ast.excepthandler):
+            yield from _functions(each, prefix + f"{getattr(each, 'name', '') or ''}.".lstrip("."))
+
+
+def _words(node: ast.AST) -> Iterator[str]:
+    for field in ("id", "attr", "value", "name" * isinstance(node, ast.alias)):
+        if type(word := getattr(node, field, None)) is str:
+            yield from word.replace(":", ".").split(".")
+
+
+def _imports(tree: ast.Module) -> Iterator[str]:
+    for node in ast.walk(tree):
+        if isinstance(node, ast.ImportFrom | ast.alias):
+            yield from (getattr(node, "module", None) or getattr(node, "name", "")).split(".")
+
+
+def _is_spare(node: ast.stmt, words: Collection[str]) -> bool:
+    if not isinstance(node, _Function) or node.name in words or node.name.startswith("__"):
+        return False
+    defaults = filter(None, (*node.args.defaults, *node.args.kw_defaults))
+    return not node.decorator_list and all(literal(each) is not NOT_LITERAL for each in defaults)
