@@ -77,7 +77,7 @@ def test_a_checkouts_path_counts_only_for_results_that_hold_it(checkout):
     other = checkout("deeper/twö", PLACES)
     report = other.run()
     ran = {name for name, status in report.statuses.items() if status == "ran"}
-    assert ran == {"returns_root", "returns_path", "writes_root"}
+    assert ran == {"writes_root"}
     assert {report.reasons(name)[0][0] for name in ran} == {"root"}
     assert report["result"] == str(other.root / "data/in.txt")
 

@@ -4,6 +4,7 @@ import shutil
 import textwrap
 
 import pytest
+from servers.mlflow_server import NO_TELEMETRY, MlflowServer
 from support.projects import Project
 
 pytestmark = [pytest.mark.slow, pytest.mark.extras]
@@ -16,7 +17,7 @@ def train(n):
 @sw.pipeline
 def main(n: int = 1): return train(n)
 """
-QUIET = {"WANDB_MODE": "offline", "DO_NOT_TRACK": "1", "DVC_NO_ANALYTICS": "1"}
+QUIET = NO_TELEMETRY | {"WANDB_MODE": "offline", "DVC_NO_ANALYTICS": "1"}
 STEPS = {
     "lightning": """
         import lightning as L, torch
@@ -35,7 +36,8 @@ STEPS = {
 
         L.seed_everything(1)
         saver = ModelCheckpoint(monitor="loss")
-        L.Trainer(max_epochs=2, callbacks=[saver]).fit(Net(n), torch.utils.data.DataLoader(torch.ones(4, 1)))
+        rows = torch.utils.data.DataLoader(torch.ones(4, 1))
+        L.Trainer(max_epochs=2, callbacks=[saver]).fit(Net(n), rows)
         return torch.load(saver.best_model_path)["epoch"], saver.best_model_path
     """,
     "transformers": """
@@ -44,7 +46,8 @@ STEPS = {
         rows = datasets.Dataset.from_dict({"input_ids": [[1, 2]] * 4, "labels": [0, 1] * 2})
         sizes = dict(vocab_size=4, hidden_size=4, num_hidden_layers=1, num_attention_heads=1)
         model = t.BertForSequenceClassification(t.BertConfig(**sizes, intermediate_size=4))
-        trainer = t.Trainer(model, t.TrainingArguments("out", num_train_epochs=n), train_dataset=rows)
+        options = t.TrainingArguments("out", num_train_epochs=n)
+        trainer = t.Trainer(model, options, train_dataset=rows)
         trainer.train()
         trainer.save_model("model")
         return t.AutoConfig.from_pretrained("model").hidden_size
@@ -106,7 +109,9 @@ def prepare(project, body):
     project.write("conf/config.yaml", "rate: 0")
     project.pipeline(PIPELINE.format(body=textwrap.indent(textwrap.dedent(body), "    ")))
     project.env.update(QUIET, HOME=str(project.write("../home/.keep", "").parent))
+    project.write("../home/.gitconfig", "[user]\nname = ci\nemail = ci@example.com")
     project.call("git", "init", "-q")
+    project.call("git", "commit", "--allow-empty", "-m", project.root)
 
 
 def outcome(project, *flags):
@@ -125,4 +130,87 @@ def test_a_step_is_reused_with_the_librarys_defaults(project, tmp_path, library)
     shutil.copytree(project.root / ".stepwell", clone.root / ".stepwell")
     clone.env.update(USER="ci", LOGNAME="ci", CI="true", PATH=f"/ci/bin:{clone.env['PATH']}")
     first, other = ["it has no earlier result"], ["the argument n changed from 1 to 2"]
-    assert [*seen, outcome(clone)] == [first, "reused", other, "reused", "reused"]
+    seen.append(outcome(clone))
+    assert seen == [first, "reused", other, "reused", "reused"], "\n".join(map(str, seen))
+
+
+TRACKED = """
+import mlflow
+
+@sw.step
+def train(n):
+    with mlflow.start_run():
+        mlflow.log_metric("score", n)
+
+@sw.step
+def best(_): return float(mlflow.search_runs()["metrics.score"].max())
+
+@sw.pipeline
+def main(n: int = 1): return best(train(n))
+"""
+
+
+def test_reading_from_mlflow_counts(project):
+    project.env.update(NO_TELEMETRY)
+    project.pipeline(TRACKED)
+    assert project.run()["result"] == 1
+    assert project.run().statuses == {"train": "reused", "best": "reused"}
+    assert project.run("-p", "n=2")["result"] == 2
+    other = {"MLFLOW_TRACKING_URI": "sqlite:///other.db"}
+    assert project.run("--refresh", "train", env=other)["result"] == 1
+
+
+def test_logging_to_a_server_of_mlflow_is_an_output_and_reading_it_is_not(project, tmp_path):
+    project.pipeline(TRACKED)
+    with MlflowServer(tmp_path) as server:
+        project.env.update(NO_TELEMETRY, MLFLOW_TRACKING_URI=f"http://127.0.0.1:{server.port}")
+        project.run()
+        again = project.run()
+    assert again.statuses == {"train": "reused", "best": "ran"}
+    assert "it reads from the tracker at 127.0.0.1" in again.stderr
+
+
+def test_the_id_of_a_run_is_reused_only_where_that_run_is(project):
+    prepare(project, "import mlflow\nwith mlflow.start_run() as run: return run.info.run_id")
+    assert [outcome(project), outcome(project)][1] == "reused"
+    (project.root / "mlflow.db").unlink()
+    assert outcome(project) == ["the file mlflow.db is gone"]
+
+
+def test_resuming_from_a_checkpoint_that_lightning_finds_is_a_read(project):
+    resuming = STEPS["lightning"].replace("rows)\n", 'rows, ckpt_path="last")\n')
+    prepare(project, resuming.replace('monitor="loss"', '"saved", save_last=True'))
+    outcome(project)
+    assert "saved" in outcome(project)[0]
+
+
+def test_the_date_in_a_config_of_hydra_counts(project):
+    prepare(project, STEPS["hydra"].replace(".rate", ".day"))
+    project.write("conf/config.yaml", "rate: 0\nday: ${now:%F}")
+    assert "it asks for the date" in outcome(project)[1]
+
+
+def test_only_the_entries_that_are_read_of_an_omegaconf_config_count(project):
+    project.write("params.yaml", "base: 1\nsplit:\n  size: ${base}\nrate: 1")
+    project.pipeline("""
+        from omegaconf import OmegaConf
+
+        CONFIG = OmegaConf.load("params.yaml")
+
+        @sw.step
+        def given(config): return config.split.size
+
+        @sw.step
+        def shared(): return CONFIG["split"].size
+
+        @sw.step
+        def parsed(): return OmegaConf.load("params.yaml").split.size
+
+        @sw.pipeline
+        def main(): return given(CONFIG), shared(), parsed()
+    """)
+    project.run()
+    project.edit("params.yaml", "rate: 1", "rate: 2")
+    assert set(project.run().statuses.values()) == {"reused"}
+    project.edit("params.yaml", "base: 1", "base: 2")
+    assert project.run()["result"] == [2, 2, 2]

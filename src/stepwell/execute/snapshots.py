@@ -1,6 +1,7 @@
 """Copies the files that a task made into the store."""
 
 import os
+import re
 import stat
 import tempfile
 from binascii import crc32
@@ -14,6 +15,7 @@ from stepwell.execute.inputs import remote_value
 from stepwell.execute.messages import SPEC_FILE
 from stepwell.filesystems.folder import clone_file, make_private
 from stepwell.fingerprint.files import digest_file
+from stepwell.libraries import all_facts
 from stepwell.model.reads import Read
 from stepwell.model.records import StoredFile
 from stepwell.model.urls import is_url, without_credentials
@@ -207,7 +209,7 @@ class FileSnapshots:
                 make_private(copy)
             clone_file(path, copy)
             digest, size = digest_file(copy), copy.stat().st_size
-            if size <= _SEARCHED_BYTES and not self.contains_root:
+            if size <= _SEARCHED_BYTES and not (self.contains_root or _is_record(path)):
                 self.contains_root = self._names_root(copy.read_bytes())
             self._store.objects.put_file(copy, digest, consume=True, private=private, afresh=True)
             copy.unlink(missing_ok=True)
@@ -230,6 +232,11 @@ class FileSnapshots:
 
     def _names_root(self, data: bytes) -> bool:
         return trees.spells_root(data, str(self._current.root))
+
+
+def _is_record(path: Path) -> bool:
+    """Tell whether a library notes in this file where it ran, and never goes by that."""
+    return re.search("|".join(all_facts("record_patterns")), str(path)) is not None
 
 
 def _blocks(fd: int, spans: list[list[int]]) -> Iterator[bytes]:

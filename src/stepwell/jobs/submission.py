@@ -43,6 +43,7 @@ from stepwell.model.version import __version__
 from stepwell.reuse.code import TaskCode
 from stepwell.reuse.current import CurrentState
 from stepwell.reuse.tasks import PYTHON, Task
+from stepwell.reuse.written import is_in_project
 
 _URL_WITH_PASSWORD = re.compile(rb'://[^\s/:@"]{0,200}:[^\s/@"\0-\x1f]{1,200}@')
 _HINT = "Give it to the target under `env`, and read the variable inside the step."
@@ -177,8 +178,13 @@ class JobSubmitter:
         root, local = self._root, self._store.local_files
         shipped = self._target.shipment().upload(self._store)
         parts = (part for value in arguments for part in value.walk())
-        places = {part.place for part in parts if part.codec == IN_PROJECT}
-        paths = [root / place for place in places if not os.path.isabs(place)]
+        places = {place for part in parts if part.codec == IN_PROJECT for place in part.texts}
+        named = (
+            root / place
+            for place in places
+            if is_in_project(place) and os.path.lexists(root / place)
+        )
+        paths = [path for path in named if not any(map(path.is_relative_to, self._store.own))]
         data = [local.folder(p) if p.is_dir() else local.file(p) for p in paths if p.exists()]
         files = (part for each in data for part in each.walk() if part.codec == FILE)
         known = {file.path for file in shipped if not file.folder}

@@ -16,7 +16,7 @@ _FLAGGED = {
         grpc ibm_db mariadb obstore oracledb pycurl pymssql pyodbc turbodbc uvloop
     """,
     "has_harmless_threads": "_pydev debugpy pydevd",
-    "is_quiet": "coloredlogs comet_ml dvclive mlflow neptune pytest sentry_sdk tensorboard",
+    "is_quiet": "coloredlogs comet_ml neptune pytest sentry_sdk tensorboard",
     "keeps_no_state": """
         PIL attrs einops imageio imblearn jinja2 kedro markupsafe msgpack msgspec openpyxl orjson
         plotly pydantic_core pytz regex requests seaborn skimage statsmodels tabulate tenacity tomli
@@ -24,11 +24,11 @@ _FLAGGED = {
     """,
     "only_stamps": """
         PIL accelerate adlfs azure boto3 catboost gcsfs google kubernetes s3fs
-        cloudpickle coloredlogs comet_ml dask dill distributed dvclive faker kedro
-        filelock gensim imageio imblearn jax keras lightning lightning_fabric mlflow multiprocess
-        neptune nltk openpyxl optuna peft plotly psutil pytest pytorch_lightning ray requests
+        cloudpickle coloredlogs comet_ml dask dill distributed faker kedro
+        filelock gensim imageio imblearn jax keras multiprocess
+        neptune nltk openpyxl optuna peft plotly psutil pytest ray requests
         seaborn sentence_transformers sentry_sdk shap skimage statsmodels tenacity tensorboard
-        tensorboardX tensorflow timm torchmetrics transformers urllib3 xarray
+        tensorboardX tensorflow timm torchmetrics urllib3 xarray
     """,
     "shows_its_files": """
         PIL _cffi_backend _polars_runtime _soundfile_data
@@ -48,7 +48,7 @@ _LISTED = {
     "clock_relays": "arrow django.utils.timezone faker.providers pendulum",
     "pool_modules": "loky",
     "variable_relays": """
-        antlr4 decouple dynaconf environ environs envparse hydra jinja2 starlette.config
+        antlr4 decouple dynaconf environ environs envparse jinja2 starlette.config
         typer
     """,
 }

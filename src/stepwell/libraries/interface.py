@@ -122,6 +122,17 @@ class Adapter(_Members):
     parsers: tuple[tuple[str, str], ...] = ()
     # These functions parse a config from its path, or from such a stream.
     file_parsers: Names = ()
+    # Nothing that these do counts, nor the threads and programs that they start. They only log to a
+    # tracker, or pick a name that no earlier output has.
+    muted: tuple[Taker, ...] = ()
+    # These read from a tracker. Their `picks` yields its URL or its path, and the variables with
+    # a dollar sign that choose it.
+    tracker_readers: tuple[Taker, ...] = ()
+    # Given the text of a step's value, this yields the variables, with a dollar sign, and the paths
+    # that a reader of the value needs to find what it names in the tracker.
+    referred_to: Callable[[str], Iterable[str]] | None = None
+    # These functions look at files only to remove what they are about to write again.
+    sweepers: Names = ()
     # These hand SQL to its engine.
     query_takers: tuple[Taker, ...] = ()
     # This gives the SQL of a database's views and macros by their names. It gets the object whose
@@ -142,6 +153,10 @@ class Adapter(_Members):
     log_folders: Names = ()
     # These regular expressions find its logs, in a path that ends with a slash.
     log_patterns: Names = ()
+    # These regular expressions find the files that it never overwrites, as it numbers them.
+    numbered_patterns: Names = ()
+    # These regular expressions find its files in which the project's path is only a record.
+    record_patterns: Names = ()
     # These regular expressions find the files that it keeps open and that hold no step's data.
     bookkeeping_patterns: Names = ()
     # These regular expressions match the ends of the paths of its credentials.
@@ -465,7 +480,7 @@ class Taker(NamedTuple):
     """
 
     module: str
-    names: str  # Spaces part them. Those that the installed version lacks are passed over.
+    names: str  # Spaces part them, and a star ends a prefix. Missing ones are passed over.
     holder: str = ""  # If they are methods, this class has them.
     # Given the call's arguments, this yields the texts that count in their place.
     picks: Callable[..., Iterable[str]] | None = None

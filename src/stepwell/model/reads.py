@@ -94,6 +94,11 @@ UNFINISHED = UncheckableKind(
 UNHASHABLE_VALUE = UncheckableKind(
     "value", "it uses {}, which can't be hashed", f"Make that inside the step, or {_ACCEPT}."
 )
+TRACKER = UncheckableKind(
+    "tracker",
+    "it reads from the tracker at {}",
+    f"Take the version of the run or the model as an argument, and {_ACCEPT}.",
+)
 UNSEEN_NATIVE = UncheckableKind(
     "native",
     "it uses {}, whose compiled code may open files that the Python observer can't see",

@@ -87,7 +87,7 @@ def record_import_reads(root: Path, *, in_functions: bool = False) -> Iterator[I
             reads.setdefault(module, []).append((line, kind, subject))
     packages = (name for name in sys.modules.keys() - earlier if "." not in name)
     watched.update((name, LibraryImport()) for name in packages if is_library(name))
-    for package in libraries.keys() & watched.keys():
+    for package in (e for e in libraries.keys() & watched.keys() if not has_flag(e, "is_quiet")):
         watched[package].add(_library_import(package, libraries[package]))
 
 

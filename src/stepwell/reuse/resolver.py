@@ -10,6 +10,7 @@ from collections.abc import Mapping
 from functools import cache
 from typing import Any
 
+from stepwell.libraries import all_facts
 from stepwell.model.reads import ABSENT, SPECIAL_PATH, Read, Uncheckable
 from stepwell.observe.guards import Purpose, is_sweep, purpose_of_test
 from stepwell.observe.history import Histories, History, ListingCall
@@ -117,6 +118,9 @@ class ReadResolver:
         self._find_partly_read()
         self.wary |= histories.touched & self.written
         self._find_wary()
+        numbered = re.compile("|".join(all_facts("numbered_patterns")))
+        new = (path for path in self.written if path not in histories or not histories[path].first)
+        self.wary.update(path for path in new if numbered.search(scope.subject(path)))
         self._drop_implied()
 
     def _add_read(self, kind: type[MachineKind], subject: str, found: object) -> None:

@@ -258,7 +258,7 @@ class RunningTask(TaskScope):
             anchor = Value.source(folder, True, place=below_copies(folder) or ".", digest=name)
             self._anchors.add(folder, token_of(replace(anchor, location="")), anchor)
 
-    def anchors(self) -> Anchors:
+    def anchors(self, with_root: bool = False) -> Anchors:
         """Return the data that the plain paths which the task knows by now may lead into."""
         while self.revealed:
             if (argument := self.revealed.pop()).path:
@@ -270,6 +270,8 @@ class RunningTask(TaskScope):
             anchor = Value.source(str(folder), True, place=folder.name)
             for path in (str(folder), os.path.relpath(folder, self.root)):
                 self._anchors.add(path, OWN_TOKEN, anchor)
+        if with_root:
+            self._anchors.add(self.root, token_of(root := trees.in_project(".")), root)
         return self._anchors
 
     def relative(self, path: str) -> str:

@@ -41,6 +41,7 @@ from stepwell.fingerprint.files import FileDigests
 from stepwell.fingerprint.generators import project_modules
 from stepwell.fingerprint.project import Project
 from stepwell.fingerprint.state import imports
+from stepwell.libraries import loaded_adapters
 from stepwell.loading.program import Program, load_entry, name_script
 from stepwell.loading.tracer import GraphTracer
 from stepwell.model.debug import VARIABLE, stop_debugging
@@ -52,7 +53,7 @@ from stepwell.model.values import HELD, JSON, Value
 from stepwell.observe.process_tree import Observer
 from stepwell.observe.watch import StepObserver, project_at, reopen_inherited
 from stepwell.reuse.footprint import FileState
-from stepwell.reuse.kinds import DataLocation, RandomDraw, RandomSeed
+from stepwell.reuse.kinds import DataLocation, PathType, RandomDraw, RandomSeed, Variable
 from stepwell.reuse.tasks import places
 from stepwell.store.encoding.packer import Packer, unpack
 from stepwell.store.format import object_path
@@ -202,6 +203,7 @@ class _TaskProcess:
         self._scope = RunningTask(batch, task, self._link)
         outcome = TaskOutcome(task.index, "done", task.attempt)
         report = m.TaskReport(outcome, began=time.time(), drifted=self._drifted)
+        self._referred: list[tuple[str, str]] = []
         enter_task(self._scope)
         self._generators.begin(task.stream)
         _forget_warnings()
@@ -233,7 +235,7 @@ class _TaskProcess:
         outcome.watched_seconds = report.observation.watched_seconds if report.observation else 0
         self._scope.add_notes(report)
         drawn = self._generators.end()
-        report.noted += drawn
+        report.noted += *drawn, *self._referred
         if outcome.graph:
             used = [name for kind, name in drawn if kind == RandomDraw.name]
             outcome.graph.used_generators = used
@@ -277,7 +279,11 @@ class _TaskProcess:
         self._packer.anchors = scope.anchors()
         self._packer.contains_root, self._packer.generators = False, []
         report.value = self._packer.pack(result)
+        if self._packer.contains_root:  # Few values have such paths, so it isn't tried at first.
+            self._packer.anchors, self._packer.contains_root = scope.anchors(with_root=True), False
+            report.value = self._packer.pack(result)
         report.contains_root = self._packer.contains_root
+        self._referred = list(_references_in(report.value, self._batch.root))
 
     def _held(self, part: Value) -> object:
         if part.held_index >= len(self._program.held):
@@ -419,6 +425,15 @@ class ContaminationCheck:
 
     def _count_names(self) -> int:
         return sum([len(each) - ("__warningregistry__" in each) for each in self._namespaces])
+
+
+def _references_in(value: Value, root: str) -> Iterator[tuple[str, str]]:
+    """Yield the reads that keep a value from being reused without the tracker that it refers to."""
+    for find in filter(None, (each.referred_to for each in loaded_adapters().values())):
+        for place in find("".join(e.embedded.decode("latin-1") + e.shown for e in value.walk())):
+            is_variable = place.startswith("$")
+            subject = place[1:] if is_variable else os.path.abspath(place).removeprefix(root + "/")
+            yield (Variable if is_variable else PathType).name, subject
 
 
 def _has_data(item: Value | None) -> bool:

@@ -1,10 +1,11 @@
 """OmegaConf, which Hydra's configs are made of. Each node keeps the whole config as its parent."""
 
 import re
+from collections.abc import Iterator
 from functools import reduce
 from typing import Any
 
-from ..interface import Adapter, Entries, Traits
+from ..interface import Adapter, Entries, Taker, Traits
 
 
 def _resolved(node: Any, seen: tuple[int, ...] = ()) -> object:
@@ -38,9 +39,16 @@ def _take(config: Any, key: Any, is_attribute: bool) -> object:
     return node if isinstance(node._value(), dict) else _resolved(node)
 
 
+def _dates(config: Any, key: Any, node: Any, inter_type: str, **_: object) -> Iterator[str]:
+    """Yield Hydra's resolver for the date, unless it is in Hydra's own settings."""
+    if inter_type == "now" and not str(config._get_full_key(key)).startswith("hydra."):
+        yield "${now:}"
+
+
 ADAPTER = Adapter(
     classes={"DictConfig": Traits(entries=Entries(_take, _resolved))},
     variable_relays=("omegaconf",),
+    clock_takers=(Taker("omegaconf.base", "_evaluate_custom_resolver", "Container", _dates),),
     file_parsers=("omegaconf.OmegaConf.load",),
     keeps_no_state=True,
     setter_patterns=(r"omegaconf\..*_resolvers?$",),

@@ -11,7 +11,7 @@ from typing import Any
 
 from .journal import UNVOUCHED, WHOLE, Op
 from .patches import Patches
-from .recorder import caller, is_library, libraries, module_of, outside, recorder
+from .recorder import caller, has_flag, is_library, libraries, module_of, outside, recorder
 
 _MAPPINGS = frozenset({"os", "collections", "_collections_abc", "copy"})
 # These standard modules read what their caller names.
@@ -89,11 +89,12 @@ def _asker() -> FrameType | None:
 
 
 def _reader() -> FrameType | None:
-    """Return the frame of the library or the standard module that reads, unless it is Stepwell."""
+    """Return the frame of the library or the standard module that reads, unless it only logs."""
     frame = caller()
     while frame is not None and module_of(frame).partition(".")[0] in _RELAYS:
         frame = outside(frame.f_back)
-    return None if module_of(frame).startswith("stepwell.") else frame
+    package = module_of(frame).partition(".")[0]
+    return None if package == "stepwell" or has_flag(package, "is_quiet") else frame
 
 
 def _is_unvouched() -> bool:

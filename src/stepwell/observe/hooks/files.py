@@ -11,13 +11,24 @@ import os
 import sys
 from contextlib import suppress
 from itertools import islice
+from types import FrameType
 from typing import Any
 
 from . import metadata
 from .journal import UNSTOPPED, Op, raise_if_signalled
 from .patches import Hooked, Patches
 from .paths import FILE, is_noise, look, state_of, tidy
-from .recorder import Handlers, absolute, caller, module_of, outside, recorder
+from .recorder import (
+    Handlers,
+    absolute,
+    caller,
+    has_flag,
+    is_library,
+    libraries,
+    module_of,
+    outside,
+    recorder,
+)
 
 _ACCESS_READ, _ACCESS_COPY = 1, 3  # `mmap` has these values.
 
@@ -252,12 +263,20 @@ def _note_purpose(path: str, op: str) -> None:
     if op != Op.LOOK and not (_TESTS.isdisjoint(through) and _WALKS.isdisjoint(through)):
         recorder.emit(Op.PROBE, path)
     is_copy = frame and module_of(frame) == "shutil" and frame.f_code.co_name in _COPIES
-    if is_copy or not _WALKS.isdisjoint(through):
+    if is_copy or _is_sweeper(frame) or not _WALKS.isdisjoint(through):
         recorder.emit(Op.ASIDE, path, True)
     elif not _FOLDER_TESTS.isdisjoint(through):
         recorder.emit(Op.ASIDE, path, False)
     if frame and _QUESTIONS.issuperset(through) and recorder.runs_project(frame):
         recorder.emit(Op.ASK, path, (frame.f_code.co_filename, frame.f_lineno))
+
+
+def _is_sweeper(frame: FrameType | None) -> bool:
+    """Tell whether a library is looking only for old files to remove."""
+    package = module_of(frame).partition(".")[0]
+    if not (frame and is_library(package) and has_flag(package, "sweepers")):
+        return False
+    return frame.f_code.co_name in libraries().adapter_for(package).sweepers
 
 
 def _list(path: Any) -> None:
@@ -279,7 +298,7 @@ def _patterns_for(folder: str) -> list[str] | None:
     frame = caller()
     while frame is not None:
         module, function = module_of(frame).partition(".")[0], frame.f_code.co_name
-        if module == "shutil" and function.startswith("_rmtree"):
+        if (module == "shutil" and function.startswith("_rmtree")) or _is_sweeper(frame):
             return []
         if module not in ("glob", "pathlib") or function == "iterdir":
             return None

@@ -20,6 +20,7 @@ from . import (
     native,
     processes,
     reflection,
+    trackers,
     usage,
 )
 from .journal import EventJournal, Op
@@ -53,7 +54,7 @@ def install_for_tasks(patches: Patches) -> None:
     _handlers.update(reflection.AUDITS)
     _handlers.setdefault("open", files.note_opener)
     clock.install_zone(patches)
-    for part in (appends, metadata, reflection):
+    for part in (appends, metadata, reflection, trackers):
         part.install(patches)
 
 

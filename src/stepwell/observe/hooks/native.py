@@ -13,6 +13,7 @@ from contextlib import closing, suppress
 from functools import cache, partial
 from typing import Any
 
+from . import trackers
 from .journal import Op
 from .patches import Patches
 from .paths import FOLDER, UNLISTED, look, resembles_path
@@ -110,13 +111,26 @@ def hook_takers(patches: Patches, module: str) -> None:
         (adapter.input_takers, _took_inputs),
         (adapter.clock_takers, partial(_took_date, module.partition(".")[0])),
         (adapter.path_takers if patches.is_untraced else (), _took_paths),
+        (adapter.tracker_readers, trackers.note_read),
+        (adapter.muted, None),
     ):
         for taker in (each for each in takers if each.module == module):
             home = sys.modules[module]
             owner = getattr(home, taker.holder, None) if taker.holder else home
-            for name in taker.names.split():
-                if hasattr(owner, name):  # Another version of the library may lack it.
+            for name in _members(owner, taker.names):
+                if hook is None:
+                    patches.mute(owner, name)
+                else:
                     patches.on_call(owner, name, partial(_picking, taker.picks, hook))
+
+
+def _members(owner: object, names: str) -> Iterator[str]:
+    """Yield those of the names that this version of a library has. A star ends a prefix."""
+    for name in names.split() if owner else ():
+        if name.endswith("*"):
+            yield from (each for each in list(vars(owner)) if each.startswith(name[:-1]))
+        elif hasattr(owner, name):
+            yield name
 
 
 @cache
@@ -125,7 +139,7 @@ def _adapter_with_takers(package: str) -> Any:
         return None
     with recorder:  # Loading the adapter is no read of the step's.
         adapter = libraries().adapter_for(package)
-    return adapter if any(name.endswith("_takers") for name in vars(adapter)) else None
+    return adapter if any(name.endswith(("_takers", "muted")) for name in vars(adapter)) else None
 
 
 def _picking(

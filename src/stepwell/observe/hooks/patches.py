@@ -5,6 +5,7 @@ from __future__ import annotations
 import gc
 import sys
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from functools import cache
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
@@ -17,8 +18,8 @@ _DETOUR = """
 def make({free}):
     def detour(*args, **kwargs):
         hooks = "hooks"
-        hooks[0](args, kwargs)
-        return hooks[1](*args, **kwargs)
+        with hooks[0](args, kwargs):
+            return hooks[1](*args, **kwargs)
         {free}
     return detour
 """
@@ -105,6 +106,7 @@ class Patches:
         self._swaps: list[tuple[Any, Any]] = []
         self._waiting: dict[str, list[Callable[[ModuleType], None]]] = {}
         self.is_untraced = False  # The hooks that stand in for the tracer are in.
+        self._muted: set[FunctionType] = set()
         self._classes: set[tuple[Any, str]] = set()
         self._codes: dict[FunctionType, CodeType] = {}  # These have a detour in place of this code.
 
@@ -167,10 +169,20 @@ class Patches:
 
         self.replace(cls, "__init__", __init__)
 
-    def _detour(self, function: FunctionType, hook: Callable[..., object]) -> None:
-        def first(args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-            if recorder.listening():
+    def mute(self, owner: Any, name: str) -> None:
+        """Make nothing count that a library's function does, whoever holds it already."""
+        original = getattr(owner, name)
+        if type(function := getattr(original, "__func__", original)) is FunctionType:
+            self._detour(function, None)
+
+    def _detour(self, function: FunctionType, hook: Callable[..., object] | None) -> None:
+        """Have a function call a hook first, or with None have it muted. It may get both."""
+        self._muted.update(() if hook else [function])
+
+        def first(args: tuple[Any, ...], kwargs: dict[str, Any]) -> AbstractContextManager[None]:
+            if hook and recorder.listening():
                 recorder.run(hook, *args, **kwargs)
+            return recorder.muting_threads() if function in self._muted else nullcontext()
 
         if function in self._codes:
             return

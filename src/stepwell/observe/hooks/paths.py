@@ -26,6 +26,7 @@ STARTUP = os.path.join(os.path.dirname(os.path.abspath(__file__)), "startup")
 # This variable has four lines for child interpreters: the observer, whether their code is
 # "tracked", the journal and the task's `sys.prefix`.
 VARIABLE = "STEPWELL_WATCH"
+MUTED = "muted"  # With this value of the variable, nothing that a process does counts.
 STANDARD = os.path.dirname(os.__file__)
 
 _FOLDERS = (

@@ -5,7 +5,8 @@ from __future__ import annotations
 import os
 import sys
 from _thread import _local
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
 from functools import cache
 from os import access as _access
 from types import FrameType
@@ -33,6 +34,7 @@ class _ThreadState(_local):
     """Each thread has its own answer to whether its calls are the step's."""
 
     muted = 0  # Above zero, Stepwell or the import system is at work.
+    hands_on = False  # The threads and programs that it starts are muted too.
     inside = False  # A hook is at work.
     loading = False  # The thread is muted until the module's code starts to run.
 
@@ -100,6 +102,16 @@ class EventRecorder:
 
     def __exit__(self, *_: object) -> None:
         self.unmute()
+
+    @contextmanager
+    def muting_threads(self) -> Iterator[None]:
+        """Mute this thread for a while, and for good whatever it starts meanwhile."""
+        was_handing_on, self.thread.hands_on = self.thread.hands_on, True
+        try:
+            with self:
+                yield
+        finally:
+            self.thread.hands_on = was_handing_on
 
     def runs_project(self, frame: FrameType) -> bool:
         """Tell whether a frame runs the project's code."""

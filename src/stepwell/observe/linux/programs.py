@@ -6,7 +6,15 @@ from collections.abc import Iterable, Iterator
 
 from stepwell.model.reads import CLOCK, UNSEEN_PROCESS
 from stepwell.observe.hooks.journal import WHOLE, Event, Op
-from stepwell.observe.hooks.paths import MTIME, OWNER, PERMISSIONS, STARTUP, VARIABLE, is_python
+from stepwell.observe.hooks.paths import (
+    MTIME,
+    MUTED,
+    OWNER,
+    PERMISSIONS,
+    STARTUP,
+    VARIABLE,
+    is_python,
+)
 from stepwell.observe.hooks.queries import date_in
 from stepwell.observe.shared_libraries import may_count, variables_of
 from stepwell.observe.variables import PROGRAM
@@ -210,6 +218,11 @@ def prints_to_log(pid: int) -> bool:
     """Tell whether a process's standard output goes to the task's log."""
     log = _environment(pid).get(VARIABLE, "").rpartition("\n")[2]
     return str(os.stat(f"/proc/{pid}/fd/1").st_ino) == log
+
+
+def is_muted(pid: int) -> bool:
+    """Tell whether a process, or one that started it, was started by a muted function."""
+    return _environment(pid).get(VARIABLE) == MUTED
 
 
 def _environment(pid: int) -> dict[str, str]:

@@ -25,7 +25,14 @@ from stepwell.observe.hooks.paths import (
 )
 from stepwell.observe.linux import kernel
 from stepwell.observe.linux.pairing import REVEALING, CorePairing
-from stepwell.observe.linux.programs import SHELLS, TracedProgram, name_of, parent_of, prints_to_log
+from stepwell.observe.linux.programs import (
+    SHELLS,
+    TracedProgram,
+    is_muted,
+    name_of,
+    parent_of,
+    prints_to_log,
+)
 from stepwell.observe.shared_libraries import INSTALLED
 
 _ENCODING = sys.getfilesystemencoding()
@@ -62,6 +69,8 @@ class SyscallTracer:
         self._paths = PathEvents(_SaveWatcher(journal.add).add)
         self._memory = kernel.TraceeMemory()
         self._muted: set[int] = set()
+        # By thread, this says whether it is a tracker's. It is empty until the first one starts.
+        self._trackers: dict[int, bool] = {}
         self._programs: dict[int, TracedProgram | None] = {}
         # By its real path, this has the path by which each folder was opened.
         self._names: dict[str, str] = {}
@@ -93,6 +102,7 @@ class SyscallTracer:
         self._memory.forget(tid)
         self._muted.discard(tid)
         self._programs.pop(tid, None)
+        self._trackers.pop(tid, None)
 
     def _describe(self) -> str:
         try:
@@ -115,6 +125,8 @@ class SyscallTracer:
         self.pairing.stopped(self._tid)
         if self._tid in self._muted and name not in ("access", "faccessat", "faccessat2"):
             return
+        if self._trackers and self._is_trackers():
+            return
         handler = self._handlers.get(name)
         if handler is None:  # It has a foreign ABI, or enters another view of the file system.
             raise OSError(errno.ENOTSUP, name)
@@ -123,6 +135,9 @@ class SyscallTracer:
     def _executed(self) -> None:
         self.exited(kernel.former_id(self._tid))
         self.exited(self._tid)
+        if is_muted(self._tid):
+            self._trackers[self._tid] = self._trackers[0] = True
+            return
         program = self._programs[self._tid] = TracedProgram(self._tid)
         if program.loads_hooks:
             self._muted.add(self._tid)
@@ -130,6 +145,12 @@ class SyscallTracer:
             self._paths.note(Op.EXECUTE, tidy(program.words[0]))
         if not (program.name == "date" and self._is_stamp()):
             self._add(program.started())
+
+    def _is_trackers(self) -> bool:
+        """Tell whether the thread is of a program that a tracker has started while it was muted."""
+        if self._tid not in self._trackers:
+            self._trackers[self._tid] = is_muted(self._tid)
+        return self._trackers[self._tid]
 
     def _is_stamp(self) -> bool:
         """Tell whether `date` prints to the log, or for a shell's script that only echoes it."""

@@ -18,7 +18,7 @@ from stepwell.fingerprint.files import digest_bytes
 from stepwell.fingerprint.values.names import lineage, per_class
 from stepwell.libraries import traits_of
 from stepwell.model.urls import CLOUD_OF_SCHEME, is_url, scheme_of, without_credentials
-from stepwell.model.values import ARGUMENT, Value
+from stepwell.model.values import ARGUMENT, IN_PROJECT, Value
 
 _TOKEN = re.compile(r"/\{stepwell:[0-9a-f]{16}\}")
 # This stands for the output folder of the step that gave the value.
@@ -29,6 +29,7 @@ _BELOW_COPIES = re.compile(rf".*/{COPIES}[0-9a-f]{{8,}}/[^/]+/(.+)", re.DOTALL)
 _NAME_GOES_ON = re.compile(r"[\w.-]")
 _FEW_PREFIXES = 8
 _LONGEST_NAME = 200
+_MOST_NAMED = 1000
 # These objects of Stepwell's stand for data or code, and their texts are no plain paths.
 _KEPT = {"stepwell.Data", "stepwell.Reference", "stepwell.Listing", "stepwell.Definition"}
 
@@ -114,6 +115,12 @@ class Anchors:
         for token, data in used.items():
             if data.codec == ARGUMENT:  # The monitor looks whether the task has edited these.
                 used[token] = replace(data, keys=list(named[token]))
+            elif data.place == "." and data.codec == IN_PROJECT:  # A job needs only these of it.
+                names = named[token]
+                tops = (name.partition("/")[0] for name in names)
+                used[token] = replace(
+                    data, texts=sorted({*(names if len(names) < _MOST_NAMED else tops)} - {""})
+                )
         return relocated, used
 
 

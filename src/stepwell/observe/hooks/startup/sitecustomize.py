@@ -9,7 +9,7 @@ def _start() -> None:
     sys.path[:] = [entry for entry in sys.path if entry != here]
     setting = os.environ.get("STEPWELL_WATCH")
     try:
-        if setting and sys.version_info >= (3, 10):
+        if setting not in (None, "", "muted") and sys.version_info >= (3, 10):
             # This interpreter may lack Stepwell, so an empty package leads to the hooks by path.
             package = type(sys)("_stepwell")
             package.__path__ = [os.path.dirname(os.path.dirname(os.path.dirname(here)))]

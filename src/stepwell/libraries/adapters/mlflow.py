@@ -1,0 +1,86 @@
+"""MLflow. Logging to it is an output, and whatever else asks for its stores reads from them."""
+
+import os
+import re
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+from ..interface import Adapter, LazyModule, Taker
+
+mlflow, urls = LazyModule("mlflow"), LazyModule("urllib.parse")
+
+_LOGGING = "log_* set_* create_* update_* delete_* get_experiment get_experiment_by_name"
+_ARTIFACTS = "mlflow.store.artifact.artifact_repo"
+_RUNS = "_get_or_start_run autolog end_run flush_* get_artifact_uri last_active_run start_run"
+
+
+def _is_autologging() -> bool:
+    """Tell whether it asks for itself, inside a call such as `fit` that it has patched."""
+    frame = sys._getframe()
+    while (frame := frame.f_back) is not None:  # type: ignore[assignment]
+        module = str(frame.f_globals.get("__name__"))
+        if module.startswith("mlflow.utils.autologging_utils"):
+            return True
+        if module.partition(".")[0] not in ("mlflow", "stepwell", "_stepwell", "contextlib"):
+            break
+    return False
+
+
+def _path_of(uri: object) -> str:
+    """Return the file or the folder of a local store, or nothing for a server."""
+    path = urls.unquote(re.sub(r"^(sqlite:///|file:(//)?)", "", str(uri)))
+    return str(path) if os.path.exists(path) else ""
+
+
+def _places(uri: object) -> Iterator[str]:
+    if not _is_autologging():
+        yield from ("$MLFLOW_TRACKING_URI", "$MLFLOW_REGISTRY_URI")
+        yield _path_of(uri) or f"mlflow://{str(uri).rpartition('://')[2]}"
+
+
+def _of_client(client: Any, *_: object, **__: object) -> Iterator[str]:
+    return _places(client.tracking_uri)
+
+
+def _of_artifacts(repository: Any, *_: object, **__: object) -> Iterator[str]:
+    uri = str(repository.artifact_uri)
+    return _places(uri) if uri.startswith(("http", "mlflow-artifacts:")) else iter(())
+
+
+def _referred_to(text: str) -> Iterator[str]:
+    """Yield the store, if a step's value may name a run or a model that it has logged there."""
+    if re.search(r"[0-9a-f]{32}|models:/", text) and mlflow.last_active_run():
+        yield from filter(None, ["$MLFLOW_TRACKING_URI", _path_of(mlflow.get_tracking_uri())])
+
+
+def _tracking(store_uri: object = None, *_: object, **__: object) -> Iterator[str]:
+    return _places(store_uri or mlflow.get_tracking_uri())
+
+
+def _registry(store_uri: object = None, *_: object, **__: object) -> Iterator[str]:
+    return _places(store_uri or mlflow.get_registry_uri())
+
+
+ADAPTER = Adapter(
+    is_quiet=True,
+    only_stamps=True,
+    muted=(
+        Taker("mlflow.tracking.fluent", f"{_LOGGING} {_RUNS}"),
+        Taker("mlflow.tracking._model_registry.fluent", "register_model"),
+        Taker("mlflow.tracking.client", f"__init__ {_LOGGING}", "MlflowClient"),
+        Taker("mlflow.models.model", "log", "Model"),
+        Taker(
+            "mlflow.utils.autologging_utils.client",
+            "__init__ flush",
+            "MlflowAutologgingQueueingClient",
+        ),
+    ),
+    tracker_readers=(
+        Taker("mlflow.tracking._tracking_service.utils", "_get_store", picks=_tracking),
+        Taker("mlflow.tracking._model_registry.utils", "_get_store", picks=_registry),
+        Taker("mlflow.tracking.client", "download_* load_* search_*", "MlflowClient", _of_client),
+        Taker(_ARTIFACTS, "download_artifacts", "ArtifactRepository", _of_artifacts),
+    ),
+    referred_to=_referred_to,
+)

@@ -1,0 +1,67 @@
+"""These hooks tell logging to a tracker, which is an output, from reading one.
+
+A tracker's client keeps its connection or its database open between the two, so no system call
+tells them apart. Its adapter names the functions of each sort.
+"""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable
+from typing import Any
+
+from .journal import Op
+from .patches import Patches
+from .paths import MUTED, VARIABLE
+from .recorder import absolute, recorder
+
+_ENV_POSITION = 6
+
+
+def install(patches: Patches) -> None:
+    patches.once_imported("threading", lambda module: _hook_threads(patches, module.Thread))
+    patches.once_imported("subprocess", lambda module: _hook_children(patches, module.Popen))
+
+
+def _hook_children(patches: Patches, popen: Any) -> None:
+    execute = popen._execute_child
+
+    def _execute_child(self: object, /, *args: Any) -> None:
+        if recorder.thread.hands_on:
+            env = os.environ if args[_ENV_POSITION] is None else args[_ENV_POSITION]
+            args = (*args[:_ENV_POSITION], {**env, VARIABLE: MUTED}, *args[_ENV_POSITION + 1 :])
+        execute(self, *args)
+
+    patches.replace(popen, "_execute_child", _execute_child)
+
+
+def _hook_threads(patches: Patches, thread: Any) -> None:
+    start = thread.start
+
+    def started(self: Any) -> None:
+        if recorder.thread.hands_on:
+            self.run = _muted(self.run)
+        start(self)
+
+    patches.replace(thread, "start", started)
+
+
+def _muted(run: Callable[[], None]) -> Callable[[], None]:
+    def muted() -> None:
+        with recorder.muting_threads():
+            run()
+
+    return muted
+
+
+def note_read(place: str) -> None:
+    """Note a variable, a server or a path from which a tracker is about to read."""
+    if place.startswith("$"):
+        recorder.emit(Op.ENV, place[1:])
+    elif "://" in place:
+        scheme, _, rest = place.partition("://")
+        recorder.emit(
+            Op.UNCHECKABLE, rest.partition("/")[0].rpartition("@")[2] or scheme, "tracker"
+        )
+    else:
+        recorder.paths.note(Op.READ, absolute(place))
