@@ -84,7 +84,13 @@ print(adapter_for("pandas").only_stamps, "pandas" in loaded_adapters())
     assert python(code).split() == ["True", "True"]
 
 
-@pytest.mark.parametrize("member", [n for n, v in vars(Adapter).items() if v == ()])
+# Hooks are put into one loaded library at a time, so nothing asks for those of all.
+FACTS = [
+    n for n, v in vars(Adapter).items() if v == () and "Taker" not in Adapter.__annotations__[n]
+]
+
+
+@pytest.mark.parametrize("member", FACTS)
 def test_no_fact_is_lost_by_loading_only_some_adapters(member):
     every = [*map(adapter_for, MODULES), *FAMILIES.values()]
     assert all(type(getattr(each, member)) is tuple for each in every)

@@ -76,10 +76,10 @@ def test_blocks_and_caches_do_not_count():
         assert digest(value) == before
 
 
-def test_an_attribute_set_on_a_frame_counts_unless_it_is_stored():
+def test_an_attribute_set_on_a_frame_counts():
     one, other = (having(pd.DataFrame({"a": [1]}), source=name) for name in "ab")
     assert digest(one) != digest(other)
-    assert digest(one, stored=True) == digest(other, stored=True)
+    assert digest(one, stored=True) != digest(other, stored=True)
 
 
 def test_what_lies_behind_a_null_does_not_count():

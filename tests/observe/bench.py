@@ -15,6 +15,7 @@ from stepwell.fingerprint.files import FileDigests
 from stepwell.observe.observation import Observation
 from stepwell.reuse.footprint import FileState, Footprint
 from stepwell.reuse.kinds import kind_named
+from stepwell.reuse.untracked import Untracked
 from stepwell.reuse.visibility import TargetVisibility
 
 PRELUDE = "import os, subprocess, sys\nfrom pathlib import Path\n"
@@ -117,7 +118,8 @@ class Bench:
         """What stands in the way of reusing this outcome now."""
         footprint, files = outcome.footprint, self.files
         outputs = footprint.written + footprint.made
-        task = SimpleNamespace(call=SimpleNamespace(visibility=TargetVisibility()))
+        call = SimpleNamespace(visibility=TargetVisibility())
+        task = SimpleNamespace(call=call, untracked=Untracked())
         now = SimpleNamespace(machine=files.machine)
         reads = [r for r in footprint.reads if not kind_named(r.kind).holds(r, now, task, outputs)]
         return {each.subject for each in reads + footprint.uncheckable} | set(footprint.changed)

@@ -31,7 +31,8 @@ READERS = [
 def test_a_file_counts_by_content(bench, body):
     path = bench.write("data/x.txt", "one")
     outcome = bench.run(body)
-    assert outcome.reads == {("file", "data/x.txt")}
+    mode = {("executable", "data/x.txt")} if "copy2" in body else set()
+    assert outcome.reads == {("file", "data/x.txt"), *mode}
     os.utime(path, (1, 1))
     assert not bench.broken(outcome)
     path.write_text("two")

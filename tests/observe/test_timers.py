@@ -21,8 +21,8 @@ TOP = """
         def end(self, name): return time.time() - self.start, time.time() - self.laps[name]
 
     class Monitor:
-        def __init__(self, since): self.since = since
-        def report(self): return time.time() - self.since
+        def __init__(self, since): self.origin = since
+        def report(self): return time.time() - self.origin
 
     class Dumped:
         def __init__(self): self.opened = time.time()
@@ -74,10 +74,14 @@ HARMLESS = [
 DATES = [
     "return time.time() - 7 * 86400",
     "return age(1e9)",
+    "return age(time.time()), age(1e9)",
     "cutoff = time.time() - 86400; return [n for n in (1e9, 2e9) if n > cutoff]",
     "a = time.time(); print(time.time() - a); return a",
     "return Record().created",
     "return stamp()",
+    "at = time.time(); return at - at // 86400 * 86400",
+    "a = time.time(); return helpers.between(a, time.time()), helpers.between(1e9, time.time())",
+    "return helpers.when() - helpers.when(1e9)",
     "return Dumped().fields()",
     "meta = {}; meta['at'] = time.time(); print(time.time() - meta['at']); return meta",
     "return dataclasses.asdict(Trial().begin())",
@@ -101,6 +105,7 @@ HELPERS = """
     import time
     def since(moment): return time.time() - moment
     def between(first, last): return last - first
+    def when(given=None): return given or time.time()
     LAST = None
     class Run:
         def __init__(self): self.began = time.time()

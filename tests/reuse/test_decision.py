@@ -58,7 +58,7 @@ class Workspace:
             python=PYTHON,
             rules=RULES,
             code=self.store.objects.put(task.code.description),
-            inputs=self.current.keys.inputs(task.keyed()),
+            inputs=self.current.keys.inputs(task),
             run_id=run_id,
             step_id="train",
             seconds=1,

@@ -1,7 +1,10 @@
 """With a library's defaults, a step is reused as it is, on going back, and in another checkout."""
 
+import json
 import shutil
 import textwrap
+import threading
+from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
 from servers.mlflow_server import NO_TELEMETRY, MlflowServer
@@ -167,7 +170,7 @@ def test_logging_to_a_server_of_mlflow_is_an_output_and_reading_it_is_not(projec
         project.run()
         again = project.run()
     assert again.statuses == {"train": "reused", "best": "ran"}
-    assert "it reads from the tracker at 127.0.0.1" in again.stderr
+    assert "it reads from the tracker or the hub at 127.0.0.1" in again.stderr
 
 
 def test_the_id_of_a_run_is_reused_only_where_that_run_is(project):
@@ -214,3 +217,55 @@ def test_only_the_entries_that_are_read_of_an_omegaconf_config_count(project):
     assert set(project.run().statuses.values()) == {"reused"}
     project.edit("params.yaml", "base: 1", "base: 2")
     assert project.run()["result"] == [2, 2, 2]
+
+
+def test_the_files_that_fill_a_config_of_wandb_count(project):
+    prepare(project, "import wandb\nwith wandb.init() as run: return run.config.rate")
+    for rate in (1, 2):
+        project.write("config-defaults.yaml", f"rate:\n  value: {rate}")
+        assert project.run()["result"] == rate
+
+
+@pytest.fixture
+def hub():
+    """Serve one file of one model, as far as the hub's client needs that."""
+
+    class Hub(BaseHTTPRequestHandler):
+        commit = "a" * 40
+
+        def do_GET(self):
+            is_api = self.path.startswith("/api/")
+            body = (
+                json.dumps({"id": "org/m", "sha": Hub.commit}) if is_api else Hub.commit
+            ).encode()
+            self.send_response(200)
+            for name, value in (
+                ("X-Repo-Commit", Hub.commit),
+                ("ETag", Hub.commit),
+                ("Content-Length", len(body)),
+            ):
+                self.send_header(name, value)
+            self.end_headers()
+            self.wfile.write(body * (self.command == "GET"))
+
+        do_HEAD = do_GET
+
+    with HTTPServer(("127.0.0.1", 0), Hub) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        yield Hub, f"http://127.0.0.1:{server.server_port}"
+        server.shutdown()
+
+
+def test_a_download_from_the_hub_is_a_read_of_its_revision(project, hub, tmp_path):
+    served, address = hub
+    prepare(
+        project, "import huggingface_hub as h\nreturn open(h.hf_hub_download('org/m', 'w')).read()"
+    )
+    project.env.update(HF_ENDPOINT=address, HF_HOME=str(tmp_path / "first"), no_proxy="*")
+    project.run()
+    assert project.run(env={"HF_HUB_OFFLINE": "1"}).statuses == {"train": "reused"}
+    project.env["HF_HOME"] = str(tmp_path / "empty")
+    assert outcome(project) == "reused"
+    served.commit = "b" * 40
+    assert outcome(project) == ["the revision of models/org/m@main changed"]
+    assert project.run()["result"] == served.commit

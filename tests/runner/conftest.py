@@ -83,7 +83,7 @@ class InlineExecutor:
             return outcome
         code, inputs = (
             setup.store.objects.put(task.code.description),
-            setup.current.keys.inputs(task.keyed()),
+            setup.current.keys.inputs(task),
         )
         origin = setup.run_id, call.node.id, time.time(), 1
         outcome.result = Result(

@@ -235,6 +235,7 @@ def json_keys(project):
         name: [project.json(name, "pipeline.py", "-p", "fails=true")]
         for name in ("check", "plan", "graph")
     }
+    printed["accept"] = [project.json("accept", "pipeline.py", "train", "-p", "fails=true")]
     printed["check"].append(asked("check", "missing.py"))
     started = project.json("run", "pipeline.py", "-p", "rate=2", "--detach")
     logs = asked("logs", "--follow")

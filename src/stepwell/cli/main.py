@@ -11,6 +11,7 @@ from typing import NoReturn
 
 import click
 
+from stepwell.cli.hash_seed import fix_hash_seed
 from stepwell.model.errors import StepwellError
 from stepwell.model.version import __version__
 
@@ -164,6 +165,7 @@ def _leave_ascii() -> None:
 
 def main() -> NoReturn:
     _leave_ascii()
+    fix_hash_seed()
     for name in ("stdin", "stdout", "stderr"):
         if getattr(sys, name) is None:  # It was closed, so a new file would take its number.
             setattr(sys, name, open(os.devnull, "r+"))  # noqa: SIM115

@@ -18,6 +18,7 @@ from stepwell.execute.inputs import InputFetcher
 from stepwell.execute.messages import JOURNAL_FILE, TaskReport
 from stepwell.execute.snapshots import FileSnapshots
 from stepwell.fingerprint.code.sources import loaded_sources, source_digest
+from stepwell.fingerprint.code.styles import SEEDS, style_names
 from stepwell.model.debug import debug
 from stepwell.model.errors import StepwellError, StorageError, UsageError
 from stepwell.model.graph import Graph
@@ -26,6 +27,7 @@ from stepwell.model.records import Failure, Reason, Result
 from stepwell.model.secrecy import blank
 from stepwell.model.tasks import TaskOutcome
 from stepwell.model.values import ARGUMENT, Value
+from stepwell.observe.hooks.journal import Op
 from stepwell.observe.machine import is_log
 from stepwell.observe.observation import Observation
 from stepwell.reuse import wording
@@ -33,7 +35,7 @@ from stepwell.reuse.claims import Claims
 from stepwell.reuse.current import CurrentState, content_key
 from stepwell.reuse.decision import accepts_uncheckable, never_reused
 from stepwell.reuse.footprint import Footprint
-from stepwell.reuse.kinds import ProjectRoot
+from stepwell.reuse.kinds import ProjectRoot, RandomSeed
 from stepwell.reuse.tasks import PYTHON, RULES, Task
 from stepwell.store import trees
 from stepwell.store.files import is_remote
@@ -231,7 +233,8 @@ class ResultRecorder:
             return []
         _add_narrow_key(result, task, report, current)
         if (footprint.parsed or footprint.scripts) and not report.earlier:
-            result.excerpts = current.excerpts.of(result, footprint)
+            found = current.excerpts.of(result, footprint)
+            result.excerpts = [replace(each, outline={}) if task.index else each for each in found]
         other_key = content_key(task, current.keys, store.remote_files.fetched)
         return [result, replace(result, key=other_key)] if other_key else [result]
 
@@ -242,12 +245,16 @@ def _add_narrow_key(result: Result, task: Task, report: TaskReport, current: Cur
     # A worker, a server or an earlier attempt may have run what this process didn't.
     had_help = observation.spawned_python or result.uncheckable or report.earlier
     idle = code.idle_names(() if had_help else report.idle)
-    narrow = current.narrow_keys.of(task, idle)
+    met = {*observation.styles, *(SEEDS for each in result.reads if each.kind == RandomSeed.name)}
+    # A child gets the seed of hashes through its variable.
+    met.update(SEEDS for op, _, _ in observation.events if op == Op.EXECUTE)
+    unused = set() if had_help or not code.has_set_up else style_names() - met
+    narrow = current.narrow_keys.of(task, idle | unused)
     # It may have come to a function or a module in a way that only idle code spells.
     ran = code.idle_names(code.candidates) - idle if not had_help else frozenset()
     imported = code.covered.intersection(observation.imported)
     if narrow and ran <= narrow.code.parts.keys() and imported <= narrow.code.covered:
-        result.narrow_key, result.idle = narrow.key, sorted(narrow.code.skipped)
+        result.narrow_key, result.idle = narrow.key, sorted(narrow.code.skipped | unused)
 
 
 def reported_reads(

@@ -75,6 +75,9 @@ HARMLESS_VARIABLES = {
         SENTENCE_TRANSFORMERS_HOME
         TORCH_HOME TORCHINDUCTOR_CACHE_DIR TRANSFORMERS_CACHE TRITON_CACHE_DIR JOBLIB_TEMP_FOLDER
     """,
+    "They keep a library from asking its hub. The revision that it gets counts.": """
+        HF_HUB_OFFLINE HF_DATASETS_OFFLINE TRANSFORMERS_OFFLINE
+    """,
     "They decide where a tracker logs, or how progress and figures are shown.": """
         COMET_* DVCLIVE_* LOGURU_* MLFLOW_* NEPTUNE_* SENTRY_* TQDM_* WANDB_* MPLBACKEND
         *_DISABLE_PROGRESS_BARS
@@ -98,7 +101,7 @@ FOREIGN_FUNCTIONS = ("ctypes", "cffi", "_cffi_backend")
 # the pattern finds the piece of the text that may hold names.
 TEXT_EVALUATORS = {
     ("query", "eval"): r"@[\w.]+",
-    ("query", "sql", "execute", "SQLContext"): r"(?i)(?<=\bfrom|\bjoin)\s+\w+",
+    ("query", "sql", "execute", "from_query", "SQLContext"): r"(?i)(?<=\bfrom|\bjoin)\s+\w+",
     ("ols", "glm", "logit", "from_formula", "dmatrix", "dmatrices", "model_matrix"): r".*[~(].*",
     ("ne", "numexpr", "pd.eval", "pandas.eval", "TypeAdapter"): r".+",
 }

@@ -85,6 +85,11 @@ class Adapter(_Members):
     setter_patterns: Names = ()
     # These calls look like setters, but set up only one object.
     non_setter_patterns: Names = ()
+    # Each pair names a style such as "<plots>", and matches the calls and assignments that set it.
+    # Their first text follows as in `f['option'`. "<seeds>" stands for the global generators.
+    styles: tuple[tuple[str, str], ...] = ()
+    # These read an option, and their `picks` yields the name of its style.
+    style_takers: tuple[Taker, ...] = ()
     # These calls draw from a global generator.
     draw_patterns: Names = ()
     # Most calls into these modules only show something.
@@ -117,13 +122,14 @@ class Adapter(_Members):
     clock_takers: tuple[Taker, ...] = ()
     # These functions fetch a file's times with the rest, and give them out only for `detail`.
     timeless_functions: Names = ()
-    # Each pair has functions that parse a config from a file or a text, with spaces between them,
-    # and the one that gives the same for a stream of bytes.
+    # Each pair has functions that parse a config from a file or a text, and the loaders that they
+    # may be given. Then comes the function that gives the same for a stream of bytes.
     parsers: tuple[tuple[str, str], ...] = ()
     # These functions parse a config from its path, or from such a stream.
     file_parsers: Names = ()
     # Nothing that these do counts, nor the threads and programs that they start. They only log to a
-    # tracker, or pick a name that no earlier output has.
+    # tracker, pick a name that no earlier output has, or download a revision. With `picks`, only
+    # the calls are muted for which that yields something.
     muted: tuple[Taker, ...] = ()
     # These read from a tracker. Their `picks` yields its URL or its path, and the variables with
     # a dollar sign that choose it.
@@ -131,6 +137,10 @@ class Adapter(_Members):
     # Given the text of a step's value, this yields the variables, with a dollar sign, and the paths
     # that a reader of the value needs to find what it names in the tracker.
     referred_to: Callable[[str], Iterable[str]] | None = None
+    # These fetch from a hub, and their `picks` yields the name of a repository with its revision.
+    revision_takers: tuple[Taker, ...] = ()
+    # This gives the commit that such a name stands for, or nothing. It may ask the hub if told to.
+    commit_of: Callable[[str, bool], str] | None = None
     # These functions look at files only to remove what they are about to write again.
     sweepers: Names = ()
     # These hand SQL to its engine.
@@ -151,8 +161,6 @@ class Adapter(_Members):
     scratch_patterns: Names = ()
     # It makes these folders in the project's root for its logs.
     log_folders: Names = ()
-    # These regular expressions find its logs, in a path that ends with a slash.
-    log_patterns: Names = ()
     # These regular expressions find the files that it never overwrites, as it numbers them.
     numbered_patterns: Names = ()
     # These regular expressions find its files in which the project's path is only a record.

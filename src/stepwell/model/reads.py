@@ -96,7 +96,7 @@ UNHASHABLE_VALUE = UncheckableKind(
 )
 TRACKER = UncheckableKind(
     "tracker",
-    "it reads from the tracker at {}",
+    "it reads from the tracker or the hub at {}",
     f"Take the version of the run or the model as an argument, and {_ACCEPT}.",
 )
 UNSEEN_NATIVE = UncheckableKind(

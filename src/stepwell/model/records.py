@@ -50,7 +50,7 @@ class InputRecord(Struct, frozen=True, array_like=True, omit_defaults=True):
 
     digest: str  # It identifies the argument's value.
     summary: str  # A few words describe that value.
-    outline: dict[str, str] = {}  # These describe the entries of a config, by their places.
+    outline: tuple[tuple[str, str], ...] = ()  # Each entry of a config has its place and words.
 
 
 class CodeDescription(Struct):
@@ -67,7 +67,7 @@ class Excerpt(Struct, omit_defaults=True):
     """The parts of some files that a task used. While those stay the same, the files may change."""
 
     parser: str  # This function parsed a config, or it is "python" for scripts.
-    # A config has the paths to its entries here, as JSON, and a script its unused functions.
+    # A config has the paths to its entries here, as JSON, and a script its functions.
     files: dict[str, list[str]]
     digest: str  # It identifies the parts.
     outline: dict[str, str] = {}  # These words describe the entries, by their places.
@@ -118,7 +118,7 @@ class Result(Struct, omit_defaults=True):
     effects: Effects | None = None  # It did this to objects that it shares with other calls.
     rules: int = 1  # It was stored under this version of the reuse rules.
     # This digests only the code and the entries of configs that it used, so it may still match
-    # when the key doesn't. It leaves out the functions in `idle`, which never ran.
+    # when the key doesn't. It leaves out the functions and styles in `idle`.
     narrow_key: str = ""
     idle: list[str] = []
     excerpts: list[Excerpt] = []  # It used only these parts of some files among its reads.

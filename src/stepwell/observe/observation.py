@@ -73,6 +73,7 @@ class Observation(Struct):
     # Its process has loaded these shared libraries, perhaps for other steps.
     mapped: list[str] = []
     reflected: list[str] = []  # Libraries read these things, such as the project's docstrings.
+    styles: list[str] = []  # It read options of these sorts, such as those of plots.
     # Without the tracer, these packages may have opened files unseen if they are compiled.
     untraced: list[str] = []
     reads: list[tuple[str, str, Any]] = []  # Hooks noted the kind, subject and finding of each.
@@ -105,6 +106,7 @@ class EventFilter:
         self.library_env: set[str] = set()
         self.installed: set[str] = set()
         self.reflected: set[str] = set()
+        self.styles: set[str] = set()
         self.reads: dict[tuple[str, str, Any], None] = {}
         self.libraries: set[str] = set()
         self.imported: set[str] = set()
@@ -134,6 +136,7 @@ class EventFilter:
             Op.IMPORT: self.imported,
             Op.LIBRARY_ENV: self.library_env,
             Op.REFLECT: self.reflected,
+            Op.STYLE: self.styles,
             Op.LISTEN: self._listening,
         }
         for op, subject, detail in events:
@@ -190,6 +193,7 @@ class EventFilter:
             library_env=sorted(self._portable(each, search_path) for each in self.library_env),
             installed=sorted(self.installed),
             reflected=sorted(self.reflected),
+            styles=sorted(self.styles),
             reads=list(self.reads),
             uncheckable=sorted(self.uncheckable),
             search_path=search_path if self.events else [],

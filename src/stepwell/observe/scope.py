@@ -51,11 +51,6 @@ def _system() -> re.Pattern[str]:
     return re.compile("|".join([f"(?x:{_SYSTEM})", *all_facts("scratch_patterns")]), re.DOTALL)
 
 
-@functools.cache
-def _logs() -> re.Pattern[str]:
-    return re.compile("|".join(all_facts("log_patterns")))
-
-
 def prefixes(paths: Iterable[str | Path]) -> tuple[str, ...]:
     """Return the paths as they are named and as they really are, each with a closing slash."""
     named = {os.path.abspath(path) for path in paths}
@@ -118,7 +113,7 @@ class PathScope:
 
     @functools.cached_property
     def logs(self) -> tuple[str, ...]:
-        """Libraries log to these folders in the project's root."""
+        """Libraries log to these folders, which a listing of the project's root leaves out."""
         return tuple(f"{self.root}/{name}/" for name in all_facts("log_folders"))
 
     @functools.cached_property
@@ -156,9 +151,7 @@ class PathScope:
     def ignores(self, path: str) -> bool:
         """Tell whether nothing that a step does to this path counts."""
         folder = path + "/"
-        if folder.startswith(self._ignored) or folder in self.logs:
-            return True
-        if _logs().search(folder.removeprefix(self.root)):
+        if folder.startswith(self._ignored):
             return True
         if folder.startswith(self.root + "/"):
             rest = folder[len(self.root) :]

@@ -33,7 +33,7 @@ from stepwell.observe.process_tree import Observer
 from stepwell.observe.scope import PathScope
 from stepwell.observe.shared_libraries import loaded_libraries
 
-_LASTING = ("libraries", "imported", "library_env", "installed", "reflected")
+_LASTING = ("libraries", "imported", "library_env", "installed", "reflected", "styles")
 
 
 @functools.cache

@@ -14,6 +14,7 @@ from stepwell.fingerprint.code.links import Facts, NodeKind
 from stepwell.fingerprint.code.marks import run_test
 from stepwell.fingerprint.code.reader import CodeFingerprint, CodeReader, Idle
 from stepwell.fingerprint.code.set_up import ANY_STEP, SET_UP
+from stepwell.fingerprint.code.toplevel import TOP_LEVEL
 from stepwell.fingerprint.files import digest_bytes
 from stepwell.fingerprint.state.states import (
     FOLDER_PART,
@@ -62,6 +63,7 @@ class TaskCode:
         self.descriptors = {number for each in fingerprints for number in each.descriptors}
         self.skipped = {name for each in fingerprints for name in each.skipped}
         self.needs_all = any(each.needs_all for each in fingerprints)
+        self.has_set_up = any(name.endswith(TOP_LEVEL) for name in self.parts)
         self._idle: dict[frozenset[Place], frozenset[str]] = {}
 
     @cached_property
@@ -96,7 +98,10 @@ class TaskCode:
     def outlines(self) -> dict[str, Outline]:
         secrets = secret_values()
         found = (pair for each in self._fingerprints for pair in each.outlines.items())
-        return {name: without_secrets(entries, secrets) for name, entries in found}
+        return {
+            part: without_secrets(entries, secrets, part.rpartition(".")[2], source)
+            for part, (entries, source) in found
+        }
 
     @cached_property
     def computed(self) -> dict[str, str]:

@@ -23,8 +23,10 @@ from stepwell.reuse.code import CodeCache, Name
 from stepwell.reuse.footprint import FileState, Footprint
 from stepwell.reuse.kinds import (
     READ_KINDS,
+    DownloadedFile,
     FileContent,
     FolderListing,
+    HubRevision,
     ImportedModule,
     InstalledFile,
     LibraryVariables,
@@ -144,12 +146,26 @@ class CurrentState:
         uncheckable.update(of_libraries.uncheckable, _dates_in_arguments(task))
         if of_libraries.variables:
             reads.add(self.read(LibraryVariables.name, of_libraries.variables, task))
+        if any(read.kind == HubRevision.name for read in reads):
+            reads = {self._as_downloaded(read) for read in reads}
         if task.untracked.patterns:
             reads = {read for read in reads if not is_untracked(read, task)}
             special = (each for each in uncheckable if each.kind == SPECIAL_PATH.name)
             uncheckable -= {each for each in special if task.untracked.covers(each.subject)}
         _hide_secrets(reads, uncheckable, self.files)
         return reads, uncheckable
+
+    def _as_downloaded(self, read: Read) -> Read:
+        """Let a file in a hub's cache be missing, as its revision says what would be fetched."""
+        scope = self.machine.scope
+        is_cached = read.kind == InstalledFile.name and scope.is_cached_model(
+            scope.installed_at(read.subject)
+        )
+        return (
+            DownloadedFile.read(read.subject, read.state)
+            if is_cached and "--" in read.subject
+            else read
+        )
 
     def _of_home(self, reads: Iterable[Read]) -> Iterator[Read]:
         """Yield reads for what lies in the user's home, since the code may have spelled it `~`."""

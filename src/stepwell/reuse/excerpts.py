@@ -17,6 +17,7 @@ from stepwell.fingerprint.values.digest import digest_value
 from stepwell.fingerprint.values.outline import outline_of, within, without_secrets
 from stepwell.model import credentials, serial
 from stepwell.model.records import Excerpt, Result
+from stepwell.model.secrecy import holds_secrets
 from stepwell.observe.machine import Machine
 from stepwell.reuse.footprint import Footprint
 from stepwell.reuse.kinds import FileContent
@@ -31,6 +32,8 @@ class Excerpts:
     def __init__(self, machine: Machine) -> None:
         self._machine = machine
         self._source, self._parse = cache(ParsingSource), cache(parse)
+        # The items of a map mostly agree in these two.
+        self._uses: dict[object, tuple[str, set[Path]] | None] = {}
         self._taken: dict[object, Excerpt] = {}
 
     def of(self, result: Result, footprint: Footprint) -> list[Excerpt]:
@@ -65,8 +68,12 @@ class Excerpts:
                 self._read(subject, digests) if subject in digests else read_source(file)
             )
 
-        data = self._read(path, digests)
-        uses = [entries_parsed(calls, source) for calls in footprint.parsed[path]]
+        data, uses = self._read(path, digests), []
+        for calls in footprint.parsed[path]:
+            texts = (digests.get(self._machine.scope.subject(call[0])) for call in calls)
+            if (key := (repr(calls), *texts)) not in self._uses:
+                self._uses[key] = entries_parsed(calls, source)
+            uses.append(self._uses[key])
         parsers = {use and use[0] for use in uses}
         if len(parsers) == 1 and (parser := parsers.pop()):
             paths = sorted({serial.dumps(e).decode() for use in uses if use for e in use[1]})
@@ -91,12 +98,15 @@ class Excerpts:
         return self._taken[key]
 
     def _of_entries(self, parser: str, files: dict[str, list[str]], data: bytes) -> Excerpt:
-        config, [listed] = self._parse(parser, data), files.values()
+        config, [(path, listed)] = self._parse(parser, data), files.items()
         paths: list[Path] = [serial.loads(each.encode(), Path) for each in listed]
         entries = entries_of(config, paths) or {"": [config]}
         digest = digest_value(entries, root="").digest
         # One entry alone is easier to guess from its digest than a file is.
         if credentials.secrets_in_value("", config):
             digest = digest_of(self._machine.conceal(digest))
-        outline = without_secrets(outline_of(config), self._machine.secrets)
+        is_secret = holds_secrets(self._machine.scope.locate(path))
+        outline = without_secrets(
+            [] if is_secret else outline_of(config), self._machine.secrets, os.path.basename(path)
+        )
         return Excerpt(parser, files, digest, within(outline, entries))

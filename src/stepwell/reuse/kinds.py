@@ -349,6 +349,44 @@ class InstalledFile(MachineKind):
 
 
 @register
+class DownloadedFile(InstalledFile):
+    """The task used a library's copy of a file from a hub. A read of its revision goes with it."""
+
+    name = "downloaded"
+
+    def holds(self, read: Read, now: Sources, task: "Task", outputs: Collection[str]) -> bool:
+        return self.state(read.subject, now, task) in (read.state, ABSENT)
+
+
+@register
+class HubRevision(MachineKind):
+    """The task fetched a model or data by a name, which a hub resolves to a commit."""
+
+    name = "revision"
+    is_slow = is_repeatable = True
+
+    def find(self, subject: str, machine: "Machine") -> str:
+        return self._commit(subject, may_ask=True)
+
+    def describe(self, found: str, machine: "Machine") -> str:
+        """A hook gives only the name. The library's cache says which commit the task has got."""
+        return self._commit(found, may_ask=False) if ":" in found else found
+
+    def _commit(self, subject: str, may_ask: bool) -> str:
+        from stepwell.libraries import adapter_for
+
+        library, _, name = subject.partition(":")
+        find = adapter_for(library).commit_of
+        return (find and find(name, may_ask)) or UNKNOWN
+
+    def is_visible(self, subject: str, target: "TargetVisibility") -> bool:
+        return True
+
+    def sentence(self, reason: Reason) -> str:
+        return f"the revision of {reason.subject.partition(':')[2]} {reason.detail}"
+
+
+@register
 class ProgramLookup(MachineKind):
     """The task looked for a program along PATH or beside Python. Its content is the state."""
 

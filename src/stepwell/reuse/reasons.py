@@ -100,7 +100,7 @@ class Explainer:
     def _without_unused(self, result: Result, reasons: list[Reason], task: Task) -> list[Reason]:
         """Drop the changes to what the result didn't use, as they aren't why the step runs."""
         narrow = self._narrow.of(task, result.idle) if result.narrow_key else None
-        if narrow is None or (task.item and result.idle):  # Other items may have used more.
+        if narrow is None or (task.item and narrow.code.skipped):  # Other items may have used more.
             return reasons
         if narrow.key == result.narrow_key and result.step_id == task.call.node.id:
             return reasons if task.item else []
@@ -160,8 +160,10 @@ def _other_changes(
         )
         if after and detail == "changed":
             detail = f"changed: {after.summary}"
-        if before and after and (entries := difference(before.outline, after.outline)):
-            old, new = (within(each.outline, read.get(name, [""])) for each in (before, after))
+        if before and after and (entries := difference(dict(before.outline), dict(after.outline))):
+            old, new = (
+                within(dict(each.outline), read.get(name, [""])) for each in (before, after)
+            )
             detail = difference(old, new) or (_UNREAD if old == new else entries)
         yield Reason("argument", name, detail)
     before_names = [name for name in earlier.inputs if name in inputs]

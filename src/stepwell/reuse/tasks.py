@@ -8,7 +8,7 @@ from typing import Any
 
 from msgspec import field
 
-from stepwell.fingerprint.values.outline import Outline, outline_of, without_secrets
+from stepwell.fingerprint.values.outline import outline_of, without_secrets
 from stepwell.model.errors import StepwellError
 from stepwell.model.records import InputRecord
 from stepwell.model.secrecy import blank
@@ -105,7 +105,7 @@ class Keys:
         self._book = book
         self._secrets = secrets
         self._store, self._conceal = store, store.conceal
-        self._outlines: dict[str, Outline] = {}
+        self._outlines: dict[str, tuple[tuple[str, str], ...]] = {}
 
     def task(self, call: Call, index: int = 0, item: Value | None = None, repeat: str = "") -> Task:
         """Make a task with its key. A dynamic pipeline is never reused, so its task has none."""
@@ -142,21 +142,21 @@ class Keys:
         """Describe a task's arguments. Each item of a map repeats the fixed ones, so briefly."""
         found = {}
         for name, value in task.keyed().items():
-            outline = self._outline(value) if name in task.call.fixed else {}
+            outline = self._outline(name, value) if name in task.call.fixed else ()
             is_brief = task.item is None or len(outline) <= _MOST_ENTRIES_OF_MAP
             summary = self.summary(value, name)
-            found[name] = InputRecord(self.digest(value), summary, outline if is_brief else {})
+            found[name] = InputRecord(self.digest(value), summary, outline if is_brief else ())
         return found
 
-    def _outline(self, value: Value) -> Outline:
-        if value.digest not in self._outlines:
+    def _outline(self, name: str, value: Value) -> tuple[tuple[str, str], ...]:
+        if (key := f"{name} {value.digest}") not in self._outlines:
             text = (value.text or value.shown).encode()
             if value.codec == JSON and value.summary.startswith("dict") and value.size < _LARGEST:
                 with suppress(StepwellError):
                     text = self._store.values.read_bytes(value)
             entries = outline_of(json.loads(text)) if text[:1] == b"{" else []
-            self._outlines[value.digest] = without_secrets(entries, self._secrets)
-        return self._outlines[value.digest]
+            self._outlines[key] = tuple(without_secrets(entries, self._secrets, name).items())
+        return self._outlines[key]
 
     def summary(self, value: Value, name: str = "") -> str:
         return blank(trees.summary(value), self._secrets, name if value.codec == JSON else "")

@@ -167,6 +167,13 @@ class _Keeper:
             is_in_both = part in before.parts and part in task.code.parts
             if is_in_both and before.computed.get(part) != task.code.computed.get(part):
                 raise UsageError(f"{sentence(each)}, and data may have gone into that", _ONLY_CODE)
+        # A global that has got another name must still have its value.
+        old, new = (before and before.computed) or {}, task.code.computed
+        gone = {old[part] for part in old.keys() - new.keys() if part.startswith("global:")}
+        for part in sorted(new.keys() - old.keys()) if gone - set(new.values()) else ():
+            if part.startswith("global:") and new[part] not in gone:
+                name = part.removeprefix("global:")
+                raise UsageError(f"the global {name} may hold other data than before", _ONLY_CODE)
         return changes
 
     def _renewed(

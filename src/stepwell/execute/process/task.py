@@ -58,9 +58,11 @@ from stepwell.reuse.tasks import places
 from stepwell.store.encoding.packer import Packer, unpack
 from stepwell.store.format import object_path
 from stepwell.store.store import concealer
+from stepwell.store.trees import spells_root
 
 # A warning is shown once for each place, until Python believes that the filters have changed.
 _forget_warnings: Callable[[], None] = getattr(warnings, "_filters_mutated", lambda: None)
+_MOST_IN_SWEEP = 16
 _BOOT = (
     "import pickle, sys; start = open(sys.argv[1], 'rb'); sys.path[:] = pickle.load(start); "
     "from stepwell.execute.process.task import resume; resume(start)"
@@ -189,6 +191,10 @@ class _TaskProcess:
     def _can_go_on(self, task: TaskSpec, report: m.TaskReport) -> bool:
         if report.outcome.failure and report.used_checkpoint:  # The monitor needs its logbook.
             return False
+        # A sweep's next item may use other functions, which only a process of its own can show.
+        is_sweep = task.index < _MOST_IN_SWEEP or not report.was_brief
+        if is_sweep and 0 < len(report.idle) < len(self._batch.candidates):
+            return False
         given = self._batch.call.arguments_with(task.item).values()
         if any(each.codec == HELD or not all(map(keeps_no_state, each.modules)) for each in given):
             return False
@@ -240,7 +246,8 @@ class _TaskProcess:
             used = [name for kind, name in drawn if kind == RandomDraw.name]
             outcome.graph.used_generators = used
         report.sources = dict(loaded_sources().items() - self._inherited_sources.items())
-        report.debugged, report.idle = self._debugged, self._usage.idle()
+        report.debugged = self._debugged
+        report.idle = self._usage.idle(is_worth_much=task.item is None or not report.was_brief)
         return report
 
     def _execute(self, arguments: dict[str, Value], task: TaskSpec, report: m.TaskReport) -> None:
@@ -282,7 +289,9 @@ class _TaskProcess:
         if self._packer.contains_root:  # Few values have such paths, so it isn't tried at first.
             self._packer.anchors, self._packer.contains_root = scope.anchors(with_root=True), False
             report.value = self._packer.pack(result)
-        report.contains_root = self._packer.contains_root
+        report.contains_root = self._packer.contains_root or _leads_beside(
+            report.value, self._batch.root
+        )
         self._referred = list(_references_in(report.value, self._batch.root))
 
     def _held(self, part: Value) -> object:
@@ -425,6 +434,12 @@ class ContaminationCheck:
 
     def _count_names(self) -> int:
         return sum([len(each) - ("__warningregistry__" in each) for each in self._namespaces])
+
+
+def _leads_beside(value: Value, root: str) -> bool:
+    """Tell whether a value has a path beside the project, as `abspath("../data")` gives."""
+    above = os.path.dirname(root)
+    return above.count("/") > 1 and any(spells_root(each.embedded, above) for each in value.walk())
 
 
 def _references_in(value: Value, root: str) -> Iterator[tuple[str, str]]:

@@ -10,6 +10,8 @@ from stepwell.fingerprint.code.objects import without_step
 from stepwell.fingerprint.state.states import Place
 from stepwell.observe.hooks import usage
 
+_MOST_OF_BRIEF_ITEM = 30
+
 
 class FunctionUsage:
     """Watches some functions for the life of a process, since a cache may keep what one gave.
@@ -29,8 +31,10 @@ class FunctionUsage:
         for place in (each for each in candidates if each in found and each[0] not in copied):
             self._tests[place] = list(map(usage.run_test, found[place]))
 
-    def idle(self) -> list[Place]:
-        """List the functions that haven't run so far."""
+    def idle(self, *, is_worth_much: bool) -> list[Place]:
+        """List the functions that haven't run so far, unless that costs more than a brief item."""
+        if len(self._tests) > _MOST_OF_BRIEF_ITEM and not is_worth_much:
+            return []
         for place in [e for e, tests in self._tests.items() if any(test() for test in tests)]:
             del self._tests[place]
         return list(self._tests)

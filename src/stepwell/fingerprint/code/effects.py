@@ -253,6 +253,15 @@ class Effect(NamedTuple):
     listed: frozenset[Chain] = frozenset()
 
 
+def uses_arguments(effect: Effect) -> bool:
+    """Tell whether a statement in a function depends on how that was called."""
+    owners = ((c[0], effect.scope.owner(c[0])) for c in effect.statement.references.globals)
+    return any(
+        name in owner.parameters or (owner.parent and owner is not effect.scope)
+        for name, owner in owners
+    )
+
+
 def seeds_generator(effects: list[Effect]) -> bool:
     return any("seed" in spine(c)[-1] for each in effects for c in each.statement.calls if spine(c))
 

@@ -21,6 +21,7 @@ from stepwell.fingerprint.values.buffers import is_buffer
 from stepwell.fingerprint.values.introspection import MISSING
 from stepwell.fingerprint.values.names import module_of, origin
 from stepwell.libraries import traits_of
+from stepwell.libraries.families import TEXT_EVALUATORS
 
 # A step takes an item or an attribute. `get` takes an item that may be missing.
 Step = tuple[Literal["item", "get", "attribute"], str | int]
@@ -32,6 +33,8 @@ Callees = Callable[[ast.expr], "Scope | None"]
 _PEEKING = frozenset(
     {"locals", "globals", "eval", "exec", "currentframe", "_getframe", "stack", "breakpoint"}
 )
+# These look up a text's names among their caller's variables. SQL can only name a table so.
+_EVALUATORS = {word for words in TEXT_EVALUATORS for word in words} - {"execute", "sql"}
 _MOST_CALLS = 8
 _LONGEST_ENTRY = 10_000
 
@@ -107,6 +110,9 @@ class Scope:
             return {(step, *path) for path in self.of_value(result, seen) or [()]}
         if self._keeps_names and (name := self._alias(node, parent)):
             return self.of_name(name, seen)
+        match parent:
+            case ast.BoolOp(ast.Or(), [first, ast.Dict([])]) if first is node:
+                return self.of_value(parent, seen)
         if self._returned and isinstance(parent, ast.Return):
             return self._returned()
         call = self.parents[parent] if isinstance(parent, ast.keyword) else parent
@@ -144,6 +150,8 @@ class Scope:
 
 
 def _peeks(call: ast.Call) -> bool:
+    if call.args and getattr(call.func, "attr", getattr(call.func, "id", "")) in _EVALUATORS:
+        return True
     if isinstance(call.func, ast.Name):
         return call.func.id in _PEEKING or (call.func.id in ("vars", "dir") and not call.args)
     module = getattr(getattr(call.func, "value", None), "id", "")
@@ -196,12 +204,23 @@ def _take(holder: Any, way: str, key: Any) -> object:
         )
         if is_plain:
             return dict.get(holder, key, MISSING)
+    elif (
+        _gives_items_as_attributes(kind)
+        and not hasattr(kind, key)
+        and key not in getattr(holder, "__dict__", ())
+    ):
+        return dict.get(holder, key, MISSING)
     elif _has_plain_attributes(holder):
         value = inspect.getattr_static(holder, key, MISSING)
         is_own = not isinstance(holder, type) and vars(holder).get(key, MISSING) is value
         if value is not MISSING and (is_own or not hasattr(type(value), "__get__")):
             return value
     raise LookupError(key)
+
+
+def _gives_items_as_attributes(kind: type) -> bool:
+    getter = inspect.getattr_static(kind, "__getattr__", None)
+    return getter in (dict.get, dict.__getitem__) and not hasattr(kind, "__missing__")
 
 
 def _has_plain_attributes(holder: object) -> bool:

@@ -19,6 +19,7 @@ from stepwell.fingerprint.code.bytecode import ASSIGNED, Chain, Import, Referenc
 from stepwell.fingerprint.code.hidden_state import keeps_no_state, leaves_nothing
 from stepwell.fingerprint.code.modules import Module
 from stepwell.fingerprint.values.introspection import texts_in
+from stepwell.fingerprint.values.outline import Entries
 from stepwell.libraries import adapter_for, loaded_facts
 from stepwell.libraries.families import (
     ANNOTATION_WORDS,
@@ -72,6 +73,7 @@ class NodeKind(IntEnum):
     MODULE = auto()  # It is every name of the module.
     IMPORT = auto()  # It is what importing the module will do, if that isn't loaded yet.
     EFFECTS = auto()  # It is what importing the module did to libraries.
+    USED_EFFECTS = auto()  # It is that, without the seeds and styles that a task never met.
     LIBRARY_CALLS = auto()  # These are the calls into one library that importing the module made.
     SET_UP = auto()  # These are the effects of functions that ran, which nothing else covers.
     BINDING = auto()  # These are the statements that bind a name.
@@ -110,7 +112,9 @@ class Facts:
         # Each part is a name and a digest, and each source is a name and a text for diffs.
         self.parts: list[tuple[str, str]] = []
         self.sources: list[tuple[str, str]] = []
-        self.outlines: dict[str, list[tuple[str, str, str]]] = {}  # These describe small values.
+        self.outlines: dict[
+            str, tuple[Entries, str]
+        ] = {}  # Each is a small value, with its source.
         self.is_written = False  # The source spells out all that went into the parts.
         self.links: list[Link] = []
         # A library has wrapped what these links lead to, and may compile it instead of calling it.

@@ -62,6 +62,8 @@ def _is_marked_at_once(code: CodeType) -> bool:
 def _can_be_trusted() -> bool:
     if sys.version_info < (3, 11):  # noqa: UP036 (a child may be that old)
         return False
+    if "t" in sys.abiflags:  # Without the global lock, each thread marks a copy of its own.
+        return False
     trial = eval("lambda: int()" if sys.version_info[:2] == (3, 12) else "lambda: 0")
     is_marked = _mark_of(trial.__code__)
     was_marked = is_marked()

@@ -39,7 +39,6 @@ from stepwell.model.reads import LATE_IMPORT
 from stepwell.model.secrecy import secret_values
 
 _ANNOTATION_NAMES = ("__annotations__", "__annotate__", "__conditional_annotations__")
-_WORD = r"[a-z]{1,12}([_./-][a-z]{1,12}){0,3}"
 _NAMED = (type, FunctionType, BuiltinFunctionType)
 _HOUSEKEEPING = {"__doc__", "__file__", "__warningregistry__", *_ANNOTATION_NAMES}
 
@@ -238,30 +237,23 @@ def read_value(facts: Facts, module: Module, name: str) -> None:
         _outline(facts, module, part, value, describer)
 
 
-def _is_as_written(value: object, written: object) -> bool:
-    return (
-        written is not NOT_LITERAL and type(value) is type(written) and repr(value) == repr(written)
-    )
+def _is_as_written(value: Any, written: Any) -> bool:
+    """Tell whether a value is just what a literal spells, without calling any code of its own."""
+    if type(value) is not type(written) or written is NOT_LITERAL:
+        return False
+    if type(written) not in (dict, list, tuple, set):
+        return bool(value == written)
+    if len(value) != len(written):
+        return False
+    if type(written) is set:
+        return all(type(each) in (int, str) for each in value) and value == written
+    members = (each.items() if type(each) is dict else each for each in (value, written))
+    return all(map(_is_as_written, *members))
 
 
 def _outline(facts: Facts, module: Module, part: str, value: object, describer: Describer) -> None:
-    """Describe a small value. A text that may have come from a variable or a file stays hidden."""
-    if describer.holds_secret:
-        return
-    source = module.source.text if module.source else ""
-    facts.outlines[part] = [
-        (place, name, text if "'" not in text or _is_public(text, source, place) else "#")
-        for place, name, text in outline_of(value, part.rpartition(".")[2])
-    ]
-
-
-def _is_public(text: str, source: str, place: str) -> bool:
-    """Tell whether the source spells the strings in a text, or they are plain words of a config."""
-    strings = re.findall(r"'([^']*)'", text)
-    words = (
-        e for e in strings if place and re.fullmatch(_WORD, e) and e not in os.environ.values()
-    )
-    return '"' not in text and all(each in source for each in set(strings) - set(words))
+    if not describer.holds_secret and (entries := outline_of(value)):
+        facts.outlines[part] = entries, module.source.text if module.source else ""
 
 
 def read_definition(facts: Facts, module: Module, value: Any) -> None:

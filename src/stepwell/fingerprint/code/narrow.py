@@ -1,6 +1,7 @@
 """Reads a function for a narrow key: with only what running it, or not running it, depended on."""
 
 import ast
+import re
 from types import CodeType, FunctionType, ModuleType
 
 from stepwell.fingerprint.code.bytecode import Chain, References, references
@@ -50,7 +51,9 @@ def scope_of(module: Module, code: CodeType) -> Scope | None:
         inner = nested_code(code)
         if not chain or any(chain[0] in (*e.co_varnames, *e.co_cellvars) for e in inner):
             return None
-        _, length, value = _holder(module, chain)
+        home, length, value = _holder(module, chain)
+        if home.source and re.search(rf"(?m)^\s*global\b.*\b{chain[-1]}\b", home.source.text):
+            return None  # The task may put another function there.
         is_global = length == len(chain) and chain[0] not in code.co_freevars
         return scope_of_function(module.modules, value) if is_global else None
 

@@ -18,7 +18,7 @@ from stepwell.libraries import all_facts
 # Each function comes with the one that gives the same entries for a stream of bytes.
 _STANDARD = (
     ("json.load json.loads", "json.load"),
-    ("tomllib.load tomllib.loads tomli.load tomli.loads toml.load toml.loads", "tomllib.load"),
+    ("tomllib.load tomllib.loads toml.load toml.loads", "tomllib.load"),
 )
 _READS = ("read", "read_text", "read_bytes")
 # A call has its file, the line and the column of its end, and whether the file is the main script.
@@ -77,12 +77,10 @@ class ParsingSource:
         call = node and parents[node]
         if not isinstance(call, ast.Call) or call.args[:1] != [node]:
             return None
-        # A loader of the library's own changes nothing. Any other option might.
+        # An option may change what the text means, unless it names one of the usual loaders.
         options = [*call.args[1:], *(each.value for each in call.keywords)]
         dotted = self._dotted(call.func)
-        is_usual = all(
-            self._dotted(each).startswith(dotted.split(".")[0] + ".") for each in options
-        )
+        is_usual = all(self._dotted(each) in _parsers() for each in options)
         return (_parsers()[dotted], call) if dotted in _parsers() and is_usual else None
 
     def _only_use(self, opening: ast.Call) -> ast.AST | None:

@@ -1,7 +1,7 @@
 """Makes fingerprints of all the project code and global values that a step can reach."""
 
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from itertools import islice
 from types import CodeType
@@ -28,6 +28,7 @@ from stepwell.fingerprint.code.set_up import SET_UP, find_set_up, order_of_effec
 from stepwell.fingerprint.files import digest_of
 from stepwell.fingerprint.project import Project
 from stepwell.fingerprint.state.states import Executed
+from stepwell.fingerprint.values.outline import Entries
 from stepwell.libraries.families import CLOCK_CALLS
 from stepwell.model.reads import ABSENT, CLOCK, Uncheckable
 
@@ -52,7 +53,7 @@ _LIVE = (
     NodeKind.LEVELS,
 )
 
-# A walk is narrow if it is given the names of the functions that never ran, even if there are none.
+# A walk is narrow if it is given a set, even an empty one, of unused functions and styles.
 Idle = frozenset[str] | None
 _NodeReader = Callable[[Facts, Module, Any], None]
 _READERS: dict[NodeKind, _NodeReader] = {
@@ -65,6 +66,7 @@ _READERS: dict[NodeKind, _NodeReader] = {
     NodeKind.MODULE: names.read_module,
     NodeKind.IMPORT: toplevel.read_import,
     NodeKind.EFFECTS: toplevel.read_effects,
+    NodeKind.USED_EFFECTS: toplevel.read_used_effects,
     NodeKind.LIBRARY_CALLS: toplevel.read_library_calls,
     NodeKind.SET_UP: toplevel.read_set_up,
     NodeKind.LEVELS: names.read_levels,
@@ -91,8 +93,8 @@ class CodeFingerprint(Struct, frozen=True):
     parts: dict[str, str]
     # This has the text of the "code:" parts, for diffs.
     sources: dict[str, str] = {}
-    # This describes the entries of small values, for reasons. It may still hold secrets.
-    outlines: dict[str, list[tuple[str, str, str]]] = {}
+    # These are the entries of small values, each with its module's source. They may hold secrets.
+    outlines: dict[str, tuple[Entries, str]] = {}
     # For the parts that data may have gone into, this digests what the source doesn't spell out.
     # Without it, that may be all of each.
     computed: dict[str, str] | None = None
@@ -278,8 +280,11 @@ class CodeReader:
                 whole = is_whole or role is not None or link.key in facts.wrapped
                 if (key := (link.key, role, whole)) not in seen:
                     seen.add(key)
-                    node = link if whole or link.kind is not NodeKind.CODE else _narrow(link, idle)
-                    visits.append(_Visit(self._facts(node), node, role, whole))
+                    node = link if is_whole else _narrow(link, idle or (), is_whole=whole)
+                    is_effects = node.kind is NodeKind.USED_EFFECTS
+                    visits.append(
+                        _Visit(self._facts(node), link if is_effects else node, role, whole)
+                    )
         named = [
             part
             for kind in _SET_UP
@@ -319,9 +324,14 @@ class _Visit(NamedTuple):
     is_whole: bool  # Nothing that it leads to may be narrowed.
 
 
-def _narrow(function: Link, idle: Idle) -> Link:
-    is_idle = idle and _part_of(function) in idle
-    return function._replace(kind=NodeKind.SIGNATURE if is_idle else NodeKind.USED_CODE)
+def _narrow(link: Link, idle: Collection[str], is_whole: bool) -> Link:
+    """Return the node that stands for this one in a narrow walk."""
+    if link.kind is NodeKind.EFFECTS and not link.subject:
+        unused = tuple(sorted(name for name in idle if name.startswith("<")))
+        return Link(NodeKind.USED_EFFECTS, link.module, unused)
+    if link.kind is not NodeKind.CODE or is_whole:
+        return link
+    return link._replace(kind=NodeKind.SIGNATURE if _part_of(link) in idle else NodeKind.USED_CODE)
 
 
 def _part_of(function: Link) -> str:
@@ -355,9 +365,7 @@ def _summarise(
         skipped=frozenset(_part_of(each) for each in links if each.kind is NodeKind.SIGNATURE),
         needs_all=any(facts.opens_frames or facts.runs_pipelines for facts in running),
         parts=digests,
-        outlines={
-            name: each for facts in everything for name, each in facts.outlines.items() if each
-        },
+        outlines={name: each for facts in everything for name, each in facts.outlines.items()},
         computed={name: digest_of(sorted(items)) for name, items in _grouped(computed).items()},
         sources={name: "".join(texts) for name, texts in sources.items() if name in digests},
         modules=frozenset(name for facts in used for name in facts.libraries),

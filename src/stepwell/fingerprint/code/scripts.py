@@ -7,6 +7,7 @@ from stepwell.fingerprint.code.syntax import NOT_LITERAL, first_line, literal
 from stepwell.fingerprint.files import digest_of
 
 _Function = ast.FunctionDef | ast.AsyncFunctionDef
+_USED = "+"
 # With these, code finds functions whose names it doesn't spell.
 _DISCOVERING = frozenset(
     {"__dict__", "dir", "eval", "exec", "getattr", "getmembers", "globals", "hasattr", "vars"}
@@ -14,10 +15,10 @@ _DISCOVERING = frozenset(
 
 
 def unused_functions(text: bytes, lines: Collection[int]) -> list[str]:
-    """Name the functions that start at these lines, unless a namesake doesn't."""
+    """Name the functions that start at these lines, and the others with `_USED` in front."""
     functions = list(_functions(ast.parse(text)))
     used = {name for name, node in functions if first_line(node) not in lines}
-    return sorted({name for name, _ in functions} - used)
+    return sorted({_USED * (name in used) + name for name, _ in functions})
 
 
 def digest_scripts(texts: Mapping[str, bytes], unused: Mapping[str, Collection[str]]) -> str:
@@ -34,8 +35,10 @@ def digest_scripts(texts: Mapping[str, bytes], unused: Mapping[str, Collection[s
     for path, tree in sorted(trees.items()):
         # A test runner or the like imports a file by itself, and calls whatever it finds there.
         is_named = path.removesuffix(".py").removesuffix("/__init__").rpartition("/")[2] in imported
-        if is_named and words.isdisjoint(_DISCOVERING):
-            tree.body = [each for each in tree.body if not _is_spare(each, words)]
+        used = (name[1:] for name in unused[path] if name[0] == _USED and "." not in name)
+        is_main = b"__main__" in texts[path] and words.issuperset(used)
+        if (is_named or is_main) and words.isdisjoint(_DISCOVERING):
+            tree.body = [each for each in tree.body if not _is_spare(each, words, unused[path])]
         first = texts[path].partition(b"\n")[0]
         digests.append((path, first.hex() * first.startswith(b"#!"), ast.dump(tree)))
     return digest_of(digests)
@@ -61,8 +64,10 @@ def _imports(tree: ast.Module) -> Iterator[str]:
             yield from (getattr(node, "module", None) or getattr(node, "name", "")).split(".")
 
 
-def _is_spare(node: ast.stmt, words: Collection[str]) -> bool:
+def _is_spare(node: ast.stmt, words: Collection[str], listed: Collection[str]) -> bool:
     if not isinstance(node, _Function) or node.name in words or node.name.startswith("__"):
+        return False
+    if _USED + node.name in listed:  # Its name has come from elsewhere, such as a config.
         return False
     defaults = filter(None, (*node.args.defaults, *node.args.kw_defaults))
     return not node.decorator_list and all(literal(each) is not NOT_LITERAL for each in defaults)

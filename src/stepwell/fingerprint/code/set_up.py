@@ -9,7 +9,13 @@ from collections.abc import Iterator, Mapping
 from itertools import takewhile
 from typing import NamedTuple
 
-from stepwell.fingerprint.code.effects import CodeScope, Effect, LibraryEffects, callees
+from stepwell.fingerprint.code.effects import (
+    CodeScope,
+    Effect,
+    LibraryEffects,
+    callees,
+    uses_arguments,
+)
 from stepwell.fingerprint.code.modules import Module
 from stepwell.fingerprint.code.statements import Statement
 from stepwell.fingerprint.code.syntax import first_line, spine
@@ -81,7 +87,7 @@ def _unexplained(
         if any(each.statement.node not in known for each in finder.of_function(scope))
         for effect in finder.of_function(scope)
     ]
-    if any(_uses_arguments(effect) for effect in effects):
+    if any(uses_arguments(effect) for effect in effects):
         effects += [
             Effect(scope, statement)
             for scope in callers
@@ -89,14 +95,6 @@ def _unexplained(
             if scope.parent or _may_call_project(scope, statement)
         ]
     return list(dict.fromkeys(effects))
-
-
-def _uses_arguments(effect: Effect) -> bool:
-    owners = ((c[0], effect.scope.owner(c[0])) for c in effect.statement.references.globals)
-    return any(
-        name in owner.parameters or (owner.parent and owner is not effect.scope)
-        for name, owner in owners
-    )
 
 
 def _may_call_project(scope: CodeScope, statement: Statement) -> bool:

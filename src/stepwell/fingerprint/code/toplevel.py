@@ -34,6 +34,7 @@ from stepwell.fingerprint.code.modules import Module
 from stepwell.fingerprint.code.names import count_arguments
 from stepwell.fingerprint.code.sources import executed_code, imported_code
 from stepwell.fingerprint.code.statements import Statement
+from stepwell.fingerprint.code.styles import without_styles
 from stepwell.fingerprint.code.syntax import (
     NOT_LITERAL,
     Definition,
@@ -52,11 +53,17 @@ _MOST_HELD = 200
 _IMMUTABLE = (str, bytes, int, float, type(None))
 
 
-def read_effects(facts: Facts, module: Module, function: str) -> None:
+def read_used_effects(facts: Facts, module: Module, unused: tuple[str, ...]) -> None:
+    """Read what importing a module does to libraries, but for the styles that a task never met."""
+    read_effects(facts, module, "", unused)
+
+
+def read_effects(facts: Facts, module: Module, function: str, unused: Collection[str] = ()) -> None:
     """Read what importing a module, or calling its function, does to libraries."""
     part = module.part("code", function or TOP_LEVEL)
     finder = LibraryEffects()
-    if effects := finder.of_module(CodeScope(module), function):
+    effects = finder.of_module(CodeScope(module), function)
+    if effects := without_styles(effects, unused) if effects and unused else effects:
         _count_effects(facts, part, effects)
         if seeds_generator(effects):
             facts.wants.add(NodeKind.DRAWS)

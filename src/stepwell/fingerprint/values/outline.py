@@ -1,68 +1,104 @@
 """Describes the entries of a small value in words, so that a reason can say how one changed."""
 
-import dataclasses
+import json
+import os
+import re
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
+from dataclasses import is_dataclass
 from itertools import islice
 from pathlib import PurePath
 from typing import Any
 
 from stepwell.fingerprint.files import digest_of
 from stepwell.libraries import traits_of
-from stepwell.model.secrecy import BLANK, blank
+from stepwell.model.secrecy import blank
 
 Outline = dict[str, str]  # By an entry's place, such as `['train']['rate']`, this has its value.
+# The way to an entry has keys, and each says whether it is the name of an attribute.
+Keys = tuple[tuple[object, bool], ...]
+Entries = list[tuple[Keys, object]]
 
+_WORD = r"([A-Z]?[a-z]{1,14}\d{0,3})([_./-]([a-z]{1,14}\d{0,3}|\d{1,3})){0,5}|[A-Z_]{1,20}"
+_NUMBER = r"-?\d{1,6}(\.\d+)?(e-?\d+)?"
+_SECRET_NAME = r"(?i)auth|cookie|cred|dsn|key|login|pass|pwd|secret|session|token(?!iz)"
 _SCALARS = (bool, int, float, str, type(None))
 _MOST_ENTRIES = 200
 _LONGEST = 60
 _MOST_NAMED = 3
 
 
-def outline_of(value: object, name: str = "") -> list[tuple[str, str, str]]:
-    """List the place, the name and the text of each entry. A large value has none."""
-    with suppress(LookupError, ValueError, RecursionError):
-        if (
-            len(found := list(islice(_entries(value, "", name), _MOST_ENTRIES + 1)))
-            <= _MOST_ENTRIES
-        ):
-            return found
+def outline_of(value: object) -> Entries:
+    """List the entries of a value. A large one has none."""
+    with suppress(Exception):  # Its classes may run any code.
+        found = list(islice(_entries(value, ()), _MOST_ENTRIES + 1))
+        return found if len(found) <= _MOST_ENTRIES else []
     return []
 
 
-def _entries(value: Any, place: str, name: str) -> Iterator[tuple[str, str, str]]:
+def _entries(value: Any, keys: Keys) -> Iterator[tuple[Keys, object]]:
+    if entries := traits_of(type(value)).entries:
+        value = entries.plain(value)
     kind = type(value)
-    if entries := traits_of(kind).entries:
-        value, kind = entries.plain(value), dict
     is_list = kind in (list, tuple) and len(value) < _MOST_ENTRIES
-    if kind in _SCALARS or (is_list and all(type(each) in _SCALARS for each in value)):
-        yield place, name, repr(value)
-    elif issubclass(kind, PurePath):
-        yield place, name, repr(str(value))
-    elif is_list or (issubclass(kind, dict) and type(value) in (kind, dict)):
+    if kind in _SCALARS or issubclass(kind, PurePath):
+        yield keys, value if kind in _SCALARS else str(value)
+    elif is_list and all(type(each) in _SCALARS for each in value):
+        yield keys, list(value)
+    elif is_list or issubclass(kind, dict):
         for key, each in enumerate(value) if is_list else dict.items(value):
-            if type(key) in _SCALARS:
-                yield from _entries(each, f"{place}[{key!r}]", name if is_list else str(key))
-    elif (
-        "Namespace" in kind.__name__
-        or dataclasses.is_dataclass(kind)
-        or (kind is type and not place)
-    ):
-        for key, each in getattr(value, "__dict__", {}).items():
-            if not key.startswith("_"):
-                yield from _entries(each, f"{place}.{key}", key)
+            yield from _entries(each, (*keys, (key, False))) if type(key) in _SCALARS else ()
+    elif "Namespace" in kind.__name__ or is_dataclass(kind) or (kind is type and not keys):
+        for key, each in vars(value).items():
+            is_public = type(key) is str and not key.startswith("_")
+            yield from _entries(each, (*keys, (key, True))) if is_public else ()
 
 
-def without_secrets(entries: list[tuple[str, str, str]], secrets: list[str]) -> Outline:
-    """Make an outline that may be stored. A long text leaves only a digest."""
+def without_secrets(
+    entries: Entries, secrets: list[str], name: str = "", source: str = ""
+) -> Outline:
+    """Make an outline that may be stored, for a value with this `name`.
+
+    It shows what the `source` spells, and else only numbers and plain words that are no variable's
+    value. Anything else leaves a digest, too short to check a guess against.
+    """
+    variables = set(os.environ.values()) if entries else set()
+
+    def is_shown(each: object) -> bool:
+        text = each if type(each) is str else _text_of(each)
+        if type(each) in (bool, type(None)) or (source and re.search(_spelled(text), source)):
+            return True
+        is_plain = re.fullmatch(_WORD if type(each) is str else _NUMBER, text)
+        return bool(is_plain) and (len(text) < 2 or text not in variables)
+
     outline = {}
-    for place, name, text in entries:
-        quoted = f'"{text[1:-1]}"' if text[0] == "'" else text
-        shown = blank(quoted, secrets, name)
-        outline[blank(place, secrets)] = (
-            shown if len(shown) <= _LONGEST else "#" + digest_of(shown)[:8]
+    for keys, value in entries:
+        names = [name, *(str(key) for key, _ in keys)]
+        members = value if type(value) is list else [value]
+        text = _text_of(value)
+        is_secret = str in map(type, members) and re.search(_SECRET_NAME, " ".join(names))
+        is_safe = all(map(is_shown, members)) and len(text) <= _LONGEST and not is_secret
+        shown = text if is_safe and blank(text, secrets, names[-1]) == text else _hidden(text)
+        place = "".join(f".{key}" if is_attribute else f"[{key!r}]" for key, is_attribute in keys)
+        is_public = all(is_shown(key) for key, _ in keys) and blank(place, secrets) == place
+        outline[place if is_public else f"[{_hidden(place)}]"] = (
+            shown if is_public else _hidden(text)
         )
     return outline
+
+
+def _text_of(value: object) -> str:
+    with suppress(ValueError):  # Python refuses to spell a huge number.
+        return json.dumps(value, ensure_ascii=False)
+    return "a huge number"
+
+
+def _spelled(text: str) -> str:
+    return rf"(?<![\w.]){re.escape(text[:_LONGEST])}(?!\w)"
+
+
+def _hidden(text: str) -> str:
+    return "#" + digest_of(text)[:2]
 
 
 def within(outline: Outline, places: Iterable[str]) -> Outline:
@@ -89,5 +125,5 @@ def _bare(place: str) -> str:
 def _change(place: str, old: str | None, new: str | None) -> str:
     if old is None or new is None:
         return f"{place} {'was added' if old is None else 'is gone'}"
-    is_hidden = any(each[0] == "#" or BLANK in each for each in (old, new))
+    is_hidden = "#" in (old[0], new[0])
     return place if is_hidden else f"{place} from {old} to {new}"

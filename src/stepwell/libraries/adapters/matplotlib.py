@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 from typing import Any
 
-from ..interface import Adapter, OptionAccess, OptionValues
+from ..interface import Adapter, OptionAccess, OptionValues, Taker
 
 
 def _options_in(parameters: Any) -> OptionValues:
@@ -39,6 +39,10 @@ ADAPTER = Adapter(
         defaults=lambda matplotlib: _options_in(matplotlib.rcParamsOrig),
         write=_write_options,
         cosmetic=("backend",),
+    ),
+    styles=(("<plots>", r"matplotlib\.(pyplot\.)?(rcParams|rc\b|style\.use)|seaborn\.set"),),
+    style_takers=(
+        Taker("matplotlib", "__getitem__ _get", "RcParams", lambda *_, **__: ["<plots>"]),
     ),
     has_leftovers=_has_open_figures,
     output_modules=("matplotlib.pyplot",),

@@ -80,6 +80,7 @@ ADAPTER = Adapter(
         Taker("mlflow.tracking._tracking_service.utils", "_get_store", picks=_tracking),
         Taker("mlflow.tracking._model_registry.utils", "_get_store", picks=_registry),
         Taker("mlflow.tracking.client", "download_* load_* search_*", "MlflowClient", _of_client),
+        Taker("mlflow.entities.run", "data", "Run", lambda _: _tracking()),
         Taker(_ARTIFACTS, "download_artifacts", "ArtifactRepository", _of_artifacts),
     ),
     referred_to=_referred_to,

@@ -456,6 +456,7 @@ ADAPTER = Adapter(
     },
     has_constant_objects=True,
     has_bulk_objects=True,
+    styles=(("<seeds>", r"numpy\.random\.seed"),),
     global_generators=(_GlobalNumpy,),
     options=OptionAccess(_read_options, lambda _: _ERRORS | _PRINTING, _write_options),
     draw_patterns=(r"numpy\.random\.(?!default_rng|[A-Z])",),

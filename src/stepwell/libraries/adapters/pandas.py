@@ -16,6 +16,7 @@ from ..interface import (
     OptionAccess,
     OptionValues,
     Parts,
+    Taker,
     Traits,
 )
 from ._numeric import ParquetFormat, sampled_rows
@@ -179,6 +180,12 @@ def _read_options(pandas: Any) -> OptionValues:
     return dict(_latest_options[1])
 
 
+def _style_of(pat: object, *_: object, **__: object) -> list[str]:
+    """Name the style of an option that is looked up. Any piece of its name may stand for it."""
+    is_other = str(pat).startswith(("mode.", "future.", "compute.", "io.", "display.date_"))
+    return [] if is_other else ["<tables>"]
+
+
 def _branches(tree: OptionValues) -> OptionValues:
     return {name: _branches(each) if type(each) is dict else each for name, each in tree.items()}
 
@@ -206,6 +213,8 @@ ADAPTER = Adapter(
     has_caching_objects=True,
     has_bulk_objects=True,
     options=OptionAccess(_read_options, _default_options, _write_options),
+    styles=(("<tables>", r"pandas\.(options\.|set_option\[')display\.(?!date_)"),),
+    style_takers=(Taker("pandas._config.config", "_get_single_key", picks=_style_of),),
     # `pandas.Timestamp` is compiled, and so has no frames.
     clock_relays=(
         "pandas.core.arrays.datetimes",

@@ -242,6 +242,7 @@ ADAPTER = Adapter(
         "Optimizer": Traits(is_optimizer=True),
     },
     has_bulk_objects=True,
+    styles=(("<seeds>", r"torch\.(cuda\.|random\.)?manual_seed"),),
     global_generators=(_GlobalTorch,),
     options=OptionAccess(_read_options, _default_options, _write_options),
     draw_patterns=(r"torch\.(rand|normal|nn\.[A-Z])",),

@@ -1,4 +1,4 @@
-"""Weights & Biases. It logs each run to a folder, which is no step's input or output."""
+"""Weights & Biases. It logs each run to a folder, and through a program of its own."""
 
 import os
 from collections.abc import Iterator
@@ -10,8 +10,12 @@ def _server(*_: object, **__: object) -> Iterator[str]:
     yield os.environ.get("WANDB_BASE_URL", "https://api.wandb.ai")
 
 
-def _given_by_server(*_: object, **options: object) -> Iterator[str]:
-    """A run that is resumed, or that a sweep has started, gets its config from the server."""
+def _sources_of_config(*_: object, **options: object) -> Iterator[str]:
+    """Yield where a run's config comes from: files, or the server for a sweep or a resumed run."""
+    yield from ("config-defaults.yaml", "$WANDB_CONFIG_PATHS")
+    yield from filter(None, os.environ.get("WANDB_CONFIG_PATHS", "").split(","))
+    if isinstance(config := options.get("config"), str):
+        yield config
     names = ("resume", "resume_from", "fork_from", "sweep_id")
     if any(options.get(name) or os.environ.get(f"WANDB_{name.upper()}") for name in names):
         yield from _server()
@@ -34,13 +38,9 @@ ADAPTER = Adapter(
         Taker("wandb.apis.public.api", "__init__", "Api", picks=_server),
         Taker("wandb.sdk.wandb_run", "use_artifact use_model restore", "Run", picks=_server),
         Taker("wandb.sdk.wandb_run", "restore", picks=_server),
-        Taker("wandb.sdk.wandb_init", "init", picks=_given_by_server),
+        Taker("wandb.sdk.wandb_init", "init", picks=_sources_of_config),
     ),
     log_folders=("wandb",),
-    # A folder of that name may hold the user's settings too, such as a sweep's.
-    log_patterns=(
-        r"/wandb/((offline-)?run-\d|latest-run/|debug[^/]*\.log/|settings/|wandb-resume\.json/)",
-    ),
     only_stamps=True,
     shows_its_files=True,
 )

@@ -71,6 +71,7 @@ class Op:
     LIBRARY = "library"
     IMPORT = "import"  # The subject is a module, or `module:name` for one of its definitions.
     REFLECT = "reflect"  # A library has read the project's docstrings or the like.
+    STYLE = "style"  # It has read an option of this sort, such as those of plots.
     CONNECT = "connect"
     ACCEPT = "accept"  # The detail says that a connection has come in, and isn't just awaited.
     LISTEN = "listen"

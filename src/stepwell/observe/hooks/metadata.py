@@ -40,7 +40,9 @@ _INDEXES = {name.upper(): aspect for name, aspect in _FIELDS.items()}
 # These take only the file's type from its mode.
 _TYPE_TESTS = frozenset({"genericpath", "posixpath", "pathlib", "os", "glob"})
 # These put a file's mode into a copy or an archive.
-_COPIERS = frozenset({"shutil", "tarfile", "zipfile"})
+_COPIERS = frozenset(
+    {"shutil.copymode", "shutil.copystat", "tarfile.gettarinfo", "zipfile.from_file"}
+)
 
 # By device and inode, this has the path of each file that the task has looked at.
 _paths: dict[tuple[int, int], str] = {}
@@ -86,7 +88,8 @@ def _field(aspect: str, found: os.stat_result) -> None:
     package = module_of(frame).partition(".")[0]
     if (aspect == PERMISSIONS and package in _TYPE_TESTS) or _is_incidental(frame, package):
         return
-    is_copied = aspect == PERMISSIONS and package in _COPIERS and S_ISREG(found[ST_MODE])
+    is_copier = frame and f"{package}.{frame.f_code.co_name}" in _COPIERS
+    is_copied = is_copier and aspect == PERMISSIONS and S_ISREG(found[ST_MODE])
     aspect = EXECUTABLE if is_copied else aspect
     if (is_copied or recorder.user()) and (path := _path_of(found)):
         recorder.emit(Op.METADATA, path, (aspect, aspect_of(aspect, path, found), False))

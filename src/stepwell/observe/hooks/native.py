@@ -29,12 +29,14 @@ _PATH_KEYWORD = r"path|file|name|source|database|model|config|vocab|merges|^f$"
 Definitions = Mapping[str, str]
 
 _queries: set[str] = set()  # The task has made these SQLite queries.
+_styles: set[str] = set()  # The task has read options of these styles.
 # This process has opened these SQLite files. Each has its views, or None until they are needed.
 _databases: dict[str, Definitions | None] = {}
 
 
 def start_afresh() -> None:
     _queries.clear()
+    _styles.clear()
     _databases.update(dict.fromkeys(_databases))  # Another step may have changed their views.
 
 
@@ -107,19 +109,21 @@ def hook_takers(patches: Patches, module: str) -> None:
     if not (adapter := _adapter_with_takers(module.partition(".")[0])):
         return
     for takers, hook in (
+        (adapter.muted, None),
         (adapter.query_takers, partial(_took_query, adapter.definitions)),
         (adapter.input_takers, _took_inputs),
         (adapter.clock_takers, partial(_took_date, module.partition(".")[0])),
         (adapter.path_takers if patches.is_untraced else (), _took_paths),
+        (adapter.style_takers, _took_style),
         (adapter.tracker_readers, trackers.note_read),
-        (adapter.muted, None),
+        (adapter.revision_takers, partial(_took_revision, module.partition(".")[0])),
     ):
         for taker in (each for each in takers if each.module == module):
             home = sys.modules[module]
             owner = getattr(home, taker.holder, None) if taker.holder else home
             for name in _members(owner, taker.names):
                 if hook is None:
-                    patches.mute(owner, name)
+                    patches.mute(owner, name, taker.picks)
                 else:
                     patches.on_call(owner, name, partial(_picking, taker.picks, hook))
 
@@ -185,6 +189,16 @@ def _took_inputs(*args: Any, **_: Any) -> None:
         recorder.paths.note(Op.READ, absolute(text))
 
 
+def _took_revision(library: str, name: str) -> None:
+    recorder.note_read("revision", f"{library}:{name}", f"{library}:{name}")
+
+
+def _took_style(name: str) -> None:
+    if name not in _styles:
+        _styles.add(name)
+        recorder.emit(Op.STYLE, name)
+
+
 def _took_date(library: str, call: str) -> None:
     if recorder.user("stamping_modules"):  # Here they act for their caller.
         recorder.emit(Op.UNCHECKABLE, f"{call} in {library}", "clock")
@@ -207,6 +221,8 @@ def _took_query(
                 recorder.emit(Op.UNCHECKABLE, "a path that its SQL works out", "native")
             for each in _files_among(given) if path == GIVEN else [path]:
                 note_path(each)
+                if "://" not in each:
+                    recorder.emit(Op.OPENED, absolute(each), [])
 
 
 def _files_among(arguments: list[Any]) -> Iterator[str]:

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from functools import cache
-from types import CodeType, FunctionType, MethodType, ModuleType
+from types import CodeType, FunctionType, GeneratorType, MethodType, ModuleType
 from typing import Any
 
 from .recorder import has_flag, is_library, recorder
@@ -106,7 +106,8 @@ class Patches:
         self._swaps: list[tuple[Any, Any]] = []
         self._waiting: dict[str, list[Callable[[ModuleType], None]]] = {}
         self.is_untraced = False  # The hooks that stand in for the tracer are in.
-        self._muted: set[FunctionType] = set()
+        self._hooks: dict[FunctionType, Callable[..., object]] = {}
+        self._muted: dict[FunctionType, Callable[..., object]] = {}
         self._classes: set[tuple[Any, str]] = set()
         self._codes: dict[FunctionType, CodeType] = {}  # These have a detour in place of this code.
 
@@ -143,6 +144,7 @@ class Patches:
     def on_call(self, owner: Any, name: str, hook: Callable[..., object]) -> None:
         """Have anything that a library offers call a hook first, whoever holds it already."""
         original = getattr(owner, name)
+        original = original.fget if type(original) is property else original
         if type(function := getattr(original, "__func__", original)) is FunctionType:
             self._detour(function, hook)
         elif isinstance(original, Hooked) or (owner, name) in self._classes:
@@ -169,20 +171,24 @@ class Patches:
 
         self.replace(cls, "__init__", __init__)
 
-    def mute(self, owner: Any, name: str) -> None:
-        """Make nothing count that a library's function does, whoever holds it already."""
+    def mute(self, owner: Any, name: str, when: Callable[..., object] | None) -> None:
+        """Make nothing count that a library's function does, `when` its arguments allow that."""
         original = getattr(owner, name)
         if type(function := getattr(original, "__func__", original)) is FunctionType:
+            self._muted[function] = when or (lambda *_, **__: True)
             self._detour(function, None)
 
     def _detour(self, function: FunctionType, hook: Callable[..., object] | None) -> None:
-        """Have a function call a hook first, or with None have it muted. It may get both."""
-        self._muted.update(() if hook else [function])
+        """Have a function call a hook first, and be muted if that is wanted."""
+
+        if hook:
+            self._hooks.setdefault(function, hook)
 
         def first(args: tuple[Any, ...], kwargs: dict[str, Any]) -> AbstractContextManager[None]:
-            if hook and recorder.listening():
-                recorder.run(hook, *args, **kwargs)
-            return recorder.muting_threads() if function in self._muted else nullcontext()
+            if function in self._hooks and recorder.listening():
+                recorder.run(self._hooks[function], *args, **kwargs)
+            is_muted = function in self._muted and self._muted[function](*args, **kwargs)
+            return recorder.muting_threads() if is_muted else nullcontext()
 
         if function in self._codes:
             return
@@ -192,7 +198,8 @@ class Patches:
         made: dict[str, Any] = {}
         exec(_DETOUR.format(free=", ".join(code.co_freevars)), made)
         detour = made["make"](*code.co_freevars).__code__
-        constants = tuple((first, copy) if each == "hooks" else each for each in detour.co_consts)
+        run = _eager_when_muted(copy) if function in self._muted else copy
+        constants = tuple((first, run) if each == "hooks" else each for each in detour.co_consts)
         vars(function).setdefault("__wrapped__", copy)  # It tells the signature.
         function.__code__ = detour.replace(
             co_consts=constants,
@@ -274,6 +281,17 @@ class Patches:
             if getattr(vars(function)["__wrapped__"], "__code__", None) is code:
                 del vars(function)["__wrapped__"]
         _Rebinder([(substitute, original) for original, substitute in self._swaps]).in_modules()
+
+
+def _eager_when_muted(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Run a generator to its end, which would otherwise do its work once the muting has ended."""
+
+    def run(*args: Any, **kwargs: Any) -> Any:
+        result = function(*args, **kwargs)
+        is_lazy = type(result) is GeneratorType and recorder.thread.hands_on
+        return (each for each in list(result)) if is_lazy else result
+
+    return run
 
 
 def _assign(owner: Any, name: str, value: Any) -> None:

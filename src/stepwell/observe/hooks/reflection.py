@@ -66,6 +66,9 @@ class _MetaclassDoc:
     def __set__(self, cls: type, text: object) -> None:
         self._usual.__set__(cls, text)
 
+    def __reduce__(self) -> tuple[object, ...]:
+        return next, (iter([self._own]),)
+
 
 def hook_metaclasses() -> None:
     """Hook the docstrings of the classes whose metaclasses are new."""

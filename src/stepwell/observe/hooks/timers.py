@@ -51,7 +51,6 @@ _PARTS = (ast.FormattedValue, ast.JoinedStr, ast.Tuple, ast.List, ast.Dict, ast.
 
 # By its code and position, this has the fate of each call's value. An entry keeps its code alive.
 _fates: dict[tuple[int, int, bool, bool], tuple[CodeType, int]] = {}
-_parameters: set[ast.arg] = set()  # Readings have been followed into these.
 
 
 def is_timer_or_stamp(frame: FrameType) -> bool:
@@ -186,13 +185,14 @@ class _Flow:
             return _HARMLESS if is_relative else self.of(operation, False)
         if is_reading and isinstance(operation.op, ast.Sub) and self._reads(others[0]):
             return _HARMLESS
-        return self.of(operation, is_reading and not isinstance(operation.op, ast.Mod))
+        return self.of(operation, is_reading and not _rounds(operation))
 
     def _in_call(self, argument: ast.AST, call: Any, is_reading: bool) -> int:
         if not isinstance(call, ast.Call):
             return _COUNTS
         name, callee = _last_name(call.func), self._resolve(call.func)
-        if self._is_log(call, callee):
+        # A tracker gives its config back.
+        if self._is_log(call, callee) and getattr(argument, "arg", "") != "config":
             return _HARMLESS
         if name == "append" and isinstance(call.func, ast.Attribute):
             return self._entered(call.func.value, None, is_reading)
@@ -201,11 +201,6 @@ class _Flow:
             return self.of(call, is_reading and _converts(call))
         inner, parameters = self._callee(call, callee)
         if argument in parameters:
-            given = (
-                (getattr(e, "value", e) if type(e) is ast.keyword else e, p)
-                for e, p in parameters.items()
-            )
-            _parameters.update(parameter for each, parameter in given if self._reads(each))
             return inner._stored(parameters[argument], is_reading)
         return _COUNTS
 
@@ -326,24 +321,48 @@ class _Flow:
 
     def _reads(self, node: ast.AST | None, seen: frozenset[ast.AST] = frozenset()) -> bool:
         """Tell whether an expression gives a reading of the clock, perhaps shifted or converted."""
-        if node is None or node in seen or node in _parameters:
+        if node is None or node in seen:
             return node is not None
         seen |= {node}
+        if isinstance(node, ast.arg):
+            return self._is_given_readings(node, seen)
         if isinstance(node, ast.Call):
-            if _last_name(node.func) in _CLOCKS or ast.dump(node.func) == ast.dump(
-                self._origin.func
-            ):
+            if _last_name(node.func) in _CLOCKS or ast.dump(node) == ast.dump(self._origin):
                 return True
             receiver = getattr(node.func, "value", None)
             if receiver and _last_name(node.func) in ("get", "pop", "popleft"):
                 return self._all_read(list(self._entries(receiver, None)), seen)
             return _converts(node) and any(self._reads(e, seen) for e in (receiver, *node.args[:1]))
         if isinstance(node, ast.BinOp):
-            return self._reads(node.left, seen) != self._reads(node.right, seen)
+            return not _rounds(node) and self._reads(node.left, seen) != self._reads(
+                node.right, seen
+            )
         if isinstance(node, ast.Subscript):
             return self._all_read(list(self._entries(node.value, node.slice)), seen)
         bindings = self._source.bindings(node) if is_load(node) else []
         return self._all_read(list(map(self._source.value_of, bindings)), seen)
+
+    def _is_given_readings(self, parameter: ast.arg, seen: frozenset[ast.AST]) -> bool:
+        """Tell whether every call that the project makes gives a parameter a reading."""
+        function: Any = self._source.function_of(parameter)
+        holder, name = self._source.parents[function], getattr(function, "name", "")
+        name = holder.name if name == "__init__" and isinstance(holder, ast.ClassDef) else name
+        listed = [*function.args.posonlyargs, *function.args.args][type(holder) is ast.ClassDef :]
+        others = (pair for pair in _project_files() if pair[1] is not self._namespace)
+        given = []
+        for flow in (self, *(self._in(*pair) for pair in others if name in text_of(pair[0]))):
+            for use in filter(
+                is_load, [*flow._source.named(name), *flow._source.named(f".{name}")]
+            ):
+                call = flow._source.parents[use]
+                if flow._source.scope_of(use) is not flow._source.tree:
+                    continue  # It is some function's own variable.
+                if not flow._is_called(use):
+                    return False
+                values = dict(zip((each.arg for each in listed), call.args, strict=False))
+                values |= {each.arg: each.value for each in call.keywords}
+                given.append(flow._reads(values.get(parameter.arg), seen))
+        return bool(given) and all(given)
 
     def _all_read(self, values: list[Any], seen: frozenset[ast.AST]) -> bool:
         values = [each for each in values if not _is_unset(each)]
@@ -395,6 +414,12 @@ def _converts(call: ast.AST) -> bool:
     name, changed = _last_name(call.func), {each.arg for each in call.keywords}
     is_rounding = name == "replace" and not call.args and changed <= {"microsecond", "tzinfo"}
     return is_rounding or name in _CONVERSIONS
+
+
+def _rounds(operation: ast.BinOp) -> bool:
+    """Tell whether it goes by the calendar, as `// 86400` does, and not just to another unit."""
+    is_unit = re.fullmatch(r"1(000)+(\.0)?|10 \*\* [369]", ast.unparse(operation.right))
+    return isinstance(operation.op, ast.Mod) or (type(operation.op) is ast.FloorDiv and not is_unit)
 
 
 def _may_match(key: ast.AST | None, other: ast.AST | None) -> bool:
