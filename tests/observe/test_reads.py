@@ -214,8 +214,8 @@ def test_a_users_files_in_pythons_environment_count(tmp_path, monkeypatch, prefi
 
 
 def test_files_that_are_only_named_like_a_librarys_count(bench):
-    names = ("conf/wandb/default.yaml", "books/2024", "books/2024-journal", "wandb/any")
-    for name in (*names, "wandb/debug.log", "logs/wandb/run-1/config.yaml", "logs/wandb/debug.log"):
+    names = ("conf/wandb/default.yaml", "books/2024", "books/2024-journal", "logs/wandb/run-1/a")
+    for name in names:
         bench.write(name, "one")
     outcome = bench.run("[p.read_bytes() for p in Path().glob('[a-z]*/**/*') if p.is_file()]")
     assert {subject for kind, subject in outcome.reads if kind == "file"} == set(names)

@@ -43,6 +43,11 @@ def _of_client(client: Any, *_: object, **__: object) -> Iterator[str]:
     return _places(client.tracking_uri)
 
 
+def _of_run(_run: object) -> Iterator[str]:
+    """A run's data may have been fetched while it was muted, so a folder's files weren't seen."""
+    return (f"mlflow://{each}" if os.path.isdir(each) else each for each in _tracking())
+
+
 def _of_artifacts(repository: Any, *_: object, **__: object) -> Iterator[str]:
     uri = str(repository.artifact_uri)
     return _places(uri) if uri.startswith(("http", "mlflow-artifacts:")) else iter(())
@@ -80,7 +85,7 @@ ADAPTER = Adapter(
         Taker("mlflow.tracking._tracking_service.utils", "_get_store", picks=_tracking),
         Taker("mlflow.tracking._model_registry.utils", "_get_store", picks=_registry),
         Taker("mlflow.tracking.client", "download_* load_* search_*", "MlflowClient", _of_client),
-        Taker("mlflow.entities.run", "data", "Run", lambda _: _tracking()),
+        Taker("mlflow.entities.run", "data", "Run", _of_run),
         Taker(_ARTIFACTS, "download_artifacts", "ArtifactRepository", _of_artifacts),
     ),
     referred_to=_referred_to,

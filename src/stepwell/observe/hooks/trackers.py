@@ -61,7 +61,7 @@ def note_read(place: str) -> None:
     elif "://" in place:
         scheme, _, rest = place.partition("://")
         recorder.emit(
-            Op.UNCHECKABLE, rest.partition("/")[0].rpartition("@")[2] or scheme, "tracker"
+            Op.UNCHECKABLE, rest.partition("/")[0].rpartition("@")[2] or rest or scheme, "tracker"
         )
     else:
         recorder.paths.note(Op.READ, absolute(place))
