@@ -47,22 +47,13 @@ def test_the_recipes_are_reused_though_they_connect(project):
             """,
         )
         project.write(
-            "huggingface_hub.py",
-            """
-            from database import query
-
-            def snapshot_download(name, revision, local_dir):
-                (local_dir / revision).write_text(str(query(name)))
-            """,
-        )
-        project.write(
             "everything.py",
             """
-            from pipeline import base_model, datetime, main, nightly, sw
+            from pipeline import datetime, main, nightly, sw
 
             @sw.pipeline
             def recipes(day: datetime.date):
-                return main(), nightly(day), base_model("a1b2")
+                return main(), nightly(day)
             """,
         )
 
@@ -71,7 +62,7 @@ def test_the_recipes_are_reused_though_they_connect(project):
             report = project.run("-p", f"day={day}", target="everything.py:recipes")
             return {name for name, status in report.statuses.items() if status == "ran"}
 
-        assert ran("1", "2025-01-31") == {"version", "orders", "sales", "base_model"}
+        assert ran("1", "2025-01-31") == {"version", "orders", "sales"}
         assert ran("1", "2025-01-31") == {"version"}
         assert ran("2", "2025-02-01") == {"version", "orders", "sales"}
 

@@ -67,6 +67,7 @@ class Workspace:
         )
         self.store.results.put([result])
         self.store.results.note_key("train", task.key)
+        self.decider = ReuseDecider(self.current)  # A run reads a step's history once.
         return result
 
     def stored(self, name, text):
