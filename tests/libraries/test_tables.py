@@ -112,8 +112,13 @@ def test_polars_chunks_and_flags_do_not_count():
 def test_a_plan_is_not_its_data(tmp_path):
     (tmp_path / "a.csv").write_text("a\n1\n")
     frame = pl.LazyFrame({"a": [1]})
+    for number, source in enumerate(["a.csv", "*.csv", ""]):
+        joined = frame.join(pl.scan_csv(tmp_path / source), on="a")
+        assert (before := digest(joined)) == digest(joined)
+        (tmp_path / "a.csv").write_text("a\n1\n" + "2\n" * (number + 1))
+        assert digest(joined) != before
     with pytest.raises(UnhashableError, match=r"\.collect\(\)"):
-        digest(frame.join(pl.scan_csv(tmp_path / "a.csv"), on="a"))
+        digest(pl.scan_csv("http://127.0.0.1:9/a.csv"))
     for value in (
         frame.map_batches(adder),
         frame.select(pl.col("a").map_batches(adder)),

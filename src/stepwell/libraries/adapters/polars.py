@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import glob
+import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import cache
 from typing import Any, BinaryIO
 
@@ -85,10 +87,37 @@ def _present(column: Any, context: DigestContext) -> tuple[object, ...]:
 def _lazy_frame(value: Any, context: DigestContext) -> tuple[object, ...]:
     hint = "Call .collect() on it, or pass the file and scan it in the step that needs it."
     plan = _without_python(value.serialize(), hint)
+    try:
+        sources = [*_sources(value, plan)]
+    except (LookupError, TypeError, ValueError):  # This version lays out its plans in another way.
+        sources = []
     # Explaining a plan opens its files, so that is only for versions whose plans hide their nodes.
-    if _SCAN_NODE in plan or re.search(r"\bSCAN\b", value.explain(optimized=False)):
+    scans = not sources and (
+        _SCAN_NODE in plan or re.search(r"\bSCAN\b", value.explain(optimized=False))
+    )
+    if scans or any("://" in each for each in sources):
         raise Refusal("it is a plan to read files, and says nothing of what they hold", hint)
-    return type(value), plan
+    # A frame keeps the listing and the schema that it saw, so no step may look at the files again.
+    return type(value), plan, tuple(stamp for each in sources for stamp in _stamps(each))
+
+
+def _sources(_frame: object, plan: bytes) -> Iterator[str]:
+    """Yield the files, folders and globs that a plan scans."""
+    if _SCAN_NODE in plan:
+        from msgspec import Raw, msgpack
+
+        # A header precedes the plan, whose tables may be large.
+        parts = msgpack.decode(plan[plan.index(b"\xa4root") - 1 :], type=dict[str, Raw])
+        for node in msgpack.decode(parts["dsl_plans"]):
+            if isinstance(node["value"], dict) and (scan := node["value"].get("Scan")):
+                yield from (each["inner"] for each in scan["sources"].get("Paths", ()))
+
+
+def _stamps(source: str) -> Iterator[tuple[str, int, int]]:
+    for pattern in (glob.escape(source), source, os.path.join(source, "**")):
+        for path in sorted(filter(os.path.isfile, glob.glob(pattern, recursive=True))):
+            status = os.stat(path)
+            yield path, status.st_size, status.st_ctime_ns
 
 
 def _expression(value: Any, context: DigestContext) -> tuple[object, ...]:
@@ -166,6 +195,9 @@ ADAPTER = Adapter(
     only_stamps=True,
     shows_its_files=True,
     setter_patterns=(r"polars\.(Config|StringCache|Categories|set_random_seed)",),
-    path_takers=(Taker("polars._utils.various", "normalize_filepath"),),
+    path_takers=(
+        Taker("polars._utils.various", "normalize_filepath"),
+        Taker("polars.lazyframe.frame", "__setstate__", "LazyFrame", _sources),
+    ),
     query_takers=(Taker("polars.sql.context", "execute", "SQLContext"),),
 )
