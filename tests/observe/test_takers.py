@@ -121,3 +121,24 @@ def test_fsspec_gives_out_a_time_only_when_asked(bench, call, counts):
 @pytest.mark.parametrize(("call", "counts"), [("name", False), ("date_of_birth", True)])
 def test_faker_asks_for_the_date_only_for_dates(bench, call, counts):
     assert bool(bench.run(f"import faker; return faker.Faker().{call}()").uncheckable) == counts
+
+
+@pytest.mark.parametrize(("call", "counts"), [("[1], desc=f'{%s}'", False), ("[%s]", True)])
+def test_a_progress_bar_gives_back_its_items_and_only_shows_its_label(bench, call, counts):
+    top = "from datetime import date; from tqdm import tqdm"
+    outcome = bench.run(f"return str(list(tqdm({call % 'date.today()'})))", top)
+    assert bool(outcome.uncheckable) == counts
+
+
+def test_the_date_in_a_chat_template(traced):
+    top = "from transformers.utils.chat_template_utils import render_jinja_template as render"
+    outcome = traced.run("""return render([[]], chat_template='{{ strftime_now("%Y") }}')""", top)
+    assert [kind for kind, _ in outcome.uncheckable] == ["clock"]
+
+
+def test_a_font_that_pillow_opens(fallback):
+    from PIL import ImageFont
+
+    (fallback.root / "a.ttf").write_bytes(ImageFont.load_default(9).font_bytes)
+    outcome = fallback.run("ImageFont.truetype('ftt.a'[::-1])", "from PIL import ImageFont")
+    assert ("file", "a.ttf") in outcome.reads

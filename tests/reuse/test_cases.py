@@ -12,6 +12,7 @@ import pytest
 from support.projects import PREAMBLE, Project, Report
 from support.reuse_cases import AFTER, BEFORE, Case, read_cases
 
+_CASES_TOGETHER = 30
 _STEP = re.compile(
     r"^(@sw\.step.*\n)?((?:@.*\n)*(?:async )?def step\(.*?\)(?: -> .*?)?:)(.*)", re.M
 )
@@ -23,8 +24,10 @@ def _parameters():
         cases = read_cases(folder, {"fallback", "plan", "fallback plan"})
         for observer in ["kernel", "fallback"] if sys.platform == "linux" else ["fallback"]:
             slow = [] if (folder, observer) == ("python", "kernel") else [pytest.mark.slow]
-            for case in sorted(cases, key=lambda each: each.needs):
-                group = f"{folder}-{observer}-{case.needs.replace(' ', '')}"
+            for index, case in enumerate(sorted(cases, key=lambda each: each.needs)):
+                # Each call looks at all the modules of its pipeline, and libraries load slowly.
+                batch = index // _CASES_TOGETHER if folder == "python" else 0
+                group = f"{folder}-{observer}-{case.needs.replace(' ', '')}-{batch}"
                 marks = [*case.marks, *slow, pytest.mark.xdist_group(group)]
                 name = f"{folder}-{case.id}-{observer}"
                 yield pytest.param(group, observer, case, id=name, marks=marks)

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import sys
 import textwrap
 import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
@@ -173,11 +174,63 @@ def test_logging_to_a_server_of_mlflow_is_an_output_and_reading_it_is_not(projec
     assert "it reads from the tracker or the hub at 127.0.0.1" in again.stderr
 
 
+def test_the_password_of_a_tracker_is_in_no_reason(project):
+    asking = "with contextlib.suppress(Exception): mlflow.MlflowClient(uri).search_runs(['0'])"
+    prepare(project, f"import contextlib, mlflow\nuri = open('uri').read()\n{asking}")
+    project.write("uri", "http://me:Zq8xT4mKp1w@/mlflow")
+    project.env["MLFLOW_HTTP_REQUEST_MAX_RETRIES"] = "0"
+    assert "tracker" in (said := str(outcome(project))) and "Zq8xT4mKp1w" not in said
+
+
 def test_the_id_of_a_run_is_reused_only_where_that_run_is(project):
     prepare(project, "import mlflow\nwith mlflow.start_run() as run: return run.info.run_id")
     assert [outcome(project), outcome(project)][1] == "reused"
     (project.root / "mlflow.db").unlink()
     assert outcome(project) == ["the file mlflow.db is gone"]
+
+
+UPLOADS = {
+    "artifact": "import mlflow\nmlflow.log_artifact('data.csv')",
+    "folder": "import mlflow\nmlflow.log_artifacts('plots')",
+    "model": """
+        import mlflow
+
+        class Model(mlflow.pyfunc.PythonModel):
+            def predict(self, context, model_input): return model_input
+
+        options = dict(python_model=Model(), artifacts={"a": "data.csv"}, pip_requirements=[])
+        mlflow.pyfunc.log_model(name="model", **options)
+    """,
+    "dvclive": "import dvclive\ndvclive.Live().log_artifact('data.csv', copy=True)",
+    "wandb": "import wandb\nwith wandb.init() as run: run.save('data.csv')",
+}
+
+
+def test_a_file_that_is_logged_to_a_tracker_is_a_read(project):
+    prepare(project, "pass")
+    steps = [
+        f"@sw.step\ndef {name}():\n{textwrap.indent(textwrap.dedent(body), '    ')}\n"
+        for name, body in UPLOADS.items()
+    ]
+    calls = ", ".join(f"{name}()" for name in UPLOADS)
+    project.pipeline("".join(steps) + f"@sw.pipeline\ndef main(): {calls}")
+    project.write("plots/a.txt", "1")
+    project.run("-j", "1")
+    assert project.run().statuses == dict.fromkeys(UPLOADS, "reused")
+    project.write("data.csv", "x\n3\n")
+    project.write("plots/b.txt", "1")
+    planned = project.json("plan", "pipeline.py")["steps"]
+    assert {each["id"]: each["status"] for each in planned} == dict.fromkeys(UPLOADS, "will_run")
+
+
+def test_an_experiment_that_is_missing_is_a_read_and_one_that_is_there_is_not(project):
+    finding = "import mlflow\nif not mlflow.get_experiment_by_name('a'): return 0\nreturn 1"
+    prepare(project, finding)
+    assert project.run()["result"] == 0
+    project.call(sys.executable, "-c", "import mlflow; mlflow.create_experiment('a')")
+    assert project.run()["result"] == 1
+    project.call(sys.executable, "-c", "import mlflow; mlflow.create_experiment('b')")
+    assert outcome(project) == "reused"
 
 
 def test_resuming_from_a_checkpoint_that_lightning_finds_is_a_read(project):
@@ -219,11 +272,11 @@ def test_only_the_entries_that_are_read_of_an_omegaconf_config_count(project):
     assert project.run()["result"] == [2, 2, 2]
 
 
-def test_the_files_that_fill_a_config_of_wandb_count(project):
-    prepare(project, "import wandb\nwith wandb.init() as run: return run.config.rate")
-    for rate in (1, 2):
+def test_what_fills_the_config_and_the_name_of_a_run_of_wandb_counts(project):
+    prepare(project, "import wandb\nwith wandb.init() as run: return run.config.rate, run.name")
+    for rate, name in (1, "a"), (2, "a"), (2, "b"):
         project.write("config-defaults.yaml", f"rate:\n  value: {rate}")
-        assert project.run()["result"] == rate
+        assert project.run(env={"WANDB_NAME": name})["result"] == [rate, name]
 
 
 @pytest.fixture

@@ -24,6 +24,14 @@ prepare(11)
 STYLES = {
     "a seed": ("random.seed(11)", "return random.random()"),
     "a seed in a helper": (HELPER, "return random.random()"),
+    "a seed whose generator is put back": (
+        "random.seed(11)",
+        "state = random.getstate(); return random.random(), random.setstate(state)",
+    ),
+    "a seed behind an opaque value": (
+        "random.seed(11)\nROWS = (each for each in random.sample(range(999), 3))",
+        "return list(ROWS)",
+    ),
     "a plot's style": (
         "import matplotlib\nmatplotlib.rcParams['font.size'] = 11",
         "import matplotlib.text; return matplotlib.text.Text().get_fontsize()",
@@ -80,9 +88,10 @@ def test_calls_that_differ_only_in_an_unread_entry_are_results_of_their_own(proj
     assert len(set(drawn)) == 3 and project.run("-p", "first=10")["result"] == drawn
 
 
-def test_a_list_of_a_set_has_one_order(project):
+@pytest.mark.parametrize("letters", ["set('abcdefgh')", "{*'abcdefgh'}"])
+def test_a_list_of_a_set_has_one_order(project, letters):
     project.env.pop("PYTHONHASHSEED", None)
-    top, use = "COLUMNS = list(set('abcdefgh'))", "return COLUMNS"
+    top, use = f"LETTERS = {letters}\nCOLUMNS = list(LETTERS)", "return COLUMNS"
     project.pipeline(SET_UP.format(top=top, use=use))
     assert [project.run().statuses["user"] for _ in range(2)] == ["ran", "reused"]
 

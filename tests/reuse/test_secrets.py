@@ -156,3 +156,22 @@ def test_a_path_with_a_secret_counts_by_its_folder(project):
     assert project.run()["result"] == [False, True]
     stored = b"".join(p.read_bytes() for p in project.root.glob(".stepwell/**/*") if p.is_file())
     assert b"Passw0rd77x" not in stored and b"tok3nXyz98765" not in stored
+
+
+def test_no_key_in_a_script_and_no_pin_in_a_config_is_stored(project):
+    project.env["OTP_SECRET"] = "JBSWY3DPEHPK3PXP"
+    project.write("login.json", '{"pin": 493817}')
+    project.pipeline("""
+        import json, subprocess
+
+        @sw.step
+        def log_in():
+            subprocess.run(["awk", f'BEGIN {{ key = "{os.environ["OTP_SECRET"]}" }}'], check=True)
+            return bool(json.load(open("login.json"))["pin"])
+
+        @sw.pipeline
+        def main(): return log_in()
+    """)
+    project.run()
+    stored = b"".join(p.read_bytes() for p in project.root.glob(".stepwell/**/*") if p.is_file())
+    assert b"JBSWY3DPEHPK3PXP" not in stored and b'"493817"' not in stored

@@ -12,6 +12,7 @@ LIBRARY = """
     def configure(value):
         _state.value = value
         return _state
+    show_value = configure
     def component(function):
         _state.value = function
         return function
@@ -56,6 +57,7 @@ EXPERIMENT = Experiment()
 """
 WAYS = {
     "a call whose result is kept": {"top": "STATE = kit.configure(111)"},
+    "a call that is named like an output": {"top": "kit.show_value(111)"},
     "a decorator": {"top": "@kit.component\ndef value(): return 111"},
     "a wrapper": {"top": WRAPPER},
     "an override": {"top": OVERRIDE},

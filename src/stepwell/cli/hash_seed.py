@@ -13,7 +13,9 @@ from itertools import islice
 
 _VARIABLE = "PYTHONHASHSEED"
 _COMMANDS = ("accept", "plan", "resume", "run")
-_ORDERS_A_SET = rb"(\b(list|tuple|enumerate|join)\(|\bin |\[\*|= )set\([^)]|\b(list|tuple)\(\{"
+_ORDERS_A_SET = (
+    rb"(\b(list|tuple|enumerate|join)\(|\bin |\[\*|= )set\([^)]|\b(list|tuple)\(\{|\w = \{[^:{}]+\}"
+)
 _MOST_FILES = 300
 
 

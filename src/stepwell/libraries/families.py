@@ -18,12 +18,12 @@ _FLAGGED = {
     "has_harmless_threads": "_pydev debugpy pydevd",
     "is_quiet": "coloredlogs comet_ml neptune pytest sentry_sdk tensorboard",
     "keeps_no_state": """
-        PIL attrs einops imageio imblearn jinja2 kedro markupsafe msgpack msgspec openpyxl orjson
+        attrs einops imageio imblearn jinja2 kedro markupsafe msgpack msgspec openpyxl orjson
         plotly pydantic_core pytz regex requests seaborn skimage statsmodels tabulate tenacity tomli
         torchmetrics typing_extensions typer xarray xxhash
     """,
     "only_stamps": """
-        PIL accelerate adlfs azure boto3 catboost gcsfs google kubernetes s3fs
+        accelerate adlfs azure boto3 catboost gcsfs google kubernetes s3fs
         cloudpickle coloredlogs comet_ml dask dill distributed faker kedro
         filelock gensim imageio imblearn jax keras multiprocess
         neptune nltk openpyxl optuna peft plotly psutil pytest ray requests
@@ -31,7 +31,7 @@ _FLAGGED = {
         tensorboardX tensorflow timm torchmetrics urllib3 xarray
     """,
     "shows_its_files": """
-        PIL _cffi_backend _polars_runtime _soundfile_data
+        _cffi_backend _polars_runtime _soundfile_data
         aiohttp blake3 bson cftime charset_normalizer contourpy cryptography
         fontTools frozenlist google greenlet hf_xet jaxlib kiwisolver llvmlite markupsafe ml_dtypes
         msgpack msgspec multidict orjson propcache psutil pydantic_core regex requests rpds shap

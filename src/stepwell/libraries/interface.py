@@ -6,6 +6,7 @@ An adapter may be loaded where its library isn't, so it reaches the library thro
 
 from __future__ import annotations
 
+import os
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import lru_cache
@@ -102,6 +103,8 @@ class Adapter(_Members):
     only_stamps: bool = False
     # These modules only stamp, though others of it don't.
     stamping_modules: Names = ()
+    # These modules act for their caller, though the rest of it only stamps.
+    relays: Names = ()
     # Its compiled code reads these variables, besides those that start with its own name.
     variables: Names = ()
     # These modules ask for the date on their caller's behalf.
@@ -118,6 +121,8 @@ class Adapter(_Members):
     path_takers: tuple[Taker, ...] = ()
     # These keep a cache that goes by the times of the files which they get, so those count as read.
     input_takers: tuple[Taker, ...] = ()
+    # These copy files to a tracker, and their `picks` yields the paths, which count as read.
+    upload_takers: tuple[Taker, ...] = ()
     # These fill in the date for their caller if their `picks` yields the name of the call.
     clock_takers: tuple[Taker, ...] = ()
     # These functions fetch a file's times with the rest, and give them out only for `detail`.
@@ -492,6 +497,19 @@ class Taker(NamedTuple):
     holder: str = ""  # If they are methods, this class has them.
     # Given the call's arguments, this yields the texts that count in their place.
     picks: Callable[..., Iterable[str]] | None = None
+
+
+def paths_given(position: int, *keywords: str) -> Callable[..., Iterable[str]]:
+    """Make a taker's `picks` for the paths in some arguments, also in a list or a dict of them."""
+
+    def picks(*args: Any, **kwargs: Any) -> Iterable[str]:
+        for given in (*args[position : position + 1], *map(kwargs.get, keywords)):
+            listed: Any = list(given.values()) if type(given) is dict else given
+            for each in listed if type(listed) in (list, tuple) else [listed]:
+                if isinstance(each, str | os.PathLike):
+                    yield os.fsdecode(each)
+
+    return picks
 
 
 class VariableReader(NamedTuple):

@@ -331,8 +331,10 @@ class LibraryEffects:
         for call, found in [*calls, *((None, each) for each in bases)]:
             is_output = call is not None and _ONLY_OUTPUT.match("".join(spine(call)[-1:]))
             names = [*_library_names(found), *(e.made_by + "." for e in found if e.made_by)]
-            for name in () if is_output else names:
+            for name in names:
                 is_free = is_standard(name) or _is_quiet(name) or leaves_nothing(name)
+                # Only in a known library does a function's name tell what it does.
+                is_free |= bool(is_output) and adapter_for(name).only_stamps
                 if not (is_free or self._is_observed(name)):
                     yield name.partition(".")[0]
 

@@ -111,6 +111,8 @@ class Scope:
         if self._keeps_names and (name := self._alias(node, parent)):
             return self.of_name(name, seen)
         match parent:
+            case ast.Compare(ast.Constant(str() as key), [ast.In() | ast.NotIn()]):
+                return {(("get", key),)}
             case ast.BoolOp(ast.Or(), [first, ast.Dict([])]) if first is node:
                 return self.of_value(parent, seen)
         if self._returned and isinstance(parent, ast.Return):
@@ -155,6 +157,8 @@ def _peeks(call: ast.Call) -> bool:
     if isinstance(call.func, ast.Name):
         return call.func.id in _PEEKING or (call.func.id in ("vars", "dir") and not call.args)
     module = getattr(getattr(call.func, "value", None), "id", "")
+    if module == "OmegaConf":  # What is merged into a section may refer to the rest of its config.
+        return "merge" in getattr(call.func, "attr", "")
     return module in ("sys", "inspect", "builtins") and getattr(call.func, "attr", "") in _PEEKING
 
 
@@ -200,7 +204,7 @@ def _take(holder: Any, way: str, key: Any) -> object:
     if way != "attribute":
         is_plain = issubclass(kind, dict) and all(
             getattr(kind, name, None) is getattr(dict, name, None)
-            for name in ("__getitem__", "__missing__", "get")
+            for name in ("__contains__", "__getitem__", "__missing__", "get")
         )
         if is_plain:
             return dict.get(holder, key, MISSING)

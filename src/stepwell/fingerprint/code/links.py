@@ -120,6 +120,7 @@ class Facts:
         # A library has wrapped what these links lead to, and may compile it instead of calling it.
         self.wrapped: set[Hashable] = set()
         self.opens_frames = False  # It may read the locals of other functions.
+        self.hides_draws = False  # It copies or resets a generator, whose state then shows no use.
         # Steps and pipelines are followed from running code, but not from set-up statements.
         self.step_links: list[Link] = []
         # A latent link is followed only once some reachable code wants what stands beside it.

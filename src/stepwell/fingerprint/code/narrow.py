@@ -16,6 +16,7 @@ from stepwell.fingerprint.values.introspection import MISSING, nested_code
 from stepwell.libraries.families import TEXT_EVALUATORS
 
 _OPENS_FRAMES = frozenset({"f_locals", "getargvalues"})
+_HANDLES_GENERATORS = re.compile(r"seed|^get_?(rng_)?state|_rng$")
 _EVALUATORS = frozenset(word.rpartition(".")[2] for words in TEXT_EVALUATORS for word in words)
 
 
@@ -32,6 +33,8 @@ def read_used_code(facts: Facts, module: Module, code: CodeType) -> None:
     """Read a function that may have run, without its locals' names and what it skips of configs."""
     body, found = FunctionBody(module, code), references(code)
     facts.opens_frames = not _OPENS_FRAMES.isdisjoint(found.attributes)
+    words = found.attributes.union(chain[0] for chain in found.globals)
+    facts.hides_draws = any(map(_HANDLES_GENERATORS.search, words))
     if not (body.source and body.node and (scope := scope_of(module, code))):
         facts.parts.append((body.part, body.digest))
         follow(facts, module, found)
@@ -54,6 +57,8 @@ def scope_of(module: Module, code: CodeType) -> Scope | None:
         home, length, value = _holder(module, chain)
         if home.source and re.search(rf"(?m)^\s*global\b.*\b{chain[-1]}\b", home.source.text):
             return None  # The task may put another function there.
+        if module.source and re.search(rf"\.{chain[-1]}\s*=[^=]", module.source.text):
+            return None
         is_global = length == len(chain) and chain[0] not in code.co_freevars
         return scope_of_function(module.modules, value) if is_global else None
 

@@ -61,6 +61,11 @@ class ParsingSource:
         calls = (each for each in self._whole.parents if isinstance(each, ast.Call))
         return next((e for e in calls if (e.end_lineno, e.end_col_offset) == (line, column)), None)
 
+    def calls_directly(self, call: ast.Call, function: str) -> bool:
+        """Tell whether a call names this function, and no cache or the like has its name."""
+        chain = plain_chain(call.func)
+        return chain[-1:] == (function,) and None not in self._binders.get(chain[0], ())
+
     def parsed_by(self, opening: ast.Call) -> tuple[str, ast.Call] | None:
         """Return the parser to which a call's file goes and the call of that, if it has one use."""
         if self._dotted(opening.func) in _path_parsers():
@@ -140,7 +145,7 @@ def entries_parsed(
     def read(depth: int, call: ast.Call) -> set[Path]:
         def returned(function: str) -> set[Path]:
             outer = located[depth + 1] if depth + 1 < len(calls) else None
-            is_direct = outer and plain_chain(outer.func)[-1:] == (function,)
+            is_direct = outer and source(calls[depth + 1][0]).calls_directly(outer, function)
             return read(depth + 1, outer) if outer and is_direct else {()}
 
         return source(calls[depth][0]).entries(call, calls[depth][3], returned)

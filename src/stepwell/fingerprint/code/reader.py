@@ -25,6 +25,7 @@ from stepwell.fingerprint.code.modules import ImportInputs, ImportReads, Module,
 from stepwell.fingerprint.code.objects import path_like, without_step
 from stepwell.fingerprint.code.probe import Getter, MutationProbe
 from stepwell.fingerprint.code.set_up import SET_UP, find_set_up, order_of_effects
+from stepwell.fingerprint.code.styles import SEEDS
 from stepwell.fingerprint.files import digest_of
 from stepwell.fingerprint.project import Project
 from stepwell.fingerprint.state.states import Executed
@@ -285,6 +286,10 @@ class CodeReader:
                     visits.append(
                         _Visit(self._facts(node), link if is_effects else node, role, whole)
                     )
+        # What counts by its history may have been drawn at import.
+        draws = (each.facts.hides_draws or each.set_up is NodeKind.HISTORY for each in visits)
+        if idle and SEEDS in idle and any(draws):
+            return self._walk(start, idle - {SEEDS})
         named = [
             part
             for kind in _SET_UP

@@ -10,7 +10,8 @@ _Function = ast.FunctionDef | ast.AsyncFunctionDef
 _USED = "+"
 # With these, code finds functions whose names it doesn't spell.
 _DISCOVERING = frozenset(
-    {"__dict__", "dir", "eval", "exec", "getattr", "getmembers", "globals", "hasattr", "vars"}
+    {"__dict__", "dir", "eval", "exec", "getattr", "getmembers", "globals", "hasattr"}
+    | {"locals", "modules", "vars"}
 )
 
 
@@ -31,10 +32,12 @@ def digest_scripts(texts: Mapping[str, bytes], unused: Mapping[str, Collection[s
                 node.body = [ast.Expr(ast.Constant(f"{is_generator} {ast.get_docstring(node)}"))]
     words = {word for tree in trees.values() for node in ast.walk(tree) for word in _words(node)}
     imported = {word for tree in trees.values() for word in _imports(tree)}
+    handed = {word for tree in trees.values() for word in _handed_on(tree)}
     digests = []
     for path, tree in sorted(trees.items()):
         # A test runner or the like imports a file by itself, and calls whatever it finds there.
-        is_named = path.removesuffix(".py").removesuffix("/__init__").rpartition("/")[2] in imported
+        module = path.removesuffix(".py").removesuffix("/__init__").rpartition("/")[2]
+        is_named = module in imported - handed
         used = (name[1:] for name in unused[path] if name[0] == _USED and "." not in name)
         is_main = b"__main__" in texts[path] and words.issuperset(used)
         if (is_named or is_main) and words.isdisjoint(_DISCOVERING):
@@ -53,7 +56,8 @@ def _functions(node: ast.AST, prefix: str = "") -> Iterator[tuple[str, _Function
 
 
 def _words(node: ast.AST) -> Iterator[str]:
-    for field in ("id", "attr", "value", "name" * isinstance(node, ast.alias)):
+    is_bound = isinstance(getattr(node, "ctx", None), ast.Store)
+    for field in ("id" * (not is_bound), "attr", "value", "name" * isinstance(node, ast.alias)):
         if type(word := getattr(node, field, None)) is str:
             yield from word.replace(":", ".").split(".")
 
@@ -64,7 +68,22 @@ def _imports(tree: ast.Module) -> Iterator[str]:
             yield from (getattr(node, "module", None) or getattr(node, "name", "")).split(".")
 
 
+def _handed_on(tree: ast.Module) -> Iterator[str]:
+    """Yield what may be a module in which a library looks names up, or that lends out them all."""
+    nodes = list(ast.walk(tree))
+    owners = {each.value for each in nodes if isinstance(each, ast.Attribute)}
+    renamed = {each.asname: each.name for each in nodes if isinstance(each, ast.alias)}
+    for node in nodes:
+        if isinstance(node, ast.ImportFrom) and node.names[0].name == "*":
+            yield from (node.module or "").split(".")
+        elif isinstance(node, ast.Name | ast.Attribute | ast.Constant) and node not in owners:
+            yield from (renamed.get(each, each).rpartition(".")[2] for each in _words(node))
+
+
 def _is_spare(node: ast.stmt, words: Collection[str], listed: Collection[str]) -> bool:
+    match node:
+        case ast.Assign([ast.Name(name)], value) if name.isupper():
+            return name not in words and literal(value) is not NOT_LITERAL
     if not isinstance(node, _Function) or node.name in words or node.name.startswith("__"):
         return False
     if _USED + node.name in listed:  # Its name has come from elsewhere, such as a config.

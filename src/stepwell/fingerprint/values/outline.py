@@ -22,6 +22,7 @@ Entries = list[tuple[Keys, object]]
 _WORD = r"([A-Z]?[a-z]{1,14}\d{0,3})([_./-]([a-z]{1,14}\d{0,3}|\d{1,3})){0,5}|[A-Z_]{1,20}"
 _NUMBER = r"-?\d{1,6}(\.\d+)?(e-?\d+)?"
 _SECRET_NAME = r"(?i)auth|cookie|cred|dsn|key|login|pass|pwd|secret|session|token(?!iz)"
+_CODE_NAME = r"(?i)(\b|_)(otp|pin|pwd?|pass(code|word)?|secret)$"
 _SCALARS = (bool, int, float, str, type(None))
 _MOST_ENTRIES = 200
 _LONGEST = 60
@@ -77,6 +78,7 @@ def without_secrets(
         members = value if type(value) is list else [value]
         text = _text_of(value)
         is_secret = str in map(type, members) and re.search(_SECRET_NAME, " ".join(names))
+        is_secret = is_secret or (int in map(type, members) and re.search(_CODE_NAME, names[-1]))
         is_safe = all(map(is_shown, members)) and len(text) <= _LONGEST and not is_secret
         shown = text if is_safe and blank(text, secrets, names[-1]) == text else _hidden(text)
         place = "".join(f".{key}" if is_attribute else f"[{key!r}]" for key, is_attribute in keys)

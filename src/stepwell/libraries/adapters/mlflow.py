@@ -6,11 +6,16 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
-from ..interface import Adapter, LazyModule, Taker
+from ..interface import Adapter, LazyModule, Taker, paths_given
 
 mlflow, urls = LazyModule("mlflow"), LazyModule("urllib.parse")
 
 _LOGGING = "log_* set_* create_* update_* delete_* get_experiment get_experiment_by_name"
+_FLUENT, _CLIENT = "mlflow.tracking.fluent", "mlflow.tracking.client"
+_LOCAL = ("local_path", "local_dir")
+_PACKAGED = (
+    "artifacts code_paths conda_env data_path extra_files lc_model model_config python_model"
+)
 _ARTIFACTS = "mlflow.store.artifact.artifact_repo"
 _RUNS = "_get_or_start_run autolog end_run flush_* get_artifact_uri last_active_run start_run"
 
@@ -43,6 +48,13 @@ def _of_client(client: Any, *_: object, **__: object) -> Iterator[str]:
     return _places(client.tracking_uri)
 
 
+def _if_missing(*args: Any, **kwargs: Any) -> Iterator[str]:
+    """An experiment that is there stays there, but one that isn't may be there tomorrow."""
+    asked, *rest = args if args and not isinstance(args[0], str) else (mlflow, *args)
+    if asked.get_experiment_by_name(*rest, **kwargs) is None:
+        yield from _tracking(getattr(asked, "tracking_uri", None))
+
+
 def _of_run(_run: object) -> Iterator[str]:
     """A run's data may have been fetched while it was muted, so a folder's files weren't seen."""
     return (f"mlflow://{each}" if os.path.isdir(each) else each for each in _tracking())
@@ -71,9 +83,9 @@ ADAPTER = Adapter(
     is_quiet=True,
     only_stamps=True,
     muted=(
-        Taker("mlflow.tracking.fluent", f"{_LOGGING} {_RUNS}"),
+        Taker(_FLUENT, f"{_LOGGING} {_RUNS}"),
         Taker("mlflow.tracking._model_registry.fluent", "register_model"),
-        Taker("mlflow.tracking.client", f"__init__ {_LOGGING}", "MlflowClient"),
+        Taker(_CLIENT, f"__init__ {_LOGGING}", "MlflowClient"),
         Taker("mlflow.models.model", "log", "Model"),
         Taker(
             "mlflow.utils.autologging_utils.client",
@@ -81,10 +93,19 @@ ADAPTER = Adapter(
             "MlflowAutologgingQueueingClient",
         ),
     ),
+    upload_takers=(
+        Taker(_FLUENT, "log_artifact log_artifacts", picks=paths_given(0, *_LOCAL)),
+        Taker(
+            _CLIENT, "log_artifact* log_model_artifact*", "MlflowClient", paths_given(2, *_LOCAL)
+        ),
+        Taker("mlflow.models.model", "log", "Model", paths_given(2, *_PACKAGED.split())),
+    ),
     tracker_readers=(
+        Taker(_FLUENT, "get_experiment_by_name", picks=_if_missing),
+        Taker(_CLIENT, "get_experiment_by_name", "MlflowClient", _if_missing),
         Taker("mlflow.tracking._tracking_service.utils", "_get_store", picks=_tracking),
         Taker("mlflow.tracking._model_registry.utils", "_get_store", picks=_registry),
-        Taker("mlflow.tracking.client", "download_* load_* search_*", "MlflowClient", _of_client),
+        Taker(_CLIENT, "download_* load_* search_*", "MlflowClient", _of_client),
         Taker("mlflow.entities.run", "data", "Run", _of_run),
         Taker(_ARTIFACTS, "download_artifacts", "ArtifactRepository", _of_artifacts),
     ),

@@ -215,6 +215,7 @@ ADAPTER = Adapter(
     options=OptionAccess(_read_options, _default_options, _write_options),
     styles=(("<tables>", r"pandas\.(options\.|set_option\[')display\.(?!date_)"),),
     style_takers=(Taker("pandas._config.config", "_get_single_key", picks=_style_of),),
+    relays=("pandas.core.algorithms", "pandas.core.apply"),  # They call what they are given.
     # `pandas.Timestamp` is compiled, and so has no frames.
     clock_relays=(
         "pandas.core.arrays.datetimes",

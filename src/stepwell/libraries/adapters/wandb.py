@@ -3,11 +3,16 @@
 import os
 from collections.abc import Iterator
 
-from ..interface import Adapter, Taker
+from ..interface import Adapter, Taker, paths_given
 
 
 def _server(*_: object, **__: object) -> Iterator[str]:
     yield os.environ.get("WANDB_BASE_URL", "https://api.wandb.ai")
+
+
+def _of_names(_run: object) -> Iterator[str]:
+    names = ("ENTITY", "JOB_TYPE", "NAME", "PROJECT", "RUN_GROUP", "RUN_ID")
+    return (f"$WANDB_{each}" for each in names)
 
 
 def _sources_of_config(*_: object, **options: object) -> Iterator[str]:
@@ -34,7 +39,9 @@ ADAPTER = Adapter(
         Taker("wandb.sdk.wandb_setup", "setup"),
         Taker("wandb.sdk.wandb_run", "finish log log_code save", "Run"),
     ),
+    upload_takers=(Taker("wandb.sdk.wandb_run", "save", "Run", paths_given(1, "glob_str")),),
     tracker_readers=(
+        Taker("wandb.sdk.wandb_run", "entity group id job_type name project", "Run", _of_names),
         Taker("wandb.apis.public.api", "__init__", "Api", picks=_server),
         Taker("wandb.sdk.wandb_run", "use_artifact use_model restore", "Run", picks=_server),
         Taker("wandb.sdk.wandb_run", "restore", picks=_server),

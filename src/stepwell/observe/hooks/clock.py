@@ -115,7 +115,7 @@ def _user() -> FrameType | None:
         return frame
     module = module_of(first)
     stamps = has_flag(module.partition(".")[0], "only_stamps")
-    is_vouched = stamps and not is_listed_as(module, "clock_relays")
+    is_vouched = stamps and not any(is_listed_as(module, e) for e in ("relays", "clock_relays"))
     if first and (load_timers().is_always_timer(first) if frame else is_vouched):
         _timers[id(first.f_code), first.f_lasti] = first.f_code
     return None

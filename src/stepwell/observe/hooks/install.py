@@ -80,6 +80,8 @@ def _audit(event: str, args: tuple[Any, ...]) -> None:
             modules.executing(args[0])
         elif recorder.listening():
             recorder.run(_handlers[event], *args)
+        elif event == "open" and recorder.thread.hands_on and not recorder.thread.inside:
+            recorder.run(trackers.note_opened, *args)
 
 
 def start_child() -> None:

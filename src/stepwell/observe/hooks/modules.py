@@ -63,11 +63,10 @@ def install(patches: Patches) -> None:
                 recorder.run(lambda: _named(_resolve(name, package, level)))
 
     def _find_spec(name: str, path: Any, target: Any = None) -> Any:
-        if not recorder.listening():
-            return find_spec(name, path, target)
-        with recorder:
+        with recorder:  # The tracer would also see the folders that a hook's own import lists.
             spec = find_spec(name, path, target)
-        recorder.run(_found, name, path, spec)
+        if recorder.listening():
+            recorder.run(_found, name, path, spec)
         return spec
 
     def _load_unlocked(spec: Any) -> Any:

@@ -112,6 +112,7 @@ def hook_takers(patches: Patches, module: str) -> None:
         (adapter.muted, None),
         (adapter.query_takers, partial(_took_query, adapter.definitions)),
         (adapter.input_takers, _took_inputs),
+        (adapter.upload_takers, _took_upload),
         (adapter.clock_takers, partial(_took_date, module.partition(".")[0])),
         (adapter.path_takers if patches.is_untraced else (), _took_paths),
         (adapter.style_takers, _took_style),
@@ -187,6 +188,14 @@ def _took_paths(*args: Any, **kwargs: Any) -> None:
 def _took_inputs(*args: Any, **_: Any) -> None:
     for text in (each for each in _texts(args[:1]) if "://" not in each):
         recorder.paths.note(Op.READ, absolute(text))
+
+
+def _took_upload(text: str) -> None:
+    """Note a file, a folder or a glob that a tracker is about to copy out of the hooks' sight."""
+    if (state := look(path := absolute(text))) and state[0] != FOLDER:
+        recorder.paths.note(Op.READ, path)
+    else:
+        note_path(text)
 
 
 def _took_revision(library: str, name: str) -> None:

@@ -137,7 +137,10 @@ class Patches:
                 recorder.run(hook, *args, **kwargs)
             return original(*args, **kwargs)
 
-        if type(original) is not FunctionType:  # With this name, it is pickled as the method is.
+        self._wrap(owner, name, hooked)
+
+    def _wrap(self, owner: Any, name: str, hooked: Any) -> None:
+        if isinstance(owner, type):  # With this name, it is pickled as the method is.
             hooked.__module__, hooked.__qualname__ = owner.__module__, f"{owner.__name__}.{name}"
         self.replace(owner, name, hooked)
 
@@ -231,7 +234,7 @@ class Patches:
                 recorder.run(hook, result, *args, **kwargs)
             return result
 
-        self.replace(owner, name, hooked)
+        self._wrap(owner, name, hooked)
 
     def silence(self, owner: Any, name: str) -> None:
         """Make nothing that this function does count as a read."""

@@ -28,6 +28,8 @@ _ONLY_STAMPS = frozenset(
     tempfile threading timeit traceback unittest urllib uuid warnings wsgiref zipfile zipimport
     """.split()  # noqa: SIM905
 )
+# These call the functions that they are given, such as `os.path.getmtime`.
+_POOLS = frozenset({"concurrent.futures.thread", "multiprocessing.pool"})
 
 
 class _ThreadState(_local):
@@ -148,9 +150,11 @@ class EventRecorder:
         while frame is not None and not self.runs_project(frame):
             module = module_of(frame)
             package = module.partition(".")[0]
+            if module in _POOLS:
+                return library or frame
             if package == "stepwell" or (package in _ONLY_STAMPS and not library):
                 return library
-            if relays and is_listed_as(module, relays):
+            if is_listed_as(module, "relays") or (relays and is_listed_as(module, relays)):
                 relaying = package  # So does whatever else of that library has led there.
             elif is_library(module) and package != relaying:
                 if has_flag(package, "only_stamps") or is_listed_as(module, "stamping_modules"):

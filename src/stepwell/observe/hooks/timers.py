@@ -43,6 +43,7 @@ _LOGS = re.compile(
     r"|warnings\.warn|.*\.set_(description|postfix)(_str)?|(.*\.)?log_metrics?",
     re.IGNORECASE,
 )
+_ASKS = r"download|get|list|load|search|use_"
 _LOG_FILE = re.compile(r"(?<![a-z])(logs?|log(file|ger|ging|path)|stderr)(?![a-z])", re.IGNORECASE)
 _PRINTS = re.compile(r"(.*\.)?(p?print|echo)|(sys\.)?stdout\.write")
 # Such code reads the attributes of its own object without naming them.
@@ -193,7 +194,9 @@ class _Flow:
         name, callee = _last_name(call.func), self._resolve(call.func)
         # A tracker gives its config back.
         if self._is_log(call, callee) and getattr(argument, "arg", "") != "config":
-            return _HARMLESS
+            # So may any other call, such as a search or a progress bar around a list.
+            is_given_back = not isinstance(argument, ast.keyword) or re.match(_ASKS, name)
+            return self.of(call, False) if is_given_back and _is_quiet(callee) else _HARMLESS
         if name == "append" and isinstance(call.func, ast.Attribute):
             return self._entered(call.func.value, None, is_reading)
         is_own = type(callee) is FunctionType and recorder.is_project(callee.__code__.co_filename)

@@ -13,7 +13,7 @@ from typing import Any
 from .journal import Op
 from .patches import Patches
 from .paths import MUTED, VARIABLE
-from .recorder import absolute, recorder
+from .recorder import absolute, caller, recorder
 
 _ENV_POSITION = 6
 
@@ -54,14 +54,19 @@ def _muted(run: Callable[[], None]) -> Callable[[], None]:
     return muted
 
 
+def note_opened(path: Any, _mode: object, flags: int) -> None:
+    """Note a file that the project's code reads while a tracker calls it, as to try a model."""
+    if (frame := caller()) and recorder.runs_project(frame) and flags & os.O_ACCMODE == os.O_RDONLY:
+        recorder.paths.note(Op.READ, absolute(path))
+
+
 def note_read(place: str) -> None:
     """Note a variable, a server or a path from which a tracker is about to read."""
     if place.startswith("$"):
         recorder.emit(Op.ENV, place[1:])
     elif "://" in place:
         scheme, _, rest = place.partition("://")
-        recorder.emit(
-            Op.UNCHECKABLE, rest.partition("/")[0].rpartition("@")[2] or rest or scheme, "tracker"
-        )
+        address = rest.rpartition("@")[2].partition("?")[0]  # The rest may hold a password.
+        recorder.emit(Op.UNCHECKABLE, address.partition("/")[0] or address or scheme, "tracker")
     else:
         recorder.paths.note(Op.READ, absolute(place))

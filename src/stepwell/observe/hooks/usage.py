@@ -43,12 +43,12 @@ def report_at_exit(path: str, module: CodeType) -> None:
     codes = [module]
     for code in codes:
         codes += (each for each in code.co_consts if type(each) is CodeType)
-    tests = [(code.co_firstlineno, run_test(code)) for code in codes[1:]]
 
+    # This is called by an audit hook, in which the trial of marks would fail.
     def report() -> None:
-        used = {line for line, test in tests if test()}
-        with suppress(OSError):  # The step is over, and its journal is gone.
-            recorder.emit(Op.IDLE, path, sorted({line for line, _ in tests} - used))
+        with recorder, suppress(OSError):  # The step is over, and its journal is gone.
+            used = {code.co_firstlineno for code in codes[1:] if run_test(code)()}
+            recorder.emit(Op.IDLE, path, sorted({e.co_firstlineno for e in codes[1:]} - used))
 
     _reports.append(report)
 

@@ -38,6 +38,7 @@ _SHELL_ANY = (
 )
 _MAKE_VARIABLE = r"(?m)(?:\$[({]|^\s*ifn?def\s+|^(?=\w+\s*\?=))([A-Za-z_]\w*)"
 _LOOKUP = r"""(?i:env|environ|environ\.get)\s*[\[({.]\s*["']?([A-Za-z_]\w*)"""
+_NAME = r"[A-Z]{1,14}\d{0,3}(_+[A-Z]{0,14}\d{0,3})*"
 _DATE = (
     r"\b(datetime\.(?:utc)?now|date\.today|Sys\.Date|Sys\.time|Date\.now|new Date(?=\(\))|systime"
     r"|today|now|time\.time)\(|\b(Time\.now|Date\.today|localtime(?!\s*\(\s*[$\w]))"
@@ -165,7 +166,9 @@ class TracedProgram:
         yield from ((Op.ENV, name, None) for name in names - _SHELL_OWN)
         if not self.is_shell:
             # It may look up any name that it spells, as through a helper of its own.
-            spelled = set(re.findall(r"\b[A-Z][A-Z\d_]{2,}\b", script))
+            words = set(re.findall(r"\b[A-Z][A-Z\d_]{2,}\b", script)) - set(os.environ.values())
+            # Any other word may be a key, and the names are stored.
+            spelled = (each for each in words if each in os.environ or re.fullmatch(_NAME, each))
             yield from ((Op.LIBRARY_ENV, name, None) for name in spelled)
             calls = {"".join(each) for each in re.findall(_DATE, script)}
             yield from ((Op.UNCHECKABLE, call, CLOCK.name) for call in calls)
