@@ -7,6 +7,7 @@ import shutil
 import signal
 import subprocess
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -78,7 +79,8 @@ def break_off(project, how, last_line=""):
         project.cli("cancel", "latest")
     elif how == "machine":
         for each in processes:
-            os.kill(each, signal.SIGKILL)
+            with suppress(ProcessLookupError):  # It has ended with its parent.
+                os.kill(each, signal.SIGKILL)
     else:
         driver.send_signal({"ctrl-c": signal.SIGINT, "driver": signal.SIGKILL}[how])
     driver.communicate(timeout=30)

@@ -170,7 +170,7 @@ def test_logging_to_a_server_of_mlflow_is_an_output_and_reading_it_is_not(projec
         project.env.update(NO_TELEMETRY, MLFLOW_TRACKING_URI=f"http://127.0.0.1:{server.port}")
         project.run()
         again = project.run()
-    assert again.statuses == {"train": "reused", "best": "ran"}
+    assert again.statuses == {"train": "reused", "best": "ran"}, again.stderr
     assert "it reads from the tracker or the hub at 127.0.0.1" in again.stderr
 
 
@@ -322,3 +322,34 @@ def test_a_download_from_the_hub_is_a_read_of_its_revision(project, hub, tmp_pat
     served.commit = "b" * 40
     assert outcome(project) == ["the revision of models/org/m@main changed"]
     assert project.run()["result"] == served.commit
+
+
+WRITERS = {
+    "pillow": "from PIL import Image; Image.new('L', (n, n)).save('a.png')",
+    "arrow": "import pyarrow as a, pyarrow.parquet as p; p.write_table(a.table({'n': [n]}), 'a.pq')",
+    "polars": "import polars; polars.DataFrame({'n': [n]}).write_csv('a.csv')",
+    "duckdb": "import duckdb; duckdb.sql(f\"copy (select {n}) to 'b.csv'\")",
+    "spared": "import polars; os.path.exists('c') or polars.DataFrame({'n': [n]}).write_csv('c')",
+}
+
+
+@pytest.mark.parametrize("observer", ["", "observe: python"])
+def test_going_back_restores_a_file_that_a_library_looks_at_and_overwrites(project, observer):
+    steps = "".join(f"@sw.step\ndef {name}(n): {body}\n" for name, body in WRITERS.items())
+    calls = ", ".join(f"{name}(n)" for name in WRITERS)
+    project.pipeline(f"{steps}@sw.pipeline\ndef main(n: int = 1): {calls}")
+    project.write("stepwell.yaml", observer)
+    project.run()
+    first = {name: (project.root / name).read_bytes() for name in ("a.png", "a.pq", "b.csv")}
+    (project.root / "c").unlink()
+    project.run("-p", "n=2")
+    assert project.run().statuses == dict.fromkeys(WRITERS, "reused") | {"spared": "ran"}
+    assert first == {name: (project.root / name).read_bytes() for name in first}
+    assert (project.root / "c").read_text() == "n\n2\n"
+
+
+def test_the_backport_of_importlib_metadata_lists_no_folder_of_the_project(project):
+    prepare(project, "import importlib_metadata; return importlib_metadata.version('pytest')")
+    outcome(project)
+    project.write("notes.txt", "")
+    assert outcome(project) == "reused"

@@ -18,14 +18,15 @@ _FLAGGED = {
     "has_harmless_threads": "_pydev debugpy pydevd",
     "is_quiet": "coloredlogs comet_ml neptune pytest sentry_sdk tensorboard",
     "keeps_no_state": """
-        attrs einops imageio imblearn jinja2 kedro markupsafe msgpack msgspec openpyxl orjson
+        attrs einops imageio imblearn jinja2 kedro kedro_datasets markupsafe msgpack msgspec
+        openpyxl orjson
         plotly pydantic_core pytz regex requests seaborn skimage statsmodels tabulate tenacity tomli
         torchmetrics typing_extensions typer xarray xxhash
     """,
     "only_stamps": """
-        accelerate adlfs azure boto3 catboost gcsfs google kubernetes s3fs
+        accelerate adlfs azure boto3 gcsfs google kubernetes s3fs
         cloudpickle coloredlogs comet_ml dask dill distributed faker kedro
-        filelock gensim imageio imblearn jax keras multiprocess
+        filelock gensim imageio imblearn jax multiprocess
         neptune nltk openpyxl optuna peft plotly psutil pytest ray requests
         seaborn sentence_transformers sentry_sdk shap skimage statsmodels tenacity tensorboard
         tensorboardX tensorflow timm torchmetrics urllib3 xarray

@@ -121,6 +121,8 @@ class Adapter(_Members):
     path_takers: tuple[Taker, ...] = ()
     # These keep a cache that goes by the times of the files which they get, so those count as read.
     input_takers: tuple[Taker, ...] = ()
+    # These look at a path only to write it whatever they find, and their `picks` yields that path.
+    output_takers: tuple[Taker, ...] = ()
     # These copy files to a tracker, and their `picks` yields the paths, which count as read.
     upload_takers: tuple[Taker, ...] = ()
     # These fill in the date for their caller if their `picks` yields the name of the call.

@@ -135,6 +135,7 @@ class Histories(dict[str, History]):
         self.uses: dict[str, dict[str, list[Any]]] = {Op.OPENED: {}, Op.SOURCE: {}, Op.IDLE: {}}
         self.handed: set[str] = set()  # Compiled code was given these.
         self._arrived: set[str] = set()
+        self._overwritten: set[str] = set()
         self._cleared: dict[str, int] = {}
         # These keep the events about a call's purpose until that call's own event comes.
         self._probes: Counter[str] = Counter()
@@ -147,6 +148,7 @@ class Histories(dict[str, History]):
             Op.CHMOD: self.chmodded,
             Op.TELL: self.told,
             Op.HANDED: self.handed,
+            Op.OVERWRITE: self._overwritten,
         }
         notes: dict[str, dict[str, Any]] = {Op.ASIDE: self._asides, Op.LISTER: self._listers}
         for moment, (op, path, detail) in enumerate(events):
@@ -180,6 +182,9 @@ class Histories(dict[str, History]):
             return None
         moments = (self._cleared.get(each) for each in (path, *ancestors(path)))
         return min((moment for moment in moments if moment is not None), default=None)
+
+    def _will_be_overwritten(self, path: str) -> bool:
+        return bool(self._overwritten) and not self._overwritten.isdisjoint(ancestors(path + "/"))
 
     def _looked_closely(self, path: str, aspect: str, found: str, is_weak: bool) -> None:
         if path not in self or self[path].altered_at is None:
@@ -233,6 +238,7 @@ class Histories(dict[str, History]):
             asked = ()
         if op in (Op.STAT, Op.LSTAT, Op.LOOK):
             aside = self._asides.pop(path, None)
+            aside = (not asked and self._will_be_overwritten(path)) or aside
             if history.altered_at is None and not history.owned:
                 history.examined |= aside is None
                 history.examined_folder |= not aside

@@ -33,6 +33,7 @@ _READS = _LOOKS | {
     Op.OPENED,
     Op.SOURCE,
     Op.IDLE,
+    Op.OVERWRITE,
 }
 _ON_THE_LINK = frozenset({Op.LSTAT, Op.REMOVE, Op.SYMLINK, Op.PROBE, Op.ASK, Op.ASIDE, Op.CLEAR})
 

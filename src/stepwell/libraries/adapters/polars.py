@@ -20,6 +20,7 @@ from ..interface import (
     Refusal,
     Taker,
     Traits,
+    paths_given,
 )
 from ._numeric import ParquetFormat, sampled_rows
 
@@ -27,6 +28,8 @@ pl = LazyModule("polars")
 
 # This matches the start of a pickle, either as it is or as a MessagePack list of numbers.
 _PICKLE = rb"(?s)\x80[\x04\x05]\xcc?\x95.{1,8}\x00{4}"
+_WRITERS = "write_csv write_ipc write_json write_ndjson write_parquet"
+_SINKS = "sink_csv sink_ipc sink_ndjson sink_parquet"
 _SCAN_NODE = b"\x81\xa4Scan"
 
 
@@ -198,6 +201,10 @@ ADAPTER = Adapter(
     path_takers=(
         Taker("polars._utils.various", "normalize_filepath"),
         Taker("polars.lazyframe.frame", "__setstate__", "LazyFrame", _sources),
+    ),
+    output_takers=(
+        Taker("polars.dataframe.frame", _WRITERS, "DataFrame", paths_given(1, "file")),
+        Taker("polars.lazyframe.frame", _SINKS, "LazyFrame", paths_given(1, "path")),
     ),
     query_takers=(Taker("polars.sql.context", "execute", "SQLContext"),),
 )

@@ -6,7 +6,16 @@ from collections.abc import Callable, Sequence
 from itertools import islice
 from typing import Any, BinaryIO
 
-from ..interface import Adapter, DigestContext, LazyModule, Parts, Refusal, Taker, Traits
+from ..interface import (
+    Adapter,
+    DigestContext,
+    LazyModule,
+    Parts,
+    Refusal,
+    Taker,
+    Traits,
+    paths_given,
+)
 from ._numeric import ParquetFormat, hashing
 
 pa, pc, pq = LazyModule("pyarrow"), LazyModule("pyarrow.compute"), LazyModule("pyarrow.parquet")
@@ -173,6 +182,9 @@ ADAPTER = Adapter(
     only_stamps=True,
     shows_its_files=True,
     variables=("ARROW_*",),
+    output_takers=(
+        Taker("pyarrow.parquet.core", "__init__", "ParquetWriter", paths_given(1, "where")),
+    ),
     path_takers=(
         Taker("pyarrow.util", "_stringify_path"),
         Taker("pyarrow.lib", "encode_file_path"),

@@ -44,6 +44,7 @@ class Op:
     PROBE = "probe"  # The next stat only asks whether it exists.
     ASK = "ask"  # The user's code makes the next look. The detail has its file and line, if any.
     ASIDE = "aside"  # The next look can't notice a file, nor a folder if the detail is true.
+    OVERWRITE = "overwrite"  # A library will write here, whatever its looks find.
     LISTER = "lister"  # The user's code makes the next listing. The detail has its file and line.
     MATCH = "match"  # The next listing only serves the patterns in the detail.
     TEMPORARY = "temporary"  # `tempfile` has made it.

@@ -97,6 +97,7 @@ def install(patches: Patches) -> None:
     patches.once_imported("linecache", lambda module: _hook_linecache(patches, module))
     patches.once_imported("inspect", lambda module: _hook_inspect(patches, module))
     patches.once_imported("importlib.metadata", lambda module: _hook_metadata(patches, module))
+    patches.once_imported("importlib_metadata", lambda module: _hook_metadata(patches, module))
 
 
 def hook_library(patches: Patches, module: str) -> None:
@@ -307,7 +308,7 @@ def _hook_inspect(patches: Patches, inspect: ModuleType) -> None:
 
 def _hook_metadata(patches: Patches, metadata: ModuleType) -> None:
     def counted(distribution_name: str) -> None:
-        if recorder.asker(frozenset({"importlib"})):
+        if recorder.asker(frozenset({"importlib", "importlib_metadata"})):
             _note_modules(metadata, distribution_name)
 
     def note_plugins(group: str, asker: FrameType | None) -> None:

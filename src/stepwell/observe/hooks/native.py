@@ -23,6 +23,7 @@ from .recorder import Handlers, absolute, is_library, libraries, recorder
 _MOST_FILES = 10_000
 _MOST_QUERIES = 10_000
 _LONGEST_PATH = 1024
+_COPY = r"(?is)\s*copy\b[^;]*\bto\s+'([^']+\.\w+)'[^;]*;?\s*"
 _PATH_KEYWORD = r"path|file|name|source|database|model|config|vocab|merges|^f$"
 
 # This has the SQL of a database's views and macros by their names.
@@ -112,6 +113,7 @@ def hook_takers(patches: Patches, module: str) -> None:
         (adapter.muted, None),
         (adapter.query_takers, partial(_took_query, adapter.definitions)),
         (adapter.input_takers, _took_inputs),
+        (adapter.output_takers, _took_output),
         (adapter.upload_takers, _took_upload),
         (adapter.clock_takers, partial(_took_date, module.partition(".")[0])),
         (adapter.path_takers if patches.is_untraced else (), _took_paths),
@@ -190,6 +192,11 @@ def _took_inputs(*args: Any, **_: Any) -> None:
         recorder.paths.note(Op.READ, absolute(text))
 
 
+def _took_output(text: str) -> None:
+    if "://" not in text:
+        recorder.emit(Op.OVERWRITE, absolute(os.path.expanduser(text)))
+
+
 def _took_upload(text: str) -> None:
     """Note a file, a folder or a glob that a tracker is about to copy out of the hooks' sight."""
     if (state := look(path := absolute(text))) and state[0] != FOLDER:
@@ -225,6 +232,8 @@ def _took_query(
         stored = definitions(receiver) if definitions else {}
     for query in (each for text in queries for each in _with_definitions(text, stored)):
         _note_date(query)
+        if copied := re.fullmatch(_COPY, query):
+            _took_output(copied[1])
         for path in () if recorder.traced else paths_in(query):
             if path == COMPUTED:
                 recorder.emit(Op.UNCHECKABLE, "a path that its SQL works out", "native")
