@@ -326,7 +326,7 @@ def test_a_download_from_the_hub_is_a_read_of_its_revision(project, hub, tmp_pat
 
 WRITERS = {
     "pillow": "from PIL import Image; Image.new('L', (n, n)).save('a.png')",
-    "arrow": "import pyarrow as a, pyarrow.parquet as p; p.write_table(a.table({'n': [n]}), 'a.pq')",
+    "arrow": "import pyarrow as a, pyarrow.parquet as p; p.write_table(a.table([[n]], 'n'), 'a.pq')",
     "polars": "import polars; polars.DataFrame({'n': [n]}).write_csv('a.csv')",
     "duckdb": "import duckdb; duckdb.sql(f\"copy (select {n}) to 'b.csv'\")",
     "spared": "import polars; os.path.exists('c') or polars.DataFrame({'n': [n]}).write_csv('c')",
