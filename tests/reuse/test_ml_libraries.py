@@ -326,7 +326,7 @@ def test_a_download_from_the_hub_is_a_read_of_its_revision(project, hub, tmp_pat
 
 WRITERS = {
     "pillow": "from PIL import Image; Image.new('L', (n, n)).save('a.png')",
-    "arrow": "import pyarrow as a, pyarrow.parquet as p; p.write_table(a.table([[n]], 'n'), 'a.pq')",
+    "arrow": "import pyarrow as a, pyarrow.parquet as p; p.write_table(a.table([[n]], 'n'), 'a')",
     "polars": "import polars; polars.DataFrame({'n': [n]}).write_csv('a.csv')",
     "duckdb": "import duckdb; duckdb.sql(f\"copy (select {n}) to 'b.csv'\")",
     "spared": "import polars; os.path.exists('c') or polars.DataFrame({'n': [n]}).write_csv('c')",
@@ -340,7 +340,7 @@ def test_going_back_restores_a_file_that_a_library_looks_at_and_overwrites(proje
     project.pipeline(f"{steps}@sw.pipeline\ndef main(n: int = 1): {calls}")
     project.write("stepwell.yaml", observer)
     project.run()
-    first = {name: (project.root / name).read_bytes() for name in ("a.png", "a.pq", "b.csv")}
+    first = {name: (project.root / name).read_bytes() for name in ("a.png", "a", "b.csv")}
     (project.root / "c").unlink()
     project.run("-p", "n=2")
     assert project.run().statuses == dict.fromkeys(WRITERS, "reused") | {"spared": "ran"}

@@ -62,6 +62,12 @@ def test_what_a_library_read_before_a_script_imported_stepwell(project):
     assert script(project, env={"KIT": "c"}) == ["bc", "ran"]
 
 
+def test_a_folder_that_a_library_makes_on_its_first_import_is_no_read(project):
+    install(project, "import os\nos.path.isdir('../.kit') or os.mkdir('../.kit')\nVALUE = 1")
+    project.pipeline(ONE_STEP.format(top="import kit", value="kit.VALUE"))
+    assert [project.run().statuses["work"] for _ in range(2)] == ["ran", "reused"]
+
+
 def test_a_library_that_fails_to_import_by_itself_is_uncheckable(project):
     install(project, "import builtins\nVALUE = builtins.PREPARED")
     top = "import builtins\nbuiltins.PREPARED = 1\nimport kit"

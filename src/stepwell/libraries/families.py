@@ -37,6 +37,7 @@ _FLAGGED = {
         fontTools frozenlist google greenlet hf_xet jaxlib kiwisolver llvmlite markupsafe ml_dtypes
         msgpack msgspec multidict orjson propcache psutil pydantic_core regex requests rpds shap
         skimage statsmodels tornado wcwidth wrapt xxhash yarl
+        _kernel_lib blis cymem murmurhash optree preshed soxr
     """,
     "reads_docstrings": """
         anthropic autogen crewai docopt dspy instructor langchain langgraph litellm llama_index

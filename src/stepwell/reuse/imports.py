@@ -39,9 +39,10 @@ from stepwell.reuse.library_imports import LibraryImport, watched
 # By module, this has the line of the statement, the kind and the subject of each read.
 ImportReads = dict[str, list[tuple[int, str, str]]]
 
+_WRITES = frozenset({Op.CREATE, Op.APPEND, Op.UPDATE, Op.MKDIR})
 _OF_LIBRARIES = frozenset(
     {Op.ENV, Op.LIBRARY_ENV, Op.ENV_COPY, Op.UNCHECKABLE, Op.READ, Op.STAT, Op.LOOK}
-    | {Op.CREATE, Op.APPEND, Op.UPDATE, Op.LIBRARY, Op.NOTE, Op.REFLECT}
+    | {*_WRITES, Op.LIBRARY, Op.NOTE, Op.REFLECT}
 )
 
 
@@ -112,7 +113,7 @@ def probe(root: str, modules: list[str]) -> None:
 def _library_import(package: str, events: list[Event]) -> LibraryImport:
     """Sum up a library's events. What it lists or writes is its cache, and not its settings."""
     found, is_known = LibraryImport(), has_flag(package, "only_stamps")
-    written = {path for op, path, _ in events if op in (Op.CREATE, Op.APPEND, Op.UPDATE)}
+    written = {path for op, path, _ in events if op in _WRITES}
     for op, subject, detail in events:
         if op in (Op.ENV, Op.LIBRARY_ENV):
             found.variables.add(
