@@ -2,6 +2,7 @@
 
 import ast
 import re
+from datetime import datetime
 from types import CodeType, FunctionType, ModuleType
 
 from stepwell.fingerprint.code.bytecode import Chain, References, references
@@ -17,6 +18,7 @@ from stepwell.libraries.families import TEXT_EVALUATORS
 
 _OPENS_FRAMES = frozenset({"f_locals", "getargvalues"})
 _HANDLES_GENERATORS = re.compile(r"seed|^get_?(rng_)?state|_rng$")
+_READING = r"((time\.)?(time|perf_counter|monotonic)|(\w+\.)?datetime\.now)\(\)"
 _EVALUATORS = frozenset(word.rpartition(".")[2] for words in TEXT_EVALUATORS for word in words)
 
 
@@ -42,7 +44,11 @@ def read_used_code(facts: Facts, module: Module, code: CodeType) -> None:
     aliases = _aliases(scope, code, found)
     facts.parts.append((body.part, body.source.normaliser.function_digest(body.node, aliases)))
     facts.docstrings += [(body.part, text) for text in docstrings_in(body.source, code)]
-    narrowed = [chain for chain in set(found.globals) if _read_entries(facts, module, scope, chain)]
+    narrowed = [
+        chain
+        for chain in set(found.globals)
+        if _starts_timer(module, scope, chain[0]) or _read_entries(facts, module, scope, chain)
+    ]
     follow(facts, module, found, but=narrowed)
 
 
@@ -84,6 +90,17 @@ def _holder(module: Module, chain: Chain) -> tuple[Module, int, object]:
             break
         module = inner
     return module, length, value
+
+
+def _starts_timer(module: Module, scope: Scope, name: str) -> bool:
+    """Tell whether a global is a reading of the clock that a function only takes from another."""
+    if type((module.namespace or {}).get(name)) not in (float, datetime) or scope.is_open:
+        return False
+    values = [getattr(each.node, "value", each.node) for each in module.block.binders(name)]
+    if len(values) != 1 or not re.fullmatch(_READING, reading := ast.unparse(values[0])):
+        return False
+    uses = (each for each in scope.parents if isinstance(each, ast.Name) and each.id == name)
+    return all(ast.unparse(scope.parents[each]) == f"{reading} - {name}" for each in uses)
 
 
 def _read_entries(facts: Facts, module: Module, scope: Scope, chain: Chain) -> bool:
