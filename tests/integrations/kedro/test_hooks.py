@@ -242,3 +242,34 @@ def test_what_start_up_hooks_and_plugins_read_counts_for_every_node(project):
     }
     assert "no node of this run takes" not in changed.stderr
     assert project.json("show")["params"] == {"a": 2, "b.c": 2, "d": 2, "e": 2}
+
+
+def test_what_a_plugin_reads_as_it_is_imported_counts(project):
+    project.small(
+        "def nodes(): return [Node(lambda a: a, 'params:a', 'out', name='look')]", parameters="a: 1"
+    )
+    project.write("../outside/gadget-1.dist-info/METADATA", "Name: gadget\nVersion: 1")
+    project.write("../outside/gadget-1.dist-info/RECORD", "gadget.py,,")
+    project.write(
+        "../outside/gadget-1.dist-info/entry_points.txt", "[kedro.hooks]\ng = gadget:hooks"
+    )
+    project.write(
+        "../outside/gadget.py",
+        """
+        import os
+        from kedro.framework.hooks import hook_impl
+
+        VALUE = open("gadget.ini").read() + os.getenv("GADGET", "")
+
+        class Plugin:
+            @hook_impl
+            def before_node_run(self): return {"params:a": VALUE}
+
+        hooks = Plugin()
+        """,
+    )
+    for text, variable in ("a", ""), ("b", ""), ("b", "c"):
+        project.write("gadget.ini", text)
+        project.env["GADGET"] = variable
+        assert project.run()["result"] == {"out": text + variable}
+    assert ran(project.run()) == set()
