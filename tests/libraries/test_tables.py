@@ -113,7 +113,8 @@ def test_a_plan_is_not_its_data(tmp_path):
     (tmp_path / "a.csv").write_text("a\n1\n")
     frame = pl.LazyFrame({"a": [1]})
     for number, source in enumerate(["a.csv", "*.csv", ""]):
-        joined = frame.join(pl.scan_csv(tmp_path / source), on="a")
+        both = pl.concat([pl.scan_csv(tmp_path / source), pl.scan_csv(__file__).head(0)])
+        joined = frame.join(both, on="a")
         assert (before := digest(joined)) == digest(joined)
         (tmp_path / "a.csv").write_text("a\n1\n" + "2\n" * (number + 1))
         assert digest(joined) != before

@@ -127,3 +127,27 @@ def test_a_file_written_outside_the_project_is_not_put_back(checkout, tmp_path):
     project.run()
     (tmp_path / "serve.sh").unlink()
     assert project.run().reasons("train") == [("output", str(tmp_path / "serve.sh"))]
+
+
+def test_the_name_of_the_checkout_counts_for_a_step_that_takes_it(checkout):
+    pipeline = """
+        ROOT = Path(__file__).resolve().parent
+
+        @sw.step
+        def direct(): return Path(__file__).resolve().parent.name
+
+        @sw.step
+        def kept(): return ROOT.name
+
+        @sw.step
+        def current(): return os.path.basename(os.getcwd())
+
+        @sw.step
+        def other(): return (Path(__file__).parent / "data").name
+
+        @sw.pipeline
+        def main(): return direct(), kept(), current(), other()
+    """
+    checkout("exp001", pipeline).run()
+    second = checkout("exp002", pipeline).run()
+    assert second["result"] == ["exp002"] * 3 + ["data"] and second.statuses["other"] == "reused"

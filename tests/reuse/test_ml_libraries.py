@@ -191,7 +191,13 @@ def test_the_id_of_a_run_is_reused_only_where_that_run_is(project):
 
 UPLOADS = {
     "artifact": "import mlflow\nmlflow.log_artifact('data.csv')",
-    "folder": "import mlflow\nmlflow.log_artifacts('plots')",
+    "folder": """
+        import mlflow
+
+        with open("train.log", "a") as log: log.write("done")
+        mlflow.log_artifact("train.log")
+        mlflow.log_artifacts("plots")
+    """,
     "model": """
         import mlflow
 
@@ -215,6 +221,7 @@ def test_a_file_that_is_logged_to_a_tracker_is_a_read(project):
     calls = ", ".join(f"{name}()" for name in UPLOADS)
     project.pipeline("".join(steps) + f"@sw.pipeline\ndef main(): {calls}")
     project.write("plots/a.txt", "1")
+    project.write("train.log", "earlier")
     project.run("-j", "1")
     assert project.run().statuses == dict.fromkeys(UPLOADS, "reused")
     project.write("data.csv", "x\n3\n")
@@ -353,3 +360,23 @@ def test_the_backport_of_importlib_metadata_lists_no_folder_of_the_project(proje
     outcome(project)
     project.write("notes.txt", "")
     assert outcome(project) == "reused"
+
+
+def test_the_experiment_that_is_set_at_import_counts_for_the_steps_that_log(project):
+    project.env.update(NO_TELEMETRY)
+    project.pipeline("""
+        import mlflow
+        mlflow.set_experiment("first")
+
+        @sw.step
+        def load(): return 1
+
+        @sw.step
+        def train(n): mlflow.log_metric("score", n)
+
+        @sw.pipeline
+        def main(): train(load())
+    """)
+    project.run()
+    project.edit("pipeline.py", "first", "second")
+    assert project.run().statuses == {"load": "reused", "train": "ran"}

@@ -261,3 +261,15 @@ def test_an_attribute_of_a_frame_reaches_the_next_step_and_counts(project):
     assert project.run()["result"] == "111"
     project.edit("pipeline.py", "111", "222")
     assert project.run()["result"] == "222"
+
+
+@linux
+def test_an_edit_of_the_same_size_reaches_a_step_that_asks_git(project):
+    asking = "subprocess.check_output(['git', 'describe', '--always', '--dirty'], text=True)"
+    project.pipeline(ONE_STEP.format(top="import subprocess", value=f"'dirty' in {asking}"))
+    os.utime(project.write("notes.txt", "1"), (1000, 1000))
+    committing = "git -c user.name=a -c user.email=a@example.com commit -qm first"
+    project.call("sh", "-ec", f"git init -q; git add notes.txt; {committing}")
+    assert [project.run()["result"] for _ in range(2)] == [False, False]
+    project.write("notes.txt", "2")
+    assert project.run()["result"] is True

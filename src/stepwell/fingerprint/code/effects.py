@@ -332,7 +332,8 @@ class LibraryEffects:
             is_output = call is not None and _ONLY_OUTPUT.match("".join(spine(call)[-1:]))
             names = [*_library_names(found), *(e.made_by + "." for e in found if e.made_by)]
             for name in names:
-                is_free = is_standard(name) or _is_quiet(name) or leaves_nothing(name)
+                is_quiet = _is_quiet(name) and not _matches(name, adapter_for(name).setter_patterns)
+                is_free = is_standard(name) or is_quiet or leaves_nothing(name)
                 # Only in a known library does a function's name tell what it does.
                 is_free |= bool(is_output) and adapter_for(name).only_stamps
                 if not (is_free or self._is_observed(name)):

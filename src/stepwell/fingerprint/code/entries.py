@@ -21,7 +21,7 @@ from stepwell.fingerprint.values.buffers import is_buffer
 from stepwell.fingerprint.values.introspection import MISSING
 from stepwell.fingerprint.values.names import module_of, origin
 from stepwell.libraries import traits_of
-from stepwell.libraries.families import TEXT_EVALUATORS
+from stepwell.libraries.families import MERGING_CALLS, TEXT_EVALUATORS
 
 # A step takes an item or an attribute. `get` takes an item that may be missing.
 Step = tuple[Literal["item", "get", "attribute"], str | int]
@@ -157,8 +157,8 @@ def _peeks(call: ast.Call) -> bool:
     if isinstance(call.func, ast.Name):
         return call.func.id in _PEEKING or (call.func.id in ("vars", "dir") and not call.args)
     module = getattr(getattr(call.func, "value", None), "id", "")
-    if module == "OmegaConf":  # What is merged into a section may refer to the rest of its config.
-        return "merge" in getattr(call.func, "attr", "")
+    if f"{module}.{getattr(call.func, 'attr', '')}" in MERGING_CALLS:
+        return True
     return module in ("sys", "inspect", "builtins") and getattr(call.func, "attr", "") in _PEEKING
 
 

@@ -28,6 +28,7 @@ from stepwell.fingerprint.code.objects import (
     without_step,
     written_names,
 )
+from stepwell.fingerprint.code.placement import note_folder_name
 from stepwell.fingerprint.code.sources import read_source
 from stepwell.fingerprint.code.syntax import NOT_LITERAL, Definition, ParsedSource, literal
 from stepwell.fingerprint.files import digest_of
@@ -53,6 +54,7 @@ def read_code(facts: Facts, module: Module, code: CodeType) -> None:
         facts.docstrings += [(body.part, text) for text in docstrings_in(body.source, code)]
     found = references(code)
     follow(facts, module, found)
+    note_folder_name(facts, module, body.node, found)
     namespace = module.namespace
     if found.assigned_globals and namespace is None:
         facts.unwatchable = True

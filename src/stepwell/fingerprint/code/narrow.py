@@ -11,6 +11,7 @@ from stepwell.fingerprint.code.entries import Path, Scope, entries_of
 from stepwell.fingerprint.code.links import Facts, follow
 from stepwell.fingerprint.code.modules import Module, Modules, is_binary
 from stepwell.fingerprint.code.names import docstrings_in
+from stepwell.fingerprint.code.placement import note_folder_name
 from stepwell.fingerprint.code.syntax import plain_chain
 from stepwell.fingerprint.files import digest_of
 from stepwell.fingerprint.values.introspection import MISSING, nested_code
@@ -37,6 +38,7 @@ def read_used_code(facts: Facts, module: Module, code: CodeType) -> None:
     facts.opens_frames = not _OPENS_FRAMES.isdisjoint(found.attributes)
     words = found.attributes.union(chain[0] for chain in found.globals)
     facts.hides_draws = any(map(_HANDLES_GENERATORS.search, words))
+    note_folder_name(facts, module, body.node, found)
     if not (body.source and body.node and (scope := scope_of(module, code))):
         facts.parts.append((body.part, body.digest))
         follow(facts, module, found)

@@ -1,13 +1,14 @@
 """Digests the Python files that a child has run, without comments and what it never called."""
 
 import ast
+import re
 from collections.abc import Collection, Iterator, Mapping
 
 from stepwell.fingerprint.code.syntax import NOT_LITERAL, first_line, literal
 from stepwell.fingerprint.files import digest_of
 
 _Function = ast.FunctionDef | ast.AsyncFunctionDef
-_USED = "+"
+_USED, _CONSTANT = "+", "="
 # With these, code finds functions whose names it doesn't spell.
 _DISCOVERING = frozenset(
     {"__dict__", "dir", "eval", "exec", "getattr", "getmembers", "globals", "hasattr"}
@@ -16,10 +17,14 @@ _DISCOVERING = frozenset(
 
 
 def unused_functions(text: bytes, lines: Collection[int]) -> list[str]:
-    """Name the functions that start at these lines, and the others with `_USED` in front."""
-    functions = list(_functions(ast.parse(text)))
+    """Name the functions that start at these lines, and the others with `_USED` in front.
+
+    Constants are named too. Nothing shows whether one was read, so only a new one can be spare.
+    """
+    functions = list(_functions(tree := ast.parse(text)))
+    constants = {_CONSTANT + name for name in map(_constant, tree.body) if name}
     used = {name for name, node in functions if first_line(node) not in lines}
-    return sorted({_USED * (name in used) + name for name, _ in functions})
+    return sorted({_USED * (name in used) + name for name, _ in functions} | constants)
 
 
 def digest_scripts(texts: Mapping[str, bytes], unused: Mapping[str, Collection[str]]) -> str:
@@ -59,7 +64,8 @@ def _words(node: ast.AST) -> Iterator[str]:
     is_bound = isinstance(getattr(node, "ctx", None), ast.Store)
     for field in ("id" * (not is_bound), "attr", "value", "name" * isinstance(node, ast.alias)):
         if type(word := getattr(node, field, None)) is str:
-            yield from word.replace(":", ".").split(".")
+            is_path = re.fullmatch(r"[\w.:]*", word)
+            yield from re.findall(r"\w+" if is_path else r"\b[A-Z_]\w*", word)
 
 
 def _imports(tree: ast.Module) -> Iterator[str]:
@@ -80,10 +86,16 @@ def _handed_on(tree: ast.Module) -> Iterator[str]:
             yield from (renamed.get(each, each).rpartition(".")[2] for each in _words(node))
 
 
-def _is_spare(node: ast.stmt, words: Collection[str], listed: Collection[str]) -> bool:
+def _constant(node: ast.stmt) -> str:
     match node:
         case ast.Assign([ast.Name(name)], value) if name.isupper():
-            return name not in words and literal(value) is not NOT_LITERAL
+            return name if literal(value) is not NOT_LITERAL else ""
+    return ""
+
+
+def _is_spare(node: ast.stmt, words: Collection[str], listed: Collection[str]) -> bool:
+    if name := _constant(node):
+        return name not in words and _CONSTANT + name not in listed
     if not isinstance(node, _Function) or node.name in words or node.name.startswith("__"):
         return False
     if _USED + node.name in listed:  # Its name has come from elsewhere, such as a config.

@@ -82,6 +82,7 @@ def _registry(store_uri: object = None, *_: object, **__: object) -> Iterator[st
 ADAPTER = Adapter(
     is_quiet=True,
     only_stamps=True,
+    setter_patterns=(r"mlflow\.set_experiment$",),  # A new experiment lacks the earlier runs.
     muted=(
         Taker(_FLUENT, f"{_LOGGING} {_RUNS}"),
         Taker("mlflow.tracking._model_registry.fluent", "register_model"),
@@ -102,6 +103,8 @@ ADAPTER = Adapter(
     ),
     tracker_readers=(
         Taker(_FLUENT, "get_experiment_by_name", picks=_if_missing),
+        Taker(_FLUENT, "get_experiment", picks=lambda *_, **__: _tracking()),
+        Taker(_CLIENT, "get_experiment", "MlflowClient", _of_client),
         Taker(_CLIENT, "get_experiment_by_name", "MlflowClient", _if_missing),
         Taker("mlflow.tracking._tracking_service.utils", "_get_store", picks=_tracking),
         Taker("mlflow.tracking._model_registry.utils", "_get_store", picks=_registry),

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import glob
 import os
 import re
 from collections.abc import Callable, Iterator
@@ -111,12 +110,17 @@ def _sources(_frame: object, plan: bytes) -> Iterator[str]:
 
         # A header precedes the plan, whose tables may be large.
         parts = msgpack.decode(plan[plan.index(b"\xa4root") - 1 :], type=dict[str, Raw])
-        for node in msgpack.decode(parts["dsl_plans"]):
-            if isinstance(node["value"], dict) and (scan := node["value"].get("Scan")):
-                yield from (each["inner"] for each in scan["sources"].get("Paths", ()))
+        nodes = [msgpack.decode(parts["dsl_plans"])]
+        for node in nodes:  # The inputs of a union lie inside it.
+            if type(node) is dict and node.keys() == {"Scan"}:
+                yield from (each["inner"] for each in node["Scan"]["sources"].get("Paths", ()))
+            elif type(node) in (dict, list):
+                nodes += node.values() if type(node) is dict else node
 
 
 def _stamps(source: str) -> Iterator[tuple[str, int, int]]:
+    import glob
+
     for pattern in (glob.escape(source), source, os.path.join(source, "**")):
         for path in sorted(filter(os.path.isfile, glob.glob(pattern, recursive=True))):
             status = os.stat(path)

@@ -66,7 +66,8 @@ def note_read(place: str) -> None:
         recorder.emit(Op.ENV, place[1:])
     elif "://" in place:
         scheme, _, rest = place.partition("://")
-        address = rest.rpartition("@")[2].partition("?")[0]  # The rest may hold a password.
+        # A password may stand before an `@` or after a `?`, and may hold either.
+        address = "" if "@" in rest.partition("?")[2] else rest.rpartition("@")[2].partition("?")[0]
         recorder.emit(Op.UNCHECKABLE, address.partition("/")[0] or address or scheme, "tracker")
     else:
         recorder.paths.note(Op.READ, absolute(place))

@@ -38,7 +38,7 @@ _SHELL_ANY = (
 )
 _MAKE_VARIABLE = r"(?m)(?:\$[({]|^\s*ifn?def\s+|^(?=\w+\s*\?=))([A-Za-z_]\w*)"
 _LOOKUP = r"""(?i:env|environ|environ\.get)\s*[\[({.]\s*["']?([A-Za-z_]\w*)"""
-_NAME = r"[A-Z]{1,14}\d{0,3}(_+[A-Z]{0,14}\d{0,3})*"
+_KEY = r"(?=[A-Z]{0,11}\d)[A-Z\d]{12}|[A-Z]{16}"
 _DATE = (
     r"\b(datetime\.(?:utc)?now|date\.today|Sys\.Date|Sys\.time|Date\.now|new Date(?=\(\))|systime"
     r"|today|now|time\.time)\(|\b(Time\.now|Date\.today|localtime(?!\s*\(\s*[$\w]))"
@@ -73,6 +73,8 @@ _HEED_NO_TIMES = {
     "ls": r"-[a-zA-Z]*[tlgnouc][a-zA-Z]*|--sort=time|--(full-)?time.*",
     "tar": r"--newer.*|-N",
 }
+# With such an argument, git takes a file as unchanged if its time is.
+_GIT_COMPARES = r"status|diff(-\w+)?|--dirty.*"
 _SHOW_TIMES = frozenset({"date", "stat"})
 
 
@@ -115,6 +117,8 @@ class TracedProgram:
                 r"-[a-zA-Z]*l[a-zA-Z]*|-perm|-user|-group|-[ug]id"
             )
             return (MTIME, PERMISSIONS, OWNER) if lists_all else (MTIME,), False
+        if self.name == "git" and self._has(_GIT_COMPARES):
+            return (MTIME,), True
         return () if tool in _HEED_NO_TIMES or self.name == "git" else (MTIME,), True
 
     def started(self) -> Iterator[Event]:
@@ -167,8 +171,8 @@ class TracedProgram:
         if not self.is_shell:
             # It may look up any name that it spells, as through a helper of its own.
             words = set(re.findall(r"\b[A-Z][A-Z\d_]{2,}\b", script)) - set(os.environ.values())
-            # Any other word may be a key, and the names are stored.
-            spelled = (each for each in words if each in os.environ or re.fullmatch(_NAME, each))
+            # The names are stored, so a word that looks like a key is left out.
+            spelled = (each for each in words if each in os.environ or not re.search(_KEY, each))
             yield from ((Op.LIBRARY_ENV, name, None) for name in spelled)
             calls = {"".join(each) for each in re.findall(_DATE, script)}
             yield from ((Op.UNCHECKABLE, call, CLOCK.name) for call in calls)
