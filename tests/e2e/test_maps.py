@@ -193,3 +193,24 @@ def test_a_listing_waits_for_what_its_step_waits_for(project):
     """)
     assert project.run("-p", "file=a")["result"] == ["a"]
     assert project.run("-p", "file=b")["result"] == ["a", "b"]
+
+
+def test_items_share_the_copies_of_a_folder_and_see_no_edit_of_each_other(project):
+    project.pipeline("""
+        @sw.step
+        def make():
+            (sw.context().output_dir / "a").write_text("first")
+            return sw.Dir(sw.context().output_dir)
+
+        @sw.step
+        def read(n, folder):
+            executed(os.fspath(folder))
+            text = (folder / "a").read_text()
+            Path(folder / "a" if n == 3 else f"out-{n}").write_text("edited")
+            return text
+
+        @sw.pipeline
+        def main(): return read.map(range(8), folder=make())
+    """)
+    assert project.run("-j", "1")["result"] == ["first"] * 8
+    assert len(project.executions()) <= 3

@@ -271,3 +271,10 @@ def test_an_interruption_cancels_the_run_and_ends_its_processes(project, number)
     assert [step["status"] for step in run["steps"]] == ["ran", "ran", "cancelled", "cancelled"]
     assert "the run was cancelled" in said
     assert "Traceback" not in said
+
+
+def test_the_time_of_a_run_includes_loading_its_file(project):
+    project.pipeline(
+        "time.sleep(0.5)\n@sw.step\ndef one(): return 1\n@sw.pipeline\ndef main(): one()"
+    )
+    assert project.run()["seconds"] >= 0.5

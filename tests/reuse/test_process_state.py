@@ -319,3 +319,46 @@ def test_threaded_work_at_import_neither_hangs_nor_costs_reuse(project, library)
     assert project.run().statuses == {"total": "reused"}
     project.write("factor.txt", "2")
     assert project.run()["result"] == 2
+
+
+@pytest.mark.parametrize("config", ["", "observe: python"])
+def test_items_that_read_files_share_a_process_and_each_has_its_own_reads(project, config):
+    project.write("stepwell.yaml", config)
+    for name in ("common", *range(30)):
+        project.write(f"{name}.txt", "1")
+    project.pipeline("""
+        @sw.step
+        def read(n):
+            executed(os.getpid())
+            return open(f"{n}.txt").read() + open("common.txt").read() + os.getenv("MORE", "")
+
+        @sw.pipeline
+        def main(): return read.map(range(30))
+    """)
+    project.run("-j", "1")
+    assert len(project.executions()) < 15
+    project.write("20.txt", "2")
+    assert project.run().step("read")["items"] == {"ran": 1, "reused": 29, "failed": 0}
+    project.write("common.txt", "3")
+    assert set(project.run("-j", "1")["result"]) == {"13", "23"}
+    assert set(project.run("-j", "1", env={"MORE": "4"})["result"]) == {"134", "234"}
+
+
+@pytest.mark.slow
+def test_an_item_that_changes_a_large_array_changes_only_its_own(project):
+    project.pipeline("""
+        import numpy as np
+
+        @sw.step
+        def make(): return np.asfortranarray(np.arange(3_000_000.0).reshape(3, -1))
+
+        @sw.step
+        def add(n, array):
+            array[1] += n
+            return type(array).__name__, array.flags.f_contiguous, float(array[1, 1])
+
+        @sw.pipeline
+        def main(): return add.map(range(6), array=make())
+    """)
+    expected = [["ndarray", True, 1_000_001 + n] for n in range(6)]
+    assert project.run()["result"] == project.run("--refresh", "add")["result"] == expected

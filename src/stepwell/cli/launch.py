@@ -4,6 +4,7 @@ import gc
 import os
 import signal
 import sys
+import time
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -115,6 +116,7 @@ def traced_from(
     checked: bool = True,
 ) -> Iterator["TracedPipeline"]:
     """Load and trace the pipeline that a command's options name."""
+    began = time.time()
     from stepwell.backends.registry import target_type
     from stepwell.config.settings import load_settings
     from stepwell.loading.loader import load, locate
@@ -145,6 +147,7 @@ def traced_from(
             launch=launch,
             resumes=resumes,
             checked=checked,
+            began=began,
         )
         traced = tracing.enter_context(trace(pipeline, program, settings, request))
         loading.close()

@@ -120,10 +120,17 @@ class InputFetcher:
                 path := _shipped_path(value, self._root, self._store)
             ):
                 return path
-        is_for_paths = request.place.startswith("/")
-        copy = self._copies.take(value, request.place, request.task, lasting=is_for_paths)
+        lasting = request.place.startswith("/") or self._is_common(request)
+        copy = self._copies.take(value, request.place, request.task, lasting=lasting)
         self._given[request.task][request.place] = copy
         return copy.path
+
+    def _is_common(self, request: FetchRequest) -> bool:
+        """Tell whether all of a map's items get this data, and no copy that belongs beside it."""
+        task = self._tasks[request.task]
+        is_fixed = task.item is not None and request.place.partition("[")[0] in task.call.fixed
+        others = (data for place, data in task.data().items() if place != request.place)
+        return is_fixed and all(each.local_path for each in others)
 
     def check_neighbours(self, index: int) -> None:
         """Refuse a job's task that has missed something beside its private copies."""
@@ -237,7 +244,7 @@ class PrivateCopy:
             return False
 
 
-# By token, these are the copies of the data that plain paths lead into. Batches share them in turn.
+# By token, these are the copies of the data that many tasks get. Batches share them in turn.
 _lasting: WeakKeyDictionary[Store, dict[str, list["PrivateCopy"]]] = WeakKeyDictionary()
 _lasting_lock = threading.Lock()
 
@@ -260,7 +267,7 @@ class _CopyMaker:
         key = place, token_of(data)
         with self._locks.setdefault(key, threading.Lock()):
             known = self._copies.get(key)
-            if not (known and known.is_intact(thorough=not lasting)):
+            if not (known and known.is_intact(thorough=not place.startswith("/"))):
                 if lasting:
                     known = self._borrow(data)
                 else:

@@ -11,6 +11,7 @@ from .interface import Adapter
 
 # These packages have the member of `Adapter` set.
 _FLAGGED = {
+    "caches_files": "jinja2 kedro kedro_datasets plotly seaborn xarray",
     "connects_natively": """
         MySQLdb adbc_driver_postgresql adbc_driver_snowflake confluent_kafka connectorx cx_Oracle
         grpc ibm_db mariadb obstore oracledb pycurl pymssql pyodbc turbodbc uvloop

@@ -78,6 +78,8 @@ class Adapter(_Members):
     # A call leaves nothing in it that changes what a later call computes, except through its
     # options, its generators and its setters. Its import reads no file, and only its own variables.
     keeps_no_state: bool = False
+    # It may remember what a file held, so a later call that uses the file shows no read.
+    caches_files: bool = False
     # Setting it up decides what is shown or logged, but no result.
     is_quiet: bool = False
     # It makes prompts, schemas or parsers of the docstrings and annotations that it is handed.

@@ -20,10 +20,11 @@ from collections import abc
 from collections.abc import Mapping, Sequence
 from datetime import date, time, timedelta
 from pathlib import Path, PurePath
+from time import time as now
 from typing import Any
 
 import msgspec
-from msgspec import Struct
+from msgspec import Struct, field
 
 from stepwell.authoring.data import Data
 from stepwell.authoring.definitions import Definition
@@ -76,6 +77,7 @@ class RunRequest(Struct, frozen=True):
     resumes: RunRecord | None = None
     parent: str = ""  # A step of this run has called `sw.run`.
     checked: bool = True  # Targets and data are checked, unless it is only drawn or exported.
+    began: float = field(default_factory=now)  # The user has been waiting since then.
 
     def check(self) -> None:
         """Refuse flags that make no sense."""

@@ -21,7 +21,7 @@ from stepwell.observe.scope import PathScope, ancestors, prefixes
 from stepwell.observe.variables import PROGRAM
 
 _LOOKS = frozenset({Op.STAT, Op.LSTAT, Op.LOOK, Op.PROBE, Op.ASK, Op.ASIDE, Op.MKDIR})
-_READS = _LOOKS | {
+READS = _LOOKS | {
     Op.READ,
     Op.LIST,
     Op.MATCH,
@@ -84,6 +84,7 @@ class Observation(Struct):
     imported: list[str] = []  # It imported this code of the project by computed names.
     watched_seconds: float = 0.0  # The watching has cost about this long.
     shareable: bool = True  # It left nothing in its process that could affect another task.
+    has_read: bool = False  # It read a path or a variable that its key doesn't have.
     spawned_python: bool = False  # A pool of workers has imported the project from disk.
 
     def summary(self) -> list[object]:
@@ -249,7 +250,7 @@ class EventFilter:
             return
         # The key has the content of a declared link's target, and not its name.
         is_link = op == Op.LSTAT and isinstance(detail, tuple) and detail[0] == LINK
-        if op not in _READS or is_link or not self._is_declared(op, path):
+        if op not in READS or is_link or not self._is_declared(op, path):
             self.events.append((op, path, detail))
 
     def _counts_anyway(self, op: str, path: str) -> bool:

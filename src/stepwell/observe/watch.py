@@ -28,11 +28,18 @@ from stepwell.observe.hooks.patches import Patches
 from stepwell.observe.hooks.paths import path_of
 from stepwell.observe.hooks.processes import describe_address
 from stepwell.observe.hooks.recorder import recorder
-from stepwell.observe.observation import EventFilter, Observation, appended_by, opens_untapped
+from stepwell.observe.observation import (
+    READS,
+    EventFilter,
+    Observation,
+    appended_by,
+    opens_untapped,
+)
 from stepwell.observe.process_tree import Observer
 from stepwell.observe.scope import PathScope
 from stepwell.observe.shared_libraries import loaded_libraries
 
+_SHAREABLE = APPENDING | READS | {Op.METADATA}
 _LASTING = ("libraries", "imported", "library_env", "installed", "reflected", "styles")
 
 
@@ -110,7 +117,7 @@ class StepObserver:
         self._process = _process_state()
         start_afresh()
         reflection.watch_arguments()
-        self._journal.skip()
+        self._events += sum(1 for _ in self._journal.read_new())  # These are Stepwell's own.
         self._unfiltered: list[Event] = []
         self._filter = EventFilter(self._scope, declared)
         self._is_native = is_native
@@ -162,7 +169,7 @@ class StepObserver:
         observation.appended = appended_by(kept.events) if kept.events else {}
         if self._is_native or recorder.libraries or kept.libraries:
             self._add_native(observation)
-        observation.shareable = self._left_no_trace()
+        observation.shareable, observation.has_read = self._left_no_trace(), self._has_read()
         return observation
 
     def _add_native(self, observation: Observation) -> None:
@@ -197,14 +204,21 @@ class StepObserver:
             before["PYTHONPATH"] = self._python_path
         return before, os.get_exec_path(before)
 
+    def _has_read(self) -> bool:
+        kept = self._filter
+        has_paths = any(op not in APPENDING for op, _, _ in kept.events[self._guessed :])
+        return has_paths or not kept.env.issubset(self._declared_env)
+
     def _left_no_trace(self) -> bool:
-        """Tell whether another task can follow in this process, and still miss no read."""
+        """Tell whether another task can follow in this process, unless a cache has kept a read.
+
+        After a write none can, since the monitor has yet to store the file.
+        """
         kept = self._filter
         return (
             not (kept.uncheckable or kept.reads or kept.forked)
-            and all(op in APPENDING for op, _, _ in kept.events[self._guessed :])
+            and all(op in _SHAREABLE for op, _, _ in kept.events[self._guessed :])
             and not opens_untapped(kept.events)
-            and kept.env.issubset(self._declared_env)
             and self._events < BUSY
             and self._environ == self._before
             and self._process == _process_state()

@@ -12,7 +12,7 @@ Runs, plans, jobs and exported tasks all decide here. For each task the decider:
 import os
 import time
 from collections.abc import Callable, Iterator, Sequence
-from functools import partial
+from functools import cache, partial
 from itertools import chain
 
 from msgspec import Struct
@@ -172,6 +172,7 @@ class ReuseDecider:
         if not changed:
             return self._consider(newest, task) if fits(newest) else Decision()
 
+        @cache  # The results of a growing folder have most of their reads in common.
         def state(kind: str, subject: str) -> str:
             return self._state(kind_named(kind), subject, task)
 

@@ -121,7 +121,7 @@ def new_run_record(setup: RunSetup) -> RunRecord:
         status="running",
         pipeline=traced.name,
         experiment=traced.experiment,
-        started=earlier.started if earlier else now,
+        started=earlier.started if earlier else traced.request.began,
         heartbeat=now,
         driver=this_driver(),
         labels=setup.labels,

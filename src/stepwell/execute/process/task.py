@@ -41,7 +41,7 @@ from stepwell.fingerprint.files import FileDigests
 from stepwell.fingerprint.generators import project_modules
 from stepwell.fingerprint.project import Project
 from stepwell.fingerprint.state import imports
-from stepwell.libraries import loaded_adapters
+from stepwell.libraries import adapter_for, loaded_adapters
 from stepwell.loading.program import Program, load_entry, name_script
 from stepwell.loading.tracer import GraphTracer
 from stepwell.model.debug import VARIABLE, stop_debugging
@@ -198,6 +198,10 @@ class _TaskProcess:
         given = self._batch.call.arguments_with(task.item).values()
         if any(each.codec == HELD or not all(map(keeps_no_state, each.modules)) for each in given):
             return False
+        if (seen := report.observation) and seen.has_read:
+            used = {*self._batch.modules, *seen.libraries, *(n for e in given for n in e.modules)}
+            if any(adapter_for(name).caches_files for name in used):
+                return False
         return self._contamination is not None and not self._contamination.is_contaminated_by(
             report, task.item, self._scope.is_used
         )
@@ -417,8 +421,9 @@ class ContaminationCheck:
         """`used_scope` says that it logged a metric, or asked for a folder or a URL of its own."""
         # A cache that is filled hides from the next task whatever went into it, and an item's
         # file is declared for that item alone.
+        has_read = bool(report.observation and report.observation.has_read)
         return (
-            (self._state.caches_grew() and (used_scope or _has_data(item)))
+            (self._state.caches_grew() and (has_read or used_scope or _has_data(item)))
             or report.outcome.status == "failed"
             or not (report.observation and report.observation.shareable)
             or any(

@@ -428,7 +428,7 @@ def _patches(scope: CodeScope, call: ast.expr, found: list[CallTarget]) -> bool:
         keywords = ((each.arg, each.value) for each in call.keywords if each.arg)
         for name, value in [*zip(names, call.args, strict=False), *keywords]:
             is_named = isinstance(value, ast.Name | ast.Attribute)
-            if is_named and _is_library_state(scope, spine(value)) and name in _patched(function):
+            if is_named and name in _patched(function) and _is_library_state(scope, spine(value)):
                 return True
     return False
 

@@ -15,7 +15,7 @@ _STANDARD = frozenset(
     """
     __future__ abc argparse array ast asyncio base64 binascii bisect builtins bz2 calendar cmath
     codecs collections colorsys concurrent configparser contextlib contextvars copy dataclasses
-    datetime difflib enum errno fcntl filecmp fnmatch fractions functools gc genericpath getpass
+    datetime difflib enum errno fcntl fnmatch fractions functools gc genericpath getpass
     glob graphlib gzip hashlib heapq hmac html http importlib inspect io ipaddress itertools json
     keyword lzma math mmap multiprocessing numbers operator os pathlib pdb pickle pkgutil platform
     posix posixpath pprint queue re reprlib secrets shlex shutil socket sqlite3 stat statistics

@@ -341,8 +341,11 @@ def _read_composite(facts: Facts, modules: Modules, composite: Composite, first:
 
 def _holder(module: Module, target: object) -> str:
     """Name the global that holds an anonymous step. Its statement explains what was captured."""
-    members = list((module.namespace or {}).items()) if module.is_project else []
+    namespace = (module.namespace or {}) if module.is_project else {}
     function = without_step(target)
+    if without_step(namespace.get(name := getattr(function, "__name__", ""))) is function:
+        return name  # Searching for each of thousands of steps would take quadratic time.
+    members = list(namespace.items())
     return next((name for name, value in members if without_step(value) is function), "")
 
 

@@ -99,6 +99,8 @@ class Snapshot:
         self._tables: list[dict[Any, Any]] = []
         self._holders: list[object] = []
         self._seal: list[object] = []
+        # The partly covered modules held this when they were last found unchanged.
+        self._whole_modules: list[object] = []
 
     @classmethod
     def of_modules(cls, names: Iterable[str], *, is_hashed: bool = True) -> "Snapshot":
@@ -153,6 +155,7 @@ class Snapshot:
         parts = zip([*self._tables, *filter(has_room, others)], repeat([()]))
         self._holders = [*chain.from_iterable(parts)]
         self._seal = self._flattened()
+        self._whole_modules = []
 
     def has_same_entries(self) -> bool:
         """Tell quickly whether all holders are unchanged. False may be a false alarm."""
@@ -160,8 +163,15 @@ class Snapshot:
         if len(now) != len(self._seal) or not all(map(is_, now, self._seal)):
             return False
         partly = (key for key, names in self._names.items() if names is not None)
-        modules = ((self.places[key].value, self._contents[key]) for key in partly)
-        return not any(edits_between(each, then, self._content(each)) for each, then in modules)
+        modules = [(self.places[key].value, self._contents[key]) for key in partly]
+        spaces = [vars(each) for each, _ in modules]
+        now = [*chain.from_iterable(spaces), *chain.from_iterable(map(dict.values, spaces))]
+        if len(now) == len(self._whole_modules) and all(map(is_, now, self._whole_modules)):
+            return True
+        if any(edits_between(each, then, self._content(each)) for each, then in modules):
+            return False
+        self._whole_modules = now
+        return True
 
     def _flattened(self) -> list[object]:
         """List all that the holders hold. The garbage collector leaves out some dicts' keys."""

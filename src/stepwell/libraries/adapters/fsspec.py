@@ -10,4 +10,5 @@ ADAPTER = Adapter(
         *("mv", "rm", "mkdir", "makedirs", "mkdirs", "__getitem__", "__contains__", "__iter__"),
     ),
     keeps_no_state=True,
+    caches_files=True,
 )

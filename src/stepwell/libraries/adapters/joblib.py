@@ -13,5 +13,6 @@ ADAPTER = Adapter(
     pool_variables=("LOKY_MAX_CPU_COUNT",),
     pool_modules=("joblib.externals",),
     keeps_no_state=True,
+    caches_files=True,
     only_stamps=True,
 )

@@ -56,5 +56,6 @@ ADAPTER = Adapter(
     config_folders=("matplotlib",),
     discard_drawings=_close_figures,
     keeps_no_state=True,
+    caches_files=True,
     only_stamps=True,
 )

@@ -6,6 +6,7 @@ ADAPTER = Adapter(
     caches=(("XDG_CACHE_HOME", "numba/"),),
     scratch_patterns=(r".*\.nb[ci](\.tmp\..*)?",),
     keeps_no_state=True,
+    caches_files=True,
     only_stamps=True,
     shows_its_files=True,
 )

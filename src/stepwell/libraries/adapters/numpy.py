@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import io
+import os
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from types import SimpleNamespace
@@ -42,6 +43,7 @@ _BLOCK_BYTES = 1 << 19
 _X87_MANTISSA_BITS = 63
 _X87_BYTES = 10
 _MAX_NPY_HEADER = 4000  # NumPy refuses to load a header that is much longer.
+_MAPPED_BYTES = 16 << 20
 _BULK_BYTES = 1 << 20
 _PROTOCOL = 5
 # NumPy takes 128 bits from the system for an unseeded generator, and people choose smaller seeds.
@@ -221,7 +223,11 @@ class NpyFormat(FileFormat):
         return True
 
     def read(self, source: BinaryIO) -> Any:
-        return np.lib.format.read_array(source, allow_pickle=False)
+        size = source.seek(0, os.SEEK_END) - source.seek(0)
+        if size < _MAPPED_BYTES or not isinstance(source, io.BufferedReader):
+            return np.lib.format.read_array(source, allow_pickle=False)
+        # All readers share the file's pages, until one of them writes to its own copy of a page.
+        return np.load(source.name, mmap_mode="c").view(np.ndarray)
 
     def is_bulk(self, value: Any) -> bool:
         if type(value) is not np.ndarray or value.nbytes < _BULK_BYTES:

@@ -58,6 +58,11 @@ _patterns: dict[str, set[str]] = {}
 _fixed: dict[str, set[str]] = {}
 
 
+def start_afresh() -> None:
+    _patterns.clear()
+    _fixed.clear()
+
+
 def install(patches: Patches) -> None:
     """Put in the hooks that both observers need."""
     patches.precede(os, "stat", _stat, _DirectStat)

@@ -60,7 +60,7 @@ def install_for_tasks(patches: Patches) -> None:
 
 def start_afresh() -> None:
     """Forget what the task before this one has done."""
-    for part in (appends, clock, environment, metadata, native, reflection):
+    for part in (appends, clock, environment, files, metadata, native, reflection):
         part.start_afresh()
 
 
