@@ -134,7 +134,9 @@ def test_the_name_of_the_checkout_counts_for_a_step_that_takes_it(checkout):
         ROOT = Path(__file__).resolve().parent
 
         @sw.step
-        def direct(): return Path(__file__).resolve().parent.name
+        def direct():
+            here = Path(__file__).resolve().parent
+            return here.parts[-1]
 
         @sw.step
         def kept(): return ROOT.name

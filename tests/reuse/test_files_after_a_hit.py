@@ -409,3 +409,20 @@ def test_random_steps_leave_what_the_script_leaves(project, tmp_path, config, se
             for each in (project, script):
                 each.write(name, content) if content else (each.root / name).unlink(True)
     assert reused > 4 * count
+
+
+def test_going_back_makes_a_steps_own_lines_the_last_of_its_log(project):
+    project.pipeline("""
+        @sw.step
+        def train(n):
+            with open("train.log", "a") as log: log.write(f"loss {n}\\n")
+            return n
+
+        @sw.step
+        def last(_): return open("train.log").read().split()[-1]
+
+        @sw.pipeline
+        def main(n: int): return last(train(n))
+    """)
+    assert [project.run("-p", f"n={n}")["result"] for n in "1211"] == [*"1211"]
+    assert (project.root / "train.log").read_text().split()[1::2] == [*"121"]

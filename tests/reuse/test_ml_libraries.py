@@ -240,6 +240,39 @@ def test_an_experiment_that_is_missing_is_a_read_and_one_that_is_there_is_not(pr
     assert outcome(project) == "reused"
 
 
+def test_lightning_with_its_logger_for_mlflow_and_a_method_that_never_ran(project):
+    project.env.update(NO_TELEMETRY)
+    project.pipeline("""
+        import lightning as L, torch
+        from lightning.pytorch.loggers import MLFlowLogger
+
+        class Net(L.LightningModule):
+            def __init__(self):
+                super().__init__()
+                self.layer = torch.nn.Linear(1, 1)
+            def training_step(self, batch, index):
+                self.log("loss", 1.0)
+                loss = self.layer(batch)
+                return loss.sum()
+            def configure_optimizers(self): return torch.optim.SGD(self.parameters(), 0.1)
+            def explain(self): return len("first")
+
+        @sw.step
+        def train():
+            logger = MLFlowLogger("rents", tracking_uri="sqlite:///mlflow.db")
+            rows = torch.utils.data.DataLoader(torch.ones(4, 1))
+            L.Trainer(max_epochs=1, logger=logger).fit(Net(), rows)
+
+        @sw.pipeline
+        def main(): train()
+    """)
+    outcome(project)
+    project.edit("pipeline.py", "first", "second")
+    assert outcome(project) == "reused"
+    project.edit("pipeline.py", "0.1", "0.2")
+    assert project.json("plan", "pipeline.py")["steps"][0]["status"] == "will_run"
+
+
 def test_resuming_from_a_checkpoint_that_lightning_finds_is_a_read(project):
     resuming = STEPS["lightning"].replace("rows)\n", 'rows, ckpt_path="last")\n')
     prepare(project, resuming.replace('monitor="loss"', '"saved", save_last=True'))

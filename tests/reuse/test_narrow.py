@@ -36,6 +36,10 @@ STYLES = {
         "import matplotlib\nmatplotlib.rcParams['font.size'] = 11",
         "import matplotlib.text; return matplotlib.text.Text().get_fontsize()",
     ),
+    "a table's display of one column": (
+        "import pandas as pd\npd.options.display.max_colwidth = 11",
+        "return str(pd.Series(['x' * 30]))",
+    ),
     "a table's display": (
         "import pandas as pd\npd.set_option('display.max_colwidth', 11)",
         "return repr(pd.Series(['x' * 30]))",
@@ -116,8 +120,7 @@ def test_reasons_name_the_entry_and_both_values_and_nothing_that_was_unused(proj
         project.write(name, (project.root / name).read_text().replace("11", "22"))
     assert {each["message"] for each in project.run().step("train")["reasons"]} == {
         "the global pipeline.RATE changed from 0.11 to 0.22",
-        """the global pipeline.CONFIG changed: ['optimizer'] from "adam11" to "adam22", """
-        "['unread'] from 11 to 22",
+        """the global pipeline.CONFIG changed: ['optimizer'] from "adam11" to "adam22\"""",
         "the argument options changed: ['size'] from 11 to 22",
         "the file params.json changed: ['train']['epochs'] from 11 to 22",
     }
@@ -142,3 +145,25 @@ def test_what_reasons_remember_of_values_has_no_secret(project):
         e.read_bytes() for e in (project.root / ".stepwell").rglob("*") if e.is_file()
     )
     assert b"outline" in stored and [each for each in secrets if each.encode() in stored] == []
+
+
+def test_a_reason_names_no_entry_of_a_global_that_the_step_skips(project):
+    project.pipeline("""
+        PARAMS = {"rate": 11, "title": "a"}
+
+        @sw.step
+        def train():
+            Path(path := f"model-{PARAMS['rate']}").write_text("")
+            return os.path.abspath(path)
+
+        @sw.step
+        def report(model): return PARAMS["title"]
+
+        @sw.pipeline
+        def main(): return report(train())
+    """)
+    project.run()
+    project.edit("pipeline.py", "11", "22")
+    assert [each["message"] for each in project.run().step("report")["reasons"]] == [
+        'the argument model changed from "./model-11" to "./model-22"'
+    ]

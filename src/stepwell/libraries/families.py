@@ -109,7 +109,7 @@ TEXT_EVALUATORS = {
     ("ne", "numexpr", "pd.eval", "pandas.eval", "TypeAdapter"): r".+",
 }
 # What these merge into a section may refer to the rest of that section's config.
-MERGING_CALLS = ("OmegaConf.merge", "OmegaConf.unsafe_merge")
+MERGING_CALLS = r"OmegaConf\.(unsafe_)?merge|.*\.merge_with\w*"
 DOCSTRING_WORDS = frozenset({"model_json_schema", "json_schema"})
 ANNOTATION_WORDS = frozenset({"TypeAdapter", "validate_call"})
 SQL_WORDS = frozenset({"execute", "query", "read_sql", "read_sql_query", "sql"})

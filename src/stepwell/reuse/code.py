@@ -62,6 +62,7 @@ class TaskCode:
         self.clock_calls = {call for each in fingerprints for call in each.clock_calls}
         self.descriptors = {number for each in fingerprints for number in each.descriptors}
         self.skipped = {name for each in fingerprints for name in each.skipped}
+        self.entries = {pair for each in fingerprints for pair in each.entries}
         self.needs_all = any(each.needs_all for each in fingerprints)
         self.has_set_up = any(name.endswith(TOP_LEVEL) for name in self.parts)
         self._idle: dict[frozenset[Place], frozenset[str]] = {}

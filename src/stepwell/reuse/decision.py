@@ -243,13 +243,21 @@ class ReuseDecider:
             outside = [f for f in files if os.path.isabs(f.path) and not f.appended]
             reasons += [Reason("unseen", file.path) for file in outside]
             files = [file for file in files if not os.path.isabs(file.path)]
-        replay = written.Replay(files, self._current.root, self._store, once=task.call.resumed)
+        root, logs = self._current.root, self._is_behind_in_logs(result, task)
+        replay = written.Replay(files, root, self._store, once=task.call.resumed, logs=logs)
         reasons += replay.obstacles
         if reasons:
             return Decision(reasons=reasons)
         # An earlier hit of a plan may have changed what is intact now.
         extra = self._forecast.among(files, replay.changes) if self._forecast else []
         return Decision(result, restore=[*replay.changes, *extra])
+
+    def _is_behind_in_logs(self, result: Result, task: Task) -> bool:
+        """Tell whether the step's last lines in its log are those of another result."""
+        if task.item is not None or not any(map(written.is_projects_log, result.written)):
+            return False
+        others = self._earlier.of_step(task.call.node.id)
+        return written.has_later_lines(result, others, self._current.root, self._store)
 
     def _try_contents(self, tasks: Sequence[Task], decisions: list[Decision]) -> None:
         """Look up the misses again by the content of their remote files.

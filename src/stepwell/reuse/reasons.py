@@ -2,8 +2,11 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 
+from msgspec.structs import replace
+
 from stepwell.fingerprint.values.outline import difference, within
 from stepwell.model.records import InputRecord, Reason, Result
+from stepwell.reuse.code import TaskCode
 from stepwell.reuse.current import CurrentState, by_content, remote_files
 from stepwell.reuse.earlier import EarlierResults
 from stepwell.reuse.kinds import describe_change
@@ -113,7 +116,23 @@ class Explainer:
             is_part = reason.kind in ("code", "global") and reason.detail != "is no longer used"
             return not is_part or not used.isdisjoint(names)
 
-        return list(filter(counts, reasons)) or reasons
+        kept = (self._of_entries(each, task, narrow.code) for each in filter(counts, reasons))
+        return list(filter(None, kept)) or reasons
+
+    def _of_entries(self, reason: Reason, task: Task, used: TaskCode) -> Reason | None:
+        """Name only the entries that are read of a global, or drop it if those are the same."""
+        part = f"{reason.kind}:{reason.subject}"
+        read = [entry for name, entry in used.entries if name == part]
+        if (
+            not read
+            or part in used.outlines
+            or not (then := self._earlier.described(reason.before))
+        ):
+            return reason
+        if part not in then.outlines or part not in task.code.outlines:
+            return reason
+        old, new = (within(each[part], read) for each in (then.outlines, task.code.outlines))
+        return None if old == new else replace(reason, detail=difference(old, new))
 
 
 def code_changes(earlier: EarlierResults, described: str, task: Task) -> list[Reason]:

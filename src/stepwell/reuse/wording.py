@@ -99,7 +99,8 @@ def changed_note(subject: str) -> str:
     """Warn that a result isn't kept, as an input changed while the step ran."""
     return (
         f"Its result isn't kept for reuse: {subject} changed while it ran. "
-        "If the step changes that itself, have it write to another file."
+        "If the step reads that and then changes it, have it write to another file, "
+        "or list it in untracked=[...] if what it held has no effect on the result."
     )
 
 

@@ -10,12 +10,13 @@ import os
 import shutil
 import stat
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Literal
 
 from stepwell.filesystems.folder import clone_file, make_private
 from stepwell.fingerprint.files import digest_bytes, digest_file, signature
-from stepwell.model.errors import DamagedError, StorageError
+from stepwell.model.errors import DamagedError, StepwellError, StorageError
 from stepwell.model.reads import Read
 from stepwell.model.records import Reason, Result, StoredFile
 from stepwell.observe import open_writers
@@ -79,6 +80,23 @@ def _is_log(file: StoredFile) -> bool:
     A log tells what has really run, and a file outside the project may be anybody's.
     """
     return file.appended and (is_log(file.path) or not is_in_project(file.path))
+
+
+def is_projects_log(file: StoredFile) -> bool:
+    return _is_log(file) and is_in_project(file.path)
+
+
+def has_later_lines(result: Result, others: Iterable[Result], root: Path, store: Store) -> bool:
+    """Tell whether what another result has added to a log stands after this one's lines."""
+    own = {file.path: file for file in result.written if is_projects_log(file)}
+    rivals = (file for each in others for file in each.written if file.appended)
+    for rival in (file for file in rivals if own.get(file.path, file) != file):
+        with suppress(OSError, StepwellError):
+            text = _content(path := root / rival.path, signature(path.stat()))
+            ours, theirs = (text.rfind(added_bytes(e, store)) for e in (own[rival.path], rival))
+            if theirs > ours:
+                return True
+    return False
 
 
 class Replay:

@@ -131,6 +131,11 @@ def summary(value: Value) -> str:
         kind = {"[": "list", "{": "dict", '"': "text"}.get(value.text[:1], "JSON")
         return value.summary or f"{kind} ({count_of(size, 'byte')})"
     if value.codec == PATHS:
+        text = value.parts[0].text if value.parts[0].codec == JSON else ""
+        for token, data in zip(value.keys, value.parts[1:], strict=True):
+            text = text.replace(token, data.name or data.place)
+        if 0 < len(text) <= _SUMMARY_LENGTH:
+            return text
         return f"paths into {', '.join(e.name or e.place for e in value.parts[1:4])}"
     if value.codec == FILE:
         return f"File {value.name}"

@@ -336,6 +336,7 @@ class LibraryEffects:
                 is_free = is_standard(name) or is_quiet or leaves_nothing(name)
                 # Only in a known library does a function's name tell what it does.
                 is_free |= bool(is_output) and adapter_for(name).only_stamps
+                is_free |= call is None and _forgets_subclasses(name, scope.module)
                 if not (is_free or self._is_observed(name)):
                     yield name.partition(".")[0]
 
@@ -462,6 +463,13 @@ def _draws(calls: _Calls) -> bool:
     """Tell whether the calls draw from a shared generator, which moves it on for the steps."""
     names = (name for _, found in calls for name in _library_names(found))
     return any(_DRAWS.match(n) or _matches(n, adapter_for(n).draw_patterns) for n in names)
+
+
+def _forgets_subclasses(base: str, module: Module) -> bool:
+    """Tell whether a library is known to use a class only where code hands that to it."""
+    adapter = adapter_for(base)
+    is_sought = any(any(module.modules.spelling(word)) for word in adapter.subclass_finders)
+    return adapter.only_stamps and not (adapter.relates_classes or is_sought)
 
 
 def _is_quiet(name: str) -> bool:

@@ -157,7 +157,7 @@ def _peeks(call: ast.Call) -> bool:
     if isinstance(call.func, ast.Name):
         return call.func.id in _PEEKING or (call.func.id in ("vars", "dir") and not call.args)
     module = getattr(getattr(call.func, "value", None), "id", "")
-    if f"{module}.{getattr(call.func, 'attr', '')}" in MERGING_CALLS:
+    if re.fullmatch(MERGING_CALLS, f"{module}.{getattr(call.func, 'attr', '')}"):
         return True
     return module in ("sys", "inspect", "builtins") and getattr(call.func, "attr", "") in _PEEKING
 

@@ -115,6 +115,7 @@ class Facts:
         self.outlines: dict[
             str, tuple[Entries, str]
         ] = {}  # Each is a small value, with its source.
+        self.entries: list[tuple[str, str]] = []  # It reads only these entries of these globals.
         self.is_written = False  # The source spells out all that went into the parts.
         self.links: list[Link] = []
         # A library has wrapped what these links lead to, and may compile it instead of calling it.

@@ -63,7 +63,7 @@ def scope_of(module: Module, code: CodeType) -> Scope | None:
         if not chain or any(chain[0] in (*e.co_varnames, *e.co_cellvars) for e in inner):
             return None
         home, length, value = _holder(module, chain)
-        if home.source and re.search(rf"(?m)^\s*global\b.*\b{chain[-1]}\b", home.source.text):
+        if _is_rebound(home, chain[-1]):
             return None  # The task may put another function there.
         if module.source and re.search(rf"\.{chain[-1]}\s*=[^=]", module.source.text):
             return None
@@ -72,6 +72,10 @@ def scope_of(module: Module, code: CodeType) -> Scope | None:
 
     node = FunctionBody(module, code).node
     return Scope(node, callee) if node else None
+
+
+def _is_rebound(module: Module, name: str) -> bool:
+    return bool(module.source and re.search(rf"(?m)^\s*global\b.*\b{name}\b", module.source.text))
 
 
 def scope_of_function(modules: Modules, function: object) -> Scope | None:
@@ -98,7 +102,10 @@ def _starts_timer(module: Module, scope: Scope, name: str) -> bool:
     """Tell whether a global is a reading of the clock that a function only takes from another."""
     if type((module.namespace or {}).get(name)) not in (float, datetime) or scope.is_open:
         return False
-    values = [getattr(each.node, "value", each.node) for each in module.block.binders(name)]
+    texts = (each.source.text for each in module.modules.spelling(name) if each.source)
+    if _is_rebound(module, name) or any(re.search(rf"\.{name}\b", each) for each in texts):
+        return False
+    values = [getattr(e.node, "value", None) or e.node for e in module.block.binders(name)]
     if len(values) != 1 or not re.fullmatch(_READING, reading := ast.unparse(values[0])):
         return False
     uses = (each for each in scope.parents if isinstance(each, ast.Name) and each.id == name)
@@ -120,6 +127,7 @@ def _read_entries(facts: Facts, module: Module, scope: Scope, chain: Chain) -> b
     # The way there counts too, as a name may stand for another module tomorrow.
     facts.parts.append((module.part("global", chain[0]), digest_of(home.name, name)))
     facts.parts.append((home.part("global", name), Describer(facts, home, name).digest(entries)))
+    facts.entries += ((home.part("global", name), each) for each in entries)
     return True
 
 

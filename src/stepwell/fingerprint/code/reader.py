@@ -120,6 +120,8 @@ class CodeFingerprint(Struct, frozen=True):
     skipped: frozenset[str] = frozenset()
     # It reads the locals of other functions or starts runs, so nothing may be left out of it.
     needs_all: bool = False
+    # In a narrow walk, each pair has a global's part and an entry that is read of it.
+    entries: frozenset[tuple[str, str]] = frozenset()
     # These get the state that a task could change. It is None if some state has no getter.
     _watched: tuple[Getter, ...] | None = ()
 
@@ -369,6 +371,7 @@ def _summarise(
         functions=tuple((_part_of(e), e.subject) for e in links if e.kind is NodeKind.CODE),
         skipped=frozenset(_part_of(each) for each in links if each.kind is NodeKind.SIGNATURE),
         needs_all=any(facts.opens_frames or facts.runs_pipelines for facts in running),
+        entries=frozenset(pair for facts in everything for pair in facts.entries),
         parts=digests,
         outlines={name: each for facts in everything for name, each in facts.outlines.items()},
         computed={name: digest_of(sorted(items)) for name, items in _grouped(computed).items()},

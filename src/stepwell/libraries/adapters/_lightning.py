@@ -19,10 +19,12 @@ def adapter(trainer: str, fabric: str) -> Adapter:
     finder = "_find_last_checkpoints"
     return Adapter(
         only_stamps=True,
+        subclass_finders=("LightningCLI",),
         input_takers=(
             Taker(f"{trainer}.callbacks.model_checkpoint", finder, "ModelCheckpoint", _folder),
         ),
         muted=(
+            Taker(f"{trainer}.loggers.mlflow", "experiment finalize", "MLFlowLogger"),
             Taker(f"{trainer}.loggers.tensorboard", "_get_next_version", "TensorBoardLogger"),
             Taker(f"{fabric}.loggers.tensorboard", "_get_next_version", "TensorBoardLogger"),
             Taker(f"{fabric}.loggers.csv_logs", "_get_next_version", "CSVLogger"),

@@ -82,7 +82,8 @@ def _registry(store_uri: object = None, *_: object, **__: object) -> Iterator[st
 ADAPTER = Adapter(
     is_quiet=True,
     only_stamps=True,
-    setter_patterns=(r"mlflow\.set_experiment$",),  # A new experiment lacks the earlier runs.
+    # A new experiment lacks the earlier runs, and those lack what autolog would have logged.
+    setter_patterns=(r"mlflow\.(set_experiment|(\w+\.)?autolog)$",),
     muted=(
         Taker(_FLUENT, f"{_LOGGING} {_RUNS}"),
         Taker("mlflow.tracking._model_registry.fluent", "register_model"),
@@ -102,6 +103,7 @@ ADAPTER = Adapter(
         Taker("mlflow.models.model", "log", "Model", paths_given(2, *_PACKAGED.split())),
     ),
     tracker_readers=(
+        Taker(_FLUENT, "start_run", picks=lambda *_, **__: ["$MLFLOW_EXPERIMENT_NAME"]),
         Taker(_FLUENT, "get_experiment_by_name", picks=_if_missing),
         Taker(_FLUENT, "get_experiment", picks=lambda *_, **__: _tracking()),
         Taker(_CLIENT, "get_experiment", "MlflowClient", _of_client),

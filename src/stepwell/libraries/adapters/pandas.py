@@ -180,6 +180,10 @@ def _read_options(pandas: Any) -> OptionValues:
     return dict(_latest_options[1])
 
 
+def _tables(*_: object, **__: object) -> list[str]:
+    return ["<tables>"]
+
+
 def _style_of(pat: object, *_: object, **__: object) -> list[str]:
     """Name the style of an option that is looked up. Any piece of its name may stand for it."""
     is_other = str(pat).startswith(("mode.", "future.", "compute.", "io.", "display.date_"))
@@ -214,7 +218,14 @@ ADAPTER = Adapter(
     has_bulk_objects=True,
     options=OptionAccess(_read_options, _default_options, _write_options),
     styles=(("<tables>", r"pandas\.(options\.|set_option\[')display\.(?!date_)"),),
-    style_takers=(Taker("pandas._config.config", "_get_single_key", picks=_style_of),),
+    style_takers=(
+        Taker("pandas._config.config", "_get_single_key", picks=_style_of),
+        # Since pandas 3.1, these take the options straight from their table.
+        Taker("pandas.io.formats.console", "get_console_size", picks=_tables),
+        Taker("pandas.io.formats.format", "format_array", picks=_tables),
+        Taker("pandas.io.formats.info", "_initialize_memory_usage", picks=_tables),
+        Taker("pandas.io.formats.printing", "get_adjustment pprint_thing", picks=_tables),
+    ),
     relays=("pandas.core.algorithms", "pandas.core.apply"),  # They call what they are given.
     # `pandas.Timestamp` is compiled, and so has no frames.
     clock_relays=(

@@ -199,9 +199,8 @@ def _took_output(text: str) -> None:
 
 def _took_upload(text: str) -> None:
     """Note a file, a folder or a glob that a tracker is about to copy out of the hooks' sight."""
-    if text.endswith(".log"):  # The step adds to it, and no result follows from it.
-        return
-    if (state := look(path := absolute(text))) and state[0] != FOLDER:
+    # A log that the step adds to is no input, and a mere mention allows for that.
+    if (state := look(path := absolute(text))) and state[0] != FOLDER and path[-4:] != ".log":
         recorder.paths.note(Op.READ, path)
     else:
         note_path(text)

@@ -177,6 +177,7 @@ class Patches:
     def mute(self, owner: Any, name: str, when: Callable[..., object] | None) -> None:
         """Make nothing count that a library's function does, `when` its arguments allow that."""
         original = getattr(owner, name)
+        original = original.fget if type(original) is property else original
         if type(function := getattr(original, "__func__", original)) is FunctionType:
             self._muted[function] = when or (lambda *_, **__: True)
             self._detour(function, None)

@@ -38,7 +38,7 @@ _SHELL_ANY = (
 )
 _MAKE_VARIABLE = r"(?m)(?:\$[({]|^\s*ifn?def\s+|^(?=\w+\s*\?=))([A-Za-z_]\w*)"
 _LOOKUP = r"""(?i:env|environ|environ\.get)\s*[\[({.]\s*["']?([A-Za-z_]\w*)"""
-_KEY = r"(?=[A-Z]{0,11}\d)[A-Z\d]{12}|[A-Z]{16}"
+_KEY = r"\d[A-Z]+\d|[A-Z]{16}|\d{5}"
 _DATE = (
     r"\b(datetime\.(?:utc)?now|date\.today|Sys\.Date|Sys\.time|Date\.now|new Date(?=\(\))|systime"
     r"|today|now|time\.time)\(|\b(Time\.now|Date\.today|localtime(?!\s*\(\s*[$\w]))"
@@ -52,7 +52,10 @@ _SECONDS = r"\$\(date \+%s(?:\.?%N)?\)"
 _SHELL_DATE = r"EPOCH(?:SECONDS|REALTIME)|%\([^)]*\)T"
 
 # With such an argument, these programs ask for the date.
-_ASK_FOR_DATE = {"find": r"-[acm](time|min)|-newer.t|-daystart", "git": r"--(since|until).*"}
+_ASK_FOR_DATE = {
+    "find": r"-[acm](time|min)|-newer.t|-daystart",
+    "git": r"--(since|until).*|.*%[ac]r.*|.*=relative",
+}
 _UNAME_WITH_HOST = r"-\w*[an]\w*|--nodename|--all"
 
 # These programs take no more from a stat call than a file's type and size, or they put the rest
