@@ -88,10 +88,12 @@ def test_source_that_the_step_asks_for_is_a_read(bench):
 
 def test_items_share_a_process_until_one_leaves_a_trace(bench):
     bench.write("x")
-    traces = ["open('x').read()", "os.getenv('X')", "os.environ['X'] = '1'", "os.chdir('/')"]
+    harmless = ["import packaging", "1 + 1", "open('x').read()", "os.getenv('X')"]
+    traces = ["open('y', 'w').close()", "os.environ['X'] = '1'", "os.chdir('/')"]
     traces += ["threading.Thread(target=threading.Event().wait, daemon=True).start()"]
     bench.step("exec(text)", "import threading", "text")
-    bench.start([[text] for text in ["import packaging", "1 + 1", *traces]])
+    bench.start([[text] for text in [*harmless, *traces]])
     observations = [outcome.observation for outcome in bench.finish()]
-    assert [each.shareable for each in observations] == [True, True] + [False] * len(traces)
+    assert [each.shareable for each in observations] == [True] * 4 + [False] * len(traces)
+    assert [each.has_read for each in observations[:4]] == [False, False, True, True]
     assert observations[1].libraries == ["packaging"]

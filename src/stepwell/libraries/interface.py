@@ -72,8 +72,8 @@ class Adapter(_Members):
     default_factories: tuple[Callable[[type], Iterable[object]], ...] = ()
     # The classes that derive from one of its bases change each other, without naming each other.
     relates_classes: bool = False
-    # Code that spells one of these may have it pick a derived class by its name.
-    subclass_finders: Names = ()
+    # Code that spells this may have it pick a derived class by its name.
+    subclass_finder: str = ""
 
     # Calls of it in the project's code. The patterns are regular expressions for dotted names.
 

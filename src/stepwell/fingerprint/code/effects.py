@@ -468,7 +468,7 @@ def _draws(calls: _Calls) -> bool:
 def _forgets_subclasses(base: str, module: Module) -> bool:
     """Tell whether a library is known to use a class only where code hands that to it."""
     adapter = adapter_for(base)
-    is_sought = any(any(module.modules.spelling(word)) for word in adapter.subclass_finders)
+    is_sought = adapter.subclass_finder and module.modules.spelling(adapter.subclass_finder)
     return adapter.only_stamps and not (adapter.relates_classes or is_sought)
 
 

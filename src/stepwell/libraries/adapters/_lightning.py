@@ -19,7 +19,7 @@ def adapter(trainer: str, fabric: str) -> Adapter:
     finder = "_find_last_checkpoints"
     return Adapter(
         only_stamps=True,
-        subclass_finders=("LightningCLI",),
+        subclass_finder="LightningCLI",
         input_takers=(
             Taker(f"{trainer}.callbacks.model_checkpoint", finder, "ModelCheckpoint", _folder),
         ),
