@@ -415,14 +415,15 @@ def test_going_back_makes_a_steps_own_lines_the_last_of_its_log(project):
     project.pipeline("""
         @sw.step
         def train(n):
-            with open("train.log", "a") as log: log.write(f"loss {n}\\n")
+            with open("train.log", "a") as log: log.write(f"{n} 0\\n")
             return n
 
         @sw.step
-        def last(_): return open("train.log").read().split()[-1]
+        def last(_): return open("train.log").read().split()[-2]
 
         @sw.pipeline
         def main(n: int): return last(train(n))
     """)
-    assert [project.run("-p", f"n={n}")["result"] for n in "1211"] == [*"1211"]
-    assert (project.root / "train.log").read_text().split()[1::2] == [*"121"]
+    given = ["11", "1", "2", "11", "11"]  # The second one's line is the end of the first one's.
+    assert [project.run("-p", f"n={n}")["result"] for n in given] == given
+    assert (project.root / "train.log").read_text() == "11 0\n1 0\n2 0\n11 0\n"

@@ -347,7 +347,7 @@ def test_items_that_read_files_share_a_process_and_each_has_its_own_reads(projec
 @pytest.mark.slow
 def test_an_item_that_changes_a_large_array_changes_only_its_own(project):
     project.pipeline("""
-        import numpy as np
+        import joblib, numpy as np
 
         @sw.step
         def make(): return np.asfortranarray(np.arange(3_000_000.0).reshape(3, -1))
@@ -355,10 +355,30 @@ def test_an_item_that_changes_a_large_array_changes_only_its_own(project):
         @sw.step
         def add(n, array):
             array[1] += n
-            return type(array).__name__, array.flags.f_contiguous, float(array[1, 1])
+            # The pool's workers must get the edited array, and not the stored one.
+            [value] = joblib.Parallel(2)([joblib.delayed(np.ndarray.item)(array, 1, 1)])
+            return type(array).__name__, array.flags.f_contiguous, value
 
         @sw.pipeline
-        def main(): return add.map(range(6), array=make())
+        def main(): return add.map(range(3), array=make())
     """)
-    expected = [["ndarray", True, 1_000_001 + n] for n in range(6)]
+    expected = [["ndarray", True, 1_000_001 + n] for n in range(3)]
     assert project.run()["result"] == project.run("--refresh", "add")["result"] == expected
+
+
+def test_a_read_in_a_cache_that_an_argument_brings_counts_for_every_item(project):
+    project.pipeline("""
+        import functools
+
+        @functools.cache
+        def load(): return open("word.txt").read()
+
+        @sw.step
+        def call(n, loader): return loader()
+
+        @sw.pipeline
+        def main(): return call.map(range(8), loader=load)
+    """)
+    for word in "ab":
+        project.write("word.txt", word)
+        assert project.run("-j", "1")["result"] == [word] * 8

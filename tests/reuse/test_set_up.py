@@ -143,3 +143,18 @@ def test_the_level_of_a_logger_counts_for_code_that_asks(project, write):
     by_command(project)
     project.edit("pipeline.py", "setLevel(10)", "setLevel(20)")
     assert by_command(project) == [False, ["ran", "reused"]]
+
+
+def test_a_class_that_is_found_among_the_subclasses_of_a_known_librarys(project):
+    project.pipeline("""
+        import yaml, errors
+
+        @sw.step
+        def count(): return len(yaml.YAMLObject.__subclasses__())
+
+        @sw.pipeline
+        def main(): return count()
+    """)
+    for number, text in enumerate(["", "class One(yaml.YAMLObject): ..."]):
+        project.write("errors.py", f"import yaml\n{text}")
+        assert project.run()["result"] == number

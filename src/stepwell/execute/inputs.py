@@ -206,6 +206,13 @@ def _is_in(place: str, name: str, task: Task) -> bool:
     return any(token_of(each) == place for p in parts if p.codec == PATHS for each in p.parts[1:])
 
 
+def _remove(path: Path) -> None:
+    if path.is_dir():
+        shutil.rmtree(path, ignore_errors=True)
+    else:
+        path.unlink(missing_ok=True)
+
+
 class PrivateCopy:
     """A copy of a file or folder for a task. It can serve again if it was left untouched."""
 
@@ -213,10 +220,7 @@ class PrivateCopy:
         try:
             store.materialise(store.values.expanded(data), path)
         except BaseException:
-            if path.is_dir():
-                shutil.rmtree(path, ignore_errors=True)
-            else:
-                path.unlink(missing_ok=True)
+            _remove(path)
             raise
         self.path = path
         self.user = user  # This is the folder of the batch that has it. It goes when that ends.
@@ -295,6 +299,8 @@ class _CopyMaker:
             if copy := next(free, None):
                 pool.remove(copy)
         if not (copy and copy.is_intact()):
+            if copy and copy.user != self._folder:  # Its batch has stored what it made of it.
+                _remove(copy.path)
             top = self._store.scratch / f"{COPIES}{os.urandom(4).hex()}" / "0"
             copy = PrivateCopy(self._store, data, inside(top, relative_place(data)), self._folder)
         with _lasting_lock:

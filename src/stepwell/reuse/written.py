@@ -93,8 +93,8 @@ def has_later_lines(result: Result, others: Iterable[Result], root: Path, store:
     for rival in (file for file in rivals if own.get(file.path, file) != file):
         with suppress(OSError, StepwellError):
             text = _content(path := root / rival.path, signature(path.stat()))
-            ours, theirs = (text.rfind(added_bytes(e, store)) for e in (own[rival.path], rival))
-            if theirs > ours:
+            ours, theirs = (added_bytes(each, store) for each in (own[rival.path], rival))
+            if theirs in (text.rpartition(ours)[2] if ours else b""):
                 return True
     return False
 
@@ -164,7 +164,7 @@ class Replay:
 
     def _append(self, file: StoredFile) -> None:
         path = self._root / file.path
-        if _is_log(file) and not (is_begun(path) or self._logs):
+        if _is_log(file) and not (is_begun(path) or (self._logs and is_in_project(file.path))):
             return
         if not file.digest and file.data is None:
             self._refuse(file.path, OutputFile.UNKEPT)

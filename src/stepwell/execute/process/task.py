@@ -200,7 +200,9 @@ class _TaskProcess:
             return False
         if (seen := report.observation) and seen.has_read:
             used = {*self._batch.modules, *seen.libraries, *(n for e in given for n in e.modules)}
-            if any(adapter_for(name).caches_files for name in used):
+            # The check below knows no cache in the code that an argument brings.
+            has_code = any(each.definitions for each in given)
+            if has_code or any(adapter_for(name).caches_files for name in used):
                 return False
         return self._contamination is not None and not self._contamination.is_contaminated_by(
             report, task.item, self._scope.is_used

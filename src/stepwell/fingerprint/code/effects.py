@@ -336,7 +336,9 @@ class LibraryEffects:
                 is_free = is_standard(name) or is_quiet or leaves_nothing(name)
                 # Only in a known library does a function's name tell what it does.
                 is_free |= bool(is_output) and adapter_for(name).only_stamps
-                is_free |= call is None and _forgets_subclasses(name, scope.module)
+                if call is None:
+                    is_known = is_free or adapter_for(name).only_stamps
+                    is_free = is_known and (is_standard(name) or not _is_sought(name, scope.module))
                 if not (is_free or self._is_observed(name)):
                     yield name.partition(".")[0]
 
@@ -465,11 +467,14 @@ def _draws(calls: _Calls) -> bool:
     return any(_DRAWS.match(n) or _matches(n, adapter_for(n).draw_patterns) for n in names)
 
 
-def _forgets_subclasses(base: str, module: Module) -> bool:
-    """Tell whether a library is known to use a class only where code hands that to it."""
+def _is_sought(base: str, module: Module) -> bool:
+    """Tell whether a class that derives from a library's may be found without being named."""
     adapter = adapter_for(base)
-    is_sought = adapter.subclass_finder and module.modules.spelling(adapter.subclass_finder)
-    return adapter.only_stamps and not (adapter.relates_classes or is_sought)
+    words = filter(None, ["__subclasses__", adapter.subclass_finder])
+    is_related = adapter.relates_classes and not adapter.keeps_no_state
+    return is_related or any(
+        each.source for word in words for each in module.modules.spelling(word)
+    )
 
 
 def _is_quiet(name: str) -> bool:

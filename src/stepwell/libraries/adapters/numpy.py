@@ -8,6 +8,7 @@ import threading
 from collections.abc import Callable, Iterable, Iterator
 from types import SimpleNamespace
 from typing import Any, BinaryIO
+from weakref import WeakSet
 
 from ..interface import (
     Adapter,
@@ -44,6 +45,8 @@ _X87_MANTISSA_BITS = 63
 _X87_BYTES = 10
 _MAX_NPY_HEADER = 4000  # NumPy refuses to load a header that is much longer.
 _MAPPED_BYTES = 16 << 20
+_MOST_MAPS = 32  # Each holds a descriptor.
+_maps: WeakSet[Any] = WeakSet()
 _BULK_BYTES = 1 << 20
 _PROTOCOL = 5
 # NumPy takes 128 bits from the system for an unseeded generator, and people choose smaller seeds.
@@ -224,10 +227,14 @@ class NpyFormat(FileFormat):
 
     def read(self, source: BinaryIO) -> Any:
         size = source.seek(0, os.SEEK_END) - source.seek(0)
-        if size < _MAPPED_BYTES or not isinstance(source, io.BufferedReader):
+        is_file = isinstance(source, io.BufferedReader)
+        if size < _MAPPED_BYTES or not is_file or len(_maps) >= _MOST_MAPS:
             return np.lib.format.read_array(source, allow_pickle=False)
         # All readers share the file's pages, until one of them writes to its own copy of a page.
-        return np.load(source.name, mmap_mode="c").view(np.ndarray)
+        mapped = np.load(source.name, mmap_mode="c")
+        _maps.add(mapped.base)
+        # With a memmap as its base, a pool's workers would open the file, and miss any edit.
+        return np.ndarray(mapped.shape, mapped.dtype, mapped.base, mapped.offset, mapped.strides)
 
     def is_bulk(self, value: Any) -> bool:
         if type(value) is not np.ndarray or value.nbytes < _BULK_BYTES:
