@@ -23,7 +23,9 @@ def check(project, folder):
     assert not found, "\n".join([*map(str, found), f"sh {folder}/trial/replay.sh"])
 
 
-@pytest.mark.parametrize("seed", range(QUICK))
+@pytest.mark.parametrize(
+    "seed", [pytest.param(n, marks=[pytest.mark.slow] * bool(n)) for n in range(QUICK)]
+)
 def test_a_part_of_every_kind(seed, tmp_path):
     kinds = KINDS[seed::QUICK]
     projects = (generate(each, kinds, len(kinds), library="") for each in count(seed * 100))
