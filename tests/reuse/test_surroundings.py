@@ -216,6 +216,19 @@ def test_a_config_that_is_added_to_an_installed_package(project):
     assert project.run().statuses == {"work": "reused"}
 
 
+def test_a_config_of_another_distribution_in_the_same_package_is_no_edit(project):
+    install(project, "")
+    for name, file in (("core", "__init__.py"), ("more", "task.yaml")):
+        package = project.write(f"../site-packages/suite/{file}", "").parent
+        record = project.write(f"../site-packages/{name}-1.dist-info/RECORD", f"suite/{file},,")
+        os.utime(record, (2000, 2000))
+    os.utime(package, (1000, 1000))
+    project.pipeline(ONE_STEP.format(top="import suite", value="suite.__name__"))
+    project.run()
+    (package / "__pycache__").mkdir()
+    assert project.run().statuses == {"work": "reused"}
+
+
 @linux
 def test_the_module_that_pythonpath_picks_for_a_script(project):
     for name in "ab":

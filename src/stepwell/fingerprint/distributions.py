@@ -163,11 +163,20 @@ class _Distribution:
                         continue
                     if entry.is_dir() and entry.name not in (b"__pycache__", b"tests", b"include"):
                         own.append(path)
-                    elif entry.name.endswith(_CONFIGS) and not self._lists(path):
+                    elif entry.name.endswith(_CONFIGS) and not self._is_installed(path):
                         yield path
 
-    def _lists(self, path: bytes) -> bool:
-        return b"\n" + path + b"," in self._contents
+    def _is_installed(self, path: bytes) -> bool:
+        """Tell whether it lists a file, or another distribution that shares its package does."""
+        row = b"\n" + path + b","
+        return row in self._contents or row in self._shared_records
+
+    @cached_property
+    def _shared_records(self) -> bytes:
+        names = (name for name in os.listdir(self.folder) if name.endswith(".dist-info"))
+        records = (b"\n" + _read(os.path.join(self.folder, each, "RECORD")) for each in names)
+        packages = set(re.findall(rb"\n\w+/", self._contents))
+        return b"".join(each for each in records if any(name in each for name in packages))
 
     @cached_property
     def compiled(self) -> frozenset[str]:
