@@ -147,14 +147,14 @@ def test_the_level_of_a_logger_counts_for_code_that_asks(project, write):
 
 def test_a_class_that_is_found_among_the_subclasses_of_a_known_librarys(project):
     project.pipeline("""
-        import yaml, errors
+        import click, errors
 
         @sw.step
-        def count(): return len(yaml.YAMLObject.__subclasses__())
+        def count(): return len(click.Abort.__subclasses__())
 
         @sw.pipeline
         def main(): return count()
     """)
-    for number, text in enumerate(["", "class One(yaml.YAMLObject): ..."]):
-        project.write("errors.py", f"import yaml\n{text}")
+    for number, text in enumerate(["", "class One(click.Abort): ..."]):
+        project.write("errors.py", f"import click\n{text}")
         assert project.run()["result"] == number
