@@ -28,7 +28,7 @@ def fit():
 def record(tmp_path):
     """Record a report, and return its outcome with the result that a later lookup would reuse."""
     with closing(Store(str(tmp_path / "store"), tmp_path, create=True)) as store:
-        current = CurrentState(store, Project(tmp_path), {}, {}, Program(tmp_path).states)
+        current = CurrentState.of_loaded(store, Project(tmp_path), {}, {}, Program(tmp_path).states)
         node = Node("fit", "step", Options("fit"), {}, "pipeline.py:1")
         call = Call(node, {}, {"run_id": "run"}, {"team": "a"}, "fit", function=fit, metrics=dict)
         task, folder = current.keys.task(call), store.scratch / "batch"

@@ -36,7 +36,7 @@ class Workspace:
         Store(".stepwell", root, create=True).close()  # A new store is known to have no history.
         self.store = Store(".stepwell", root, create=True)
         states = CallStates(root, has_entry=True)
-        self.current = CurrentState(self.store, Project(root), {}, {}, states)
+        self.current = CurrentState.of_loaded(self.store, Project(root), {}, {}, states)
         self.decider = ReuseDecider(self.current)
 
     def write(self, name, text):

@@ -1,30 +1,26 @@
-"""This module takes a command line to a traced pipeline, runs it, and prints the result."""
+"""This module has the options of the commands that load a pipeline, and starts a run."""
 
-import gc
 import os
 import signal
 import sys
-import time
 from collections.abc import Callable, Collection, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import click
 
 from stepwell.cli.main import EXIT_CANCELLED, EXIT_FAILED
-from stepwell.cli.options import F, json_option, pairs, store_options
-from stepwell.cli.output import project_output_to_stderr, say, say_json, show_error
+from stepwell.cli.options import F, json_option, store_options
+from stepwell.cli.output import say, say_json
 from stepwell.model.errors import UsageError
 from stepwell.model.plugins import plugin_names
-from stepwell.model.records import Invocation, RunRecord
-from stepwell.model.secrecy import is_public
+from stepwell.model.records import RunRecord
 from stepwell.reports.progress import Progress
 
 if TYPE_CHECKING:
     from stepwell.loading.formats import FormatOption
     from stepwell.reports.runs import Run
-    from stepwell.runner.traced import TracedPipeline
 
 _EXITS = {"succeeded": 0, "cancelled": EXIT_CANCELLED}
 _OPTIONS = [
@@ -107,53 +103,6 @@ detach_option = click.option(
 )
 
 
-@contextmanager
-def traced_from(
-    options: dict[str, Any],
-    resumes: RunRecord | None = None,
-    *,
-    will_run: bool = False,
-    checked: bool = True,
-) -> Iterator["TracedPipeline"]:
-    """Load and trace the pipeline that a command's options name."""
-    began = time.time()
-    from stepwell.backends.registry import target_type
-    from stepwell.config.settings import load_settings
-    from stepwell.loading.loader import load, locate
-    from stepwell.loading.request import RunRequest
-    from stepwell.runner.traced import trace
-
-    params, labels = pairs(options["param"], "-p"), pairs(options["label"], "--label")
-    target = locate(options["target"])
-    settings = load_settings(target.root, options["profile"], options["store"], target_type)
-    flags = {name: options[name] for name in ("no_cache", "refresh", "until", "jobs")}
-    gc.freeze()  # A search of the heap for the project's functions then skips our objects.
-    with project_output_to_stderr(), ExitStack() as tracing, ExitStack() as loading:
-        if not will_run:
-            from stepwell.execute.process.exit_handlers import second_import
-
-            loading.enter_context(second_import(target.root, goes_on=False))
-        given = options.get("format_options")
-        pipeline, program = load(target, settings, params, given, will_run=will_run)
-        public = {name: text for name, text in params.items() if is_public(name, text)}
-        file, withheld = os.path.relpath(target.path, target.root), sorted(params.keys() - public)
-        launch = Invocation(file, target.pipeline, str(target.root), public, withheld, **flags)
-        launch.options = program.format.given if program.format else {}
-        request = RunRequest(
-            params,
-            labels,
-            options["experiment"],
-            **flags,
-            launch=launch,
-            resumes=resumes,
-            checked=checked,
-            began=began,
-        )
-        traced = tracing.enter_context(trace(pipeline, program, settings, request))
-        loading.close()
-        yield traced
-
-
 def launch(options: dict[str, Any], resumes: RunRecord | None = None) -> int:
     """Run a pipeline, print its result, and return the exit status."""
     if options["detach"]:
@@ -162,12 +111,11 @@ def launch(options: dict[str, Any], resumes: RunRecord | None = None) -> int:
 
 
 def _run(options: dict[str, Any], resumes: RunRecord | None, progress: Progress | None) -> int:
+    from stepwell.cli.loading import Loader
     from stepwell.reports.display import choose_progress
-    from stepwell.runner.run import run_traced
 
-    with traced_from(options, resumes, will_run=True) as traced:
-        done = run_traced(traced, progress or choose_progress())
-        concluded = traced.conclude(done, show_error)
+    loader = Loader(options, resumes, will_run=True)
+    done, concluded = loader.run(progress or choose_progress())
     print_result(done, options["as_json"])
     return _EXITS.get(done.status, EXIT_FAILED) or (0 if concluded else EXIT_FAILED)
 

@@ -9,8 +9,8 @@ from stepwell.cli.launch import (
     detach_option,
     launch,
     pipeline_options,
-    traced_from,
 )
+from stepwell.cli.loading import Loader, traced_from
 from stepwell.cli.output import error_json, say, say_json, say_table
 from stepwell.config.settings import DEFAULT_TARGET, target_of
 from stepwell.model.errors import StepwellError
@@ -80,12 +80,9 @@ def plan(as_json: bool, **options: Any) -> None:
     Example:
       stepwell plan pipeline.py -p alpha=0.1
     """
-    from stepwell.runner.plan import plan_run
-
-    with traced_from(options) as traced:
-        steps = plan_run(traced, choose_progress(quiet=True).warn)
+    name, steps = Loader(options).plan(choose_progress(quiet=True).warn)
     if as_json:
-        say_json({"pipeline": traced.name, "steps": [_planned_json(step) for step in steps]})
+        say_json({"pipeline": name, "steps": [_planned_json(step) for step in steps]})
     else:
         say_table(
             [

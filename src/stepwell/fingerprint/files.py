@@ -119,9 +119,18 @@ def _entry(status: os.stat_result, digest: bytes, boot: bytes) -> bytes:
     return digest + blake3(digest + repr(signature(status)).encode() + boot).digest(16)
 
 
+def is_settled(changed: int, by: int) -> bool:
+    """Tell whether an edit at the time `by`, or later, must give a file another change time."""
+    return changed + _tick(changed) <= by
+
+
+def _tick(changed: int) -> int:
+    return _FINE_TICK if changed % _SECOND else _COARSE_TICK
+
+
 def _wait_for_tick(status: os.stat_result) -> bool:
     """Tell whether any later edit must change the signature. For a big file, wait until it must."""
-    tick = _FINE_TICK if status.st_ctime_ns % _SECOND else _COARSE_TICK
+    tick = _tick(status.st_ctime_ns)
     remaining = status.st_ctime_ns + tick - time.time_ns()
     if remaining <= 0:
         return True

@@ -77,7 +77,7 @@ def run_job(store_url: str, run_id: str, name: str, argv: Sequence[str]) -> int:
         for variable in spec.granted:
             os.environ.pop(variable, None)
         store = stack.enter_context(closing(Store(store_url, project.root, create=True)))
-        current = CurrentState(store, project, program.import_reads, {}, program.states)
+        current = CurrentState.of_loaded(store, project, program.import_reads, {}, program.states)
         worker = _JobWorker(spec, current, server)
         for ending in ENDINGS:
             signal.signal(ending, worker.terminate)

@@ -446,6 +446,7 @@ class GlobalGenerator(Generator):
 
     name: str  # Stores and messages call it by this name, which is that of a module.
     home: tuple[str, str]  # This module has it under this name.
+    seeder = "", ""  # This module has the function of this name that seeds it.
     # A value that holds it means the generator of whichever process that value is in.
     stands_for_process = True
 

@@ -83,6 +83,13 @@ class PipelineFormat(ABC):
     def conclude(self, run: Any) -> None:  # noqa: B027
         """Do what is left in the driver, once the `sw.Run` has ended."""
 
+    def conclusion(self) -> bytes | None:
+        """Give what `conclude_reused` needs. None says that every run has to load the pipeline."""
+        return None
+
+    def conclude_reused(self, conclusion: bytes, run: Any) -> None:  # noqa: B027
+        """Take the place of `conclude` in a run that has reused all steps, and loaded nothing."""
+
 
 def format_named(name: str) -> PipelineFormat:
     found: PipelineFormat = load_plugin("formats", name)()

@@ -129,6 +129,10 @@ class Program(Struct, dict=True):
             found = generators_in(edit.value for edit in edits)
             process_generators().extend(each for each in found if id(each.source) not in known)
 
+    def variables_of(self, callee: Callee, for_job: bool) -> dict[str, str | None]:
+        """Return the variables that the body has given a call, where the driver's don't tell."""
+        return self.states.variables_of(callee, for_job)
+
     def function(self, callee: Callee) -> Callable[..., Any]:
         return self.definition(callee).__wrapped__
 

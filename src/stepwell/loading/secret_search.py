@@ -1,12 +1,11 @@
 """This module finds the secrets in a project's files and in arguments, to keep them unstored."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 
-from stepwell.fingerprint.code.sources import loaded_sources
 from stepwell.loading.program import Program
 from stepwell.model.credentials import is_telling, secrets_in_text
 from stepwell.model.secrecy import (
@@ -55,7 +54,7 @@ def shield(arguments: Mapping[str, object], frozen: Mapping[str, Value], folder:
                 part.object = ""
 
 
-def note_project_secrets(program: Program) -> None:
+def note_project_secrets(program: Program, sources: Iterable[str]) -> None:
     """Note the secrets in the files that the project may have read before any step was watched.
 
     A pipeline's body reads unwatched, so the settings at the top of the project count too.
@@ -65,5 +64,5 @@ def note_project_secrets(program: Program) -> None:
     with suppress(OSError), os.scandir(program.root) as entries:
         paths += sorted(entry.name for entry in islice(entries, _MOST_NAMES))
     settings = islice(filter(may_hold_settings, dict.fromkeys(paths)), _MOST_FILES)
-    for path in (*settings, *islice(loaded_sources(), _MOST_FILES)):
+    for path in (*settings, *islice(sources, _MOST_FILES)):
         note_file(os.path.join(program.root, path))

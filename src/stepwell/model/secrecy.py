@@ -122,6 +122,15 @@ def secret_values() -> list[str]:
     return _spellings([*values, *_declared_values])
 
 
+def declared_secrets() -> list[str]:
+    return list(_declared_values)
+
+
+def known_secrets() -> list[str]:
+    """List all that `blank` removes."""
+    return [*secret_values(), *_noted]
+
+
 def _spellings(values: Iterable[str]) -> list[str]:
     found: list[str] = []
     for value in values:

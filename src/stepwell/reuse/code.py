@@ -144,10 +144,31 @@ class CodeCache:
         # Each entry keeps its function alive, since the keys go by the function's id.
         self._functions: dict[Hashable, tuple[object, CodeFingerprint]] = {}
         self._settings: dict[Hashable, dict[str, str]] = {}
-        self._codes: dict[Hashable, TaskCode] = {}
+        self._codes: dict[tuple[Any, ...], TaskCode] = {}
         self._modules: dict[Hashable, TaskCode] = {}
-        self._reflections: dict[Hashable, str] = {}
+        self._reflections: dict[tuple[Any, ...], str] = {}
         self._lock = states.lock
+        self._module_digests: dict[str, str] = {}  # They go by their questions.
+
+    def answers(self, serials: Mapping[int, int]) -> tuple[dict[str, str], set[TaskCode]]:
+        """Return the digests that have been asked for, by their questions, and the tasks' codes.
+
+        `serials` has a number for the id of each step's function.
+        """
+        found, codes = dict(self._module_digests), set()
+        for (function, definitions, state, _, libraries, *idle), code in self._codes.items():
+            if function in serials and not idle:
+                found[question("task", serials[function], state, definitions, libraries)] = (
+                    code.digest
+                )
+                codes.add(code)
+        for (subject, function, definitions, state, _), digest in self._reflections.items():
+            found[question(subject, serials[function], state, definitions)] = digest
+        return found, codes
+
+    def sought_modules(self) -> list[tuple[str, Sequence[str]]]:
+        """List the modules that were looked for without being imported, each with its folders."""
+        return self._reader.sought
 
     def of_function(self, function: Callable[..., Any], callee: Callee = _ANY) -> CodeFingerprint:
         """Fingerprint what a step's function reaches, without its arguments."""
@@ -255,6 +276,12 @@ class CodeCache:
                 self._modules[key] = TaskCode([found])
             return self._modules[key]
 
+    def module_digest(self, name: str, callee: Callee) -> str:
+        """Digest a module that a call has imported by name."""
+        digest = self.of_module(name, callee).digest
+        self._module_digests[question("module", name, callee.state)] = digest
+        return digest
+
     def reflection(
         self,
         subject: str,
@@ -310,6 +337,17 @@ class CodeCache:
         ]
         found = [self._reader.fingerprint(*live, start=start(), idle=idle)] if live else []
         return [*found, self._reader.fingerprint_named(named, start(), idle)] if named else found
+
+
+def question(
+    kind: str,
+    about: int | str,
+    state: int,
+    definitions: Sequence[Name] = (),
+    libraries: frozenset[str] = frozenset(),
+) -> str:
+    """Spell a question to a `CodeCache` in a way that is the same in another process."""
+    return f"{kind} {about} {state} {[*definitions]} {sorted(libraries)}"
 
 
 def _affecting(libraries: frozenset[str], settings: dict[str, str]) -> dict[str, str]:

@@ -60,21 +60,16 @@ class CurrentState:
         self,
         store: Store,
         project: Project,
-        import_reads: Mapping[str, Sequence[tuple[int, str, str]]],
-        anonymous: Mapping[Name, list[object]],
-        states: CallStates,
+        book: CodeCache,
+        libraries: InstalledLibraries | None = None,
     ) -> None:
-        """`anonymous` has the lambdas and local classes that arguments refer to."""
         self.store = store
         self.root = project.root
         self.files = FileState(project.root, store.digests, store.conceal, store.own)
         self.machine = self.files.machine
         self.left_behind = LeftBehind(project.root)
-        self.libraries = InstalledLibraries()
-        reader = CodeReader(
-            project, conceal=store.conceal, import_reads=import_reads, state=self.files.state
-        )
-        self.book = CodeCache(reader, anonymous, states, store.conceal)
+        self.libraries = libraries or InstalledLibraries()
+        self.book = book
         self._library_reads = LibraryReads(
             self.libraries,
             self.machine,
@@ -83,6 +78,24 @@ class CurrentState:
         )
         self.keys = Keys(self.book, self.machine.secrets, store)
         self.narrow_keys = NarrowKeys(self.book, self.keys, store)
+
+    @classmethod
+    def of_loaded(
+        cls,
+        store: Store,
+        project: Project,
+        import_reads: Mapping[str, Sequence[tuple[int, str, str]]],
+        anonymous: Mapping[Name, list[object]],
+        states: CallStates,
+    ) -> "CurrentState":
+        """Make one for an imported project. `anonymous` has the lambdas in arguments."""
+
+        def state(kind: str, subject: str) -> str:
+            return current.files.state(kind, subject)
+
+        reader = CodeReader(project, conceal=store.conceal, import_reads=import_reads, state=state)
+        current = cls(store, project, CodeCache(reader, anonymous, states, store.conceal))
+        return current
 
     @cached_property
     def excerpts(self) -> "Excerpts":

@@ -19,7 +19,8 @@ from stepwell.observe import open_writers
 from stepwell.observe.hooks import modules, reflection
 from stepwell.observe.hooks.install import install, install_untraced, start_afresh
 from stepwell.observe.hooks.journal import UNVOUCHED, Event, Op
-from stepwell.observe.hooks.paths import FILE, LINK
+from stepwell.observe.hooks.patches import Patches
+from stepwell.observe.hooks.paths import FILE, LINK, Emit
 from stepwell.observe.hooks.recorder import has_flag, is_library, module_of, recorder
 from stepwell.observe.observation import EventFilter
 from stepwell.observe.rehearsal import rehearsal
@@ -46,6 +47,37 @@ _OF_LIBRARIES = frozenset(
 )
 
 
+_patches: list[Patches] = []  # The hooks are in while this isn't empty.
+
+
+@contextmanager
+def hooked(root: Path, sink: Emit) -> Iterator[Patches]:
+    """Report what a block does to a sink. Blocks may be nested, and then each sink is told."""
+    outer = recorder.sink if _patches else None
+    recorder.is_project = Project(root).is_project_file
+    if not _patches:
+        recorder.traced = False
+        install_untraced(patches := install())
+        open_writers.note_flushes(patches)
+    _patches.append(_patches[0] if _patches else patches)
+
+    def both(op: str, subject: str, detail: Any) -> None:
+        sink(op, subject, detail)
+        if outer:
+            outer(op, subject, detail)
+
+    recorder.libraries_count, recorder.sink = True, both
+    try:
+        yield _patches[0]
+    finally:
+        recorder.libraries_count, recorder.sink = bool(outer), outer
+        patches = _patches.pop()
+        if not _patches:
+            patches.undo()
+            start_afresh()
+            modules.start_afresh()
+
+
 @contextmanager
 def record_import_reads(root: Path, *, in_functions: bool = False) -> Iterator[ImportReads]:
     """Watch the imports of a block. The reads that it yields are filled in when the block ends.
@@ -68,19 +100,8 @@ def record_import_reads(root: Path, *, in_functions: bool = False) -> Iterator[I
 
     earlier = set(sys.modules)
     scope = PathScope(root, ())
-    recorder.traced = False
-    recorder.is_project = Project(root).is_project_file
-    patches = install()
-    install_untraced(patches)
-    open_writers.note_flushes(patches)
-    recorder.libraries_count, recorder.sink = True, sink
-    try:
+    with hooked(root, sink):
         yield reads
-    finally:
-        recorder.libraries_count, recorder.sink = False, None
-        patches.undo()
-        start_afresh()
-        modules.start_afresh()
     for (module, line), events in statements.items():
         open_writers.begun.update(path for op, path, _ in events if op in (Op.CREATE, Op.REMOVE))
         open_writers.created.update(p for op, p, state in events if op == Op.APPEND and not state)

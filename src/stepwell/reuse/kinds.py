@@ -682,7 +682,7 @@ class ImportedModule(SharedKind):
     is_repeatable = True
 
     def state(self, subject: str, now: Sources, task: "Task") -> str:
-        return now.book.of_module(subject, task.call.node.callee).digest
+        return now.book.module_digest(subject, task.call.node.callee)
 
     def reason(self, read: Read, state: str) -> Reason:
         return super().reason(self.read(read.subject.replace(":", "."), read.state), state)

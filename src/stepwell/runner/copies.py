@@ -103,6 +103,7 @@ class CopyReview:
         self._held: dict[str, list[tuple[str, _Share]]] = {}
         self._indexed: set[str] = set()
         self._told: set[tuple[str, str]] = set()
+        self.warnings: list[str] = []
         self._index(graph.traced, None)
         # The project's exit handlers run in the driver, after every step.
         self._at_exit = {
@@ -186,7 +187,8 @@ class CopyReview:
     def _tell(self, node: Node, subject: str, text: str) -> None:
         if (node.name, subject) not in self._told:
             self._told.add((node.name, subject))
-            self._warn(f"{node.where}: {text}")
+            self.warnings.append(f"{node.where}: {text}")
+            self._warn(self.warnings[-1])
 
     def _index(self, graph: Graph, parent: Node | None) -> None:
         start = self._orders[parent.id] if parent else ()

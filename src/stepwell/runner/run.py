@@ -44,11 +44,24 @@ def run_traced(
     when_ended: Callable[[GraphWalk], None] = lambda walk: None,
 ) -> Run:
     """Run a traced pipeline to its end. `when_ended` gets the walk, with every node's results."""
-    cores = usable_cores()
-    slots = affordable_slots(traced.request.jobs or cores)
+    slots = affordable_slots(traced.request.jobs or usable_cores())
+    with opened(traced, progress, interactive=slots == 1) as (walk, new_executor):
+        done = drive(walk, new_executor, progress, slots)
+    when_ended(walk)
+    return done
+
+
+def drive(
+    walk: GraphWalk,
+    new_executor: Callable[[Post], Executor],
+    progress: Progress,
+    slots: int = 1,
+    warnings: Iterable[str] = (),
+) -> Run:
+    """Begin the run's record, see every node through, and complete the record."""
+    traced, cores = walk.setup.traced, usable_cores()
     capacity = Capacity(slots, cores, usable_memory(), usable_gpus())
     with ExitStack() as stack:
-        walk, new_executor = stack.enter_context(opened(traced, progress, interactive=slots == 1))
         store, run = walk.setup.store, new_run_record(walk.setup)
         debug("run %s begins with %d slots on %d cores", run.id, slots, cores)
         turn = store.journals.take_over(run) if traced.request.resumes else 0
@@ -58,6 +71,8 @@ def run_traced(
         recorders = RunRecorder(walk.setup, journal, progress, mirrors)
         driver = Driver(walk, recorders, capacity, new_executor)
         with progress.showing(run), closing(journal), ending(run, lambda: recorders.steps):
+            for warning in warnings:
+                progress.warn(warning)
             run.status = driver.run(traced.graph.nodes)
             if run.status == "succeeded":
                 store_result(walk.setup, run, result := walk.result())
@@ -66,7 +81,6 @@ def run_traced(
         for warning in _shared_file_warnings(walk.graph, traced.program.root):
             progress.warn(warning)
         progress.conclude(run, recorders.steps)
-    when_ended(walk)
     return Run(store, run, recorders.steps)
 
 

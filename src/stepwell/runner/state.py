@@ -87,7 +87,11 @@ class RunSetup:
 
 
 def set_up(
-    traced: TracedPipeline, store: Store, run_id: str = "", placement: Placement | None = None
+    traced: TracedPipeline,
+    store: Store,
+    run_id: str = "",
+    placement: Placement | None = None,
+    current: CurrentState | None = None,
 ) -> RunSetup:
     """Work out a run's fixed facts. Only an exported task is told its run's id and placement."""
     program, request, secrets = traced.program, traced.request, secret_values()
@@ -96,7 +100,10 @@ def set_up(
         store,
         run_id or (request.resumes.id if request.resumes else new_run_id()),
         {key: blank(text, secrets, key) for key, text in request.labels.items()},
-        CurrentState(store, traced.project, program.import_reads, traced.anonymous, program.states),
+        current
+        or CurrentState.of_loaded(
+            store, traced.project, program.import_reads, traced.anonymous, program.states
+        ),
         placement or Placement(traced),
     )
 
@@ -125,6 +132,12 @@ class StepEffects:
         self.has_others = False  # A task returned or wrote something.
         self.has_metrics = False
         self.has_log = False
+
+    def digest(self) -> str:
+        """Digest all that a review could go by, whatever the order in which the tasks ended."""
+        marks = [sorted((k, sorted(v)) for k, v in e.items()) for e in (self.changed, self.trained)]
+        flags = any(marks) and (self.has_others, self.has_metrics, self.has_log)
+        return trees.digest_of(marks, sorted(self.altered), sorted(map(repr, self.holds)), flags)
 
     def add(self, result: Result) -> None:
         effects = result.effects or Effects()

@@ -57,10 +57,10 @@ class TaskMaker:
         setup, node, keys = self._setup, call.node, self._setup.current.keys
         if target := setup.placement.target(node):
             setup.placement.place(call, target, setup.store)
-            states, is_job = setup.traced.program.states, target.runs_jobs(call.function)
+            is_job = target.runs_jobs(call.function)
             call.visibility.env = {
                 **call.visibility.env,
-                **states.variables_of(node.callee, is_job),
+                **setup.traced.program.variables_of(node.callee, is_job),
             }
         if items is None:
             tasks, streams = [keys.task(call)], [self.streams.of_step(node, call.fixed)]

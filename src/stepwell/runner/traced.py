@@ -4,7 +4,7 @@ import os
 import sys
 import tempfile
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -43,6 +43,7 @@ from stepwell.runner.mirrors import check_mirrors
 
 if TYPE_CHECKING:
     from stepwell.reports.runs import Run
+    from stepwell.reuse.load_watch import LoadWatch
 
 
 class TracedPipeline(Struct, frozen=True):
@@ -79,22 +80,26 @@ def trace(
     settings: Settings,
     request: RunRequest,
     around_body: AbstractContextManager[None] | None = None,
+    watch: "LoadWatch | None" = None,
 ) -> Iterator[TracedPipeline]:
-    """Trace and check a pipeline. Its targets and its folder of literals last until the end."""
+    """Trace and check a pipeline. Its targets and its folder of literals last until the end.
+
+    A `watch` that has followed the import goes on until the body has ended.
+    """
+    unwatched = watch.paused if watch else nullcontext
     request.check()
-    if request.checked:
-        check_mirrors(settings)
+    with unwatched():
+        if request.checked:
+            check_mirrors(settings)
+        project = Project(program.root)
+        note_project_secrets(program, loaded_sources())
+        literals = tempfile.TemporaryDirectory(prefix="stepwell-")
     if program.format and program.format.has_free_tags:
         settings = settings._replace(known_tags=frozenset())
-    project = Project(program.root)
     params = params_of(pipeline, request, program.root if program.entry else None)
     declare_named(params)
     declare_named(request.labels)
-    note_project_secrets(program)
-    with (
-        tempfile.TemporaryDirectory(prefix="stepwell-") as folder,
-        closing(ComputeTargets(settings)) as targets,
-    ):
+    with literals as folder, ExitStack() as stack:
         tracer = GraphTracer(program, Path(folder))
         recording = program.states.recording(pipeline, params.values())
         mistakes = users_mistakes(project, f"tracing '{pipeline.name}'")
@@ -105,6 +110,9 @@ def trace(
             around_body or nullcontext(),
         ):
             graph = tracer.trace(lambda: called(caller(pipeline)(params), pipeline))
+        if watch:
+            watch.stop(own=[Path(folder), Path(os.path.realpath(folder))])
+        targets = stack.enter_context(closing(ComputeTargets(settings)))
         # In a script or a notebook, steps of other pipelines and older cells are still around.
         program.register(defined() if program.entry or _has_dynamic(graph) else ())
         if request.until is not None:

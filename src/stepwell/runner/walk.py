@@ -101,7 +101,7 @@ class GraphWalk:
         return self._maker.call(node, fixed, self.status, self.resumed)
 
     def make_tasks(self, node: Node) -> NodeResults:
-        self._review.prepare(node)
+        self.review.prepare(node)
         fixed, items = self.resolver.arguments(node)
         call = self.call(node, fixed)
         # The step that has called `sw.run` is told what each inner step has read.
@@ -122,7 +122,7 @@ class GraphWalk:
             results.add(task, outcome)
         if recorder:
             recorder.add(ended)
-        self._review.review(results)
+        self.review.review(results)
 
     def expand(self, node: Node, graph: Graph) -> Expanded:
         """Add the graph that a dynamic pipeline's body has made."""
@@ -163,7 +163,10 @@ class GraphWalk:
     def _begin(self) -> None:
         self.graph = RunGraph(self.setup.traced.graph, self.elsewhere)
         self._maker = TaskMaker(self.setup, self.graph, self._repeats)
-        self._review = CopyReview(self.setup, self.graph, self._warn)
+        self.review = self._new_review()
+
+    def _new_review(self) -> CopyReview:
+        return CopyReview(self.setup, self.graph, self._warn)
 
     def _value_without_tasks(self, node: Node) -> Value:
         """Work out a listing, or the result of a dynamic pipeline whose nodes have ended."""

@@ -47,7 +47,8 @@ def concealer(salt: str) -> Callable[[str], str]:
     return conceal
 
 
-def _machine_folder() -> Path:
+def machine_folder() -> Path:
+    """Return this user's folder for what belongs to no folder store."""
     cache_home = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))
     try:
         (cache_home / "stepwell").mkdir(parents=True, exist_ok=True)
@@ -62,7 +63,7 @@ def _machine_folder() -> Path:
 
 def local_folder(store: Path | None) -> Path:
     """Return the folder for what only this machine needs. `store` is None for a bucket."""
-    return store / INTERNAL / "local" if store else _machine_folder()
+    return store / INTERNAL / "local" if store else machine_folder()
 
 
 class Store:
@@ -81,7 +82,7 @@ class Store:
         self.folder = self.volume.local_path("")  # A bucket has None.
         self.local = local_folder(self.folder)  # It holds this machine's index and working folders.
         if not create and not os.access(self.local, os.W_OK):
-            self.local = _machine_folder()
+            self.local = machine_folder()
         self._scratch = self.local / "scratch" / (process_mark() + os.urandom(4).hex())
         # A store that a team shares belongs to this Unix group.
         self.group = self.volume.group if isinstance(self.volume, FolderVolume) else None

@@ -150,6 +150,8 @@ class Modules:
         self.import_inputs = import_inputs
         self._by_name: dict[str, Module] = {}
         self._by_namespace: dict[int, Module] = {}
+        # These were looked for on the import path, or in these folders, and not imported.
+        self.sought: list[tuple[str, Sequence[str]]] = []
         self._sources: dict[str, ParsedSource | None] = {}
 
     def named(self, name: str) -> Module:
@@ -213,6 +215,7 @@ class Modules:
 
     def in_folders(self, name: str, folders: Sequence[str]) -> Module:
         """Look for a module as the import system would, and remember it if it is there."""
+        self.sought.append((name, folders))
         module = Module(self, name, *_locate(name.rpartition(".")[2], folders))
         if not module.is_missing:
             self._by_name[name] = module
@@ -226,6 +229,7 @@ class Modules:
         if parent:
             return self.in_folders(name, self.named(parent).folders)
         spec = None
+        self.sought.append((name, ()))
         if name not in sys.modules:
             with suppress(ImportError, ValueError):
                 spec = find_spec(name)

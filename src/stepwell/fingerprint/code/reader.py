@@ -152,6 +152,7 @@ class CodeReader:
         self._modules = Modules(
             project, ImportInputs(str(project.root), import_reads, state, conceal)
         )
+        self.sought = self._modules.sought
         self._read: dict[Hashable, tuple[Link, Facts]] = {}
         self._orders: dict[Hashable, list[str]] = {}
         # Inside `altered`, the nodes that differ from the usual state are kept here instead.
@@ -175,6 +176,7 @@ class CodeReader:
         self._is_altered = is_altered
         if is_kept is None:
             self._modules = Modules(self._modules.project, self._modules.import_inputs)
+            self._modules.sought = self.sought
         try:
             yield
         finally:

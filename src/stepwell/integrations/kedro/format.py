@@ -9,6 +9,7 @@ from msgspec import Meta, Struct
 
 from stepwell.config.settings import Settings
 from stepwell.loading.formats import FormatOption, PipelineFormat
+from stepwell.model import serial
 from stepwell.model.plugins import require_extra
 
 if TYPE_CHECKING:
@@ -86,3 +87,14 @@ class KedroFormat(PipelineFormat):
         from stepwell.integrations.kedro.graph import conclude
 
         conclude(self._project, run)
+
+    def conclusion(self) -> bytes | None:
+        from stepwell.integrations.kedro.versions import versioned_outputs
+
+        project = self._project
+        return None if project.has_work_in_every_run else serial.dumps(versioned_outputs(project))
+
+    def conclude_reused(self, conclusion: bytes, run: Any) -> None:
+        from stepwell.integrations.kedro.versions import VersionedOutput, bring_forward
+
+        bring_forward(serial.loads(conclusion, list[VersionedOutput]), run)

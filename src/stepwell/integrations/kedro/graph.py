@@ -17,7 +17,6 @@ from stepwell.config.settings import CONFIG_FILE, Settings
 from stepwell.integrations.kedro.catalog import (
     CatalogEntry,
     is_parameter,
-    make_latest,
     saved_versions,
 )
 from stepwell.integrations.kedro.lookups import parameter_of
@@ -29,6 +28,7 @@ from stepwell.integrations.kedro.node import (
     settings_of,
 )
 from stepwell.integrations.kedro.project import KedroProject
+from stepwell.integrations.kedro.versions import bring_forward, versioned_outputs
 from stepwell.model.errors import StepwellError, UsageError
 from stepwell.model.names import suggest
 from stepwell.model.options import Options
@@ -208,7 +208,7 @@ def _on_disk(path: Path, versioned: bool, version: object) -> Data | None:
 
 def conclude(project: KedroProject, run: "Run") -> None:
     """Bring versioned datasets up to date, call the last hooks and close the session."""
-    _bring_versions_forward(project, run)
+    bring_forward(versioned_outputs(project), run)
     hook = project.hook_manager.hook
     if run.status != "succeeded":
         causes = "; ".join(f"{step.id}: {step.error}" for step in run.steps if step.error)
@@ -217,17 +217,6 @@ def conclude(project: KedroProject, run: "Run") -> None:
     elif hook.after_pipeline_run.get_hookimpls():
         hook.after_pipeline_run(run_result=_outputs(project, run), **project.about_the_run)
     project.session.close()
-
-
-def _bring_versions_forward(project: KedroProject, run: "Run") -> None:
-    reused = {step.name: step for step in run.steps if step.status == "reused"}
-    for node in project.pipeline.nodes:
-        for name in node.outputs if node.name in reused else ():
-            entry = project.entry(name)
-            is_kept = entry.versioned and entry.hands_on_its_file and project.holds(entry)
-            has_others = entry.path and is_kept and len(saved_versions(entry.path)) > 1
-            if entry.path and has_others and (saved := reused[node.name].result[name]):
-                make_latest(saved, entry.path)
 
 
 def _outputs(project: KedroProject, run: "Run") -> dict[str, Any]:

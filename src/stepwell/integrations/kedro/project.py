@@ -36,6 +36,12 @@ _FILTERS = {
 }
 
 _TELEMETRY_PLUGIN = "kedro-telemetry"
+_AROUND_A_RUN = (
+    *("after_context_created", "after_catalog_created"),
+    *("before_pipeline_run", "after_pipeline_run"),
+)
+# The hooks of these only serve the nodes that run.
+_DISPENSABLE = ("stepwell", "kedro_viz")
 _USUAL_CONFIGURATION = ("catalog", "credentials", "globals", "logging", "parameters")
 _metadata: Any = None  # Kedro keeps a project in globals, so a process has just one.
 
@@ -209,6 +215,16 @@ class KedroProject:
         with settings_made() as made:
             self.hook_manager.hook.before_pipeline_run(**self.about_the_run)
         self._library_settings |= made
+
+    @property
+    def has_work_in_every_run(self) -> bool:
+        """Tell whether a hook or the session's store must be called though no node runs."""
+        from kedro.framework.session.store import BaseSessionStore
+
+        hooks = (getattr(self.hook_manager.hook, name) for name in _AROUND_A_RUN)
+        modules = (each.function.__module__ for hook in hooks for each in hook.get_hookimpls())
+        has_hooks = any(name.partition(".")[0] not in _DISPENSABLE for name in modules)
+        return has_hooks or type(self.session._store) is not BaseSessionStore
 
     @property
     def library_settings(self) -> dict[str, str]:

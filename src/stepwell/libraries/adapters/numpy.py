@@ -393,6 +393,7 @@ class _GlobalNumpy(_NumpyLegacy, GlobalGenerator):
     """The `RandomState` behind the functions of `numpy.random`."""
 
     name, home = "numpy.random", ("numpy.random.mtrand", "_rand")
+    seeder = "numpy.random", "seed"
 
     def restore(self, state: Any) -> None:
         if _system_entropy(self.source) is not None:

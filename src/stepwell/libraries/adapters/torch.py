@@ -159,6 +159,7 @@ class _GlobalTorch(_TorchGenerator, GlobalGenerator):
     """The CPU's generator. Those of the GPUs follow it, as they do for `torch.manual_seed`."""
 
     name, home = "torch", ("torch", "default_generator")
+    seeder = "torch.random", "manual_seed"
     stands_for_process = False
     # PyTorch takes at least 53 bits from the system, and people choose smaller seeds.
     _LARGEST_CHOSEN_SEED = 1 << 32

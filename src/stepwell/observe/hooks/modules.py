@@ -10,7 +10,7 @@ import builtins
 import os
 import sys
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from opcode import opmap
 from types import CodeType, FrameType, FunctionType, ModuleType
 from typing import Any
@@ -63,7 +63,9 @@ def install(patches: Patches) -> None:
                 recorder.run(lambda: _named(_resolve(name, package, level)))
 
     def _find_spec(name: str, path: Any, target: Any = None) -> Any:
-        with recorder:  # The tracer would also see the folders that a hook's own import lists.
+        watch = recorder.import_watch
+        # The tracer would also see the folders that a hook's own import lists.
+        with recorder, watch.seeking(name, path) if watch else nullcontext():
             spec = find_spec(name, path, target)
         if recorder.listening():
             recorder.run(_found, name, path, spec)
@@ -76,7 +78,8 @@ def install(patches: Patches) -> None:
             recorder.mute()
         try:
             with ExitStack() as around:
-                for manager in recorder.around_imports:
+                watched = [recorder.import_watch.loading(spec)] if recorder.import_watch else []
+                for manager in (*recorder.around_imports, *watched):
                     around.enter_context(manager)
                 module = load(spec)
         finally:

@@ -59,6 +59,7 @@ class EventRecorder:
         # This tells whether a path is ignored or already in the key, with all that lies below it.
         self.is_covered: Callable[[str], bool] = lambda path: False
         self.around_imports: list[Any] = []  # Each module loads inside these context managers.
+        self.import_watch: Any = None  # A `LoadWatch` is told of each search and each import.
         self.thread = _ThreadState()
         self.paths = PathEvents(self.emit)
 

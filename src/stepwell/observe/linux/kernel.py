@@ -68,8 +68,10 @@ _MACHINES = {"x86_64": (0, 0xC000003E, 317), "aarch64": (1, 0xC00000B7, 277)}
 
 SUPPORTED = os.uname().machine in _MACHINES and struct.calcsize("P") == 8
 _COLUMN, ARCH, _SECCOMP = _MACHINES.get(os.uname().machine, _MACHINES["x86_64"])
+FORKS = ("clone", "clone3", "fork", "vfork")
 NAMES = {number: name for name, row in _NUMBERS.items() if (number := row[_COLUMN]) is not None}
 
+_READ = (0, 63)[_COLUMN]
 _IO_URING_SETUP = 425
 _X32_BIT = 0x40000000
 _AT_EMPTY_PATH = 0x1000
@@ -85,9 +87,11 @@ _REFUSE = (_RETURN, 0, 0, 0x00050000 | errno.ENOSYS)
 EVENT_EXEC, EVENT_SECCOMP, EVENT_STOP = 4, 7, 128
 
 _CONT, _GETEVENTMSG, _SEIZE, _LISTEN, _GET_SYSCALL_INFO = 7, 0x4201, 0x4206, 0x4208, 0x420E
-_DETACH, _GETSIGINFO = 17, 0x4202
+_DETACH, _SYSCALL, _GETSIGINFO = 17, 24, 0x4202
 # Follow fork, vfork and clone; report exec and seccomp; kill the tracees if the tracer dies.
 _OPTIONS = 0x2 | 0x4 | 0x8 | 0x10 | 0x80 | 0x100000
+_THREAD_OPTIONS = 0x1 | 0x8  # These mark the stops at calls, and follow threads.
+_SET_PTRACER = 0x59616D61
 _SET_PDEATHSIG, _SET_CHILD_SUBREAPER, _SET_NO_NEW_PRIVS = 1, 36, 38
 _SET_MODE_FILTER, _SPEC_ALLOW = 1, 4
 _LONGEST_PATH = 4096
@@ -163,12 +167,22 @@ def seize(pid: int) -> None:
     _checked(_ptrace(_SEIZE, pid, 0, _OPTIONS))
 
 
+def seize_threads(pid: int) -> None:
+    """Trace a process that has no filter, and the threads that it starts."""
+    _checked(_ptrace(_SEIZE, pid, 0, _THREAD_OPTIONS))
+
+
+def allow_tracer(pid: int) -> None:
+    _prctl(_SET_PTRACER, pid, 0, 0, 0)  # It fails where nobody needs this permission.
+
+
 def detach(tid: int) -> None:
     _checked(_ptrace(_DETACH, tid, 0, 0))
 
 
-def resume(tid: int, signal: int = 0) -> None:
-    _ptrace(_CONT, tid, 0, signal)  # It fails only if the thread has just been killed.
+def resume(tid: int, signal: int = 0, to_next_call: bool = False) -> None:
+    # It fails only if the thread has just been killed.
+    _ptrace(_SYSCALL if to_next_call else _CONT, tid, 0, signal)
 
 
 def stay_stopped(tid: int) -> None:
@@ -192,6 +206,19 @@ def pending_call(tid: int) -> tuple[int, ...]:
     """Return the ABI, the number and the six arguments of the call at which a thread stopped."""
     _checked(_ptrace(_GET_SYSCALL_INFO, tid, len(_buffer), _BUFFER))
     return _call.unpack_from(_buffer)
+
+
+def entered_call(tid: int) -> tuple[str, list[int]] | None:
+    """Name the call that a thread without a filter is about to make, if it is one of interest."""
+    if _ptrace(_GET_SYSCALL_INFO, tid, len(_buffer), _BUFFER) < 0 or _buffer[0] != b"\1":
+        return None
+    arch, number, *arguments = _call.unpack_from(_buffer)
+    name = "read" if number == _READ else NAMES.get(number)
+    if arch != ARCH or number == _IO_URING_SETUP:
+        return "", arguments
+    is_fstat = name in _FLAGS_ARGUMENT and arguments[_FLAGS_ARGUMENT[name]] & _AT_EMPTY_PATH
+    is_send = name == "sendto" and not arguments[5]
+    return (name, arguments) if name and not (is_fstat or is_send or "affinity" in name) else None
 
 
 class TraceeMemory:

@@ -7,6 +7,7 @@ import signal
 import sys
 from _socket import AF_INET, AF_INET6, AF_UNIX, inet_ntop
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from typing import Any
 
 from stepwell.model.reads import UNSEEN_PROCESS
@@ -39,6 +40,7 @@ _ENCODING = sys.getfilesystemencoding()
 _CWD = -100 & 0xFFFFFFFF
 _NO_FOLLOW = 0x100
 _EXCHANGE = 2
+_CLONE_THREAD = 0x10000
 _JOB_CONTROL = (signal.SIGSTOP, signal.SIGTSTP, signal.SIGTTIN, signal.SIGTTOU)
 # The process has gone, or its call is about to fail for the same reason as ours.
 _HARMLESS = frozenset(
@@ -63,7 +65,9 @@ class SyscallTracer:
     entry, and learns what the call will find by looking just before it.
     """
 
-    def __init__(self, journal: EventJournal, part_after: Callable[[float], bool]) -> None:
+    def __init__(
+        self, journal: EventJournal, part_after: Callable[[float], bool] = lambda _: False
+    ) -> None:
         self.pairing = CorePairing(part_after)
         self._journal = journal
         self._paths = PathEvents(_SaveWatcher(journal.add).add)
@@ -92,9 +96,30 @@ class SyscallTracer:
             elif event == kernel.EVENT_EXEC:
                 self._executed()
         except OSError as error:
-            if error.errno not in _HARMLESS:
-                self._journal.add(Op.UNCHECKABLE, self._describe(), UNSEEN_PROCESS.name)
+            self._failed(error)
         kernel.resume(tid, 0 if event else received)
+
+    def note_call(self, tid: int, name: str, arguments: Arguments) -> None:
+        """Note a call at which a thread has stopped without a filter."""
+        self._tid = tid
+        try:
+            self._handle(name, arguments)
+        except OSError as error:
+            self._failed(error)
+
+    def path_given(self, tid: int, name: str, arguments: Arguments) -> str:
+        """Return the path of a call that opens a file or asks for access, as it is spelled."""
+        self._tid = tid
+        with suppress(OSError):
+            if name.startswith(("open", "access", "faccess")):
+                return self._text(arguments["at" in name])
+        return ""
+
+    def starts_thread(self, tid: int, name: str, arguments: Arguments) -> bool:
+        """Tell whether a call that forks starts only a thread."""
+        self._tid = tid
+        flags = self._integer(arguments[0]) if name == "clone3" else arguments[0]
+        return name.startswith("clone") and bool(flags & _CLONE_THREAD)
 
     def exited(self, tid: int) -> None:
         """Forget a thread."""
@@ -103,6 +128,10 @@ class SyscallTracer:
         self._muted.discard(tid)
         self._programs.pop(tid, None)
         self._trackers.pop(tid, None)
+
+    def _failed(self, error: OSError) -> None:
+        if error.errno not in _HARMLESS:
+            self._journal.add(Op.UNCHECKABLE, self._describe(), UNSEEN_PROCESS.name)
 
     def _describe(self) -> str:
         try:
@@ -127,6 +156,9 @@ class SyscallTracer:
             return
         if self._trackers and self._is_trackers():
             return
+        self._handle(name, arguments)
+
+    def _handle(self, name: str, arguments: Arguments) -> None:
         handler = self._handlers.get(name)
         if handler is None:  # It has a foreign ABI, or enters another view of the file system.
             raise OSError(errno.ENOTSUP, name)

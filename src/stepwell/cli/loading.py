@@ -1,0 +1,188 @@
+"""This module takes a command's options to a traced pipeline, by a record or by an import."""
+
+import gc
+import os
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from stepwell.cli.options import pairs
+from stepwell.cli.output import project_output_to_stderr, show_error
+from stepwell.model.debug import debug
+from stepwell.model.records import Invocation, RunRecord
+from stepwell.model.secrecy import declare_named, is_public
+from stepwell.reports.progress import Progress
+
+if TYPE_CHECKING:
+    from stepwell.loading.request import RunRequest
+    from stepwell.reports.runs import Run
+    from stepwell.reuse.load_watch import LoadWatch
+    from stepwell.runner.load_record import LoadRecord, LoadRecords
+    from stepwell.runner.plan import PlanLine
+    from stepwell.runner.recorded import RecordedWalk
+    from stepwell.runner.traced import TracedPipeline
+    from stepwell.runner.walk import GraphWalk
+
+T = TypeVar("T")
+
+
+def traced_from(
+    options: dict[str, Any], *, checked: bool = True
+) -> AbstractContextManager["TracedPipeline"]:
+    """Import and trace the pipeline that a command's options name, without running it."""
+    return Loader(options, checked=checked).traced()
+
+
+class Loader:
+    """A loader serves one command. It imports the project only if the command needs that."""
+
+    def __init__(
+        self,
+        options: dict[str, Any],
+        resumes: RunRecord | None = None,
+        *,
+        will_run: bool = False,
+        checked: bool = True,
+    ) -> None:
+        self._began = time.time()
+        from stepwell.backends.registry import target_type
+        from stepwell.config.settings import load_settings
+        from stepwell.loading.loader import locate
+
+        self._options, self._resumes = options, resumes
+        self._will_run, self._checked = will_run, checked
+        self._params = pairs(options["param"], "-p")
+        self._labels = pairs(options["label"], "--label")
+        self._target = target = locate(options["target"])
+        self._settings = load_settings(
+            target.root, options["profile"], options["store"], target_type
+        )
+
+    def run(self, progress: Progress) -> tuple["Run", bool]:
+        """Run the pipeline, and tell whether its format has concluded the run without an error."""
+        from stepwell.reuse.load_watch import LoadWatch
+        from stepwell.runner.recorded import NoExecutor
+        from stepwell.runner.run import drive, run_traced
+
+        def reuse(walk: "RecordedWalk", record: "LoadRecord") -> tuple["Run", bool]:
+            done = drive(walk, lambda _: NoExecutor(), progress, warnings=walk.warnings)
+            if self._target.format:
+                from stepwell.loading.formats import format_named
+
+                format_named(self._target.format).conclude_reused(record.conclusion, done)
+            return done, True
+
+        records = self._records()
+        if reused := self._by_record(records, reuse):
+            return reused
+        watch = LoadWatch(self._target.root) if records.is_usable else None
+        walks: list[GraphWalk] = []
+        with self.traced(watch) as traced:
+            done = run_traced(traced, progress, walks.append)
+            if watch and done.status == "succeeded":
+                records.keep(watch, walks[0])
+            return done, traced.conclude(done, show_error)
+
+    def plan(self, warn: Callable[[str], None]) -> tuple[str, list["PlanLine"]]:
+        """Return the pipeline's name, and what would become of each step."""
+        from stepwell.runner.plan import RunForecast, plan_run
+
+        def reuse(walk: "RecordedWalk", record: "LoadRecord") -> tuple[str, list["PlanLine"]]:
+            for warning in walk.warnings:
+                warn(warning)
+            return record.name, RunForecast(walk).steps()
+
+        if reused := self._by_record(self._records(), reuse):
+            return reused
+        with self.traced() as traced:
+            return traced.name, plan_run(traced, warn)
+
+    @contextmanager
+    def traced(self, watch: "LoadWatch | None" = None) -> Iterator["TracedPipeline"]:
+        """Import the project, and trace the pipeline."""
+        from stepwell.loading.loader import load
+        from stepwell.runner.traced import trace
+
+        target, settings, given = self._target, self._settings, self._options.get("format_options")
+        gc.freeze()  # A search of the heap for the project's functions then skips our objects.
+        with project_output_to_stderr(), ExitStack() as tracing, ExitStack() as loading:
+            if not self._will_run:
+                from stepwell.execute.process.exit_handlers import second_import
+
+                loading.enter_context(second_import(target.root, goes_on=False))
+            if watch:
+                loading.callback(watch.stop)
+                watch.start()
+            pipeline, program = load(target, settings, self._params, given, will_run=self._will_run)
+            request = self._request(program.format.given if program.format else {})
+            traced = tracing.enter_context(trace(pipeline, program, settings, request, watch=watch))
+            loading.close()
+            yield traced
+
+    def _request(self, format_options: dict[str, list[str]]) -> "RunRequest":
+        from stepwell.loading.request import RunRequest
+
+        target, params, options = self._target, self._params, self._options
+        flags = {name: options[name] for name in ("no_cache", "refresh", "until", "jobs")}
+        public = {name: text for name, text in params.items() if is_public(name, text)}
+        file, withheld = os.path.relpath(target.path, target.root), sorted(params.keys() - public)
+        launch = Invocation(file, target.pipeline, str(target.root), public, withheld, **flags)
+        launch.options = format_options
+        return RunRequest(
+            params,
+            self._labels,
+            options["experiment"],
+            **flags,
+            launch=launch,
+            resumes=self._resumes,
+            checked=self._checked,
+            began=self._began,
+        )
+
+    def _records(self) -> "LoadRecords":
+        from stepwell.runner.load_record import LoadRecords
+
+        declare_named(self._params)
+        declare_named(self._labels)
+        others = self._options["until"], self._options.get("format_options")
+        return LoadRecords(self._target, self._settings, self._params, others)
+
+    def _by_record(
+        self, records: "LoadRecords", use: Callable[["RecordedWalk", "LoadRecord"], T]
+    ) -> T | None:
+        """Do the command's work without the project, or return None if that can't be done."""
+        from stepwell.fingerprint.distributions import InstalledLibraries
+        from stepwell.runner.recorded import NeedsProject, decided
+
+        flags = (self._options.get(name) for name in ("no_cache", "refresh", "detach"))
+        libraries = InstalledLibraries()
+        if any(flags) or self._resumes or not (record := records.find(libraries)):
+            return None
+        request, modules = self._request(record.options), set(sys.modules)
+        target, is_dry = self._target, not self._will_run
+        try:
+            with decided(record, target, self._settings, request, libraries, dry=is_dry) as walk:
+                debug("every step is reused, so the project isn't imported")
+                return use(walk, record)
+        except NeedsProject as need:
+            debug("the project has to be loaded, as %s", need)
+        _start_again_if_changed(sys.modules.keys() - modules)
+        return None
+
+
+def _start_again_if_changed(modules: set[str]) -> None:
+    """Replace this process if it now has a library or a thread that the project wouldn't find."""
+    from stepwell.execute.process.streams import flush_all
+    from stepwell.runner.load_record import RELOAD_VARIABLE
+
+    packages = {name.partition(".")[0] for name in modules} - sys.stdlib_module_names
+    has_library = any(name != "stepwell" and name[0] != "_" for name in packages)
+    if has_library or os.listdir("/proc/self/task")[1:]:
+        flush_all()
+        os.execve(
+            sys.executable,
+            [sys.executable, *sys.orig_argv[1:]],
+            os.environ | {RELOAD_VARIABLE: "1"},
+        )

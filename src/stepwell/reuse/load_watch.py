@@ -1,0 +1,363 @@
+"""This module finds out all that loading some code has depended on, so that it can be skipped.
+
+A needless import costs little, so the answer is cautious. A file counts by its times and not by its
+content, and anything that can't be checked that way is an obstacle.
+"""
+
+import os
+import random
+import sys
+import time
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from types import FrameType
+from typing import TYPE_CHECKING, Any
+
+from msgspec import Struct
+
+from stepwell.fingerprint.files import digest_of, is_settled
+from stepwell.fingerprint.generators import global_generators
+from stepwell.observe.hooks.journal import Event, Op
+from stepwell.observe.hooks.patches import Patches
+from stepwell.observe.hooks.paths import FILE, FOLDER, UNLISTED, State, is_noise, look, names_in
+from stepwell.observe.hooks.recorder import has_flag, is_library, module_of, recorder
+from stepwell.observe.machine import is_log
+from stepwell.observe.scope import PathScope
+from stepwell.observe.shared_libraries import may_count
+from stepwell.reuse.imports import hooked
+from stepwell.reuse.kinds import HostName, PluginGroup
+
+if TYPE_CHECKING:
+    from stepwell.observe.linux.self_tracer import SelfTracer
+
+# A shell changes these from one command to the next.
+PASSING_VARIABLES = ("_", "OLDPWD", "SHLVL")
+
+_READS = frozenset(
+    {Op.READ, Op.UPDATE, Op.STAT, Op.LSTAT, Op.LOOK, Op.MENTION, Op.EXECUTE, Op.LIST}
+)
+_WRITES = frozenset({Op.CREATE, Op.APPEND, Op.REMOVE, Op.MKDIR, Op.ARRIVE, Op.CHMOD, Op.TEMPORARY})
+_ON_PATHS = _READS | _WRITES | {Op.PROBE, Op.ASK}
+# These modules stand between a call and the sink that hears of it.
+_RELAYS = (__name__, hooked.__module__, "stepwell.observe.hooks.", "stepwell.model.entropy")
+_OUTWARD = {
+    Op.CONNECT: "it connects to",
+    Op.LISTEN: "it listens at",
+    Op.FORK: "it starts a process",
+}
+
+
+class PathStates(Struct, omit_defaults=True):
+    """This says how some paths must be for loading to do what it did before."""
+
+    stamps: dict[str, State] = {}  # Each has its type, size, times and inode.
+    links: dict[str, State] = {}  # These have the same, of a link itself.
+    types: dict[str, str | None] = {}
+    listings: dict[str, str] = {}
+    # Modules of these names were sought, and each folder has a digest of what it has of them.
+    sought: list[str] = []
+    module_folders: dict[str, str] = {}
+
+    def first_change(self) -> str | None:
+        """Name a path that isn't as it was."""
+        sought = frozenset(self.sought)
+        changed = (
+            (path for path, state in self.stamps.items() if look(path) != state),
+            (path for path, state in self.links.items() if look(path, False) != state),
+            (path for path, kind in self.types.items() if _type(look(path)) != kind),
+            (path for path, names in self.listings.items() if _listed(names_in(path)) != names),
+            (p for p, e in self.module_folders.items() if digest_of(_modules_in(p, sought)) != e),
+        )
+        return next((path for each in changed for path in each), None)
+
+    def depends_on(self, path: str) -> bool:
+        """Tell whether writing to a path could change any of these."""
+        folder, name = os.path.split(path)
+        is_module = folder in self.module_folders and name.partition(".")[0] in self.sought
+        is_listed = not self.listings.keys().isdisjoint(map(str, Path(path).parents))
+        is_known = path in self.stamps or path in self.links or path in self.types
+        return is_module or is_listed or is_known
+
+
+class LoadWatch:
+    """This watches a block with the Python hooks, and with a tracer for what compiled code reads.
+
+    The tracer pauses while the standard library is imported, or a library that only stamps.
+    """
+
+    def __init__(self, root: Path) -> None:
+        self.obstacle = ""  # If this isn't empty, it says why loading can't be skipped.
+        self.paths = PathStates()
+        self.sought: set[str] = set()  # The last parts of the names of modules go here,
+        self.folders: set[str] = set()  # and the folders in which they were looked for.
+        self.unknown: set[str] = set()  # The tracer has followed the imports of these libraries.
+        self._scope = PathScope(root, ())
+        self._began = time.time_ns()
+        self._tracer: SelfTracer | None = None
+        self._is_trusted = False  # An import is under way for which the tracer pauses.
+        self._events: list[Event] = []
+        self._of_imports: list[Event] = []  # Those imports have made these.
+        self._ensured: set[str] = set()  # These folders were made unless they were there.
+        self._excused_forks = 0
+        self._marks: dict[str, object] = {}
+        self._stack = ExitStack()
+
+    def start(self) -> None:
+        """Begin to watch. Call it before any thread is started."""
+        self._umask = _umask()
+        try:
+            if sys.platform != "linux":
+                raise OSError("tracing needs Linux")
+            from stepwell.observe.linux.self_tracer import SelfTracer
+
+            self._tracer = SelfTracer()
+        except OSError as error:
+            self.refuse(f"it can't be traced ({error})")
+            return
+        self._patches = self._stack.enter_context(hooked(Path(self._scope.root), self._take))
+        self._hook_chance(self._patches)
+        recorder.import_watch = self
+        self._stack.callback(setattr, recorder, "import_watch", None)
+        self._mark_generators()
+        self._tracer.pause(False)
+
+    def stop(self, own: Iterable[Path] = ()) -> None:
+        """Stop watching, and work out `paths`. Nothing counts in the folders that are `own`."""
+        tracer, self._tracer = self._tracer, None
+        if tracer is None:
+            return
+        with recorder:
+            traced = tracer.stop()
+            self._check_generators()
+        self._stack.close()
+        if traced is None:
+            self.refuse("its tracer has been disturbed")
+        elif _umask() != self._umask:
+            self.refuse("it sets the umask")
+        else:
+            self._sum_up(traced, tuple(f"{each}/" for each in own))
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        """Leave out what Stepwell does in the middle of loading."""
+        with recorder, self._tracing(False):
+            yield
+
+    def refuse(self, obstacle: str) -> None:
+        self.obstacle = self.obstacle or obstacle
+
+    def add_file(self, path: str) -> None:
+        """Count a file that was read at some time since the watch began."""
+        state = self.paths.stamps.setdefault(path, look(path))
+        if state and not is_settled(state[3], self._began):
+            self.refuse(f"{path} has only just changed")
+
+    def add_modules(self) -> None:
+        """Count the modules that could be found under the names that have been sought."""
+        self.paths.sought = sorted(self.sought)
+        for folder in self.folders.union(map(os.path.abspath, sys.path)):
+            if not is_noise(folder) and not os.path.isfile(folder):
+                found = _modules_in(folder, self.sought)
+                self.paths.module_folders[folder] = digest_of(found)
+                for name in (each for each in found if not each.endswith("/")):
+                    self.add_file(f"{folder}/{name}")
+            elif folder in sys.path:
+                self.add_file(folder)
+
+    @contextmanager
+    def seeking(self, name: str, folders: Iterable[str] | None) -> Iterator[None]:
+        """The import system enters this while it looks for a module."""
+        with self._tracing(False):
+            searched = [os.path.abspath(e) for e in folders or sys.path if isinstance(e, str)]
+            if own := [each for each in searched if not is_noise(each)]:
+                self.sought.add(name.rpartition(".")[2])
+                self.folders.update(own)
+            yield
+
+    @contextmanager
+    def loading(self, spec: Any) -> Iterator[None]:
+        """The import system enters this while a module runs."""
+        package, was_trusted = spec.name.partition(".")[0], self._is_trusted
+        if "/" in str(spec.origin) and recorder.is_project(spec.origin):
+            is_trusted = False
+        else:
+            is_ours = package == "stepwell" or package in sys.stdlib_module_names
+            is_trusted = was_trusted or is_ours or has_flag(package, "only_stamps")
+            self.unknown.update(() if is_trusted else [package])
+        if is_trusted == was_trusted:
+            yield
+            return
+        self._trust(is_trusted)
+        try:
+            with self._tracing(not is_trusted):
+                yield
+        finally:
+            self._trust(was_trusted)
+
+    def _trust(self, is_trusted: bool) -> None:
+        (self._check_generators if is_trusted else self._mark_generators)()
+        self._is_trusted = is_trusted
+
+    @contextmanager
+    def _tracing(self, is_on: bool) -> Iterator[None]:
+        if (tracer := self._tracer) is None:
+            yield
+            return
+        was_paused = tracer.is_paused
+        tracer.pause(not is_on)
+        try:
+            yield
+        finally:
+            tracer.pause(was_paused)
+
+    def _hook_chance(self, patches: Patches) -> None:
+        def drawn(*_: object) -> None:
+            if not self._is_trusted and _is_for_project(sys._getframe(1)):
+                self.refuse("it takes random numbers from the system")
+
+        def seeded(_: object, a: object = None, *__: object, **___: object) -> None:
+            self._check_generators()
+            if a is None:
+                drawn()
+
+        def asked_for_id() -> None:
+            if recorder.asker():
+                self.refuse("it asks for the id of its process")
+
+        patches.precede(os, "urandom", drawn)
+        patches.precede(random, "_urandom", drawn)
+        patches.precede(os, "getpid", asked_for_id)
+        patches.on_call(random, "seed", seeded)
+
+    def _mark_generators(self) -> None:
+        with recorder:
+            for name, generator in global_generators().items():
+                module, function = generator.seeder
+                if name not in self._marks and hasattr(sys.modules.get(module), function):
+                    self._patches.on_call(sys.modules[module], function, self._check_generators)
+                self._marks[name] = generator.mark()
+
+    def _check_generators(self, *_: object, **__: object) -> None:
+        """Notice a draw that no seed has decided, before a seed hides it."""
+        with recorder:
+            for name, generator in () if self._is_trusted else global_generators().items():
+                mark = generator.mark()
+                if self._marks.get(name, mark) != mark and not generator.is_seeded():
+                    self.refuse(f"it draws from {name} without a seed")
+
+    def _take(self, op: str, subject: str, detail: Any) -> None:
+        if self._is_trusted:
+            if op in _ON_PATHS:
+                self._of_imports.append((op, subject, detail))
+        elif op in _ON_PATHS:
+            self._events.append((op, subject, detail))
+            if op == Op.MKDIR and _may_exist(sys._getframe(1)):
+                self._ensured.add(subject)
+        elif op == Op.FORK and not _is_for_project(sys._getframe(1)):
+            self._excused_forks += 1
+        elif op == Op.UNCHECKABLE and detail != "process":
+            self.refuse(f"it uses {subject}")
+        elif op == Op.NOTE and detail[0] not in (HostName.name, PluginGroup.name):
+            self.refuse(f"it looks up {subject}")
+        elif op == Op.ENV and subject in PASSING_VARIABLES and recorder.asker(frozenset({"os"})):
+            self.refuse(f"it reads the variable {subject}")
+
+    def _sum_up(self, traced: list[Event], own: tuple[str, ...]) -> None:
+        for op, subject, _ in traced:
+            self._excused_forks -= op == Op.FORK
+            if op == Op.UNCHECKABLE:
+                self.refuse(f"it uses {subject}")
+            elif op in _OUTWARD and (op != Op.FORK or self._excused_forks < 0):
+                self.refuse(f"{_OUTWARD[op]} {subject}".strip())
+        # A library's import writes to its caches, and lists them.
+        cached = {path for op, path, _ in self._of_imports if op in _WRITES or op == Op.LIST}
+        events = [*self._events, *traced, *(e for e in self._of_imports if e[1] not in cached)]
+        stamped = self._stamped(traced)
+        ensured = self._ensured - {path for op, path, _ in self._events if op == Op.ASK}
+        for op, path, detail in events:
+            if op in (Op.PROBE, Op.ASK) or op not in _ON_PATHS or f"{path}/".startswith(own):
+                continue
+            if "/.stepwell/" in path:
+                self.refuse("it looks into the store")
+            elif path in ensured and op in (Op.MKDIR, Op.STAT, Op.LOOK):
+                self.paths.types[path] = FOLDER
+            elif not self._scope.ignores(self._scope.canonical(path)):
+                self._add(op, path, detail, is_stamped=op == Op.STAT and path in stamped)
+            elif op == Op.READ and (may_count(path) or self._scope.is_cached_model(path)):
+                self._add(op, path, detail, is_stamped=False)
+
+    def _stamped(self, traced: list[Event]) -> set[str]:
+        """Find the paths of which more than the type may have been asked."""
+        probes = Counter(path for op, path, _ in self._events if op == Op.PROBE)
+        looks = Counter(path for op, path, _ in self._events if op == Op.STAT)
+        # A folder's times move with each output, and compiled code has little use for them.
+        looks |= Counter(path for op, path, e in traced if op == Op.STAT and _type(e) != FOLDER)
+        return set(looks - probes)
+
+    def _add(self, op: str, path: str, detail: Any, *, is_stamped: bool) -> None:
+        paths, kind = self.paths, None if op == Op.LIST else _type(detail)
+        if op == Op.LIST:
+            paths.listings.setdefault(path, _listed(detail))
+        elif op == Op.MKDIR and kind == FOLDER:
+            paths.types.setdefault(path, FOLDER)
+        elif op == Op.APPEND and is_log(path):
+            return  # A log tells what has really run.
+        elif op in _WRITES:
+            self.refuse(f"it writes {path}")
+        elif op == Op.LSTAT and kind != FOLDER:
+            paths.links.setdefault(path, detail)
+        elif kind not in (None, FILE, FOLDER) and op in (Op.READ, Op.UPDATE):
+            self.refuse(f"it reads {path}, which is no regular file")
+        elif is_stamped or (kind == FILE and op not in (Op.STAT, Op.LOOK)):
+            paths.stamps.setdefault(path, detail)
+            self.add_file(path)
+        else:
+            paths.types.setdefault(path, kind)
+
+
+def _type(state: State) -> str | None:
+    return state and state[0]
+
+
+def _listed(names: Iterable[str] | None) -> str:
+    return "" if names is None else digest_of(sorted(set(names) - UNLISTED))
+
+
+def _modules_in(folder: str, sought: "set[str] | frozenset[str]") -> list[str]:
+    """List the files and folders from which one of these names could be imported."""
+    found = []
+    for name in names_in(folder) or ():
+        if name[:-1] in sought and name.endswith("/"):
+            is_package = os.path.exists(f"{folder}/{name}__init__.py")
+            found.append(name + "__init__.py" * is_package)
+        elif name.partition(".")[0] in sought and name.endswith((".py", ".pyc", ".so")):
+            found.append(name)
+    return sorted(found)
+
+
+def _is_for_project(frame: FrameType | None) -> bool:
+    """Tell whether the project's code or an import has led here, and not Stepwell or a format."""
+    while frame and (module := module_of(frame)):
+        if recorder.runs_project(frame) or (
+            is_library(module) and frame.f_code.co_name == "<module>"
+        ):
+            return True
+        if module.startswith("stepwell.") and not module.startswith(_RELAYS):
+            return False
+        frame = frame.f_back
+    return False
+
+
+def _may_exist(frame: FrameType | None) -> bool:
+    """Tell whether a folder is being made with `exist_ok`."""
+    while frame and module_of(frame).startswith("stepwell."):
+        frame = frame.f_back
+    is_standard = module_of(frame).partition(".")[0] in ("os", "pathlib")
+    return bool(frame and is_standard and frame.f_locals.get("exist_ok"))
+
+
+def _umask() -> int:
+    os.umask(mask := os.umask(0o077))
+    return mask
