@@ -9,7 +9,8 @@ import os
 import select
 import shutil
 import socket
-from collections import deque
+import sys
+from collections import defaultdict, deque
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 
@@ -30,10 +31,11 @@ from stepwell.execute.executor import (
     TaskStopped,
     arguments_of,
 )
-from stepwell.execute.fork_server import ForkServer
+from stepwell.execute.fork_server import ForkServer, ServerHandle
 from stepwell.execute.inputs import InputFetcher
 from stepwell.execute.output import INTERVAL_SECONDS, Blanker, LiveMetrics, OutputSplitter
 from stepwell.execute.results import ResultRecorder
+from stepwell.fingerprint.code.bytecode import Import
 from stepwell.model.debug import debug
 from stepwell.model.errors import StepwellError
 from stepwell.model.records import Failure
@@ -43,7 +45,7 @@ from stepwell.model.urls import without_credentials
 from stepwell.model.values import DIR, Value
 from stepwell.observe.process_tree import take_outside_signal
 from stepwell.reuse.current import CurrentState
-from stepwell.reuse.tasks import Task
+from stepwell.reuse.tasks import Task, libraries_in
 from stepwell.store.values import encoded_objects
 
 _POLL_SECONDS = 0.2
@@ -68,6 +70,9 @@ class MonitorServices:
         self.secrets = secret_values()
         self.observe = observe  # This observer serves the steps that ask for none.
         self.checkpoints = str(current.store.checkpoints.folder(""))
+        # By the id of a step's function, its tasks have waited for these imports.
+        self.imported: dict[int, dict[Import, None]] = defaultdict(dict)
+        self.load_seconds: dict[str, float] = {}  # By map, an item took this long to load a model.
 
 
 def _for_task(value: Value) -> Value:
@@ -114,6 +119,7 @@ class BatchMonitor:
         self._timed_out: int | None = None  # This is the position of the task that timed out.
         self._is_started = False
         self._is_ending = False  # The process has said that it runs no further task.
+        self._is_paused = False  # It has said that it waits for another batch.
         self._is_aborted = False
 
     def abort(self) -> None:
@@ -175,17 +181,20 @@ class BatchMonitor:
             candidates=list({place for code in codes for place in code.candidates}),
             marker=self._marker,
             interactive=server.is_interactive,
+            load_seconds=self._services.load_seconds.get(node.id, 0),
         )
 
     def _run(self, spec: m.BatchSpec, pool: IdleProcessPool | None) -> None:
         spec.stays = len(spec.tasks) > 1 or bool(pool and pool.is_worthwhile(spec))
         idle = pool.hand_over(spec) if pool else None
+        server, printed = (None, b"") if idle else self._server()
         self._folder = idle.folder if idle else self._store.scratch / os.urandom(6).hex()
         claims = self._services.recorder.claims
         claims.begin(self._folder)
         if idle:
             self._begin()
-        channels = idle or TaskChannels(self._services.server, self._folder, spec)
+        channels = idle or TaskChannels(self._services.server, self._folder, spec, server)
+        self._output.feed(printed)
         debug("batch %d runs in process %s", self._batch.id, channels.process.task_pid)
         with ExitStack() as holding:
             if pool:
@@ -194,6 +203,27 @@ class BatchMonitor:
                 holding.callback(channels.close)
             holding.callback(claims.end, self._folder)
             self._see_through(channels, holding.close)
+
+    def _server(self) -> tuple[ServerHandle | None, bytes]:
+        """Find a server that has the step's libraries, and give what their import has printed."""
+        services, call, code = self._services, self._batch.call, self._tasks[0].code
+        server, is_python = services.server, action_of(call.function).is_python
+        # A library may pick its GPUs as it is imported.
+        is_apart = self._batch.grant.gpus or server.program.states.has_own_settings(
+            call.node.callee
+        )
+        if is_apart or not (server.forks and is_python and call.node.is_step):
+            return None, b""
+        given = libraries_in(arguments_of(self._tasks[:1])) - sys.modules.keys()
+        first = services.current.book.first_imports(call.function) if code.modules else []
+        earlier = list(services.imported[id(call.function)])
+        if not (given or first or earlier):
+            return None, b""
+        from stepwell.execute.preloading import needs_of
+
+        deadline = terminal.clock() + (call.node.options.timeout or math.inf)
+        needs = needs_of(given, first, earlier, code.modules, code.source)
+        return server.with_libraries(needs, lambda: self._is_aborted or terminal.clock() > deadline)
 
     def _see_through(self, channels: TaskChannels, release: Callable[[], None]) -> None:
         self._blanker.follow(self._folder / m.JOURNAL_FILE)
@@ -212,7 +242,11 @@ class BatchMonitor:
                 self._post(TaskStopped(task, self._unfinished.salvage(task)))
         elif self._timed_out == self._recorded and self._time_limit:
             self._fail_current(failures.timed_out(self._time_limit))
-        elif self._current_task() and not self._is_ending and self._timed_out is None:
+        elif (
+            self._current_task()
+            and not (self._is_ending or self._is_paused)
+            and self._timed_out is None
+        ):
             out_of_memory = failures.memory_kills() > channels.earlier_kills
             self._fail_current(failures.from_exit(code, out_of_memory))
 
@@ -248,7 +282,7 @@ class BatchMonitor:
 
     def _is_through(self) -> bool:
         """Tell whether the process has done all the tasks, and is fit for more."""
-        return self._reported == len(self._tasks) and not self._is_ending
+        return (self._is_paused or self._reported == len(self._tasks)) and not self._is_ending
 
     def _follow_long_task(self) -> None:
         self._unfinished.keep_saving()
@@ -301,8 +335,17 @@ class BatchMonitor:
                     message.outcome.fail(failures.signalled(received.name))
                 self._reports.append(message)
                 self._reported += 1
-                self._is_ending = message.last
+                self._is_ending, self._is_paused = message.last, message.pauses
+                self._learn(message)
                 self._brief = self._brief + 1 if message.was_brief else 0
+
+    def _learn(self, report: m.TaskReport) -> None:
+        """Note what has held a task up, so that the step's next tasks can be spared it."""
+        call = self._batch.call
+        for name in report.imported:
+            self._services.imported[id(call.function)][Import(0, name)] = None
+        if report.load_seconds:
+            self._services.load_seconds[call.node.id] = report.load_seconds
 
     def _on_request(self, channels: TaskChannels) -> None:
         data, (reply,), _, _ = socket.recv_fds(channels.requests, BLOCK, 1)
@@ -311,7 +354,7 @@ class BatchMonitor:
         self._inputs.answer(request, reply)
 
     def _on_lines(self, position: int, text: bytes) -> None:
-        last = self._reported - 1 if self._is_ending else len(self._tasks) - 1
+        last = self._reported - 1 if self._is_ending or self._is_paused else len(self._tasks) - 1
         self._post(Printed(self._tasks[min(position, last)], text))
 
     def _say(self, task: Task, text: str) -> None:
@@ -324,7 +367,7 @@ class BatchMonitor:
         while self._reports and (has_ended or self._can_be_recorded(self._reports[0])):
             report = self._reports.popleft()
             report.outcome.log = self._output.finished.popleft() if self._output.finished else b""
-            report.outcome.log += self._output.rest() if report.last else b""
+            report.outcome.log += self._output.rest() if report.last or report.pauses else b""
             self._blanker.report(report)
             self._unfinished.add_earlier(report)
             done.append((self._tasks[self._recorded + len(done)], report))
@@ -337,7 +380,7 @@ class BatchMonitor:
 
     def _can_be_recorded(self, report: m.TaskReport) -> bool:
         """Tell whether its log is in. The last task waits until none of its processes can write."""
-        is_last = report.last or report.outcome.index == self._tasks[-1].index
+        is_last = report.last or report.pauses or report.outcome.index == self._tasks[-1].index
         return bool(self._output.finished) and not is_last
 
     def _current_task(self) -> Task | None:

@@ -9,10 +9,12 @@ from collections import Counter
 from collections.abc import Hashable
 from contextlib import ExitStack
 from pathlib import Path
+from typing import NamedTuple
 
 from stepwell.execute.failures import memory_kills
-from stepwell.execute.fork_server import ForkServer
+from stepwell.execute.fork_server import ForkServer, ServerHandle
 from stepwell.execute.messages import SPEC_FILE, BatchSpec, frame
+from stepwell.observe.machine import GPUS
 
 BLOCK = 1 << 16
 # Checking a process for contamination costs about as much as a fork. So once a map's item has
@@ -21,13 +23,23 @@ _ITEMS_AFTER_CONTAMINATION = 30
 _MOST_WAITING = 8
 
 
+class _Kind(NamedTuple):
+    """The batches that share a process have this in common."""
+
+    node: str
+    gpus: str
+    variables: frozenset[tuple[str, str]]
+
+
 class TaskChannels:
     """A task process with its folder and the monitor's ends of its three channels.
 
     The channels carry its reports, its output and its requests. Making this starts the process.
     """
 
-    def __init__(self, server: ForkServer, folder: Path, spec: BatchSpec) -> None:
+    def __init__(
+        self, server: ForkServer, folder: Path, spec: BatchSpec, parent: ServerHandle | None
+    ) -> None:
         self.folder = folder
         self.is_waiting = False  # It waits for another batch, which goes down the reports' channel.
         self.earlier_kills = memory_kills()
@@ -49,7 +61,7 @@ class TaskChannels:
             # A rootless container engine starts setuid programs, which tracing would break.
             observe = "python" if spec.setting.container else spec.observe
             ends = reports[1].fileno(), output[1], requests[1].fileno(), output[0]
-            self.process = server.start(folder, observe, ends, spec.setting.grace)
+            self.process = server.start(folder, observe, ends, spec.setting.grace, parent)
             self._ours = ours.pop_all()
 
     def hand_over(self, spec: BatchSpec) -> bool:
@@ -93,8 +105,9 @@ class IdleProcessPool:
     """
 
     def __init__(self) -> None:
-        self._waiting: list[tuple[Hashable, TaskChannels]] = []
+        self._waiting: list[tuple[_Kind, TaskChannels]] = []
         self._credit: Counter[Hashable] = Counter()  # Keeping a process pays unless this is < 0.
+        self.slots = 0  # So many batches have run at once.
         self._lock = threading.Lock()
 
     def is_worthwhile(self, spec: BatchSpec) -> bool:
@@ -103,7 +116,9 @@ class IdleProcessPool:
 
     def hand_over(self, spec: BatchSpec) -> TaskChannels | None:
         """Give the batch to a waiting process that fits it, if there is one."""
-        while (channels := self._take(_kind_of(spec))) and not channels.hand_over(spec):
+        while (
+            channels := self._take(_kind_of(spec), bool(spec.load_seconds))
+        ) and not channels.hand_over(spec):
             channels.close()
         return channels
 
@@ -119,10 +134,17 @@ class IdleProcessPool:
                 self._credit[kind] = min(self._credit[kind], 0)
             if channels.is_waiting:
                 self._waiting.append((kind, channels))
-                if len(self._waiting) <= _MOST_WAITING:
+                if len(self._waiting) <= max(_MOST_WAITING, self.slots):
                     return
                 channels = self._waiting.pop(0)[1]
         channels.close()
+
+    def finish(self, node: str) -> None:
+        """End the processes of a map that has ended, as they may hold a large model."""
+        with self._lock:
+            for kind, channels in self._waiting:
+                if kind.node == node:
+                    channels.reports.close()
 
     def close(self) -> None:
         for _, channels in self._waiting:  # All are told first, so that they end side by side.
@@ -130,14 +152,15 @@ class IdleProcessPool:
         while self._waiting:
             self._waiting.pop()[1].close()
 
-    def _take(self, kind: Hashable) -> TaskChannels | None:
+    def _take(self, kind: _Kind, has_model: bool) -> TaskChannels | None:
+        """A loaded model is worth more than the threads that the end of a map may add."""
         with self._lock:
             for position, (other, _) in enumerate(self._waiting):
-                if other == kind:
+                if other == kind or (has_model and other[:2] == kind[:2]):
                     return self._waiting.pop(position)[1]
         return None
 
 
-def _kind_of(spec: BatchSpec) -> Hashable:
-    """Return what the batches that share a process must have in common."""
-    return spec.call.node.id, frozenset(spec.setting.variables.items())
+def _kind_of(spec: BatchSpec) -> _Kind:
+    variables = spec.setting.variables
+    return _Kind(spec.call.node.id, variables.get(GPUS, ""), frozenset(variables.items()))

@@ -55,6 +55,10 @@ class Executor(Protocol):
     def abort(self, batch: int) -> None:
         """Tell a batch to end, if it hasn't yet. A second call gives up waiting for a job."""
 
+    def finish(self, node: str) -> None:
+        """Let go of what was kept for the further batches of a node that has ended."""
+        return
+
     def close(self) -> list[str]:
         """End all that still runs, wait for that, and name the jobs that may have survived."""
 

@@ -5,10 +5,12 @@ never does, so it forks a supervisor for each slot, and those fork the task proc
 imports this module, so it loads what tasks need only once a task is sure to run.
 """
 
+import atexit
 import gc
 import os
 import pickle
 import resource
+import select
 import signal
 import socket
 import struct
@@ -19,16 +21,21 @@ import warnings
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from stepwell.execute import terminal
+from stepwell.execute.forking import fork_is_safe
 from stepwell.execute.process.streams import flush_all
-from stepwell.libraries import adapter_for, loaded_facts
 from stepwell.loading.program import Program
 from stepwell.model.debug import debug
 from stepwell.model.errors import StepwellError, UsageError
 from stepwell.observe import open_writers
 
+if TYPE_CHECKING:
+    from stepwell.execute.preloading import LibraryNeeds, Preloaded
+    from stepwell.fingerprint.code.bytecode import Import
+
+_POLL_SECONDS = 0.1
 _DESCRIPTORS_FOR_THE_DRIVER = 24
 _DESCRIPTORS_FOR_A_SLOT = 14
 # The driver collects garbage more rarely than this, and tasks shouldn't inherit that.
@@ -40,11 +47,23 @@ _SERVERS_HANDLERS = {
     signal.SIGQUIT: signal.SIG_IGN,
     signal.SIGTERM: signal.SIG_IGN,
 }
-# A fork misses none of these threads. The libraries' adapters name more of them.
-_HARMLESS_THREADS = ("stepwell-", "MainThread", "asyncio_")
-_HARMLESS_NATIVE_THREADS = ("jemalloc_bg_thd",)
-_EXITING = 0x4  # The kernel sets this flag on a thread that is ending.
-_ENDING_SECONDS = 0.5
+
+
+class ServerHandle:
+    """The driver's end of the channel to one server: the first, or one that has more libraries."""
+
+    def __init__(self, channel: socket.socket, loaded: "Preloaded | None" = None) -> None:
+        self.channel = channel
+        self.loaded = loaded
+        self.idle: list[SupervisorHandle] = []
+
+    def request(self, message: bytes) -> socket.socket:
+        """Have the server fork, and return the channel to the fork."""
+        ours, theirs = socket.socketpair()
+        ours.settimeout(None)  # The project may have set a default.
+        with theirs, suppress(ConnectionError):
+            socket.send_fds(self.channel, [message], [theirs.fileno()])
+        return ours
 
 
 class ForkServer:
@@ -59,20 +78,22 @@ class ForkServer:
         self.program = program
         self.is_interactive = interactive  # A task may take the terminal for a debugger.
         self._grace = grace  # These seconds from SIGTERM to SIGKILL overrule any batch's own.
-        self._channel, theirs = socket.socketpair()
+        channel, theirs = socket.socketpair()
         flush_all()
         open_writers.lend()
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # Python warns of threads, which are checked below.
             self._pid = os.fork()
         if self._pid == 0:
-            self._channel.close()
-            _serve(theirs, program)
+            channel.close()
+            _start(theirs, program)
         theirs.close()
+        self._servers = [ServerHandle(channel)]
+        self._refused: set[Import] = set()  # No server can have these.
+        self._importing = threading.Lock()
         # If a fork may hang, each task process starts afresh and imports the project again.
-        self.forks = _fork_is_safe()
+        self.forks = fork_is_safe()
         self._supervisors: list[SupervisorHandle] = []
-        self._idle: list[SupervisorHandle] = []
         self._lock = threading.Lock()
         kind = "forks" if self.forks else "fresh interpreters, as a fork may hang"
         debug("the fork server is process %d, and task processes are %s", self._pid, kind)
@@ -81,10 +102,73 @@ class ForkServer:
         """Let the server get ready in the background. Call it when tasks are sure to run."""
         with self._lock:
             if not self._supervisors:
-                self._idle.append(self._new_supervisor())
+                self._servers[0].idle.append(self._new_supervisor(self._servers[0]))
+
+    def with_libraries(
+        self, needs: "LibraryNeeds", must_end: Callable[[], bool]
+    ) -> tuple[ServerHandle, bytes]:
+        """Return the server that has most of a batch's libraries, and what their import printed."""
+        if not needs.imports:
+            return self._servers[0], b""
+        server, missing = self._best(needs)
+        # One import goes on at a time, since the next may need the same libraries.
+        while missing and not must_end():
+            if self._importing.acquire(timeout=_POLL_SECONDS):
+                try:
+                    server, missing = self._best(needs)
+                    if missing and (new := self._extend(server, missing, must_end)) and new.loaded:
+                        return new, new.loaded.output
+                    break
+                finally:
+                    self._importing.release()
+        return server, b""
+
+    def _best(self, needs: "LibraryNeeds") -> tuple[ServerHandle, list["Import"]]:
+        fit = (each for each in self._servers if not each.loaded or needs.admits(each.loaded))
+        server = max(fit, key=lambda each: each.loaded.seconds if each.loaded else 0)
+        missing = [e for e in needs.imports if not (server.loaded and e in server.loaded.imports)]
+        return server, missing if self._refused.isdisjoint(missing) else []
+
+    def _extend(
+        self, parent: ServerHandle, imports: list["Import"], must_end: Callable[[], bool]
+    ) -> ServerHandle | None:
+        from stepwell.execute.messages import frame, read_frame, write_all
+        from stepwell.reuse.library_imports import note_preloaded
+
+        channel, loaded = parent.request(b"i"), None
+        debug("a server imports %s", [each.module for each in imports])
+        with suppress(ConnectionError):
+            pid = read_frame(channel.fileno())
+            write_all(channel.fileno(), frame(imports))
+            waiting = select.poll()
+            waiting.register(channel, select.POLLIN)
+            while pid and not waiting.poll(_POLL_SECONDS * 1000):
+                if must_end():
+                    os.kill(pid, signal.SIGKILL)
+            loaded = read_frame(channel.fileno())
+        if not loaded:
+            channel.close()
+            self._refused.update(imports)
+            return None
+        note_preloaded(loaded.reads)
+        if earlier := parent.loaded:
+            loaded.imports |= earlier.imports
+            loaded.paths += earlier.paths
+            loaded.seconds += earlier.seconds
+        with self._lock:
+            # Each costs a descriptor, and most steps will want the new server's instead.
+            while parent.idle:
+                parent.idle.pop().close()
+            self._servers = [*self._servers, ServerHandle(channel, loaded)]
+        return self._servers[-1]
 
     def start(
-        self, folder: Path, observe: str, descriptors: Sequence[int], grace: float | None
+        self,
+        folder: Path,
+        observe: str,
+        descriptors: Sequence[int],
+        grace: float | None,
+        server: ServerHandle | None = None,
     ) -> "SupervisorHandle":
         """Start a task process on the batch in the folder.
 
@@ -94,10 +178,11 @@ class ForkServer:
         grace = grace if self._grace is None else self._grace
         message = pickle.dumps((folder, observe, self.forks, grace))
         with self._lock:
-            while self._idle:
-                if (supervisor := self._idle.pop()).start(message, descriptors):
+            server = server or self._servers[0]
+            while server.idle:
+                if (supervisor := server.idle.pop()).start(message, descriptors):
                     return supervisor
-            supervisor = self._new_supervisor()
+            supervisor = self._new_supervisor(server)
         if not supervisor.start(message, descriptors):
             raise StepwellError(
                 "no process could be started for the step",
@@ -111,18 +196,16 @@ class ForkServer:
         debug("waiting for the fork server and its %d supervisors to end", len(self._supervisors))
         for supervisor in self._supervisors:
             supervisor.close()
-        self._channel.close()
+        for server in self._servers:
+            server.channel.close()
         with suppress(ChildProcessError, ProcessLookupError):
-            if not self._supervisors:  # It has started nothing, so there is nothing to wait for.
+            if not (self._supervisors or self._servers[1:]):  # Then there is nothing to wait for.
                 os.kill(self._pid, signal.SIGKILL)
             os.waitpid(self._pid, 0)
         open_writers.take_back()
 
-    def _new_supervisor(self) -> "SupervisorHandle":
-        ours, theirs = socket.socketpair()
-        with theirs, suppress(ConnectionError):
-            socket.send_fds(self._channel, [b"+"], [theirs.fileno()])
-        self._supervisors.append(SupervisorHandle(ours, self._idle.append))
+    def _new_supervisor(self, server: ServerHandle) -> "SupervisorHandle":
+        self._supervisors.append(SupervisorHandle(server.request(b"+"), server.idle.append))
         return self._supervisors[-1]
 
 
@@ -196,31 +279,67 @@ def affordable_slots(wanted: int) -> int:
     return min(wanted, (limit - taken) // _DESCRIPTORS_FOR_A_SLOT)
 
 
-def _serve(channel: socket.socket, program: Program) -> NoReturn:
-    """Be the server: fork a supervisor for each socket that comes down the channel."""
+def _start(channel: socket.socket, program: Program) -> NoReturn:
+    """Be the first server."""
     try:
         handlers = _take_over_signals()
         drivers_terminal = _leave_terminal()
         _forget_event_loop()
-        supervisors: list[int] = []
-        while (request := socket.recv_fds(channel, 1, 1))[0]:
-            from stepwell.execute.supervisor import Supervisor
-
-            if not supervisors:
-                _preload(program)
-            for descriptor in request[1]:
-                if (pid := os.fork()) == 0:
-                    channel.close()
-                    own = socket.socket(fileno=descriptor)
-                    Supervisor(own, program, drivers_terminal, handlers).serve()
-                    os._exit(0)
-                supervisors.append(pid)
-                os.close(descriptor)
-        _end(supervisors)
+        _serve(channel, program, drivers_terminal, handlers)
     except BaseException:
         sys.excepthook(*sys.exc_info())
     finally:
         os._exit(0)
+
+
+def _serve(
+    channel: socket.socket,
+    program: Program,
+    drivers_terminal: tuple[int, int],
+    handlers: dict[int, Any],
+) -> None:
+    """Fork a supervisor, or a server with more libraries, for each socket that the driver sends."""
+    children: list[int] = []
+    is_ready = False
+    while (request := socket.recv_fds(channel, 1, 1))[0]:
+        from stepwell.execute.supervisor import Supervisor
+
+        if request[0] == b"+" and not is_ready:
+            _get_ready(program)
+            is_ready = True
+        for descriptor in request[1]:
+            if (pid := os.fork()) == 0:
+                channel.close()
+                own = socket.socket(fileno=descriptor)
+                if request[0] == b"+":
+                    Supervisor(own, program, drivers_terminal, handlers).serve()
+                elif _import_libraries(own, program, is_ready):
+                    _serve(own, program, drivers_terminal, handlers)
+                    atexit._run_exitfuncs()
+                os._exit(0)
+            children.append(pid)
+            os.close(descriptor)
+    _end(children)
+
+
+def _import_libraries(channel: socket.socket, program: Program, is_ready: bool) -> bool:
+    """Import what the driver asks for, and tell whether this process can be a server now."""
+    from stepwell.execute.messages import frame, read_frame, write_all
+    from stepwell.execute.preloading import preload
+    from stepwell.execute.process.exit_handlers import disown_handlers
+    from stepwell.observe.watch import unprepare
+
+    channel.settimeout(None)
+    with suppress(ConnectionError):
+        write_all(channel.fileno(), frame(os.getpid()))
+        if imports := read_frame(channel.fileno()):
+            if is_ready:
+                unprepare(program.root)
+            disown_handlers()
+            loaded = preload(program.root, imports)
+            write_all(channel.fileno(), frame(loaded))
+            return loaded is not None
+    return False
 
 
 def _take_over_signals() -> dict[int, Any]:
@@ -259,7 +378,7 @@ def _forget_event_loop() -> None:
                 policy._local = type(policy._local)()
 
 
-def _preload(program: Program) -> None:
+def _get_ready(program: Program) -> None:
     """Do once what every task process would otherwise do for itself."""
     from stepwell.execute.process.randomness import process_makers
     from stepwell.execute.resources import loaded_pools
@@ -269,9 +388,11 @@ def _preload(program: Program) -> None:
     from stepwell.store.encoding import pickler  # noqa: F401
 
     choose_observer("auto")
-    loaded_pools()
-    process_generators()
-    process_makers()
+    if process_generators.cache_info().currsize:  # An earlier server had fewer libraries.
+        gc.unfreeze()
+    for search in (loaded_pools, process_generators, process_makers):
+        search.cache_clear()
+        search()
     prepare(program.root)
     gc.freeze()
     gc.set_threshold(min(gc.get_threshold()[0], _USUAL_GC_THRESHOLD))
@@ -282,57 +403,4 @@ def _end(supervisors: list[int]) -> None:
     while supervisors := [pid for pid in supervisors if not os.waitpid(pid, os.WNOHANG)[0]]:
         for pid in supervisors:
             os.kill(pid, signal.SIGTERM)
-        time.sleep(0.001)
-
-
-def has_users_threads() -> bool:
-    """Tell whether another thread of Python may be doing the project's work."""
-    current = threading.current_thread()
-    return not all(each is current or _is_harmless(each) for each in threading.enumerate())
-
-
-def _is_harmless(thread: threading.Thread) -> bool:
-    target = getattr(thread, "_target", None)
-    modules = type(thread).__module__, getattr(target, "__module__", None) or ""
-    names = *_HARMLESS_THREADS, *loaded_facts("harmless_thread_names")
-    return thread.name.startswith(names) or any(
-        adapter_for(module).has_harmless_threads for module in modules
-    )
-
-
-def _fork_is_safe() -> bool:
-    """Tell whether a fork of this process can be trusted not to hang for want of a thread.
-
-    Ask just after a fork, since libraries that survive one have ended their threads then.
-    """
-    if sys.platform != "linux" or has_users_threads():
-        return False
-    threads = threading.enumerate()
-    # In a fork, Python 3.11 still has the parent's number for the current thread.
-    known = {str(threading.get_native_id()), *(str(thread.native_id) for thread in threads)}
-    try:
-        names = (_thread_name(tid) for tid in os.listdir("/proc/self/task") if tid not in known)
-        harmless = *_HARMLESS_NATIVE_THREADS, *loaded_facts("harmless_native_threads")
-        return all(name is None or name.startswith(harmless) for name in names)
-    except OSError:
-        return False
-
-
-def _thread_name(tid: str) -> str | None:
-    """Return a native thread's name, or None if it has ended or is ending.
-
-    One that Python has just joined has some way to go yet, so a running one gets a moment.
-    """
-    deadline = time.monotonic() + _ENDING_SECONDS
-    while True:
-        try:
-            with open(f"/proc/self/task/{tid}/stat", "rb") as file:
-                name, _, rest = file.read().partition(b"(")[2].rpartition(b")")
-        except (FileNotFoundError, ProcessLookupError):
-            return None
-        state, *fields = rest.split()
-        if int(fields[5]) & _EXITING:
-            return None
-        if state == b"S" or time.monotonic() > deadline:
-            return name.decode(errors="replace")
         time.sleep(0.001)

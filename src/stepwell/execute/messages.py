@@ -86,6 +86,7 @@ class BatchSpec(Struct):
     marker: bytes  # This ends each task's share of the output.
     interactive: bool
     stays: bool = False  # The process may serve further tasks, so it checks for contamination.
+    load_seconds: float = 0  # An earlier item of the map took this long to load a model.
 
     @property
     def callee(self) -> Callee:
@@ -119,7 +120,10 @@ class TaskReport(Struct):
     idle: list[tuple[str, int]] = []  # These of the batch's candidates have never run.
     drifted: list[str] = []  # These parts of its code aren't what the key says.
     debugged: bool = False
+    imported: list[str] = []  # Importing these modules of libraries has held it up.
+    load_seconds: float = 0  # Its process has taken this long to load a model.
     last: bool = True  # Its process ends, and doesn't go on to another task or batch.
+    pauses: bool = False  # Its process leaves the rest of the batch, and waits for another.
 
     @property
     def was_brief(self) -> bool:

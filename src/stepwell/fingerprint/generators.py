@@ -81,7 +81,7 @@ def generator_object(value: object) -> Generator | None:
     return handler(value) if handler and not global_generator(value) else None
 
 
-def _generators_among(objects: list[object]) -> list[Generator]:
+def generators_among(objects: list[object]) -> list[Generator]:
     # Classes go by identity, as a metaclass may define its own equality.
     kinds = dict(zip(map(id, map(type, objects)), map(type, objects), strict=True))
     wanted = {key for key, kind in kinds.items() if _handler(kind)}
@@ -111,8 +111,13 @@ def _held(roots: Iterable[object], modules: frozenset[str] = frozenset()) -> Ite
     return reachable(roots, inside)
 
 
+def objects_in(values: Iterable[object]) -> list[object]:
+    """List all that some values hold, without entering functions and classes."""
+    return list(_held(values))
+
+
 def generators_in(values: Iterable[object]) -> list[Generator]:
-    return _generators_among(list(_held(values)))
+    return generators_among(objects_in(values))
 
 
 def project_modules() -> dict[str, ModuleType]:
@@ -124,7 +129,7 @@ def project_modules() -> dict[str, ModuleType]:
 def generators_of(modules: dict[str, ModuleType], *code: object) -> list[Generator]:
     """Return those that the globals of these modules hold, or the closures of these functions."""
     values = [*code, *(value for module in modules.values() for value in vars(module).values())]
-    return _generators_among(list(islice(_held(values, frozenset(modules)), _MOST_SEARCHED)))
+    return generators_among(list(islice(_held(values, frozenset(modules)), _MOST_SEARCHED)))
 
 
 @cache
@@ -135,4 +140,4 @@ def process_generators() -> list[Generator]:
         objects += (each.source for each in generators_of(project_modules()))
     # The names of temporary files are no part of a result, and each process has its own already.
     names = look_up("tempfile", "_name_sequence._rng")
-    return [each for each in _generators_among(objects) if each.source is not names]
+    return [each for each in generators_among(objects) if each.source is not names]

@@ -51,6 +51,10 @@ class TargetRouter(Executor):
             debug("aborting batch %d", batch)
             executor.abort(batch)
 
+    def finish(self, node: str) -> None:
+        for executor in self._executors.values():
+            executor.finish(node)
+
     def close(self) -> list[str]:
         for batch in list(self._running):  # All are told first, so that they end side by side.
             self.abort(batch)
@@ -116,6 +120,9 @@ class ForkExecutor(Executor):
         if monitor := self._monitors.get(batch):
             monitor.abort()
 
+    def finish(self, node: str) -> None:
+        self._pool.finish(node)
+
     def close(self) -> list[str]:
         for batch in list(self._monitors):
             self.abort(batch)
@@ -158,6 +165,7 @@ class ForkExecutor(Executor):
             thread = threading.Thread(target=self._serve, name="stepwell-batch", daemon=True)
             thread.start()
             self._threads.append(thread)
+            self._pool.slots = len(self._threads)
         self._queue.put(run)
 
     def _serve(self) -> None:

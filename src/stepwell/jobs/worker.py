@@ -21,6 +21,7 @@ from stepwell.backends.local.process import LEASH_VARIABLE
 from stepwell.backends.protocol import INDEX_VARIABLE
 from stepwell.execute import terminal
 from stepwell.execute.batch_monitor import BatchMonitor, MonitorServices
+from stepwell.execute.channels import IdleProcessPool
 from stepwell.execute.executor import Batch, ExecutorEvent, Printed, TasksEnded, TaskStopped
 from stepwell.execute.fork_server import ForkServer
 from stepwell.execute.output import Ticker
@@ -205,6 +206,10 @@ class _JobWorker:
             for _, outcome in page.hits:
                 outbox.add_outcome(outcome)
             self._open |= {task.index: (task, reasons) for task, reasons in page.misses}
+        with closing(IdleProcessPool()) as pool:  # A map's model then outlasts an item's writes.
+            self._run_open(outbox, None if self._spec.one_by_one else pool)
+
+    def _run_open(self, outbox: Outbox, pool: IdleProcessPool | None) -> None:
         size = 1 if self._spec.one_by_one else None
         while self._open:
             batch = Batch(0, [task for task, _ in islice(self._open.values(), size)])
@@ -213,7 +218,7 @@ class _JobWorker:
             self._monitor = BatchMonitor(self._services, batch, self._on_event)
             if self.terminated:
                 return
-            self._monitor.run()
+            self._monitor.run(pool)
 
     def _on_event(self, event: ExecutorEvent) -> None:
         match event:

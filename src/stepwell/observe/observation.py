@@ -166,7 +166,7 @@ class EventFilter:
         outward = set(filter(self._leads_out, set(self._connections)))
         self.uncheckable.update(map(CONNECTION.of, outward))
         # The task's own clients explain as many connections as they have made.
-        own = sum(e not in outward and not re.fullmatch(_SERVICES, e) for e in self._connections)
+        own = sum(e not in outward and not is_service(e) for e in self._connections)
         if sum(self._accepts) > own or (self._accepts and not own):
             self.uncheckable.add(INCOMING.of(""))
 
@@ -222,7 +222,7 @@ class EventFilter:
 
     def _leads_out(self, address: str) -> bool:
         """Tell whether an address is neither a system service nor the task's own server."""
-        if address in self._listening or re.fullmatch(_SERVICES, address):
+        if address in self._listening or is_service(address):
             return False
         local = re.fullmatch(_LOCAL, address.replace(os.uname().nodename + ":", ":", 1))
         return not (local and local[2] in self._listening)
@@ -286,6 +286,11 @@ class EventFilter:
         return (path + "/").startswith(self._declared) or (
             op in _LOOKS and path in self._above_declared
         )
+
+
+def is_service(address: str) -> bool:
+    """Tell whether an address is that of a system service, which is no source of data."""
+    return re.fullmatch(_SERVICES, address) is not None
 
 
 def opens_untapped(events: Iterable[Event]) -> bool:

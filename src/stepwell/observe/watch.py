@@ -9,6 +9,7 @@ import stat
 import sys
 from collections.abc import Callable, Collection, Sequence
 from contextlib import AbstractContextManager
+from os import access as _access
 from pathlib import Path
 from typing import Any
 
@@ -16,14 +17,15 @@ from stepwell.fingerprint.project import Project
 from stepwell.model.reads import CONNECTION, REPLACED_LIBRARY, SPECIAL_PATH
 from stepwell.observe import open_writers
 from stepwell.observe.fallback import note_guesses
-from stepwell.observe.hooks import appends, clock, processes, reflection
+from stepwell.observe.hooks import appends, clock, environment, processes, reflection
 from stepwell.observe.hooks.install import (
+    forget_repeats,
     install,
     install_for_tasks,
     install_untraced,
     start_afresh,
 )
-from stepwell.observe.hooks.journal import APPENDING, BUSY, Event, EventJournal, Op
+from stepwell.observe.hooks.journal import APPENDING, BUSY, FORGET, Event, EventJournal, Op
 from stepwell.observe.hooks.patches import Patches
 from stepwell.observe.hooks.paths import path_of
 from stepwell.observe.hooks.processes import describe_address
@@ -40,7 +42,13 @@ from stepwell.observe.scope import PathScope
 from stepwell.observe.shared_libraries import loaded_libraries
 
 _SHAREABLE = APPENDING | READS | {Op.METADATA}
+# These events aren't on paths, and yet count for each task anew.
+_REPEATED = frozenset({Op.ENV, Op.ENV_COPY, Op.ENV_PASSED, Op.NOTE})
 _LASTING = ("libraries", "imported", "library_env", "installed", "reflected", "styles")
+
+
+# The libraries that a server has imported set these variables, which had these values before.
+set_by_libraries: dict[str, str | None] = {}
 
 
 @functools.cache
@@ -61,6 +69,12 @@ def prepare(root: Path) -> Patches:
     clock.load_timers()
     patches.rebind(thorough=True)
     return patches
+
+
+def unprepare(root: Path) -> None:
+    """Take out the hooks that `prepare` has put in."""
+    prepare(root).undo()
+    prepare.cache_clear()
 
 
 class StepObserver:
@@ -91,8 +105,10 @@ class StepObserver:
         self._mapped: list[tuple[str, bool]] = []
         self._packages: list[str] = []
         self._module_count = 0
+        self._unfiltered: list[Event] = []
         self._events = 0
-        self._before: dict[bytes, bytes] = {}  # The task began with these variables.
+        self._before: dict[bytes, bytes] = {}  # The task began with these variables,
+        self._expected: dict[bytes, bytes] = {}  # and these have what a loader has added.
 
     def begin(
         self,
@@ -111,14 +127,15 @@ class StepObserver:
         descriptors `inherited`. `is_native` says that it can reach compiled code of the project.
         """
         self._declared_env = env
-        if self._before != self._environ:
-            self._before = self._environ.copy()
+        if self._expected != self._environ:
+            self._before = self._expected = self._environ.copy()
             vars(self).pop("_original", None)
         self._process = _process_state()
         start_afresh()
         reflection.watch_arguments()
         self._events += sum(1 for _ in self._journal.read_new())  # These are Stepwell's own.
-        self._unfiltered: list[Event] = []
+        self._forget_reads()
+        self._declared, self._unfiltered = declared, []
         self._filter = EventFilter(self._scope, declared)
         self._is_native = is_native
         recorder.libraries, recorder.is_covered = modules, self._filter.covers
@@ -140,6 +157,60 @@ class StepObserver:
     def catch_up(self) -> None:
         """Read what the task has done so far, for the two questions below."""
         self._unfiltered += self._journal.read_new()
+
+    def so_far(self) -> tuple[bool, bool]:
+        """Tell whether the task has as yet left no trace, and whether it has read anything."""
+        self.catch_up()
+        kept = EventFilter(self._scope, self._declared)
+        with recorder:
+            kept.take(self._unfiltered)
+            return self._left_no_trace(kept, 0), self._has_read(kept, 0)
+
+    def libraries(self) -> set[str]:
+        """Name the libraries that the process's tasks have imported so far."""
+        return self._lasting["libraries"] | {e for op, e, _ in self._unfiltered if op == Op.LIBRARY}
+
+    def mark(self) -> int:
+        """Begin a stretch of the task, all of whose reads `reads_since` will know."""
+        self.catch_up()
+        if len(self._unfiltered) + self._events >= BUSY:
+            self._forget_reads(always=True)
+        assigned = environment.reads.assigned.copy()
+        forget_repeats()
+        environment.reads.assigned |= assigned
+        return len(self._unfiltered)
+
+    def reads_since(self, mark: int) -> list[Event] | None:
+        """Return the events of a stretch to `repeat`, or None if it has done more than read."""
+        self.catch_up()
+        events, kept = self._unfiltered[mark:], EventFilter(self._scope, ())
+        with recorder:
+            kept.take(events)
+        reads = [each for each in kept.events if each[0] not in APPENDING]
+        is_plain = all(op in _SHAREABLE for op, _, _ in reads) and not opens_untapped(kept.events)
+        if kept.uncheckable or not is_plain or _has_children():
+            return None
+        return reads + [each for each in events if each[0] in _REPEATED]
+
+    def repeat(self, events: Sequence[Event]) -> None:
+        """Count an earlier task's reads for this one too."""
+        for event in events:
+            self._journal.add(*event)
+
+    def accept(self) -> None:
+        """Take the variables and the threads of the process as those that a task may leave."""
+        self._process, self._expected = _process_state(), self._environ.copy()
+
+    def leave_to_copy(self) -> None:
+        """Pass over the events that a fork has made, which has reported them itself."""
+        self._journal.skip()
+        self._forget_reads(always=True)
+
+    def _forget_reads(self, always: bool = False) -> None:
+        if always or self._events >= BUSY:
+            self._events = 0
+            self._journal.forget()
+            _access(FORGET, os.F_OK)
 
     def has_opened_to_write(self) -> bool:
         """Tell whether the task may have left a file open whose writes no tap sees."""
@@ -169,7 +240,8 @@ class StepObserver:
         observation.appended = appended_by(kept.events) if kept.events else {}
         if self._is_native or recorder.libraries or kept.libraries:
             self._add_native(observation)
-        observation.shareable, observation.has_read = self._left_no_trace(), self._has_read()
+        observation.shareable = self._left_no_trace(kept, self._guessed) and not kept.reads
+        observation.has_read = self._has_read(kept, self._guessed)
         return observation
 
     def _add_native(self, observation: Observation) -> None:
@@ -199,28 +271,25 @@ class StepObserver:
     def _original(self) -> tuple[dict[str, str], list[str]]:
         """These are the variables as the task found them, and the folders of their PATH."""
         before = {os.fsdecode(name): os.fsdecode(value) for name, value in self._before.items()}
-        before.pop("PYTHONPATH", None)
-        if self._python_path is not None:
-            before["PYTHONPATH"] = self._python_path
+        for name, value in {**set_by_libraries, "PYTHONPATH": self._python_path}.items():
+            before.pop(name, None)
+            before.update({} if value is None else {name: value})
         return before, os.get_exec_path(before)
 
-    def _has_read(self) -> bool:
-        kept = self._filter
-        has_paths = any(op not in APPENDING for op, _, _ in kept.events[self._guessed :])
-        return has_paths or not kept.env.issubset(self._declared_env)
+    def _has_read(self, kept: EventFilter, guessed: int) -> bool:
+        has_paths = any(op not in APPENDING for op, _, _ in kept.events[guessed:])
+        return has_paths or bool(kept.reads) or not kept.env.issubset(self._declared_env)
 
-    def _left_no_trace(self) -> bool:
+    def _left_no_trace(self, kept: EventFilter, guessed: int) -> bool:
         """Tell whether another task can follow in this process, unless a cache has kept a read.
 
         After a write none can, since the monitor has yet to store the file.
         """
-        kept = self._filter
         return (
-            not (kept.uncheckable or kept.reads or kept.forked)
-            and all(op in _SHAREABLE for op, _, _ in kept.events[self._guessed :])
+            not (kept.uncheckable or kept.forked)
+            and all(op in _SHAREABLE for op, _, _ in kept.events[guessed:])
             and not opens_untapped(kept.events)
-            and self._events < BUSY
-            and self._environ == self._before
+            and self._environ == self._expected
             and self._process == _process_state()
             and not _has_children()
         )
@@ -290,11 +359,12 @@ def reopen_inherited(keep: Collection[int]) -> None:
     for fd in map(int, os.listdir("/dev/fd")):
         if fd > 2 and fd not in keep:
             with contextlib.suppress(OSError):  # The descriptor of that very listing is closed.
-                _reopen(fd)
+                reopen(fd)
     open_writers.tap()
 
 
-def _reopen(fd: int) -> None:
+def reopen(fd: int) -> None:
+    """Give an inherited file its own offset."""
     flags = fcntl.fcntl(fd, fcntl.F_GETFL)
     shares_offset = flags & os.O_ACCMODE == os.O_WRONLY and not flags & os.O_APPEND
     if shares_offset or not stat.S_ISREG(os.fstat(fd).st_mode):

@@ -7,6 +7,7 @@ from functools import cached_property
 from typing import Any
 
 from stepwell.authoring.actions import DeclaredCode, action_of
+from stepwell.fingerprint.code.bytecode import Import
 from stepwell.fingerprint.code.entries import Path
 from stepwell.fingerprint.code.executed import codes_by_place, place_of
 from stepwell.fingerprint.code.hidden_state import keeps_no_state
@@ -85,6 +86,10 @@ class TaskCode:
         return self._idle[places]
 
     @cached_property
+    def source(self) -> str:
+        return "\n".join(text for each in self._fingerprints for text in each.sources.values())
+
+    @cached_property
     def description(self) -> bytes:
         """Encode the parts and their sources for the store, so that a miss can be explained."""
         secrets = secret_values()
@@ -147,6 +152,7 @@ class CodeCache:
         self._codes: dict[tuple[Any, ...], TaskCode] = {}
         self._modules: dict[Hashable, TaskCode] = {}
         self._reflections: dict[tuple[Any, ...], str] = {}
+        self._first_imports: dict[int, list[tuple[Import, bool]]] = {}
         self._lock = states.lock
         self._module_digests: dict[str, str] = {}  # They go by their questions.
 
@@ -253,6 +259,13 @@ class CodeCache:
         """Return what a step reads of an argument. The empty path stands for all of it."""
         with self._lock, self._reading(callee):
             return self._reader.entries_read(function, name)
+
+    def first_imports(self, function: Callable[..., Any]) -> list[tuple[Import, bool]]:
+        """List the libraries that a step is sure to import, and whether only imports come first."""
+        with self._lock:
+            if id(function) not in self._first_imports:
+                self._first_imports[id(function)] = self._reader.first_imports(function)
+            return self._first_imports[id(function)]
 
     def digest(self, name: str, value: object, callee: Callee) -> str:
         """Digest a part of an argument, with the code that it reaches."""

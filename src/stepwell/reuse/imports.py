@@ -113,6 +113,18 @@ def record_import_reads(root: Path, *, in_functions: bool = False) -> Iterator[I
         watched[package].add(_library_import(package, libraries[package]))
 
 
+@contextmanager
+def library_reads(root: Path) -> Iterator[dict[str, LibraryImport]]:
+    """Watch a block that imports only libraries. What each has read is filled in at the end."""
+    reads: dict[str, LibraryImport] = {}
+    watched.clear()
+    loaded = (name for name in list(sys.modules) if "." not in name)
+    watched.update((name, LibraryImport()) for name in loaded if is_library(name))
+    with record_import_reads(root):
+        yield reads
+    reads.update((name, each) for name, each in watched.items() if each != LibraryImport())
+
+
 def probe(root: str, modules: list[str]) -> None:
     """Import a library's modules in this process, and print what that has read."""
     answer = os.dup(1)

@@ -21,7 +21,7 @@ from stepwell.observe.observation import Observation
 from stepwell.observe.shared_libraries import may_count, variables_of
 from stepwell.observe.variables import summarise
 from stepwell.reuse.kinds import FileContent, InstalledFile
-from stepwell.reuse.library_imports import LibraryImports
+from stepwell.reuse.library_imports import LibraryImports, preloaded
 from stepwell.reuse.tasks import Task
 
 
@@ -42,6 +42,7 @@ class _Used(NamedTuple):
     imported: frozenset[str]  # The project imports these.
     variables: tuple[str, ...]
     untraced: tuple[str, ...]
+    servers: int  # So many have imported libraries.
 
 
 class LibraryReads:
@@ -69,6 +70,7 @@ class LibraryReads:
             self._imported() if modules else frozenset(),
             tuple(observation.library_env),
             tuple(observation.untraced),
+            len(preloaded),
         )
         found, settings = self._of_used(used)
         # The project's own shared libraries are for the steps that reach its compiled code.

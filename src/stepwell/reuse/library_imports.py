@@ -66,6 +66,14 @@ class _Probed(Struct):
 watched: dict[str, LibraryImport] = {}
 
 
+# The fork servers have imported more of these libraries. Each entry is of one server.
+preloaded: list[dict[str, LibraryImport]] = []
+
+
+def note_preloaded(reads: dict[str, LibraryImport]) -> None:
+    preloaded.append(reads)
+
+
 class LibraryImports:
     """This tells what the imports of a step's libraries have read. Threads may share it."""
 
@@ -82,7 +90,7 @@ class LibraryImports:
     ) -> LibraryImport:
         """Join the reads of the libraries that a step has `named`, and of those that they need."""
         joined = LibraryImport()
-        for package, found in list(watched.items()):
+        for package, found in [pair for each in (watched, *preloaded) for pair in each.items()]:
             if found != LibraryImport() and is_used(package):
                 joined.add(found)
         for package in filter(_needs_probe, named):

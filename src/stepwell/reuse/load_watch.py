@@ -24,6 +24,7 @@ from stepwell.observe.hooks.patches import Patches
 from stepwell.observe.hooks.paths import FILE, FOLDER, UNLISTED, State, is_noise, look, names_in
 from stepwell.observe.hooks.recorder import has_flag, is_library, module_of, recorder
 from stepwell.observe.machine import is_log
+from stepwell.observe.observation import is_service
 from stepwell.observe.scope import PathScope
 from stepwell.observe.shared_libraries import may_count
 from stepwell.reuse.imports import hooked
@@ -89,6 +90,7 @@ class LoadWatch:
 
     def __init__(self, root: Path) -> None:
         self.obstacle = ""  # If this isn't empty, it says why loading can't be skipped.
+        self.is_uncheckable = False  # Loading has also read something that `paths` can't show.
         self.paths = PathStates()
         self.sought: set[str] = set()  # The last parts of the names of modules go here,
         self.folders: set[str] = set()  # and the folders in which they were looked for.
@@ -99,7 +101,7 @@ class LoadWatch:
         self._is_trusted = False  # An import is under way for which the tracer pauses.
         self._events: list[Event] = []
         self._of_imports: list[Event] = []  # Those imports have made these.
-        self._ensured: set[str] = set()  # These folders were made unless they were there.
+        self._ensured: set[str] = set()  # These folders and logs may or may not have been there.
         self._excused_forks = 0
         self._marks: dict[str, object] = {}
         self._stack = ExitStack()
@@ -145,14 +147,15 @@ class LoadWatch:
         with recorder, self._tracing(False):
             yield
 
-    def refuse(self, obstacle: str) -> None:
+    def refuse(self, obstacle: str, *, is_read: bool = True) -> None:
         self.obstacle = self.obstacle or obstacle
+        self.is_uncheckable |= is_read
 
     def add_file(self, path: str) -> None:
         """Count a file that was read at some time since the watch began."""
         state = self.paths.stamps.setdefault(path, look(path))
         if state and not is_settled(state[3], self._began):
-            self.refuse(f"{path} has only just changed")
+            self.refuse(f"{path} has only just changed", is_read=False)
 
     def add_modules(self) -> None:
         """Count the modules that could be found under the names that have been sought."""
@@ -215,7 +218,7 @@ class LoadWatch:
     def _hook_chance(self, patches: Patches) -> None:
         def drawn(*_: object) -> None:
             if not self._is_trusted and _is_for_project(sys._getframe(1)):
-                self.refuse("it takes random numbers from the system")
+                self.refuse("it takes random numbers from the system", is_read=False)
 
         def seeded(_: object, a: object = None, *__: object, **___: object) -> None:
             self._check_generators()
@@ -245,7 +248,7 @@ class LoadWatch:
             for name, generator in () if self._is_trusted else global_generators().items():
                 mark = generator.mark()
                 if self._marks.get(name, mark) != mark and not generator.is_seeded():
-                    self.refuse(f"it draws from {name} without a seed")
+                    self.refuse(f"it draws from {name} without a seed", is_read=False)
 
     def _take(self, op: str, subject: str, detail: Any) -> None:
         if self._is_trusted:
@@ -253,7 +256,7 @@ class LoadWatch:
                 self._of_imports.append((op, subject, detail))
         elif op in _ON_PATHS:
             self._events.append((op, subject, detail))
-            if op == Op.MKDIR and _may_exist(sys._getframe(1)):
+            if _is_upkeep(op, sys._getframe(1)):
                 self._ensured.add(subject)
         elif op == Op.FORK and not _is_for_project(sys._getframe(1)):
             self._excused_forks += 1
@@ -269,7 +272,9 @@ class LoadWatch:
             self._excused_forks -= op == Op.FORK
             if op == Op.UNCHECKABLE:
                 self.refuse(f"it uses {subject}")
-            elif op in _OUTWARD and (op != Op.FORK or self._excused_forks < 0):
+            elif op in _OUTWARD and (
+                self._excused_forks < 0 or not (op == Op.FORK or is_service(subject))
+            ):
                 self.refuse(f"{_OUTWARD[op]} {subject}".strip())
         # A library's import writes to its caches, and lists them.
         cached = {path for op, path, _ in self._of_imports if op in _WRITES or op == Op.LIST}
@@ -281,7 +286,9 @@ class LoadWatch:
                 continue
             if "/.stepwell/" in path:
                 self.refuse("it looks into the store")
-            elif path in ensured and op in (Op.MKDIR, Op.STAT, Op.LOOK):
+            elif path in ensured and is_log(path) and op in (Op.APPEND, Op.STAT):
+                continue  # A log tells what has really run.
+            elif path in ensured and op in (Op.MKDIR, Op.STAT, Op.LOOK) and os.path.isdir(path):
                 self.paths.types[path] = FOLDER
             elif not self._scope.ignores(self._scope.canonical(path)):
                 self._add(op, path, detail, is_stamped=op == Op.STAT and path in stamped)
@@ -302,10 +309,8 @@ class LoadWatch:
             paths.listings.setdefault(path, _listed(detail))
         elif op == Op.MKDIR and kind == FOLDER:
             paths.types.setdefault(path, FOLDER)
-        elif op == Op.APPEND and is_log(path):
-            return  # A log tells what has really run.
         elif op in _WRITES:
-            self.refuse(f"it writes {path}")
+            self.refuse(f"it writes {path}", is_read=False)
         elif op == Op.LSTAT and kind != FOLDER:
             paths.links.setdefault(path, detail)
         elif kind not in (None, FILE, FOLDER) and op in (Op.READ, Op.UPDATE):
@@ -350,12 +355,14 @@ def _is_for_project(frame: FrameType | None) -> bool:
     return False
 
 
-def _may_exist(frame: FrameType | None) -> bool:
-    """Tell whether a folder is being made with `exist_ok`."""
+def _is_upkeep(op: str, frame: FrameType | None) -> bool:
+    """Tell whether a folder is being made with `exist_ok`, or a handler is opening its log."""
     while frame and module_of(frame).startswith("stepwell."):
         frame = frame.f_back
-    is_standard = module_of(frame).partition(".")[0] in ("os", "pathlib")
-    return bool(frame and is_standard and frame.f_locals.get("exist_ok"))
+    package = module_of(frame).partition(".")[0]
+    if frame and op == Op.MKDIR and package in ("os", "pathlib"):
+        return bool(frame.f_locals.get("exist_ok"))
+    return op == Op.APPEND and package == "logging"
 
 
 def _umask() -> int:

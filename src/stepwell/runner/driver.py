@@ -174,7 +174,8 @@ class Driver:
             case m.Retrying():
                 self._retrying(command)
             case m.Finish(name, status):
-                self._running.pop(name, None)
+                if self._running.pop(name, None):
+                    self._executor.finish(name)
                 self._walk.finish(self._walk.graph.nodes[name], status)
                 self._recorders[name].finish(status)
             case m.BeginExits(status):

@@ -11,7 +11,7 @@ from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 from stepwell.authoring.context import TaskScope
-from stepwell.execute.fork_server import has_users_threads
+from stepwell.execute.forking import has_users_threads
 from stepwell.fingerprint.generators import process_generators
 from stepwell.fingerprint.state.imports import log
 from stepwell.model.graph import Node

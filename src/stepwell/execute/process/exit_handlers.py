@@ -96,15 +96,21 @@ def _remove_tree(*args: Any, **kwargs: Any) -> None:
     shutil.rmtree(*args, **kwargs)
 
 
+def disown_handlers() -> None:
+    """Leave the handlers that a fork has inherited to the process that registered them."""
+    atexit._clear()
+    for finalizer in list(_finalize._registry):
+        finalizer.atexit = False
+    _finalize._registered_with_atexit = False
+
+
 class ExitHandlers:
     """Runs the exit handlers of a task process, each at its time. Make it before the first task."""
 
     def __init__(self, root: Path) -> None:
         self._root = root
-        atexit._clear()
+        disown_handlers()
         atexit.register = _HandlerSorter(repeats=False)
-        for finalizer in list(_finalize._registry):
-            finalizer.atexit = False
         self._finalizers: list[Any] = []  # Project code has made these.
         make = _finalize.__init__
 

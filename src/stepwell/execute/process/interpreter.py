@@ -22,6 +22,9 @@ class InterpreterState:
         self._before_import: dict[str, object] = {}
         self._depth = 0
 
+    def accept(self) -> None:
+        self._expected = _state()
+
     def has_changed(self) -> bool:
         return _state() != self._expected
 

@@ -8,9 +8,11 @@ import dis
 import importlib
 import json
 import os
+import random
 import sys
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from functools import cache, cached_property
 from types import CodeType, FrameType, FunctionType, ModuleType
 from typing import Any
@@ -20,6 +22,7 @@ from blake3 import blake3
 from stepwell.authoring.definitions import Definition
 from stepwell.fingerprint.code.sources import imported_count
 from stepwell.fingerprint.generators import (
+    generators_among,
     generators_in,
     generators_of,
     global_generators,
@@ -85,8 +88,8 @@ class SharedGenerators:
             importlib.import_module(name)
         self._globals = global_generators()
         self._objects = process_generators()
-        for name in self._globals:
-            self._reset(name)
+        self.reset()
+        self._loaded_seeds: set[str] = set()  # Loaders have drawn from these.
         self._stream = RandomStream()
         self._uses: list[_GeneratorUse] = []
         self._has_forked = self._has_copied = False
@@ -124,6 +127,58 @@ class SharedGenerators:
         label = self._label(OBJECTS) if objects else None
         return blake3(f"{label} {drawn}".encode()).hexdigest(8) if label or drawn else ""
 
+    @contextmanager
+    def apart(self, label: str) -> Iterator[Callable[[], bool]]:
+        """Give a loader its own stream of each seeded generator, whichever item happens to call it.
+
+        Afterwards, the function that it yields tells whether any item would have loaded the same.
+        """
+        uses = [use for use in self._uses if use.name != OBJECTS]
+        own = [use for use in uses if use.name in self._seeds and not use.has_drawn()]
+        states = [use.generator.state() for use in own]
+        for use in own:
+            use.generator.reseed(
+                blake3(f"{self._seeds[use.name].digest}\0{label}".encode()).digest()
+            )
+        marks = {id(use): use.generator.mark() for use in self._uses}
+        known, is_steady = {use.name for use in uses}, [True]
+        try:
+            yield lambda: is_steady[0]
+            drawn = [use for use in self._uses if use.generator.mark() != marks.get(id(use))]
+            self._loaded_seeds.update(use.name for use in drawn if use in own)
+            others = {u.name for u in drawn if u not in own and id(u) in marks}
+            loaded = global_generators()
+            seeded = (
+                loaded[name].is_seeded() for name in {*others, *loaded.keys() - known} & {*loaded}
+            )
+            is_steady[0] = OBJECTS not in others and not any(seeded)
+        finally:
+            for use, state in zip(own, states, strict=True):
+                use.generator.restore(state)
+
+    def keep_loaded(self, objects: list[object]) -> set[tuple[str, str]]:
+        """Share a loaded model's generators with later items, and give the seeds that it took."""
+        self._share(generators_among(objects))
+        known = {id(each.source) for each in self._objects}
+        new = (use.generator for use in self._uses if use.name == OBJECTS)
+        self._objects = [*self._objects, *(each for each in new if id(each.source) not in known)]
+        return {(RandomSeed.name, name) for name in self._loaded_seeds}
+
+    @contextmanager
+    def across_fork(self) -> Iterator[None]:
+        """Let a task go on in a fork as if there had been none. Python reseeds `random` there."""
+        has_forked, state = self._has_forked, random.getstate()
+        is_seeded = self._globals["random"].is_seeded()
+        yield
+        self._has_forked = has_forked
+        if is_seeded:
+            random.setstate(state)
+
+    def reset(self) -> None:
+        """Put the global generators as a new process has them, since all forks have the same."""
+        for name in self._globals:
+            self._reset(name)
+
     def after_call(self) -> None:
         """Put back each generator that wasn't drawn from, as the result may hold it."""
         for use in self._uses:
@@ -134,6 +189,7 @@ class SharedGenerators:
         """Make the generators fit for a map's next item, and give the task's reads of them."""
         self._lazy.stop()
         reads = {(RandomSeed.name, name) for name, seed in self._seeds.items() if seed.is_from_body}
+        reads.update((RandomSeed.name, name) for name in self._loaded_seeds)
         if self._has_copied:
             reads.add((RandomDraw.name, COPIES))
         for use in reversed(self._uses):
@@ -214,13 +270,13 @@ class SharedGenerators:
 
 def _makers_in(modules: Iterable[ModuleType]) -> _Makers:
     found: _Makers = {}
-    for function, is_cached in (each for module in modules for each in _functions(module)):
+    for function, cached in (each for module in modules for each in functions_in(module)):
         code = function.__code__
         if _CONSTRUCTORS.isdisjoint(code.co_names):
             continue
-        if is_cached:
+        if cached:
             found[code] = None
-        elif lines := frozenset(_filling_lines(code)):
+        elif lines := frozenset(line for line, _ in fillings(code)):
             found[code] = lines
     return found
 
@@ -231,8 +287,8 @@ def process_makers() -> _Makers:
     return _makers_in(project_modules().values())
 
 
-def _functions(module: ModuleType) -> Iterator[tuple[FunctionType, bool]]:
-    """Yield the module's functions and methods, each with whether a cache keeps its results."""
+def functions_in(module: ModuleType) -> Iterator[tuple[FunctionType, Any]]:
+    """Yield the module's functions and methods, each with the cache of its results, if any."""
     members = list(vars(module).values())
     for kind in [each for each in members if issubclass(type(each), type)]:
         if vars(kind).get("__module__") == module.__name__:
@@ -244,13 +300,13 @@ def _functions(module: ModuleType) -> Iterator[tuple[FunctionType, bool]]:
         elif kind in (staticmethod, classmethod) or issubclass(kind, Definition):
             members.append(member.__wrapped__)
         elif kind is type(process_makers) and type(member.__wrapped__) is FunctionType:
-            yield member.__wrapped__, True
+            yield member.__wrapped__, member
         elif kind is FunctionType:
-            yield member, False
+            yield member, None
 
 
-def _filling_lines(code: CodeType) -> Iterator[int]:
-    """Yield the lines that fill in a name or a table after a test of it, as in `if RNG is None`."""
+def fillings(code: CodeType) -> Iterator[tuple[int, str]]:
+    """Yield the line and the name wherever one is filled in after a test, as `if RNG is None`."""
     instructions = list(dis.get_instructions(code))
     loaded: dict[object, set[object]] = {}  # Each line loads these names.
     tested_until: dict[object, int] = {}  # The branch after a test of each name ends here.
@@ -263,7 +319,7 @@ def _filling_lines(code: CodeType) -> Iterator[int]:
         elif line and each.opname in (*_STORES, "STORE_SUBSCR"):
             target = each if each.opname in _STORES else instructions[position - 2]
             if isinstance(target.argval, str) and each.offset < tested_until.get(target.argval, 0):
-                yield line
+                yield line, target.argval
 
 
 class _MakerTracer:

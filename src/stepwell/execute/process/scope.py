@@ -3,8 +3,8 @@
 import os
 import socket
 import threading
-from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -57,6 +57,10 @@ class MonitorLink:
 
     def note(self, *note: object) -> None:
         os.write(self._notes, frame(note))
+
+    def skip_notes(self) -> None:
+        """Pass over the notes that another process has taken."""
+        self._taken = os.fstat(self._notes).st_size
 
     def take_notes(self) -> list[Any]:
         buffer = bytearray()
@@ -156,6 +160,7 @@ class RunningTask(TaskScope):
         self._batch, self._task = batch, task
         self._link = link
         self._noted: set[tuple[str, str]] = set()
+        self._uses: set[tuple[str, str]] | None = None
         self.is_used = False  # The task has logged a metric, or has asked about its context.
         self.revealed: list[_BoundArgument] = []  # These have yet to become anchors.
         self._anchors = Anchors()
@@ -167,8 +172,26 @@ class RunningTask(TaskScope):
             found: Mapping[str, Mapping[str, object]] = self._link.ask(MetricsRequest()) or {}
         return found
 
+    @contextmanager
+    def listing_uses(self) -> Iterator[set[tuple[str, str]]]:
+        """Give the kind and the subject of all that a block asks of the context or tells it."""
+        uses = self._uses = set()
+        try:
+            yield uses
+        finally:
+            self._uses = None
+            # An argument tells only once that its path was taken.
+            fixed = self._batch.call.fixed
+            asked = (each for each in self._noted if each[0] == DataLocation.name)
+            uses.update(each for each in asked if each[1].partition("[")[0] in fixed)
+
+    def _use(self, kind: str, subject: str = "") -> None:
+        if self._uses is not None:
+            self._uses.add((kind, subject))
+
     def note(self, kind: str, path: tuple[str, ...]) -> None:
-        if (read := (kind, "/".join(path))) not in self._noted:
+        self._use(*(read := (kind, "/".join(path))))
+        if read not in self._noted:
             self._noted.add(read)
             self._link.note("read", read)
 
@@ -179,15 +202,18 @@ class RunningTask(TaskScope):
             return secret_values()
 
     def log(self, name: str, value: bool | float | str, position: float | None) -> None:
+        self._use("metric")
         if isinstance(value, str):  # After a kill, whoever finds the notes may not know the secret.
             value = blank(value, self._secrets, name)
         self._link.note("metric", (name, storable(value), position), self._batch.marker)
 
     def output_url(self) -> str:
+        self._use("folder")
         url = self._batch.folder_url
         return url if self._task.item is None else item_folder(url, self._task.index)
 
     def folder(self, purpose: str) -> Path:
+        self._use("folder")
         path = self._place(purpose)
         if purpose not in self._folders:
             path.mkdir(parents=True, exist_ok=True)
@@ -196,6 +222,7 @@ class RunningTask(TaskScope):
         return path
 
     def fetch(self, url: str, is_folder: bool) -> str:
+        self._use("fetch")
         return self._link.fetch(FetchRequest(self._task.index, url=url, is_folder=is_folder))
 
     def unwatched(self) -> AbstractContextManager[None]:

@@ -8,11 +8,13 @@ import errno
 import inspect
 import os
 import pickle
+import shutil
 import sys
 import time
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple, NoReturn
 
@@ -26,19 +28,21 @@ from stepwell.execute import messages as m
 from stepwell.execute.executor import DebuggerStarted
 from stepwell.execute.process import streams
 from stepwell.execute.process.announcements import announce_secret_variables
+from stepwell.execute.process.contamination import ContaminationCheck
 from stepwell.execute.process.effects import EffectTracker
 from stepwell.execute.process.ending import TaskEnding
 from stepwell.execute.process.exit_handlers import second_import
-from stepwell.execute.process.interpreter import InterpreterState
+from stepwell.execute.process.imports import ImportLog
+from stepwell.execute.process.loaders import Loaders
 from stepwell.execute.process.randomness import SharedGenerators
 from stepwell.execute.process.scope import MonitorLink, RunningTask
+from stepwell.execute.process.template import Handover, Template, Unwinding, unwind
 from stepwell.execute.process.usage import FunctionUsage
 from stepwell.execute.resources import apply_variables
 from stepwell.fingerprint.code.hidden_state import keeps_no_state
 from stepwell.fingerprint.code.reader import CodeFingerprint, CodeReader
-from stepwell.fingerprint.code.sources import imported_count, loaded_sources, pin_sources
+from stepwell.fingerprint.code.sources import loaded_sources, pin_sources
 from stepwell.fingerprint.files import FileDigests
-from stepwell.fingerprint.generators import project_modules
 from stepwell.fingerprint.project import Project
 from stepwell.fingerprint.state import imports
 from stepwell.libraries import adapter_for, loaded_adapters
@@ -49,11 +53,13 @@ from stepwell.model.errors import DamagedError, StepwellError
 from stepwell.model.records import DriverIdentity
 from stepwell.model.tasks import TaskOutcome, TaskSpec
 from stepwell.model.urls import is_url
-from stepwell.model.values import HELD, JSON, Value
+from stepwell.model.values import HELD, JSON, LINKED, PATHS, Value
+from stepwell.observe import open_writers
+from stepwell.observe.hooks import appends
 from stepwell.observe.process_tree import Observer
 from stepwell.observe.watch import StepObserver, project_at, reopen_inherited
 from stepwell.reuse.footprint import FileState
-from stepwell.reuse.kinds import DataLocation, PathType, RandomDraw, RandomSeed, Variable
+from stepwell.reuse.kinds import PathType, RandomDraw, Variable
 from stepwell.reuse.tasks import places
 from stepwell.store.encoding.packer import Packer, unpack
 from stepwell.store.format import object_path
@@ -63,6 +69,7 @@ from stepwell.store.trees import spells_root
 # A warning is shown once for each place, until Python believes that the filters have changed.
 _forget_warnings: Callable[[], None] = getattr(warnings, "_filters_mutated", lambda: None)
 _MOST_IN_SWEEP = 16
+_FORK_SECONDS = 0.01  # A new copy of a template costs about this much.
 _BOOT = (
     "import pickle, sys; start = open(sys.argv[1], 'rb'); sys.path[:] = pickle.load(start); "
     "from stepwell.execute.process.task import resume; resume(start)"
@@ -122,8 +129,10 @@ class _TaskProcess:
         self._call = caller(self._function)
         self._generators = SharedGenerators(batch.call.node.sharing.seeds)
         self._drifted: list[str] = []  # These parts of the code differ from the driver's.
-        self._contamination: ContaminationCheck | None = None
+        self._position = 0  # This task of the batch is the current one.
+        self._checked: CodeFingerprint | None = None  # Items that share the process run this.
         self._descriptors = batch.descriptors
+        self._loaders = Loaders(self._generators, self._become_template, self._hides_reads)
         self._study_code()
         self._watch = StepObserver(
             root=program.root,
@@ -132,8 +141,15 @@ class _TaskProcess:
             own=list(map(Path, batch.own)),
         )
         self._watch.surround_imports(self._generators)
+        self._contamination = self._checked and ContaminationCheck(
+            self._function, self._checked, batch.load_seconds / 2
+        )
         if self._contamination:
             self._watch.surround_imports(self._contamination.interpreter)
+        self._imports = ImportLog()
+        self._loaders.attach(self._watch, self._contamination, self._imports)
+        self._fixed: dict[str, Any] = {}  # These arguments were slow to load, so items share them.
+        self._handover: Handover | None = None  # This is set while a new template leaves its item.
         is_fork = not batch.callee.pickled
         self._usage = FunctionUsage(self._function, batch.candidates, is_fork=is_fork)
         self._link = MonitorLink(setup.folder, setup.requests, self._watch.muted)
@@ -145,41 +161,101 @@ class _TaskProcess:
         terminal = setup.terminal if batch.interactive else None
         streams.route_breakpoints(terminal, self._enter_debugger, self._watch.muted)
         self._ending = TaskEnding(self._watch, program.root)
+        self._template = Template()
 
     def run(self) -> None:
         self._send(m.ProcessReady())
-        while self._run_batch() and (batch := m.read_frame(self._setup.reports)):
-            self._batch = batch
+        while self._take_turn():
+            pass
         self._ending.leave()
 
-    def _run_batch(self) -> bool:
-        """Run the current batch, and tell whether the process is fit for another."""
-        batch = self._batch
-        for task in batch.tasks:
-            report = self._run_task(task)
-            is_wanted = task is not batch.tasks[-1] or (batch.stays and report.was_brief)
-            report.last = not (is_wanted and self._can_go_on(task, report))
-            streams.flush_all()
-            m.write_all(self._setup.output, batch.marker)
-            self._send(report)
-            if report.last:
-                return False
-        return True
+    def _take_turn(self) -> bool:
+        """See the current task through, and tell whether this process goes on to another."""
+        if self._template.is_template:
+            with self._watch.muted():
+                handover = self._fork()
+            if handover:
+                return self._take_back(handover)
+            self._generators.reset()
+        batch, task = self._batch, self._batch.tasks[self._position]
+        report = self._run_task(task)
+        if self._handover:
+            return self._take_back(self._handover)
+        is_wanted = task is not batch.tasks[-1] or (batch.stays and report.was_brief)
+        is_wanted |= self._loaders.is_costly
+        return self._conclude(report, is_wanted and self._can_go_on(task, report))
+
+    def _conclude(self, report: m.TaskReport, goes_on: bool, is_final: bool = False) -> bool:
+        """Report a task, and move on to the next, which may be in another batch."""
+        streams.flush_all()
+        if not goes_on and self._template.is_copy:
+            self._template.hand_over(Handover(report, self._batch, self._position, is_final))
+            return False
+        report.last = not goes_on
+        m.write_all(self._setup.output, self._batch.marker)
+        self._send(report)
+        self._position += 1
+        if goes_on and (report.pauses or self._position == len(self._batch.tasks)):
+            self._batch, self._position = m.read_frame(self._setup.reports), 0
+            if report.pauses and self._batch:  # The monitor has stored what was in there.
+                shutil.rmtree(self._setup.folder / str(report.outcome.index), ignore_errors=True)
+        return goes_on and self._batch is not None
+
+    def _fork(self) -> Handover | None:
+        """Go on in a copy. In the template, return the copy's handover once that has ended."""
+        self._watch.catch_up()
+        handover = self._template.fork()
+        if handover is None:
+            self._pid = os.getpid()
+            self._watch.accept()
+            self._loaders.continue_in_copy()
+            appends.continue_in_copy()
+        return handover
+
+    def _take_back(self, handover: Handover) -> bool:
+        """Report the task with which a copy has ended."""
+        self._watch.leave_to_copy()
+        self._link.skip_notes()
+        self._handover, (report, self._batch, self._position, is_final) = None, handover
+        is_final |= report.debugged or bool(report.outcome.failure and report.used_checkpoint)
+        # The next item could change the files that the monitor has yet to store.
+        report.pauses = not (report.observation and report.observation.shareable)
+        report.pauses |= bool(report.outcome.failure)
+        return self._conclude(report, not is_final, is_final)
+
+    def _become_template(self) -> None:
+        """Keep this process as it is now, while a copy of it finishes the item."""
+        open_writers.flush()  # Both would write what is in the buffers.
+        with self._watch.muted(), self._generators.across_fork():
+            handover = self._template.become() and self._fork()
+        if handover:
+            self._handover = handover
+            self._watch.leave_to_copy()
+            unwind(self._give_up)
+
+    def _give_up(self) -> NoReturn:
+        """End a template that can't get out of its first item without doing a part of it again."""
+        assert self._handover
+        self._take_back(self._handover._replace(is_final=True))
+        os._exit(0)
 
     def _study_code(self) -> None:
-        """Fingerprint the code here too, if it was loaded again or several tasks will share it."""
+        """Fingerprint the code here too, if it was loaded again or several tasks may share it."""
         batch = self._batch
         if not action_of(self._function).is_python or batch.expands:
             return
-        if not (batch.stays or batch.callee.pickled):
+        is_map = batch.tasks[0].item is not None
+        has_loaders = is_map and self._loaders.find(set(batch.candidates))
+        may_stay = batch.stays or has_loaders or batch.load_seconds
+        if not (may_stay or batch.callee.pickled):
             return
         found = self._fingerprint(concealer(batch.salt) if batch.callee.pickled else str)
         if batch.callee.pickled:
             self._descriptors = list(found.descriptors)
             changed = found.differences(batch.code, has_script=self._program.entry is None)
             self._drifted = [name.partition(":")[2] for name in changed]
-        if batch.stays:
-            self._contamination = ContaminationCheck(self._function, found)
+        if may_stay:
+            self._checked = found
 
     def _fingerprint(self, conceal: Callable[[str], str]) -> CodeFingerprint:
         root, own = self._program.root, list(map(Path, self._batch.own))
@@ -193,20 +269,28 @@ class _TaskProcess:
             return False
         # A sweep's next item may use other functions, which only a process of its own can show.
         is_sweep = task.index < _MOST_IN_SWEEP or not report.was_brief
+        if self._template.is_copy and self._contamination:
+            if self._contamination.state.seconds > _FORK_SECONDS:
+                return False
+        elif self._loaders.is_costly:
+            is_sweep = False
         if is_sweep and 0 < len(report.idle) < len(self._batch.candidates):
             return False
         given = self._batch.call.arguments_with(task.item).values()
         if any(each.codec == HELD or not all(map(keeps_no_state, each.modules)) for each in given):
             return False
-        if (seen := report.observation) and seen.has_read:
-            used = {*self._batch.modules, *seen.libraries, *(n for e in given for n in e.modules)}
-            # The check below knows no cache in the code that an argument brings.
-            has_code = any(each.definitions for each in given)
-            if has_code or any(adapter_for(name).caches_files for name in used):
-                return False
+        if (seen := report.observation) and seen.has_read and self._hides_reads(seen.libraries):
+            return False
         return self._contamination is not None and not self._contamination.is_contaminated_by(
             report, task.item, self._scope.is_used
         )
+
+    def _hides_reads(self, libraries: Iterable[str]) -> bool:
+        """Tell whether something that no check knows may remember what the task has read."""
+        given = self._batch.call.arguments_with(self._batch.tasks[self._position].item).values()
+        used = {*self._batch.modules, *libraries, *(n for each in given for n in each.modules)}
+        has_code = any(each.definitions for each in given)
+        return has_code or any(adapter_for(name).caches_files for name in used)
 
     def _run_task(self, task: TaskSpec) -> m.TaskReport:
         batch = self._batch
@@ -235,10 +319,18 @@ class _TaskProcess:
         )
         try:
             try:
+                self._loaders.begin(self._scope)
                 self._execute(arguments, task, report)
             finally:
+                if self._handover:
+                    sys.setprofile(None)
                 self._leave_if_forked()
-                report.observation = report.observation or self._ending.end()
+                self._loaders.end()
+                end = self._watch.end if self._handover else self._ending.end
+                report.observation = report.observation or end()
+        except Unwinding:
+            self._generators.end()
+            return report
         except Skip as skip:
             outcome.status, report.skip_reason = "skipped", str(skip.reason)
         except BaseException as error:
@@ -252,13 +344,14 @@ class _TaskProcess:
             used = [name for kind, name in drawn if kind == RandomDraw.name]
             outcome.graph.used_generators = used
         report.sources = dict(loaded_sources().items() - self._inherited_sources.items())
-        report.debugged = self._debugged
+        report.debugged, report.imported = self._debugged, self._imports.take()
+        report.load_seconds = self._loaders.seconds
         report.idle = self._usage.idle(is_worth_much=task.item is None or not report.was_brief)
         return report
 
     def _execute(self, arguments: dict[str, Value], task: TaskSpec, report: m.TaskReport) -> None:
         scope = self._scope
-        live = scope.load(arguments, self._locate, self._held)
+        live = self._load(arguments, task)
         self._generators.share_arguments(live)
         if self._batch.expands:
             shared = self._generators.shared_objects()
@@ -277,6 +370,8 @@ class _TaskProcess:
             )
         self._has_called = True
         result = self._call(live)
+        if self._handover:  # The step has caught what should have taken the template out of it.
+            self._give_up()
         if inspect.iscoroutine(result):
             import asyncio
 
@@ -287,6 +382,7 @@ class _TaskProcess:
         if isinstance(result, Listing):
             result = list(result)
         report.observation = self._ending.end()
+        self._loaders.end()
         report.effects = self._effects.end(result)
         self._generators.after_call()
         self._packer.anchors = scope.anchors()
@@ -299,6 +395,20 @@ class _TaskProcess:
             report.value, self._batch.root
         )
         self._referred = list(_references_in(report.value, self._batch.root))
+
+    def _load(self, arguments: dict[str, Value], task: TaskSpec) -> dict[str, Any]:
+        """Decode a task's arguments. A map's items may share those that are slow to decode."""
+        load = partial(self._scope.load, locate=self._locate, held=self._held)
+        if task.item is None:
+            return load(arguments)
+        fixed = self._batch.call.fixed
+        shared = self._fixed
+        if not shared and (pickles := {n: v for n, v in fixed.items() if _may_be_slow(v)}):
+            shared = self._loaders.load_arguments(partial(load, pickles), self._fixed)
+        own = load({name: each for name, each in arguments.items() if name not in shared})
+        live = {name: shared[name] if name in shared else own[name] for name in arguments}
+        self._loaders.note_fixed([live[name] for name in fixed])
+        return live
 
     def _held(self, part: Value) -> object:
         if part.held_index >= len(self._program.held):
@@ -342,6 +452,12 @@ class _TaskProcess:
     def _send(self, message: object) -> None:
         with suppress(ConnectionError):
             m.write_all(self._setup.reports, m.frame(message))
+
+
+def _may_be_slow(value: Value) -> bool:
+    """Tell whether an argument may be slow to decode, and has nothing that is one task's own."""
+    is_plain = not any(each.is_data or each.codec in (HELD, LINKED, PATHS) for each in value.walk())
+    return is_plain and not value.text and not value.generators
 
 
 def _texts_in(plain: Any) -> Iterator[str]:
@@ -403,46 +519,6 @@ def _failing_batch(reports: int, batch: m.BatchSpec) -> Iterator[None]:
         os._exit(0)
 
 
-class ContaminationCheck:
-    """Tells whether a task has left anything in its process that the next one could see.
-
-    Make it before the first task, from the fingerprint of the function that the tasks call.
-    """
-
-    def __init__(self, function: object, code: CodeFingerprint) -> None:
-        self._state = code.mutation_probe()
-        self.interpreter = InterpreterState()
-        self._imports = imported_count()
-        modules = project_modules()
-        self._namespaces = [getattr(function, "__globals__", {}), *map(vars, modules.values())]
-        self._names = self._count_names()
-
-    def is_contaminated_by(
-        self, report: m.TaskReport, item: Value | None, used_scope: bool
-    ) -> bool:
-        """`used_scope` says that it logged a metric, or asked for a folder or a URL of its own."""
-        # A cache that is filled hides from the next task whatever went into it, and an item's
-        # file is declared for that item alone.
-        has_read = bool(report.observation and report.observation.has_read)
-        return (
-            (self._state.caches_grew() and (has_read or used_scope or _has_data(item)))
-            or report.outcome.status == "failed"
-            or not (report.observation and report.observation.shareable)
-            or any(
-                kind not in (DataLocation.name, RandomSeed.name, RandomDraw.name)
-                for kind, _ in report.noted
-            )
-            or report.debugged
-            or imported_count() != self._imports  # The fingerprint knows no new module's state,
-            or self._state()
-            or self.interpreter.has_changed()
-            or self._count_names() != self._names  # nor a new global.
-        )
-
-    def _count_names(self) -> int:
-        return sum([len(each) - ("__warningregistry__" in each) for each in self._namespaces])
-
-
 def _leads_beside(value: Value, root: str) -> bool:
     """Tell whether a value has a path beside the project, as `abspath("../data")` gives."""
     above = os.path.dirname(root)
@@ -456,7 +532,3 @@ def _references_in(value: Value, root: str) -> Iterator[tuple[str, str]]:
             is_variable = place.startswith("$")
             subject = place[1:] if is_variable else os.path.abspath(place).removeprefix(root + "/")
             yield (Variable if is_variable else PathType).name, subject
-
-
-def _has_data(item: Value | None) -> bool:
-    return item is not None and any(True for _ in item.data())

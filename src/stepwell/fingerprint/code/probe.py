@@ -2,6 +2,7 @@
 
 import gc
 import sys
+import time
 from collections.abc import Callable, Sequence
 from enum import Enum
 from functools import cache
@@ -36,31 +37,39 @@ class MutationProbe:
     With None for the getters, or state that it can't look at, it always answers yes.
     """
 
-    def __init__(self, getters: Sequence[Getter] | None) -> None:
-        self._getters = getters or ()
-        self._before = None if getters is None else _try_snapshot(getters)
+    def __init__(
+        self, getters: Sequence[Getter] | None, patience: float = 0, emptied: Sequence[object] = ()
+    ) -> None:
+        """With `patience`, it looks at state of any size if that takes less than so many seconds.
+
+        It doesn't look into the caches that are `emptied` between tasks.
+        """
+        self._getters, self._emptied = getters or (), set(map(id, emptied))
+        began = time.perf_counter()
+        self._before = None if getters is None else self._look(patience)
+        self.seconds = time.perf_counter() - began  # Each call takes about this long.
+        self._patience = 4 * patience
         constants = (each.value for each in self._before or () if type(each) is _Identity)
         self._caches: list[Any] = [each for each in constants if type(each) is CACHE]
         self._misses = 0
-        self.caches_grew()
+        self.new_misses()
 
     def __call__(self) -> bool:
-        return self._before is None or _try_snapshot(self._getters) != self._before
+        return self._before is None or self._look(self._patience) != self._before
 
-    def caches_grew(self) -> bool:
-        """Tell whether a `functools.cache` has gained an entry since this was last asked."""
+    def new_misses(self) -> int:
+        """Count the entries that the caches of `functools` have gained since the last count."""
         before, self._misses = self._misses, sum(each.cache_info().misses for each in self._caches)
-        return self._misses != before
+        return self._misses - before
+
+    def _look(self, patience: float) -> list[object] | None:
+        try:
+            return _snapshot(self._getters, self._emptied, patience and time.monotonic() + patience)
+        except Exception:  # It is too large or isn't data, or an object's own code has failed.
+            return None
 
 
-def _try_snapshot(getters: Sequence[Getter]) -> list[object] | None:
-    try:
-        return _snapshot(getters)
-    except Exception:  # It is too large or isn't data, or an object's own code has failed.
-        return None
-
-
-def _snapshot(getters: Sequence[Getter]) -> list[object]:
+def _snapshot(getters: Sequence[Getter], emptied: set[int], deadline: float) -> list[object]:
     """List the content of all that can be reached, numbering each object when it is first met."""
     queue: list[Any] = [getter() for getter in getters]
     numbers: dict[int, int] = {}
@@ -73,19 +82,20 @@ def _snapshot(getters: Sequence[Getter]) -> list[object]:
             content.append(numbers[id(value)])
         else:
             numbers[id(value)] = len(numbers)
-            own, inner = _look(value)
-            if len(queue) + len(inner) > _MOST_OBJECTS:
+            is_emptied = id(value) in emptied
+            own, inner = (_Identity(value), ()) if is_emptied else _look(value, bool(deadline))
+            if time.monotonic() > deadline if deadline else len(queue) + len(inner) > _MOST_OBJECTS:
                 raise _TooLarge
             content += kind, own, len(inner)
             queue += inner
     return content
 
 
-def _look(value: Any) -> tuple[object, Sequence[object]]:
+def _look(value: Any, has_time: bool) -> tuple[object, Sequence[object]]:
     """Return an object's own state, and the objects that it holds."""
     kind: type = type(value)
     if kind in _CONTAINERS:
-        if len(value) > _MOST_OBJECTS:
+        if len(value) > _MOST_OBJECTS and not has_time:
             raise _TooLarge
         return None, [*value, *value.values()] if kind is dict else list(value)
     if kind is CACHE:
@@ -95,7 +105,7 @@ def _look(value: Any) -> tuple[object, Sequence[object]]:
     if _is_transparent(kind):
         getattr(value, "__dict__", None)  # Python makes this dict when it is first asked for.
         return None, [*gc.get_referents(value), *(value if isinstance(value, dict) else ())]
-    if getattr(value, "nbytes", 0) > _MOST_BYTES or sys.getsizeof(value) > _MOST_BYTES:
+    if not has_time and max(getattr(value, "nbytes", 0), sys.getsizeof(value)) > _MOST_BYTES:
         raise _TooLarge
     return digest_value(value, root="/", substitute=_code_by_identity).digest, ()
 

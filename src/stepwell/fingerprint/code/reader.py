@@ -4,14 +4,16 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from itertools import islice
-from types import CodeType
+from types import CodeType, FunctionType
 from typing import Any, NamedTuple
 
 from msgspec import Struct
 
 from stepwell.fingerprint.code import names, narrow, toplevel
+from stepwell.fingerprint.code.bytecode import Import
 from stepwell.fingerprint.code.describer import Describer
 from stepwell.fingerprint.code.entries import Path
+from stepwell.fingerprint.code.first_imports import first_imports
 from stepwell.fingerprint.code.links import (
     Facts,
     Link,
@@ -130,9 +132,12 @@ class CodeFingerprint(Struct, frozen=True):
         compared = self.comparable if has_script else self.parts
         return sorted(n for n in compared if expected.get(n, self.parts[n]) != self.parts[n])
 
-    def mutation_probe(self) -> MutationProbe:
+    def mutation_probe(
+        self, others: Sequence[Getter] = (), patience: float = 0, emptied: Sequence[object] = ()
+    ) -> MutationProbe:
         """Return a probe that tells whether reachable state may have changed since this call."""
-        return MutationProbe(self._watched)
+        getters = None if self._watched is None else (*self._watched, *others)
+        return MutationProbe(getters, patience, emptied)
 
 
 class CodeReader:
@@ -208,6 +213,11 @@ class CodeReader:
                 if not found.is_project and found.namespace is not None:
                     note_library(facts, found)
         return facts.libraries
+
+    def first_imports(self, function: object) -> list[tuple[Import, bool]]:
+        """List the libraries that a step is sure to import, and whether only imports come first."""
+        step = without_step(function)
+        return first_imports(self._modules, step.__code__) if type(step) is FunctionType else []
 
     def entries_read(self, function: object, parameter: str) -> set[Path]:
         """Return what a step reads of an argument. The empty path stands for all of it."""

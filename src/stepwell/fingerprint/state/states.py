@@ -266,6 +266,10 @@ class CallStates:
         state = self._state_of(callee)
         return not (callee.changes or state.edits or state.losses or SYS in state.settings)
 
+    def has_own_settings(self, callee: Callee) -> bool:
+        """Tell whether a call has other variables, options or patches than the driver."""
+        return bool(callee.changes or self.carried or any(self._state_of(callee).settings.values()))
+
     def enter(self, callee: Callee) -> list[Edit]:
         """Give this process the state of a call, for good. Return the edits that it took."""
         if self.carried:

@@ -3,7 +3,6 @@
 import inspect
 import os
 import re
-import shutil
 import sys
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
@@ -12,9 +11,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from stepwell.authoring.data import Data, Dir
 from stepwell.authoring.signatures import signature_of
-from stepwell.fingerprint.files import digest_file
 from stepwell.fingerprint.values.plain import plain_json
 from stepwell.model.errors import UsageError
 from stepwell.model.secrecy import declare_secrets

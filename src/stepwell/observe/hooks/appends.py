@@ -40,6 +40,12 @@ def start_afresh() -> None:
     _spans.clear()
 
 
+def continue_in_copy() -> None:
+    """Make this fork the process that reports the task's spans."""
+    global _task_pid
+    _task_pid = os.getpid()
+
+
 def events() -> list[Event]:
     """Return the events for all that the task has appended."""
     return [(Op.WROTE, path, spans) for path, spans in _spans.items()]

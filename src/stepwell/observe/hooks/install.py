@@ -64,6 +64,12 @@ def start_afresh() -> None:
         part.start_afresh()
 
 
+def forget_repeats() -> None:
+    """Report each read again, though the task has made it before."""
+    for part in (clock, environment, metadata, native, reflection):
+        part.start_afresh()
+
+
 def install_untraced(patches: Patches) -> None:
     """Add the hooks that stand in for the tracer."""
     _handlers.update(files.UNTRACED_AUDITS | processes.UNTRACED_AUDITS)

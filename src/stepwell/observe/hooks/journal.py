@@ -85,8 +85,8 @@ class Op:
 
 APPENDING = frozenset({Op.APPEND, Op.TAPPED, Op.WROTE, Op.TELL})
 
-# A writer leaves out repeated reads only after this many events, and a process whose journal
-# is this long serves no further map item, so no item loses a read to an earlier one.
+# A writer leaves out repeated reads only after this many events. It forgets them before the next
+# item of a map, so no item loses a read to an earlier one.
 BUSY = 10_000
 
 WHOLE = "os.environ"  # In place of a variable's name, this stands for all of them.
@@ -100,6 +100,8 @@ DOCSTRINGS, ANNOTATIONS, ARGUMENTS = "docstrings", "annotations", "sys.argv"
 # Calls on these paths fail harmlessly, and tell the tracer to ignore the calling thread.
 MUTE = "/proc/stepwell/mute"
 UNMUTE = "/proc/stepwell/unmute"
+# A call on this path makes the tracer forget which reads it has noted.
+FORGET = "/proc/stepwell/forget"
 # A call on this path makes the tracer let go of the process, so that another can trace it.
 RELEASE = "/proc/stepwell/release"
 # The seccomp filter lets a stat pass if it has this `dir_fd`, which an absolute path ignores.
@@ -162,6 +164,11 @@ class EventJournal:
         record = len(body).to_bytes(4, "little") + body
         if os.write(self._descriptor(), record) < len(record):
             raise OSError(f"no room to note what the step reads, in {self.path}")
+
+    def forget(self) -> None:
+        """Write every read again, also those that have been written before."""
+        self.written = 0
+        self._reads.clear()
 
     def skip(self, to: int | None = None) -> None:
         """Pass over what has been written so far, or up to this offset."""

@@ -7,8 +7,8 @@ from __future__ import annotations
 
 import os
 import sys
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from functools import cache
 from types import CodeType, FunctionType
 from typing import Any
@@ -29,6 +29,16 @@ def watch() -> None:
     os.register_at_fork(before=lambda: _forks.append(None))
 
 
+@contextmanager
+def own_fork() -> Iterator[None]:
+    """Make a fork whose copy reports its own uses, so that it hides none."""
+    earlier = len(_forks)
+    try:
+        yield
+    finally:
+        del _forks[earlier:]
+
+
 def run_test(code: CodeType) -> Callable[[], bool]:
     """Return a test of whether a function may have been used by then."""
     from ...fingerprint.code import marks
@@ -44,7 +54,7 @@ def report_at_exit(path: str, module: CodeType) -> None:
     for code in codes:
         codes += (each for each in code.co_consts if type(each) is CodeType)
 
-    # This is called by an audit hook, in which the trial of marks would fail.
+    # The tests wait until the end, as their trial would fail in the audit hook that calls this.
     def report() -> None:
         with recorder, suppress(OSError):  # The step is over, and its journal is gone.
             used = {code.co_firstlineno for code in codes[1:] if run_test(code)()}

@@ -11,7 +11,7 @@ from contextlib import suppress
 from typing import Any
 
 from stepwell.model.reads import UNSEEN_PROCESS
-from stepwell.observe.hooks.journal import MUTE, RELEASE, UNMUTE, Event, EventJournal, Op
+from stepwell.observe.hooks.journal import FORGET, MUTE, RELEASE, UNMUTE, Event, EventJournal, Op
 from stepwell.observe.hooks.paths import (
     ACCESS,
     FILE,
@@ -314,6 +314,8 @@ class SyscallTracer:
         elif path == RELEASE:
             self.exited(self._tid)
             kernel.detach(self._tid)
+        elif path == FORGET:
+            self._journal.forget()
         elif path == UNMUTE:
             self._muted.discard(self._tid)
         elif self._tid not in self._muted:

@@ -1,0 +1,69 @@
+"""Tells whether a task has left anything in its process that the next one could see."""
+
+from collections.abc import Sequence
+
+from stepwell.execute.messages import TaskReport
+from stepwell.execute.process.interpreter import InterpreterState
+from stepwell.fingerprint.code.probe import Getter, MutationProbe
+from stepwell.fingerprint.code.reader import CodeFingerprint
+from stepwell.fingerprint.code.sources import imported_count
+from stepwell.fingerprint.generators import project_modules
+from stepwell.model.values import Value
+from stepwell.reuse.kinds import DataLocation, RandomDraw, RandomSeed
+
+HARMLESS_NOTES = (DataLocation.name, RandomSeed.name, RandomDraw.name)
+
+
+class ContaminationCheck:
+    """Compares the process with how it was before its first task, or after a model was loaded.
+
+    Make it from the fingerprint of the function that the tasks call. With `patience`, it looks at
+    state of any size for up to so many seconds.
+    """
+
+    def __init__(self, function: object, code: CodeFingerprint, patience: float = 0) -> None:
+        self.interpreter = InterpreterState()
+        self._code = code
+        self._imports = imported_count()
+        modules = project_modules()
+        self._namespaces = [getattr(function, "__globals__", {}), *map(vars, modules.values())]
+        self.accept((), patience)
+
+    def accept(
+        self, loaded: Sequence[Getter], patience: float, emptied: Sequence[object] = ()
+    ) -> None:
+        """Take the present state for the one that tasks must leave, with what has been loaded."""
+        self.state: MutationProbe = self._code.mutation_probe(loaded, patience, emptied)
+        self.interpreter.accept()
+        self.caches_grew = False  # A cache has gained an entry whose reads nobody has kept.
+        self._names = self._count_names()
+
+    def has_changed(self) -> bool:
+        return (
+            imported_count() != self._imports  # The fingerprint knows no new module's state,
+            or self._count_names() != self._names  # nor a new global.
+            or self.interpreter.has_changed()
+            or self.state()
+        )
+
+    def is_contaminated_by(self, report: TaskReport, item: Value | None, used_scope: bool) -> bool:
+        """`used_scope` says that it logged a metric, or asked for a folder or a URL of its own."""
+        # A cache that is filled hides from the next task whatever went into it, and an item's
+        # file is declared for that item alone.
+        has_read = bool(report.observation and report.observation.has_read)
+        has_grown, self.caches_grew = self.state.new_misses() > 0 or self.caches_grew, False
+        return (
+            (has_grown and (has_read or used_scope or _has_data(item)))
+            or report.outcome.status == "failed"
+            or not (report.observation and report.observation.shareable)
+            or any(kind not in HARMLESS_NOTES for kind, _ in report.noted)
+            or report.debugged
+            or self.has_changed()
+        )
+
+    def _count_names(self) -> int:
+        return sum([len(each) - ("__warningregistry__" in each) for each in self._namespaces])
+
+
+def _has_data(item: Value | None) -> bool:
+    return item is not None and any(True for _ in item.data())
