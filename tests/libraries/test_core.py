@@ -24,7 +24,10 @@ ALLOWED = {
     # The engines' own clients are built on these.
     "backends/kubernetes": {"urllib3"},
     "backends/ray": {"grpc", "psutil"},
-    "execute/resources.py": {"openmp"},  # threadpoolctl calls a kind of pool so.
+    # threadpoolctl calls a kind of pool so.
+    "execute/forking.py": {"openmp"},
+    "execute/resources.py": {"openmp"},
+    "runner/load_record.py": {"msgpack"},  # It is one of msgspec's formats.
     "filesystems/": {"botocore"},  # It is the cloud's own client.
     # The first is a default password, and the others are programs that take a password.
     "model/credentials.py": {"mlflow", "mariadb", "redis"},

@@ -10,7 +10,7 @@ import pytest
 
 import stepwell as sw
 from stepwell.config.settings import load_settings
-from stepwell.execute.executor import Printed, TasksEnded
+from stepwell.execute.executor import Executor, Printed, TasksEnded
 from stepwell.loading.program import Program
 from stepwell.loading.request import RunRequest
 from stepwell.model.records import Failure, Result
@@ -31,7 +31,7 @@ from stepwell.store.store import Store
 HERE = Path(__file__).parent
 
 
-class InlineExecutor:
+class InlineExecutor(Executor):
     """It calls steps at once. A test may take over the batches of a step, by its id in `script`."""
 
     def __init__(self, walk, script):

@@ -10,9 +10,10 @@ import select
 import shutil
 import socket
 import sys
+import threading
 from collections import defaultdict, deque
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 
 from msgspec.structs import replace
 
@@ -34,6 +35,7 @@ from stepwell.execute.executor import (
 from stepwell.execute.fork_server import ForkServer, ServerHandle
 from stepwell.execute.inputs import InputFetcher
 from stepwell.execute.output import INTERVAL_SECONDS, Blanker, LiveMetrics, OutputSplitter
+from stepwell.execute.read_ahead import ReadAhead
 from stepwell.execute.results import ResultRecorder
 from stepwell.fingerprint.code.bytecode import Import
 from stepwell.model.debug import debug
@@ -49,6 +51,7 @@ from stepwell.reuse.tasks import Task, libraries_in
 from stepwell.store.values import encoded_objects
 
 _POLL_SECONDS = 0.2
+_AHEAD_SECONDS = 0.03  # The files of a task that has run this long are hashed meanwhile.
 _GATHER_MILLISECONDS = 4
 _FEW_TASKS = 8
 
@@ -72,6 +75,7 @@ class MonitorServices:
         self.checkpoints = str(current.store.checkpoints.folder(""))
         # By the id of a step's function, its tasks have waited for these imports.
         self.imported: dict[int, dict[Import, None]] = defaultdict(dict)
+        self.light_work = threading.Lock()
         self.load_seconds: dict[str, float] = {}  # By map, an item took this long to load a model.
 
 
@@ -109,6 +113,7 @@ class BatchMonitor:
         self._output = OutputSplitter(self._marker, self._on_lines, self._blanker.log)
         self._unfinished = UnfinishedWork(self._store, self._say)
         self._live_metrics: LiveMetrics | None = None
+        self._read_ahead: ReadAhead | None = None
         self._buffer = bytearray()  # This holds the start of a message that isn't whole yet.
         self._reports: deque[m.TaskReport] = deque()  # These wait to be recorded.
         self._reported = 0  # So many tasks have sent their reports,
@@ -142,6 +147,8 @@ class BatchMonitor:
             if not self._unfinished.is_stranded and os.path.lexists(self._outputs):
                 shutil.rmtree(self._outputs, ignore_errors=True)
             self._blanker.close()
+            if self._read_ahead:
+                self._read_ahead.stop(wait=False)
             if self._live_metrics:
                 self._live_metrics.close()
 
@@ -230,6 +237,10 @@ class BatchMonitor:
         self._inputs = InputFetcher(self._services.current, self._folder, self._tasks)
         self._unfinished.follow(self._folder, self._inputs.reads)
         self._follow(channels)
+        if self._read_ahead:
+            self._read_ahead.stop(
+                wait=bool(self._reports) and not self._reports[-1].outcome.failure
+            )
         code = 0 if channels.is_waiting else channels.exit_code()
         ended = self._record(has_ended=True)
         self._services.recorder.claims.end(self._folder, goes_on=channels.is_waiting)
@@ -261,7 +272,8 @@ class BatchMonitor:
         for descriptor in (process, requests, *readers):
             poll.register(descriptor, select.POLLIN)
         while True:
-            patience = max(0, min(_POLL_SECONDS, self._time_left()))
+            pause = _POLL_SECONDS if self._read_ahead else _AHEAD_SECONDS
+            patience = max(0, min(pause, self._time_left()))
             ready = dict(poll.poll(math.ceil(patience * 1000)))
             if requests in ready and process not in ready:
                 self._on_request(channels)
@@ -277,12 +289,22 @@ class BatchMonitor:
                 channels.process.terminate()
             self._post_ended(self._record(has_ended=False))
             self._let_reports_gather(channels)
-            if self._is_started and terminal.clock() - self._task_began > INTERVAL_SECONDS:
-                self._follow_long_task()
+            if self._is_started:
+                self._follow_task(terminal.clock() - self._task_began)
 
     def _is_through(self) -> bool:
         """Tell whether the process has done all the tasks, and is fit for more."""
         return (self._is_paused or self._reported == len(self._tasks)) and not self._is_ending
+
+    def _follow_task(self, seconds: float) -> None:
+        if seconds >= _AHEAD_SECONDS and not self._read_ahead:
+            journal, current = self._folder / m.JOURNAL_FILE, self._services.current
+            if logbook := m.logbook_in(self._folder):
+                self._read_ahead = ReadAhead(
+                    current, journal, logbook.journal_start, self._tasks[0]
+                )
+        if seconds > INTERVAL_SECONDS:
+            self._follow_long_task()
 
     def _follow_long_task(self) -> None:
         self._unfinished.keep_saving()
@@ -372,7 +394,10 @@ class BatchMonitor:
             self._unfinished.add_earlier(report)
             done.append((self._tasks[self._recorded + len(done)], report))
         if done:
-            self._services.recorder.record(done, self._folder, self._inputs)
+            # Threads that make many short system calls at once spend their time on the GIL.
+            is_light = self._store.folder and len(done) > 1 and all(_is_light(r) for _, r in done)
+            with self._services.light_work if is_light else nullcontext():
+                self._services.recorder.record(done, self._folder, self._inputs)
         self._recorded += len(done)
         for task, report in done:
             self._unfinished.conclude(task, report)
@@ -403,6 +428,10 @@ class BatchMonitor:
                 outcome.failure = failures.fit_to_store(outcome.failure, outcome.log)
         if ended:
             self._post(TasksEnded(self._batch.id, ended))
+
+
+def _is_light(report: m.TaskReport) -> bool:
+    return report.was_brief and not report.output_dir
 
 
 def _drain(read: Callable[[], bytes], take: Callable[[bytes], None], fully: bool) -> bool:

@@ -17,12 +17,15 @@ from msgspec import Struct, field
 
 from stepwell.fingerprint.code.bytecode import Import
 from stepwell.libraries import adapter_for
+from stepwell.libraries.families import ENVIRONMENT_WORDS
 from stepwell.model.debug import debug
 from stepwell.reuse.library_imports import LibraryImport
 from stepwell.reuse.load_watch import PathStates
 
 # Code with these words may prepare a library's import, as by setting a variable first.
-_PREPARES = r"\b(environb?|putenv|chdir|meta_path|path_hooks|sys\.(path|modules))\b|dotenv"
+_PREPARES = "|".join(
+    [r"\b(environb?|putenv|chdir|meta_path|path_hooks|sys\.(path|modules))\b", *ENVIRONMENT_WORDS]
+)
 
 
 class Preloaded(Struct):

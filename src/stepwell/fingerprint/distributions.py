@@ -205,9 +205,8 @@ class _Distribution:
         if not self._contents.strip():
             return _normal(module) == self.name
         start = b"\n" + os.fsencode(module)
-        return any(
-            start + end in self._contents for end in (b"/", b".py,", b".cpython-", b".abi3.")
-        )
+        ends = b"/", b".py,", b".cpython-", b".abi3."
+        return start in self._contents and any(start + end in self._contents for end in ends)
 
     def requires(self, extra: str) -> list[tuple[str, str]]:
         """Return each distribution and extra that it needs here, if installed with `extra`."""

@@ -3,8 +3,11 @@
 import errno
 import os
 import stat
+import struct
 import threading
 import time
+from binascii import crc32
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from functools import cache
@@ -28,6 +31,9 @@ _BYTES_PER_SECOND_OF_WAITING = 50 << 20
 _WRITE_BACK = 600 * _SECOND  # By then the system has written a file to the disk.
 _LOCK_TIMEOUT = 0.5
 _DIGEST_SIZE = 32
+_SEAL, _MASK, _BOOT_BYTES = struct.Struct("<I5Q"), (1 << 64) - 1, 13
+# From so many lookups in one folder, all its entries are fetched at once.
+_LOOKUPS_FOR_FOLDER, _MOST_FETCHED = 50, 200_000
 
 
 def digest_bytes(data: bytes | memoryview) -> str:
@@ -55,17 +61,17 @@ class FileDigests:
 
     def __init__(self, index: Path | None) -> None:
         self._index = _DigestIndex(index) if index else None
-        self._unsaved: dict[bytes, bytes] = {}
+        self._unsaved: dict[str, bytes] = {}
+        self._folders: dict[str, str] = {}  # These are the real names of folders.
         self._lock = threading.Lock()
 
     def digest(self, path: str | Path) -> str:
         status = os.stat(path)
         _require_regular(status, path)
-        name = os.fsencode(os.path.abspath(path))
-        if known := self._recall(name, status):
+        if known := self.recall(name := _absolute(path), status):
             return known
-        real_name = os.fsencode(os.path.realpath(path))
-        if real_name != name and (known := self._recall(real_name, status)):
+        real_name = self._real(name)
+        if real_name != name and (known := self.recall(real_name, status)):
             return known
         if status.st_size > _BYTES_PER_SECOND_OF_WAITING:
             debug("hashing %s (%d bytes)", path, status.st_size)
@@ -80,7 +86,7 @@ class FileDigests:
         with suppress(OSError):
             status = status or os.stat(path)
             if time.time_ns() - status.st_mtime_ns > _COARSE_TICK or _wait_for_tick(status):
-                self._keep(os.fsencode(os.path.realpath(path)), status, digest)
+                self._keep(os.path.realpath(path), status, digest)
 
     def close(self) -> None:
         with self._lock:
@@ -88,35 +94,52 @@ class FileDigests:
                 self._index.save(self._unsaved)
             self._unsaved = {}
 
-    def _recall(self, name: bytes, status: os.stat_result) -> str | None:
-        with self._lock:
-            entry = self._unsaved.get(name) or (self._index and self._index.get(name))
+    def recall(self, path: str, status: os.stat_result) -> str | None:
+        """Return the digest of the file at an absolute path, if it is known without reading."""
+        if not (entry := self._unsaved.get(path)) and self._index:
+            with self._lock:
+                entry = self._index.get(path)
         if not entry:
             return None
         digest = entry[:_DIGEST_SIZE]
-        holds = entry == _entry(status, digest, b"") or entry == _entry(status, digest, _boot())
-        return digest.hex() if holds else None
+        boot = _boot() if len(entry) > _DIGEST_SIZE + _SEAL.size else b""
+        return digest.hex() if entry == _entry(status, digest, boot) else None
 
-    def _keep(self, name: bytes, status: os.stat_result, digest: str) -> None:
+    def _real(self, path: str) -> str:
+        """Name a file for the index. A name that is out of date only costs a second hashing."""
+        folder, _, name = path.rpartition("/")
+        if os.path.islink(path):
+            return os.path.realpath(path)
+        if folder not in self._folders:
+            self._folders[folder] = os.path.realpath(folder or "/").rstrip("/")
+        return f"{self._folders[folder]}/{name}"
+
+    def _keep(self, name: str, status: os.stat_result, digest: str) -> None:
         # A power cut can leave zeros in a new file, and all its times as they were.
         is_on_disk = time.time_ns() - status.st_mtime_ns > _WRITE_BACK
+        entry = _entry(status, bytes.fromhex(digest), b"" if is_on_disk else _boot())
         with self._lock:
-            self._unsaved[name] = _entry(
-                status, bytes.fromhex(digest), b"" if is_on_disk else _boot()
-            )
+            self._unsaved[name] = entry
+
+
+def _absolute(path: str | Path) -> str:
+    text = os.fspath(path)
+    return text if text.startswith("/") and "/." not in text else os.path.abspath(text)
 
 
 @cache
 def _boot() -> bytes:
     """Give what tells this start of the machine from the others, where that is known."""
     with suppress(OSError), open("/proc/sys/kernel/random/boot_id", "rb") as file:
-        return file.read()
+        return file.read(_BOOT_BYTES)
     return b""
 
 
 def _entry(status: os.stat_result, digest: bytes, boot: bytes) -> bytes:
-    """Seal a digest with the signature, so that a damaged entry fails as an outdated one does."""
-    return digest + blake3(digest + repr(signature(status)).encode() + boot).digest(16)
+    """Join a digest to the signature. With a checksum, a damaged entry fails as an old one does."""
+    times = status.st_mtime_ns & _MASK, status.st_ctime_ns & _MASK
+    place = status.st_ino & _MASK, status.st_dev & _MASK
+    return digest + _SEAL.pack(crc32(digest), status.st_size, *times, *place) + boot
 
 
 def is_settled(changed: int, by: int) -> bool:
@@ -144,9 +167,10 @@ def _read(path: str | Path) -> tuple[str, tuple[int, ...] | None]:
     """Return a file's digest, and its signature afterwards if that can vouch for the content."""
     descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY)
     try:
-        _require_regular(os.fstat(descriptor), path)
+        _require_regular(status := os.fstat(descriptor), path)
         hasher, size = blake3(), 0
-        while block := os.read(descriptor, _BLOCK):
+        # A large buffer would cost a small file more than its hashing does.
+        while block := os.read(descriptor, min(_BLOCK, status.st_size + 4096)):
             hasher.update(block)
             size += len(block)
         status = os.fstat(descriptor)
@@ -170,23 +194,46 @@ class _DigestIndex:
         self._path = path
         self._connection: sqlite3.Connection | None = None
         self._readable = True
+        self._lookups: Counter[str] = Counter()
+        self._fetched: dict[
+            str, dict[bytes, bytes]
+        ] = {}  # These folders have all their entries here.
 
-    def get(self, name: bytes) -> bytes | None:
+    def get(self, path: str) -> bytes | None:
+        folder, name = path.rpartition("/")[0], os.fsencode(path)
+        if folder in self._fetched:
+            return self._fetched[folder].get(name)
         if not self._readable:
             return None
+        self._lookups[folder] += 1
         self._readable = False  # After a fault, a lock isn't waited for once per file.
         with self._recovering():
+            if self._lookups[folder] == _LOOKUPS_FOR_FOLDER:
+                self._fetch(folder)
             query = "SELECT entry FROM digests WHERE path = ?"
             rows = self._connect().execute(query, (name,)).fetchall()
             self._readable = True
             return rows[0][0] if rows and isinstance(rows[0][0], bytes) else None
         return None
 
-    def save(self, entries: Mapping[bytes, bytes]) -> None:
+    def _fetch(self, folder: str) -> None:
+        start = os.fsencode(folder)
+        query = "SELECT path, entry FROM digests WHERE path > ? AND path < ? LIMIT ?"
+        rows = (
+            self._connect().execute(query, (start + b"/", start + b"0", _MOST_FETCHED)).fetchall()
+        )
+        if len(rows) < _MOST_FETCHED:
+            own = (row for row in rows if row[0].rfind(b"/") == len(start))
+            self._fetched[folder] = {name: each for name, each in own if type(each) is bytes}
+
+    def save(self, entries: Mapping[str, bytes]) -> None:
+        self._fetched.clear()
+        self._lookups.clear()
         if entries:
             self._disconnect()  # The file may have been deleted or replaced since it was opened.
             with self._recovering(), self._connect() as connection:
-                connection.executemany("REPLACE INTO digests VALUES (?, ?)", entries.items())
+                rows = ((os.fsencode(path), entry) for path, entry in entries.items())
+                connection.executemany("REPLACE INTO digests VALUES (?, ?)", rows)
         self._disconnect()
         self._readable = True
 

@@ -31,6 +31,7 @@ _NO_ADAPTER, _NO_TRAITS = Adapter(), Traits()
 _MOST_CLASSES = 50_000
 
 _adapters: dict[str, Adapter] = {}
+_loaded: tuple[int, Mapping[str, Adapter]] = 0, {}  # These were loaded with so many modules.
 _loading: list[int] = []  # These threads are loading an adapter.
 # Classes are looked up by identity, as a metaclass may define its own equality.
 _traits: dict[int, tuple[type, Traits]] = {}
@@ -43,10 +44,15 @@ def adapter_for(module: str) -> Adapter:
 
 def loaded_adapters() -> Mapping[str, Adapter]:
     """Return the adapters of the libraries that this process has imported, by their names."""
-    names = sys.modules.keys() & _KNOWN
+    global _loaded
     if get_ident() in _loading:  # A hook on imports is asking, while an adapter is half loaded.
-        names &= _adapters.keys()
-    return _adapters_named(frozenset(names))
+        return {
+            name: _adapters[name] for name in sorted(sys.modules.keys() & _KNOWN & {*_adapters})
+        }
+    # Each item of a map asks several times.
+    if _loaded[0] != (modules := len(sys.modules)):
+        _loaded = modules, {name: _adapter(name) for name in sorted(sys.modules.keys() & _KNOWN)}
+    return _loaded[1]
 
 
 def loaded_facts(member: str) -> tuple[Any, ...]:
@@ -106,12 +112,6 @@ def _is_namesake(module: str) -> bool:
     """Tell whether this is a project's file that is only named like a library, as `redis.py` is."""
     path = str(getattr(sys.modules.get(module), "__file__", ""))
     return os.path.basename(path) == f"{module}.py" and "-packages/" not in path
-
-
-@cache
-def _adapters_named(names: frozenset[str]) -> Mapping[str, Adapter]:
-    """Remember the answer, since each item of a map asks several times."""
-    return {name: _adapter(name) for name in sorted(names)}
 
 
 def _adapter(package: str) -> Adapter:

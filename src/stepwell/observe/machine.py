@@ -115,7 +115,8 @@ class Machine:
 
     def content(self, path: str) -> str:
         """Return the digest of a file, or the type of anything else."""
-        path = self.scope.locate(path)
+        if known := self.known_content(path := self.scope.locate(path)):
+            return known[0]
         if (found := type_of(look(path))) != FILE:
             return found
         try:
@@ -123,6 +124,14 @@ class Machine:
             return self._checkpointed(path) if log and log[1] else self._digests.digest(path)
         except OSError:
             return UNREADABLE
+
+    def known_content(self, path: str) -> tuple[str, os.stat_result] | None:
+        """Return a file's digest and status, if no reading is needed. The path must be absolute."""
+        try:
+            digest = self._digests.recall(path, status := os.stat(path))
+        except (OSError, ValueError):
+            return None
+        return (digest, status) if digest and not os.access(path + "-wal", os.F_OK) else None
 
     def _checkpointed(self, path: str) -> str:
         """Return the digest that an SQLite database will have once its log is folded into it."""

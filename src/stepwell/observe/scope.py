@@ -104,6 +104,7 @@ class PathScope:
     def __init__(self, root: Path, own: Sequence[Path]) -> None:
         self._named_root = os.path.abspath(root)
         self.root = os.path.realpath(root)
+        self._inside = self.root.rstrip("/") + "/"
         self._own = [os.path.abspath(path) for path in own]
 
     @functools.cached_property
@@ -200,8 +201,10 @@ class PathScope:
         """Return a path as a read stores it: relative to the root, if it lies inside."""
         if path == self.root:
             return "."
-        return path.removeprefix(self.root.rstrip("/") + "/")
+        return path.removeprefix(self._inside)
 
     def locate(self, subject: str) -> str:
         """Return the absolute path of a subject."""
-        return self.root if subject == "." else os.path.join(self.root, subject)
+        if subject.startswith("/"):
+            return subject
+        return self.root if subject == "." else self._inside + subject

@@ -180,9 +180,13 @@ class CurrentState:
             else read
         )
 
+    @cached_property
+    def _home(self) -> str:
+        return os.path.join(os.path.abspath(os.path.expanduser("~")), "")
+
     def _of_home(self, reads: Iterable[Read]) -> Iterator[Read]:
         """Yield reads for what lies in the user's home, since the code may have spelled it `~`."""
-        home = os.path.join(os.path.abspath(os.path.expanduser("~")), "")
+        home = self._home
         for read in (each for each in reads if each.subject.startswith(home) and home != "/"):
             if read.kind == FileContent.name or (read.kind, read.state) == (PathType.name, ABSENT):
                 yield InstalledFile.read("~/" + read.subject.removeprefix(home), read.state)

@@ -6,8 +6,8 @@ The test for each rule is the next run: it must be reused only if running would 
 import os
 import re
 import sys
-from collections.abc import Mapping
-from functools import cache
+from collections.abc import Callable, Mapping
+from functools import cache, cached_property, lru_cache
 from typing import Any
 
 from stepwell.libraries import all_facts
@@ -25,6 +25,7 @@ from stepwell.observe.hooks.paths import (
     look,
     names_in,
     resembles_path,
+    state_of,
 )
 from stepwell.observe.machine import (
     BESIDE_PYTHON,
@@ -37,7 +38,7 @@ from stepwell.observe.machine import (
     visible,
 )
 from stepwell.observe.observation import Appended, Observation
-from stepwell.observe.scope import ancestors
+from stepwell.observe.scope import PathScope, ancestors
 from stepwell.reuse.kinds import (
     FileContent,
     FileEmptiness,
@@ -53,6 +54,16 @@ from stepwell.reuse.kinds import (
 from stepwell.reuse.untracked import Untracked
 
 _MKDTEMP = r"/tmp[a-z0-9_]{8}$"
+
+
+@lru_cache(maxsize=4)
+def _canonical(scope: PathScope, *folders: str) -> list[str]:
+    return [scope.canonical(os.path.normpath(each)) for each in folders]
+
+
+@cache
+def _numbered() -> re.Pattern[str]:
+    return re.compile("|".join(all_facts("numbered_patterns")))
 
 
 class ReadResolver:
@@ -71,8 +82,6 @@ class ReadResolver:
     ) -> None:
         """`known` has the digests of the files that earlier steps left, with their states then."""
         self._known, self._untracked = known, untracked
-        # The source of the project may change between tasks, so these caches are the task's own.
-        self._purpose, self._is_sweep = cache(purpose_of_test), cache(is_sweep)
         self.reads: set[Read] = set()
         self.uncheckable: set[Uncheckable] = set()
         self.written: set[str] = set()
@@ -89,11 +98,10 @@ class ReadResolver:
         self._spans = observation.appended
         self._machine = machine
         self._scope = scope = machine.scope
-        self._search_path = [
-            scope.canonical(os.path.normpath(each)) for each in observation.search_path
-        ]
+        self._search_path = _canonical(scope, *observation.search_path)
         inside = scope.root + "/"
         self._programs_folders = {e for e in self._search_path if not f"{e}/".startswith(inside)}
+        self._folders_of_programs = {*self._programs_folders, os.path.dirname(sys.executable)}
         self._histories = histories = Histories(observation.events)
         for path in [path for path, history in histories.items() if history.mentioned]:
             self._resolve_mention(path, histories[path])
@@ -107,7 +115,7 @@ class ReadResolver:
                 if history.first is None and history.replaced and not os.path.lexists(path):
                     self._transient.add(path)
         for path, history in histories.items():
-            if self._counts(path):
+            if self._counts(path) and not self._resolve_plain(path, history):
                 self._resolve(path, history)
             if history.replaced and not history.gone and not os.path.lexists(path):
                 self.lost.add(path)
@@ -118,10 +126,18 @@ class ReadResolver:
         self._find_partly_read()
         self.wary |= histories.touched & self.written
         self._find_wary()
-        numbered = re.compile("|".join(all_facts("numbered_patterns")))
         new = (path for path in self.written if path not in histories or not histories[path].first)
-        self.wary.update(path for path in new if numbered.search(scope.subject(path)))
+        self.wary.update(path for path in new if _numbered().search(scope.subject(path)))
         self._drop_implied()
+
+    # The source of the project may change between tasks, so these two caches are the task's own.
+    @cached_property
+    def _purpose(self) -> Callable[..., Purpose | None]:
+        return cache(purpose_of_test)
+
+    @cached_property
+    def _is_sweep(self) -> Callable[..., bool]:
+        return cache(is_sweep)
 
     def _add_read(self, kind: type[MachineKind], subject: str, found: object) -> None:
         self.reads.add(kind.read(subject, kind().describe(found, self._machine)))
@@ -149,6 +165,20 @@ class ReadResolver:
         return path not in self._histories.temporary and (
             not self._transient or self._transient.isdisjoint(ancestors(path))
         )
+
+    def _resolve_plain(self, path: str, history: History) -> bool:
+        """Take a short cut for a file that was only read, and whose digest is known."""
+        is_plain = history.read and history.altered_at is None and history.cleared_at is None
+        is_plain = is_plain and not (
+            history.listings or history.wanted_folder or history.unfollowed
+        )
+        if not is_plain or path.rpartition("/")[0] in self._folders_of_programs:
+            return False
+        known = self._machine.known_content(path)
+        if not known or state_of(known[1]) != history.first or path + "-wal" in self._histories:
+            return False
+        self.reads.add(Read(FileContent.name, path, known[0]))
+        return True
 
     def _resolve(self, path: str, history: History) -> None:
         if path in self._transient:
@@ -281,9 +311,9 @@ class ReadResolver:
     def _resolve_program(self, path: str, history: History) -> bool:
         """Count a search along PATH as one read of the program. Return False for any other path."""
         folder, name = os.path.split(path)
-        beside_python = folder == os.path.dirname(sys.executable)
-        if not beside_python and folder not in self._programs_folders:
+        if folder not in self._folders_of_programs:
             return False
+        beside_python = folder == os.path.dirname(sys.executable)
         found = self._machine.find_program(name, self._search_path)
         missing = type_of(history.first) in (ABSENT, UNREADABLE)
         if path != found and not (missing and folder in self._search_path):
@@ -450,7 +480,7 @@ class ReadResolver:
 
     def _drop_implied(self) -> None:
         """Drop the read that a folder exists, if something in it was read or written."""
-        if not self.reads:
+        if all(read.state != FOLDER for read in self.reads):
             return
         used = [path for path, each in self._histories.items() if each.first or each.replaced]
         implied = {folder for path in [*used, *self.written] for folder in ancestors(path)}

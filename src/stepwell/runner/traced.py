@@ -88,18 +88,18 @@ def trace(
     """
     unwatched = watch.paused if watch else nullcontext
     request.check()
-    with unwatched():
-        if request.checked:
-            check_mirrors(settings)
-        project = Project(program.root)
-        note_project_secrets(program, loaded_sources())
-        literals = tempfile.TemporaryDirectory(prefix="stepwell-")
     if program.format and program.format.has_free_tags:
         settings = settings._replace(known_tags=frozenset())
     params = params_of(pipeline, request, program.root if program.entry else None)
     declare_named(params)
     declare_named(request.labels)
-    with literals as folder, ExitStack() as stack:
+    with ExitStack() as stack:
+        with unwatched():
+            if request.checked:
+                check_mirrors(settings)
+            project = Project(program.root)
+            note_project_secrets(program, loaded_sources())
+            folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="stepwell-"))
         tracer = GraphTracer(program, Path(folder))
         recording = program.states.recording(pipeline, params.values())
         mistakes = users_mistakes(project, f"tracing '{pipeline.name}'")

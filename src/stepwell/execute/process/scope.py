@@ -31,6 +31,7 @@ from stepwell.model.secrecy import blank, secret_values
 from stepwell.model.tasks import TaskSpec
 from stepwell.model.urls import is_url, without_credentials
 from stepwell.model.values import DIR, HELD, IN_PROJECT, Value
+from stepwell.observe.hooks.recorder import recorder
 from stepwell.reuse.kinds import DataLocation
 from stepwell.reuse.tasks import places
 from stepwell.store import trees
@@ -214,6 +215,7 @@ class RunningTask(TaskScope):
 
     def folder(self, purpose: str) -> Path:
         self._use("folder")
+        recorder.has_checkpoint |= purpose == "checkpoint"
         path = self._place(purpose)
         if purpose not in self._folders:
             path.mkdir(parents=True, exist_ok=True)

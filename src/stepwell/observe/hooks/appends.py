@@ -10,12 +10,14 @@ import weakref
 from binascii import crc32
 from typing import Any
 
+from .files import can_open_directly, open_directly
 from .journal import Event, Op
 from .patches import Hooked, Patches
 from .paths import is_noise
 from .recorder import absolute, caller, recorder
 
 _MARKED_ENCODINGS = ("utf8sig", "utf16", "utf32")  # They begin an empty file with a mark.
+_DIRECT_MODES = frozenset({"r", "rb", "rt", "a", "ab", "at"})
 _CHUNK_BYTES = 1 << 20
 # These uses of a descriptor write nothing.
 _HARMLESS = frozenset({"fsync", "fdatasync", "flock", "lockf"})
@@ -55,8 +57,11 @@ class _TappingOpen(Hooked):
     """This stands in for `open`, and puts a `Tap` on each file that is opened to append."""
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        mode = args[1] if len(args) > 1 else kwargs.get("mode", "r")
+        is_plain = type(mode) is str and mode in _DIRECT_MODES and len(args) < 8
+        if is_plain and kwargs.get("opener") is None and can_open_directly():
+            kwargs["opener"] = open_directly
         file = self.__wrapped__(*args, **kwargs)
-        mode = args[1] if len(args) > 1 else kwargs.get("mode", "")
         if "a" in mode and "+" not in mode and recorder.listening():
             recorder.run(self._before, file)
         return file

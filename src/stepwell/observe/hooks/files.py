@@ -11,13 +11,14 @@ import os
 import sys
 from contextlib import suppress
 from itertools import islice
+from os import open as _os_open_itself
 from types import FrameType
 from typing import Any
 
 from . import metadata
 from .journal import UNSTOPPED, Op, raise_if_signalled
 from .patches import Hooked, Patches
-from .paths import FILE, is_noise, look, state_of, tidy
+from .paths import FILE, FOLDER, is_noise, look, state_of, tidy
 from .recorder import (
     Handlers,
     absolute,
@@ -68,6 +69,10 @@ def install(patches: Patches) -> None:
     patches.precede(os, "stat", _stat, _DirectStat)
     patches.precede(os, "lstat", _lstat, _DirectStat)
     patches.precede(os, "access", _access)
+
+
+def install_for_tasks(patches: Patches) -> None:
+    patches.precede(os, "open", bool, _DirectOpen)
 
 
 def install_untraced(patches: Patches) -> None:
@@ -190,16 +195,11 @@ class _DirectStat(Hooked):
 
     def _unstopped(self, name: str, options: dict[str, Any]) -> os.stat_result | None:
         """Make the call past the tracer. Return None to leave an unusual case to the tracer."""
-        if not name or ".." in name or name.endswith(("/", ".")):
+        start, path = _located(name)
+        if not path:
             return None
-        start = _ROOT if name[0] == "/" else _CWD
         follows = self._before is _stat and options.get("follow_symlinks", True)
         op = Op.STAT if follows else Op.LSTAT
-        try:
-            path = tidy(name if start is _ROOT else f"{os.getcwd()}/{name}")
-        except OSError as error:
-            raise_if_signalled(error)
-            return None
         try:
             found: os.stat_result = self.__wrapped__(start + name, dir_fd=UNSTOPPED, **options)
         except FileNotFoundError as error:
@@ -222,6 +222,57 @@ class _DirectStat(Hooked):
         except OSError as error:
             raise_if_signalled(error)
             return False
+
+
+class _DirectOpen(Hooked):
+    """This stands in for `os.open`, and spares the tracer the calls that only read a file."""
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        is_plain = len(args) == 2 and not kwargs and type(args[0]) is str and type(args[1]) is int
+        if is_plain and not args[1] & ~(os.O_CLOEXEC | os.O_NONBLOCK) and can_open_directly():
+            recorder.run(note_opener, args[0], None, args[1])
+            return open_directly(*args)
+        return self.__wrapped__(*args, **kwargs)
+
+
+def can_open_directly() -> bool:
+    """The tracer has to see each read of a task with a checkpoint, to tell what went into that."""
+    return recorder.traced and not recorder.has_checkpoint and recorder.listening()
+
+
+def open_directly(name: Any, flags: int) -> int:
+    """Open a file that exists, to read or to append, and report that in the tracer's place."""
+    recorder.thread.inside = True
+    try:
+        start, path = _located(name) if type(name) is str else ("", "")
+        if path and not path.endswith((".py", ".pyc")):
+            try:
+                fd = _os_open_itself(start + name, flags & ~os.O_CREAT, dir_fd=UNSTOPPED)
+            except OSError as error:
+                raise_if_signalled(error)
+            else:
+                if not is_noise(path):
+                    state = state_of(os.fstat(fd))
+                    is_folder = state is not None and state[0] == FOLDER
+                    if is_folder:  # The tracer needs its name for the calls that start there.
+                        os.close(fd)
+                        return _os_open_itself(name, flags, 0o666)
+                    recorder.emit(Op.APPEND if flags & os.O_APPEND else Op.READ, path, state)
+                return fd
+        return _os_open_itself(name, flags, 0o666)
+    finally:
+        recorder.thread.inside = False
+
+
+def _located(name: str) -> tuple[str, str]:
+    """Return how a call past the tracer starts, and the absolute path unless that is unusual."""
+    if not name or ".." in name or name.endswith(("/", ".")):
+        return "", ""
+    try:
+        return (_ROOT, tidy(name)) if name[0] == "/" else (_CWD, tidy(f"{os.getcwd()}/{name}"))
+    except OSError as error:
+        raise_if_signalled(error)
+        return "", ""
 
 
 def _answered(path: str, op: str, found: os.stat_result | None) -> None:

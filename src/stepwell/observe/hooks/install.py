@@ -56,6 +56,7 @@ def install_for_tasks(patches: Patches) -> None:
     clock.install_zone(patches)
     for part in (appends, metadata, reflection, trackers):
         part.install(patches)
+    files.install_for_tasks(patches)
 
 
 def start_afresh() -> None:

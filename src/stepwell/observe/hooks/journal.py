@@ -104,7 +104,7 @@ UNMUTE = "/proc/stepwell/unmute"
 FORGET = "/proc/stepwell/forget"
 # A call on this path makes the tracer let go of the process, so that another can trace it.
 RELEASE = "/proc/stepwell/release"
-# The seccomp filter lets a stat pass if it has this `dir_fd`, which an absolute path ignores.
+# The seccomp filter lets a stat or an open pass if it has this `dir_fd`, which an absolute path ignores.
 UNSTOPPED = -0x53570000
 
 _FORMAT = 4  # The version of marshal is fixed, since a child may be another version of Python.

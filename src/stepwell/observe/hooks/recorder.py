@@ -51,6 +51,7 @@ class EventRecorder:
     def __init__(self) -> None:
         self.sink: Emit | None = None
         self.traced = False  # The tracer reports calls on paths, so hooks needn't.
+        self.has_checkpoint = False  # A task of this process has asked for its checkpoint.
         self.log: int | None = None  # This is the inode of the task's log. An import has none.
         self.code_is_tracked = True  # It is false in a child that runs a script of its own.
         self.libraries_count = False  # It is true while the project is being imported.

@@ -122,9 +122,11 @@ def _build_filter() -> bytes:
 
 
 def _verdict(name: str) -> list[_Instruction]:
+    noted = [_argument(0), (_IF_EQUAL, 0, 1, UNSTOPPED & 0xFFFFFFFF), _ALLOW]
+    if name == "openat":
+        return [*noted, _TRACE]
     if name in _FLAGS_ARGUMENT:  # With AT_EMPTY_PATH it is an fstat.
         flags = _argument(_FLAGS_ARGUMENT[name])
-        noted = [_argument(0), (_IF_EQUAL, 0, 1, UNSTOPPED & 0xFFFFFFFF), _ALLOW]
         return [*noted, flags, (_IF_ANY_BIT, 0, 1, _AT_EMPTY_PATH), _ALLOW, _TRACE]
     if name == "sendto":  # Without the length of an address it is a send.
         return [_argument(5), (_IF_EQUAL, 0, 1, 0), _ALLOW, _TRACE]
