@@ -5,7 +5,7 @@ import os
 import sys
 import time
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from stepwell.cli.options import pairs
@@ -62,7 +62,6 @@ class Loader:
 
     def run(self, progress: Progress) -> tuple["Run", bool]:
         """Run the pipeline, and tell whether its format has concluded the run without an error."""
-        from stepwell.reuse.load_watch import LoadWatch
         from stepwell.runner.recorded import NoExecutor
         from stepwell.runner.run import drive, run_traced
 
@@ -77,6 +76,8 @@ class Loader:
         records = self._records()
         if reused := self._by_record(records, reuse):
             return reused
+        from stepwell.reuse.load_watch import LoadWatch
+
         watch = LoadWatch(self._target.root) if records.is_usable else None
         walks: list[GraphWalk] = []
         with self.traced(watch) as traced:
@@ -115,7 +116,10 @@ class Loader:
             if watch:
                 loading.callback(watch.stop)
                 watch.start()
-            pipeline, program = load(target, settings, self._params, given, will_run=self._will_run)
+            around = watch.tracing if watch else nullcontext
+            pipeline, program = load(
+                target, settings, self._params, given, will_run=self._will_run, around=around
+            )
             request = self._request(program.format.given if program.format else {})
             traced = tracing.enter_context(trace(pipeline, program, settings, request, watch=watch))
             loading.close()

@@ -14,6 +14,7 @@ from typing import Any
 
 import msgspec
 from msgspec import Struct
+from msgspec.structs import astuple, replace
 
 from stepwell.authoring.context import Container
 from stepwell.model import serial
@@ -26,7 +27,7 @@ from stepwell.model.urls import without_credentials
 from stepwell.model.values import Value
 from stepwell.observe.hooks.journal import Event, EventJournal, Op
 from stepwell.observe.hooks.recorder import recorder
-from stepwell.observe.observation import Observation
+from stepwell.observe.observation import Appended, Observation
 from stepwell.store.liveness import is_alive
 
 # These files lie in the batch's folder.
@@ -125,11 +126,27 @@ class TaskReport(Struct):
     last: bool = True  # Its process ends, and doesn't go on to another task or batch.
     pauses: bool = False  # Its process leaves the rest of the batch, and waits for another.
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Pickle as plain tuples, since naming each class costs as much as a brief task does."""
+        value, seen = self.value, self.observation
+        bare = replace(self, value=None, observation=None)
+        appended = {path: astuple(each) for path, each in seen.appended.items()} if seen else {}
+        inner = value and astuple(value), seen and astuple(replace(seen, appended={})), appended
+        return _report, (astuple(self.outcome), astuple(bare)[1:], *inner)
+
     @property
     def was_brief(self) -> bool:
         """Tell whether a process of its own would have been mostly overhead for the task."""
         shareable = self.observation is not None and self.observation.shareable
         return shareable and self.outcome.graph is None and self.outcome.seconds < _BRIEF_SECONDS
+
+
+def _report(outcome: Any, fields: Any, value: Any, seen: Any, appended: Any) -> TaskReport:
+    report = TaskReport(TaskOutcome(*outcome), *fields)
+    report.value, report.observation = value and Value(*value), seen and Observation(*seen)
+    if report.observation:
+        report.observation.appended = {path: Appended(*each) for path, each in appended.items()}
+    return report
 
 
 class ProcessReady(Struct):

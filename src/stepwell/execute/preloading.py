@@ -20,7 +20,7 @@ from stepwell.libraries import adapter_for
 from stepwell.libraries.families import ENVIRONMENT_WORDS
 from stepwell.model.debug import debug
 from stepwell.reuse.library_imports import LibraryImport
-from stepwell.reuse.load_watch import PathStates
+from stepwell.reuse.path_states import PathStates
 
 # Code with these words may prepare a library's import, as by setting a variable first.
 _PREPARES = "|".join(
@@ -123,7 +123,7 @@ def preload(root: Path, imports: Sequence[Import]) -> Preloaded | None:
     try:
         for descriptor in (1, 2):
             os.dup2(output, descriptor)
-        with library_reads(root) as reads:
+        with library_reads(root) as reads, watch.tracing():
             for each in () if watch.is_uncheckable else imports:
                 __import__(each.module, fromlist=[each.name] if each.name else ())
     except BaseException as error:  # The step's own import will fail in the same way.

@@ -2,8 +2,8 @@
 
 import os
 import sys
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 from types import ModuleType
 from typing import Any, NamedTuple
@@ -19,7 +19,6 @@ from stepwell.loading.program import ImportReads, Program, import_file
 from stepwell.model.debug import debug
 from stepwell.model.errors import UsageError
 from stepwell.model.names import suggest
-from stepwell.reuse.imports import record_import_reads
 
 
 class PipelineLocation(NamedTuple):
@@ -95,8 +94,12 @@ def load(
     *,
     will_run: bool = False,
     is_shipped: bool = False,
+    around: Callable[[], AbstractContextManager[None]] = nullcontext,
 ) -> tuple[Pipeline[..., Any], Program]:
-    """Load a pipeline, and give this process the project's working folder and import path."""
+    """Load a pipeline, and give this process the project's working folder and import path.
+
+    The project's code runs inside `around`.
+    """
     path, root = location.path, location.root
     imports.log.stop()  # Other processes import this file too, so only its body is followed.
     debug("loading %s as %s in %s", path, location.format or "Python", root)
@@ -109,7 +112,7 @@ def load(
         kind.given = {name: list(texts) for name, texts in (options or {}).items()}
         kind.will_run, kind.is_shipped = will_run, is_shipped
         _refuse_options(location, sorted(kind.given.keys() - {each.name for each in kind.options}))
-        with _watched(root, f"loading {path.name}") as reads:
+        with _watched(root, f"loading {path.name}") as reads, around():
             kind.enter(path)
             pipeline = kind.load(path, location.pipeline, settings, params)
         return pipeline, Program(root, (ENTRY_PREFIX + location.format, str(path)), reads, kind)
@@ -121,7 +124,7 @@ def load(
     sys.path[:0] = [str(folder) for folder in dict.fromkeys(folders) if folder.is_dir()]
     # A script beside an `__init__.py` may still import its neighbours by their bare names.
     sys.path.append(str(path.parent))
-    with _watched(root, f"importing {path.name}") as reads:
+    with _watched(root, f"importing {path.name}") as reads, around():
         module = import_file(name, path)
     return _choose(module, location), Program(root, (name, str(path)), reads)
 
@@ -137,6 +140,8 @@ def _refuse_options(location: PipelineLocation, names: Iterable[str]) -> None:
 @contextmanager
 def _watched(root: Path, doing: str) -> Iterator[ImportReads]:
     """Note what the project's code reads while it loads, and report its errors as mistakes."""
+    from stepwell.reuse.imports import record_import_reads
+
     project = Project(root)
     pin_sources(project)
     with users_mistakes(project, doing), record_import_reads(root) as reads:

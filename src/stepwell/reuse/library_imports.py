@@ -7,7 +7,6 @@ made its own already, so each of those is watched again in a child, once for eac
 
 import json
 import os
-import subprocess
 import sys
 from collections.abc import Callable, Iterable
 from contextlib import suppress
@@ -116,6 +115,8 @@ class LibraryImports:
         return found
 
     def _in_child(self, modules: list[str]) -> LibraryImport | None:
+        import subprocess
+
         request = json.dumps([str(self._root), list(map(os.path.abspath, sys.path)), modules])
         with suppress(OSError, subprocess.SubprocessError):
             answer = subprocess.run(

@@ -10,18 +10,16 @@ import sys
 import time
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from pathlib import Path
 from types import FrameType
 from typing import TYPE_CHECKING, Any
-
-from msgspec import Struct
 
 from stepwell.fingerprint.files import digest_of, is_settled
 from stepwell.fingerprint.generators import global_generators
 from stepwell.observe.hooks.journal import Event, Op
 from stepwell.observe.hooks.patches import Patches
-from stepwell.observe.hooks.paths import FILE, FOLDER, UNLISTED, State, is_noise, look, names_in
+from stepwell.observe.hooks.paths import FILE, FOLDER, is_noise, look
 from stepwell.observe.hooks.recorder import has_flag, is_library, module_of, recorder
 from stepwell.observe.machine import is_log
 from stepwell.observe.observation import is_service
@@ -29,12 +27,17 @@ from stepwell.observe.scope import PathScope
 from stepwell.observe.shared_libraries import may_count
 from stepwell.reuse.imports import hooked
 from stepwell.reuse.kinds import HostName, PluginGroup
+from stepwell.reuse.path_states import (
+    PASSING_VARIABLES,
+    PathStates,
+    digest_of_listing,
+    modules_in,
+    type_in,
+)
 
 if TYPE_CHECKING:
     from stepwell.observe.linux.self_tracer import SelfTracer
 
-# A shell changes these from one command to the next.
-PASSING_VARIABLES = ("_", "OLDPWD", "SHLVL")
 
 _READS = frozenset(
     {Op.READ, Op.UPDATE, Op.STAT, Op.LSTAT, Op.LOOK, Op.MENTION, Op.EXECUTE, Op.LIST}
@@ -48,38 +51,6 @@ _OUTWARD = {
     Op.LISTEN: "it listens at",
     Op.FORK: "it starts a process",
 }
-
-
-class PathStates(Struct, omit_defaults=True):
-    """This says how some paths must be for loading to do what it did before."""
-
-    stamps: dict[str, State] = {}  # Each has its type, size, times and inode.
-    links: dict[str, State] = {}  # These have the same, of a link itself.
-    types: dict[str, str | None] = {}
-    listings: dict[str, str] = {}
-    # Modules of these names were sought, and each folder has a digest of what it has of them.
-    sought: list[str] = []
-    module_folders: dict[str, str] = {}
-
-    def first_change(self) -> str | None:
-        """Name a path that isn't as it was."""
-        sought = frozenset(self.sought)
-        changed = (
-            (path for path, state in self.stamps.items() if look(path) != state),
-            (path for path, state in self.links.items() if look(path, False) != state),
-            (path for path, kind in self.types.items() if _type(look(path)) != kind),
-            (path for path, names in self.listings.items() if _listed(names_in(path)) != names),
-            (p for p, e in self.module_folders.items() if digest_of(_modules_in(p, sought)) != e),
-        )
-        return next((path for each in changed for path in each), None)
-
-    def depends_on(self, path: str) -> bool:
-        """Tell whether writing to a path could change any of these."""
-        folder, name = os.path.split(path)
-        is_module = folder in self.module_folders and name.partition(".")[0] in self.sought
-        is_listed = not self.listings.keys().isdisjoint(map(str, Path(path).parents))
-        is_known = path in self.stamps or path in self.links or path in self.types
-        return is_module or is_listed or is_known
 
 
 class LoadWatch:
@@ -123,7 +94,6 @@ class LoadWatch:
         recorder.import_watch = self
         self._stack.callback(setattr, recorder, "import_watch", None)
         self._mark_generators()
-        self._tracer.pause(False)
 
     def stop(self, own: Iterable[Path] = ()) -> None:
         """Stop watching, and work out `paths`. Nothing counts in the folders that are `own`."""
@@ -141,11 +111,9 @@ class LoadWatch:
         else:
             self._sum_up(traced, tuple(f"{each}/" for each in own))
 
-    @contextmanager
-    def paused(self) -> Iterator[None]:
-        """Leave out what Stepwell does in the middle of loading."""
-        with recorder, self._tracing(False):
-            yield
+    def tracing(self) -> AbstractContextManager[None]:
+        """Enter this wherever the project's code may run. Stepwell's other work is left out."""
+        return self._tracing(True)
 
     def refuse(self, obstacle: str, *, is_read: bool = True) -> None:
         self.obstacle = self.obstacle or obstacle
@@ -162,7 +130,7 @@ class LoadWatch:
         self.paths.sought = sorted(self.sought)
         for folder in self.folders.union(map(os.path.abspath, sys.path)):
             if not is_noise(folder) and not os.path.isfile(folder):
-                found = _modules_in(folder, self.sought)
+                found = modules_in(folder, self.sought)
                 self.paths.module_folders[folder] = digest_of(found)
                 for name in (each for each in found if not each.endswith("/")):
                     self.add_file(f"{folder}/{name}")
@@ -251,6 +219,8 @@ class LoadWatch:
                     self.refuse(f"it draws from {name} without a seed", is_read=False)
 
     def _take(self, op: str, subject: str, detail: Any) -> None:
+        if not self._is_trusted and self._tracer and self._tracer.is_paused and op in _ON_PATHS:
+            return  # Another thread's calls are still traced.
         if self._is_trusted:
             if op in _ON_PATHS:
                 self._of_imports.append((op, subject, detail))
@@ -300,13 +270,13 @@ class LoadWatch:
         probes = Counter(path for op, path, _ in self._events if op == Op.PROBE)
         looks = Counter(path for op, path, _ in self._events if op == Op.STAT)
         # A folder's times move with each output, and compiled code has little use for them.
-        looks |= Counter(path for op, path, e in traced if op == Op.STAT and _type(e) != FOLDER)
+        looks |= Counter(path for op, path, e in traced if op == Op.STAT and type_in(e) != FOLDER)
         return set(looks - probes)
 
     def _add(self, op: str, path: str, detail: Any, *, is_stamped: bool) -> None:
-        paths, kind = self.paths, None if op == Op.LIST else _type(detail)
+        paths, kind = self.paths, None if op == Op.LIST else type_in(detail)
         if op == Op.LIST:
-            paths.listings.setdefault(path, _listed(detail))
+            paths.listings.setdefault(path, digest_of_listing(detail))
         elif op == Op.MKDIR and kind == FOLDER:
             paths.types.setdefault(path, FOLDER)
         elif op in _WRITES:
@@ -320,26 +290,6 @@ class LoadWatch:
             self.add_file(path)
         else:
             paths.types.setdefault(path, kind)
-
-
-def _type(state: State) -> str | None:
-    return state and state[0]
-
-
-def _listed(names: Iterable[str] | None) -> str:
-    return "" if names is None else digest_of(sorted(set(names) - UNLISTED))
-
-
-def _modules_in(folder: str, sought: "set[str] | frozenset[str]") -> list[str]:
-    """List the files and folders from which one of these names could be imported."""
-    found = []
-    for name in names_in(folder) or ():
-        if name[:-1] in sought and name.endswith("/"):
-            is_package = os.path.exists(f"{folder}/{name}__init__.py")
-            found.append(name + "__init__.py" * is_package)
-        elif name.partition(".")[0] in sought and name.endswith((".py", ".pyc", ".so")):
-            found.append(name)
-    return sorted(found)
 
 
 def _is_for_project(frame: FrameType | None) -> bool:

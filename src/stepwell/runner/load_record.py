@@ -31,11 +31,12 @@ from stepwell.model.version import __version__
 from stepwell.observe import open_writers
 from stepwell.observe.hooks.paths import VARIABLE as WATCH_VARIABLE
 from stepwell.reuse.decision import never_reused
-from stepwell.reuse.load_watch import PASSING_VARIABLES, LoadWatch, PathStates
+from stepwell.reuse.path_states import PASSING_VARIABLES, PathStates
 from stepwell.reuse.tasks import RULES
 from stepwell.store.store import concealer, machine_folder
 
 if TYPE_CHECKING:
+    from stepwell.reuse.load_watch import LoadWatch
     from stepwell.runner.walk import GraphWalk
 
 # With this variable a command imports the project, whatever is recorded.
@@ -156,7 +157,7 @@ class LoadRecords:
             debug("the project has to be loaded, as %s has changed", changed)
         return None if changed else record
 
-    def keep(self, watch: LoadWatch, walk: "GraphWalk") -> None:
+    def keep(self, watch: "LoadWatch", walk: "GraphWalk") -> None:
         """Keep the record of a run that has succeeded, unless loading must be done every time."""
         self._check(watch, walk)
         with suppress(OSError, UnicodeError, OverflowError):
@@ -170,7 +171,7 @@ class LoadRecords:
                 salt = os.urandom(16).hex()
                 self._write(_RecordFile(pieces, salt, self._digest_secrets(salt)))
 
-    def _check(self, watch: LoadWatch, walk: "GraphWalk") -> None:
+    def _check(self, watch: "LoadWatch", walk: "GraphWalk") -> None:
         traced = walk.setup.traced
         if traced.program.held:
             watch.refuse("an argument can't be stored")
@@ -195,7 +196,7 @@ class LoadRecords:
             watch.folders.update(map(os.path.abspath, folders))
         watch.add_modules()
 
-    def _record(self, watch: LoadWatch, walk: "GraphWalk") -> LoadRecord:
+    def _record(self, watch: "LoadWatch", walk: "GraphWalk") -> LoadRecord:
         traced, current = walk.setup.traced, walk.setup.current
         program, steps = traced.program, [node for node in traced.graph.nodes if node.is_step]
         conclusion = program.format.conclusion() if program.format else b""
@@ -238,7 +239,9 @@ class LoadRecords:
             warnings=walk.review.warnings,
         )
 
-    def _without_secrets(self, record: LoadRecord, watch: LoadWatch) -> Iterator[bytes | _Excerpt]:
+    def _without_secrets(
+        self, record: LoadRecord, watch: "LoadWatch"
+    ) -> Iterator[bytes | _Excerpt]:
         """Encode a record. A variable that loading has set may be a secret that nobody knows of."""
         data = msgspec.msgpack.encode(record)
         secrets = {each.encode() for each in known_secrets()}
@@ -250,7 +253,7 @@ class LoadRecords:
                 watch.refuse("it has worked out a secret")
             yield excerpts.get(piece, piece)
 
-    def _excerpts(self, texts: list[bytes], watch: LoadWatch) -> Iterable[tuple[bytes, _Excerpt]]:
+    def _excerpts(self, texts: list[bytes], watch: "LoadWatch") -> Iterable[tuple[bytes, _Excerpt]]:
         stamps = watch.paths.stamps.items()
         files = (path for path, state in stamps if state and state[1] <= _LARGEST_SOURCE)
         for source in (*self._given, *files) if texts else ():

@@ -7,12 +7,11 @@ from contextlib import ExitStack, closing, contextmanager, suppress
 from functools import cache, partial
 from itertools import chain, islice
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from stepwell.backends.local.target import usable_cores, usable_gpus, usable_memory
 from stepwell.execute.executor import Executor, Post
-from stepwell.execute.fork_server import ForkServer, affordable_slots
 from stepwell.filesystems.transfers import report_transfers
-from stepwell.jobs.router import TargetRouter
 from stepwell.jobs.targets import RunContext
 from stepwell.model.debug import debug
 from stepwell.model.errors import StepwellError
@@ -31,6 +30,9 @@ from stepwell.scheduler.dispatch import Capacity
 from stepwell.store.liveness import this_driver
 from stepwell.store.store import Store
 
+if TYPE_CHECKING:
+    from stepwell.execute.fork_server import ForkServer
+
 _MOST_WARNINGS_OF_A_KIND = 3
 
 # By path, these steps wrote it, each with the digests of what its tasks left there.
@@ -44,6 +46,8 @@ def run_traced(
     when_ended: Callable[[GraphWalk], None] = lambda walk: None,
 ) -> Run:
     """Run a traced pipeline to its end. `when_ended` gets the walk, with every node's results."""
+    from stepwell.execute.fork_server import affordable_slots
+
     slots = affordable_slots(traced.request.jobs or usable_cores())
     with opened(traced, progress, interactive=slots == 1) as (walk, new_executor):
         done = drive(walk, new_executor, progress, slots)
@@ -98,6 +102,8 @@ def opened(
 
     The fork server is made first, since the store's client may start threads.
     """
+    from stepwell.execute.fork_server import ForkServer
+
     settings = traced.settings
     with ExitStack() as stack:
         server = ForkServer(traced.program, grace, interactive=interactive)
@@ -112,7 +118,9 @@ def opened(
         yield walk, partial(_executor, walk, server)
 
 
-def _executor(walk: GraphWalk, server: ForkServer, post: Post) -> Executor:
+def _executor(walk: GraphWalk, server: "ForkServer", post: Post) -> Executor:
+    from stepwell.jobs.router import TargetRouter
+
     setup, traced = walk.setup, walk.setup.traced
     context = RunContext(
         run_id=setup.run_id,

@@ -86,20 +86,19 @@ def trace(
 
     A `watch` that has followed the import goes on until the body has ended.
     """
-    unwatched = watch.paused if watch else nullcontext
+    tracing = watch.tracing if watch else nullcontext
     request.check()
     if program.format and program.format.has_free_tags:
         settings = settings._replace(known_tags=frozenset())
-    params = params_of(pipeline, request, program.root if program.entry else None)
+    if request.checked:
+        check_mirrors(settings)
+    project = Project(program.root)
+    with tracing():  # A parameter's class may be the project's.
+        params = params_of(pipeline, request, program.root if program.entry else None)
     declare_named(params)
     declare_named(request.labels)
-    with ExitStack() as stack:
-        with unwatched():
-            if request.checked:
-                check_mirrors(settings)
-            project = Project(program.root)
-            note_project_secrets(program, loaded_sources())
-            folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="stepwell-"))
+    note_project_secrets(program, loaded_sources())
+    with tempfile.TemporaryDirectory(prefix="stepwell-") as folder, ExitStack() as stack:
         tracer = GraphTracer(program, Path(folder))
         recording = program.states.recording(pipeline, params.values())
         mistakes = users_mistakes(project, f"tracing '{pipeline.name}'")
@@ -107,7 +106,7 @@ def trace(
             noting_executed(program.states, pipeline, params),
             recording,
             mistakes,
-            around_body or nullcontext(),
+            around_body or tracing(),
         ):
             graph = tracer.trace(lambda: called(caller(pipeline)(params), pipeline))
         if watch:

@@ -15,6 +15,7 @@ POOL_WORDS = 624  # The pool of a Mersenne Twister has so many words.
 ARRAY_SEEDED = 0x80000000  # This starts a pool that was made from an array of seeds.
 # Parquet has a cost for each column, which in a very wide table outweighs the data.
 _MAX_COLUMNS = 2000
+PIECE_BYTES = 16 << 20  # A larger table is converted in pieces, so that it is in memory only once.
 
 
 def sample_stride(size: int, sampled: bool) -> int:
@@ -31,8 +32,8 @@ def sampled_rows(table: Any, sampled: bool, digest: Digester) -> tuple[object, .
 class ParquetFormat(FileFormat):
     """Stores a table as Parquet, where a trial shows that it comes back the same.
 
-    One row shows what becomes of labels and types. The whole table is tried only if it has a
-    column whose fate depends on its values.
+    One row shows what becomes of labels and types. All rows are tried only of the columns
+    whose fate depends on their values.
     """
 
     extension = ".parquet"
@@ -40,7 +41,8 @@ class ParquetFormat(FileFormat):
     def dump(self, table: Any, sink: BinaryIO) -> None:
         raise NotImplementedError
 
-    def depends_on_values(self, table: Any) -> bool:
+    def uncertain_part(self, table: Any) -> Any:
+        """Return a table of the columns whose fate depends on their values, or None."""
         raise NotImplementedError
 
     def write(self, value: Any, sink: BinaryIO, digest: Digester) -> bool:
@@ -52,19 +54,17 @@ class ParquetFormat(FileFormat):
             return False
 
     def _checked(self, table: Any, sink: BinaryIO, digest: Digester) -> bool:
-        if self._trial(table[:1], digest) is None:
+        part = self.uncertain_part(table)
+        if not self._survives(table[:1], digest) or not (
+            part is None or self._survives(part, digest)
+        ):
             return False
-        if not self.depends_on_values(table):
-            self.dump(table, sink)
-            return True
-        whole = self._trial(table, digest)
-        if whole is not None:
-            sink.write(whole.getbuffer())
-        return whole is not None
+        self.dump(table, sink)
+        return True
 
-    def _trial(self, table: Any, digest: Digester) -> io.BytesIO | None:
+    def _survives(self, table: Any, digest: Digester) -> bool:
         trial = io.BytesIO()
         self.dump(table, trial)
         trial.seek(0)
         before = digest(table)
-        return trial if before and before == digest(self.read(trial)) else None
+        return bool(before) and before == digest(self.read(trial))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from functools import reduce
 from operator import getitem
 from typing import Any, BinaryIO
@@ -19,9 +20,9 @@ from ..interface import (
     Taker,
     Traits,
 )
-from ._numeric import ParquetFormat, sampled_rows
+from ._numeric import PIECE_BYTES, ParquetFormat, sampled_rows
 from .numpy import ArrayBuffer, np, split_elements
-from .pyarrow import ArrowFormat, pa, split_column
+from .pyarrow import dump_pieces, open_parquet, pa, split_column
 
 pd = LazyModule("pandas")
 
@@ -149,22 +150,65 @@ class _PandasFormat(ParquetFormat):
             raise TypeError("other readers would see these column names as text")
         if _added(table):
             raise TypeError("it would lose the user's attributes")
-        ArrowFormat().dump(pa.Table.from_pandas(table, nthreads=1), sink)
+        rows = max(1, len(table) * PIECE_BYTES // (int(table.memory_usage().sum()) or 1))
+        if rows >= len(table):
+            whole = pa.Table.from_pandas(table, nthreads=1)
+            dump_pieces(whole.schema, [whole], sink)
+            return
+        schema = pa.Schema.from_pandas(table)
+        pieces = (table.iloc[start : start + rows] for start in range(0, len(table), rows))
+        dump_pieces(
+            schema, (pa.Table.from_pandas(e, nthreads=1).cast(schema) for e in pieces), sink
+        )
 
     def read(self, source: BinaryIO) -> Any:
-        # Without the copy, some columns would be read-only views of Arrow's memory.
-        return ArrowFormat().read(source).to_pandas(use_threads=False).copy()
+        file = open_parquet(source)
+        if file.num_row_groups < 2:
+            return _as_frame(file.read(use_threads=False))
+        first = _as_frame(pa.Table.from_batches([next(file.iter_batches(1, use_threads=False))]))
+        stored = {each["field_name"]: each for each in file.schema_arrow.pandas_metadata["columns"]}
+        plain = [
+            n for n in first if _is_plain(first[n].dtype) and stored[n]["numpy_type"] != "object"
+        ]
+        others = [name for name in first.columns if name not in plain]
+        rest = _as_frame(file.read(others, use_threads=False, use_pandas_metadata=True))
+        # The frame is made at its full size, and its numbers are filled in piece by piece.
+        frame = first[plain].reset_index(drop=True).iloc[np.zeros(len(rest), np.intp)]
+        frame.index, start = rest.index, 0
+        targets = [np.asarray(frame[name]) for name in plain]
+        for group in range(file.num_row_groups if plain else 0):
+            piece = file.read_row_group(group, plain, use_threads=False)
+            for target, column in zip(targets, piece.columns, strict=True):
+                target.flags.writeable = True
+                target[start : start + len(piece)] = column.to_numpy()
+            start += len(piece)
+        with warnings.catch_warnings(action="ignore"):  # It warns of a frame of many blocks.
+            for name in others:
+                frame.insert(first.columns.get_loc(name), name, rest.pop(name))
+        frame.columns, frame.attrs = first.columns, first.attrs
+        return frame
 
-    def depends_on_values(self, table: Any) -> bool:
-        for dtype in {*table.dtypes, table.index.dtype}:
-            if isinstance(dtype, np.dtype):
-                if dtype.kind not in "biufmM":
-                    return True
-            elif not (
-                isinstance(dtype, pd.StringDtype | pd.DatetimeTZDtype) or dtype.kind in "biu"
-            ):
-                return True
-        return False
+    def uncertain_part(self, table: Any) -> Any:
+        is_uncertain = [not _is_certain(dtype) for dtype in table.dtypes]
+        if _is_certain(table.index.dtype) and not any(is_uncertain):
+            return None
+        return table.loc[:, [True, *is_uncertain[1:]]]
+
+
+def _as_frame(table: Any) -> Any:
+    # Without the copy, some columns would be read-only views of Arrow's memory.
+    return table.to_pandas(use_threads=False).copy()
+
+
+def _is_plain(dtype: Any) -> bool:
+    return isinstance(dtype, np.dtype) and dtype.kind in "biufmM"
+
+
+def _is_certain(dtype: Any) -> bool:
+    """Tell whether Parquet gives back any column of this type."""
+    if isinstance(dtype, np.dtype):
+        return _is_plain(dtype)
+    return isinstance(dtype, pd.StringDtype | pd.DatetimeTZDtype) or dtype.kind in "biu"
 
 
 def _read_options(pandas: Any) -> OptionValues:

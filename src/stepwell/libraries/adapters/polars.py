@@ -21,7 +21,7 @@ from ..interface import (
     Traits,
     paths_given,
 )
-from ._numeric import ParquetFormat, sampled_rows
+from ._numeric import PIECE_BYTES, ParquetFormat, sampled_rows
 
 pl = LazyModule("polars")
 
@@ -169,13 +169,18 @@ class _PolarsFormat(ParquetFormat):
         table.write_parquet(sink)
 
     def read(self, source: BinaryIO) -> Any:
-        return pl.read_parquet(source.read())  # Given a file, it would map it.
+        # Given a file, it maps it, which is worth its descriptor only if it saves a large copy.
+        is_large = source.seek(0, os.SEEK_END) - source.seek(0) > PIECE_BYTES
+        return pl.read_parquet(source if is_large else source.read())
 
-    def depends_on_values(self, table: Any) -> bool:
-        return not all(
-            dtype.is_numeric() or dtype.is_temporal() or dtype in (pl.String, pl.Boolean, pl.Binary)
-            for dtype in table.dtypes
-        )
+    def uncertain_part(self, table: Any) -> Any:
+        plain = pl.String, pl.Boolean, pl.Binary
+        names = [
+            name
+            for name, dtype in table.schema.items()
+            if not (dtype.is_numeric() or dtype.is_temporal() or dtype in plain)
+        ]
+        return table[names] if names else None
 
 
 ADAPTER = Adapter(

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from itertools import islice
 from typing import Any, BinaryIO
 
@@ -123,24 +123,43 @@ class ArrowFormat(ParquetFormat):
     codec = "parquet-arrow"
 
     def dump(self, table: Any, sink: BinaryIO) -> None:
-        # Parquet would rename a list's item field, and finding repeats in floats seldom pays.
-        repeating = [
-            each.name for each in table.schema if str(each.type) not in ("double", "float")
-        ]
-        pq.write_table(table, sink, use_compliant_nested_type=False, use_dictionary=repeating)
+        dump_pieces(table.schema, [table], sink)
 
     def read(self, source: BinaryIO) -> Any:
-        # Arrow's threads can hang a process that exits while they hold a Python file.
-        return pq.ParquetFile(source, pre_buffer=False).read(use_threads=False)
+        file = open_parquet(source)
+        if (
+            file.num_row_groups < 2
+            or self.uncertain_part(file.schema_arrow.empty_table()) is not None
+        ):
+            return file.read(use_threads=False)
+        groups = range(file.num_row_groups)
+        return pa.concat_tables(file.read_row_group(each, use_threads=False) for each in groups)
 
-    def depends_on_values(self, table: Any) -> bool:
+    def uncertain_part(self, table: Any) -> Any:
         texts = (pa.string(), pa.large_string(), pa.binary(), pa.large_binary())
-        return any(
-            not (pa.types.is_primitive(field.type) or field.type in texts)
+        positions = [
+            position
+            for position, field in enumerate(table.schema)
+            if not (pa.types.is_primitive(field.type) or field.type in texts)
             or field.type == pa.date64()  # It is stored in whole days.
             or not field.nullable  # It may hold nulls all the same.
-            for field in table.schema
-        )
+        ]
+        return table.select(positions) if positions else None
+
+
+def dump_pieces(schema: Any, tables: Iterable[Any], sink: BinaryIO) -> None:
+    """Write some tables one after another, as one."""
+    # Parquet would rename a list's item field, and finding repeats in floats seldom pays.
+    repeating = [each.name for each in schema if str(each.type) not in ("double", "float")]
+    options = {"use_compliant_nested_type": False, "use_dictionary": repeating}
+    with pq.ParquetWriter(sink, schema, **options) as writer:
+        for table in tables:
+            writer.write_table(table)
+
+
+def open_parquet(source: BinaryIO) -> Any:
+    """Read it without threads too, which can hang a process that exits while they hold the file."""
+    return pq.ParquetFile(source, pre_buffer=False)
 
 
 def _preview(source: Any, rows: int, columns: int) -> tuple[list[str], list[Sequence[object]], int]:

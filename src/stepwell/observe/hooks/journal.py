@@ -104,7 +104,7 @@ UNMUTE = "/proc/stepwell/unmute"
 FORGET = "/proc/stepwell/forget"
 # A call on this path makes the tracer let go of the process, so that another can trace it.
 RELEASE = "/proc/stepwell/release"
-# The seccomp filter lets a stat or an open pass if it has this `dir_fd`, which an absolute path ignores.
+# The seccomp filter lets a stat or an open with this `dir_fd` pass. An absolute path ignores it.
 UNSTOPPED = -0x53570000
 
 _FORMAT = 4  # The version of marshal is fixed, since a child may be another version of Python.
@@ -179,8 +179,9 @@ class EventJournal:
         fd = self._descriptor()
         end = os.lseek(fd, 0, os.SEEK_END)
         while self._offset < end:
-            size = 4 + int.from_bytes(os.pread(fd, 4, self._offset), "little")
-            chunk = os.pread(fd, max(size, min(_CHUNK, end - self._offset)), self._offset)
+            chunk = os.pread(fd, min(_CHUNK, end - self._offset), self._offset)
+            if (size := 4 + int.from_bytes(chunk[:4], "little")) > len(chunk):
+                chunk = os.pread(fd, size, self._offset)
             if len(chunk) < size:
                 return
             start = 0
