@@ -20,7 +20,7 @@ EXIT_MISTAKE = 2
 EXIT_CANCELLED = 130
 
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
-_OBJECTS_PER_COLLECTION = 200_000
+_GC_THRESHOLDS = 200_000, 100
 _MODULES = {
     "init": "setup",
     "run": "pipelines",
@@ -173,7 +173,7 @@ def main() -> NoReturn:
         if hasattr(stream, "reconfigure"):
             stream.reconfigure(errors="backslashreplace")
     # A run makes many objects and few cycles, so collecting is mostly wasted, above all at exit.
-    gc.set_threshold(_OBJECTS_PER_COLLECTION)
+    gc.set_threshold(*_GC_THRESHOLDS)
     with _blocking_output():
         status = _status()
     gc.freeze()

@@ -39,7 +39,7 @@ _POLL_SECONDS = 0.1
 _DESCRIPTORS_FOR_THE_DRIVER = 24
 _DESCRIPTORS_FOR_A_SLOT = 14
 # The driver collects garbage more rarely than this, and tasks shouldn't inherit that.
-_USUAL_GC_THRESHOLD = 2000
+_USUAL_GC_THRESHOLDS = 2000, 10
 _SERVERS_HANDLERS = {
     signal.SIGCHLD: signal.SIG_DFL,
     signal.SIGHUP: signal.SIG_DFL,
@@ -395,7 +395,7 @@ def _get_ready(program: Program) -> None:
         search()
     prepare(program.root)
     gc.freeze()
-    gc.set_threshold(min(gc.get_threshold()[0], _USUAL_GC_THRESHOLD))
+    gc.set_threshold(*map(min, gc.get_threshold(), _USUAL_GC_THRESHOLDS))
 
 
 def _end(supervisors: list[int]) -> None:

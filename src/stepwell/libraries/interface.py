@@ -469,6 +469,7 @@ class OptionAccess(NamedTuple):
     defaults: Callable[[Any], OptionValues]
     write: Callable[[Any, OptionValues], object]  # It gets only the options that are to change.
     cosmetic: Names = ()  # These are carried to a step, but change no result.
+    scoped: Names = ()  # A `with` block switches these around a call, and no load depends on them.
 
 
 class FileFormat:

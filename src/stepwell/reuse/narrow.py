@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from stepwell.authoring.actions import action_of
 from stepwell.fingerprint.code.entries import entries_of
-from stepwell.fingerprint.values.names import main_name
+from stepwell.fingerprint.values.names import look_up, main_name
 from stepwell.libraries import adapter_for
 from stepwell.model.values import HELD, LINKED, PATHS, Value
 from stepwell.reuse.code import CodeCache, TaskCode
@@ -93,4 +93,6 @@ def _may_be_config(value: Value) -> bool:
     has_configs = (any(e.entries for e in adapter_for(m).classes.values()) for m in value.modules)
     modules = (*value.modules, *(module for module, _ in value.definitions))
     is_loaded = all(each in sys.modules or each == main_name() for each in modules)
+    if any(hasattr(look_up(*each), "__setstate__") for each in value.definitions):
+        return False  # Its own code would run here, and may load a whole model.
     return all(has_configs) and is_loaded and sum(each.size for each in parts) <= _LARGEST_CONFIG

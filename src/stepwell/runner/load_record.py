@@ -7,6 +7,7 @@ import os
 import re
 import sys
 import time
+from binascii import crc32
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -102,6 +103,7 @@ class _RecordFile(Struct):
     """This is a record's encoding, without its secrets."""
 
     pieces: list[bytes | _Excerpt]
+    checksum: int  # It is of the pieces as they are here, and so gives no secret away.
     salt: str
     secrets: str  # This is a slow digest of the command's secrets, which its name leaves out.
 
@@ -141,6 +143,8 @@ class LoadRecords:
                 if os.fstat(file.fileno()).st_uid != os.getuid():
                     return None
                 kept = msgspec.msgpack.decode(file.read(), type=_RecordFile)
+            if kept.checksum != _checksum(kept.pieces):
+                return None
             data = b"".join(map(self._spelled, kept.pieces))
             record = msgspec.msgpack.decode(data, type=LoadRecord)
         except (OSError, KeyError, UnicodeError, msgspec.MsgspecError):
@@ -169,7 +173,9 @@ class LoadRecords:
                 self._path.unlink()
             else:
                 salt = os.urandom(16).hex()
-                self._write(_RecordFile(pieces, salt, self._digest_secrets(salt)))
+                self._write(
+                    _RecordFile(pieces, _checksum(pieces), salt, self._digest_secrets(salt))
+                )
 
     def _check(self, watch: "LoadWatch", walk: "GraphWalk") -> None:
         traced = walk.setup.traced
@@ -284,6 +290,10 @@ class LoadRecords:
         if len(entries) > 2 * _MOST_RECORDS:
             for entry in sorted(entries, key=lambda each: -each.stat().st_mtime)[_MOST_RECORDS:]:
                 os.unlink(entry)
+
+
+def _checksum(pieces: list[bytes | _Excerpt]) -> int:
+    return crc32(msgspec.msgpack.encode(pieces))
 
 
 def _recorded(action: Action) -> RecordedAction:

@@ -34,15 +34,14 @@ class ContaminationCheck:
     ) -> None:
         """Take the present state for the one that tasks must leave, with what has been loaded."""
         self.state: MutationProbe = self._code.mutation_probe(loaded, patience, emptied)
-        self.interpreter.accept()
         self.caches_grew = False  # A cache has gained an entry whose reads nobody has kept.
         self._names = self._count_names()
 
-    def has_changed(self) -> bool:
+    def has_changed(self, *, mid_task: bool = False) -> bool:
         return (
             imported_count() != self._imports  # The fingerprint knows no new module's state,
             or self._count_names() != self._names  # nor a new global.
-            or self.interpreter.has_changed()
+            or self.interpreter.has_changed(mid_task=mid_task)
             or self.state()
         )
 

@@ -3,7 +3,7 @@
 import os
 import signal
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from stepwell.fingerprint.options import library_options
@@ -22,11 +22,25 @@ class InterpreterState:
         self._before_import: dict[str, object] = {}
         self._depth = 0
 
-    def accept(self) -> None:
-        self._expected = _state()
+    def has_changed(self, *, mid_task: bool = False) -> bool:
+        """With `mid_task`, the options that a `with` block may have switched don't count."""
+        now = _state()
+        for library, name in _scoped() if mid_task else ():
+            now[library] = {**now[library], name: self._expected.get(library, now[library])[name]}
+        return now != self._expected
 
-    def has_changed(self) -> bool:
-        return _state() != self._expected
+    def scoped(self) -> dict[tuple[str, str], object]:
+        """Return those options as they are now, by their libraries and names."""
+        options = library_options()
+        return {(library, name): options[library][name] for library, name in _scoped()}
+
+    def accept(self, switched: Mapping[tuple[str, str], object]) -> None:
+        """Expect the present state, but for the options that a block has `switched`."""
+        now = _state()
+        for (library, name), value in switched.items():
+            if now[library][name] == value and library in self._expected:
+                now[library] = {**now[library], name: self._expected[library][name]}
+        self._expected = now
 
     def __enter__(self) -> None:
         self._depth += 1
@@ -43,7 +57,14 @@ class InterpreterState:
             self._depth -= 1
 
 
-def _state() -> dict[str, object]:
+def _scoped() -> list[tuple[str, str]]:
+    options, known = library_options(), loaded_adapters().items()
+    return [
+        (n, e) for n, each in known if each.options and n in options for e in each.options.scoped
+    ]
+
+
+def _state() -> dict[str, Any]:
     """Read the state. What must count as changed is a new object, which equals no other."""
     found: dict[str, object] = {
         "streams": _streams(),

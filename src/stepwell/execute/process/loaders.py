@@ -105,6 +105,7 @@ class Loaders:
         self._scope: RunningTask | None = None  # It is None unless a call could be a load.
         self._thread = threading.get_ident(), os.getpid()
         self._is_loading = False
+        self._switched: dict[tuple[str, str], object] = {}  # The latest load began with these.
 
     def find(self, places: Collection[Place]) -> bool:
         """Take over the loaders among the functions at these places, and tell if there are any."""
@@ -203,6 +204,7 @@ class Loaders:
             self._own_miss()
         is_clean = bool(check and self._is_clean(check))
         mark, filled, began = self._watch.mark(), loader.filled(args), time.perf_counter()
+        self._switched = check.interpreter.scoped() if check else {}
         self._is_loading = True
         try:
             with scope.listing_uses() as uses:
@@ -222,7 +224,9 @@ class Loaders:
         ):
             loader.quick_loads += 1
             return load, None, False
-        is_common = not loader.cached or check.state.new_misses() > 0 or check.has_changed()
+        is_common = (
+            not loader.cached or check.state.new_misses() > 0 or check.has_changed(mid_task=True)
+        )
         # A quick function that changes other things too may just as well be counting its calls.
         is_kept = seconds >= SLOW_SECONDS or not is_common
         return (
@@ -260,6 +264,7 @@ class Loaders:
         assert self.check
         self._kept.append(lambda: value)
         self._watch.accept()
+        self.check.interpreter.accept(self._switched)
         caches = [each.cached for each in self._loaders if each.cached and each.loads]
         self.check.accept(self._kept, self.seconds / 2, caches)
         if seconds >= SLOW_SECONDS:
@@ -270,7 +275,7 @@ class Loaders:
         """Tell whether the item has so far left nothing that a later one could see."""
         is_shareable, has_read = self._watch.so_far()
         is_hidden = has_read and (check.caches_grew or self._hides_reads(self._watch.libraries()))
-        return is_shareable and not is_hidden and not check.has_changed()
+        return is_shareable and not is_hidden and not check.has_changed(mid_task=True)
 
     def _own_miss(self) -> None:
         if self.check:

@@ -228,6 +228,7 @@ class _TaskProcess:
         open_writers.flush()  # Both would write what is in the buffers.
         with self._watch.muted(), self._generators.across_fork():
             handover = self._template.become() and self._fork()
+            self._watch.accept()
         if handover:
             self._handover = handover
             self._watch.leave_to_copy()

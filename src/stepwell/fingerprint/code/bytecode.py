@@ -3,6 +3,7 @@
 import dis
 import inspect
 import re
+import sys
 from collections.abc import Iterator
 from types import CodeType
 from typing import Any, NamedTuple
@@ -108,12 +109,42 @@ def _constant(value: object) -> object:
 
 
 def _instructions(code: CodeType) -> Iterator[tuple[str, Any]]:
-    """Yield each instruction's name and argument, in a form that all Python versions share."""
-    for each in dis.get_instructions(code):
-        if "FAST" in each.opname and isinstance(each.argval, tuple):  # Two instructions were fused.
-            yield from zip(re.findall("(?:LOAD|STORE)_FAST", each.opname), each.argval, strict=True)
-        elif each.opname not in ("EXTENDED_ARG", "NOP", "LOAD_FAST_AND_CLEAR"):
-            yield each.opname, each.argval
+    """Yield each instruction's name, with the name or the constant that it refers to, if any.
+
+    The form is the same in all Python versions. `dis` would take ten times as long.
+    """
+    variable: Any = code._varname_from_oparg  # type: ignore[attr-defined]
+    extension, data = 0, code.co_code
+    for opcode, argument in zip(data[::2], data[1::2], strict=True):
+        if not opcode:  # It is room for the interpreter's caches.
+            continue
+        name, sort = _OPERATIONS[opcode]
+        argument |= extension
+        extension = argument << 8 if name == "EXTENDED_ARG" else 0
+        if sort == "name":
+            yield name, code.co_names[argument >> _FLAG_BITS.get(name, 0)]
+        elif sort == "variable":
+            yield name, variable(argument)
+        elif sort == "constant":
+            yield name, code.co_consts[argument]
+        elif sort == "fused":
+            fused = variable(argument >> 4), variable(argument & 15)
+            yield from zip(re.findall("(?:LOAD|STORE)_FAST", name), fused, strict=True)
+        elif sort != "padding":
+            yield name, argument
+
+
+def _sort_of(opcode: int, name: str) -> str:
+    if name in ("EXTENDED_ARG", "NOP", "LOAD_FAST_AND_CLEAR"):
+        return "padding"
+    if opcode in dis.haslocal or opcode in dis.hasfree:
+        return "fused" if name.count("FAST") > 1 else "variable"
+    return "name" if opcode in dis.hasname else "constant" if opcode in dis.hasconst else ""
+
+
+_OPERATIONS = [(name, _sort_of(opcode, name)) for opcode, name in enumerate(dis.opname)]
+# These keep flags in the lowest bits of their argument.
+_FLAG_BITS = {"LOAD_GLOBAL": 1, "LOAD_ATTR": sys.version_info >= (3, 12), "LOAD_SUPER_ATTR": 2}
 
 
 def _find_chains(instructions: list[tuple[str, Any]], found: References) -> None:

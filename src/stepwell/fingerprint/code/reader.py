@@ -1,7 +1,7 @@
 """Makes fingerprints of all the project code and global values that a step can reach."""
 
 from collections import defaultdict
-from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from itertools import islice
 from types import CodeType, FunctionType
@@ -27,7 +27,7 @@ from stepwell.fingerprint.code.modules import ImportInputs, ImportReads, Module,
 from stepwell.fingerprint.code.objects import path_like, without_step
 from stepwell.fingerprint.code.probe import Getter, MutationProbe
 from stepwell.fingerprint.code.set_up import SET_UP, find_set_up, order_of_effects
-from stepwell.fingerprint.code.styles import SEEDS
+from stepwell.fingerprint.code.styles import SEEDS, style_names
 from stepwell.fingerprint.files import digest_of
 from stepwell.fingerprint.project import Project
 from stepwell.fingerprint.state.states import Executed
@@ -295,7 +295,7 @@ class CodeReader:
                 whole = is_whole or role is not None or link.key in facts.wrapped
                 if (key := (link.key, role, whole)) not in seen:
                     seen.add(key)
-                    node = link if is_whole else _narrow(link, idle or (), is_whole=whole)
+                    node = link if is_whole else _narrow(link, idle or frozenset(), is_whole=whole)
                     is_effects = node.kind is NodeKind.USED_EFFECTS
                     visits.append(
                         _Visit(self._facts(node), link if is_effects else node, role, whole)
@@ -343,11 +343,10 @@ class _Visit(NamedTuple):
     is_whole: bool  # Nothing that it leads to may be narrowed.
 
 
-def _narrow(link: Link, idle: Collection[str], is_whole: bool) -> Link:
+def _narrow(link: Link, idle: frozenset[str], is_whole: bool) -> Link:
     """Return the node that stands for this one in a narrow walk."""
     if link.kind is NodeKind.EFFECTS and not link.subject:
-        unused = tuple(sorted(name for name in idle if name.startswith("<")))
-        return Link(NodeKind.USED_EFFECTS, link.module, unused)
+        return Link(NodeKind.USED_EFFECTS, link.module, tuple(sorted(style_names() & idle)))
     if link.kind is not NodeKind.CODE or is_whole:
         return link
     return link._replace(kind=NodeKind.SIGNATURE if _part_of(link) in idle else NodeKind.USED_CODE)

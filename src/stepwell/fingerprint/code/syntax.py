@@ -81,9 +81,15 @@ class Normaliser:
         # This is a loop, since a long chain of operators nests deeper than Python recurses.
         tokens: list[object] = []
         fields: set[ast.AST] = set()
-        pending = [nodes]
+        pending: list[Any] = [nodes]
         while pending:
             item = pending.pop()
+            if (kind := type(item)) is str or item is None:
+                tokens.append((item,))
+                continue
+            if kind is ast.Name and not aliases:  # Most nodes are names, so they take a short cut.
+                tokens += "Name", 1, (item.id,)
+                continue
             if isinstance(item, ast.ClassDef):
                 fields.update(each for each in ast.walk(item) if isinstance(each, ast.AnnAssign))
             elif bodies and isinstance(item, ast.AnnAssign) and item.value and item not in fields:
@@ -235,7 +241,8 @@ class ParsedSource:
 
     def excerpt(self, node: ast.AST) -> str:
         last = getattr(node, "end_lineno", 0)
-        return textwrap.dedent("\n".join(self._lines[first_line(node) - 1 : last])) + "\n"
+        text = "\n".join(self._lines[first_line(node) - 1 : last])
+        return (textwrap.dedent(text) if getattr(node, "col_offset", 1) else text) + "\n"
 
     @cached_property
     def _lines(self) -> list[str]:

@@ -245,7 +245,7 @@ ADAPTER = Adapter(
     has_bulk_objects=True,
     styles=(("<seeds>", r"torch\.(cuda\.|random\.)?manual_seed"),),
     global_generators=(_GlobalTorch,),
-    options=OptionAccess(_read_options, _default_options, _write_options),
+    options=OptionAccess(_read_options, _default_options, _write_options, scoped=("grad",)),
     draw_patterns=(r"torch\.(rand|normal|nn\.[A-Z])",),
     caches=(
         ("XDG_CACHE_HOME", "torch/"),

@@ -14,12 +14,11 @@ from collections.abc import Callable
 
 # These are bound now, so that they are the originals whatever is hooked later.
 from os import access as _access
-from os import lstat as _lstat
 from os import readlink as _readlink
 from os import stat as _stat
 from typing import Any
 
-from .journal import Op, raise_if_signalled
+from .journal import UNSTOPPED, Op, raise_if_signalled
 
 STEPWELL = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
 STARTUP = os.path.join(os.path.dirname(os.path.abspath(__file__)), "startup")
@@ -80,7 +79,9 @@ def is_python(program: str) -> bool:
 def look(path: str, follow: bool = True) -> State:
     """Return the state of a path, or None if nothing is there."""
     try:
-        found = _stat(path) if follow else _lstat(path)
+        # The look is Stepwell's own, so no tracer needs to stop it.
+        start = UNSTOPPED if path.startswith("/") and sys.platform == "linux" else None
+        found = _stat(path, dir_fd=start, follow_symlinks=follow)
     except InterruptedError:  # This can happen on FUSE.
         return look(path, follow)
     except PermissionError:

@@ -219,6 +219,8 @@ def entered_call(tid: int) -> tuple[str, list[int]] | None:
     if arch != ARCH or number == _IO_URING_SETUP:
         return "", arguments
     is_fstat = name in _FLAGS_ARGUMENT and arguments[_FLAGS_ARGUMENT[name]] & _AT_EMPTY_PATH
+    if arguments[0] & 0xFFFFFFFF == UNSTOPPED & 0xFFFFFFFF and name in _FLAGS_ARGUMENT:
+        return None
     is_send = name == "sendto" and not arguments[5]
     return (name, arguments) if name and not (is_fstat or is_send or "affinity" in name) else None
 

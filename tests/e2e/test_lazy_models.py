@@ -1,0 +1,253 @@
+"""A map's model is loaded once for each worker, and its items still can't affect each other."""
+
+import sys
+import textwrap
+
+import pytest
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="only Linux forks its tasks")
+
+LOAD = """
+import functools, random, threading
+
+def load(name="weights.txt"):
+    executed("load")
+    time.sleep(0.06)
+    return {"weight": int(Path(name).read_text()), "seen": []}
+"""
+GETTERS = {
+    "cache": "@functools.cache\ndef model():\n    return load()",
+    "limited cache": """
+@functools.lru_cache(maxsize=1)
+def model(name="weights.txt"):
+    return load(name)
+""",
+    "global": """
+MODEL = None
+def model():
+    global MODEL
+    if MODEL is None:
+        MODEL = load()
+    return MODEL
+""",
+    "table": """
+MODELS = {}
+def model(name="a"):
+    if name not in MODELS:
+        MODELS[name] = load()
+    return MODELS[name]
+""",
+}
+USE = """
+model()["seen"].append(number)
+return model()["weight"] * number, model()["seen"]
+"""
+
+
+def write(project, body=USE, getter=GETTERS["cache"], options="", items=6):
+    project.write("weights.txt", "3")
+    step = (
+        f"@sw.step{options}\ndef score(number):\n{textwrap.indent(textwrap.dedent(body), '    ')}"
+    )
+    main = f"@sw.pipeline\ndef main():\n    return score.map(range({items}))"
+    project.pipeline(f"{LOAD}\n{getter}\n\n{step}\n\n{main}\n")
+
+
+def expected(weight, items=6):
+    return [[weight * number, [number]] for number in range(items)]
+
+
+@pytest.mark.parametrize("getter", GETTERS)
+def test_it_loads_once_and_its_reads_count_for_every_item(project, getter):
+    write(project, "executed('item')" + USE, GETTERS[getter])
+    assert project.run("-j", "1")["result"] == expected(3)
+    assert project.executions() == {"load": 1, "item": 6}
+    assert project.run().statuses == {"score": "reused"}
+    project.write("weights.txt", "5")
+    assert project.run("-j", "2")["result"] == expected(5)
+    assert project.executions()["load"] <= 2
+
+
+def test_an_item_counts_only_the_models_that_it_uses(project):
+    body = "return model(f'{number % 2}.txt')['weight'] if number < 4 else -1"
+    write(project, body, "model = functools.cache(load)")
+    project.write("0.txt", "10"), project.write("1.txt", "11")
+    assert project.run("-j", "1")["result"] == [10, 11, 10, 11, -1, -1]
+    assert project.executions() == {"load": 2}
+    project.write("1.txt", "12")
+    report = project.run()
+    assert report["result"] == [10, 12, 10, 12, -1, -1]
+    assert report.step("score")["items"]["ran"] == 2
+
+
+def test_a_variable_counts_though_the_item_had_read_it_before_the_loader_did(project):
+    getter = "@functools.cache\ndef model():\n    return load() | {'mode': os.environ['MODE']}"
+    write(project, "if not number: os.environ['MODE']\nreturn model()['mode']", getter)
+    project.run("-j", "1", env={"MODE": "a"})
+    assert project.run(env={"MODE": "b"})["result"] == ["b"] * 6
+
+
+def test_a_model_that_an_item_has_prepared_is_that_items_own(project):
+    getter = "CHOICE = {}\n@functools.cache\ndef model():\n    return load() | CHOICE"
+    write(project, "CHOICE['weight'] = number\nreturn model()['weight']", getter)
+    assert project.run("-j", "1")["result"] == list(range(6))
+
+
+def test_items_that_write_fail_or_crash_leave_the_others_their_model(project):
+    body = """
+        weight = model()["weight"]
+        print("item", number)
+        Path(f"out-{number}.txt").write_text(str(weight))
+        sw.log_metric("number", number)
+        if number == 2:
+            raise ValueError("bad item")
+        if number == 4:
+            os.kill(os.getpid(), 9)
+        return number
+    """
+    write(project, body, options="(allow_failures=2)")
+    report = project.run("-j", "1")
+    assert report["result"] == [0, 1, 3, 5]
+    errors = [each["error"]["message"] for each in report.step("score")["failed_items"]]
+    assert "bad item" in errors[0]
+    assert "SIGKILL" in errors[1]
+    assert project.executions() == {"load": 2}
+    log = project.cli("logs", report["id"], "score").stdout
+    assert all(log.count(f"[{number}] item {number}\n") == 1 for number in range(6))
+    (project.root / "out-3.txt").unlink()
+    assert project.run("-j", "1").step("score")["items"]["reused"] == 4
+    assert (project.root / "out-3.txt").read_text() == "3"
+
+
+def test_an_item_that_times_out_is_ended(project):
+    write(
+        project, "model()\ntime.sleep(60 * (number == 1))", options="(timeout=1, allow_failures=1)"
+    )
+    report = project.run("-j", "1")
+    assert [each["index"] for each in report.step("score")["failed_items"]] == [1]
+
+
+@pytest.mark.parametrize(
+    ("body", "loads"),
+    [
+        ("try:\n    model()\nfinally:\n    executed('after')", 6),
+        ("try:\n    model()\nexcept BaseException:\n    pass\nexecuted('after')", 6),
+        ("with LOCK, open('weights.txt'):\n    model()\nexecuted('after')", 1),
+    ],
+)
+def test_no_part_of_an_item_is_done_twice(project, body, loads):
+    write(project, f"{body}\n{USE}", GETTERS["cache"] + "\nLOCK = threading.Lock()")
+    assert project.run("-j", "1")["result"] == expected(3)
+    assert project.executions() == {"load": loads, "after": 6}
+
+
+@pytest.mark.parametrize(("body", "loads"), [("return model()['weight']", 1), (USE, 6)])
+def test_a_model_with_a_thread_serves_until_an_item_changes_it(project, body, loads):
+    getter = """
+@functools.cache
+def model():
+    threading.Thread(target=time.sleep, args=(60,), daemon=True).start()
+    return load()
+"""
+    write(project, body, getter)
+    assert project.run("-j", "1")["result"] == ([3] * 6 if loads == 1 else expected(3))
+    assert project.executions() == {"load": loads}
+
+
+def test_random_numbers_do_not_depend_on_which_item_has_loaded(project):
+    getter = """
+random.seed(0)
+@functools.cache
+def model():
+    return load() | {"start": random.random(), "dice": random.Random(1)}
+"""
+    write(project, "return model()['start'], random.random(), model()['dice'].random()", getter)
+    one, two = (project.run("--no-cache", "-j", jobs)["result"] for jobs in "12")
+    assert one == two
+    assert [len(set(column)) for column in zip(*one, strict=True)] == [1, 6, 6]
+
+
+def test_each_item_reads_a_models_open_file_from_where_the_loader_left_it(project):
+    getter = "@functools.cache\ndef model():\n    load()\n    return open('weights.txt', 'rb', 0)"
+    write(project, "return model().read(1).decode()", getter)
+    assert project.run("-j", "1")["result"] == ["3"] * 6
+
+
+def test_an_argument_that_is_slow_to_load_is_loaded_once(project):
+    project.pipeline("""
+        class Model:
+            def __init__(self):
+                self.seen = []
+
+            def __setstate__(self, state):
+                executed("load")
+                time.sleep(0.06)
+                vars(self).update(state)
+
+        @sw.step
+        def train():
+            return Model()
+
+        @sw.step
+        def score(number, model):
+            model.seen.append(number)
+            return len(model.seen)
+
+        @sw.pipeline
+        def main():
+            return score.map(range(6), model=train())
+    """)
+    assert project.run("-j", "1")["result"] == [1] * 6
+    assert project.executions() == {"load": 1}
+
+
+@pytest.mark.parametrize("given", ["folder", "str(folder)"])
+def test_a_model_from_a_folder_of_an_earlier_step_is_loaded_once(project, given):
+    project.pipeline(
+        LOAD
+        + textwrap.dedent(f"""
+        @functools.cache
+        def model(folder):
+            return load(os.path.join(folder, "weights.txt"))
+
+        @sw.step
+        def train():
+            (sw.context().output_dir / "weights.txt").write_text("3")
+            return sw.Dir(sw.context().output_dir)
+
+        @sw.step
+        def score(number, folder):
+            model({given})["seen"].append(number)
+            return model({given})["weight"] * number, model({given})["seen"]
+
+        @sw.pipeline
+        def main():
+            return score.map(range(6), folder=train())
+    """)
+    )
+    assert project.run("-j", "1")["result"] == expected(3)
+    assert project.executions() == {"load": 1}
+
+
+@pytest.mark.slow
+def test_a_network_that_has_used_its_threads_is_shared_and_does_not_hang(project):
+    getter = """
+import torch
+
+@functools.cache
+def model():
+    load()
+    network = torch.nn.Linear(1500, 1500)
+    network(torch.ones(1500, 1500))
+    return network
+"""
+    body = """
+        with torch.no_grad():
+            model().weight.add_(number)
+            model()(torch.ones(1500, 1500))
+            return round(float(model().weight.mean())), torch.get_num_threads()
+    """
+    write(project, body, getter)
+    report = project.run("-j", "1", env={"OMP_NUM_THREADS": "2"})
+    assert report["result"] == [[number, 2] for number in range(6)]
+    assert project.executions() == {"load": 1}
