@@ -26,7 +26,8 @@ WORKLOADS = {
     "small_files": "A map of 2,000, each compressing a small file that it opens by its path",
     "small_images": "One step that decodes 10,000 small images",
     "fine_tune": "Training on 10,000 images for three epochs, with two DataLoader workers",
-    "embed_texts": "A map that embeds 1,000 texts one by one, with all-MiniLM-L6-v2",
+    "embed_batches": "A map that embeds 1,000 texts in batches of 50, with all-MiniLM-L6-v2",
+    "embed_texts": "The same, with an item for each text",
     "grid_search": "A grid search of 18 forests, with two joblib workers",
     "query_files": "DuckDB over 1,000 Parquet files",
 }
@@ -136,7 +137,7 @@ def main() -> None:
         harness.CACHE.mkdir(parents=True, exist_ok=True)
         if not options.python:
             harness.install("real", REQUIREMENTS)
-        if "embed_texts" in options.workloads and not MODELS.exists():
+        if any("embed" in name for name in options.workloads) and not MODELS.exists():
             code = f"import sentence_transformers as s; s.SentenceTransformer({MODEL!r})"
             subprocess.run(
                 [python, "-c", code], env=os.environ | {"HF_HOME": str(MODELS)}, check=True

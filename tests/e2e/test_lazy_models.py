@@ -93,6 +93,16 @@ def test_a_model_that_an_item_has_prepared_is_that_items_own(project):
     assert project.run("-j", "1")["result"] == list(range(6))
 
 
+@pytest.mark.parametrize(("first", "loads"), [("", 1), ("kit.MODES.append(number)", 6)])
+def test_a_library_with_state_of_its_own_may_load_the_model(project, first, loads):
+    project.write("../site-packages/kit.py", "MODES = []\ndef wrap(e): return e | {'modes': MODES}")
+    project.env["PYTHONPATH"] = str(project.root.parent / "site-packages")
+    getter = "import kit\n@functools.cache\ndef model():\n    return kit.wrap(load())"
+    write(project, f"{first}\nmodel()['modes'].append(0)\nreturn len(model()['modes'])", getter)
+    assert project.run("-j", "1")["result"] == [1 + bool(first)] * 6
+    assert project.executions() == {"load": loads}
+
+
 def test_items_that_write_fail_or_crash_leave_the_others_their_model(project):
     body = """
         weight = model()["weight"]

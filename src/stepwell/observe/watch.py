@@ -333,6 +333,13 @@ class OuterStep:
         return os.path.normpath(os.path.join(self._root, path))
 
 
+def may_have_written(observation: Observation) -> bool:
+    """Tell whether a task has changed a path, apart from appends whose bytes are known."""
+    events = observation.events
+    is_unsure = bool(observation.uncheckable) or opens_untapped(events)
+    return is_unsure or any(op not in _SHAREABLE for op, _, _ in events)
+
+
 def _process_state() -> tuple[Any, ...]:
     try:
         return os.getcwd(), _thread._count(), sys.path.copy()

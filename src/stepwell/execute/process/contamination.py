@@ -8,6 +8,7 @@ from stepwell.fingerprint.code.probe import Getter, MutationProbe
 from stepwell.fingerprint.code.reader import CodeFingerprint
 from stepwell.fingerprint.code.sources import imported_count
 from stepwell.fingerprint.generators import project_modules
+from stepwell.libraries import adapter_for
 from stepwell.model.values import Value
 from stepwell.reuse.kinds import DataLocation, RandomDraw, RandomSeed
 
@@ -18,12 +19,25 @@ class ContaminationCheck:
     """Compares the process with how it was before its first task, or after a model was loaded.
 
     Make it from the fingerprint of the function that the tasks call. With `patience`, it looks at
-    state of any size for up to so many seconds.
+    state of any size for up to so many seconds. `around` is the same code without its loaders.
     """
 
-    def __init__(self, function: object, code: CodeFingerprint, patience: float = 0) -> None:
+    def __init__(
+        self,
+        function: object,
+        code: CodeFingerprint,
+        around: CodeFingerprint | None,
+        patience: float,
+    ) -> None:
         self.interpreter = InterpreterState()
         self._code = code
+        self.is_blind = code.is_unwatchable or bool(code.stateful)  # No item can follow another.
+        # Before its loader, an item may call known libraries, as the script's first item would.
+        self._sees_start = (
+            around is not None
+            and not around.is_unwatchable
+            and all(adapter_for(name).only_stamps for name in around.stateful)
+        )
         self._imports = imported_count()
         modules = project_modules()
         self._namespaces = [getattr(function, "__globals__", {}), *map(vars, modules.values())]
@@ -33,13 +47,17 @@ class ContaminationCheck:
         self, loaded: Sequence[Getter], patience: float, emptied: Sequence[object] = ()
     ) -> None:
         """Take the present state for the one that tasks must leave, with what has been loaded."""
-        self.state: MutationProbe = self._code.mutation_probe(loaded, patience, emptied)
+        is_useful = self._sees_start or not self.is_blind
+        getters = (*self._code.watched, *loaded) if is_useful else None
+        self.state = MutationProbe(getters, patience, emptied)
         self.caches_grew = False  # A cache has gained an entry whose reads nobody has kept.
         self._names = self._count_names()
 
     def has_changed(self, *, mid_task: bool = False) -> bool:
+        """`mid_task` says that a loader begins or ends, before the item's own work."""
         return (
-            imported_count() != self._imports  # The fingerprint knows no new module's state,
+            (self.is_blind and not (mid_task and self._sees_start))
+            or imported_count() != self._imports  # The fingerprint knows no new module's state,
             or self._count_names() != self._names  # nor a new global.
             or self.interpreter.has_changed(mid_task=mid_task)
             or self.state()

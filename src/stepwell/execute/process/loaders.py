@@ -107,8 +107,8 @@ class Loaders:
         self._is_loading = False
         self._switched: dict[tuple[str, str], object] = {}  # The latest load began with these.
 
-    def find(self, places: Collection[Place]) -> bool:
-        """Take over the loaders among the functions at these places, and tell if there are any."""
+    def find(self, places: Collection[Place]) -> list[CodeType]:
+        """Find the loaders among the functions at these places, and return their code."""
         files = {file for file, _ in places}
         modules = (e for e in project_modules().values() if vars(e).get("__file__") in files)
         found = {function: cached for e in modules for function, cached in functions_in(e)}
@@ -121,7 +121,7 @@ class Loaders:
             ):
                 loader = _Loader(self, function, cached)
                 self._loaders += [loader] if cached or loader.gaps else []
-        return bool(self._loaders)
+        return [each.original.__code__ for each in self._loaders]
 
     def attach(
         self, watch: StepObserver, check: ContaminationCheck | None, imports: "ImportLog"
@@ -224,9 +224,8 @@ class Loaders:
         ):
             loader.quick_loads += 1
             return load, None, False
-        is_common = (
-            not loader.cached or check.state.new_misses() > 0 or check.has_changed(mid_task=True)
-        )
+        has_side_effects = check.state.new_misses() > 0 or check.has_changed(mid_task=True)
+        is_common = has_side_effects or check.is_blind or not loader.cached
         # A quick function that changes other things too may just as well be counting its calls.
         is_kept = seconds >= SLOW_SECONDS or not is_common
         return (

@@ -57,7 +57,7 @@ from stepwell.model.values import HELD, JSON, LINKED, PATHS, Value
 from stepwell.observe import open_writers
 from stepwell.observe.hooks import appends
 from stepwell.observe.process_tree import Observer
-from stepwell.observe.watch import StepObserver, project_at, reopen_inherited
+from stepwell.observe.watch import StepObserver, may_have_written, project_at, reopen_inherited
 from stepwell.reuse.footprint import FileState
 from stepwell.reuse.kinds import PathType, RandomDraw, Variable
 from stepwell.reuse.tasks import places
@@ -130,7 +130,8 @@ class _TaskProcess:
         self._generators = SharedGenerators(batch.call.node.sharing.seeds)
         self._drifted: list[str] = []  # These parts of the code differ from the driver's.
         self._position = 0  # This task of the batch is the current one.
-        self._checked: CodeFingerprint | None = None  # Items that share the process run this.
+        # Items that share the process run this code, and the second leaves out its loaders.
+        self._checked: tuple[CodeFingerprint, CodeFingerprint | None] | None = None
         self._descriptors = batch.descriptors
         self._loaders = Loaders(self._generators, self._become_template, self._hides_reads)
         self._study_code()
@@ -142,7 +143,7 @@ class _TaskProcess:
         )
         self._watch.surround_imports(self._generators)
         self._contamination = self._checked and ContaminationCheck(
-            self._function, self._checked, batch.load_seconds / 2
+            self._function, *self._checked, batch.load_seconds / 2
         )
         if self._contamination:
             self._watch.surround_imports(self._contamination.interpreter)
@@ -216,11 +217,12 @@ class _TaskProcess:
         """Report the task with which a copy has ended."""
         self._watch.leave_to_copy()
         self._link.skip_notes()
+        self._imports.take()
         self._handover, (report, self._batch, self._position, is_final) = None, handover
         is_final |= report.debugged or bool(report.outcome.failure and report.used_checkpoint)
         # The next item could change the files that the monitor has yet to store.
-        report.pauses = not (report.observation and report.observation.shareable)
-        report.pauses |= bool(report.outcome.failure)
+        seen = report.observation
+        report.pauses = bool(not seen or report.outcome.failure or may_have_written(seen))
         return self._conclude(report, not is_final, is_final)
 
     def _become_template(self) -> None:
@@ -246,24 +248,26 @@ class _TaskProcess:
         if not action_of(self._function).is_python or batch.expands:
             return
         is_map = batch.tasks[0].item is not None
-        has_loaders = is_map and self._loaders.find(set(batch.candidates))
-        may_stay = batch.stays or has_loaders or batch.load_seconds
+        loaders = self._loaders.find(set(batch.candidates)) if is_map else []
+        may_stay = batch.stays or loaders or batch.load_seconds
         if not (may_stay or batch.callee.pickled):
             return
-        found = self._fingerprint(concealer(batch.salt) if batch.callee.pickled else str)
+        reader = self._reader(concealer(batch.salt) if batch.callee.pickled else str)
+        found = reader.fingerprint(self._function)
         if batch.callee.pickled:
             self._descriptors = list(found.descriptors)
             changed = found.differences(batch.code, has_script=self._program.entry is None)
             self._drifted = [name.partition(":")[2] for name in changed]
         if may_stay:
-            self._checked = found
+            names = frozenset(name for name, code in found.functions if code in loaders)
+            around = reader.fingerprint(self._function, idle=names) if names else None
+            self._checked = found, around
 
-    def _fingerprint(self, conceal: Callable[[str], str]) -> CodeFingerprint:
+    def _reader(self, conceal: Callable[[str], str]) -> CodeReader:
         root, own = self._program.root, list(map(Path, self._batch.own))
         state = FileState(root, FileDigests(None), conceal, own).state
         reads = self._program.import_reads
-        reader = CodeReader(project_at(root), conceal=conceal, import_reads=reads, state=state)
-        return reader.fingerprint(self._function)
+        return CodeReader(project_at(root), conceal=conceal, import_reads=reads, state=state)
 
     def _can_go_on(self, task: TaskSpec, report: m.TaskReport) -> bool:
         if report.outcome.failure and report.used_checkpoint:  # The monitor needs its logbook.

@@ -139,6 +139,7 @@ class Facts:
         # These get the state that a task could change. Some state has no such getter.
         self.watched: list[Callable[[], object]] = []
         self.unwatchable = False
+        self.stateful: set[str] = set()  # These libraries may keep some, too.
         self.effects: list[Any] = []  # These statements of a module set libraries up, in order.
         # `CodeFingerprint` explains these, which it gathers from all nodes.
         self.native: set[str] = set()
@@ -206,7 +207,7 @@ def note_library(facts: Facts, module: Module) -> None:
     below_project = module.name != package and module.modules.named(package).is_project
     if package not in _NO_LIBRARY and package not in sys.stdlib_module_names and not below_project:
         facts.libraries.add(package)
-        facts.unwatchable |= not keeps_no_state(package)
+        facts.stateful.update(() if keeps_no_state(package) else [package])
         if adapter_for(package).reads_docstrings:
             facts.wants_docstrings = True
             facts.wants.add(NodeKind.ANNOTATIONS)
@@ -224,7 +225,11 @@ def note_library_name(facts: Facts, module: Module, chain: Chain) -> None:
     name = ".".join([module.name, *chain])
     if name.partition(".")[0] in FOREIGN_FUNCTIONS:
         facts.native.add(name.partition(".")[0])
-    facts.unwatchable |= chain[-1:] == (ASSIGNED,) or not leaves_nothing(name)
+    package = name.partition(".")[0]
+    is_library = package not in _NO_LIBRARY and package not in sys.stdlib_module_names
+    if is_noted := is_library and not keeps_no_state(package):
+        facts.stateful.add(package)
+    facts.unwatchable |= chain[-1:] == (ASSIGNED,) or not (is_noted or leaves_nothing(name))
     value: object = module.namespace
     for member in chain:
         holder = vars(value) if isinstance(value, ModuleType | type) else value

@@ -124,20 +124,20 @@ class CodeFingerprint(Struct, frozen=True):
     needs_all: bool = False
     # In a narrow walk, each pair has a global's part and an entry that is read of it.
     entries: frozenset[tuple[str, str]] = frozenset()
-    # These get the state that a task could change. It is None if some state has no getter.
-    _watched: tuple[Getter, ...] | None = ()
+    # These get the state that a task could change. It may also change state that has no getter,
+    # and that of these libraries.
+    watched: tuple[Getter, ...] = ()
+    is_unwatchable: bool = False
+    stateful: frozenset[str] = frozenset()
 
     def differences(self, expected: dict[str, str], *, has_script: bool) -> list[str]:
         """Name the parts that differ from the driver's, which may have had a script loaded."""
         compared = self.comparable if has_script else self.parts
         return sorted(n for n in compared if expected.get(n, self.parts[n]) != self.parts[n])
 
-    def mutation_probe(
-        self, others: Sequence[Getter] = (), patience: float = 0, emptied: Sequence[object] = ()
-    ) -> MutationProbe:
+    def mutation_probe(self) -> MutationProbe:
         """Return a probe that tells whether reachable state may have changed since this call."""
-        getters = None if self._watched is None else (*self._watched, *others)
-        return MutationProbe(getters, patience, emptied)
+        return MutationProbe(None if self.is_unwatchable or self.stateful else self.watched)
 
 
 class CodeReader:
@@ -395,7 +395,9 @@ def _summarise(
         mentioned=tuple(islice(mentioned, _MOST_MENTIONS)),
         descriptors=frozenset(number for facts in used for number in facts.descriptors),
         comparable=frozenset(digests.keys() - _of_the_script(visits) - {name for name, _ in named}),
-        _watched=None if any(facts.unwatchable for facts in watching) else watched,
+        watched=watched,
+        is_unwatchable=any(facts.unwatchable for facts in watching),
+        stateful=frozenset(name for facts in watching for name in facts.stateful),
     )
 
 
