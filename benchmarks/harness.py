@@ -16,6 +16,7 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parents[1]
 WORKLOADS = ROOT / "benchmarks" / "workloads"
 CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "stepwell-benchmarks"
+SETTLING_SECONDS = 2  # Stepwell hashes a file each time while its stamp is younger than this.
 
 _INSIDE = "STEPWELL_BENCHMARK_ISOLATED"
 _NO_TELEMETRY = {

@@ -11,7 +11,7 @@ from pathlib import Path
 from statistics import median
 
 import harness
-from harness import Finished, Project, expect, print_header, print_row, progress
+from harness import SETTLING_SECONDS, Finished, Project, expect, print_header, print_row, progress
 
 SOURCES = harness.WORKLOADS / "real"
 REQUIREMENTS = (
@@ -32,7 +32,6 @@ WORKLOADS = {
     "query_files": "DuckDB over 1,000 Parquet files",
 }
 MODEL, MODELS = "sentence-transformers/all-MiniLM-L6-v2", harness.CACHE / "models"
-SETTLING_SECONDS = 2  # Stepwell hashes a file each time while its stamp is younger than this.
 PHASES = ("cold", "cached", "edited")
 
 

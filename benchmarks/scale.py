@@ -17,7 +17,7 @@ from statistics import median
 
 import harness
 from accesses import accesses
-from harness import Finished, Project, expect, print_header, print_row, verdict
+from harness import SETTLING_SECONDS, Finished, Project, expect, print_header, print_row, verdict
 
 sys.path.insert(0, str(harness.ROOT / "tests"))
 
@@ -25,7 +25,7 @@ from servers.processes import Minio
 from servers.proxy import Proxy, Request
 
 ENVIRONMENT = "stepwell-scale"
-REQUIREMENTS = (str(harness.ROOT), "numpy", "pillow", "scikit-learn")
+REQUIREMENTS = (str(harness.ROOT), "ipykernel", "numpy", "pandas", "pillow", "scikit-learn")
 
 Row = tuple[str, str, str, bool | None]  # figure, measured, target, whether it is met
 
@@ -76,6 +76,35 @@ def large_map(bench: Bench) -> Iterator[Row]:
         yield f"{figure}, against {few:,}", measured, "at most 12x", ratio <= 12
         peak = large.peak_bytes / 1e6
         yield f"{figure}: the driver's peak memory", f"{peak:.0f} MB", "under 500 MB", peak < 500
+
+
+def largest_map(bench: Bench) -> Iterator[Row]:
+    project, size = bench.project("squares.py"), bench.size(1_000_000)
+    for title, status in (("cold", "ran"), ("cached", "reused")):
+        done = run_map(project, size, status)
+        measured = f"{done.seconds:.0f} s, with {done.peak_bytes / 1e9:.1f} GB in the driver"
+        yield f"Map of {size:,}, {title}", measured, "", None
+
+
+def large_project(bench: Bench) -> Iterator[Row]:
+    project, count = bench.project("functions.py"), bench.size(30_000)
+    project.run("python", "functions.py", str(count))
+    time.sleep(SETTLING_SECONDS)
+    source = project.folder / "generated.py"
+    for title, most in (("the first time", 5), ("unchanged", 1), ("after an edit", 1)):
+        if title == "after an edit":
+            source.write_text(source.read_text().replace("return 0", "return 1"))
+        done, report = run(project, "generated.py")
+        expect("the last step", statuses(report)[-1], "reused" if title == "unchanged" else "ran")
+        figure, is_met = f"A run that reaches {count:,} functions, {title}", done.seconds < most
+        yield figure, f"{done.seconds:.1f} s", f"under {most} s", is_met
+
+
+def notebook(bench: Bench) -> Iterator[Row]:
+    project = bench.project("notebook.py")
+    plain, cold, cached, edited = json.loads(project.run("python", "notebook.py").output)
+    figure = "`sw.run` in a notebook with pandas and scikit-learn: cold, cached, edited"
+    yield figure, f"{cold:.2f}, {cached:.2f}, {edited:.2f} s against {plain:.2f} s", "", None
 
 
 def copy_run(project: Project, copies: int) -> str:
@@ -208,10 +237,11 @@ def watched_fit(bench: Bench) -> Iterator[Row]:
 
 def watched_calls(bench: Bench) -> Iterator[Row]:
     project, count = with_images(bench)
-    for call in ("stat", "open"):
+    calls = {"stat": "`os.stat`", "open": "`os.open`", "native-open": "`open` of compiled code"}
+    for call, title in calls.items():
         times = compare(project, call, count, min(bench.repeats, 3))
         added = (times.watched - times.plain) / count * 1e6
-        figure = f"Watching one `{call}`, over {count:,} files"
+        figure = f"Watching one {title}, over {count:,} files"
         yield figure, f"{added:+.0f} µs", "at most +50 µs", added <= 50
 
 
@@ -259,6 +289,18 @@ def bucket_requests(bench: Bench) -> Iterator[Row]:
     yield "Those that overlap another", measured, "most", share > 0.5
 
 
+def distant_bucket(bench: Bench) -> Iterator[Row]:
+    with Minio(bench.scratch) as server, Proxy(server.port) as proxy:
+        server.make_bucket("store")
+        proxy.fault = lambda _: time.sleep(0.03)
+        for size in (3, bench.size(1_000)):
+            project = bench.project("squares.py")
+            project.env |= server.client_env(proxy.url) | {"STEPWELL_STORE": f"s3://store/{size}"}
+            cold, cached = (run_map(project, size, status).seconds for status in ("ran", "reused"))
+            figure = f"Map of {size:,} on MinIO behind 30 ms: cold, cached"
+            yield figure, f"{cold:.1f} s, {cached:.1f} s", "", None
+
+
 def import_time(bench: Bench) -> Iterator[Row]:
     project = bench.project("squares.py")
 
@@ -276,6 +318,9 @@ def import_time(bench: Bench) -> Iterator[Row]:
 FIGURES = {
     "import": import_time,
     "map": large_map,
+    "million": largest_map,
+    "project": large_project,
+    "notebook": notebook,
     "runs": past_runs,
     "unread": unread_data,
     "array": large_array,
@@ -283,6 +328,7 @@ FIGURES = {
     "calls": watched_calls,
     "images": watched_images,
     "bucket": bucket_requests,
+    "delay": distant_bucket,
 }
 
 

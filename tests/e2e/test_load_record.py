@@ -285,3 +285,9 @@ def test_a_damaged_record_or_a_new_store_costs_only_an_import(project):
     assert (again.imported, again["pipeline"], again.statuses) == (True, "main", {"show": "reused"})
     (project.root / ".stepwell").rename(project.root / "old")
     assert run(project).statuses == {"show": "ran"}
+
+
+def test_the_exit_handler_of_duckdb_is_not_the_projects(project):
+    write(project, "import duckdb\nVALUE = 1")
+    run(project)
+    assert not run(project).imported

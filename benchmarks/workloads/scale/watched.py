@@ -1,5 +1,6 @@
 """Work that times itself: watched as a step, and unwatched as a script that takes WORK SIZE."""
 
+import ctypes
 import json
 import multiprocessing
 import os
@@ -46,6 +47,11 @@ def open_all(paths: list[str]) -> int:
     return len(paths)
 
 
+def open_natively(paths: list[str]) -> int:
+    library = ctypes.CDLL(None)
+    return sum(library.close(library.open(path.encode(), os.O_RDONLY)) == 0 for path in paths)
+
+
 def brightness(path: str) -> int:
     with Image.open(path) as image:
         return int(np.asarray(image).sum())
@@ -63,7 +69,8 @@ def prepared(work: str, size: int) -> Callable[[], float]:
         return partial(draw, size)
     if work.startswith("decode-"):
         return partial(decode_all, image_paths(size), int(work.removeprefix("decode-")))
-    return partial({"stat": stat_all, "open": open_all}[work], image_paths(size))
+    calls = {"stat": stat_all, "open": open_all, "native-open": open_natively}
+    return partial(calls[work], image_paths(size))
 
 
 @sw.step

@@ -69,8 +69,10 @@ def exit_handlers() -> list[FunctionType]:
     class Witness:
         """`atexit` lists nothing, but it compares each handler with the one to take out."""
 
-        def __eq__(self, handler: object) -> bool:
-            if isinstance(handler, FunctionType) and is_users_code(handler.__code__.co_filename):
+        def __eq__(self, handler: Any) -> bool:
+            # Compiled code makes functions without any globals, as DuckDB does.
+            is_python = isinstance(handler, FunctionType) and bool(handler.__globals__)
+            if is_python and is_users_code(handler.__code__.co_filename):
                 found.append(handler)
             return False
 

@@ -80,11 +80,12 @@ def items_of(factory: schema.TaskFactory, template: CommandTemplate, task: FileK
         rows = _custom(factory.custom, place / "custom")
     else:
         rows = itertools.repeat((), factory.repeat or 0)
+    rows = list(itertools.islice(rows, MAX_ITEMS + 1))
+    if len(rows) > MAX_ITEMS:
+        raise place.mistake(f"a factory makes at most {MAX_ITEMS:,} tasks", "Make fewer.")
     items: list[Item] = []
     copies: Counter[tuple[str, ...]] = Counter()
     for row in rows:
-        if len(items) == MAX_ITEMS:
-            raise place.mistake(f"a factory makes at most {MAX_ITEMS:,} tasks", "Make fewer.")
         values = tuple(filled(template, command, row, {}))
         copies[values] += 1
         items.append([*values, copies[values]] if copies[values] > 1 else [*values])
