@@ -138,6 +138,26 @@ import threading
 thread = threading.Thread(target=exec, args=({NATIVE_READ!r}, globals()))
 thread.start(), thread.join()
 """
+
+
+def by_folders_time(project, value):
+    (folder := project.root / "runs/first").mkdir(parents=True, exist_ok=True)
+    os.utime(folder, (value, value))
+
+
+def by_moving(project, value):
+    if value == 1:
+        (project.root / "latest").mkdir()
+    else:
+        (project.root / "latest").rename(project.root / "first")
+        (project.root / "latest").symlink_to("first")
+
+
+def by_download(project, value):
+    project.env["HF_HOME"] = str(project.root.parent / "models")
+    (project.root.parent / f"models/hub/models--team--{value}").mkdir(parents=True)
+
+
 SOURCES = {
     "a file": ("VALUE = open('value.txt').read()", in_file("value.txt")),
     "compiled code": (NATIVE_READ, in_file("value.txt")),
@@ -149,6 +169,12 @@ SOURCES = {
     ),
     "a listing": ("VALUE = len(os.listdir('parts'))", by_name),
     "a file's time": ("VALUE = int(os.path.getmtime('stamp'))", by_time),
+    "a folder's time": (
+        "[VALUE] = [int(each.stat().st_mtime) for each in os.scandir('runs')]",
+        by_folders_time,
+    ),
+    "a folder that becomes a link": ("VALUE = 1 + os.path.islink('latest')", by_moving),
+    "a cache of models": ("VALUE = len(os.listdir(os.environ['HF_HOME'] + '/hub'))", by_download),
     "a link": ("VALUE = Path('current').resolve().name", by_link),
     "a database": (
         "import sqlite3\n[[VALUE]] = sqlite3.connect('data.db').execute('PRAGMA user_version')",
@@ -161,6 +187,7 @@ SOURCES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("source", SOURCES)
 def test_a_change_to_what_the_import_read_is_noticed(project, source):
     top, give = SOURCES[source]
@@ -205,11 +232,22 @@ UNREPEATABLE = {
     "a drawn seed": "import random; random.seed(random.randrange(100))",
     "a generator": "import random; DICE = random.Random()",
     "a unique name": "import uuid; NAME = uuid.uuid4()",
+    "a library's generator": "from faker import Faker; NAME = Faker().name()",
+    "a native draw": "import ssl; KEY = ssl.RAND_bytes(8)",
+    "the free space": "import shutil; FREE = shutil.disk_usage('.').free",
+    "the free memory": "FREE = open('/proc/meminfo').read()",
+    "a name of the time": "import uuid; NAME = uuid.uuid1()",
+    "many opens": "for _ in range(1000): open(__file__).close()",
+    "its process": "ID = os.getpid()",
+    "a passing variable": "LEVEL = os.environ.get('SHLVL')",
+    "the load": "LOAD = os.getloadavg()",
+    "a derived secret": "os.environ['HEADERS'] = 'Basic ' + 'user:password'.encode().hex()",
     "standard input": "TEXT = sys.stdin.read()",
     "an exit handler": "import atexit; atexit.register(lambda: None)",
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("effect", UNREPEATABLE)
 def test_an_import_that_a_record_cannot_stand_for_is_done_every_time(project, effect):
     write(project, f"VALUE = 1\n{UNREPEATABLE[effect]}")
@@ -291,3 +329,30 @@ def test_the_exit_handler_of_duckdb_is_not_the_projects(project):
     write(project, "import duckdb\nVALUE = 1")
     run(project)
     assert not run(project).imported
+
+
+def test_no_file_comes_back_before_a_later_step_turns_out_to_run(project):
+    project.pipeline(
+        """
+        @sw.step
+        def pending():
+            return [] if os.path.exists("done.txt") else ["a"]
+
+        @sw.step
+        def process(names):
+            Path("done.txt").write_text(str(names))
+            return names
+
+        @sw.step
+        def report(names):
+            return [Path("title.txt").read_text(), *names]
+
+        @sw.pipeline
+        def main():
+            return report(process(pending()))
+        """
+    )
+    for title in ("first", "second"):
+        project.write("title.txt", title)
+        assert run(project)["result"] == [title, "a"]
+        (project.root / "done.txt").unlink()

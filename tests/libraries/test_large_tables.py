@@ -87,3 +87,13 @@ def test_a_large_frame_is_in_memory_about_once(project, layout):
     """)
     without, holding = project.run()["result"]
     assert 250 < holding - without < 450
+
+
+def test_many_categories_are_not_stored_again_with_each_piece(monkeypatch):
+    frame = pd.DataFrame({"id": pd.Categorical([f"user {n}" for n in range(2_000)])})
+    sizes = []
+    for piece_bytes in (1 << 30, 1 << 10):
+        monkeypatch.setattr(adapter, "PIECE_BYTES", piece_bytes)
+        adapter._PandasFormat().dump(frame, sink := io.BytesIO())
+        sizes.append(sink.tell())
+    assert sizes[0] == sizes[1]

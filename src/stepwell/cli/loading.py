@@ -78,7 +78,7 @@ class Loader:
             return reused
         from stepwell.reuse.load_watch import LoadWatch
 
-        watch = LoadWatch(self._target.root) if records.is_usable else None
+        watch = LoadWatch(self._target.root, gives_up=True) if records.is_usable else None
         walks: list[GraphWalk] = []
         with self.traced(watch) as traced:
             done = run_traced(traced, progress, walks.append)

@@ -41,6 +41,11 @@ def is_seeded(generator: random.Random) -> bool:
     return _has_short_seed(random.Random.getstate(generator)[1][:_WORDS])
 
 
+def unseeded_generators() -> list[random.Random]:
+    """List the generator objects that the system has given their state."""
+    return list(_from_system.values())
+
+
 def unseed_random() -> None:
     """Give `random` a new state from the system."""
     random.seed()

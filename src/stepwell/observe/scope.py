@@ -163,6 +163,10 @@ class PathScope:
         """Tell whether a library has downloaded this file. Only reading it counts."""
         return path.startswith(self._models) and not path.endswith((".lock", ".incomplete"))
 
+    def lists_models(self, path: str) -> bool:
+        """Tell whether libraries download their models to this folder."""
+        return any(os.path.dirname(each) == path for each in self._models)
+
     def portable(self, path: str) -> str:
         """Spell the path of something that is installed as it would be for any user."""
         if (path + "/").startswith(self.root + "/") and not path.startswith(sys.prefix + "/"):

@@ -8,18 +8,21 @@ import os
 import random
 import sys
 import time
+import uuid
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
+from os.path import dirname
 from pathlib import Path
 from types import FrameType
 from typing import TYPE_CHECKING, Any
 
 from stepwell.fingerprint.files import digest_of, is_settled
-from stepwell.fingerprint.generators import global_generators
+from stepwell.fingerprint.generators import generators_among, global_generators
+from stepwell.model.entropy import unseeded_generators
 from stepwell.observe.hooks.journal import Event, Op
 from stepwell.observe.hooks.patches import Patches
-from stepwell.observe.hooks.paths import FILE, FOLDER, is_noise, look
+from stepwell.observe.hooks.paths import FILE, FOLDER, PathEvents, State, is_noise, look
 from stepwell.observe.hooks.recorder import has_flag, is_library, module_of, recorder
 from stepwell.observe.machine import is_log
 from stepwell.observe.observation import is_service
@@ -42,10 +45,14 @@ if TYPE_CHECKING:
 _READS = frozenset(
     {Op.READ, Op.UPDATE, Op.STAT, Op.LSTAT, Op.LOOK, Op.MENTION, Op.EXECUTE, Op.LIST}
 )
+_STATS = (Op.STAT, Op.LSTAT)
 _WRITES = frozenset({Op.CREATE, Op.APPEND, Op.REMOVE, Op.MKDIR, Op.ARRIVE, Op.CHMOD, Op.TEMPORARY})
 _ON_PATHS = _READS | _WRITES | {Op.PROBE, Op.ASK}
 # These modules stand between a call and the sink that hears of it.
 _RELAYS = (__name__, hooked.__module__, "stepwell.observe.hooks.", "stepwell.model.entropy")
+_OWN_RELAYS = frozenset({__name__, hooked.__module__, "os", "_collections_abc", "collections.abc"})
+_GAUGES = ("/proc/meminfo", "/proc/loadavg", "/proc/uptime")
+_MOST_OPENS = 1000  # Tracing more would cost each import more than most take.
 _OUTWARD = {
     Op.CONNECT: "it connects to",
     Op.LISTEN: "it listens at",
@@ -59,7 +66,9 @@ class LoadWatch:
     The tracer pauses while the standard library is imported, or a library that only stamps.
     """
 
-    def __init__(self, root: Path) -> None:
+    def __init__(self, root: Path, *, gives_up: bool = False) -> None:
+        """With `gives_up`, the first obstacle ends the tracing."""
+        self._gives_up = gives_up
         self.obstacle = ""  # If this isn't empty, it says why loading can't be skipped.
         self.is_uncheckable = False  # Loading has also read something that `paths` can't show.
         self.paths = PathStates()
@@ -73,8 +82,9 @@ class LoadWatch:
         self._events: list[Event] = []
         self._of_imports: list[Event] = []  # Those imports have made these.
         self._ensured: set[str] = set()  # These folders and logs may or may not have been there.
-        self._excused_forks = 0
+        self._excused_forks = self._excused_draws = self._opens = 0
         self._marks: dict[str, object] = {}
+        self._object_marks: list[tuple[Any, object]] = []  # An import has made these generators.
         self._stack = ExitStack()
 
     def start(self) -> None:
@@ -91,6 +101,7 @@ class LoadWatch:
             return
         self._patches = self._stack.enter_context(hooked(Path(self._scope.root), self._take))
         self._hook_chance(self._patches)
+        self._hook_machine(self._patches)
         recorder.import_watch = self
         self._stack.callback(setattr, recorder, "import_watch", None)
         self._mark_generators()
@@ -118,6 +129,8 @@ class LoadWatch:
     def refuse(self, obstacle: str, *, is_read: bool = True) -> None:
         self.obstacle = self.obstacle or obstacle
         self.is_uncheckable |= is_read
+        if self._gives_up and self._tracer:
+            self._tracer.pause(True)
 
     def add_file(self, path: str) -> None:
         """Count a file that was read at some time since the watch began."""
@@ -177,30 +190,53 @@ class LoadWatch:
             yield
             return
         was_paused = tracer.is_paused
-        tracer.pause(not is_on)
+        tracer.pause(not is_on or (self._gives_up and bool(self.obstacle)))
         try:
             yield
         finally:
-            tracer.pause(was_paused)
+            tracer.pause(was_paused or (self._gives_up and bool(self.obstacle)))
 
     def _hook_chance(self, patches: Patches) -> None:
-        def drawn(*_: object) -> None:
+        def drawn(*_: object, **__: object) -> None:
             if not self._is_trusted and _is_for_project(sys._getframe(1)):
                 self.refuse("it takes random numbers from the system", is_read=False)
+
+        def drawn_bytes(*_: object) -> None:
+            self._excused_draws += bool(self._tracer and not self._tracer.is_paused)
+            drawn()
 
         def seeded(_: object, a: object = None, *__: object, **___: object) -> None:
             self._check_generators()
             if a is None:
                 drawn()
 
-        def asked_for_id() -> None:
-            if recorder.asker():
-                self.refuse("it asks for the id of its process")
-
-        patches.precede(os, "urandom", drawn)
-        patches.precede(random, "_urandom", drawn)
-        patches.precede(os, "getpid", asked_for_id)
+        patches.precede(os, "urandom", drawn_bytes)
+        patches.precede(random, "_urandom", drawn_bytes)
         patches.on_call(random, "seed", seeded)
+        patches.on_call(uuid, "uuid1", drawn)
+
+    def _hook_machine(self, patches: Patches) -> None:
+        def opened(paths: PathEvents, path: str, flags: int) -> State:
+            self._opens += not is_noise(path)
+            if path in _GAUGES and not self._is_trusted:
+                self.refuse(f"it reads {path}", is_read=False)
+            elif self._opens == _MOST_OPENS:
+                self.refuse("it opens too many files", is_read=False)
+            return usual(paths, path, flags)
+
+        def asked(*_: object) -> None:
+            if recorder.asker(_OWN_RELAYS):
+                self.refuse("it asks about its process or the machine's load")
+
+        def asked_for_space(*_: object, **__: object) -> None:
+            if not self._is_trusted:
+                self.refuse("it asks for the free space", is_read=False)
+
+        usual = PathEvents.opened
+        patches.replace(PathEvents, "opened", opened)
+        patches.precede(os, "statvfs", asked_for_space)
+        for name in ("getpid", "getppid", "getloadavg", "times"):
+            patches.precede(os, name, asked)
 
     def _mark_generators(self) -> None:
         with recorder:
@@ -209,6 +245,8 @@ class LoadWatch:
                 if name not in self._marks and hasattr(sys.modules.get(module), function):
                     self._patches.on_call(sys.modules[module], function, self._check_generators)
                 self._marks[name] = generator.mark()
+            made = generators_among([*unseeded_generators()])
+            self._object_marks = [(each, each.mark()) for each in made]
 
     def _check_generators(self, *_: object, **__: object) -> None:
         """Notice a draw that no seed has decided, before a seed hides it."""
@@ -217,6 +255,9 @@ class LoadWatch:
                 mark = generator.mark()
                 if self._marks.get(name, mark) != mark and not generator.is_seeded():
                     self.refuse(f"it draws from {name} without a seed", is_read=False)
+            for each, mark in () if self._is_trusted else self._object_marks:
+                if each.mark() != mark and each.source in unseeded_generators():
+                    self.refuse("it draws from a library's generator without a seed", is_read=False)
 
     def _take(self, op: str, subject: str, detail: Any) -> None:
         if not self._is_trusted and self._tracer and self._tracer.is_paused and op in _ON_PATHS:
@@ -234,13 +275,16 @@ class LoadWatch:
             self.refuse(f"it uses {subject}")
         elif op == Op.NOTE and detail[0] not in (HostName.name, PluginGroup.name):
             self.refuse(f"it looks up {subject}")
-        elif op == Op.ENV and subject in PASSING_VARIABLES and recorder.asker(frozenset({"os"})):
+        elif op == Op.ENV and subject in PASSING_VARIABLES and recorder.asker(_OWN_RELAYS):
             self.refuse(f"it reads the variable {subject}")
 
     def _sum_up(self, traced: list[Event], own: tuple[str, ...]) -> None:
         for op, subject, _ in traced:
             self._excused_forks -= op == Op.FORK
-            if op == Op.UNCHECKABLE:
+            self._excused_draws -= op == Op.NOTE
+            if op == Op.NOTE and self._excused_draws < 0:
+                self.refuse("compiled code takes random numbers from the system", is_read=False)
+            elif op == Op.UNCHECKABLE:
                 self.refuse(f"it uses {subject}")
             elif op in _OUTWARD and (
                 self._excused_forks < 0 or not (op == Op.FORK or is_service(subject))
@@ -261,17 +305,23 @@ class LoadWatch:
             elif path in ensured and op in (Op.MKDIR, Op.STAT, Op.LOOK) and os.path.isdir(path):
                 self.paths.types[path] = FOLDER
             elif not self._scope.ignores(self._scope.canonical(path)):
-                self._add(op, path, detail, is_stamped=op == Op.STAT and path in stamped)
-            elif op == Op.READ and (may_count(path) or self._scope.is_cached_model(path)):
+                self._add(op, path, detail, is_stamped=op in _STATS and path in stamped)
+            elif (op == Op.READ and may_count(path)) or (op in _READS and self._is_model(path)):
                 self._add(op, path, detail, is_stamped=False)
+
+    def _is_model(self, path: str) -> bool:
+        return self._scope.is_cached_model(path) or self._scope.lists_models(path)
 
     def _stamped(self, traced: list[Event]) -> set[str]:
         """Find the paths of which more than the type may have been asked."""
         probes = Counter(path for op, path, _ in self._events if op == Op.PROBE)
         looks = Counter(path for op, path, _ in self._events if op == Op.STAT)
-        # A folder's times move with each output, and compiled code has little use for them.
+        # A folder's times move with each output, and only `os.scandir` has a native use for them.
+        listed = {path for op, path, _ in self._events if op == Op.LIST}
         looks |= Counter(path for op, path, e in traced if op == Op.STAT and type_in(e) != FOLDER)
-        return set(looks - probes)
+        entries = Counter(e[:2] for e in traced if e[0] in _STATS and dirname(e[1]) in listed)
+        entries -= Counter(event[:2] for event in self._events)
+        return set(looks - probes) | {path for _, path in entries}
 
     def _add(self, op: str, path: str, detail: Any, *, is_stamped: bool) -> None:
         paths, kind = self.paths, None if op == Op.LIST else type_in(detail)
@@ -281,7 +331,9 @@ class LoadWatch:
             paths.types.setdefault(path, FOLDER)
         elif op in _WRITES:
             self.refuse(f"it writes {path}", is_read=False)
-        elif op == Op.LSTAT and kind != FOLDER:
+        elif op == Op.LSTAT and kind == FOLDER and not is_stamped:
+            paths.real_folders.add(path)
+        elif op == Op.LSTAT:
             paths.links.setdefault(path, detail)
         elif kind not in (None, FILE, FOLDER) and op in (Op.READ, Op.UPDATE):
             self.refuse(f"it reads {path}, which is no regular file")

@@ -7,7 +7,7 @@ from pathlib import Path
 from msgspec import Struct
 
 from stepwell.fingerprint.files import digest_of
-from stepwell.observe.hooks.paths import UNLISTED, State, look, names_in
+from stepwell.observe.hooks.paths import FOLDER, UNLISTED, State, look, names_in
 
 # A shell changes these from one command to the next.
 PASSING_VARIABLES = ("_", "OLDPWD", "SHLVL")
@@ -19,6 +19,7 @@ class PathStates(Struct, omit_defaults=True):
     stamps: dict[str, State] = {}  # Each has its type, size, times and inode.
     links: dict[str, State] = {}  # These have the same, of a link itself.
     types: dict[str, str | None] = {}
+    real_folders: set[str] = set()  # These are no links.
     listings: dict[str, str] = {}
     # Modules of these names were sought, and each folder has a digest of what it has of them.
     sought: list[str] = []
@@ -31,6 +32,7 @@ class PathStates(Struct, omit_defaults=True):
             (path for path, state in self.stamps.items() if look(path) != state),
             (path for path, state in self.links.items() if look(path, False) != state),
             (path for path, kind in self.types.items() if type_in(look(path)) != kind),
+            (path for path in self.real_folders if type_in(look(path, False)) != FOLDER),
             (
                 path
                 for path, names in self.listings.items()

@@ -251,12 +251,13 @@ class LoadRecords:
         """Encode a record. A variable that loading has set may be a secret that nobody knows of."""
         data = msgspec.msgpack.encode(record)
         secrets = {each.encode() for each in known_secrets()}
-        values = {e.encode() for e in record.variables.values() if e and len(e) >= _SHORTEST_HIDDEN}
-        excerpts = dict(self._excerpts([e for e in secrets | values if e in data], watch))
+        sets = record.variables, *record.call_variables.values()
+        secrets |= {e.encode() for each in sets for e in each.values() if e and _may_be_secret(e)}
+        excerpts = dict(self._excerpts([each for each in secrets if each in data], watch))
         pattern = b"|".join(map(re.escape, sorted(excerpts, key=len, reverse=True)))
         for piece in re.split(b"(%s)" % pattern, data) if pattern else [data]:
             if piece not in excerpts and any(secret in piece for secret in secrets):
-                watch.refuse("it has worked out a secret")
+                watch.refuse("it has worked out a value that may be a secret")
             yield excerpts.get(piece, piece)
 
     def _excerpts(self, texts: list[bytes], watch: "LoadWatch") -> Iterable[tuple[bytes, _Excerpt]]:
@@ -284,12 +285,20 @@ class LoadRecords:
         folder = self._path.parent
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         partial = folder / f".{os.getpid()}"
+        partial.touch(0o600)
         partial.write_bytes(msgspec.msgpack.encode(kept))
         partial.replace(self._path)
         entries = list(os.scandir(folder))
         if len(entries) > 2 * _MOST_RECORDS:
             for entry in sorted(entries, key=lambda each: -each.stat().st_mtime)[_MOST_RECORDS:]:
                 os.unlink(entry)
+
+
+def _may_be_secret(value: str) -> bool:
+    """Tell whether a variable's value is more than a flag or some places on this machine."""
+    folders = [os.path.dirname(each) for each in value.split(os.pathsep) if each]
+    are_places = all(each.strip("/") and os.path.isdir(each) for each in folders)
+    return len(value) >= _SHORTEST_HIDDEN and not are_places
 
 
 def _checksum(pieces: list[bytes | _Excerpt]) -> int:

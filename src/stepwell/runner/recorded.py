@@ -1,7 +1,7 @@
 """A run or a plan goes by a load record here, for as long as it needs nothing of the project.
 
-Every step is decided before the run begins. So if one has to run, nothing has been recorded or
-shown yet, and the command starts afresh by loading the project.
+Every step is decided before the run begins. So if one has to run, nothing has been recorded, shown
+or written yet, and the command starts afresh by loading the project.
 """
 
 import os
@@ -10,6 +10,7 @@ import tempfile
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, nullcontext
+from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn, cast
 
@@ -48,6 +49,9 @@ from stepwell.store.store import Store
 if TYPE_CHECKING:
     from stepwell.runner.recorder import NodeRecorder
 
+# This decides every step without writing. A walk that is itself dry has none.
+_Rehearsal = Callable[[], object] | None
+
 
 class NeedsProject(BaseException):
     """The record doesn't suffice. No handler for a step's or a value's errors may catch this."""
@@ -75,11 +79,17 @@ def decided(
             )
             if store.salt != record.salt:
                 raise NeedsProject("the store is another one")
-            book = _RecordedCodeCache(record)
-            current = CurrentState(store, traced.project, book, libraries)
-            found = RecordedWalk(set_up(traced, store, current=current), record, dry=dry)
-            stack.callback(found.close)
-            found.decide()
+
+            @cache
+            def decide(dry: bool) -> RecordedWalk:
+                current = CurrentState(store, traced.project, _RecordedCodeCache(record), libraries)
+                setup = set_up(traced, store, current=current)
+                found = RecordedWalk(setup, record, None if dry else lambda: decide(True))
+                stack.callback(found.close)
+                found.decide()
+                return found
+
+            found = decide(dry)
         except (StepwellError, OSError) as error:  # A real run reports it in its place.
             raise NeedsProject(str(error)) from error
         yield found
@@ -211,14 +221,17 @@ class _RecordedCodeCache(CodeCache):
 class _HitsOnly(ReuseDecider):
     """This decider gives up at a miss, and at a hit that couldn't be done a second time."""
 
-    def __init__(self, current: CurrentState, record: LoadRecord, *, dry: bool) -> None:
-        super().__init__(current, dry=dry)
-        self._paths = record.paths
+    def __init__(self, current: CurrentState, record: LoadRecord, rehearse: _Rehearsal) -> None:
+        super().__init__(current, dry=not rehearse)
+        self._paths, self._rehearse = record.paths, rehearse
 
     def apply(self, decision: Decision) -> None:
         for file in decision.restore:
             if file.appended or self._paths.depends_on(os.path.join(self._current.root, file.path)):
                 raise NeedsProject(f"a hit changes {file.path}")
+        if decision.restore and self._rehearse:
+            # After a later miss, the earlier steps of the real run would find this hit's files.
+            self._rehearse()
         super().apply(decision)
 
     def _try_former_keys(self, tasks: Sequence[Task], decisions: list[Decision]) -> None:
@@ -251,16 +264,15 @@ class _NoReview(CopyReview):
 class RecordedWalk(GraphWalk):
     """This walk decides every node at once, and repeats its decisions to a driver or a plan."""
 
-    def __init__(self, setup: RunSetup, record: LoadRecord, *, dry: bool) -> None:
+    def __init__(self, setup: RunSetup, record: LoadRecord, rehearse: _Rehearsal) -> None:
         self.warnings: list[str] = []
-        self._record = record
-        super().__init__(setup, self.warnings.append, dry=dry)
-        self.decider = _HitsOnly(setup.current, record, dry=dry)
+        self._record, self._is_dry = record, not rehearse
+        super().__init__(setup, self.warnings.append, dry=self._is_dry)
+        self.decider = _HitsOnly(setup.current, record, rehearse)
         root, literals = setup.traced.program.root, setup.traced.literals
         self.resolver = _PlainResolver(setup.store, root, literals, self._output)
         self._prepared: dict[str, Prepared] = {}
         self._hits: dict[str, list[tuple[Task, TaskOutcome]]] = defaultdict(list)
-        self._is_dry = dry
 
     def decide(self) -> None:
         """Find a result for every task, and leave the project's files as those had left them."""

@@ -151,6 +151,9 @@ class _PandasFormat(ParquetFormat):
         if _added(table):
             raise TypeError("it would lose the user's attributes")
         rows = max(1, len(table) * PIECE_BYTES // (int(table.memory_usage().sum()) or 1))
+        # Each piece repeats all of a column's categories.
+        kinds = (each for each in (*table.dtypes, table.index.dtype) if each == "category")
+        rows = max([rows, *(4 * len(each.categories) for each in kinds)])
         if rows >= len(table):
             whole = pa.Table.from_pandas(table, nthreads=1)
             dump_pieces(whole.schema, [whole], sink)

@@ -71,7 +71,7 @@ _COLUMN, ARCH, _SECCOMP = _MACHINES.get(os.uname().machine, _MACHINES["x86_64"])
 FORKS = ("clone", "clone3", "fork", "vfork")
 NAMES = {number: name for name, row in _NUMBERS.items() if (number := row[_COLUMN]) is not None}
 
-_READ = (0, 63)[_COLUMN]
+_UNFILTERED = {(0, 63)[_COLUMN]: "read", (318, 278)[_COLUMN]: "getrandom"}
 _IO_URING_SETUP = 425
 _X32_BIT = 0x40000000
 _AT_EMPTY_PATH = 0x1000
@@ -215,14 +215,14 @@ def entered_call(tid: int) -> tuple[str, list[int]] | None:
     if _ptrace(_GET_SYSCALL_INFO, tid, len(_buffer), _BUFFER) < 0 or _buffer[0] != b"\1":
         return None
     arch, number, *arguments = _call.unpack_from(_buffer)
-    name = "read" if number == _READ else NAMES.get(number)
+    name = _UNFILTERED.get(number) or NAMES.get(number)
     if arch != ARCH or number == _IO_URING_SETUP:
         return "", arguments
     is_fstat = name in _FLAGS_ARGUMENT and arguments[_FLAGS_ARGUMENT[name]] & _AT_EMPTY_PATH
     if arguments[0] & 0xFFFFFFFF == UNSTOPPED & 0xFFFFFFFF and name in _FLAGS_ARGUMENT:
         return None
     is_send = name == "sendto" and not arguments[5]
-    return (name, arguments) if name and not (is_fstat or is_send or "affinity" in name) else None
+    return (name, arguments) if name and not (is_fstat or is_send) else None
 
 
 class TraceeMemory:

@@ -13,6 +13,7 @@ from typing import NoReturn
 
 from stepwell.observe.hooks.journal import MUTE, RELEASE, Event, EventJournal, Op
 from stepwell.observe.linux import kernel
+from stepwell.observe.linux.pairing import REVEALING
 from stepwell.observe.linux.tracer import SyscallTracer
 
 # A traced thread stops at this signal. Without a tracer it is ignored.
@@ -20,6 +21,7 @@ _RESUME = signal.SIGURG
 _CALL_STOP = signal.SIGTRAP | 0x80
 _WAIT_ALL = 0x40000000
 _INPUTS = ("/dev/stdin", "/dev/tty", "/dev/fd/", "/proc/self/fd/", "/dev/random", "/dev/urandom")
+_TABLE_SEED_BYTES = (0, 64)  # Rust's hash tables ask for so many, and other seeds don't wait.
 
 
 class SelfTracer:
@@ -94,9 +96,15 @@ def _start(journal: EventJournal) -> None:
                 os.waitpid(child, 0)
 
 
+def _alarm_after(seconds: float) -> bool:
+    signal.setitimer(signal.ITIMER_REAL, seconds)
+    return True
+
+
 def _serve(pid: int, journal: EventJournal) -> NoReturn:
     """Be the tracer. The kernel lets all threads go when it exits."""
-    tracer, paused, resumptions = SyscallTracer(journal), {pid}, 0
+    tracer, paused, resumptions = SyscallTracer(journal, _alarm_after), {pid}, 0
+    signal.signal(signal.SIGALRM, lambda *_: tracer.pairing.part())
     while True:
         tid, status = os.waitpid(-1, _WAIT_ALL)
         if not os.WIFSTOPPED(status):
@@ -110,19 +118,33 @@ def _serve(pid: int, journal: EventJournal) -> NoReturn:
             paused.clear()
             resumptions, received = resumptions + 1, 0
         elif received == _CALL_STOP and (call := kernel.entered_call(tid)):
-            name, arguments = call
-            path = tracer.path_given(tid, name, arguments)
+            name, path = call[0], tracer.path_given(tid, *call)
+            if name in REVEALING or name.startswith("execve") or path in (MUTE, RELEASE):
+                tracer.pairing.part()
+            else:
+                tracer.pairing.stopped(tid)
             if path == RELEASE:
                 journal.add(Op.RESUME, "", resumptions)
             if path == RELEASE or name.startswith("execve"):
                 os._exit(0)
             if path == MUTE:
                 paused.add(tid)
-            elif path.startswith(_INPUTS) or (name == "read" and arguments[0] == 0):
-                journal.add(Op.UNCHECKABLE, path or "standard input", "special")
-            elif name in kernel.FORKS and not tracer.starts_thread(tid, name, arguments):
-                journal.add(Op.FORK, "")
-            elif name not in ("read", *kernel.FORKS):
-                tracer.note_call(tid, name, arguments)
+            else:
+                _note(tracer, journal, tid, call, path)
         received = 0 if event or received == _CALL_STOP else received
         kernel.resume(tid, received, to_next_call=tid not in paused)
+
+
+def _note(
+    tracer: SyscallTracer, journal: EventJournal, tid: int, call: tuple[str, list[int]], path: str
+) -> None:
+    name, arguments = call
+    if path.startswith(_INPUTS) or (name == "read" and arguments[0] == 0):
+        journal.add(Op.UNCHECKABLE, path or "standard input", "special")
+    elif name == "getrandom":
+        if not arguments[2] & 0xFFFFFFFF and arguments[1] not in _TABLE_SEED_BYTES:
+            journal.add(Op.NOTE, "getrandom")
+    elif name in kernel.FORKS and not tracer.starts_thread(tid, name, arguments):
+        journal.add(Op.FORK, "")
+    elif name not in ("read", *REVEALING):
+        tracer.note_call(tid, name, arguments)
