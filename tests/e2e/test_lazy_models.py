@@ -5,7 +5,10 @@ import textwrap
 
 import pytest
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="only Linux forks its tasks")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(sys.platform != "linux", reason="only Linux forks its tasks"),
+]
 
 LOAD = """
 import functools, random, threading
@@ -239,7 +242,6 @@ def test_a_model_from_a_folder_of_an_earlier_step_is_loaded_once(project, given)
     assert project.executions() == {"load": 1}
 
 
-@pytest.mark.slow
 def test_a_network_that_has_used_its_threads_is_shared_and_does_not_hang(project):
     getter = """
 import torch
@@ -261,3 +263,79 @@ def model():
     report = project.run("-j", "1", env={"OMP_NUM_THREADS": "2"})
     assert report["result"] == [[number, 2] for number in range(6)]
     assert project.executions() == {"load": 1}
+
+
+PAIR = """
+@functools.cache
+def config():
+    return int(Path("weights.txt").read_text())
+
+@functools.cache
+def model(name="a"):
+    return load("other.txt") | {"factor": config() if name == "a" else model("a")["factor"]}
+"""
+
+
+@pytest.mark.parametrize("first", ["config()", "model('a')"])
+def test_a_loader_counts_what_a_warm_cache_has_spared_it(project, first):
+    write(project, f"if not number: {first}\nreturn model('b')['factor']", PAIR)
+    project.write("other.txt", "0")
+    assert project.run("-j", "1")["result"] == [3] * 6
+    assert project.executions() == {"load": 2}
+    project.write("weights.txt", "5")
+    assert project.run("-j", "1")["result"] == [5] * 6
+
+
+SINGLETON = GETTERS["global"].replace("model()", "model(name)").replace("load()", "load(), name")
+SETTER = "@functools.cache\ndef model():\n    os.environ['MODE'] = 'half'\n    return load()"
+ALONE = {
+    "an emptied cache": (
+        GETTERS["cache"],
+        "model()['seen'].append(0)\nmodel.cache_clear()\nreturn model()['seen']",
+        [[]] * 4,
+    ),
+    "a later item's preparation": (
+        "CHOICE = {}\n@functools.cache\ndef model():\n    return load() | CHOICE",
+        "if number % 2: CHOICE['weight'] = 0\nreturn model()['weight']",
+        [3, 0, 3, 0],
+    ),
+    "shared memory": (
+        "import mmap\n@functools.cache\ndef model():\n    load()\n    return mmap.mmap(-1, 1)",
+        "model()[0] += 1\nreturn model()[0]",
+        [1] * 4,
+    ),
+    "a choice of constants": (SINGLETON, "return model('a' if number < 2 else 'b')[1]", [*"aabb"]),
+    "a loader's variable": (
+        SETTER,
+        "if not number: model()\nreturn os.environ.get('MODE')",
+        ["half", None, None, None],
+    ),
+    "a signature": (
+        GETTERS["limited cache"],
+        "import inspect\nreturn [*inspect.signature(model).parameters]",
+        [["name"]] * 4,
+    ),
+}
+
+
+@pytest.mark.parametrize("case", ALONE)
+def test_an_item_gives_what_it_would_give_alone(project, case):
+    getter, body, results = ALONE[case]
+    write(project, body, getter, items=4)
+    assert project.run("-j", "1")["result"] == results
+
+
+@pytest.mark.parametrize(
+    "getter",
+    [
+        GETTERS["global"]
+        .replace("return MODEL", "return random.random()")
+        .replace("()", "(*_)", 1),
+        "@functools.cache\ndef model(pair):\n    return random.random()",
+    ],
+)
+def test_seeded_draws_in_a_lazy_function_do_not_repeat(project, getter):
+    write(project, "return [model((number, n)) for n in range(12)]", f"random.seed(0)\n{getter}")
+    one, two = (project.run("--no-cache", "-j", jobs)["result"] for jobs in "12")
+    assert one == two
+    assert len({draw for item in one for draw in item}) == 6 * 12

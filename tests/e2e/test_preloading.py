@@ -133,3 +133,32 @@ def test_an_import_that_fails_or_hangs_fails_its_step(project, code, said):
     project.edit("pipeline.py", "@sw.step\ndef first", "@sw.step(timeout=0.5)\ndef first")
     report = project.run(code=1)
     assert said in report.step("first")["error"]["message"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("writer", ["first", "plot"])
+def test_a_known_library_reads_the_settings_that_a_step_has_written(project, writer):
+    project.pipeline(f"""
+        def prepare(name):
+            if name == {writer!r}:
+                Path("matplotlibrc").write_text("figure.dpi: 42")
+
+        @sw.step
+        def zero():
+            import matplotlib
+
+        @sw.step
+        def first(_):
+            prepare("first")
+
+        @sw.step
+        def plot(_):
+            {'prepare("plot")' if writer == "plot" else ""}
+            import matplotlib
+            return matplotlib.rcParams["figure.dpi"]
+
+        @sw.pipeline
+        def main():
+            return plot(first(zero()))
+    """)
+    assert project.run()["result"] == 42

@@ -17,15 +17,14 @@ from msgspec import Struct, field
 
 from stepwell.fingerprint.code.bytecode import Import
 from stepwell.libraries import adapter_for
-from stepwell.libraries.families import ENVIRONMENT_WORDS
+from stepwell.libraries.families import ENVIRONMENT_WORDS, IMPORT_FILE_WORDS
 from stepwell.model.debug import debug
 from stepwell.reuse.library_imports import LibraryImport
 from stepwell.reuse.path_states import PathStates
 
 # Code with these words may prepare a library's import, as by setting a variable first.
-_PREPARES = "|".join(
-    [r"\b(environb?|putenv|chdir|meta_path|path_hooks|sys\.(path|modules))\b", *ENVIRONMENT_WORDS]
-)
+_SETTERS = r"\b(environb?|putenv|chdir|meta_path|path_hooks|sys\.(path|modules))\b"
+_PREPARES = "|".join([_SETTERS, *ENVIRONMENT_WORDS, *IMPORT_FILE_WORDS])
 
 
 class Preloaded(Struct):
@@ -33,7 +32,7 @@ class Preloaded(Struct):
 
     imports: frozenset[Import] = frozenset()
     seconds: float = 0  # Their import has taken this long.
-    paths: list[PathStates] = []  # The imports of libraries that nothing vouches for read these.
+    paths: list[PathStates] = []  # The imports have read these.
     # These two are of the latest imports alone.
     reads: dict[str, LibraryImport] = field(default_factory=dict)
     output: bytes = b""
@@ -145,6 +144,7 @@ def preload(root: Path, imports: Sequence[Import]) -> Preloaded | None:
         found.files |= {path: e for path, e in paths.stamps.items() if e and e[0] == FILE}
         found.noted |= {(PathType.name, path) for path in (*paths.types, *paths.links)}
         found.noted |= {(FolderListing.name, path) for path in paths.listings}
+    paths.stamps |= {path: e for each in reads.values() for path, e in each.files.items()}
     with open(output, "rb") as file:
         file.seek(0)
         printed = file.read()

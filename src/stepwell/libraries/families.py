@@ -114,6 +114,8 @@ DOCSTRING_WORDS = frozenset({"model_json_schema", "json_schema"})
 ANNOTATION_WORDS = frozenset({"TypeAdapter", "validate_call"})
 SQL_WORDS = frozenset({"execute", "query", "read_sql", "read_sql_query", "sql"})
 ENVIRONMENT_WORDS = frozenset({"dotenv"})
+# Libraries read these files as they are imported.
+IMPORT_FILE_WORDS = frozenset({"matplotlibrc", "keras.json"})
 # These are patterns for calls. The first kind always changes a library's state, the second does
 # so if its result is unused, and the third changes the object that it is called on.
 SETTER_CALLS = r"set_(?!index|axis|column)\w+|seterr|listens_for|custom_op"

@@ -75,6 +75,10 @@ class LoadWatch:
         self.sought: set[str] = set()  # The last parts of the names of modules go here,
         self.folders: set[str] = set()  # and the folders in which they were looked for.
         self.unknown: set[str] = set()  # The tracer has followed the imports of these libraries.
+        self.set_by_libraries: set[tuple[str, str]] = (
+            set()
+        )  # Known imports have set these variables.
+        self._variables: set[tuple[str, str]] = set()
         self._scope = PathScope(root, ())
         self._began = time.time_ns()
         self._tracer: SelfTracer | None = None
@@ -183,6 +187,9 @@ class LoadWatch:
     def _trust(self, is_trusted: bool) -> None:
         (self._check_generators if is_trusted else self._mark_generators)()
         self._is_trusted = is_trusted
+        with recorder:
+            before, self._variables = self._variables, {*os.environ.items()}
+        self.set_by_libraries.update(() if is_trusted else self._variables - before)
 
     @contextmanager
     def _tracing(self, is_on: bool) -> Iterator[None]:

@@ -252,7 +252,8 @@ class LoadRecords:
         data = msgspec.msgpack.encode(record)
         secrets = {each.encode() for each in known_secrets()}
         sets = record.variables, *record.call_variables.values()
-        secrets |= {e.encode() for each in sets for e in each.values() if e and _may_be_secret(e)}
+        own = {pair for each in sets for pair in each.items()} - watch.set_by_libraries
+        secrets |= {value.encode() for _, value in own if value and _may_be_secret(value)}
         excerpts = dict(self._excerpts([each for each in secrets if each in data], watch))
         pattern = b"|".join(map(re.escape, sorted(excerpts, key=len, reverse=True)))
         for piece in re.split(b"(%s)" % pattern, data) if pattern else [data]:

@@ -6,9 +6,14 @@ import sys
 import pytest
 from support.code_sandbox import changed, observe, reader_for, sandbox, write
 
+from stepwell.fingerprint.code.probe import MutationProbe
 from stepwell.model.reads import Uncheckable
 from stepwell.model.records import Reason
 from stepwell.reuse.wording import sentence, uncheckable_note
+
+
+def probe_of(code):
+    return MutationProbe(None if code.is_blind else code.watched)
 
 
 def fingerprint_of(root, text, import_reads=None, *, pinned=True, **files):
@@ -232,7 +237,7 @@ def test_an_object_that_fails_when_looked_at_counts_by_its_statement(tmp_path):
     """
     one, two = (fingerprint_of(tmp_path / str(n), text.format(n)) for n in (1, 2))
     assert changed(one, two) == {"global:main.G"}
-    assert one.mutation_probe()()
+    assert probe_of(one)()
 
 
 def test_code_that_was_edited_after_its_import_counts_as_it_was_loaded(tmp_path, monkeypatch):
@@ -289,7 +294,7 @@ def test_the_probe_sees_a_mutation(tmp_path, case):
     files = {"main.py": "{}\ndef run():\n  {}".format(*MUTATIONS[case]), "other.py": "K = 1"}
     with sandbox(tmp_path, files) as project:
         run = importlib.import_module("main").run
-        mutated = reader_for(project).fingerprint(run).mutation_probe()
+        mutated = probe_of(reader_for(project).fingerprint(run))
         assert not mutated()
         run()
         assert mutated()
@@ -315,14 +320,14 @@ def test_the_probe_lets_ordinary_use_pass(tmp_path):
     """
     with sandbox(tmp_path, {"main.py": text}) as project:
         run = importlib.import_module("main").run
-        mutated = reader_for(project).fingerprint(run).mutation_probe()
+        mutated = probe_of(reader_for(project).fingerprint(run))
         run()
         assert not mutated()
 
 
 @pytest.mark.parametrize("state", ["G = (x for x in 'ab')", "G = list(range(50_000))"])
 def test_the_probe_assumes_a_change_where_it_cannot_look(tmp_path, state):
-    assert fingerprint_of(tmp_path, f"{state}\ndef run(): return G").mutation_probe()()
+    assert probe_of(fingerprint_of(tmp_path, f"{state}\ndef run(): return G"))()
 
 
 def test_an_import_from_a_computed_folder_is_explained(tmp_path):

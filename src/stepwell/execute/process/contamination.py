@@ -31,14 +31,14 @@ class ContaminationCheck:
     ) -> None:
         self.interpreter = InterpreterState()
         self._code = code
-        self.is_blind = code.is_unwatchable or bool(code.stateful)  # No item can follow another.
+        self.is_blind = code.is_blind  # No item can follow another.
         # Before its loader, an item may call known libraries, as the script's first item would.
         self._sees_start = (
             around is not None
             and not around.is_unwatchable
             and all(adapter_for(name).only_stamps for name in around.stateful)
         )
-        self._imports = imported_count()
+        self._known_imports = imported_count()
         modules = project_modules()
         self._namespaces = [getattr(function, "__globals__", {}), *map(vars, modules.values())]
         self.accept((), patience)
@@ -50,18 +50,20 @@ class ContaminationCheck:
         is_useful = self._sees_start or not self.is_blind
         getters = (*self._code.watched, *loaded) if is_useful else None
         self.state = MutationProbe(getters, patience, emptied)
+        self._own = (
+            MutationProbe(getters and self._code.watched, patience, emptied) if emptied else None
+        )
         self.caches_grew = False  # A cache has gained an entry whose reads nobody has kept.
-        self._names = self._count_names()
+        self._names, self._imports = self._count_names(), imported_count()
 
     def has_changed(self, *, mid_task: bool = False) -> bool:
         """`mid_task` says that a loader begins or ends, before the item's own work."""
-        return (
-            (self.is_blind and not (mid_task and self._sees_start))
-            or imported_count() != self._imports  # The fingerprint knows no new module's state,
-            or self._count_names() != self._names  # nor a new global.
-            or self.interpreter.has_changed(mid_task=mid_task)
-            or self.state()
-        )
+        has_new_module = imported_count() != self._known_imports  # Its state isn't watched.
+        return has_new_module or self._is_unsettled(mid_task) or self.state()
+
+    def has_prepared(self) -> bool:
+        """Tell whether an item has changed what a loader could find. It skips the cached models."""
+        return self._is_unsettled(True) or (self._own or self.state)()
 
     def is_contaminated_by(self, report: TaskReport, item: Value | None, used_scope: bool) -> bool:
         """`used_scope` says that it logged a metric, or asked for a folder or a URL of its own."""
@@ -76,6 +78,14 @@ class ContaminationCheck:
             or any(kind not in HARMLESS_NOTES for kind, _ in report.noted)
             or report.debugged
             or self.has_changed()
+        )
+
+    def _is_unsettled(self, mid_task: bool) -> bool:
+        return (
+            (self.is_blind and not (mid_task and self._sees_start))
+            or imported_count() != self._imports
+            or self._count_names() != self._names  # The fingerprint knows no new global.
+            or self.interpreter.has_changed(mid_task=mid_task)
         )
 
     def _count_names(self) -> int:

@@ -68,6 +68,7 @@ def _state() -> dict[str, Any]:
     """Read the state. What must count as changed is a new object, which equals no other."""
     found: dict[str, object] = {
         "streams": _streams(),
+        "variables": vars(os.environ)["_data"].copy(),
         "alarm": signal.getitimer(signal.ITIMER_REAL),
         "leftovers": object() if _has_leftovers() else None,
         **library_options(),

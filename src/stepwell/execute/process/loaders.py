@@ -6,18 +6,18 @@ kept with the reads that went into it, and those count again for each item that 
 
 import inspect
 import os
-import sys
 import threading
 import time
-from collections.abc import Callable, Collection, Hashable, Iterable, Iterator
-from contextlib import suppress
+from collections import Counter
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from functools import cache
-from pathlib import PurePath
-from types import CodeType, FrameType, FunctionType
+from itertools import zip_longest
+from types import CodeType, FunctionType
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from stepwell.authoring.data import Data
 from stepwell.execute.process.contamination import HARMLESS_NOTES, ContaminationCheck
+from stepwell.execute.process.loader_calls import LoaderCall, is_unconditional
 from stepwell.execute.process.randomness import SharedGenerators, fillings, functions_in
 from stepwell.fingerprint.code.executed import place_of
 from stepwell.fingerprint.code.probe import Getter
@@ -25,8 +25,8 @@ from stepwell.fingerprint.generators import objects_in, project_modules
 from stepwell.fingerprint.state.states import Place
 from stepwell.fingerprint.values.names import SCALARS, module_of
 from stepwell.observe.hooks.journal import Event
-from stepwell.observe.hooks.recorder import outside
 from stepwell.observe.watch import StepObserver
+from stepwell.reuse.kinds import RandomSeed
 
 if TYPE_CHECKING:
     from stepwell.execute.process.imports import ImportLog
@@ -37,6 +37,8 @@ _MOST_KEPT = 8
 _MOST_QUICK_LOADS = 8  # After so many loads that weren't worth keeping, a function is no loader.
 _LAZY = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 
+_Options = dict[tuple[str, str], object]
+
 
 class _Load(NamedTuple):
     """This is what one call of a loader gave, and what it read."""
@@ -44,6 +46,16 @@ class _Load(NamedTuple):
     value: object
     events: list[Event]
     notes: set[tuple[str, str]]
+    switched: _Options  # A `with` block may have set these for the call.
+
+
+class _Attempt(NamedTuple):
+    """This says what may become of a load. A common one counts for every item."""
+
+    load: _Load
+    is_kept: bool = False
+    seconds: float = 0
+    is_common: bool = False
 
 
 class _Loader:
@@ -54,22 +66,33 @@ class _Loader:
         self.name = function.__qualname__
         self.gaps = [] if cached else [name for _, name in fillings(function.__code__)]
         self.loads: dict[Hashable, _Load] = {}
-        self.quick_loads = 0
+        self.quick_loads = self.depth = 0
         self.original = copy = FunctionType(
             function.__code__, function.__globals__, None, None, function.__closure__
         )
         copy.__defaults__, copy.__kwdefaults__ = function.__defaults__, function.__kwdefaults__
         self._owner, self._function = owner, function
+        self._signature = inspect.signature(function)
         detour = _detour(len(function.__code__.co_freevars))
         constants = tuple((self,) if each == "loader" else each for each in detour.co_consts)
         self._detour = detour.replace(co_consts=constants)
 
-    def switch(self, is_on: bool) -> None:
-        self._function.__code__ = self._detour if is_on else self.original.__code__
+    @property
+    def is_promising(self) -> bool:
+        return bool(self.loads) or self.quick_loads < _MOST_QUICK_LOADS
 
-    def filled(self, args: tuple[Any, ...]) -> int:
+    def switch(self, is_on: bool) -> None:
+        function = self._function
+        if is_on != (function.__code__ is self._detour):
+            function.__code__ = self._detour if is_on else self.original.__code__
+            if is_on:
+                vars(function).setdefault("__signature__", self._signature)
+            elif vars(function).get("__signature__") is self._signature:
+                del vars(function)["__signature__"]
+
+    def filled(self, call: LoaderCall) -> int:
         """Count what its globals, or its class, hold in the places that it fills."""
-        names = {**self.original.__globals__, **(vars(args[0]) if _is_class(args) else {})}
+        names = {**self.original.__globals__, **(vars(call.owner) if call.owner else {})}
         found = (names.get(name) for name in self.gaps)
         return sum(len(each) if type(each) is dict else each is not None for each in found)
 
@@ -101,11 +124,13 @@ class Loaders:
         self._loaders: list[_Loader] = []
         self._common: list[_Load] = []  # These have changed the process, and count for every item.
         self._kept: list[Getter] = []
-        self._fixed: Collection[object] = ()
+        self._fixed: Mapping[str, object] = {}
         self._scope: RunningTask | None = None  # It is None unless a call could be a load.
         self._thread = threading.get_ident(), os.getpid()
         self._is_loading = False
-        self._switched: dict[tuple[str, str], object] = {}  # The latest load began with these.
+        self._usual: _Options = {}  # The item began with these,
+        self._calls: Counter[tuple[_Loader, Hashable]] = Counter()  # has missed these caches,
+        self._used: list[tuple[_Loader, _Load]] = []  # and has put these loads into them.
 
     def find(self, places: Collection[Place]) -> list[CodeType]:
         """Find the loaders among the functions at these places, and return their code."""
@@ -132,12 +157,15 @@ class Loaders:
     def begin(self, scope: "RunningTask") -> None:
         """Begin an item, once the observer has."""
         self._scope, self._thread = scope, (threading.get_ident(), os.getpid())
+        self._calls.clear()
+        self._used.clear()
+        if self._loaders and self.check:
+            self._usual = self.check.interpreter.scoped()
         for load in self._common:
             self._repeat(load)
-        for loader in self._loaders:
-            loader.switch(bool(loader.loads) or loader.quick_loads < _MOST_QUICK_LOADS)
+        self._switch()
 
-    def note_fixed(self, arguments: Collection[object]) -> None:
+    def note_fixed(self, arguments: Mapping[str, object]) -> None:
         """Note the arguments that are the same for all items."""
         self._fixed = arguments
 
@@ -147,9 +175,8 @@ class Loaders:
     def end(self) -> None:
         """End an item. The caches are emptied, so that the next item's first call comes here."""
         self._scope, self._is_loading = None, False
-        for loader in self._loaders:
-            loader.switch(False)
-        if caches := [each.cached for each in self._loaders if each.cached and each.loads]:
+        self._switch()
+        if caches := self._caches():
             assert self.check
             self.check.caches_grew |= self.check.state.new_misses() > 0
             for cached in caches:
@@ -158,27 +185,32 @@ class Loaders:
 
     def call(self, loader: _Loader, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Stand in for a loader's function."""
-        key = _key(args, kwargs)
-        if self._scope and self.check and (load := loader.loads.get(key)):
-            if not loader.cached:
-                return loader.original(*args, **kwargs)
+        call = LoaderCall(args, kwargs, self._fixed)
+        key = call.key()
+        is_ours = self._scope and self._thread == (threading.get_ident(), os.getpid())
+        # A cache misses twice only if the item has emptied it, and then wants a new model.
+        earlier = self._calls[loader, key]
+        self._calls[loader, key] += bool(loader.cached)
+        load = loader.loads.get(key) if self._scope and not earlier else None
+        if load and loader.cached and self._would_load_the_same(load):
             self._repeat(load)
+            self._used.append((loader, load))
             self._own_miss()
             return load.value
-        is_ours = self._scope and self._thread == (threading.get_ident(), os.getpid())
-        is_plain = key is not None and (loader.cached or self._are_fixed(args, kwargs))
-        loader.switch(False)  # A recursion would otherwise need a deeper stack.
+        label = call.label() if loader.cached and is_ours and self._generators.has_seeds else None
+        is_new = is_ours and key is not None and not (self._is_loading or earlier or load)
+        loader.depth += 1  # A recursion would need a deeper stack with the detour.
+        self._switch()
         try:
-            if is_ours and is_plain and not self._is_loading:
-                with self._generators.apart(f"{loader.name} {_label(args, kwargs)}") as is_steady:
-                    made = self._measure(loader, args, kwargs)
-                return self._keep(*made, loader, key) if is_steady() else self._drop(made[0])
-            loader.quick_loads += 1
-            return loader.original(*args, **kwargs)
+            with self._generators.apart(label and f"{loader.name}{label}{earlier}") as is_steady:
+                if not (is_new and loader.is_promising and (loader.cached or call.is_fixed())):
+                    loader.quick_loads += 1
+                    return loader.original(*args, **kwargs)
+                made = self._measure(loader, call)
+            return self._keep(made, loader, key) if is_steady() else self._drop(made.load)
         finally:
-            loader.switch(
-                bool(self._scope and (loader.loads or loader.quick_loads < _MOST_QUICK_LOADS))
-            )
+            loader.depth -= 1
+            self._switch()
 
     def load_arguments(self, load: Callable[[], dict[str, Any]], kept: dict[str, Any]) -> Any:
         """Decode the arguments that all items get, and put them into `kept` if that was slow."""
@@ -190,32 +222,37 @@ class Loaders:
             self.seconds = max(self.seconds, seconds)
             if self.check and (events := self._watch.reads_since(mark)) is not None:
                 kept |= values
-                self._common.append(_Load(None, events, set()))
-                self._accept(kept, seconds)
+                self._common.append(_Load(kept, events, set(), {}))
+                self._accept(self._common[-1], seconds)
         return values
 
-    def _measure(
-        self, loader: _Loader, args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> tuple[_Load, float | None, bool]:
-        """Load, and say how long it took, or None if it can't be kept, and if it changed more."""
+    def _measure(self, loader: _Loader, call: LoaderCall) -> _Attempt:
+        """Load, and find out whether other items could have the result."""
         check, scope = self.check, self._scope
         assert scope
         if loader.cached:
             self._own_miss()
         is_clean = bool(check and self._is_clean(check))
-        mark, filled, began = self._watch.mark(), loader.filled(args), time.perf_counter()
-        self._switched = check.interpreter.scoped() if check else {}
+        switched = check.interpreter.scoped() if check else {}
+        hits = [each.cached.cache_info().hits for each, _ in self._used]
+        mark, filled, began = self._watch.mark(), loader.filled(call), time.perf_counter()
         self._is_loading = True
         try:
             with scope.listing_uses() as uses:
-                value = loader.original(*args, **kwargs)
+                value = loader.original(*call.args, **call.kwargs)
         finally:
             self._is_loading = False
         seconds = time.perf_counter() - began
-        self.seconds = max(self.seconds, seconds if seconds >= SLOW_SECONDS else 0)
+        is_slow = seconds >= SLOW_SECONDS
+        self.seconds = max(self.seconds, seconds if is_slow else 0)
         events = self._watch.reads_since(mark) if is_clean else None
-        load = _Load(value, events or [], uses)
-        is_fill = loader.cached or (loader.filled(args) > filled and seconds >= SLOW_SECONDS)
+        load = _Load(value, [*(events or ())], uses, switched)
+        # A warm cache has answered without the reads that went into its entry.
+        for (other, used), before in zip_longest(self._used, hits):
+            if other.cached.cache_info().hits != before:
+                load.events.extend(used.events)
+                load.notes.update(used.notes)
+        is_fill = loader.cached or (loader.filled(call) > filled and is_slow)
         is_harmless = all(kind in HARMLESS_NOTES for kind, _ in uses)
         if (
             not (check and is_fill and is_harmless)
@@ -223,34 +260,36 @@ class Loaders:
             or len(self._kept) >= _MOST_KEPT
         ):
             loader.quick_loads += 1
-            return load, None, False
-        has_side_effects = check.state.new_misses() > 0 or check.has_changed(mid_task=True)
+            return _Attempt(load)
+        with self._undisguised():
+            has_side_effects = check.state.new_misses() > 0 or check.has_changed(mid_task=True)
         is_common = has_side_effects or check.is_blind or not loader.cached
-        # A quick function that changes other things too may just as well be counting its calls.
-        is_kept = seconds >= SLOW_SECONDS or not is_common
-        return (
-            load,
-            seconds if is_kept else None,
-            is_common or self._hides_reads(self._watch.libraries()),
+        # Every item would get a setting that it has changed, or a global that a block has shaped.
+        is_imposed = check.interpreter.has_changed(mid_task=True) or (
+            not loader.cached and switched != self._usual
         )
+        # A quick function that changes other things too may just as well be counting its calls.
+        is_kept = (is_slow or not is_common) and (not is_imposed or is_unconditional())
+        is_common = is_common or self._hides_reads(self._watch.libraries())
+        return _Attempt(load, is_kept, seconds, is_common)
 
-    def _keep(
-        self, load: _Load, seconds: float | None, is_common: bool, loader: _Loader, key: Hashable
-    ) -> object:
+    def _keep(self, attempt: _Attempt, loader: _Loader, key: Hashable) -> object:
+        load, is_kept, seconds, is_common = attempt
         value, kinds = load.value, set()
-        if seconds is not None and type(value) not in SCALARS:
+        if is_kept and type(value) not in SCALARS:
             held = objects_in([value])
             kinds = {module_of(each) for each in {id(type(e)): type(e) for e in held}.values()}
         # A context or a file argument belongs to the task that got it.
-        if seconds is None or any(each.startswith("stepwell.authoring.") for each in kinds):
+        if not is_kept or any(each.startswith("stepwell.authoring.") for each in kinds):
             return self._drop(load)
         if not (kinds or load.events or load.notes or is_common or seconds >= SLOW_SECONDS):
             loader.quick_loads += 1
             return value
         load.notes.update(self._generators.keep_loaded(held if kinds else []))
         loader.loads[key] = load
+        self._used += [(loader, load)] if loader.cached else []
         self._common += [load] if is_common else []
-        self._accept(value, seconds)
+        self._accept(load, seconds)
         return value
 
     def _drop(self, load: _Load) -> object:
@@ -258,14 +297,14 @@ class Loaders:
             self.check.caches_grew = True
         return load.value
 
-    def _accept(self, value: object, seconds: float) -> None:
+    def _accept(self, load: _Load, seconds: float) -> None:
         """Make what has been loaded a part of the state that each item starts from."""
         assert self.check
-        self._kept.append(lambda: value)
+        self._kept.append(lambda: load.value)
         self._watch.accept()
-        self.check.interpreter.accept(self._switched)
-        caches = [each.cached for each in self._loaders if each.cached and each.loads]
-        self.check.accept(self._kept, self.seconds / 2, caches)
+        self.check.interpreter.accept(load.switched)
+        with self._undisguised():
+            self.check.accept(self._kept, self.seconds / 2, self._caches())
         if seconds >= SLOW_SECONDS:
             self.is_costly = True
             self._after_slow_load()
@@ -274,7 +313,38 @@ class Loaders:
         """Tell whether the item has so far left nothing that a later one could see."""
         is_shareable, has_read = self._watch.so_far()
         is_hidden = has_read and (check.caches_grew or self._hides_reads(self._watch.libraries()))
-        return is_shareable and not is_hidden and not check.has_changed(mid_task=True)
+        with self._undisguised():
+            return is_shareable and not is_hidden and not check.has_changed(mid_task=True)
+
+    def _would_load_the_same(self, load: _Load) -> bool:
+        """Tell whether this item has prepared nothing, as the one that has loaded hadn't."""
+        assert self.check
+        if not self._watch.so_far()[0] or self.check.interpreter.scoped() != load.switched:
+            return False
+        if self._generators.has_moved(name for kind, name in load.notes if kind == RandomSeed.name):
+            return False
+        with self._undisguised():
+            return not self.check.has_prepared()
+
+    def _caches(self) -> list[Any]:
+        return [each.cached for each in self._loaders if each.cached and each.loads]
+
+    def _switch(self) -> None:
+        """Put in the detours that are needed now, and take out the others."""
+        for each in self._loaders:
+            # Where a cache's function draws from must not depend on the process's earlier items.
+            is_needed = each.is_promising or (each.cached and self._generators.has_seeds)
+            each.switch(bool(self._scope and is_needed and not each.depth))
+
+    @contextmanager
+    def _undisguised(self) -> Iterator[None]:
+        """Take out the detours, which a probe would take for a change."""
+        for each in self._loaders:
+            each.switch(False)
+        try:
+            yield
+        finally:
+            self._switch()
 
     def _own_miss(self) -> None:
         if self.check:
@@ -286,28 +356,6 @@ class Loaders:
         for kind, subject in load.notes:
             self._scope.note(kind, (subject,))
 
-    def _are_fixed(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
-        """Tell whether every item would pass these, as a global keeps no key to tell them apart."""
-        frame = outside(sys._getframe(1))
-        given = [*args[_is_class(args) :], *kwargs.values()]
-        known = [*self._fixed, *(_constants(frame) if frame and given else ())]
-        paths = {
-            getattr(each._binding, "path", "") for each in self._fixed if isinstance(each, Data)
-        }
-        return all(
-            any(each is other for other in known)
-            or (isinstance(each, str | PurePath) and str(each) in paths)
-            for each in given
-        )
-
-
-def _constants(frame: FrameType) -> Iterator[object]:
-    """Yield the constants and globals that some code spells, unless a variable has the same."""
-    code, variables = frame.f_code, [*frame.f_locals.values()]
-    for each in (*code.co_consts, *map(frame.f_globals.get, code.co_names)):
-        if not any(each is variable for variable in variables):
-            yield each
-
 
 def _may_load(function: FunctionType, cached: Any) -> bool:
     if cached:
@@ -316,24 +364,6 @@ def _may_load(function: FunctionType, cached: Any) -> bool:
         return True
     values = (function.__globals__.get(name, ()) for name in function.__code__.co_names)
     return any(each is None or type(each) is dict for each in values)
-
-
-def _is_class(args: tuple[Any, ...]) -> bool:
-    return bool(args) and issubclass(type(args[0]), type)
-
-
-def _key(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Hashable:
-    key = args, *kwargs.items(), *map(type, (*args, *kwargs.values()))
-    with suppress(Exception):
-        hash(key)
-        return key
-    return None
-
-
-def _label(args: tuple[Any, ...], kwargs: dict[str, Any]) -> str:
-    """Spell the arguments that are the same in every process."""
-    given = (*args, *kwargs.values())
-    return repr([e for e in given if type(e) in SCALARS and not str(e).startswith("/")])
 
 
 @cache

@@ -83,7 +83,7 @@ class SharedGenerators:
     current: "SharedGenerators | None" = None  # These serve the task that is running now.
 
     def __init__(self, seeds: Mapping[str, Seed]) -> None:
-        self._seeds = seeds
+        self._seeds, self.has_seeds = seeds, bool(seeds)
         for name in seeds:  # The pipeline's body may have imported it, in another process.
             importlib.import_module(name)
         self._globals = global_generators()
@@ -128,13 +128,14 @@ class SharedGenerators:
         return blake3(f"{label} {drawn}".encode()).hexdigest(8) if label or drawn else ""
 
     @contextmanager
-    def apart(self, label: str) -> Iterator[Callable[[], bool]]:
+    def apart(self, label: str | None) -> Iterator[Callable[[], bool]]:
         """Give a loader its own stream of each seeded generator, whichever item happens to call it.
 
-        Afterwards, the function that it yields tells whether any item would have loaded the same.
+        Without a label it draws from the item's. Afterwards, the function that it yields tells
+        whether any item would have loaded the same.
         """
         uses = [use for use in self._uses if use.name != OBJECTS]
-        own = [use for use in uses if use.name in self._seeds and not use.has_drawn()]
+        own = [use for use in uses if label and use.name in self._seeds and not use.has_drawn()]
         states = [use.generator.state() for use in own]
         for use in own:
             use.generator.reseed(
@@ -155,6 +156,10 @@ class SharedGenerators:
         finally:
             for use, state in zip(own, states, strict=True):
                 use.generator.restore(state)
+
+    def has_moved(self, names: Iterable[str]) -> bool:
+        """Tell whether the task has seeded one of these generators, or drawn from it."""
+        return any(use.has_drawn() for name in names for use in self._uses if use.name == name)
 
     def keep_loaded(self, objects: list[object]) -> set[tuple[str, str]]:
         """Share a loaded model's generators with later items, and give the seeds that it took."""

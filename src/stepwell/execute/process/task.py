@@ -412,7 +412,7 @@ class _TaskProcess:
             shared = self._loaders.load_arguments(partial(load, pickles), self._fixed)
         own = load({name: each for name, each in arguments.items() if name not in shared})
         live = {name: shared[name] if name in shared else own[name] for name in arguments}
-        self._loaders.note_fixed([live[name] for name in fixed])
+        self._loaders.note_fixed({name: live[name] for name in fixed})
         return live
 
     def _held(self, part: Value) -> object:

@@ -49,7 +49,8 @@ class Template:
         self.is_template = False
         self._to_parent: int | None = None  # A copy leaves its handover in this file.
         self._from_copy = -1
-        self._writable = open_writers.writable_files()
+        self._writable, self._shared = open_writers.writable_files(), _shared_memory()
+        self._readable: list[int] = []
 
     @property
     def is_copy(self) -> bool:
@@ -58,6 +59,8 @@ class Template:
     def become(self) -> bool:
         """Make this process a template, unless a fork would hang or would share an open output."""
         if sys.platform != "linux" or open_writers.writable_files() != self._writable:
+            return False
+        if not _shared_memory() <= self._shared:
             return False
         end_idle_threads()
         with usage.own_fork():
@@ -110,6 +113,14 @@ class Template:
             _end_as(code)
         # Only the supervisor can end what the copy has left running.
         return handover._replace(is_final=True) if _has_orphans() else handover
+
+
+def _shared_memory() -> set[str]:
+    """Name the memory that a fork would write to as well. Locks are no matter."""
+    with suppress(OSError), open("/proc/self/maps") as maps:
+        rows = (line.split(None, 4) for line in maps if " rw-s " in line and "/sem." not in line)
+        return {row[4] for row in rows}
+    return set()
 
 
 def _is_read_only(descriptor: int) -> bool:

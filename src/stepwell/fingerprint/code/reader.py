@@ -25,7 +25,7 @@ from stepwell.fingerprint.code.links import (
 )
 from stepwell.fingerprint.code.modules import ImportInputs, ImportReads, Module, Modules
 from stepwell.fingerprint.code.objects import path_like, without_step
-from stepwell.fingerprint.code.probe import Getter, MutationProbe
+from stepwell.fingerprint.code.probe import Getter
 from stepwell.fingerprint.code.set_up import SET_UP, find_set_up, order_of_effects
 from stepwell.fingerprint.code.styles import SEEDS, style_names
 from stepwell.fingerprint.files import digest_of
@@ -135,9 +135,10 @@ class CodeFingerprint(Struct, frozen=True):
         compared = self.comparable if has_script else self.parts
         return sorted(n for n in compared if expected.get(n, self.parts[n]) != self.parts[n])
 
-    def mutation_probe(self) -> MutationProbe:
-        """Return a probe that tells whether reachable state may have changed since this call."""
-        return MutationProbe(None if self.is_unwatchable or self.stateful else self.watched)
+    @property
+    def is_blind(self) -> bool:
+        """Tell whether the code may reach state that `watched` leaves out."""
+        return self.is_unwatchable or bool(self.stateful)
 
 
 class CodeReader:
