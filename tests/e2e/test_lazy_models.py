@@ -33,6 +33,20 @@ def model():
         MODEL = load()
     return MODEL
 """,
+    "attribute": """
+class Service:
+    def __init__(self):
+        self._model = None
+
+    def get(self):
+        if self._model is None:
+            self._model = load()
+        return self._model
+
+SERVICE = Service()
+def model():
+    return SERVICE.get()
+""",
     "table": """
 MODELS = {}
 def model(name="a"):
@@ -309,6 +323,34 @@ ALONE = {
         SETTER,
         "if not number: model()\nreturn os.environ.get('MODE')",
         ["half", None, None, None],
+    ),
+    "an empty loop": (
+        SETTER,
+        "for _ in range(1 - number % 2): model()\nreturn os.environ.get('MODE')",
+        ["half", None, "half", None],
+    ),
+    "a variable for a lazy global": (
+        GETTERS["global"].replace("load()", "load() | {'mode': os.environ.get('MODE')}"),
+        "if number % 2: os.environ['MODE'] = 'odd'\nreturn model()['mode']",
+        [None, "odd", None, "odd"],
+    ),
+    "a change to another model": (
+        GETTERS["cache"]
+        + "\n@functools.cache\ndef size():\n    return load(), len(model()['seen'])",
+        "model()['seen'].extend(range(number))\nreturn size()[1]",
+        [0, 1, 2, 3],
+    ),
+    "an unpickled generator": (
+        "import pickle\nDICE = pickle.dumps(random.Random(0))\n"
+        "@functools.cache\ndef model():\n    return load(), pickle.loads(DICE)",
+        "return model()[1].randrange(100)",
+        [49] * 4,
+    ),
+    "an event loop": (
+        GETTERS["cache"] + "\nimport asyncio\nasync def use():\n"
+        "    return await asyncio.sleep(0.01, model()['weight'])",
+        "return asyncio.run(use())",
+        [3] * 4,
     ),
     "a signature": (
         GETTERS["limited cache"],

@@ -75,9 +75,8 @@ class LoadWatch:
         self.sought: set[str] = set()  # The last parts of the names of modules go here,
         self.folders: set[str] = set()  # and the folders in which they were looked for.
         self.unknown: set[str] = set()  # The tracer has followed the imports of these libraries.
-        self.set_by_libraries: set[tuple[str, str]] = (
-            set()
-        )  # Known imports have set these variables.
+        # The imports of known libraries have set these variables.
+        self.set_by_libraries: set[tuple[str, str]] = set()
         self._variables: set[tuple[str, str]] = set()
         self._scope = PathScope(root, ())
         self._began = time.time_ns()

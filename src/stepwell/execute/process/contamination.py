@@ -44,15 +44,21 @@ class ContaminationCheck:
         self.accept((), patience)
 
     def accept(
-        self, loaded: Sequence[Getter], patience: float, emptied: Sequence[object] = ()
+        self,
+        loaded: Sequence[Getter],
+        patience: float,
+        emptied: Sequence[object] = (),
+        filled: Sequence[object] = (),
     ) -> None:
-        """Take the present state for the one that tasks must leave, with what has been loaded."""
+        """Take the present state for the one that tasks must leave, with what has been loaded.
+
+        The caches that are `emptied` between tasks hold some of that, and globals what is `filled`.
+        """
         is_useful = self._sees_start or not self.is_blind
         getters = (*self._code.watched, *loaded) if is_useful else None
         self.state = MutationProbe(getters, patience, emptied)
-        self._own = (
-            MutationProbe(getters and self._code.watched, patience, emptied) if emptied else None
-        )
+        skipped, watched = [*emptied, *filled], getters and self._code.watched
+        self._own = MutationProbe(watched, patience, skipped) if skipped else self.state
         self.caches_grew = False  # A cache has gained an entry whose reads nobody has kept.
         self._names, self._imports = self._count_names(), imported_count()
 
@@ -62,8 +68,8 @@ class ContaminationCheck:
         return has_new_module or self._is_unsettled(mid_task) or self.state()
 
     def has_prepared(self) -> bool:
-        """Tell whether an item has changed what a loader could find. It skips the cached models."""
-        return self._is_unsettled(True) or (self._own or self.state)()
+        """Tell whether an item has changed what a loader could find. It skips the loaded models."""
+        return self._is_unsettled(True) or self._own()
 
     def is_contaminated_by(self, report: TaskReport, item: Value | None, used_scope: bool) -> bool:
         """`used_scope` says that it logged a metric, or asked for a folder or a URL of its own."""

@@ -22,9 +22,14 @@ class InterpreterState:
         self._before_import: dict[str, object] = {}
         self._depth = 0
 
-    def has_changed(self, *, mid_task: bool = False) -> bool:
-        """With `mid_task`, the options that a `with` block may have switched don't count."""
+    def has_changed(self, *, mid_task: bool = False, messages: bool = True) -> bool:
+        """With `mid_task`, the options that a `with` block may have switched don't count.
+
+        Without `messages`, nor do the settings of logs and warnings.
+        """
         now = _state()
+        if not messages:
+            now |= {name: self._expected[name] for name in _READERS if name in self._expected}
         for library, name in _scoped() if mid_task else ():
             now[library] = {**now[library], name: self._expected.get(library, now[library])[name]}
         return now != self._expected

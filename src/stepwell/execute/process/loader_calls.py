@@ -10,6 +10,7 @@ from types import FrameType
 from typing import Any, NamedTuple
 
 from stepwell.authoring.data import Data
+from stepwell.fingerprint.generators import project_modules
 from stepwell.fingerprint.values.names import SCALARS
 from stepwell.observe.hooks.recorder import outside, recorder
 
@@ -22,9 +23,15 @@ class LoaderCall(NamedTuple):
     fixed: Mapping[str, object]
 
     @property
-    def owner(self) -> type | None:
-        """Give the class that a class method is called on."""
-        return self.args[0] if self.args and issubclass(type(self.args[0]), type) else None
+    def owners(self) -> tuple[Any, ...]:
+        """Give the class, or the object in a global, that a method is called on."""
+        first = self.args[:1]
+        if first and not issubclass(type(first[0]), type):
+            values = (each for e in project_modules().values() for each in vars(e).values())
+            return (
+                first if hasattr(first[0], "__dict__") and id(first[0]) in map(id, values) else ()
+            )
+        return first
 
     def key(self) -> Hashable:
         """Return what tells the call from others, or None if its arguments can't."""
@@ -43,7 +50,7 @@ class LoaderCall(NamedTuple):
 
     def is_fixed(self) -> bool:
         """Tell whether every item would pass these, as a global keeps no key to tell them apart."""
-        given = [*self.args[bool(self.owner) :], *self.kwargs.values()]
+        given = [*self.args[len(self.owners) :], *self.kwargs.values()]
         others = [each for each in given if self._name_of(each) is None]
         frame = outside(sys._getframe(1))
         if not (others and frame):
@@ -81,9 +88,10 @@ def is_unconditional() -> bool:
     frame: FrameType | None = sys._getframe(1)
     while frame and frame.f_globals.get("__name__") != "stepwell.execute.process.task":
         if recorder.runs_project(frame):
-            passed = (e for e in dis.get_instructions(frame.f_code) if e.offset < frame.f_lasti)
-            if any("JUMP" in each.opname and "_IF_" in each.opname for each in passed):
-                return False
+            for each in dis.get_instructions(frame.f_code):
+                is_branch = "_IF_" in each.opname or each.opname == "FOR_ITER"
+                if (is_branch and each.offset < frame.f_lasti) or each.opname == "CHECK_EXC_MATCH":
+                    return False
         frame = frame.f_back
     return True
 

@@ -9,10 +9,9 @@ import os
 import threading
 import time
 from collections import Counter
-from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cache
-from itertools import zip_longest
 from types import CodeType, FunctionType
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -38,6 +37,8 @@ _MOST_QUICK_LOADS = 8  # After so many loads that weren't worth keeping, a funct
 _LAZY = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 
 _Options = dict[tuple[str, str], object]
+# Each place has its holder, its name and its value, and the entries of a value that is a dict.
+_Places = list[tuple[object, str, Any, dict[Any, Any] | None]]
 
 
 class _Load(NamedTuple):
@@ -47,6 +48,8 @@ class _Load(NamedTuple):
     events: list[Event]
     notes: set[tuple[str, str]]
     switched: _Options  # A `with` block may have set these for the call.
+    before: _Places  # The call has filled some of these.
+    uses_others: bool = False  # It has called another loader.
 
 
 class _Attempt(NamedTuple):
@@ -56,6 +59,7 @@ class _Attempt(NamedTuple):
     is_kept: bool = False
     seconds: float = 0
     is_common: bool = False
+    filled: Sequence[object] = ()
 
 
 class _Loader:
@@ -72,6 +76,7 @@ class _Loader:
         )
         copy.__defaults__, copy.__kwdefaults__ = function.__defaults__, function.__kwdefaults__
         self._owner, self._function = owner, function
+        self._homes = [e for e in project_modules().values() if vars(e) is function.__globals__]
         self._signature = inspect.signature(function)
         detour = _detour(len(function.__code__.co_freevars))
         constants = tuple((self,) if each == "loader" else each for each in detour.co_consts)
@@ -90,11 +95,13 @@ class _Loader:
             elif vars(function).get("__signature__") is self._signature:
                 del vars(function)["__signature__"]
 
-    def filled(self, call: LoaderCall) -> int:
-        """Count what its globals, or its class, hold in the places that it fills."""
-        names = {**self.original.__globals__, **(vars(call.owner) if call.owner else {})}
-        found = (names.get(name) for name in self.gaps)
-        return sum(len(each) if type(each) is dict else each is not None for each in found)
+    def places(self, call: LoaderCall) -> _Places:
+        """Note what its globals, or its class or object, hold in the places that it fills."""
+        holders = [*call.owners, *self._homes] if self.gaps else []
+        found = ((e, name, vars(e).get(name)) for e in holders for name in self.gaps)
+        return [
+            (e, name, held, held.copy() if type(held) is dict else None) for e, name, held in found
+        ]
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return self._owner.call(self, args, kwargs)
@@ -124,13 +131,14 @@ class Loaders:
         self._loaders: list[_Loader] = []
         self._common: list[_Load] = []  # These have changed the process, and count for every item.
         self._kept: list[Getter] = []
+        self._filled: list[object] = []  # Loaders have put these into globals.
         self._fixed: Mapping[str, object] = {}
         self._scope: RunningTask | None = None  # It is None unless a call could be a load.
         self._thread = threading.get_ident(), os.getpid()
         self._is_loading = False
         self._usual: _Options = {}  # The item began with these,
-        self._calls: Counter[tuple[_Loader, Hashable]] = Counter()  # has missed these caches,
-        self._used: list[tuple[_Loader, _Load]] = []  # and has put these loads into them.
+        self._calls: Counter[tuple[_Loader, Hashable]] = Counter()  # has made these calls,
+        self._used: list[tuple[_Loader, _Load]] = []  # and has put these loads into caches.
 
     def find(self, places: Collection[Place]) -> list[CodeType]:
         """Find the loaders among the functions at these places, and return their code."""
@@ -190,9 +198,11 @@ class Loaders:
         is_ours = self._scope and self._thread == (threading.get_ident(), os.getpid())
         # A cache misses twice only if the item has emptied it, and then wants a new model.
         earlier = self._calls[loader, key]
-        self._calls[loader, key] += bool(loader.cached)
+        self._calls[loader, key] += 1
         load = loader.loads.get(key) if self._scope and not earlier else None
-        if load and loader.cached and self._would_load_the_same(load):
+        if load and not self._would_load_the_same(load):
+            _put_back(load.before)
+        elif load and loader.cached:
             self._repeat(load)
             self._used.append((loader, load))
             self._own_miss()
@@ -216,13 +226,14 @@ class Loaders:
         """Decode the arguments that all items get, and put them into `kept` if that was slow."""
         began, importing = time.perf_counter(), self._imports.seconds
         mark = self._watch.mark()
-        values = load()
+        with self._generators.apart(None) as is_steady:
+            values = load()
         seconds = time.perf_counter() - began - (self._imports.seconds - importing)
         if seconds >= SLOW_SECONDS:
             self.seconds = max(self.seconds, seconds)
-            if self.check and (events := self._watch.reads_since(mark)) is not None:
+            if self.check and is_steady() and (events := self._watch.reads_since(mark)) is not None:
                 kept |= values
-                self._common.append(_Load(kept, events, set(), {}))
+                self._common.append(_Load(kept, events, set(), {}, []))
                 self._accept(self._common[-1], seconds)
         return values
 
@@ -234,8 +245,8 @@ class Loaders:
             self._own_miss()
         is_clean = bool(check and self._is_clean(check))
         switched = check.interpreter.scoped() if check else {}
-        hits = [each.cached.cache_info().hits for each, _ in self._used]
-        mark, filled, began = self._watch.mark(), loader.filled(call), time.perf_counter()
+        before, calls, count = loader.places(call), self._cache_calls(), self._calls.total()
+        mark, began = self._watch.mark(), time.perf_counter()
         self._is_loading = True
         try:
             with scope.listing_uses() as uses:
@@ -246,13 +257,16 @@ class Loaders:
         is_slow = seconds >= SLOW_SECONDS
         self.seconds = max(self.seconds, seconds if is_slow else 0)
         events = self._watch.reads_since(mark) if is_clean else None
-        load = _Load(value, [*(events or ())], uses, switched)
+        called = {each for each, now in self._cache_calls().items() if now != calls[each]}
+        uses_others = bool(called or self._calls.total() > count)
+        load = _Load(value, [*(events or ())], uses, switched, before, uses_others)
         # A warm cache has answered without the reads that went into its entry.
-        for (other, used), before in zip_longest(self._used, hits):
-            if other.cached.cache_info().hits != before:
+        for other, used in self._used:
+            if other in called:
                 load.events.extend(used.events)
                 load.notes.update(used.notes)
-        is_fill = loader.cached or (loader.filled(call) > filled and is_slow)
+        filled = _held_in(loader.places(call))
+        is_fill = loader.cached or (len(filled) > len(_held_in(before)) and is_slow)
         is_harmless = all(kind in HARMLESS_NOTES for kind, _ in uses)
         if (
             not (check and is_fill and is_harmless)
@@ -265,16 +279,16 @@ class Loaders:
             has_side_effects = check.state.new_misses() > 0 or check.has_changed(mid_task=True)
         is_common = has_side_effects or check.is_blind or not loader.cached
         # Every item would get a setting that it has changed, or a global that a block has shaped.
-        is_imposed = check.interpreter.has_changed(mid_task=True) or (
+        is_imposed = check.interpreter.has_changed(mid_task=True, messages=False) or (
             not loader.cached and switched != self._usual
         )
         # A quick function that changes other things too may just as well be counting its calls.
         is_kept = (is_slow or not is_common) and (not is_imposed or is_unconditional())
         is_common = is_common or self._hides_reads(self._watch.libraries())
-        return _Attempt(load, is_kept, seconds, is_common)
+        return _Attempt(load, is_kept, seconds, is_common, filled)
 
     def _keep(self, attempt: _Attempt, loader: _Loader, key: Hashable) -> object:
-        load, is_kept, seconds, is_common = attempt
+        load, is_kept, seconds, is_common, filled = attempt
         value, kinds = load.value, set()
         if is_kept and type(value) not in SCALARS:
             held = objects_in([value])
@@ -285,7 +299,8 @@ class Loaders:
         if not (kinds or load.events or load.notes or is_common or seconds >= SLOW_SECONDS):
             loader.quick_loads += 1
             return value
-        load.notes.update(self._generators.keep_loaded(held if kinds else []))
+        load.notes.update(self._generators.keep_loaded())
+        self._filled += filled
         loader.loads[key] = load
         self._used += [(loader, load)] if loader.cached else []
         self._common += [load] if is_common else []
@@ -304,7 +319,7 @@ class Loaders:
         self._watch.accept()
         self.check.interpreter.accept(load.switched)
         with self._undisguised():
-            self.check.accept(self._kept, self.seconds / 2, self._caches())
+            self.check.accept(self._kept, self.seconds / 2, self._caches(), self._filled)
         if seconds >= SLOW_SECONDS:
             self.is_costly = True
             self._after_slow_load()
@@ -324,7 +339,13 @@ class Loaders:
         if self._generators.has_moved(name for kind, name in load.notes if kind == RandomSeed.name):
             return False
         with self._undisguised():
-            return not self.check.has_prepared()
+            is_altered = (
+                load.uses_others and bool(self._used or self._filled) and self.check.state()
+            )
+            return not (is_altered or self.check.has_prepared())
+
+    def _cache_calls(self) -> dict[_Loader, int]:
+        return {each: sum(each.cached.cache_info()[:2]) for each in self._loaders if each.cached}
 
     def _caches(self) -> list[Any]:
         return [each.cached for each in self._loaders if each.cached and each.loads]
@@ -357,10 +378,25 @@ class Loaders:
             self._scope.note(kind, (subject,))
 
 
+def _held_in(places: _Places) -> list[object]:
+    """List the objects that fill some places."""
+    found = ([held] if entries is None else entries.values() for _, _, held, entries in places)
+    return [each for values in found for each in values if each is not None]
+
+
+def _put_back(places: _Places) -> None:
+    for holder, name, held, entries in places:
+        if vars(holder).get(name) is not held:
+            setattr(holder, name, held)
+        if entries is not None:
+            held.clear()
+            held.update(entries)
+
+
 def _may_load(function: FunctionType, cached: Any) -> bool:
     if cached:
         return not cached.cache_info().currsize
-    if function.__code__.co_varnames[:1] == ("cls",):
+    if function.__code__.co_varnames[:1] in (("cls",), ("self",)):
         return True
     values = (function.__globals__.get(name, ()) for name in function.__code__.co_names)
     return any(each is None or type(each) is dict for each in values)

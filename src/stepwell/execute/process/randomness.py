@@ -22,7 +22,6 @@ from blake3 import blake3
 from stepwell.authoring.definitions import Definition
 from stepwell.fingerprint.code.sources import imported_count
 from stepwell.fingerprint.generators import (
-    generators_among,
     generators_in,
     generators_of,
     global_generators,
@@ -161,9 +160,8 @@ class SharedGenerators:
         """Tell whether the task has seeded one of these generators, or drawn from it."""
         return any(use.has_drawn() for name in names for use in self._uses if use.name == name)
 
-    def keep_loaded(self, objects: list[object]) -> set[tuple[str, str]]:
-        """Share a loaded model's generators with later items, and give the seeds that it took."""
-        self._share(generators_among(objects))
+    def keep_loaded(self) -> set[tuple[str, str]]:
+        """Share the generators that a loader has made with later items, and give its seeds."""
         known = {id(each.source) for each in self._objects}
         new = (use.generator for use in self._uses if use.name == OBJECTS)
         self._objects = [*self._objects, *(each for each in new if id(each.source) not in known)]

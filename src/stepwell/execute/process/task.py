@@ -162,7 +162,7 @@ class _TaskProcess:
         terminal = setup.terminal if batch.interactive else None
         streams.route_breakpoints(terminal, self._enter_debugger, self._watch.muted)
         self._ending = TaskEnding(self._watch, program.root)
-        self._template = Template()
+        self._template = Template(is_possible=bool(self._contamination))
 
     def run(self) -> None:
         self._send(m.ProcessReady())

@@ -45,11 +45,11 @@ class Unwinding(BaseException):
 class Template:
     """This is one process's part among templates and their copies. A copy may become one too."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, is_possible: bool) -> None:
         self.is_template = False
         self._to_parent: int | None = None  # A copy leaves its handover in this file.
         self._from_copy = -1
-        self._writable, self._shared = open_writers.writable_files(), _shared_memory()
+        self._inherited = _shared_outputs() if is_possible else set()
         self._readable: list[int] = []
 
     @property
@@ -58,9 +58,7 @@ class Template:
 
     def become(self) -> bool:
         """Make this process a template, unless a fork would hang or would share an open output."""
-        if sys.platform != "linux" or open_writers.writable_files() != self._writable:
-            return False
-        if not _shared_memory() <= self._shared:
+        if sys.platform != "linux" or not _shared_outputs() <= self._inherited:
             return False
         end_idle_threads()
         with usage.own_fork():
@@ -115,12 +113,18 @@ class Template:
         return handover._replace(is_final=True) if _has_orphans() else handover
 
 
-def _shared_memory() -> set[str]:
-    """Name the memory that a fork would write to as well. Locks are no matter."""
+def _shared_outputs() -> set[object]:
+    """Name the files, event loops and memory that a fork would share. Locks are no matter."""
+    found: set[object] = {*open_writers.writable_files().items()}
+    for descriptor in os.listdir("/dev/fd"):
+        with suppress(OSError):
+            found.update(
+                [descriptor] if "eventpoll" in os.readlink(f"/dev/fd/{descriptor}") else []
+            )
     with suppress(OSError), open("/proc/self/maps") as maps:
         rows = (line.split(None, 4) for line in maps if " rw-s " in line and "/sem." not in line)
-        return {row[4] for row in rows}
-    return set()
+        found.update(row[4] for row in rows)
+    return found
 
 
 def _is_read_only(descriptor: int) -> bool:

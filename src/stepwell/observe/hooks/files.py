@@ -245,7 +245,8 @@ def open_directly(name: Any, flags: int) -> int:
     recorder.thread.inside = True
     try:
         start, path = _located(name) if type(name) is str else ("", "")
-        if path and not path.endswith((".py", ".pyc")):
+        # The tracer has to see a look at sources, and at the status that lists a thread's cores.
+        if path and not path.endswith((".py", ".pyc", "/status")):
             try:
                 fd = _os_open_itself(start + name, flags & ~os.O_CREAT, dir_fd=UNSTOPPED)
             except OSError as error:
