@@ -34,7 +34,8 @@ test: $(VENV)/.has-test
 # These tests cover what depends most on Python's version: bytecode, hooks and processes.
 test-reuse: $(VENV)/.has-test
 	$(PYTEST) tests/fingerprint tests/observe
-	tests/servers/isolated.sh $(PYTEST) --timeout 600 -m "not long and not extras" tests/reuse
+	tests/servers/isolated.sh $(PYTEST) --timeout 600 -m "not long and not extras" tests/reuse \
+		tests/e2e/test_load_record.py tests/e2e/test_preloading.py tests/e2e/test_lazy_models.py
 
 test-newest: $(NEWEST_PYTHON)
 	$(MAKE) test-reuse VENV=.venv-$(NEWEST) PYTHON=$(NEWEST_PYTHON)

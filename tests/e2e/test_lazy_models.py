@@ -256,6 +256,7 @@ def test_a_model_from_a_folder_of_an_earlier_step_is_loaded_once(project, given)
     assert project.executions() == {"load": 1}
 
 
+@pytest.mark.extras
 def test_a_network_that_has_used_its_threads_is_shared_and_does_not_hang(project):
     getter = """
 import torch

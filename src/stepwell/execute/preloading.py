@@ -104,6 +104,7 @@ def preload(root: Path, imports: Sequence[Import]) -> Preloaded | None:
     from stepwell.fingerprint.code.sources import imported_count
     from stepwell.fingerprint.generators import global_generators
     from stepwell.observe.hooks.paths import FILE
+    from stepwell.observe.linux.kernel import memory_file
     from stepwell.observe.watch import set_by_libraries
     from stepwell.reuse.imports import library_reads
     from stepwell.reuse.kinds import FolderListing, PathType
@@ -118,7 +119,7 @@ def preload(root: Path, imports: Sequence[Import]) -> Preloaded | None:
     unknown = {name for name in _packages(imports) if not _is_known(name)}
     if unknown:
         watch.start()
-    usual, output = (os.dup(1), os.dup(2)), os.memfd_create("stepwell")
+    usual, output = (os.dup(1), os.dup(2)), memory_file()
     try:
         for descriptor in (1, 2):
             os.dup2(output, descriptor)

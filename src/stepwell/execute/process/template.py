@@ -69,7 +69,7 @@ class Template:
         kernel.adopt_orphans()
         gc.freeze()  # A collection in a copy would otherwise copy the whole heap.
         self._readable = list(filter(_is_read_only, map(int, os.listdir("/dev/fd"))))
-        self.is_template, self._from_copy = True, os.memfd_create("stepwell")
+        self.is_template, self._from_copy = True, kernel.memory_file()
         return True
 
     def fork(self) -> Handover | None:

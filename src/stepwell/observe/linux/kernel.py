@@ -94,6 +94,7 @@ _THREAD_OPTIONS = 0x1 | 0x8  # These mark the stops at calls, and follow threads
 _SET_PTRACER = 0x59616D61
 _SET_PDEATHSIG, _SET_CHILD_SUBREAPER, _SET_NO_NEW_PRIVS = 1, 36, 38
 _SET_MODE_FILTER, _SPEC_ALLOW = 1, 4
+_CLOSE_ON_EXEC = 1
 _LONGEST_PATH = 4096
 _MOST_OPEN = 64
 
@@ -150,6 +151,11 @@ def _checked(result: int) -> int:
 def adopt_orphans() -> None:
     """Make this process the parent of its descendants whose own parents have ended."""
     _checked(_prctl(_SET_CHILD_SUBREAPER, 1, 0, 0, 0))
+
+
+def memory_file() -> int:
+    """Open a file without a name. conda-forge builds Python without `os.memfd_create`."""
+    return _checked(_libc.memfd_create(b"stepwell", _CLOSE_ON_EXEC))
 
 
 def die_with_parent() -> None:

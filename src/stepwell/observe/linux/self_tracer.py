@@ -34,7 +34,9 @@ class SelfTracer:
         self.is_paused = True
         self._thread = threading.get_ident()
         self._resumptions = 0
-        self._memory = os.memfd_create("stepwell")
+        if not kernel.SUPPORTED:
+            raise OSError("the calls of this processor aren't known")
+        self._memory = kernel.memory_file()
         try:
             with closing(EventJournal(f"/proc/self/fd/{self._memory}")) as journal:
                 _start(journal)
