@@ -234,7 +234,8 @@ class _HitsOnly(ReuseDecider):
             self._rehearse()
         super().apply(decision)
 
-    def _try_former_keys(self, tasks: Sequence[Task], decisions: list[Decision]) -> None:
+    def _try_contents(self, tasks: Sequence[Task], decisions: list[Decision]) -> None:
+        """Give up before a download, which the real run would have to repeat."""
         if not all(decision.result for decision in decisions):
             raise NeedsProject(f"{tasks[0].call.node.id} has no result that holds")
 
