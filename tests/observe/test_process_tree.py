@@ -127,44 +127,6 @@ def test_storms_of_signals_change_no_answer(bench, rounds):
     assert outcome.value == [rounds] * 3 and ("file", "x") in outcome.reads
 
 
-CORES = """
-    import threading, time
-
-    def listed(status): return status.partition(b"Cpus_allowed_list:")[2].split()[0]
-
-    def in_thread():
-        found = []
-        thread = threading.Thread(target=lambda: found.append(os.sched_getaffinity(0)))
-        thread.start()
-        thread.join()
-        return found[0]
-
-    def after_a_burst(ask):
-        # Only a descriptor that was opened beforehand can tell.
-        with open("/proc/thread-self/status", "rb", buffering=0) as status:
-            is_paired = lambda: listed(os.pread(status.fileno(), 1 << 16, 0)).isdigit()
-            while not is_paired():
-                os.close(os.open("steps.py", os.O_RDONLY))
-            while ask is None and is_paired():
-                time.sleep(0.01)
-            return ask and ask()
-
-    def status(): return listed(Path("/proc/thread-self/status").read_bytes())
-    def in_child(): return listed(subprocess.check_output(["cat", "/proc/self/status"]))
-    ASKS = None, lambda: os.sched_getaffinity(0), in_thread, status, in_child
-"""
-
-
-def test_a_step_never_sees_that_it_shared_a_core_with_the_tracer(traced):
-    if len(os.sched_getaffinity(0)) < 2:
-        pytest.skip("there is only one core")
-    body = "return [ask and ask() for ask in ASKS], [after_a_burst(ask) for ask in ASKS]"
-    for _ in range(2):  # the second task inherits its cores from the first one's tracer
-        before, after = traced.run(body, top=CORES).value
-        assert after == before
-        assert before[1] == os.sched_getaffinity(0)
-
-
 def test_a_handler_from_before_the_fork_is_kept(tmp_path):
     script = """if True:
         import os, pathlib, signal, sys

@@ -121,8 +121,7 @@ def supervise(
             notes = stack.enter_context(
                 contextlib.closing(EventJournal(str(journal), private=True))
             )
-            tree.tracer = SyscallTracer(notes, tree.tick_after)
-            stack.callback(tree.tracer.pairing.part)  # The next task inherits this process's cores.
+            tree.tracer = SyscallTracer(notes)
 
         # Until the child has handlers of its own, and the tree a root, signals have to wait.
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, _SIGNALS)
@@ -267,16 +266,8 @@ class _ProcessTree:
         if kernel.sender(pid) not in self._members:
             _note_signal(self._folder, number, is_child=pid != self.pid)
 
-    def tick_after(self, seconds: float) -> bool:
-        """Ask for an alarm. Return False while the tree is being ended, which needs the timer."""
-        if self._deadline is None:
-            signal.setitimer(signal.ITIMER_REAL, seconds, _TICK_SECONDS)
-        return self._deadline is None
-
     def signalled(self, number: int, _: object) -> None:
         """Handle a signal to the supervisor, which is a request to end or a tick of its timer."""
-        if self.tracer:
-            self.tracer.pairing.part()
         if number in ENDINGS:
             _note_signal(self._folder, number)
         if number == signal.SIGQUIT:
@@ -284,7 +275,7 @@ class _ProcessTree:
         elif number in ENDINGS:
             self._end(number)
         elif self._deadline is None:
-            signal.setitimer(signal.ITIMER_REAL, _IDLE_TICK_SECONDS, _IDLE_TICK_SECONDS)
+            pass  # An idle tick only wakes the wait.
         elif time.monotonic() > self._deadline:
             self._send(signal.SIGKILL)  # Each tick reaches those that were born meanwhile.
             if self._sweeping and time.monotonic() > self._deadline + _PATIENCE_SECONDS:

@@ -245,8 +245,7 @@ def open_directly(name: Any, flags: int) -> int:
     recorder.thread.inside = True
     try:
         start, path = _located(name) if type(name) is str else ("", "")
-        # The tracer has to see a look at sources, and at the status that lists a thread's cores.
-        if path and not path.endswith((".py", ".pyc", "/status")):
+        if path and not path.endswith((".py", ".pyc")):
             try:
                 fd = _os_open_itself(start + name, flags & ~os.O_CREAT, dir_fd=UNSTOPPED)
             except OSError as error:

@@ -61,8 +61,6 @@ _NUMBERS: dict[str, tuple[int, int | None]] = {
     "clone3": (435, 435),
     "fork": (57, None),
     "vfork": (58, None),
-    "sched_setaffinity": (203, 122),
-    "sched_getaffinity": (204, 123),
 }
 _MACHINES = {"x86_64": (0, 0xC000003E, 317), "aarch64": (1, 0xC00000B7, 277)}
 
@@ -116,7 +114,7 @@ def _build_filter() -> bytes:
         # What io_uring opens is invisible. Programs do without it, as they must in Docker.
         *((_IF_EQUAL, 0, 1, _IO_URING_SETUP), _REFUSE),
     ]
-    for number, name in NAMES.items():
+    for number, name in (each for each in NAMES.items() if each[1] not in FORKS):
         verdict = _verdict(name)
         program += [(_IF_EQUAL, 0, len(verdict), number), *verdict]
     return b"".join(struct.pack("HBBI", *instruction) for instruction in [*program, _ALLOW])

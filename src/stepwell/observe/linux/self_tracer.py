@@ -13,7 +13,6 @@ from typing import NoReturn
 
 from stepwell.observe.hooks.journal import MUTE, RELEASE, Event, EventJournal, Op
 from stepwell.observe.linux import kernel
-from stepwell.observe.linux.pairing import REVEALING
 from stepwell.observe.linux.tracer import SyscallTracer
 
 # A traced thread stops at this signal. Without a tracer it is ignored.
@@ -98,15 +97,9 @@ def _start(journal: EventJournal) -> None:
                 os.waitpid(child, 0)
 
 
-def _alarm_after(seconds: float) -> bool:
-    signal.setitimer(signal.ITIMER_REAL, seconds)
-    return True
-
-
 def _serve(pid: int, journal: EventJournal) -> NoReturn:
     """Be the tracer. The kernel lets all threads go when it exits."""
-    tracer, paused, resumptions = SyscallTracer(journal, _alarm_after), {pid}, 0
-    signal.signal(signal.SIGALRM, lambda *_: tracer.pairing.part())
+    tracer, paused, resumptions = SyscallTracer(journal), {pid}, 0
     while True:
         tid, status = os.waitpid(-1, _WAIT_ALL)
         if not os.WIFSTOPPED(status):
@@ -121,10 +114,6 @@ def _serve(pid: int, journal: EventJournal) -> NoReturn:
             resumptions, received = resumptions + 1, 0
         elif received == _CALL_STOP and (call := kernel.entered_call(tid)):
             name, path = call[0], tracer.path_given(tid, *call)
-            if name in REVEALING or name.startswith("execve") or path in (MUTE, RELEASE):
-                tracer.pairing.part()
-            else:
-                tracer.pairing.stopped(tid)
             if path == RELEASE:
                 journal.add(Op.RESUME, "", resumptions)
             if path == RELEASE or name.startswith("execve"):
@@ -148,5 +137,5 @@ def _note(
             journal.add(Op.NOTE, "getrandom")
     elif name in kernel.FORKS and not tracer.starts_thread(tid, name, arguments):
         journal.add(Op.FORK, "")
-    elif name not in ("read", *REVEALING):
+    elif name not in ("read", *kernel.FORKS):
         tracer.note_call(tid, name, arguments)

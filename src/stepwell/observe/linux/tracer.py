@@ -25,7 +25,6 @@ from stepwell.observe.hooks.paths import (
     tidy,
 )
 from stepwell.observe.linux import kernel
-from stepwell.observe.linux.pairing import REVEALING, CorePairing
 from stepwell.observe.linux.programs import (
     SHELLS,
     TracedProgram,
@@ -65,10 +64,7 @@ class SyscallTracer:
     entry, and learns what the call will find by looking just before it.
     """
 
-    def __init__(
-        self, journal: EventJournal, part_after: Callable[[float], bool] = lambda _: False
-    ) -> None:
-        self.pairing = CorePairing(part_after)
+    def __init__(self, journal: EventJournal) -> None:
         self._journal = journal
         self._paths = PathEvents(_SaveWatcher(journal.add).add)
         self._memory = kernel.TraceeMemory()
@@ -123,7 +119,6 @@ class SyscallTracer:
 
     def exited(self, tid: int) -> None:
         """Forget a thread."""
-        self.pairing.part()
         self._memory.forget(tid)
         self._muted.discard(tid)
         self._programs.pop(tid, None)
@@ -146,12 +141,6 @@ class SyscallTracer:
             self._journal.add(Op.COST, "", _STOPS_PER_REPORT * _SECONDS_PER_STOP)
         arch, number, *arguments = kernel.pending_call(self._tid)
         name = kernel.NAMES.get(number, "") if arch == kernel.ARCH else ""
-        if name in REVEALING:
-            self.pairing.part()
-            return
-        if name.startswith("execve"):  # A thread may come out of it with another id.
-            self.pairing.part()
-        self.pairing.stopped(self._tid)
         if self._tid in self._muted and name not in ("access", "faccessat", "faccessat2"):
             return
         if self._trackers and self._is_trackers():
@@ -275,8 +264,6 @@ class SyscallTracer:
         return self._names.get(real, real)
 
     def _open(self, path: str, flags: int) -> None:
-        if path.startswith("/proc/") and path.endswith("/status"):  # It lists a thread's cores.
-            self.pairing.part()
         state = self._paths.opened(path, flags)
         if state and state[0] == FOLDER:
             self._names[os.path.realpath(path)] = path
