@@ -49,6 +49,7 @@ def run_joblib(project: Project, name: str, phase: str) -> Finished:
 
 
 def run_hamilton(project: Project, name: str, phase: str) -> Finished:
+    project.env["HAMILTON_AUTOLOAD_EXTENSIONS"] = "0"  # It would import every library it knows.
     project.run("python", "as_peer.py", "hamilton", name)
     return project.run("python", "peer.py")
 
@@ -111,7 +112,8 @@ def measure(name: str, tools: list[str], repeats: int, scratch: Path, python: Pa
             original = source.read_text()
             for phase in PHASES:
                 if phase == "edited":
-                    source.write_text(original.replace(" + 0\n", " + 1\n"))
+                    # Python's own cache would miss an edit of the same size in the same second.
+                    source.write_text(original.replace(" + 0\n", " + 1 * 1\n"))
                 runs.append(TOOLS[tool][1](project, name, phase))
             source.write_text(original)
             results = [json.loads(each.output) for each in runs]
