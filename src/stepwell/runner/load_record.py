@@ -44,6 +44,7 @@ if TYPE_CHECKING:
 RELOAD_VARIABLE = "STEPWELL_RELOAD"
 
 _MOST_RECORDS = 100
+_MOST_TASKS = 50_000  # Deciding ahead keeps every result in memory, at 2 kB each.
 _LARGEST_SOURCE = 1 << 20  # Secrets are sought in files up to this size.
 _SHORTEST_HIDDEN = 6
 
@@ -183,6 +184,8 @@ class LoadRecords:
             watch.refuse("an argument can't be stored")
         if open_writers.exit_handlers():
             watch.refuse("the project has an exit handler")
+        if sum(len(each.tasks) for each in walk.graph.results.values()) > _MOST_TASKS:
+            watch.refuse("it has too many tasks")
         for node in traced.graph.nodes:
             if node.kind == "dynamic" or node.on_exit or never_reused(node.options):
                 watch.refuse(f"{node.id} runs every time")

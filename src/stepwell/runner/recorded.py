@@ -7,7 +7,7 @@ or written yet, and the command starts afresh by loading the project.
 import os
 import sys
 import tempfile
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, nullcontext
 from functools import cache
@@ -273,7 +273,7 @@ class RecordedWalk(GraphWalk):
         root, literals = setup.traced.program.root, setup.traced.literals
         self.resolver = _PlainResolver(setup.store, root, literals, self._output)
         self._prepared: dict[str, Prepared] = {}
-        self._hits: dict[str, list[tuple[Task, TaskOutcome]]] = defaultdict(list)
+        self._hits: dict[str, deque[list[tuple[Task, TaskOutcome]]]] = defaultdict(deque)
 
     def decide(self) -> None:
         """Find a result for every task, and leave the project's files as those had left them."""
@@ -297,7 +297,8 @@ class RecordedWalk(GraphWalk):
     ) -> Prepared:
         if recorder and node.is_step:
             recorder.begin(self.graph.results[node.id])
-            recorder.add(self._hits.pop(node.id, []))
+            while self._hits[node.id]:  # Small lots keep the memory of a large map low.
+                recorder.add(self._hits[node.id].popleft())
         return self._prepared[node.id]
 
     def add(
@@ -307,7 +308,7 @@ class RecordedWalk(GraphWalk):
         recorder: "NodeRecorder | None" = None,
     ) -> None:
         super().add(node, ended := list(ended))
-        self._hits[node.id] += ended
+        self._hits[node.id].append(ended)
 
     def start_over(self) -> NoReturn:
         raise NeedsProject("a stored object is damaged")
