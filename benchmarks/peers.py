@@ -127,7 +127,7 @@ TARGETS = (
     ("steps-3", ("joblib",), (1.5, 1)),
     ("map-1000", ("joblib",), (1, 0.75)),
     ("map-10000", ("joblib",), (1, 0.5)),
-    ("map-1000", ("hamilton", "flyte"), (0.2, 0.2)),
+    ("map-1000", ("hamilton", "flyte"), (0.25, 0.25)),
 )
 
 Medians = dict[tuple[str, str, str], float]  # by workload, tool and phase

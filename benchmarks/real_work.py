@@ -40,7 +40,8 @@ def run_stepwell(project: Project, name: str, phase: str) -> Finished:
 
 
 def run_fallback(project: Project, name: str, phase: str) -> Finished:
-    (project.folder / "stepwell.yaml").write_text("observe: python\n")
+    if phase == "cold":
+        (project.folder / "stepwell.yaml").write_text("observe: python\n")
     return run_stepwell(project, name, phase)
 
 
