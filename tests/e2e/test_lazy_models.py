@@ -353,6 +353,33 @@ ALONE = {
         "return asyncio.run(use())",
         [3] * 4,
     ),
+    "an entry beside the model": (
+        GETTERS["table"],
+        "MODELS['scale'] = number\nreturn model()['weight'] * MODELS['scale']",
+        [0, 3, 6, 9],
+    ),
+    "a model of the item's own": (
+        GETTERS["attribute"],
+        "if number % 2: SERVICE._model = {'weight': 0}\nreturn model()['weight']",
+        [3, 0, 3, 0],
+    ),
+    "a loader that changes more": (
+        GETTERS["global"].replace("load()", "load(); SEEN.append(0)") + "SEEN, SET = [], {}",
+        "if number: SET['a'] = number\nmodel()\nreturn len(SEEN)",
+        [1] * 4,
+    ),
+    "a choice of globals": (
+        SINGLETON + "class A: name = 'a'\nclass B: name = 'b'",
+        "return model(B if number % 2 else A)[1].name",
+        [*"abab"],
+    ),
+    "a short-lived object": (
+        "class Writer:\n    file = None\n    def add(self, path):\n"
+        "        if self.file is None:\n            self.file = open(path, 'w')\n"
+        "        self.file.write('a')",
+        "Writer().add(f'{number}.txt')\nreturn Path(f'{number}.txt').read_text()",
+        ["a"] * 4,
+    ),
     "a signature": (
         GETTERS["limited cache"],
         "import inspect\nreturn [*inspect.signature(model).parameters]",

@@ -21,11 +21,12 @@ class LoaderCall(NamedTuple):
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     fixed: Mapping[str, object]
+    is_method: bool
 
     @property
     def owners(self) -> tuple[Any, ...]:
         """Give the class, or the object in a global, that a method is called on."""
-        first = self.args[:1]
+        first = self.args[: self.is_method]
         if first and not issubclass(type(first[0]), type):
             values = (each for e in project_modules().values() for each in vars(e).values())
             return (

@@ -16,6 +16,7 @@ from types import CodeType, FunctionType
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from stepwell.execute.process.contamination import HARMLESS_NOTES, ContaminationCheck
+from stepwell.execute.process.fills import Fill, FillSearch
 from stepwell.execute.process.loader_calls import LoaderCall, is_unconditional
 from stepwell.execute.process.randomness import SharedGenerators, fillings, functions_in
 from stepwell.fingerprint.code.executed import place_of
@@ -37,8 +38,6 @@ _MOST_QUICK_LOADS = 8  # After so many loads that weren't worth keeping, a funct
 _LAZY = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 
 _Options = dict[tuple[str, str], object]
-# Each place has its holder, its name and its value, and the entries of a value that is a dict.
-_Places = list[tuple[object, str, Any, dict[Any, Any] | None]]
 
 
 class _Load(NamedTuple):
@@ -48,7 +47,7 @@ class _Load(NamedTuple):
     events: list[Event]
     notes: set[tuple[str, str]]
     switched: _Options  # A `with` block may have set these for the call.
-    before: _Places  # The call has filled some of these.
+    fills: Sequence[Fill] = ()
     uses_others: bool = False  # It has called another loader.
 
 
@@ -59,7 +58,6 @@ class _Attempt(NamedTuple):
     is_kept: bool = False
     seconds: float = 0
     is_common: bool = False
-    filled: Sequence[object] = ()
 
 
 class _Loader:
@@ -67,7 +65,7 @@ class _Loader:
 
     def __init__(self, owner: "Loaders", function: FunctionType, cached: Any) -> None:
         self.cached = cached  # It is None for a function that fills a global.
-        self.name = function.__qualname__
+        self.name, self.is_method = function.__qualname__, _is_method(function)
         self.gaps = [] if cached else [name for _, name in fillings(function.__code__)]
         self.loads: dict[Hashable, _Load] = {}
         self.quick_loads = self.depth = 0
@@ -95,13 +93,9 @@ class _Loader:
             elif vars(function).get("__signature__") is self._signature:
                 del vars(function)["__signature__"]
 
-    def places(self, call: LoaderCall) -> _Places:
-        """Note what its globals, or its class or object, hold in the places that it fills."""
-        holders = [*call.owners, *self._homes] if self.gaps else []
-        found = ((e, name, vars(e).get(name)) for e in holders for name in self.gaps)
-        return [
-            (e, name, held, held.copy() if type(held) is dict else None) for e, name, held in found
-        ]
+    def holders(self, call: LoaderCall) -> Sequence[object]:
+        """Give the class or the object that a method may fill, or else the function's module."""
+        return () if self.cached else call.owners if call.is_method else self._homes
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return self._owner.call(self, args, kwargs)
@@ -137,7 +131,7 @@ class Loaders:
         self._thread = threading.get_ident(), os.getpid()
         self._is_loading = False
         self._usual: _Options = {}  # The item began with these,
-        self._calls: Counter[tuple[_Loader, Hashable]] = Counter()  # has made these calls,
+        self._calls: Counter[tuple[_Loader, int]] = Counter()  # has made these calls,
         self._used: list[tuple[_Loader, _Load]] = []  # and has put these loads into caches.
 
     def find(self, places: Collection[Place]) -> list[CodeType]:
@@ -193,15 +187,16 @@ class Loaders:
 
     def call(self, loader: _Loader, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Stand in for a loader's function."""
-        call = LoaderCall(args, kwargs, self._fixed)
+        call = LoaderCall(args, kwargs, self._fixed, loader.is_method)
         key = call.key()
         is_ours = self._scope and self._thread == (threading.get_ident(), os.getpid())
         # A cache misses twice only if the item has emptied it, and then wants a new model.
-        earlier = self._calls[loader, key]
-        self._calls[loader, key] += 1
+        earlier = self._calls[loader, hash(key)]
+        self._calls[loader, hash(key)] += 1  # The key itself would keep the arguments alive.
         load = loader.loads.get(key) if self._scope and not earlier else None
         if load and not self._would_load_the_same(load):
-            _put_back(load.before)
+            for fill in load.fills:
+                fill.undo()
         elif load and loader.cached:
             self._repeat(load)
             self._used.append((loader, load))
@@ -233,7 +228,7 @@ class Loaders:
             self.seconds = max(self.seconds, seconds)
             if self.check and is_steady() and (events := self._watch.reads_since(mark)) is not None:
                 kept |= values
-                self._common.append(_Load(kept, events, set(), {}, []))
+                self._common.append(_Load(kept, events, set(), {}))
                 self._accept(self._common[-1], seconds)
         return values
 
@@ -245,7 +240,8 @@ class Loaders:
             self._own_miss()
         is_clean = bool(check and self._is_clean(check))
         switched = check.interpreter.scoped() if check else {}
-        before, calls, count = loader.places(call), self._cache_calls(), self._calls.total()
+        search = FillSearch(loader.holders(call), loader.gaps)
+        calls, count = self._cache_calls(), self._calls.total()
         mark, began = self._watch.mark(), time.perf_counter()
         self._is_loading = True
         try:
@@ -259,14 +255,13 @@ class Loaders:
         events = self._watch.reads_since(mark) if is_clean else None
         called = {each for each, now in self._cache_calls().items() if now != calls[each]}
         uses_others = bool(called or self._calls.total() > count)
-        load = _Load(value, [*(events or ())], uses, switched, before, uses_others)
+        load = _Load(value, [*(events or ())], uses, switched, search.fills(), uses_others)
         # A warm cache has answered without the reads that went into its entry.
         for other, used in self._used:
             if other in called:
                 load.events.extend(used.events)
                 load.notes.update(used.notes)
-        filled = _held_in(loader.places(call))
-        is_fill = loader.cached or (len(filled) > len(_held_in(before)) and is_slow)
+        is_fill = loader.cached or (is_slow and is_clean and self._only_fills(load))
         is_harmless = all(kind in HARMLESS_NOTES for kind, _ in uses)
         if (
             not (check and is_fill and is_harmless)
@@ -285,10 +280,10 @@ class Loaders:
         # A quick function that changes other things too may just as well be counting its calls.
         is_kept = (is_slow or not is_common) and (not is_imposed or is_unconditional())
         is_common = is_common or self._hides_reads(self._watch.libraries())
-        return _Attempt(load, is_kept, seconds, is_common, filled)
+        return _Attempt(load, is_kept, seconds, is_common)
 
     def _keep(self, attempt: _Attempt, loader: _Loader, key: Hashable) -> object:
-        load, is_kept, seconds, is_common, filled = attempt
+        load, is_kept, seconds, is_common = attempt
         value, kinds = load.value, set()
         if is_kept and type(value) not in SCALARS:
             held = objects_in([value])
@@ -300,7 +295,7 @@ class Loaders:
             loader.quick_loads += 1
             return value
         load.notes.update(self._generators.keep_loaded())
-        self._filled += filled
+        self._filled += [fill.new for fill in load.fills]
         loader.loads[key] = load
         self._used += [(loader, load)] if loader.cached else []
         self._common += [load] if is_common else []
@@ -330,6 +325,17 @@ class Loaders:
         is_hidden = has_read and (check.caches_grew or self._hides_reads(self._watch.libraries()))
         with self._undisguised():
             return is_shareable and not is_hidden and not check.has_changed(mid_task=True)
+
+    def _only_fills(self, load: _Load) -> bool:
+        """Tell whether a load has changed nothing else, so that an item could undo it."""
+        assert self.check
+        for fill in load.fills:
+            fill.undo()
+        with self._undisguised():
+            is_all = bool(load.fills) and not self.check.state()
+        for fill in load.fills:
+            fill.redo()
+        return is_all
 
     def _would_load_the_same(self, load: _Load) -> bool:
         """Tell whether this item has prepared nothing, as the one that has loaded hadn't."""
@@ -378,25 +384,14 @@ class Loaders:
             self._scope.note(kind, (subject,))
 
 
-def _held_in(places: _Places) -> list[object]:
-    """List the objects that fill some places."""
-    found = ([held] if entries is None else entries.values() for _, _, held, entries in places)
-    return [each for values in found for each in values if each is not None]
-
-
-def _put_back(places: _Places) -> None:
-    for holder, name, held, entries in places:
-        if vars(holder).get(name) is not held:
-            setattr(holder, name, held)
-        if entries is not None:
-            held.clear()
-            held.update(entries)
+def _is_method(function: FunctionType) -> bool:
+    return function.__code__.co_varnames[:1] in (("cls",), ("self",))
 
 
 def _may_load(function: FunctionType, cached: Any) -> bool:
     if cached:
         return not cached.cache_info().currsize
-    if function.__code__.co_varnames[:1] in (("cls",), ("self",)):
+    if _is_method(function):
         return True
     values = (function.__globals__.get(name, ()) for name in function.__code__.co_names)
     return any(each is None or type(each) is dict for each in values)
