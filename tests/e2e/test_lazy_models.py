@@ -409,3 +409,17 @@ def test_seeded_draws_in_a_lazy_function_do_not_repeat(project, getter):
     one, two = (project.run("--no-cache", "-j", jobs)["result"] for jobs in "12")
     assert one == two
     assert len({draw for item in one for draw in item}) == 6 * 12
+
+
+@pytest.mark.parametrize("loading", ["load()", "{}"])
+def test_a_loader_that_asks_for_the_attempt_passes_it_on_to_no_other(project, loading):
+    getter = f"@functools.cache\ndef model():\n    return {loading} | dict(n=sw.context().attempt)"
+    body = "assert number != 1 or model()['n'] > 1\nreturn model()['n']"
+    write(project, body, getter, "(retries=1)")
+    assert project.run("-j", "1")["result"] == [1, 2, 1, 1, 1, 1]
+
+
+def test_the_debug_log_says_why_a_model_is_not_shared(project):
+    write(project, "Path(f'{number}.txt').touch()" + USE, items=2)
+    report = project.run(env={"STEPWELL_LOG": "debug"})
+    assert "isn't shared, as the item has changed its process before the load" in report.stderr

@@ -238,6 +238,7 @@ UNREPEATABLE = {
     "the free memory": "FREE = open('/proc/meminfo').read()",
     "a name of the time": "import uuid; NAME = uuid.uuid1()",
     "many opens": "for _ in range(1000): open(__file__).close()",
+    "a timer": "SEED = time.perf_counter_ns() % 1000",
     "its process": "ID = os.getpid()",
     "a passing variable": "LEVEL = os.environ.get('SHLVL')",
     "the load": "LOAD = os.getloadavg()",
@@ -269,6 +270,8 @@ import logging, random
 logging.basicConfig(filename="train.log")
 random.seed(0)
 VALUE = random.randrange(10)
+BEGAN = time.perf_counter()
+print(f"ready after {time.perf_counter() - BEGAN} s")
 """
     write(project, top)
     run(project)

@@ -66,6 +66,10 @@ class TaskScope:
     def log(self, name: str, value: bool | float | str, position: float | None) -> None:
         """Record a point of a metric. Outside a run there is nowhere to keep it."""
 
+    def attempt_in_use(self) -> int:
+        """Give the attempt to the step's code. It is no read, and yet no cache may pass it on."""
+        return self.attempt
+
     def output_url(self) -> str:
         return str(self.folder("out"))
 
@@ -201,7 +205,7 @@ class Context:
     @property
     def attempt(self) -> int:
         """It is 1 at first, and one more with each retry."""
-        return self._scope.attempt
+        return self._scope.attempt_in_use()
 
     @property
     def labels(self) -> Mapping[str, str]:

@@ -368,6 +368,8 @@ class BatchMonitor:
             self._services.imported[id(call.function)][Import(0, name)] = None
         if report.load_seconds:
             self._services.load_seconds[call.node.id] = report.load_seconds
+        if report.unshared:
+            debug("the model of %s isn't shared, as %s", call.node.id, report.unshared)
 
     def _on_request(self, channels: TaskChannels) -> None:
         data, (reply,), _, _ = socket.recv_fds(channels.requests, BLOCK, 1)

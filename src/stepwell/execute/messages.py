@@ -123,6 +123,7 @@ class TaskReport(Struct):
     debugged: bool = False
     imported: list[str] = []  # Importing these modules of libraries has held it up.
     load_seconds: float = 0  # Its process has taken this long to load a model.
+    unshared: str = ""  # This says why other items can't have the model that it has loaded.
     last: bool = True  # Its process ends, and doesn't go on to another task or batch.
     pauses: bool = False  # Its process leaves the rest of the batch, and waits for another.
 

@@ -20,6 +20,7 @@ from typing import TYPE_CHECKING, Any
 from stepwell.fingerprint.files import digest_of, is_settled
 from stepwell.fingerprint.generators import generators_among, global_generators
 from stepwell.model.entropy import unseeded_generators
+from stepwell.observe.hooks import timers
 from stepwell.observe.hooks.journal import Event, Op
 from stepwell.observe.hooks.patches import Patches
 from stepwell.observe.hooks.paths import FILE, FOLDER, PathEvents, State, is_noise, look
@@ -234,6 +235,11 @@ class LoadWatch:
             if recorder.asker(_OWN_RELAYS):
                 self.refuse("it asks about its process or the machine's load")
 
+        def timed(*_: object) -> None:
+            frame = None if self._is_trusted else recorder.asker(_OWN_RELAYS)
+            if frame and not timers.is_timer_or_stamp(frame):
+                self.refuse("it takes a value from a timer", is_read=False)
+
         def asked_for_space(*_: object, **__: object) -> None:
             if not self._is_trusted:
                 self.refuse("it asks for the free space", is_read=False)
@@ -243,6 +249,8 @@ class LoadWatch:
         patches.precede(os, "statvfs", asked_for_space)
         for name in ("getpid", "getppid", "getloadavg", "times"):
             patches.precede(os, name, asked)
+        for name in timers.TIMERS:
+            patches.precede(time, name, timed)
 
     def _mark_generators(self) -> None:
         with recorder:

@@ -55,8 +55,8 @@ class _Attempt(NamedTuple):
     """This says what may become of a load. A common one counts for every item."""
 
     load: _Load
-    is_kept: bool = False
-    seconds: float = 0
+    seconds: float
+    obstacle: str = ""  # This says why it can't be kept.
     is_common: bool = False
 
 
@@ -119,6 +119,7 @@ class Loaders:
     ) -> None:
         self.seconds = 0.0  # The slowest load took this long, whether or not it was kept.
         self.is_costly = False  # A slow load has been kept.
+        self.obstacle = ""  # This says why the item's slow load wasn't kept.
         self.check: ContaminationCheck | None = None
         self._generators, self._hides_reads = generators, hides_reads
         self._after_slow_load = after_slow_load
@@ -161,6 +162,7 @@ class Loaders:
         self._scope, self._thread = scope, (threading.get_ident(), os.getpid())
         self._calls.clear()
         self._used.clear()
+        self.obstacle = ""
         if self._loaders and self.check:
             self._usual = self.check.interpreter.scoped()
         for load in self._common:
@@ -212,7 +214,11 @@ class Loaders:
                     loader.quick_loads += 1
                     return loader.original(*args, **kwargs)
                 made = self._measure(loader, call)
-            return self._keep(made, loader, key) if is_steady() else self._drop(made.load)
+            if not is_steady():
+                made = made._replace(
+                    obstacle="its loader has drawn from a generator, or seeded one"
+                )
+            return self._keep(made, loader, key)
         finally:
             loader.depth -= 1
             self._switch()
@@ -261,36 +267,52 @@ class Loaders:
             if other in called:
                 load.events.extend(used.events)
                 load.notes.update(used.notes)
-        is_fill = loader.cached or (is_slow and is_clean and self._only_fills(load))
-        is_harmless = all(kind in HARMLESS_NOTES for kind, _ in uses)
-        if (
-            not (check and is_fill and is_harmless)
-            or events is None
-            or len(self._kept) >= _MOST_KEPT
-        ):
-            loader.quick_loads += 1
-            return _Attempt(load)
+        if not is_clean:
+            obstacle = "the item has changed its process before the load"
+        elif events is None:
+            obstacle = "its loader has done more than read"
+        elif not (loader.cached or (is_slow and self._only_fills(load))):
+            obstacle = "its loader has changed more than the global that it fills"
+        elif any(kind not in HARMLESS_NOTES for kind, _ in uses):
+            obstacle = "its loader has used the item's context"
+        elif len(self._kept) >= _MOST_KEPT:
+            obstacle = f"the process has {_MOST_KEPT} models already"
+        else:
+            return self._weigh(loader, load, seconds)
+        loader.quick_loads += 1
+        return _Attempt(load, seconds, obstacle)
+
+    def _weigh(self, loader: _Loader, load: _Load, seconds: float) -> _Attempt:
+        """Find out whether what else a load has changed could be imposed on every item."""
+        check = self.check
+        assert check
         with self._undisguised():
             has_side_effects = check.state.new_misses() > 0 or check.has_changed(mid_task=True)
         is_common = has_side_effects or check.is_blind or not loader.cached
+        # A quick function that changes other things too may just as well be counting its calls.
+        if is_common and seconds < SLOW_SECONDS:
+            return _Attempt(load, seconds, "its loader is quick")
         # Every item would get a setting that it has changed, or a global that a block has shaped.
         is_imposed = check.interpreter.has_changed(mid_task=True, messages=False) or (
-            not loader.cached and switched != self._usual
+            not loader.cached and load.switched != self._usual
         )
-        # A quick function that changes other things too may just as well be counting its calls.
-        is_kept = (is_slow or not is_common) and (not is_imposed or is_unconditional())
-        is_common = is_common or self._hides_reads(self._watch.libraries())
-        return _Attempt(load, is_kept, seconds, is_common)
+        if is_imposed and not is_unconditional():
+            return _Attempt(load, seconds, "its loader changes a setting, and may be passed by")
+        return _Attempt(load, seconds, "", is_common or self._hides_reads(self._watch.libraries()))
 
     def _keep(self, attempt: _Attempt, loader: _Loader, key: Hashable) -> object:
-        load, is_kept, seconds, is_common = attempt
+        load, seconds, obstacle, is_common = attempt
         value, kinds = load.value, set()
-        if is_kept and type(value) not in SCALARS:
+        if not obstacle and type(value) not in SCALARS:
             held = objects_in([value])
             kinds = {module_of(each) for each in {id(type(e)): type(e) for e in held}.values()}
-        # A context or a file argument belongs to the task that got it.
-        if not is_kept or any(each.startswith("stepwell.authoring.") for each in kinds):
-            return self._drop(load)
+        if any(each.startswith("stepwell.authoring.") for each in kinds):
+            obstacle = "it holds a context or a file argument, which is one item's own"
+        if obstacle:
+            self.obstacle = obstacle if seconds >= SLOW_SECONDS else self.obstacle
+            if self.check:
+                self.check.caches_grew = True
+            return value
         if not (kinds or load.events or load.notes or is_common or seconds >= SLOW_SECONDS):
             loader.quick_loads += 1
             return value
@@ -301,11 +323,6 @@ class Loaders:
         self._common += [load] if is_common else []
         self._accept(load, seconds)
         return value
-
-    def _drop(self, load: _Load) -> object:
-        if self.check:
-            self.check.caches_grew = True
-        return load.value
 
     def _accept(self, load: _Load, seconds: float) -> None:
         """Make what has been loaded a part of the state that each item starts from."""

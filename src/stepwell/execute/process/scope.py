@@ -208,6 +208,11 @@ class RunningTask(TaskScope):
             value = blank(value, self._secrets, name)
         self._link.note("metric", (name, storable(value), position), self._batch.marker)
 
+    def attempt_in_use(self) -> int:
+        self._use("attempt")
+        self.is_used = True
+        return self.attempt
+
     def output_url(self) -> str:
         self._use("folder")
         url = self._batch.folder_url

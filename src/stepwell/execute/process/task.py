@@ -350,7 +350,7 @@ class _TaskProcess:
             outcome.graph.used_generators = used
         report.sources = dict(loaded_sources().items() - self._inherited_sources.items())
         report.debugged, report.imported = self._debugged, self._imports.take()
-        report.load_seconds = self._loaders.seconds
+        report.load_seconds, report.unshared = self._loaders.seconds, self._loaders.obstacle
         report.idle = self._usage.idle(is_worth_much=task.item is None or not report.was_brief)
         return report
 

@@ -24,6 +24,8 @@ def adapter(trainer: str, fabric: str) -> Adapter:
             Taker(f"{trainer}.callbacks.model_checkpoint", finder, "ModelCheckpoint", _folder),
         ),
         muted=(
+            # It starts MPI only to count the ranks, and MPI tries each display to find the GPUs.
+            Taker(f"{fabric}.plugins.environments.mpi", "detect", "MPIEnvironment"),
             Taker(f"{trainer}.loggers.mlflow", "experiment finalize", "MLFlowLogger"),
             Taker(f"{trainer}.loggers.tensorboard", "_get_next_version", "TensorBoardLogger"),
             Taker(f"{fabric}.loggers.tensorboard", "_get_next_version", "TensorBoardLogger"),

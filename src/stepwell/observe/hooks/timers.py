@@ -29,6 +29,12 @@ from .recorder import has_flag, outside, recorder
 _HARMLESS, _RETURNS_READING, _RETURNS_TEXT, _COUNTS = range(4)
 
 _CLOCKS = frozenset({"time", "time_ns", "now", "utcnow", "today", "clock_gettime"})
+# These have no date, so a difference of one of them and one of the others is no duration.
+TIMERS = frozenset(
+    name + unit
+    for name in ("monotonic", "perf_counter", "process_time", "thread_time")
+    for unit in ("", "_ns")
+)
 # Differences of their results are still durations.
 _CONVERSIONS = frozenset({"int", "float", "round", "timestamp", "fromtimestamp"})
 # These make a value of their arguments, and keep nothing.
@@ -330,7 +336,8 @@ class _Flow:
         if isinstance(node, ast.arg):
             return self._is_given_readings(node, seen)
         if isinstance(node, ast.Call):
-            if _last_name(node.func) in _CLOCKS or ast.dump(node) == ast.dump(self._origin):
+            clocks = TIMERS if _last_name(self._origin.func) in TIMERS else _CLOCKS
+            if _last_name(node.func) in clocks or ast.dump(node) == ast.dump(self._origin):
                 return True
             receiver = getattr(node.func, "value", None)
             if receiver and _last_name(node.func) in ("get", "pop", "popleft"):
