@@ -17,8 +17,9 @@ if TYPE_CHECKING:
     from stepwell.authoring.mapping import Mapped
     from stepwell.authoring.pipeline import Pipeline, on_exit, pipeline
     from stepwell.authoring.step import Step, step
+    from stepwell.reports.api import Runs, get_run, runs
     from stepwell.reports.runs import Run, StepRun
-    from stepwell.runner.api import get_run, run
+    from stepwell.runner.api import run
 else:
     _HOMES = {
         "authoring.command": ("command",),
@@ -28,7 +29,9 @@ else:
         "authoring.mapping": ("Mapped",),
         "authoring.pipeline": ("Pipeline", "on_exit", "pipeline"),
         "authoring.step": ("Step", "step"),
-        "runner.api": ("Run", "StepRun", "get_run", "run"),
+        "reports.api": ("Runs", "get_run", "runs"),
+        "reports.runs": ("Run", "StepRun"),
+        "runner.api": ("run",),
     }
 
     def __getattr__(name: str) -> object:
@@ -51,6 +54,7 @@ __all__ = [
     "Mapped",
     "Pipeline",
     "Run",
+    "Runs",
     "Skip",
     "Step",
     "StepRun",
@@ -66,5 +70,6 @@ __all__ = [
     "on_exit",
     "pipeline",
     "run",
+    "runs",
     "step",
 ]

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from stepwell.execute.output import blank_metrics
+from stepwell.execute.blanker import blank_metrics
 from stepwell.jobs.submission import SecretCheck
 from stepwell.model import secrecy
 from stepwell.model.credentials import secrets_in_value

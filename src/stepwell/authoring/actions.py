@@ -55,6 +55,10 @@ class Action:
         """Give the `identity_variables` of a map's item, from its index and ignored arguments."""
         return {}
 
+    def input_state(self, subject: str) -> str:
+        """Give the state of a read of its standard input, which for most steps is empty."""
+        return "empty"
+
     def is_log(self, path: str) -> bool:
         """Tell whether others may append to a file that the step wrote, and leave it reusable."""
         return False

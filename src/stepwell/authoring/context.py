@@ -3,7 +3,7 @@
 import os
 import re
 from collections.abc import Iterator, Mapping
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -12,6 +12,7 @@ from stepwell.authoring.callsite import mistake
 from stepwell.authoring.definitions import active_trace
 from stepwell.model.names import suggest
 
+METRICS_VARIABLE = "STEPWELL_METRICS"  # A command's Python appends its metrics to this file.
 _FACTS = ("run_id", "step_id", "step_name", "experiment", "status", "output_url")
 
 
@@ -64,7 +65,17 @@ class TaskScope:
         """Record that the step has read an entry of its context. Outside a run it does nothing."""
 
     def log(self, name: str, value: bool | float | str, position: float | None) -> None:
-        """Record a point of a metric. Outside a run there is nowhere to keep it."""
+        """Record a point of a metric. Outside a run, only `stepwell exec` has a place for it."""
+        if path := os.environ.get(METRICS_VARIABLE):
+            from stepwell.model import serial
+            from stepwell.model.metrics import storable
+
+            with suppress(FileNotFoundError), open(path, "ab", buffering=0) as file:
+                file.write(serial.dumps([(name, storable(value), position)]) + b"\n")
+
+    def blank(self, text: bytes) -> bytes:
+        """Take the secrets out of some output, with those that the task has come across."""
+        return text
 
     def attempt_in_use(self) -> int:
         """Give the attempt to the step's code. It is no read, and yet no cache may pass it on."""

@@ -14,7 +14,7 @@ from stepwell.cli.output import say, say_json
 from stepwell.config.settings import find_runs_root, load_settings
 from stepwell.filesystems.paths import local_path
 from stepwell.model.errors import UsageError
-from stepwell.model.records import RunRecord
+from stepwell.model.records import EXEC, RunRecord
 from stepwell.model.urls import is_url
 from stepwell.store.journals import still_driven
 
@@ -101,12 +101,16 @@ def resume(run: str | None, **options: Any) -> int:
         raise still_driven(record.id)
     if record.status == "succeeded":
         return _report_again(record, options)
+    if record.pipeline == EXEC and record.provenance:
+        hint = f"Give the command again: {record.provenance.command}"
+        raise UsageError(f"run {record.id} is a single command", hint)
     if (before := record.launch) is None:
         hint = "Call sw.run again; finished steps are reused."
         raise UsageError(f"run {record.id} was started from Python", hint)
     blanked = [key for key, text in record.labels.items() if "***" in text]
     params = before.params | _given_again(options["param"], "-p", before.withheld)
     labels = record.labels | _given_again(options["label"], "--label", blanked)
+    from_file = {name: params.pop(name) for name in before.from_file if name in before.params}
     target = str(_root_of(record) / before.file)
     options |= {
         "target": f"{target}:{before.pipeline}" if before.pipeline else target,
@@ -114,6 +118,8 @@ def resume(run: str | None, **options: Any) -> int:
         "label": [f"{key}={text}" for key, text in labels.items()],
         "store": _store_in_use(options["profile"], options["store"]),
         "format_options": before.options,
+        "params_file": before.params_file,
+        "from_file": from_file,
         "experiment": record.experiment,
         "profile": options["profile"] or record.profile,
         "jobs": options["jobs"] or before.jobs,

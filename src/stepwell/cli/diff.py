@@ -47,6 +47,8 @@ def _say_comparison(found: Comparison) -> None:
         "Code": found.code,
     }
     table = [["Run", *ids], ["  status", *(str(run["status"]) for run in found.runs)]]
+    if len(set(found.commits)) > 1:
+        table.append(["  commit", *(each or _ABSENT for each in found.commits)])
     for heading, rows in sections.items():
         table += [[heading, *[""] * len(ids)]] if rows else []
         table += [[f"  {_title(row)}", *_cells(row.values)] for row in rows]
@@ -67,7 +69,7 @@ def _say_comparison(found: Comparison) -> None:
 def diff(store: Store, runs: tuple[str, ...], as_json: bool) -> None:
     """Show the parameters, metrics, code and data that differ between two or more runs.
 
-    RUN is an id, a prefix of one, or `latest`. Without any, the last two runs are compared.
+    RUN is an id, a prefix of one, `latest` or a label. Without any, the last two are compared.
 
     \b
     Example:

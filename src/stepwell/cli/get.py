@@ -13,6 +13,7 @@ from stepwell.model.errors import UsageError
 from stepwell.model.names import suggest
 from stepwell.model.records import StepRecord
 from stepwell.model.values import DICT, DIR, FILE, JSON, LIST, TUPLE, Value
+from stepwell.reports.runs import written_files
 from stepwell.store import trees
 from stepwell.store.extraction import save_files, write_file
 from stepwell.store.store import Store
@@ -20,10 +21,19 @@ from stepwell.store.values import as_files
 
 
 def _files(store: Store, value: Value | None, record: StepRecord | None) -> dict[str, Value]:
+    """Name all that a step has made. What it wrote into the project gives way to the rest."""
     outputs = {file.path: file.as_value() for file in (record.files if record else ())}
     if record and record.items is not None:
         outputs = store.folders.item_files(record.folder, store.folders.items(record))
-    return (dict(as_files(value)) if value else {}) | outputs
+    files = (dict(as_files(value)) if value else {}) | outputs
+    written = written_files(store, record) if record else []
+    taken = {each for path in files for each in (path, *map(str, Path(path).parents))}
+    for file in written:
+        is_free = file.path not in taken and files.keys().isdisjoint(
+            map(str, Path(file.path).parents)
+        )
+        files[file.path if is_free else f"project/{file.path}"] = file.as_value()
+    return files
 
 
 def _print_file(store: Store, file: Value) -> None:

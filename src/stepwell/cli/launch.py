@@ -32,6 +32,11 @@ _OPTIONS = [
         metavar="NAME=VALUE",
         help="Set a parameter of the pipeline.",
     ),
+    click.option(
+        "--params-file",
+        metavar="FILE",
+        help="Take parameters from this YAML, JSON or TOML file. -p overrides them.",
+    ),
     click.option("--label", multiple=True, metavar="KEY=VALUE", help="Label the run."),
     click.option(
         "--experiment", metavar="NAME", help="Group the run. Default: the pipeline's name."
@@ -105,6 +110,10 @@ detach_option = click.option(
 
 def launch(options: dict[str, Any], resumes: RunRecord | None = None) -> int:
     """Run a pipeline, print its result, and return the exit status."""
+    if options.get("sweep"):
+        from stepwell.cli.sweep import run_sweep
+
+        return run_sweep(options)
     if options["detach"]:
         return _detached(lambda progress: _run(options, resumes, progress), options["as_json"])
     return _run(options, resumes, None)

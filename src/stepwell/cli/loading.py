@@ -6,6 +6,8 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from copy import copy
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from stepwell.cli.options import pairs
@@ -16,6 +18,8 @@ from stepwell.model.secrecy import declare_named, is_public
 from stepwell.reports.progress import Progress
 
 if TYPE_CHECKING:
+    from stepwell.authoring.pipeline import Pipeline
+    from stepwell.loading.program import Program
     from stepwell.loading.request import RunRequest
     from stepwell.reports.runs import Run
     from stepwell.reuse.load_watch import LoadWatch
@@ -24,6 +28,8 @@ if TYPE_CHECKING:
     from stepwell.runner.recorded import RecordedWalk
     from stepwell.runner.traced import TracedPipeline
     from stepwell.runner.walk import GraphWalk
+
+    Loaded = tuple[Pipeline[..., Any], Program]
 
 T = TypeVar("T")
 
@@ -46,18 +52,47 @@ class Loader:
         will_run: bool = False,
         checked: bool = True,
     ) -> None:
-        self._began = time.time()
+        self._began, self._folder = time.time(), os.getcwd()
         from stepwell.backends.registry import target_type
         from stepwell.config.settings import load_settings
         from stepwell.loading.loader import locate
 
         self._options, self._resumes = options, resumes
         self._will_run, self._checked = will_run, checked
-        self._params = pairs(options["param"], "-p")
+        self._of_sweep: dict[str, Any] = {}
         self._labels = pairs(options["label"], "--label")
-        self._target = target = locate(options["target"])
-        self._settings = load_settings(
+        self.target = target = locate(options["target"])
+        self.settings = load_settings(
             target.root, options["profile"], options["store"], target_type
+        )
+        self._params_file, from_file = self._from_file()
+        self.params = from_file | pairs(options["param"], "-p")
+
+    def _from_file(self) -> tuple[str, dict[str, str]]:
+        """Give the name and the parameters of `--params-file`. A resumed run keeps its own."""
+        from stepwell.loading.request import TypedText
+
+        name = self._options.get("params_file") or ""
+        if self._resumes or not name:
+            return name, {n: TypedText(e) for n, e in self._options.get("from_file", {}).items()}
+        from stepwell.loading.params_file import read_params
+
+        path = Path(os.path.realpath(name))
+        return str(path).removeprefix(f"{self.target.root}/"), read_params(Path(name))
+
+    def varied(self, params: dict[str, str], **request: Any) -> "Loader":
+        """Return the loader of one run of a sweep, which has more parameters."""
+        other = copy(self)
+        other.params, other._began, other._of_sweep = self.params | params, time.time(), request
+        return other
+
+    def load(self, around: Callable[[], AbstractContextManager[None]] = nullcontext) -> "Loaded":
+        """Import the project, and find the pipeline."""
+        from stepwell.loading.loader import load
+
+        given, will_run = self._options.get("format_options"), self._will_run
+        return load(
+            self.target, self.settings, self.params, given, will_run=will_run, around=around
         )
 
     def run(self, progress: Progress) -> tuple["Run", bool]:
@@ -67,10 +102,10 @@ class Loader:
 
         def reuse(walk: "RecordedWalk", record: "LoadRecord") -> tuple["Run", bool]:
             done = drive(walk, lambda _: NoExecutor(), progress, warnings=walk.warnings)
-            if self._target.format:
+            if self.target.format:
                 from stepwell.loading.formats import format_named
 
-                format_named(self._target.format).conclude_reused(record.conclusion, done)
+                format_named(self.target.format).conclude_reused(record.conclusion, done)
             return done, True
 
         records = self._records()
@@ -78,7 +113,7 @@ class Loader:
             return reused
         from stepwell.reuse.load_watch import LoadWatch
 
-        watch = LoadWatch(self._target.root, gives_up=True) if records.is_usable else None
+        watch = LoadWatch(self.target.root, gives_up=True) if records.is_usable else None
         walks: list[GraphWalk] = []
         with self.traced(watch) as traced:
             done = run_traced(traced, progress, walks.append)
@@ -101,12 +136,13 @@ class Loader:
             return traced.name, plan_run(traced, warn)
 
     @contextmanager
-    def traced(self, watch: "LoadWatch | None" = None) -> Iterator["TracedPipeline"]:
-        """Import the project, and trace the pipeline."""
-        from stepwell.loading.loader import load
+    def traced(
+        self, watch: "LoadWatch | None" = None, loaded: "Loaded | None" = None
+    ) -> Iterator["TracedPipeline"]:
+        """Import the project unless it is `loaded`, and trace the pipeline."""
         from stepwell.runner.traced import trace
 
-        target, settings, given = self._target, self._settings, self._options.get("format_options")
+        target, settings = self.target, self.settings
         gc.freeze()  # A search of the heap for the project's functions then skips our objects.
         with project_output_to_stderr(), ExitStack() as tracing, ExitStack() as loading:
             if not self._will_run:
@@ -116,10 +152,7 @@ class Loader:
             if watch:
                 loading.callback(watch.stop)
                 watch.start()
-            around = watch.tracing if watch else nullcontext
-            pipeline, program = load(
-                target, settings, self._params, given, will_run=self._will_run, around=around
-            )
+            pipeline, program = loaded or self.load(watch.tracing if watch else nullcontext)
             request = self._request(program.format.given if program.format else {})
             traced = tracing.enter_context(trace(pipeline, program, settings, request, watch=watch))
             loading.close()
@@ -128,12 +161,13 @@ class Loader:
     def _request(self, format_options: dict[str, list[str]]) -> "RunRequest":
         from stepwell.loading.request import RunRequest
 
-        target, params, options = self._target, self._params, self._options
+        target, params, options = self.target, self.params, self._options
         flags = {name: options[name] for name in ("no_cache", "refresh", "until", "jobs")}
-        public = {name: text for name, text in params.items() if is_public(name, text)}
+        public = {name: str(text) for name, text in params.items() if is_public(name, text)}
         file, withheld = os.path.relpath(target.path, target.root), sorted(params.keys() - public)
         launch = Invocation(file, target.pipeline, str(target.root), public, withheld, **flags)
-        launch.options = format_options
+        launch.options, launch.params_file = format_options, self._params_file
+        launch.from_file = self._typed()
         return RunRequest(
             params,
             self._labels,
@@ -143,15 +177,20 @@ class Loader:
             resumes=self._resumes,
             checked=self._checked,
             began=self._began,
+            folder=self._folder,
+            **self._of_sweep,
         )
+
+    def _typed(self) -> list[str]:
+        return [name for name, text in self.params.items() if type(text) is not str]
 
     def _records(self) -> "LoadRecords":
         from stepwell.runner.load_record import LoadRecords
 
-        declare_named(self._params)
+        declare_named(self.params)
         declare_named(self._labels)
-        others = self._options["until"], self._options.get("format_options")
-        return LoadRecords(self._target, self._settings, self._params, others)
+        others = self._options["until"], self._options.get("format_options"), self._typed()
+        return LoadRecords(self.target, self.settings, self.params, others)
 
     def _by_record(
         self, records: "LoadRecords", use: Callable[["RecordedWalk", "LoadRecord"], T]
@@ -165,9 +204,9 @@ class Loader:
         if any(flags) or self._resumes or not (record := records.find(libraries)):
             return None
         request, modules = self._request(record.options), set(sys.modules)
-        target, is_dry = self._target, not self._will_run
+        target, is_dry = self.target, not self._will_run
         try:
-            with decided(record, target, self._settings, request, libraries, dry=is_dry) as walk:
+            with decided(record, target, self.settings, request, libraries, dry=is_dry) as walk:
                 debug("every step is reused, so the project isn't imported")
                 return use(walk, record)
         except NeedsProject as need:

@@ -23,6 +23,7 @@ _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _GC_THRESHOLDS = 200_000, 100
 _MODULES = {
     "init": "setup",
+    "exec": "exec",
     "run": "pipelines",
     "check": "pipelines",
     "plan": "pipelines",
@@ -30,11 +31,14 @@ _MODULES = {
     "accept": "pipelines",
     "resume": "control",
     "cancel": "control",
-    "runs": "reports",
+    "runs": "runs",
+    "label": "runs",
     "show": "reports",
     "why": "reports",
     "logs": "reports",
     "get": "get",
+    "origin": "provenance",
+    "checkout": "provenance",
     "diff": "diff",
     "ui": "ui",
     "export": "export",
@@ -58,7 +62,7 @@ class _Commands(click.Group):
                 return None
             ctx.fail(f"No such command '{cmd_name}'. {_suggestion(cmd_name)}")
         module = importlib.import_module(f"stepwell.cli.{_MODULES[cmd_name]}")
-        command: click.Command = getattr(module, cmd_name)
+        command: click.Command = getattr(module, cmd_name, None) or getattr(module, f"{cmd_name}_")
         return command
 
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:

@@ -82,7 +82,7 @@ def is_step_only(store: "Store", word: str) -> bool:
     """Tell whether a word names no run, but a step of the latest one."""
     from stepwell.reports.runs import read_run
 
-    if _starts_a_run(store, word):
+    if "=" not in word and _starts_a_run(store, word):
         return False
     return any(step.id == word for step in read_run(store, "latest").steps)
 
@@ -102,7 +102,9 @@ def _may_name_a_run(store: "Store", word: str) -> bool:
 def _starts_a_run(store: "Store", word: str) -> bool:
     from stepwell.store.journals import run_id_of
 
-    return word == "latest" or any(run_id_of(n).startswith(word) for n in store.journals.names())
+    if word == "latest" or "=" in word:
+        return True
+    return any(run_id_of(name).startswith(word) for name in store.journals.names())
 
 
 def _completions(ctx: click.Context, param: click.Parameter, start: str) -> list[str]:

@@ -27,6 +27,12 @@ if TYPE_CHECKING:
 
 @click.command(cls=PipelineCommand)
 @pipeline_options
+@click.option(
+    "--sweep",
+    multiple=True,
+    metavar="NAME=A,B...",
+    help="Make a run for each of these values, and each combination with other sweeps.",
+)
 @detach_option
 def run(**options: Any) -> int:
     """Run a pipeline, and print its result.
@@ -37,6 +43,7 @@ def run(**options: Any) -> int:
     \b
     Examples:
       stepwell run pipeline.py -p alpha=0.1 --label build=41
+      stepwell run pipeline.py --sweep lr=0.1,0.01 --sweep depth=3,5
       stepwell run pipeline.py:nightly --refresh load --json
     """
     return launch(options)

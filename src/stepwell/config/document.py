@@ -23,6 +23,7 @@ KeyPath = tuple[str, ...]
 _VARIABLE = re.compile(r"\$(\$)?\{([A-Za-z_]\w*)(?::-([^}]*))?\}")
 _UNSET = object()
 MAX_BYTES = 256 << 10
+_MAX_PLAIN = 4 << 20
 MAX_DEPTH = 50
 MAX_ENTRIES = 100_000
 # YAML 1.1 had these, and people still write them.
@@ -79,11 +80,23 @@ def _check_extent(document: object) -> None:
             )
 
 
-def _parse(path: Path, max_bytes: int) -> object:
+def read_plain(path: Path) -> object:
+    """Read a file of JSON or TOML, or else of YAML, into plain data."""
+    import tomllib
+
+    parse = {".json": json.loads, ".toml": tomllib.loads}.get(suffix := path.suffix.lower())
+    try:
+        return parse(_text_of(path, _MAX_PLAIN)) if parse else _parse(path, _MAX_PLAIN, "safe")
+    except ValueError as error:
+        message = f"this isn't valid {suffix[1:].upper()}: {error}"
+        raise UsageError(message, "Mend it, or give it its format's suffix.", str(path)) from None
+
+
+def _parse(path: Path, max_bytes: int, kind: str = "rt") -> object:
     text = _text_of(path, max_bytes)
     try:
-        reader = YAML(typ="rt")
-        reader.Constructor = _Constructor
+        reader = YAML(typ=kind, pure=True)
+        reader.Constructor = _Constructor if kind == "rt" else reader.Constructor
         document = reader.load(text)
         _check_extent(document)
         return document

@@ -76,10 +76,15 @@ def find_root(start: Path) -> Path:
     return start
 
 
+def is_marked(folder: Path) -> bool:
+    """Tell whether a folder has a file that makes it a project's root."""
+    return any((folder / marker).exists() for markers in _MARKERS for marker in markers)
+
+
 def find_runs_root(start: Path) -> Path:
     """Return the root for a command that names no pipeline. A store may be its only sign."""
     root = find_root(start)
-    if any((root / marker).exists() for markers in _MARKERS for marker in markers):
+    if is_marked(root):
         return root
     return next((each for each in [start, *start.parents] if (each / DEFAULT_STORE).is_dir()), root)
 

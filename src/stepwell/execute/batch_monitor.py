@@ -21,6 +21,7 @@ from stepwell.authoring.actions import action_of
 from stepwell.execute import failures, terminal
 from stepwell.execute import messages as m
 from stepwell.execute.attempts import circumstances
+from stepwell.execute.blanker import Blanker
 from stepwell.execute.channels import BLOCK, IdleProcessPool, TaskChannels
 from stepwell.execute.checkpoints import CheckpointFinder, UnfinishedWork
 from stepwell.execute.executor import (
@@ -34,7 +35,7 @@ from stepwell.execute.executor import (
 )
 from stepwell.execute.fork_server import ForkServer, ServerHandle
 from stepwell.execute.inputs import InputFetcher
-from stepwell.execute.output import INTERVAL_SECONDS, Blanker, LiveMetrics, OutputSplitter
+from stepwell.execute.output import INTERVAL_SECONDS, LiveMetrics, OutputSplitter
 from stepwell.execute.read_ahead import ReadAhead
 from stepwell.execute.results import ResultRecorder
 from stepwell.fingerprint.code.bytecode import Import

@@ -70,6 +70,12 @@ class Printed(Struct, frozen=True):
     text: bytes
 
 
+class Deferred(Struct, frozen=True):
+    """Another thread has some work for the driver's."""
+
+    work: Callable[[], None]
+
+
 class DebuggerStarted(Struct, frozen=True):
     """A task's debugger has taken the terminal, so the driver must stop drawing on it."""
 
@@ -110,6 +116,7 @@ class Crashed(Struct, frozen=True):
 
 ExecutorEvent = (
     Printed
+    | Deferred
     | DebuggerStarted
     | TasksEnded
     | TaskStopped

@@ -8,8 +8,9 @@ from contextlib import closing, suppress
 from pathlib import Path
 from typing import NamedTuple
 
+from stepwell.execute.blanker import Blanker
 from stepwell.execute.messages import JOURNAL_FILE, LAST_OUTPUT_FILE, Logbook, all_logbooks
-from stepwell.execute.output import Blanker, OutputSplitter
+from stepwell.execute.output import OutputSplitter
 from stepwell.model.errors import StepwellError
 from stepwell.model.metrics import continued, last_values
 from stepwell.model.records import MetricPoint, RunRecord, StepRecord, StoredFile

@@ -22,7 +22,7 @@ from stepwell.fingerprint.code.styles import SEEDS, style_names
 from stepwell.model.debug import debug
 from stepwell.model.errors import StepwellError, StorageError, UsageError
 from stepwell.model.graph import Graph
-from stepwell.model.reads import UNSEEN_PROCESS, Read, Uncheckable
+from stepwell.model.reads import ABSENT, UNSEEN_PROCESS, Read, Uncheckable
 from stepwell.model.records import Failure, Reason, Result
 from stepwell.model.secrecy import blank
 from stepwell.model.tasks import TaskOutcome
@@ -91,6 +91,7 @@ class ResultRecorder:
                     self._adopt_graph(outcome.graph, inputs.data_of(task.index), folder)
                 elif not outcome.failure and task.call.node.is_step:
                     footprint = self._footprint(task, report)
+                    outcome.edited = footprint.consumed
                     results = self._make_result(task, report, footprint, folder, inputs, unchanged)
                     candidates.append(_Candidate(task, outcome, results, footprint))
             except (StepwellError, OSError) as error:
@@ -102,6 +103,10 @@ class ResultRecorder:
             except UsageError as error:
                 _blame(report.outcome, error)
         self._store.objects.each(record_one, done)
+        if done[0][0].call.siblings and (path := self._collision(candidates, folder)):
+            candidates.clear()
+            for _, report in done:
+                report.outcome.collision = path
         try:
             self._store.results.put(self._undisputed(candidates, folder))
             for _, report in done:
@@ -109,6 +114,23 @@ class ResultRecorder:
         except StorageError as error:
             for _, report in done:
                 report.outcome.fail(report.outcome.failure or failures.from_error(error))
+
+    def _collision(self, candidates: Sequence[_Candidate], folder: Path) -> str:
+        """Name a file in which a batch has met another run, whether its tasks failed or not."""
+        scope = self._current.machine.scope
+        changed = {name for each in candidates for name in each.footprint.changed}
+        # A database is opened for writing even if it is only read.
+        unchanged = {
+            read.subject
+            for each in candidates
+            for read in each.footprint.reads
+            if read.state != ABSENT
+        } - changed
+        unchanged -= {name for each in candidates for name in each.footprint.written}
+        paths = self.claims.collisions(folder, map(scope.locate, changed))
+        counted = (e for e in sorted(paths) if not (scope.ignores(e) or e.startswith(scope.logs)))
+        found = next((name for name in map(scope.subject, counted) if name not in unchanged), "")
+        return blank(found, self._current.machine.secrets)
 
     def _fail_if_missed(self, report: TaskReport) -> None:
         """Fail a task that looked for something which wasn't shipped with the project."""
@@ -203,6 +225,8 @@ class ResultRecorder:
             step_id=task.call.node.id,
             finished=time.time(),
             seconds=outcome.seconds,
+            cpu_seconds=outcome.cpu_seconds,
+            peak_bytes=outcome.peak_bytes,
             value=report.value and inputs.with_data(report.value, task, snapshots.value),
             effects=inputs.with_edits(report.effects, task),
             skip_reason=report.skip_reason,

@@ -108,6 +108,12 @@ class InstalledLibraries:
         return frozenset(name for name, _ in seen)
 
 
+def installed_versions(names: Iterable[str]) -> dict[str, str | None]:
+    """Give the plain version of each of these distributions, or None for one that is missing."""
+    installed = InstalledLibraries()._installed
+    return {name: installed[name][0].number() if name in installed else None for name in names}
+
+
 class _Distribution:
     """One installed distribution, whose metadata files are read only when they are needed."""
 
@@ -183,10 +189,12 @@ class _Distribution:
         rows = (row for row in self._contents.splitlines() if _BINARY.search(row))
         return frozenset(os.fsdecode(re.split(rb"[/.]", row)[0]) for row in rows)
 
-    def _version(self) -> str:
+    def number(self) -> str:
         found = _VERSION.search(self._metadata(_HEADER_BYTES)) or _VERSION.search(self._metadata())
-        version = found[1].decode(errors="replace") if found else "unknown"
-        origin = self._file("direct_url.json")
+        return found[1].decode(errors="replace") if found else "unknown"
+
+    def _version(self) -> str:
+        version, origin = self.number(), self._file("direct_url.json")
         # A published binary differs from platform to platform, and never changes. Anything else
         # may be built again under the same version.
         is_published = re.search(rb"Tag: .*(manylinux|musllinux|macosx)", self._file("WHEEL"))

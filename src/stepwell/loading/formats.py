@@ -80,6 +80,10 @@ class PipelineFormat(ABC):
     ) -> "Pipeline[..., Any]":
         """Return the pipeline. `pipeline` is what follows the colon in `FILE:PIPELINE`, or ""."""
 
+    def parameters(self, given: Mapping[str, object]) -> Mapping[str, object]:
+        """Give the parameters that the run's record shows, with those from the format's files."""
+        return given
+
     def conclude(self, run: Any) -> None:  # noqa: B027
         """Do what is left in the driver, once the `sw.Run` has ended."""
 

@@ -4,7 +4,8 @@ import importlib
 import importlib.util
 import pickle
 import sys
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Iterator
+from contextlib import contextmanager
 from functools import cached_property
 from importlib.machinery import ModuleSpec, SourceFileLoader
 from pathlib import Path
@@ -15,6 +16,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from stepwell.authoring.definitions import Definition, defined
+from stepwell.fingerprint.code.sources import loaded_sources
 from stepwell.fingerprint.state.states import CallStates
 from stepwell.model.graph import Callee
 
@@ -52,6 +54,10 @@ class Program(Struct, dict=True):
     @cached_property
     def states(self) -> CallStates:
         return CallStates(self.root, has_entry=self.entry is not None)
+
+    def sources(self) -> Collection[str]:
+        """Name the project's files that have been imported, or that the steps may import."""
+        return loaded_sources()
 
     def register(self, definitions: Iterable[Definition]) -> None:
         """Give definitions their serials. Call it only before the first fork, so that all agree."""
@@ -197,11 +203,19 @@ def is_importing() -> bool:
     return _is_importing
 
 
+@contextmanager
+def importing() -> Iterator[None]:
+    global _is_importing
+    before, _is_importing = _is_importing, True
+    try:
+        yield
+    finally:
+        _is_importing = before
+
+
 def import_file(name: str, path: Path) -> ModuleType:
     """Import a pipeline's file under the given name."""
-    global _is_importing
-    _is_importing = True
-    try:
+    with importing():
         if "." in name:
             return importlib.import_module(name)
         folders = [str(path.parent)] if path.stem == "__init__" else None
@@ -213,8 +227,6 @@ def import_file(name: str, path: Path) -> ModuleType:
         module = sys.modules[name] = importlib.util.module_from_spec(spec)
         loader.exec_module(module)
         return module
-    finally:
-        _is_importing = False
 
 
 def load_entry(name: str, path: Path) -> None:

@@ -13,12 +13,14 @@ import inspect
 import json
 import os
 import re
+import sys
 import types
 import typing
 import warnings
 from collections import abc
 from collections.abc import Mapping, Sequence
 from datetime import date, time, timedelta
+from functools import partial, reduce
 from pathlib import Path, PurePath
 from time import time as now
 from typing import Any
@@ -29,6 +31,8 @@ from msgspec import Struct, field
 from stepwell.authoring.data import Data
 from stepwell.authoring.definitions import Definition
 from stepwell.authoring.signatures import UNKNOWN, evaluated, named_parameters, takes_any_keyword
+from stepwell.fingerprint.state.imports import working_folder
+from stepwell.loading.entries import with_entry
 from stepwell.model import serial
 from stepwell.model.errors import UsageError
 from stepwell.model.names import suggest
@@ -63,6 +67,12 @@ _SCALAR = r"None|True|False|set\(\)|[+-]?(\d{1,3}(_\d{3})+(\.\d*)?|(\d*\.\d+|\d+
 _SURELY_MEANT = rf"([\[({{]\s*)+([{_QUOTES}]|(-?[\d.]+|None|True|False)\s*[,:])"
 
 
+class TypedText(str):
+    """This is a literal from a file of parameters. Unlike a shell, a file keeps quotes apart."""
+
+    __slots__ = ()
+
+
 class RunRequest(Struct, frozen=True):
     """A request holds the parameters and flags of a run, from the command line or from `sw.run`."""
 
@@ -76,8 +86,12 @@ class RunRequest(Struct, frozen=True):
     launch: Invocation | None = None  # It is set if the request comes from the command line.
     resumes: RunRecord | None = None
     parent: str = ""  # A step of this run has called `sw.run`.
+    sweep: str = ""  # It belongs to the sweep with this id,
+    siblings: frozenset[str] = frozenset()  # whose other runs have these.
     checked: bool = True  # Targets and data are checked, unless it is only drawn or exported.
     began: float = field(default_factory=now)  # The user has been waiting since then.
+    command: Sequence[str] = field(default_factory=lambda: command_line())
+    folder: str = field(default_factory=working_folder)  # It was given here.
 
     def check(self) -> None:
         """Refuse flags that make no sense."""
@@ -89,11 +103,20 @@ class RunRequest(Struct, frozen=True):
             raise UsageError("a label has no key", "Write it like --label build=41.")
 
 
+def command_line() -> list[str]:
+    """Give the words that started this process, as the user would type them anywhere."""
+    program, *words = sys.orig_argv or [""]
+    if words and os.path.basename(words[0]) == "stepwell":
+        return ["stepwell", *words[1:]]
+    return [os.path.basename(program), *words]
+
+
 def params_of(pipeline: Definition, request: RunRequest, root: Path | None) -> dict[str, object]:
     """Give every parameter's value. `root` is where the paths among the given ones start."""
     params = convert_params(pipeline, request.params)
     if root and Path.cwd() != root:
-        params |= {name: _from_root(params[name], root) for name in request.params}
+        given = params.keys() & request.params.keys()
+        params |= {name: _from_root(params[name], root) for name in given}
     return params
 
 
@@ -127,19 +150,23 @@ def convert_params(pipeline: Definition, given: Mapping[str, object]) -> dict[st
     """Give every parameter's value, defaults included."""
     signature, where = pipeline._signature, pipeline._where
     known = named_parameters(signature)
+    entries = {
+        n: v for n, v in given.items() if "." in n and n.partition(".")[0] in (*known, *given)
+    }
+    given = {name: value for name, value in given.items() if name not in entries}
     for name in given:
         if name not in known and not takes_any_keyword(signature):
-            hint = suggest(name, known, "parameters")
-            whole, _, entry = name.partition(".")
-            if whole in known:
-                hint = f"""Give all of it as JSON: -p '{whole}={{"{entry}": ...}}'."""
+            hint = suggest(name.partition(".")[0], known, "parameters")
             raise UsageError(f"'{pipeline.name}' has no parameter '{name}'", hint, where)
     values: dict[str, object] = {}
     for name in dict.fromkeys([*known, *given]):
         parameter = signature.parameters[name] if name in known else None
         default = parameter.default if parameter else inspect.Parameter.empty
         kind = evaluated(parameter.annotation, pipeline.__wrapped__) if parameter else UNKNOWN
-        if _means_none(given.get(name), kind, default):
+        own = {key: each for key, each in entries.items() if key.partition(".")[0] == name}
+        if own and name not in given and (default is None or default is inspect.Parameter.empty):
+            values[name], own = _parameter(name, _nested(own), _guessed(kind, None), where), {}
+        elif _means_none(given.get(name), kind, default):
             values[name] = None
         elif name in given:
             values[name] = _parameter(name, given[name], _guessed(kind, default), where)
@@ -149,7 +176,28 @@ def convert_params(pipeline: Definition, given: Mapping[str, object]) -> dict[st
         else:
             # This makes `alpha: float = 1` and `-p alpha=1` the same argument.
             values[name] = _coerced(default, kind)
+        for key, each in own.items():
+            convert = partial(_entry, key, each, where)
+            values[name] = with_entry(values[name], kind, key, convert, where)
     return values
+
+
+def _entry(name: str, value: object, where: str, kind: object, old: object) -> object:
+    if _means_none(value, kind, old):
+        return None
+    # A config's 1.0 may well become "auto", which a default for a whole parameter would forbid.
+    is_loose = kind is UNKNOWN and type(value) is str and type(old) in (int, float)
+    return _parameter(name, value, Any if is_loose else _guessed(kind, old), where)
+
+
+def _nested(entries: Mapping[str, object]) -> TypedText:
+    """Make a whole value of the entries that have been given by their dotted names."""
+    whole: dict[str, Any] = {}
+    for name, value in entries.items():
+        _, *above, last = name.split(".")
+        holder = reduce(lambda table, key: table.setdefault(key, {}), above, whole)
+        holder[last] = literal_or_text(value) if isinstance(value, str) else value
+    return TypedText(repr(whole))
 
 
 def _means_none(given: object, kind: object, default: object) -> bool:
@@ -169,16 +217,30 @@ def _guessed(kind: object, default: object) -> object:
 
 def _parameter(name: str, value: object, kind: Any, where: str) -> object:
     try:
+        if isinstance(value, TypedText):
+            return _from_file(_literal(value), kind)
         return _from_text(value, kind) if type(value) is str else _coerced(value, kind)
     except (ValueError, TypeError, ArithmeticError, UsageError, msgspec.MsgspecError) as error:
         label = kind.__name__ if isinstance(kind, type) else str(kind).replace("typing.", "")
+        shown = value if isinstance(value, TypedText) else repr(value)
         if choices := _choices(kind):
             hint = suggest(str(value), choices, "choices")
         else:
             hint = f"Give {_EXAMPLES[label]}." if label in _EXAMPLES else f"{error}."
         raise UsageError(
-            f"the parameter {name}={value!r} doesn't convert to {label}", hint, where
+            f"the parameter {name}={shown} doesn't convert to {label}", hint, where
         ) from None
+
+
+def _from_file(plain: object, kind: Any) -> object:
+    """Convert a value that has a type already. Text stays text, unless another type is wanted."""
+    members = _members(kind)
+    if plain is None or kind in (Any, object) or (type(plain) is str and str in members):
+        return plain
+    is_scalar = not isinstance(plain, dict | list)
+    if is_scalar and type(plain) not in members:
+        return _from_text(plain if isinstance(plain, str) else json.dumps(plain), kind)
+    return plain if is_scalar else _from_text(repr(plain), kind)
 
 
 def _choices(kind: Any) -> dict[str, object]:

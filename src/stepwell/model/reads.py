@@ -55,6 +55,9 @@ CLOCK = UncheckableKind(
 CONNECTION = UncheckableKind(
     "connection", "it connects to {}", f"Take the data's version as an argument, or {_ACCEPT}."
 )
+DESCRIPTOR = UncheckableKind(
+    "descriptor", "it is given {}, which can't be checked", f"Name a file, or {_ACCEPT}."
+)
 INCOMING = UncheckableKind(
     "incoming",
     "it takes connections from outside",
@@ -79,6 +82,11 @@ REPLACED_LIBRARY = UncheckableKind(
     "replaced",
     "{} has changed since it was loaded",
     "Start Python again, or the notebook's kernel.",
+)
+SECRET_OUTPUT = UncheckableKind(
+    "secret",
+    "its standard output holds a secret, which is stored as ***",
+    f"Don't print that, or {_ACCEPT}.",
 )
 SPECIAL_PATH = UncheckableKind(
     "path", "it reads {}, which can't be checked", f"Read a regular file, or {_ACCEPT}."

@@ -30,6 +30,8 @@ FailureKind = Literal[
     "preempted",
 ]
 
+EXEC = "stepwell exec"  # The runs of that command have this for the name of their pipeline.
+
 # A point has a name, a value and a position in its series. NaN and the infinities are kept as text.
 MetricPoint = tuple[str, bool | int | float | str, int | float | None]
 
@@ -124,6 +126,8 @@ class Result(Struct, omit_defaults=True):
     excerpts: list[Excerpt] = []  # It used only these parts of some files among its reads.
     untracked: list[str] = []  # Paths that match these were left out of its reads.
     accepted: list[Reason] = []  # The user has kept it across these changes.
+    cpu_seconds: float = 0  # Its processes together used the processor for this long,
+    peak_bytes: int = 0  # and the largest of them held this much memory.
 
 
 class Failure(Struct, omit_defaults=True):
@@ -161,6 +165,7 @@ class StepRecord(Struct, omit_defaults=True):
     failed_items: list[FailedItem] = []  # These items of a map failed.
     value: Value | None = None  # The step gave this value.
     files: list[StoredFile] = []  # It left these in its `output_dir`.
+    written: Value | None = None  # This holds, as JSON, the files that it left in the project.
     results: Value | None = None  # Each line names a result by its key and the run that made it.
     origin: str = ""  # A reused result came from this run.
     started: float = 0  # The step began at this time.
@@ -168,6 +173,8 @@ class StepRecord(Struct, omit_defaults=True):
     saved_seconds: float = 0  # Its reused results once took this long.
     task_seconds: float = 0  # Its tasks together took this long.
     watched_seconds: float = 0  # About this much of that went to watching their reads.
+    cpu_seconds: float = 0  # Its tasks used the processor for this long, whenever they ran,
+    peak_bytes: int = 0  # and the largest of their processes held this much memory.
     attempts: int = 0  # It was tried this often. A step that never ran has 0.
     failure: Failure | None = None  # It failed like this.
     skip_reason: str = ""  # The step gave this message to Skip.
@@ -212,6 +219,50 @@ class Invocation(Struct, omit_defaults=True):
     until: str | None = None  # It keeps `--until`.
     jobs: int | None = None  # It keeps `--jobs`.
     options: dict[str, list[str]] = {}  # It keeps the options that the file's format adds.
+    params_file: str = ""  # It keeps `--params-file`, relative to the root if it lies inside.
+    from_file: list[str] = []  # These of the parameters came from there, and are JSON.
+
+
+class Provenance(Struct, omit_defaults=True):
+    """Where a run's code came from, and how the run was started. None of it enters a key."""
+
+    command: str  # This is the command line, for a shell and without secrets.
+    top: str  # The repository lay in this folder, or else the project.
+    root: str  # The project lay here, relative to the top,
+    folder: str  # and the command was given here.
+    python: str
+    commit: str = ""
+    branch: str = ""
+    remote: str = ""
+    changes: list[str] = []  # These are the first of the paths that differed from the commit.
+    snapshot: str = ""  # This object holds its `Snapshot`.
+    classes: str = ""  # This one holds a pickle of the classes of a script or a notebook.
+    libraries: dict[str, str] = {}  # Its steps used these versions.
+
+
+class Snapshot(Struct, omit_defaults=True):
+    """The files of a run's code that its commit lacks, and those that its values may need.
+
+    Paths are relative to the top. Those of other checkouts, such as editable installs, start with
+    `../`.
+    """
+
+    files: list[StoredFile] = []
+    changed: list[str] = []  # These differed from the commit, or weren't in it.
+    used: list[str] = []  # The steps' code lay in these, or its import read them.
+    blanked: list[str] = []  # Secrets have been taken out of these.
+    left_out: list[str] = []  # These differed too, but hold credentials or are too large.
+    import_path: list[str] = []  # The project's modules were found in these folders.
+    variables: dict[str, list[str]] = {}  # By module, its import read these. No value is kept.
+
+
+class LabelChange(Struct):
+    """Somebody has labelled a run after it began, or has taken labels off."""
+
+    run_id: str
+    time: float
+    user: str
+    labels: dict[str, str | None]  # A label that is taken off has None.
 
 
 class RunRecord(Struct, omit_defaults=True):
@@ -229,6 +280,8 @@ class RunRecord(Struct, omit_defaults=True):
     profile: str | None = None  # It used this profile of `stepwell.yaml`.
     launch: Invocation | None = None  # This command started it, if a command did.
     parent: str = ""  # A step of this other run started it by calling `sw.run`.
+    sweep: str = ""  # The runs of one sweep have the same id here.
+    provenance: Provenance | None = None
     platform: str = ""  # This platform runs an exported pipeline, in place of a driver.
     export: str = ""  # All tasks of an exported run have this slow digest of export and parameters.
     survivors: list[str] = []  # The end of these jobs couldn't be confirmed.

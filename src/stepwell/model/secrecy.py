@@ -180,7 +180,19 @@ def blank_bytes(data: bytes, secrets: list[str]) -> bytes:
     return text.encode(errors="surrogateescape")
 
 
-def _without(text: str, secrets: list[str]) -> str:
+def blank_file(name: str, data: bytes, secrets: list[str]) -> bytes:
+    """Blank a file of code or settings. A password that is a word is blanked only by its name."""
+    text, own = data.decode(errors="surrogateescape"), list[str]()
+    with suppress(ValueError, RecursionError):
+        if name.endswith((".py", ".json")) or may_hold_settings(name):
+            own += filter(is_telling, _secrets_in_file(name, text))
+    is_code = name.endswith(".py")
+    known = [e for e in (*secrets, *_noted, *own) if e in text and not credentials.is_word(e)]
+    known += () if is_code else own
+    return _without(text, known, quoted_only=is_code).encode(errors="surrogateescape")
+
+
+def _without(text: str, secrets: list[str], *, quoted_only: bool = False) -> str:
     if text.isdigit() and text not in secrets:  # The summaries of many items are numbers.
         return text
     # One secret may be a part of another.
@@ -191,7 +203,7 @@ def _without(text: str, secrets: list[str]) -> str:
             text = text.replace(secret, BLANK)
     pieces: list[str] = []
     done = 0
-    for start, end in sorted(credentials.secret_spans(text)):
+    for start, end in sorted(credentials.secret_spans(text, quoted_only=quoted_only)):
         if start >= done:
             pieces += text[done:start], BLANK
         done = max(done, end)

@@ -29,6 +29,7 @@ class CallSpec(Struct):
     forced: str = ""  # This names the flag that makes the step run this time, if there is one.
     resumed: bool = False
     resources: Mapping[str, float] = {}
+    siblings: frozenset[str] = frozenset()  # These runs belong to its run's sweep.
 
     def arguments_with(self, item: Value | None) -> dict[str, Value]:
         """Return the arguments of the task that has this item. A plain step's task has none."""
@@ -90,6 +91,11 @@ class TaskOutcome(Struct, omit_defaults=True):
     # A job decides on reuse again where it runs, and these are its reasons.
     reasons: list[Reason] | None = None
     notes: list[str] = []
+    cpu_seconds: float = 0
+    peak_bytes: int = 0
+    # In a sweep, it has met another run in this file, and has changed these inputs in place.
+    collision: str = ""
+    edited: list[str] = []
 
     @classmethod
     def of_reuse(cls, index: int, result: Result) -> "TaskOutcome":

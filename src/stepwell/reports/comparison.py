@@ -13,8 +13,10 @@ from stepwell.model.errors import UsageError
 from stepwell.model.reads import Read
 from stepwell.model.records import InputRecord, StepRecord
 from stepwell.reports.runs import flat_params, headline_metrics, run_json, steps_so_far
+from stepwell.reports.text import commit_line
 from stepwell.reuse.kinds import kind_of_read
 from stepwell.reuse.wording import Describe, read_description, source_diff
+from stepwell.store.folders import Source
 from stepwell.store.journals import ResultName
 from stepwell.store.store import Store
 from stepwell.store.trees import digest_of
@@ -27,7 +29,7 @@ _NAMED_STEPS = 5
 
 
 @dataclass
-class Provenance:
+class StepInputs:
     """What a step of a run was given, read and ran, as far as the store still tells."""
 
     inputs: dict[str, InputRecord]
@@ -35,13 +37,14 @@ class Provenance:
     descriptions: list[str]  # Any of these objects has the sources of its code.
     reads: set[Read]
     items: set[InputRecord] = field(default_factory=set)  # A map got these items.
+    sources: list[Source] = field(default_factory=list)  # It was given these of the user's files.
     is_whole: bool = True  # It is False if a failure or an unread item leaves some reads unknown.
 
 
-def read_provenance(
+def read_inputs(
     store: Store, step: StepRecord, last: Collection[ResultName] = (), most: int = MOST_ITEMS
-) -> Provenance | None:
-    """Read a step's provenance from its `step.json`, and for a map from its items' results.
+) -> StepInputs | None:
+    """Read a step's inputs from its `step.json`, and for a map from its items' results.
 
     Return None if the step never got its arguments, hasn't ended, or has lost that file. Of a map,
     `most` results are read, and those in `last` only if there is room.
@@ -51,24 +54,25 @@ def read_provenance(
     if described is None or described.code is None:
         return None
     code = described.code
-    provenance = Provenance(
+    used = StepInputs(
         {name: InputRecord(each.digest, each.summary) for name, each in described.inputs.items()},
         code.parts | {"python:": code.python},
         [code.description] if code.description else [],
         {Read(each.kind, each.subject, each.state) for each in described.reads},
+        sources=described.sources,
     )
     if step.items is None:
-        provenance.is_whole = step.status not in ("failed", "cancelled")
-        return provenance
+        used.is_whole = step.status not in ("failed", "cancelled")
+        return used
     names = sorted(store.journals.result_names(step), key=last.__contains__)
     results = store.results.made_by(names[:most])
     ended = sum(count for status, count in step.items.items() if status != "failed")
-    provenance.is_whole = bool(results) and len(results) == len(names) and ended == step.total
-    provenance.descriptions += {result.code for result in results}
+    used.is_whole = bool(results) and len(results) == len(names) and ended == step.total
+    used.descriptions += {result.code for result in results}
     for result in results:
-        provenance.reads.update(result.reads)
-        provenance.items.update(i for name, i in result.inputs.items() if name == described.mapped)
-    return provenance
+        used.reads.update(result.reads)
+        used.items.update(i for name, i in result.inputs.items() if name == described.mapped)
+    return used
 
 
 class ComparisonRow(Struct, omit_defaults=True):
@@ -86,6 +90,7 @@ class Comparison(Struct):
     """Several runs side by side, as a table for each sort of thing. It is also the JSON answer."""
 
     runs: list[dict[str, Any]]
+    commits: list[str]
     params: list[ComparisonRow]
     labels: list[ComparisonRow]
     metrics: list[ComparisonRow]
@@ -120,6 +125,7 @@ def compare(store: Store, wanted: Sequence[str], *, with_same: bool = False) -> 
     rows = partial(_rows, with_same=with_same)
     return Comparison(
         runs=[run_json(record) for record in records],
+        commits=[commit_line(e.provenance) if e.provenance else "" for e in records],
         params=rows([flat_params(record) for record in records]),
         labels=rows([record.labels for record in records]),
         metrics=rows([headline_metrics(each.values()) for each in steps]),
@@ -153,25 +159,25 @@ def _rows(tables: Sequence[Mapping[str, object]], with_same: bool) -> list[Compa
     return rows
 
 
-def _entries(provenance: Provenance) -> Iterator[tuple[str, str, _Version]]:
-    for part, digest in provenance.code.items():
+def _entries(used: StepInputs) -> Iterator[tuple[str, str, _Version]]:
+    for part, digest in used.code.items():
         kind, _, subject = part.partition(":")
         yield kind, subject, _Version(digest)
-    for name, given in provenance.inputs.items():
+    for name, given in used.inputs.items():
         yield "argument", name, _Version(given.digest, given.summary)
-    for item in sorted(provenance.items, key=lambda item: item.summary):
+    for item in sorted(used.items, key=lambda item: item.summary):
         yield "item", item.summary, _Version(item.digest)
-    for read in sorted(provenance.reads):
+    for read in sorted(used.reads):
         yield kind_of_read(read), read.subject, _Version(read.state)
 
 
-def _versions(provenance: Provenance) -> dict[tuple[str, str], _Version]:
+def _versions(used: StepInputs) -> dict[tuple[str, str], _Version]:
     """Return the version of each kind and subject.
 
     Several are merged into one if the subject was read in several ways, or items share a name.
     """
     found: dict[tuple[str, str], set[_Version]] = {}
-    for kind, subject, version in _entries(provenance):
+    for kind, subject, version in _entries(used):
         found.setdefault((kind, subject), set()).add(version)
     return {
         name: min(versions) if len(versions) == 1 else _Version(digest_of(sorted(versions)))
@@ -201,13 +207,13 @@ class _Differences:
         self._run_ids = run_ids
         self._describe: Describe = cache(partial(read_description, store))
         self.rows: dict[object, ComparisonRow] = {}
-        self._unknown: list[str] = []  # Some run has no provenance for these steps.
+        self._unknown: list[str] = []  # Some run has no record of these steps.
         self._partial: list[str] = []  # Only some items of these maps were compared.
 
     def compare_step(self, step_id: str, steps: Sequence[StepRecord | None]) -> None:
         if all(steps) and _have_the_same_results([step for step in steps if step]):
             return
-        by_run = self._provenances(steps)
+        by_run = self._inputs(steps)
         if not all(by_run) and any(step and step.started for step in steps):
             self._unknown.append(step_id)
         tables = [_versions(each) if each else {} for each in by_run]
@@ -227,12 +233,12 @@ class _Differences:
                     )
                 self.rows[name, versions].steps.append(step_id)
 
-    def _provenances(self, steps: Sequence[StepRecord | None]) -> list[Provenance | None]:
-        """Read the step's provenance in each run. Results that all runs share are read last."""
+    def _inputs(self, steps: Sequence[StepRecord | None]) -> list[StepInputs | None]:
+        """Read the step's inputs in each run. Results that all runs share are read last."""
         maps = [step for step in steps if step and step.items is not None]
         names = [set(self._store.journals.result_names(step)) for step in maps]
         shared = set.intersection(*names) if names else set()
-        return [read_provenance(self._store, step, shared) if step else None for step in steps]
+        return [read_inputs(self._store, step, shared) if step else None for step in steps]
 
     def notes(self) -> list[str]:
         notes = []
@@ -243,7 +249,7 @@ class _Differences:
         return notes
 
     def _diffs(
-        self, subject: str, by_run: Sequence[Provenance | None], versions: Sequence[_Version | None]
+        self, subject: str, by_run: Sequence[StepInputs | None], versions: Sequence[_Version | None]
     ) -> dict[str, str]:
         first, *others = (
             next(filter(self._describe, each.descriptions if each else ()), "") for each in by_run

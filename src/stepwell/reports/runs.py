@@ -8,7 +8,7 @@ from msgspec.structs import asdict
 
 from stepwell.model import serial
 from stepwell.model.metrics import series, step_metrics, storable
-from stepwell.model.records import RunRecord, StepRecord
+from stepwell.model.records import RunRecord, StepRecord, StoredFile
 from stepwell.model.units import iso_time
 from stepwell.model.values import Value
 from stepwell.reuse.wording import Describe, reason_diff, reason_json
@@ -16,21 +16,27 @@ from stepwell.store.liveness import has_died
 from stepwell.store.store import Store
 
 _MOST_WORDS = 10
-_MOST_ENTRIES = 100
+_MOST_ENTRIES = 1000
 
 
-def _load(store: Store, value: Value | None) -> Any:
+def _load(store: Store, value: Value | None, run: RunRecord | None) -> Any:
+    """Load a value with the code of its run, or without a run with this process's."""
     from stepwell.reports import stored_data  # Only this needs the authoring layer.
+    from stepwell.reports.stored_code import code_of
 
-    return None if value is None else store.values.load(value, partial(stored_data.bind, store))
+    if value is None:
+        return None
+    with code_of(store, run, value := store.values.expanded(value)):
+        return store.values.load(value, partial(stored_data.bind, store))
 
 
 class StepRun:
     """One step of a run, with its status, metrics, reasons and value."""
 
-    def __init__(self, store: Store, record: StepRecord) -> None:
+    def __init__(self, store: Store, record: StepRecord, run: RunRecord | None = None) -> None:
         self._store = store
         self._record = record
+        self._stored = run  # Its value is loaded with the code of this run.
         self.id = record.id
         self.name = record.name
         self.status: str = record.status
@@ -54,7 +60,7 @@ class StepRun:
     @cached_property
     def result(self) -> Any:
         """The step's value, loaded on first use. None if it gave none."""
-        return _load(self._store, self._record.value)
+        return _load(self._store, self._record.value, self._stored)
 
     def to_json(self) -> dict[str, Any]:
         """Return the step as `stepwell show --json` prints it. No value is loaded."""
@@ -66,6 +72,8 @@ class StepRun:
             "attempts": record.attempts,
             "skip_reason": record.skip_reason,
             "notes": record.notes,
+            "cpu_seconds": round(record.cpu_seconds, 6),
+            "peak_bytes": record.peak_bytes,
             "watching_share": record.watching_share,
             "error": record.failure and asdict(record.failure),
             "failed_items": [
@@ -109,12 +117,31 @@ def steps_so_far(store: Store, run: RunRecord) -> dict[str, StepRecord]:
     return {step.id: step for step in steps}
 
 
+def written_files(store: Store, step: StepRecord) -> list[StoredFile]:
+    """List the whole files that a step left in the project."""
+    if step.written or step.peak_bytes:
+        return store.journals.written(step)
+    # The runs of version 0.1.0 have these only in their results.
+    results = store.results.made_by(store.journals.result_names(step))
+    files = (file for result in results for file in result.written)
+    return [e for e in files if e.digest and not (e.appended or e.path.startswith(("/", "../")))]
+
+
 def headline_metrics(steps: Iterable[StepRecord]) -> dict[str, bool | float | str]:
     """Return one value for each `step.metric`: the last, or for a map the mean of its items."""
     return {
         f"{step.id}.{name}": storable(_summed_up(value))
         for step in steps
         for name, value in step_metrics(step.metrics).items()
+    }
+
+
+def metrics_json(steps: Iterable[StepRecord]) -> dict[str, dict[str, bool | float | str]]:
+    """Return the headline metrics by step, and then by name."""
+    return {
+        step.id: {name[len(step.id) + 1 :]: value for name, value in found.items()}
+        for step in steps
+        if (found := headline_metrics([step]))
     }
 
 
@@ -166,9 +193,16 @@ def run_json(record: RunRecord) -> dict[str, Any]:
         "started": iso_time(record.started),
         "seconds": record.finished and round(record.finished - record.started, 6),
         "counts": record.counts,
+        **({"sweep": record.sweep} if record.sweep else {}),
         **({"platform": record.platform} if record.platform else {}),
         **({"survivors": record.survivors} if record.survivors else {}),
     }
+
+
+def provenance_json(record: RunRecord) -> dict[str, Any] | None:
+    names = ("command", "commit", "branch", "remote", "changes", "python", "libraries")
+    code = record.provenance
+    return {name: getattr(code, name) for name in names} if code else None
 
 
 def _params(record: RunRecord) -> dict[str, Any]:
@@ -193,22 +227,32 @@ def _flattened(prefix: str, entries: dict[str, Any]) -> Iterator[tuple[str, Any]
 class Run:
     """A run as it was when it was read, with its parameters, steps and value."""
 
-    def __init__(self, store: Store, record: RunRecord, steps: Sequence[StepRecord]) -> None:
+    def __init__(
+        self,
+        store: Store,
+        record: RunRecord,
+        steps: Sequence[StepRecord],
+        *,
+        is_stored: bool = False,
+    ) -> None:
+        """With `is_stored`, this process may have other code than the run had."""
         self._store = store
         self._record = record
+        self._stored = record if is_stored else None
         self.id = record.id
         self.status: str = record.status
         self.experiment = record.experiment
         self.labels = record.labels
         self.params = _params(record)
+        self.provenance = provenance_json(record)
         self.error = record.failure.message if record.failure else None
-        self.steps = Steps([StepRun(store, step) for step in steps])
+        self.steps = Steps([StepRun(store, step, self._stored) for step in steps])
         self.metrics = {step.id: step.metrics for step in self.steps if step.metrics}
 
     @cached_property
     def result(self) -> Any:
         """The pipeline's value, loaded on first use. None unless the run succeeded."""
-        return _load(self._store, self._record.result)
+        return _load(self._store, self._record.result, self._stored)
 
     def to_json(self) -> dict[str, Any]:
         """Return what `stepwell show --json` prints. No value is loaded."""
@@ -216,7 +260,9 @@ class Run:
         return {
             **run_json(record),
             "result": record.result and self._store.values.shown(record.result),
+            "metrics": metrics_json(step._record for step in self.steps),
             "steps": [step.to_json() for step in self.steps],
+            **({"provenance": self.provenance} if record.provenance else {}),
             **({"error": asdict(record.failure)} if record.failure else {}),
         }
 
@@ -224,7 +270,7 @@ class Run:
         return f"<Run {self.id} of {self.experiment}: {self.status}>"
 
 
-def read_run(store: Store, wanted: str) -> Run:
-    """Read a run by its id, a unique prefix of that, or `latest`."""
-    record = store.journals.find(wanted)
-    return Run(store, record, list(steps_so_far(store, record).values()))
+def read_run(store: Store, wanted: str | RunRecord) -> Run:
+    """Read a run by its id, a unique prefix of that, `latest` or a label."""
+    record = store.journals.find(wanted) if isinstance(wanted, str) else wanted
+    return Run(store, record, list(steps_so_far(store, record).values()), is_stored=True)

@@ -3,19 +3,22 @@
 import os
 import re
 import shlex
+import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 
+from stepwell.model import serial
 from stepwell.model.metrics import step_metrics
 from stepwell.model.names import count_of
-from stepwell.model.records import Failure, Reason, RunRecord, StepRecord
-from stepwell.model.units import format_seconds
+from stepwell.model.records import Failure, Provenance, Reason, RunRecord, StepRecord
+from stepwell.model.units import format_bytes, format_seconds
 from stepwell.reuse.wording import sentence
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _REASONS_IN_A_LINE = 2
 _METRICS_IN_A_LINE = 4
 _ITEMS_IN_A_REPORT = 10
+_SHORT_COMMIT = 10
 
 
 def printable(text: str) -> str:
@@ -41,6 +44,53 @@ def short_path(where: str) -> str:
     return where
 
 
+def local_time(seconds: float) -> str:
+    return time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(seconds))
+
+
+def cut(words: str, length: int) -> str:
+    return words if len(words) <= length else f"{words[:length]} ..."
+
+
+def plain(value: object) -> str:
+    """Spell a parameter or a label: text as it is, and anything else as JSON."""
+    return value if isinstance(value, str) else serial.dumps(value).decode()
+
+
+def rounded(value: object) -> str:
+    return f"{value:.6g}" if isinstance(value, float) else plain(value)
+
+
+def assignments(entries: Mapping[str, object]) -> str:
+    return " ".join(f"{key}={plain(value)}" for key, value in entries.items())
+
+
+def commit_line(provenance: Provenance) -> str:
+    """Name a run's commit and branch, and say whether its files differed from those."""
+    branch = f" on {provenance.branch}" if provenance.branch else ""
+    changes = ", with uncommitted changes" if provenance.changes else ""
+    return provenance.commit and f"{provenance.commit[:_SHORT_COMMIT]}{branch}{changes}"
+
+
+def provenance_facts(provenance: Provenance | None) -> dict[str, str]:
+    if provenance is None:
+        return {}
+    versions = (f"{name} {version}" for name, version in provenance.libraries.items())
+    return {
+        "Command": provenance.command,
+        "Commit": commit_line(provenance),
+        "Remote": provenance.remote,
+        "Changes": ", ".join(provenance.changes),
+        "Libraries": ", ".join([f"Python {provenance.python}", *versions]),
+    }
+
+
+def usage(step: StepRecord) -> str:
+    """Say how much of the processor and the memory a step's tasks have used."""
+    cpu, peak = format_seconds(step.cpu_seconds), format_bytes(step.peak_bytes)
+    return f"CPU {cpu}, {peak}" if step.peak_bytes else ""
+
+
 def reasons_line(reasons: Sequence[Reason]) -> str:
     more = len(reasons) - _REASONS_IN_A_LINE
     shown = [sentence(reason) for reason in reasons[:_REASONS_IN_A_LINE]]
@@ -55,7 +105,7 @@ def counts_line(counts: Mapping[str, int]) -> str:
 
 def metrics_line(step: StepRecord) -> str:
     metrics = [] if step.items is not None else list(step_metrics(step.metrics).items())
-    words = [f"{n}={v:.6g}" if isinstance(v, float) else f"{n}={v}" for n, v in metrics]
+    words = [f"{name}={rounded(value)}" for name, value in metrics]
     return " ".join(words[:_METRICS_IN_A_LINE]) + (" ..." if words[_METRICS_IN_A_LINE:] else "")
 
 

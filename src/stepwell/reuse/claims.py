@@ -12,7 +12,7 @@ import marshal
 import os
 import threading
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
@@ -81,6 +81,7 @@ class Claims:
         self._running: dict[tuple[str, str], _JournalClaims] = {}
         # By `_clock`, the last batch that made each claim was found to have ended then.
         self._ended: dict[_Claim, int] = {}
+        self._ended_elsewhere: dict[_Claim, int] = {}  # Those of other processes are here too.
         self._began: dict[Path, int] = {}
         self._offsets: dict[Path, int] = {}  # These processes wait for another batch.
 
@@ -142,6 +143,31 @@ class Claims:
 
             return [[name for name in each if is_disputed(name, each[name])] for each in threats]
 
+    def collisions(self, folder: Path, read: Iterable[str]) -> set[str]:
+        """Name the real paths that other processes wrote while a batch wrote or `read` them.
+
+        Unlike `disputed`, this knows of the files that the batch has removed again.
+        """
+        with self._lock:
+            if (began := self._began.get(folder)) is None:
+                return set()
+            own = self._running[self._name, str(folder / self._journal)].claims()
+            paths = {path for op, path in own if op != Op.APPEND}.union(map(_resolver(), read))
+            self._read_lists()
+            running = [each.claims() for key, each in self._running.items() if key[0] != self._name]
+            self._read_lists()
+            claims = ((op, path) for path in paths for op in _WRITING if op != Op.APPEND)
+            return {
+                claim[1]
+                for claim in claims
+                if self._ended_elsewhere.get(claim, -1) > began or any(claim in e for e in running)
+            }
+
+    def _end_elsewhere(self, claims: Iterable[_Claim]) -> None:
+        ended = dict.fromkeys(claims, next(self._clock))
+        self._ended |= ended
+        self._ended_elsewhere |= ended
+
     def _join(self) -> None:
         """Start this process's list. If no other is in use, nobody needs those that are left."""
         if self._fd is not None:
@@ -174,11 +200,11 @@ class Claims:
                     self._running[name, journal] = _JournalClaims(journal, report)
                 else:
                     self._running.pop((name, journal), None)
-                    self._ended |= dict.fromkeys(report, next(self._clock))
+                    self._end_elsewhere(report)
         for name in {name for name, _ in self._running} - {self._name}:
             if not _is_in_use(self._folder / name):  # It was killed, and its tasks with it.
                 for key in [key for key in self._running if key[0] == name]:
-                    self._ended |= dict.fromkeys(self._running.pop(key).claims(), next(self._clock))
+                    self._end_elsewhere(self._running.pop(key).claims())
 
     def _report(self, journal: str, report: int | list[_Claim]) -> None:
         """List where a batch begins in its journal, or the claims with which it has ended."""

@@ -121,7 +121,8 @@ class ReuseDecider:
     def _decide(self, tasks: Sequence[Task]) -> list[Decision]:
         call = tasks[0].call
         setting = setting_reason(call)
-        if setting and (call.node.on_exit or not call.resumed):
+        may_have_run = call.resumed or (call.siblings and not never_reused(call.node.options))
+        if setting and (call.node.on_exit or not may_have_run):
             return [Decision(reasons=[setting]) for _ in tasks]
         if not call.visibility.same_globals:
             unseen = Reason("unseen", "what the project reads at import")
@@ -346,14 +347,17 @@ def _reads_to_check(result: Result, task: Task) -> Iterator[tuple[ReadKind, Read
 
 
 def _is_own(result: Result, task: Task) -> bool:
-    """Tell whether this very step of a resumed run made the result, and so has run already."""
-    return (result.run_id, result.step_id) == (task.call.facts["run_id"], task.call.node.id)
+    """Tell whether the task has run already: before its run was resumed, or in its run's sweep."""
+    call = task.call
+    if result.run_id in call.siblings:
+        return not never_reused(call.node.options)
+    return call.resumed and (result.run_id, result.step_id) == (call.facts["run_id"], call.node.id)
 
 
 def _doubts(result: Result, task: Task) -> Iterator[Reason]:
     """Yield the reasons against a result that lie in the step's options, and not in its reads."""
     options = task.call.node.options
-    if task.call.resumed and _is_own(result, task):
+    if _is_own(result, task):
         return
     if not accepts_uncheckable(options):
         yield from map(uncheckable_reason, sorted({*result.uncheckable, *task.code.uncheckable}))

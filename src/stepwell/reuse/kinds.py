@@ -720,6 +720,21 @@ class ProjectRoot(SharedKind):
 
 
 @register
+class InputContent(SharedKind):
+    """A command of `stepwell exec` took so many bytes of its standard input."""
+
+    name = "input"
+    noun = "its standard input"
+    is_per_task = True
+
+    def state(self, subject: str, now: Sources, task: "Task") -> str:
+        return _action(task).input_state(subject)
+
+    def reason(self, read: Read, state: str) -> Reason:
+        return Reason(self.name, "", "changed")
+
+
+@register
 class RemoteData(SharedKind):
     """The task fetched a remote file or folder that wasn't among its arguments."""
 

@@ -1,4 +1,4 @@
-"""`sw.run` and `sw.get_run` give a script or a notebook the command line's powers."""
+"""`sw.run` gives a script or a notebook the command line's powers."""
 
 import atexit
 import os
@@ -14,23 +14,17 @@ from stepwell.authoring.context import TaskScope, current_task
 from stepwell.authoring.definitions import active_trace
 from stepwell.authoring.pipeline import Pipeline
 from stepwell.backends.registry import target_type
-from stepwell.config.settings import Settings, find_root, find_runs_root, load_settings
+from stepwell.config.settings import Settings, find_root, load_settings
 from stepwell.fingerprint.code.sources import forget_sources, pin_sources
 from stepwell.fingerprint.project import Project
 from stepwell.libraries import notebook
 from stepwell.loading.program import Program, is_importing
 from stepwell.loading.request import RunRequest
-from stepwell.model.reads import STORED_RUN
+from stepwell.reports.api import remember_store
 from stepwell.reports.display import choose_progress
-from stepwell.reports.runs import Run, StepRun, read_run
+from stepwell.reports.runs import Run
 from stepwell.runner.run import run_traced
 from stepwell.runner.traced import trace
-from stepwell.store.store import Store
-
-__all__ = ["Run", "StepRun", "get_run", "run"]
-
-# `sw.get_run` looks first in the store in which `sw.run` last ran.
-_last_store: tuple[str, Path] | None = None
 
 
 def _root_of(pipeline: Pipeline[..., Any]) -> Path:
@@ -62,7 +56,6 @@ def run(
     what the options of `stepwell run` with those names do, and `jobs` is `-j`. A mistake that is
     found before anything runs raises `UsageError`.
     """
-    global _last_store
     if not isinstance(pipeline, Pipeline):
         raise mistake(
             f"sw.run needs a pipeline, not {type(pipeline).__name__}",
@@ -92,7 +85,7 @@ def run(
                 done = run_traced(traced, choose_progress(quiet))
         finally:
             forget_sources()
-    _last_store = settings.store, settings.root
+    remember_store(settings)
     atexit.register(done._store.close)
     if done.status == "cancelled":
         raise KeyboardInterrupt
@@ -131,25 +124,3 @@ def _show_pictures(done: Run) -> None:
         for number in sorted(numbered.keys() - {0}):
             file = numbered[number]
             show_picture(file.path, done._store.objects.get(file.digest))
-
-
-def get_run(
-    run_id: str = "latest",
-    *,
-    store: "str | os.PathLike[str] | None" = None,
-    profile: str | None = None,
-) -> Run:
-    """Find a run by its id, a unique prefix of that, or `latest`."""
-    task = current_task()
-    if store is None and profile is None and (task.store or _last_store):
-        where, root = (task.store, Path.cwd()) if task.store or not _last_store else _last_store
-    else:
-        root = find_runs_root(Path.cwd())
-        where = load_settings(root, profile, store).store
-    opened = Store(where, root, create=False)
-    atexit.register(opened.close)
-    task.note(STORED_RUN.name, (run_id,))
-    found = read_run(opened, run_id)
-    if found.id == task.facts["run_id"]:
-        found.status = task.facts["status"]
-    return found

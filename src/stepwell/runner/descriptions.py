@@ -1,7 +1,8 @@
 """A `step.json` describes a step or an item in terms that need no Stepwell to understand."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
+from itertools import chain, islice
 from typing import Any
 
 from msgspec.structs import asdict
@@ -10,6 +11,7 @@ from stepwell.model.errors import StorageError
 from stepwell.model.metrics import last_values, series, step_metrics
 from stepwell.model.names import count_of
 from stepwell.model.records import Result, StepRecord
+from stepwell.model.secrecy import blank
 from stepwell.model.units import iso_time
 from stepwell.model.values import DICT, DIR, FILE, JSON, LIST, TUPLE, Value
 from stepwell.model.version import __version__
@@ -24,6 +26,7 @@ from stepwell.store.store import Store
 
 _SPELT_OUT_PARTS = 64
 _SPELT_OUT_BYTES = 16_000
+_MOST_SOURCES = 200
 
 
 def _value(value: Value, store: Store) -> dict[str, object]:
@@ -57,11 +60,26 @@ def _identity(setup: RunSetup, record: StepRecord) -> dict[str, object]:
     }
 
 
+def _sources(setup: RunSetup, arguments: Iterable[Value]) -> dict[str, object]:
+    """Say where the user has the files and folders among some arguments."""
+    data = (each for value in arguments for each in value.data() if each.origin or each.location)
+    secrets = setup.current.machine.secrets
+    listed = [
+        {
+            "place": blank(setup.current.place_of(each), secrets) + "/" * (each.codec == DIR),
+            "state": each.own if each.codec == FILE and not each.url else each.digest,
+        }
+        for each in islice(data, _MOST_SOURCES)
+    ]
+    return {"sources": listed} if listed else {}
+
+
 def _execution(setup: RunSetup, task: Task, result: Result | None) -> dict[str, Any]:
     inputs = setup.current.keys.inputs(task)
     described: dict[str, Any] = {
         "key": task.key,
         "inputs": {n: {"digest": i.digest, "summary": i.summary} for n, i in inputs.items()},
+        **_sources(setup, task.keyed().values()),
         "code": {
             "version": task.code.digest,
             "python": PYTHON,
@@ -83,6 +101,8 @@ def _execution(setup: RunSetup, task: Task, result: Result | None) -> dict[str, 
             "step_id": result.step_id,
             "finished": iso_time(result.finished),
             "seconds": round(result.seconds, 6),
+            "cpu_seconds": result.cpu_seconds,
+            "peak_bytes": result.peak_bytes,
         },
         "metrics": last_values(result.metrics),
         "reads": [{"kind": r.kind, "subject": r.subject, "state": r.state} for r in result.reads],
@@ -100,6 +120,7 @@ def _whole_map(setup: RunSetup, tasks: Sequence[Task]) -> dict[str, Any]:
         "summary": count_of(len(items), "item"),
     }
     del described["key"]
+    described |= _sources(setup, chain(tasks[0].call.fixed.values(), items[:_MOST_SOURCES]))
     return described | {"mapped": mapped}
 
 

@@ -14,6 +14,7 @@ from stepwell.execute.executor import (
     Batch,
     Crashed,
     DebuggerStarted,
+    Deferred,
     Executor,
     ExecutorEvent,
     Notice,
@@ -32,6 +33,7 @@ from stepwell.model.units import format_seconds
 from stepwell.reuse import written
 from stepwell.reuse.tasks import Task
 from stepwell.runner.cancel import Interrupted, Interrupts
+from stepwell.runner.gate import Gate
 from stepwell.runner.recorder import NodeRecorder, RunRecorder, failure_of, failure_text
 from stepwell.runner.state import RunGraph
 from stepwell.runner.walk import GraphWalk
@@ -60,6 +62,7 @@ class Driver:
         capacity: Capacity,
         new_executor: Callable[[Post], Executor],
         new_recorder: Callable[[RunGraph, Node], NodeRecorder] | None = None,
+        gate: Gate | None = None,
     ) -> None:
         self._walk = walk
         self._journal = run.journal
@@ -70,7 +73,8 @@ class Driver:
         self._new_scheduler = partial(Scheduler, capacity, limits)
         self._events: SimpleQueue[ExecutorEvent | m.Cancel] = SimpleQueue()
         self._commands: deque[m.SchedulerCommand] = deque()
-        self._executor = new_executor(self._events.put)
+        self._gate = gate or Gate()
+        self._executor = self._gate.attach(walk, new_executor(self._events.put), self._events.put)
         self._interrupts = Interrupts(self.cancel)
         run.journal.on_cancel = self.cancel
         self._recorders: dict[str, NodeRecorder] = {}
@@ -178,6 +182,7 @@ class Driver:
                     self._executor.finish(name)
                 self._walk.finish(self._walk.graph.nodes[name], status)
                 self._recorders[name].finish(status)
+                self._gate.leave(self._walk.graph.nodes[name])
             case m.BeginExits(status):
                 self._begin_exits(status)
             case m.Stop(status):
@@ -189,17 +194,19 @@ class Driver:
                 self._recorders[task.call.node.id].write_output(task, text)
                 self._progress.output(_label(task), text)
             case TasksEnded():
-                self._tasks_ended(event)
+                self._gate.sift(event, self._tasks_ended)
+            case Deferred(work):
+                work()
             case TaskStopped(task, outcome):
                 self._stopped(task, outcome)
             case m.BatchStarted():
                 self._tell(event)
             case m.BatchEnded():
                 self._progress.resume()
+                self._gate.batch_ended(event.batch)
                 self._tell(event)
             case Refused(name, failure):
-                if self._recorders[name].record.status == "running":
-                    self._fail(name, failure)
+                self._refused(name, failure)
             case DebuggerStarted():
                 debug("a task's debugger has the terminal")
                 self._progress.pause()
@@ -216,7 +223,10 @@ class Driver:
         if recorder.record.status == "cancelled":
             return
         try:
+            if not self._gate.admits(node, partial(self._commands.append, m.Prepare(node.id))):
+                return
             prepared = self._walk.prepare(node, recorder, self._items, self._interrupts.breakable)
+            self._gate.prepared(node)
             if prepared.to_run:
                 tasks = [self._walk.graph.results[node.id].tasks[i] for i in prepared.to_run]
                 prepared = self._executor.prepare(prepared, tasks, self._walk.setup.traced.literals)
@@ -230,6 +240,10 @@ class Driver:
         debug("%s fails outside its tasks: %s", name, failure.message)
         self._recorders[name].fail(failure)
         self._tell(m.NodeFailed(name))
+
+    def _refused(self, name: str, failure: Failure) -> None:
+        if self._recorders[name].record.status == "running":
+            self._fail(name, failure)
 
     def _submit(self, first: m.Submit) -> None:
         """Submit a node's next batches together, so that jobs can start as one array."""
@@ -317,6 +331,7 @@ class Driver:
         self._recorders[task.call.node.id].add_stopped(task, outcome)
 
     def _expand(self, node: Node, graph: Graph) -> None:
+        self._gate.leave(node)
         try:
             expanded = self._walk.expand(node, graph)
             self._announce(graph.nodes)

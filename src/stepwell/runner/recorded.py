@@ -167,7 +167,10 @@ class _RecordedProgram(Program, dict=True):
 
     def take(self, record: LoadRecord) -> None:
         self._functions = {n: _StandIn(n, action) for n, action in record.actions.items()}
-        self._variables = record.call_variables
+        self._variables, self._sources = record.call_variables, record.sources
+
+    def sources(self) -> Collection[str]:
+        return self._sources
 
     def function(self, callee: Callee) -> Callable[..., Any]:
         return self._functions.get(callee.serial) or _StandIn(-1, RecordedAction(True, "", None))

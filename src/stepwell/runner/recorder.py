@@ -5,6 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 
 from stepwell.execute.failures import fit_to_store
+from stepwell.model import serial
 from stepwell.model.errors import DamagedError, StepwellError
 from stepwell.model.graph import Node
 from stepwell.model.records import (
@@ -21,6 +22,7 @@ from stepwell.model.tasks import TaskOutcome
 from stepwell.reports.progress import Progress
 from stepwell.reuse.tasks import Task
 from stepwell.reuse.wording import accepted_note, own_writes_note
+from stepwell.reuse.written import is_in_project, merged
 from stepwell.runner.descriptions import describe_item, describe_step
 from stepwell.runner.mirrors import Mirror
 from stepwell.runner.state import NodeResults, RunGraph, RunSetup
@@ -42,6 +44,12 @@ def failure_of(error: StepwellError, node: Node) -> Failure:
     """Describe an error that a node met outside its tasks."""
     kind: FailureKind = "damaged" if isinstance(error, DamagedError) else "input"
     return Failure(kind, f"{error.where or node.where}: {error.message}", hint=error.hint)
+
+
+def _in_project(files: Sequence[StoredFile]) -> list[StoredFile]:
+    """List the whole files that some tasks have left in the project, in a fixed order."""
+    whole = (file for file in merged(files) if file.digest and not file.appended)
+    return sorted((file for file in whole if is_in_project(file.path)), key=lambda file: file.path)
 
 
 def failure_text(failure: Failure, sequel: str = "") -> bytes:
@@ -197,6 +205,9 @@ class StepRecorder(NodeRecorder):
             else:
                 self._add_attempt(task, outcome)
                 logs.append(outcome.log)
+            usage = outcome.result or outcome
+            self.record.cpu_seconds += usage.cpu_seconds
+            self.record.peak_bytes = max(self.record.peak_bytes, usage.peak_bytes)
             if result := outcome.result:
                 self._key = min(self._key or result.key, result.key)
                 if result.accepted and len(self.record.notes) < _MOST_NOTES:
@@ -297,6 +308,8 @@ class StepRecorder(NodeRecorder):
         record.seconds = time.time() - record.started
         record.metrics = results.metrics
         store_points(record, values)
+        if written := _in_project(results.files):
+            record.written = values.of_bytes(serial.dumps(written))
         if self._used:
             record.results = values.of_bytes("".join(sorted(self._used)).encode())
         self._note_failures(results)

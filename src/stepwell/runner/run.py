@@ -21,7 +21,9 @@ from stepwell.reports.progress import Progress
 from stepwell.reports.runs import Run
 from stepwell.reuse import written
 from stepwell.runner.driver import Driver
+from stepwell.runner.gate import Gate
 from stepwell.runner.mirrors import opened_mirrors
+from stepwell.runner.provenance import begin_provenance, complete_provenance
 from stepwell.runner.recorder import RunRecorder
 from stepwell.runner.state import NodeResults, Placement, RunGraph, RunSetup, set_up
 from stepwell.runner.traced import TracedPipeline
@@ -44,13 +46,17 @@ def run_traced(
     traced: TracedPipeline,
     progress: Progress,
     when_ended: Callable[[GraphWalk], None] = lambda walk: None,
+    *,
+    gate: Gate | None = None,
+    run_id: str = "",
 ) -> Run:
     """Run a traced pipeline to its end. `when_ended` gets the walk, with every node's results."""
     from stepwell.execute.fork_server import affordable_slots
 
     slots = affordable_slots(traced.request.jobs or usable_cores())
-    with opened(traced, progress, interactive=slots == 1) as (walk, new_executor):
-        done = drive(walk, new_executor, progress, slots)
+    interactive = slots == 1 and gate is None
+    with opened(traced, progress, interactive=interactive, run_id=run_id) as (walk, new_executor):
+        done = drive(walk, new_executor, progress, slots, gate=gate)
     when_ended(walk)
     return done
 
@@ -61,23 +67,26 @@ def drive(
     progress: Progress,
     slots: int = 1,
     warnings: Iterable[str] = (),
+    gate: Gate | None = None,
 ) -> Run:
     """Begin the run's record, see every node through, and complete the record."""
     traced, cores = walk.setup.traced, usable_cores()
     capacity = Capacity(slots, cores, usable_memory(), usable_gpus())
     with ExitStack() as stack:
         store, run = walk.setup.store, new_run_record(walk.setup)
+        run.provenance = begin_provenance(walk.setup)
         debug("run %s begins with %d slots on %d cores", run.id, slots, cores)
         turn = store.journals.take_over(run) if traced.request.resumes else 0
         journal = store.journals.begin(run, turn)
         store.folders.before_writing = journal.require_turn
         mirrors = stack.enter_context(opened_mirrors(traced.settings, store, run, progress))
         recorders = RunRecorder(walk.setup, journal, progress, mirrors)
-        driver = Driver(walk, recorders, capacity, new_executor)
+        driver = Driver(walk, recorders, capacity, new_executor, gate=gate)
         with progress.showing(run), closing(journal), ending(run, lambda: recorders.steps):
             for warning in warnings:
                 progress.warn(warning)
             run.status = driver.run(traced.graph.nodes)
+            complete_provenance(run.provenance, walk.setup, walk.graph)
             if run.status == "succeeded":
                 store_result(walk.setup, run, result := walk.result())
                 store.paths.bring_all(result)
@@ -151,6 +160,7 @@ def new_run_record(setup: RunSetup) -> RunRecord:
         profile=traced.settings.profile,
         launch=traced.request.launch,
         parent=traced.request.parent,
+        sweep=earlier.sweep if earlier else traced.request.sweep,
     )
 
 

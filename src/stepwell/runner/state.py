@@ -16,6 +16,7 @@ from stepwell.jobs.targets import ComputeTarget
 from stepwell.model.errors import UsageError
 from stepwell.model.graph import Graph, Node, references
 from stepwell.model.names import StepIds, new_run_id
+from stepwell.model.reads import LIBRARY, Read
 from stepwell.model.records import Failure, MetricPoint, Reason, Result, StepStatus, StoredFile
 from stepwell.model.secrecy import blank, secret_values
 from stepwell.model.sharing import Effects, Hold
@@ -176,6 +177,8 @@ class NodeResults:
         self.reasons: dict[Reason, None] = {}
         self.files: list[StoredFile] = []  # This is what the tasks did to paths, in turn.
         self.files_read: set[str] = set()
+        self.libraries: set[Read] = set()
+        self.definitions: set[tuple[str, str]] = set()  # Its values hold these of the project's.
         self.effects = StepEffects()
         self.used_generators: set[str] = set()
         self._root = root
@@ -233,6 +236,7 @@ class NodeResults:
         self._counts["skipped" if result.value is None else "reused" if reused else "ran"] += 1
         if result.value is not None:
             self._values[task.index] = result.value
+            self.definitions.update(result.value.definitions)
         if self._keeps_all:
             self.kept.append((task, result))
         self.files += result.written
@@ -243,6 +247,8 @@ class NodeResults:
                 self.used_generators.add(read.subject)
             elif read.kind in (FileContent.name, PathType.name):
                 self.files_read.add(read.subject)
+            elif read.kind == LIBRARY:
+                self.libraries.add(read)
 
     def _entries(self, view: str) -> list[Value]:
         items = [task.item for task in self.tasks if task.item]

@@ -49,6 +49,7 @@ class TaskMaker:
             metrics=metrics,
             folder=setup.folder(node),
             resumed=resumed,
+            siblings=request.siblings,
             forced="--no-cache" if request.no_cache else "--refresh" if is_refreshed else "",
         )
 

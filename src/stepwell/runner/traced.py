@@ -121,11 +121,12 @@ def trace(
         check_tags(graph, program.definitions if program.entry else (), settings)
         check_refresh(request.refresh, graph, defined(), pipeline._where)
         if request.checked:
-            named = (params[name] for name in request.params)
+            named = (params[name] for name in request.params if name in params)
             sources = (each._where for each in named if isinstance(each, Data))
             check_sources(graph, sources, program.root)
             _check_targets(graph, program, project, settings, targets)
         debug("'%s' has %d nodes, and has passed its checks", pipeline.name, len(graph.nodes))
+        shown = program.format.parameters(params) if program.format else params
         yield TracedPipeline(
             name=pipeline.name,
             experiment=request.experiment or pipeline.name,
@@ -135,7 +136,7 @@ def trace(
             project=project,
             program=program,
             graph=graph,
-            params={name: shown_param(name, value) for name, value in params.items()},
+            params={name: shown_param(name, value) for name, value in shown.items()},
             literals=Path(os.path.realpath(folder)),
             anonymous=tracer.packer.anonymous,
         )

@@ -39,6 +39,7 @@ class GraphWalk:
         self.resumed = setup.traced.request.resumes is not None  # Its own results then count.
         self.status: RunStatus = "running"  # Exit steps are told how the other steps have ended.
         self.elsewhere: dict[str, NodeSummary] = {}  # These nodes ended in other processes.
+        self.made_ahead: dict[str, NodeResults] = {}  # `prepare` needn't make these nodes' tasks.
         self._warn = warn
         self._root = str(setup.traced.program.root)
         self._repeats = RepeatKeys(setup)  # Steps keep their keys if the run starts over.
@@ -79,7 +80,7 @@ class GraphWalk:
             if node.kind == "files" or node.id in self.graph.expansions:
                 self.graph.usable[node.id] = self._value_without_tasks(node)
                 return Prepared(node.id, [])
-            results = self.make_tasks(node)
+            results = self.made_ahead.pop(node.id, None) or self.make_tasks(node)
         if recorder:
             recorder.begin(results)
         if not node.is_step:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from stepwell.scheduler.messages import Demand, Grant, Submit
 from stepwell.scheduler.nodes import NodeState
 
-_JOBS_AT_ONCE = 100  # This is the limit of a target without `max_parallel`.
+JOBS_AT_ONCE = 100  # This is the limit of a target without `max_parallel`.
 
 
 class Capacity:
@@ -144,7 +144,7 @@ class Dispatcher:
         return "the time of its first items" if node.sizer.probing else "a step that came first"
 
     def _limit(self, target: str, demand: Demand | None) -> int:
-        default = self._capacity.slots if demand else _JOBS_AT_ONCE
+        default = self._capacity.slots if demand else JOBS_AT_ONCE
         return self._target_limits.get(target) or default
 
     def _rank(self, line: _Line) -> tuple[bool, int]:

@@ -18,7 +18,7 @@ from stepwell.store.files import is_remote
 from stepwell.store.store import Store
 
 
-def _digest(file: Value) -> str | None:
+def content_of(file: Value) -> str | None:
     """Return the content's digest, or None for a remote file, of which only a version is known."""
     if file.object or file.codec != FILE:
         return file.object or digest_bytes(file.embedded)
@@ -67,13 +67,15 @@ def save_files(store: Store, files: Mapping[str, Value], folder: Path, force: bo
     """
     partials: dict[Path, Path] = {}
     try:
-        wanted = [p for p in files if _needs_writing(store, folder / p, _digest(files[p]), force)]
+        wanted = [
+            p for p in files if _needs_writing(store, folder / p, content_of(files[p]), force)
+        ]
         digests: dict[Path, str] = {}
         for path in wanted:
             target = inside(folder, path)
             partial = partials[target] = target.parent / f".{os.urandom(8).hex()}{PARTIAL_SUFFIX}"
             write_file(store, files[path], partial)
-            digests[target] = _digest(files[path]) or digest_file(partial)
+            digests[target] = content_of(files[path]) or digest_file(partial)
         for target in [t for t in partials if _needs_writing(store, t, digests[t], force)]:
             _keep_privacy(target, partials[target])
             partials[target].replace(target)

@@ -83,6 +83,13 @@ class _DescribedRead(Struct):
     state: str
 
 
+class Source(Struct, frozen=True):
+    """A file or a folder of the user's that a step was given, as `step.json` has it."""
+
+    place: str  # That of a folder ends with a slash.
+    state: str  # This is a local file's digest, and else the digest of the value.
+
+
 class _DescribedCode(Struct):
     """The code that a step ran, as `step.json` has it."""
 
@@ -95,6 +102,7 @@ class StepDescription(Struct):
     """The parts of `step.json` that reports read."""
 
     inputs: dict[str, _DescribedInput] = {}
+    sources: list[Source] = []
     mapped: str = ""  # This input holds a map's items.
     code: _DescribedCode | None = None
     reads: list[_DescribedRead] = []

@@ -15,7 +15,7 @@ import time
 from abc import ABC, abstractmethod
 from bisect import bisect
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 
 from msgspec.structs import replace
@@ -26,8 +26,16 @@ from stepwell.filesystems.volume import Volume
 from stepwell.model import serial
 from stepwell.model.debug import debug
 from stepwell.model.errors import DamagedError, StorageError, UsageError
-from stepwell.model.records import MetricPoint, RunRecord, RunStatus, StepRecord, TaskRecord
+from stepwell.model.records import (
+    MetricPoint,
+    RunRecord,
+    RunStatus,
+    StepRecord,
+    StoredFile,
+    TaskRecord,
+)
 from stepwell.store.format import dump_checked, load_checked
+from stepwell.store.labels import Labels
 from stepwell.store.liveness import HEARTBEAT_SECONDS, SILENT_SECONDS, is_alive, this_driver
 from stepwell.store.values import Values
 
@@ -294,6 +302,7 @@ class Journals:
     def __init__(self, volume: Volume, values: Values) -> None:
         self._volume = volume
         self._values = values
+        self.labels = Labels(volume)
 
     # These methods write a run that has a driver.
 
@@ -384,6 +393,7 @@ class Journals:
                 runs.append(run and self.with_true_status(run))
             except DamagedError:  # `gc` has just dropped it.
                 runs.append(None)
+        self.labels.apply(runs)
         return runs
 
     def newest_first(self) -> Iterator[RunRecord]:
@@ -393,7 +403,10 @@ class Journals:
             yield from filter(None, self.named(names[start : start + _PAGE]))
 
     def find(self, wanted: str) -> RunRecord:
-        """Find a run by its id, a unique prefix of that, or `latest`."""
+        """Find a run by its id, a unique prefix of that, `latest`, or a label as `KEY=VALUE`."""
+        if "=" in wanted:
+            key, _, text = wanted.partition("=")
+            return self.labelled({key: text})
         if wanted == "latest":
             if run := next((each for each in self.newest_first() if not each.parent), None):
                 return run
@@ -413,11 +426,22 @@ class Journals:
                 f"'{wanted}' starts {len(names)} runs: {', '.join(map(run_id_of, names[-8:]))}",
                 "Give more of the id.",
             )
-        return self.with_true_status(self._read(f"{_JOURNALS}/{names[0]}"))
+        return self._current(f"{_JOURNALS}/{names[0]}")
+
+    def labelled(self, labels: Mapping[str, str]) -> RunRecord:
+        """Find the newest run that has all of these labels."""
+        for run in self.newest_first():
+            if labels.items() <= run.labels.items():
+                return run
+        spelled = " ".join(f"{key}={text}" for key, text in labels.items())
+        raise UsageError(
+            f"no run in {self._volume.url()} has the label {spelled}",
+            f"Give one that label: stepwell label RUN {spelled}",
+        )
 
     def reread(self, run: RunRecord) -> RunRecord:
         """Return the run's record as it is now."""
-        return self.with_true_status(self._read(_folder_of(run)))
+        return self._current(_folder_of(run))
 
     def with_true_status(self, run: RunRecord) -> RunRecord:
         """Correct a stored status of `running`, which a writer that was killed leaves behind."""
@@ -451,6 +475,14 @@ class Journals:
             return []
         return [(line[:64], line[65:]) for line in listed.decode().splitlines()]
 
+    def written(self, step: StepRecord) -> list[StoredFile]:
+        """List the files that the step left in the project. A damaged list counts as empty."""
+        try:
+            listed = self._values.read_bytes(step.written) if step.written else b"[]"
+        except DamagedError:
+            return []
+        return serial.loads(listed, list[StoredFile])
+
     def is_cut_short(self, run: RunRecord) -> bool:
         """Tell whether an ended run counted more steps than its journal has, beyond a torn line."""
         if run.status in ("running", "interrupted") or run.failure:
@@ -476,6 +508,11 @@ class Journals:
         if run.status in ("failed", "cancelled"):
             run.finished = run.heartbeat
             run.counts = dict(Counter(step.status for step in self.steps(run)))
+        return run
+
+    def _current(self, folder: str) -> RunRecord:
+        run = self.with_true_status(self._read(folder))
+        self.labels.apply([run])
         return run
 
     def _read(self, folder: str) -> RunRecord:

@@ -51,6 +51,14 @@ def this_driver() -> DriverIdentity:
     return DriverIdentity(_machine(), os.getpid(), _birth(os.getpid()) or "")
 
 
+def process_began() -> float:
+    """Return the time by which this process had started, or 0 where that isn't known."""
+    if sys.platform != "linux" or not (ticks := _birth(os.getpid())):
+        return 0
+    age = time.clock_gettime(time.CLOCK_BOOTTIME) - (int(ticks) + 1) / os.sysconf("SC_CLK_TCK")
+    return time.time() - age
+
+
 def process_mark() -> str:
     """Give the start of a name for this process's folders, as a killed one can't remove them.
 

@@ -1,27 +1,18 @@
-"""This module makes the page's table of runs: an index of them all, its search, and one page.
+"""This module makes the page's table of runs: an index of them all, and one page of it."""
 
-A search has terms like `alpha<0.5 build=41 nightly`, all of which must hold.
-"""
-
-import math
-import operator
-import re
 import threading
 import time
 from collections import Counter
-from collections.abc import Callable, Collection, Sequence
-from contextlib import suppress
+from collections.abc import Sequence
 from itertools import chain
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from starlette.datastructures import QueryParams
 
-from stepwell.model import serial
 from stepwell.model.errors import StepwellError, UsageError
-from stepwell.model.names import did_you_mean
 from stepwell.model.records import RunRecord
-from stepwell.model.units import iso_time
-from stepwell.reports.runs import flat_params, headline_metrics, steps_so_far
+from stepwell.reports.runs import steps_so_far
+from stepwell.reports.search import IndexedRun, in_order, indexed, known_fields, matching
 from stepwell.store.store import Store
 
 PAGE_SIZE = 50
@@ -33,15 +24,6 @@ _BATCH = 100
 _PATIENCE_SECONDS = 0.3
 _PASS_SECONDS = 3
 _LONGEST_REST_SECONDS = 10
-
-
-class IndexedRun(NamedTuple):
-    """A run with all that the table can show, search and sort by."""
-
-    run: RunRecord
-    counts: dict[str, int]
-    fields: dict[str, Any]  # They have names like `labels.build` and `metrics.train.mse`.
-    words: str  # A bare word is looked for in this text.
 
 
 class IndexSnapshot(NamedTuple):
@@ -126,133 +108,10 @@ class RunIndex:
             known, run = self._entries.get(named[0]), named[1]
             if known and known.run == run and known.run.status != "running":
                 return known
-            return self._entry(run) if run else None
+            return indexed(run, steps_so_far(self._store, run).values()) if run else None
 
         runs = list(zip(names, self._store.journals.named(names), strict=True))
         self._entries.update(zip(names, self._store.objects.each(renewed, runs), strict=True))
-
-    def _entry(self, run: RunRecord) -> IndexedRun:
-        steps = steps_so_far(self._store, run).values()
-        groups = {"labels": run.labels, "params": flat_params(run)}
-        fields = {f"{g}.{name}": v for g, values in groups.items() for name, v in values.items()}
-        words = [run.id, run.status, run.experiment, run.pipeline, *map(str, fields.values())]
-        fields |= {f"metrics.{name}": value for name, value in headline_metrics(steps).items()}
-        counts: dict[str, int] = Counter(step.status for step in steps)
-        return IndexedRun(run, counts, fields, "\n".join(words).casefold())
-
-
-_QUOTED = r'"(?:[^"\\]|\\.)*"'
-_TERM = re.compile(
-    rf'({_QUOTED}|[^\s=!<>~"]+)\s*(!=|>=|<=|==?|[<>~])\s*({_QUOTED}|\S*)|({_QUOTED}|\S+)'
-)
-_ORDERS = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge}
-_OF_THE_RUN: dict[str, Callable[[RunRecord], object]] = {
-    **{name: operator.attrgetter(name) for name in ("id", "status", "experiment", "pipeline")},
-    "started": lambda run: iso_time(run.started),
-    "seconds": lambda run: run.finished and run.finished - run.started,
-}
-
-
-def _getter(field: str) -> Callable[[IndexedRun], Any]:
-    if of_the_run := _OF_THE_RUN.get(field):
-        return lambda entry: of_the_run(entry.run)
-    return lambda entry: entry.fields.get(field)
-
-
-def _text(value: object) -> str:
-    return value if isinstance(value, str) else serial.dumps(value).decode()
-
-
-def _number(value: Any) -> float | None:
-    """Read a value as a number if it is one, so that the label "9" comes before "10"."""
-    if isinstance(value, int):
-        return value
-    try:
-        return None if math.isnan(number := float(value)) else number
-    except (TypeError, ValueError):
-        return None
-
-
-def _unquoted(word: str) -> str:
-    if re.fullmatch(_QUOTED, word):
-        with suppress(ValueError):
-            return serial.loads(word.encode(), str)
-    return word.strip('"')
-
-
-def _test(sign: str, wanted: str) -> Callable[[Any], bool]:
-    number = serial.loads_or_none(wanted.encode(), int) or _number(wanted)
-
-    def equals(value: Any) -> bool:
-        if isinstance(value, bool):
-            return _text(value) == wanted.lower()
-        return value == number if isinstance(value, int | float) else _text(value) == wanted
-
-    def is_in_order(value: Any) -> bool:
-        if number is None:
-            return isinstance(value, str) and _ORDERS[sign](value, wanted)
-        found = _number(value)
-        return found is not None and _ORDERS[sign](found, number)
-
-    if sign == "~":
-        return lambda value: wanted.casefold() in _text(value).casefold()
-    return is_in_order if sign in _ORDERS else equals
-
-
-def _fields_named(name: str, known: Collection[str]) -> list[str]:
-    """Find the fields for a name that may lack its start: `mse` is each `metrics.STEP.mse`."""
-    if name in _OF_THE_RUN or name in known:
-        return [name]
-    return [field for field in known if field.endswith(f".{name}")]
-
-
-def _with_term(
-    entries: Sequence[IndexedRun], name: str, sign: str, wanted: str, known: Collection[str]
-) -> list[IndexedRun]:
-    getters = [_getter(field) for field in _fields_named(name, known)]
-    if not getters:
-        raise UsageError(
-            f"No run has a label, parameter or metric named '{name}'.",
-            did_you_mean(name, {field.rpartition(".")[2] for field in known}),
-        )
-    test = _test(sign, wanted)
-    return [
-        entry
-        for entry in entries
-        if any((v := get(entry)) is not None and test(v) for get in getters) != (sign == "!=")
-    ]
-
-
-def _matching(
-    entries: Sequence[IndexedRun], search: str, known: Collection[str]
-) -> Sequence[IndexedRun]:
-    """Keep the entries for which every term holds. A half-typed term counts for nothing."""
-    for name, sign, wanted, word in _TERM.findall(search):
-        if word:
-            folded = _unquoted(word).casefold()
-            entries = [entry for entry in entries if folded in entry.words]
-        elif wanted:
-            entries = _with_term(entries, _unquoted(name), sign, _unquoted(wanted), known)
-    return entries
-
-
-def _in_order(entries: Sequence[IndexedRun], field: str, descending: bool) -> list[IndexedRun]:
-    """Sort by a field: numbers, then text, then runs that lack it. Ties keep their order."""
-    numbers: list[tuple[Any, IndexedRun]] = []
-    texts: list[tuple[Any, IndexedRun]] = []
-    lacking: list[IndexedRun] = []
-    get = _getter(field)
-    for entry in entries:
-        value = get(entry)
-        if value is None:
-            lacking.append(entry)
-        elif field == "id" or (number := _number(value)) is None:
-            texts.append((_text(value).casefold(), entry))
-        else:
-            numbers.append((number, entry))
-    for group in (numbers, texts):
-        group.sort(key=operator.itemgetter(0), reverse=descending)
-    return [entry for _, entry in (*numbers, *texts)] + lacking
 
 
 def _default_columns(entries: Sequence[IndexedRun]) -> list[str]:
@@ -283,21 +142,21 @@ def _row(entry: IndexedRun, columns: Sequence[str]) -> dict[str, object]:
 
 def list_runs(snapshot: IndexSnapshot, query: QueryParams, page: int) -> dict[str, object]:
     """Filter and sort the runs as the query asks, and return one page of them."""
-    known = dict.fromkeys(chain.from_iterable(entry.fields for entry in snapshot.entries))
+    known = known_fields(snapshot.entries)
     found: Sequence[IndexedRun] = snapshot.entries
     mistake = ""
     if experiment := query.get("experiment"):
         found = [entry for entry in found if entry.run.experiment == experiment]
     chosen = query.getlist("column") or _default_columns(found)
     try:
-        found = _matching(found, query.get("q", ""), known)
+        found = matching(found, query.get("q", ""), known)
     except UsageError as error:
         found, mistake = [], f"{error.message} {error.hint}".strip()
     statuses = Counter(entry.run.status for entry in found)
     if status := query.get("status"):
         found = [entry for entry in found if entry.run.status == status]
     if sort := query.get("sort", ""):
-        found = _in_order(found, sort.removeprefix("-"), descending=sort.startswith("-"))
+        found = in_order(found, sort.removeprefix("-"), descending=sort.startswith("-"))
     wanted = dict.fromkeys([*chosen, sort.removeprefix("-")])
     columns = [c for g in _DEFAULT_COLUMNS for c in wanted if c in known and c.startswith(f"{g}.")]
     page = max(1, min(page, -(-len(found) // PAGE_SIZE)))

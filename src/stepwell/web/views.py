@@ -15,8 +15,9 @@ from stepwell.model.metrics import last_values, series
 from stepwell.model.names import suggest
 from stepwell.model.records import RunRecord, StepRecord
 from stepwell.model.values import JSON, MANIFEST, Value
-from stepwell.reports.comparison import read_provenance
+from stepwell.reports.comparison import read_inputs
 from stepwell.reports.runs import StepRun, explained, flat_params, headline_metrics, steps_so_far
+from stepwell.reports.text import provenance_facts
 from stepwell.reuse.kinds import LibraryVersion, kind_of_read
 from stepwell.reuse.wording import read_description
 from stepwell.store import trees
@@ -131,12 +132,15 @@ def _node(step: StepRecord) -> dict[str, Any]:
 
 
 def run_view(store: Store, run: CachedRun) -> dict[str, Any]:
-    record = run.record
+    record, code = run.record, run.record.provenance
+    facts = provenance_facts(code)
     names = ("id", "status", "experiment", "pipeline", "profile", "labels", "started", "finished")
     return {name: getattr(record, name) for name in names} | {
         "heartbeat": record.heartbeat,
         "platform": record.platform,
         "params": flat_params(record),
+        "provenance": {name: fact for name, fact in facts.items() if fact and name != "Libraries"},
+        "libraries": {"Python": code.python} | code.libraries if code else {},
         "metrics": dict(islice(headline_metrics(run.steps.values()).items(), _MOST_METRICS)),
         "result": _value_text(store, record.result),
         "error": record.failure,
@@ -146,21 +150,20 @@ def run_view(store: Store, run: CachedRun) -> dict[str, Any]:
 
 
 def _used(store: Store, step: StepRecord) -> dict[str, Any] | None:
-    provenance = read_provenance(store, step, most=_SAMPLED_ITEMS)
-    if provenance is None:
+    used = read_inputs(store, step, most=_SAMPLED_ITEMS)
+    if used is None:
         return None
-    reads = sorted(provenance.reads, key=lambda read: (read.kind == LibraryVersion.name, read))
+    reads = sorted(used.reads, key=lambda read: (read.kind == LibraryVersion.name, read))
     return {
         "inputs": [
-            {"name": n, "summary": i.summary, "digest": i.digest}
-            for n, i in provenance.inputs.items()
+            {"name": n, "summary": i.summary, "digest": i.digest} for n, i in used.inputs.items()
         ],
         "reads": [
             {"kind": kind_of_read(read), "subject": read.subject, "state": read.state}
             for read in reads[:_MOST_READS]
         ],
-        "code": [part.partition(":")[::2] for part in provenance.code if part != "python:"],
-        "is_whole": provenance.is_whole and len(reads) <= _MOST_READS,
+        "code": [part.partition(":")[::2] for part in used.code if part != "python:"],
+        "is_whole": used.is_whole and len(reads) <= _MOST_READS,
     }
 
 

@@ -13,7 +13,9 @@ from msgspec.structs import replace
 
 from stepwell.authoring.context import TaskScope
 from stepwell.authoring.data import Data, Dir, File
+from stepwell.execute.blanker import Blanker
 from stepwell.execute.messages import (
+    JOURNAL_FILE,
     NOTES_FILE,
     BatchSpec,
     FetchRequest,
@@ -207,6 +209,16 @@ class RunningTask(TaskScope):
         if isinstance(value, str):  # After a kill, whoever finds the notes may not know the secret.
             value = blank(value, self._secrets, name)
         self._link.note("metric", (name, storable(value), position), self._batch.marker)
+
+    @cached_property
+    def _blanker(self) -> Blanker:
+        blanker = Blanker(secret_values(), self._batch.call.fixed)
+        blanker.follow(self._link.folder / JOURNAL_FILE)
+        return blanker
+
+    def blank(self, text: bytes) -> bytes:
+        with self._link.muted():
+            return self._blanker.output(text)
 
     def attempt_in_use(self) -> int:
         self._use("attempt")

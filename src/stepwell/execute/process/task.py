@@ -34,6 +34,7 @@ from stepwell.execute.process.ending import TaskEnding
 from stepwell.execute.process.exit_handlers import second_import
 from stepwell.execute.process.imports import ImportLog
 from stepwell.execute.process.loaders import Loaders
+from stepwell.execute.process.meter import Meter
 from stepwell.execute.process.randomness import SharedGenerators
 from stepwell.execute.process.scope import MonitorLink, RunningTask
 from stepwell.execute.process.template import Handover, Template, Unwinding, unwind
@@ -147,7 +148,7 @@ class _TaskProcess:
         )
         if self._contamination:
             self._watch.surround_imports(self._contamination.interpreter)
-        self._imports = ImportLog()
+        self._imports, self._meter = ImportLog(), Meter()
         self._loaders.attach(self._watch, self._contamination, self._imports)
         self._fixed: dict[str, Any] = {}  # These arguments were slow to load, so items share them.
         self._handover: Handover | None = None  # This is set while a new template leaves its item.
@@ -205,8 +206,10 @@ class _TaskProcess:
     def _fork(self) -> Handover | None:
         """Go on in a copy. In the template, return the copy's handover once that has ended."""
         self._watch.catch_up()
+        seconds = self._meter.read()[0]
         handover = self._template.fork()
         if handover is None:
+            self._meter.continue_in_copy(seconds)
             self._pid = os.getpid()
             self._watch.accept()
             self._loaders.continue_in_copy()
@@ -314,6 +317,7 @@ class _TaskProcess:
         declared += (os.path.join(batch.root, each) for each in shipped)
         self._logbook.begin(batch, task, declared, [d.origin or d.location for d in data.values()])
         began = time.perf_counter()
+        self._meter.begin()
         self._watch.begin(
             declared=declared,
             env=batch.env,
@@ -341,6 +345,7 @@ class _TaskProcess:
         except BaseException as error:
             outcome.fail(failures.from_error(error))
         outcome.seconds = time.perf_counter() - began
+        outcome.cpu_seconds, outcome.peak_bytes = self._meter.read()
         outcome.watched_seconds = report.observation.watched_seconds if report.observation else 0
         self._scope.add_notes(report)
         drawn = self._generators.end()

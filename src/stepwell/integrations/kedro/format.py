@@ -83,6 +83,9 @@ class KedroFormat(PipelineFormat):
         self._project = KedroProject(choice, is_reopened=self.is_shipped)
         return as_pipeline(self._project, settings, self.will_run)
 
+    def parameters(self, given: Mapping[str, object]) -> Mapping[str, object]:
+        return {**given, **self._project.parameters}
+
     def conclude(self, run: Any) -> None:
         from stepwell.integrations.kedro.graph import conclude
 

@@ -210,6 +210,21 @@ class KedroProject:
 
         context._get_config_credentials = found
 
+    @property
+    def parameters(self) -> dict[str, object]:
+        """These are the project's parameters that a node of this run takes, by their top names."""
+        taken = {
+            name.removeprefix("params:").partition(".")[0]
+            for name in self.pipeline.inputs()
+            if name.startswith("params:")
+        }
+        takes_all = "parameters" in self.pipeline.inputs()
+        return {
+            name.removeprefix("params:"): self.catalog[name]._data
+            for name in self.catalog
+            if name.startswith("params:") and "." not in name and (takes_all or name[7:] in taken)
+        }
+
     def begin(self) -> None:
         """Call the `before_pipeline_run` hooks, and note what they set in libraries."""
         with settings_made() as made:

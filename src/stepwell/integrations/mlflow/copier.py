@@ -13,6 +13,7 @@ from zlib import crc32
 from msgspec.structs import replace
 
 from stepwell.integrations.mlflow.entries import (
+    LABELS_TAG,
     RUN_TAG,
     STEP_TAG,
     TAG_PREFIX,
@@ -194,7 +195,7 @@ class RunCopier:
             self._set_status(existing.id, entry)
             raise
         for name in existing.tags.keys() - entry.tags.keys():
-            if name.startswith(TAG_PREFIX):
+            if name.startswith(TAG_PREFIX) or name in existing.tags.get(LABELS_TAG, "").split("\n"):
                 self._client.delete_tag(existing.id, name)
         if entry.status != existing.status:
             self._set_status(existing.id, entry)

@@ -11,14 +11,16 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 from zlib import crc32
 
-from stepwell.model import serial
 from stepwell.model.metrics import last_values, series
-from stepwell.model.records import Failure, RunRecord, StepRecord
+from stepwell.model.records import Failure, Provenance, RunRecord, StepRecord
+from stepwell.reports.runs import flat_params
+from stepwell.reports.text import plain
 from stepwell.reuse.wording import sentence
 
 TAG_PREFIX = "stepwell."
 RUN_TAG = f"{TAG_PREFIX}run_id"
 STEP_TAG = f"{TAG_PREFIX}step_id"
+LABELS_TAG = f"{TAG_PREFIX}labels"  # It names the tags that stand for labels.
 
 _STATUSES = {
     "running": "RUNNING",
@@ -72,13 +74,19 @@ def run_entry(run: RunRecord, steps: Sequence[StepRecord]) -> MlflowEntry:
         "status": run.status,
         "pipeline": run.pipeline,
         "profile": run.profile,
+        "sweep": run.sweep,
         "error": _error(run.failure),
+        **_provenance(run.provenance),
     }
     # These would make it a step of some run.
     labels = {k: v for k, v in run.labels.items() if k not in (STEP_TAG, "mlflow.parentRunId")}
     source = {"mlflow.source.name": run.launch.file if run.launch else run.pipeline}
+    if (code := run.provenance) and code.commit:  # MLflow's page shows these.
+        git = {"commit": code.commit, "branch": code.branch, "repoURL": code.remote}
+        source |= {f"mlflow.source.git.{name}": text for name, text in git.items() if text}
+    facts["labels"] = "\n".join(sorted(fit_keys(labels)))
     entry = _entry(run.id, run.status, run.started, run.finished, facts, summary, source | labels)
-    params = {name: fit_text(_plain(text)) for name, text in run.params.items()}
+    params = {name: fit_text(plain(value)) for name, value in flat_params(run).items()}
     return entry._replace(params=fit_keys(params))
 
 
@@ -94,6 +102,8 @@ def step_entry(run: RunRecord, step: StepRecord, output_url: str, parent: str) -
         "skip_reason": step.skip_reason,
         "error": _error(step.failure),
         "output_url": output_url,
+        "cpu_seconds": f"{step.cpu_seconds:.3f}" if step.peak_bytes else "",
+        "peak_bytes": str(step.peak_bytes or ""),
         **{f"items.{status}": str(count) for status, count in (step.items or {}).items()},
     }
     started = step.started or run.finished or time.time()
@@ -161,9 +171,12 @@ def _error(failure: Failure | None) -> str:
     return failure.message if failure else ""
 
 
-def _plain(json: str) -> str:
-    text = serial.loads_or_none(json.encode(), str)
-    return json if text is None else text
+def _provenance(code: Provenance | None) -> dict[str, str]:
+    if code is None:
+        return {}
+    libraries = "\n".join(f"{name}=={version}" for name, version in code.libraries.items())
+    facts = {"command": code.command, "python": code.python, "libraries": libraries}
+    return facts | {"changes": "\n".join(code.changes)}
 
 
 def fit_text(text: str, most: int = _MOST_CHARACTERS) -> str:

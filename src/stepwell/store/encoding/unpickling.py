@@ -5,12 +5,16 @@ Stored pickles name this module and its public functions, so none of them may mo
 
 import pickle
 from collections.abc import Callable
+from contextvars import ContextVar
 from typing import Any, BinaryIO, NoReturn
 
 from stepwell.fingerprint.values.names import look_up, main_name
 
 PROTOCOL = 5
 _OPENING = pickle.PROTO + bytes([PROTOCOL]) + pickle.BINUNICODE
+
+# If this is set, it is asked first for each module and name, and gives None for those of others.
+finder: ContextVar[Callable[[str, str], Any] | None] = ContextVar("finder", default=None)
 
 
 def preamble() -> bytes:
@@ -63,6 +67,8 @@ class _ValueUnpickler(pickle.Unpickler):
         # A script is `__main__` when it is run, and has its own name when it is imported.
         if module == "__main__":
             module = self._script
+        if (find := finder.get()) and (found := find(module, name)) is not None:
+            return found
         if module == main_name() and look_up("__main__", name) is not None:
             module = "__main__"
         return super().find_class(module, name)

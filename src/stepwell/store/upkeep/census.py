@@ -7,10 +7,11 @@ from dataclasses import dataclass, field
 from stepwell.filesystems.folder import PARTIAL_SUFFIX
 from stepwell.filesystems.paths import INTERNAL
 from stepwell.model.errors import DamagedError
-from stepwell.model.records import Result, RunRecord, StepRecord
+from stepwell.model.records import Provenance, Result, RunRecord, Snapshot, StepRecord
 from stepwell.model.values import MANIFEST, Value
 from stepwell.store.format import load_checked
 from stepwell.store.journals import RUN_FILE, SEGMENT_SUFFIX, ResultName, read_segment, run_id_of
+from stepwell.store.snapshots import read_snapshot
 from stepwell.store.store import Store
 from stepwell.store.values import objects_of
 
@@ -26,7 +27,7 @@ class RunEntry:
     step_folders: set[str] = field(default_factory=set)
     maps: dict[str, StepRecord] = field(default_factory=dict)  # They go by their folders.
     objects: set[str] = field(default_factory=set)
-    # These are kept too, but may be missing: code for `why`'s diffs, and what a map's items wrote.
+    # These are kept too, but may be missing: code, and the files that no record of a step lists.
     extras: set[str] = field(default_factory=set)
     results: set[ResultName] = field(default_factory=set)
     damaged: list[str] = field(default_factory=list)  # These files of its journal are damaged.
@@ -80,6 +81,7 @@ class Census:
         self._store = store
         self._volume = store.volume
         self.leftovers: dict[str, int] = {}  # It has met half-written files of these sizes.
+        self._snapshots: dict[str, set[str]] = {}
 
     def area(self, name: str) -> dict[str, int]:
         """Return the sizes of the keys in one of the store's folders, but for half-written ones."""
@@ -110,6 +112,8 @@ class Census:
             if leaf == RUN_FILE:
                 run.record = load_checked(data, RunRecord)
                 self._add_value(run, run.record.result if run.record else None)
+                if run.record and run.record.provenance:
+                    run.extras.update(self._code_of(run.record.provenance))
             elif leaf.endswith(SEGMENT_SUFFIX):
                 steps, is_damaged = read_segment(data)
                 run.damaged += [name] if is_damaged else []
@@ -126,15 +130,24 @@ class Census:
             else:
                 with suppress(DamagedError):  # Another `gc` has just dropped it.
                     run.record = self._store.journals.with_true_status(run.record)
+        self._store.journals.labels.apply(run.record for run in runs.values())
         return list(runs.values())
+
+    def _code_of(self, provenance: Provenance) -> set[str]:
+        """Collect the objects that hold a run's code. Most runs share them with others."""
+        if (digest := provenance.snapshot) not in self._snapshots:
+            files = read_snapshot(self._store, provenance) or Snapshot()
+            self._snapshots[digest] = {digest, *(file.digest for file in files.files)}
+        return (self._snapshots[digest] | {provenance.classes}) - {""}
 
     def _add_step(self, run: RunEntry, step: StepRecord) -> None:
         run.step_folders.add(step.folder)
         run.objects.update(file.digest for file in step.files if file.digest)
         run.extras.update(d for each in step.reasons for d in (each.before, each.after) if d)
+        run.extras.update(file.digest for file in self._store.journals.written(step))
         if step.items is not None:
             run.maps[step.folder] = step
-        for value in (step.value, step.results, step.series):
+        for value in (step.value, step.results, step.series, step.written):
             self._add_value(run, value)
         run.results.update(self._store.journals.result_names(step))
 

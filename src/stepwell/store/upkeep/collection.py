@@ -15,7 +15,7 @@ from pathlib import Path
 from stepwell.filesystems.paths import INTERNAL
 from stepwell.model import serial
 from stepwell.model.debug import debug
-from stepwell.model.errors import StorageError
+from stepwell.model.errors import DamagedError, StorageError
 from stepwell.store.folders import COPIES
 from stepwell.store.format import MARKER_KEY
 from stepwell.store.liveness import abandoned_job_folders, is_ahead, process_mark
@@ -84,6 +84,11 @@ class GarbageCollector:
 
     def collect(self, policy: RetentionPolicy, *, dry: bool) -> CollectionReport:
         """Apply the policy. With `dry`, only report what would be removed."""
+        if policy.keep_labels and (damaged := self._store.journals.labels.damaged()):
+            raise DamagedError(
+                f"{self._volume.url(damaged[0])} is damaged, and may have labelled any run",
+                "Delete that file, and label the runs again that `stepwell runs` shows without.",
+            )
         probes = self._collect_probes(dry)
         report = self._collect(policy, dry)
         folders = abandoned_job_folders()
@@ -144,6 +149,7 @@ class GarbageCollector:
         keys = [*records, *map(store.objects.key, doomed), *code]
         debug("gc chose runs %s and %d keys, with %s going on", report.runs, len(keys), active)
         if not dry:
+            _check_labels(store, plan, policy)
             self._remove(plan, keys, leftovers)
         if policy.max_size is not None:
             left = self._left(files, plan, [*keys, *leftovers]) if dry else self._all_files(runs)
@@ -299,6 +305,13 @@ class GarbageCollector:
         made = heap.partition("-")[0]
         is_abandoned = not made.isdigit() or abs(time.time() - int(made)) > ABANDONED_SECONDS
         return self._name_witnesses(heap) if is_abandoned else None
+
+
+def _check_labels(store: Store, plan: RemovalPlan, policy: RetentionPolicy) -> None:
+    """Stop if a run has got a protecting label while the plan to drop it was made."""
+    store.journals.labels.apply(run.record for run in plan.runs)
+    for run in filter(policy.protects, plan.runs):
+        raise StorageError(f"run {run.id} has just been labelled", "Run `gc` again.")
 
 
 def _remove_leftovers(store: Store, space: Space, partial: Iterable[str]) -> None:

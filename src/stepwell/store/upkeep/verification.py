@@ -90,6 +90,7 @@ def verify(store: Store) -> VerificationReport:
         ("result", "altered", [each.name for each in results if not each.key]),
         ("result", "missing", _missing(store, census, used - {each.name for each in results})),
         ("journal", "altered", [name for run in runs for name in run.damaged]),
+        ("journal", "altered", store.journals.labels.damaged()),
         ("journal", "incomplete", sorted(cut)),
     ]
     damage = [Damage(kind, fault, store.volume.url(k)) for kind, fault, keys in found for k in keys]

@@ -69,6 +69,8 @@ function Summary({ run }) {
       <${Pairs} title="Metrics" values=${run.metrics} show=${rounded} />
       <${Pairs} title="Labels" values=${run.labels} />
       ${run.result != null && html`<${Section} title="Result"><pre class="code" tabindex="0">${run.result}</pre><//>`}
+      <${Pairs} title="Provenance" values=${run.provenance} />
+      <${Pairs} title="Libraries" values=${run.libraries} />
       <p class="quiet">Select a step to see why it ran, its log, metrics and files.</p>
     </div>
   </aside>`;

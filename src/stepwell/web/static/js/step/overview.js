@@ -1,5 +1,5 @@
-import { capital, count, countsLine, duration } from "../format.js";
-import { Diff, Failure, Notice, Section, Shares } from "../parts.js";
+import { bytes, capital, count, countsLine, duration } from "../format.js";
+import { Diff, Failure, Notice, Pairs, Section, Shares } from "../parts.js";
 import { html } from "../preact.js";
 import { runLink } from "../router.js";
 import { itemsLine } from "../run/steps.js";
@@ -44,6 +44,9 @@ function FailedItems({ step: { failed_items: items, items: counts } }) {
   <//>`;
 }
 
+const usage = ({ cpu_seconds: seconds = 0, peak_bytes: peak }) =>
+  peak ? { "CPU time": duration(seconds), "Peak memory": bytes(peak) } : {};
+
 export const Overview = ({ step, node }) =>
   html`<${Outcome} step=${step} node=${node} />
     ${step.error && html`<${Failure} error=${step.error} />`}
@@ -68,4 +71,5 @@ export const Overview = ({ step, node }) =>
     }
     ${step.failed_items && html`<${FailedItems} step=${step} />`}
     <${MetricValues} step=${step} />
+    <${Pairs} title=${step.status === "reused" ? "Usage when it ran" : "Usage"} values=${usage(step)} />
     ${step.value != null && html`<${Section} title="Value"><pre class="code" tabindex="0">${step.value}</pre><//>`}`;

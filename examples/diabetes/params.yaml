@@ -1,0 +1,2 @@
+alpha: 0.01
+data: diabetes.csv

@@ -1,0 +1,1 @@
+"""`stepwell exec` runs any command as a pipeline of one step."""

@@ -1,0 +1,168 @@
+"""The arbiter decides which run of a sweep may go on. It does no I/O and has no clock."""
+
+import math
+from collections.abc import Iterator
+
+from msgspec import Struct
+
+from stepwell.scheduler.dispatch import JOBS_AT_ONCE, Capacity
+from stepwell.scheduler.messages import Demand, Grant
+
+
+class Lease(Struct):
+    """A run asks for this before it prepares a node, and keeps it until the node has ended.
+
+    It asks twice: first without keys, as it needs its own files to work those out.
+    """
+
+    node: str
+    files: dict[str, str]  # The run's steps have left these, which must stay as they are.
+    writers: dict[str, str]  # Those steps go by their ids here, each with its `signature`.
+    keys: frozenset[str] = frozenset()
+    signature: str = ""  # This digests the keys.
+    is_preparing: bool = True  # Its hits may be putting files back.
+
+    def conflicts_with(self, other: "Lease") -> bool:
+        return (
+            not self.keys.isdisjoint(other.keys)
+            or any(other.files.get(path, digest) != digest for path, digest in self.files.items())
+            or self._may_overwrite(other)
+            or other._may_overwrite(self)
+        )
+
+    def _may_overwrite(self, other: "Lease") -> bool:
+        """Tell whether this is another call of a step whose files the other run needs."""
+        return (
+            bool(self.signature) and other.writers.get(self.node, self.signature) != self.signature
+        )
+
+
+class Slot(Struct):
+    """A run asks for this before it starts a batch, and keeps it until the batch has ended."""
+
+    batch: int
+    node: str
+    target: str
+    demand: Demand | None  # It is None if the batch runs on another machine.
+    target_limit: int | None
+    node_limit: int | None
+    is_alone: bool = False  # No other run may do anything meanwhile.
+
+
+class Prepared(Struct):
+    """A node has been looked up."""
+
+    node: str
+
+
+class Collided(Struct):
+    """A step has met another run in a file, so from now on the runs take turns at it."""
+
+    node: str
+
+
+class Release(Struct):
+    """A run gives up the lease of a node or the slot of a batch, or no longer waits for it."""
+
+    name: str | int
+
+
+class Granted(Struct):
+    """The arbiter's answer to a lease or a slot."""
+
+    name: str | int
+    grant: Grant = Grant()
+    is_alone: bool = False
+    has_lapsed: bool = True  # Other runs may have changed files since the node's first lease.
+
+
+Request = Lease | Slot | Prepared | Collided | Release
+
+
+class Arbiter:
+    """It takes the requests of a sweep's runs, each of which goes by a number."""
+
+    def __init__(self, capacity: Capacity, runs: int) -> None:
+        self._capacity = capacity
+        self._unfinished = runs
+        self._waiting: dict[tuple[int, str | int], Lease | Slot] = {}
+        self._leases: dict[tuple[int, str | int], Lease] = {}
+        self._slots: dict[tuple[int, str | int], tuple[Slot, Grant]] = {}
+        self._colliding: set[str] = set()
+
+    def handle(self, run: int, request: Request) -> list[tuple[int, Granted]]:
+        """Take a request, and return what it lets any of the runs do."""
+        renewed = None
+        match request:
+            case Lease(node):
+                renewed = (run, node) if self._leases.pop((run, node), None) else None
+                self._waiting[run, node] = request
+            case Slot(batch):
+                self._waiting[run, batch] = request
+            case Prepared(node) if (run, node) in self._leases:
+                self._leases[run, node].is_preparing = False
+            case Collided(node):
+                self._colliding.add(node)
+            case Release(name):
+                self._release((run, name))
+        return list(self._grants(renewed))
+
+    def end(self, run: int) -> list[tuple[int, Granted]]:
+        """Take back all that a run had, however it has ended."""
+        self._unfinished -= 1
+        for key in [*self._waiting, *self._leases, *self._slots]:
+            if key[0] == run:
+                self._release(key)
+        return list(self._grants(None))
+
+    def are_all_away(self, runs: int) -> bool:
+        """Tell whether so many runs all have jobs elsewhere, and wait for nothing here."""
+        away = {run for (run, _), (slot, _) in self._slots.items() if slot.demand is None}
+        return len(away) == runs and not self._waiting
+
+    def _release(self, key: tuple[int, str | int]) -> None:
+        self._waiting.pop(key, None)
+        self._leases.pop(key, None)
+        if (held := self._slots.pop(key, None)) and held[0].demand:
+            self._capacity.give_back(held[0].demand, held[1])
+
+    def _grants(self, renewed: tuple[int, str | int] | None) -> Iterator[tuple[int, Granted]]:
+        slots = [(run, each) for (run, _), each in self._waiting.items() if isinstance(each, Slot)]
+        for _, slot in slots:
+            slot.is_alone |= slot.node in self._colliding
+        running = [(run, slot) for (run, _), (slot, _) in self._slots.items()]
+        turn = next((run for run, slot in (*running, *slots) if slot.is_alone), None)
+        is_full = False  # A large demand would otherwise starve behind small ones.
+        for key in sorted(self._waiting, key=lambda each: each != renewed):
+            (run, name), request = key, self._waiting[key]
+            if turn not in (None, run):
+                continue
+            if isinstance(request, Lease):
+                others = (each for (owner, _), each in self._leases.items() if owner != run)
+                if not any(map(request.conflicts_with, others)):
+                    self._leases[key] = request
+                    del self._waiting[key]
+                    yield run, Granted(name, has_lapsed=key != renewed)
+            elif self._is_within_limits(request) and (not request.is_alone or self._is_quiet(run)):
+                demand = request.demand
+                if demand and (is_full or self._capacity.lack(demand)):
+                    is_full |= bool(self._capacity.lack(demand._replace(gpus=0)))
+                    continue
+                own = sum(owner == run for owner, _ in slots) + self._capacity.in_use
+                rivals = max(own, 1 if request.is_alone else self._unfinished)
+                grant = self._capacity.take(demand, rivals) if demand else Grant()
+                self._slots[key] = request, grant
+                del self._waiting[key]
+                yield run, Granted(name, grant, request.is_alone)
+
+    def _is_within_limits(self, slot: Slot) -> bool:
+        running = [each for each, _ in self._slots.values()]
+        on_target = sum(each.target == slot.target for each in running)
+        of_node = sum(each.node == slot.node for each in running)
+        most = slot.target_limit or (math.inf if slot.demand else JOBS_AT_ONCE)
+        return on_target < most and of_node < (slot.node_limit or math.inf)
+
+    def _is_quiet(self, run: int) -> bool:
+        """Tell whether no other run has a batch, or is putting files back."""
+        preparing = (key for key, lease in self._leases.items() if lease.is_preparing)
+        return all(owner == run for owner, _ in (*self._slots, *preparing))

@@ -1,0 +1,185 @@
+"""A sweep makes one run for each combination, and each gives what it would give by itself."""
+
+import os
+import signal
+
+import pytest
+from support.projects import wait_until
+
+slow = pytest.mark.slow
+
+GRID = """
+{top}
+@sw.step({options})
+def load():
+    executed("load")
+    time.sleep(0.2)
+    return {value}
+
+@sw.step
+def train(data, rate, depth):
+    assert depth != 13
+    sw.log_metric("score", rate * depth)
+    return data, rate * depth
+
+@sw.pipeline
+def main(rate: float = 1, depth: int = 1):
+    return train(load(), rate, depth)
+"""
+FOUR = ("--sweep", "rate=0.5,2", "--sweep", "depth=3,5", "-j", "2")
+
+
+def sweep(project, *flags, **options):
+    return project.json("run", "pipeline.py", *flags, **options)
+
+
+def test_a_shared_step_runs_once_and_a_failure_stops_no_other_run(project):
+    project.pipeline(GRID.format(top="", options="", value=1))
+    table = project.cli("run", "pipeline.py", "--sweep", "depth=2,13,4", "-j", "2", code=1).stdout
+    heading, *rows = (line.split() for line in table.splitlines())
+    assert heading[-2:] == ["depth", "train.score"]
+    assert [[row[1], *row[3:]] for row in rows] == [
+        ["succeeded", "2", "2"],
+        ["failed", "13"],
+        ["succeeded", "4", "4"],
+    ]
+    assert project.executions() == {"load": 1}
+
+
+@slow
+@pytest.mark.parametrize(
+    ("top", "options", "value", "flags", "loads"),
+    [
+        ("", "", "time.time()", (), 1),
+        ("", "", "1", ("--no-cache",), 1),
+        ("", "cache=False", "1", (), 4),
+        ("LOG = open('opened.log', 'a')", "", "1", (), 1),
+        ("import random; random.seed(1)", "", "random.random()", (), 1),
+    ],
+)
+def test_all_runs_get_the_same_from_a_shared_step(project, top, options, value, flags, loads):
+    project.pipeline(GRID.format(top=top, options=options, value=value))
+    runs = sweep(project, *FOUR, *flags)
+    assert [run["result"][1] for run in runs] == [1.5, 2.5, 6, 10]
+    assert len({run["result"][0] for run in runs}) == 1
+    assert project.executions() == {"load": loads}
+    if "seed" in top:
+        assert project.run("--no-cache")["result"][0] == runs[0]["result"][0]
+    assert len(project.json("runs", "--where", f"sweep={runs[0]['sweep']}")) == 4
+
+
+@slow
+@pytest.mark.parametrize(("limit", "most"), [("", 3), ("max_parallel: 2", 2), ("env: {A: b}", 3)])
+def test_runs_go_side_by_side_within_the_limits(project, limit, most):
+    project.write("stepwell.yaml", f"compute: {{__default__: {{backend: local, {limit}}}}}")
+    project.pipeline("""
+        @sw.step
+        def wait(number, part):
+            executed("+"), time.sleep(1.2), executed("-")
+
+        @sw.pipeline
+        def main(number: int):
+            wait(number, "a"), wait(number, "b")
+    """)
+    sweep(project, "--sweep", "number=1,2,3", "-j", "3")
+    assert project.most_at_once() == most
+
+
+WRITERS = {
+    "a model": "time.sleep(0.3); Path('model.txt').write_text(str(number))",
+    "an early model": "Path('model.txt').write_text(str(number)); time.sleep(0.3)",
+    "a scratch file": (
+        "Path('tmp').write_text(str(number)); time.sleep(0.3); "
+        "Path(f'{number}.txt').write_text(Path('tmp').read_text()); os.remove('tmp')"
+    ),
+    "a file outside": "time.sleep(0.3); Path('../model.txt').write_text(str(number))",
+}
+
+
+@slow
+@pytest.mark.parametrize("writer", WRITERS)
+@pytest.mark.parametrize("step", ["train", "(train if number % 2 else fit)"])
+def test_runs_that_meet_in_a_file_are_never_mixed(project, writer, step):
+    name = "f'{number}.txt'" if "scratch" in writer else "'model.txt'"
+    name = "'../model.txt'" if "outside" in writer else name
+    project.pipeline(f"""
+        @sw.step
+        def train(number):
+            {WRITERS[writer]}
+            return {name}
+
+        @sw.step
+        def fit(number):
+            return train(number)
+
+        @sw.step
+        def evaluate(name):
+            time.sleep(0.1)
+            return int(Path(name).read_text())
+
+        @sw.pipeline
+        def main(number: int):
+            return evaluate({step}(number))
+    """)
+    for _ in range(2):
+        runs = sweep(project, "--sweep", "number=1,2,3,4", "-j", "3")
+        assert [run["result"] for run in runs] == [1, 2, 3, 4]
+    assert project.run("-p", "number=2")["result"] == 2
+
+
+@slow
+def test_a_shared_file_keeps_no_runs_apart(project):
+    project.pipeline("""
+        @sw.step
+        def prepare():
+            Path("data.txt").write_text("1")
+
+        @sw.step
+        def train(_, number):
+            executed("+"), time.sleep(1), executed("-")
+            return number * int(Path("data.txt").read_text())
+
+        @sw.pipeline(dynamic=True)
+        def inner(ready, number):
+            return train(ready, number)
+
+        @sw.pipeline
+        def main(number: int):
+            return inner(prepare(), number)
+    """)
+    assert [e["result"] for e in sweep(project, "--sweep", "number=1,2", "-j", "2")] == [1, 2]
+    assert project.most_at_once() == 2
+
+
+@slow
+def test_ctrl_c_cancels_the_runs_and_starts_no_more(project):
+    project.pipeline("""
+        @sw.step
+        def wait(number):
+            Path(f"began-{number}").touch(), time.sleep(60)
+
+        @sw.pipeline
+        def main(number: int):
+            wait(number)
+    """)
+    process = project.start("run", "pipeline.py", "--sweep", "number=1,2,3", "-j", "2")
+    wait_until(lambda: len([*project.root.glob("began-*")]) == 2)
+    os.killpg(process.pid, signal.SIGINT)
+    table = process.communicate(timeout=60)[0]
+    assert (process.returncode, table.count("cancelled"), table.count("not started")) == (130, 2, 1)
+
+
+@slow
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        (["--sweep", "depth=1,deep"], "doesn't convert"),
+        (["--sweep", "dept=1,2"], "Did you mean 'depth'"),
+        (["--sweep", "depth=1,"], "lacks a name or a value"),
+        (["--sweep", "depth=1,2", "-p", "depth=3"], "both -p and --sweep"),
+    ],
+)
+def test_a_mistake_is_found_before_any_run(project, flags, cause):
+    project.pipeline(GRID.format(top="", options="", value=1))
+    assert cause in project.cli("run", "pipeline.py", *flags, code=2).stderr
+    assert not (project.root / ".stepwell").exists()
