@@ -24,13 +24,22 @@ def test_the_tutorial(project):
     assert (project.root / "outputs/fit.png").read_bytes().startswith(b"\x89PNG")
 
 
-@pytest.mark.parametrize(("page", "commands"), [("pipelines", 3), ("data", 6), ("api", 1)])
+@pytest.mark.parametrize(
+    ("page", "commands"),
+    [("pipelines", 3), ("data", 6), ("api", 1), ("exec", 5), ("sweeps", 3), ("provenance", 8)],
+)
 @pytest.mark.slow
 def test_a_page_whose_examples_are_all_run(project, page, commands):
     shutil.copy(DIABETES, project.root)
     assert follow(f"docs/{page}.md", project) == commands
-    written = "".join(path.read_text() for path in project.root.glob("*.py"))
+    written = "".join(path.read_text() for path in project.root.parent.glob("*/*.py"))
     assert all(block in written for block in blocks(f"docs/{page}.md", "python"))
+
+
+@pytest.mark.slow
+def test_the_diabetes_example_promotes_a_model(project):
+    shutil.copytree(DIABETES.parent, project.root, dirs_exist_ok=True)
+    assert follow("examples/diabetes/README.md", project) == 10
 
 
 def test_the_recipes_are_reused_though_they_connect(project):

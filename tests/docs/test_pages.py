@@ -14,6 +14,7 @@ from stepwell.config.settings import load_settings
 
 # A block that is indented shows some keys of a target, and these are the rest.
 AROUND = "compute:\n  a:\n    backend: azure-batch\n    account_url: https://a\n    image: a\n"
+NO_CONFIGS = "docs/ci.md", "docs/sweeps.md"
 BACKEND_PAGES = "backends/writing", "config"
 
 
@@ -41,7 +42,7 @@ def test_its_python_compiles(page):
         compile(block, page, "exec")
 
 
-@pytest.mark.parametrize("page", [p for p in PAGES if blocks(p, "yaml") and p != "docs/ci.md"])
+@pytest.mark.parametrize("page", [p for p in PAGES if blocks(p, "yaml") and p not in NO_CONFIGS])
 def test_its_configs_load(page, tmp_path, monkeypatch):
     for block in blocks(page, "yaml"):
         text = block if block == textwrap.dedent(block) else AROUND + block
@@ -56,7 +57,9 @@ def test_every_command_line_in_the_manual_and_the_help_parses():
     commands = surface.commands()
     texts = [block for page in PAGES for block in blocks(page, "sh")]
     text = "\n".join([*texts, *(command.help for command in commands.values())])
-    lines = re.findall(r"^ *stepwell (\w[^>|\n]*)", text.replace("\\\n", ""), re.MULTILINE)
+    lines = re.findall(
+        r"^ *stepwell (\w(?:'[^'\n]*'|[^>|\n])*)", text.replace("\\\n", ""), re.MULTILINE
+    )
     assert len(lines) > len(commands)
     for line in lines:
         name, *words = shlex.split(line, comments=True)

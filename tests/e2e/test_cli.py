@@ -99,7 +99,8 @@ def test_runs_are_filtered(history):
     assert listed("--status", "failed") == listed("--label", "build=1") == [failed["id"]]
     assert listed("--status", "failed", "--label", "build=2") == []
     row = project.cli("runs").stdout.splitlines()[1].split()
-    assert [*row[:3], row[-1]] == [good["id"], "succeeded", "tuning", "build=2"]
+    assert row[:3] == [good["id"], "succeeded", "tuning"]
+    assert {"build=2", "train.mse=0.5"} <= set(row)
 
 
 def test_show_gives_what_run_gave(history):

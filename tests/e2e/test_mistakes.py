@@ -58,7 +58,7 @@ def test_a_mistake_in_the_body_shows_its_line(project, line, cause, suggestion):
     [
         ("-p alpha=high", "alpha='high' doesn't convert to float", "such as 0.5"),
         ("-p alhpa=1", "no parameter 'alhpa'", "Did you mean 'alpha'?"),
-        ("-p alpha.low=1", "no parameter 'alpha.low'", """-p 'alpha={"low": ...}'"""),
+        ("-p alpha.low=1", "alpha has no entry 'low'", "with -p alpha=VALUE"),
         ("--refresh trian", "'trian', which isn't a step", "Did you mean 'train'?"),
         ("--until laod", "'laod', which isn't a step", "Did you mean 'load'?"),
     ],

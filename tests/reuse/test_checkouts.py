@@ -1,7 +1,6 @@
 """Several checkouts can share a store, and each gets the files that steps write."""
 
 import os
-import shutil
 
 import pytest
 from support.projects import Project
@@ -115,10 +114,10 @@ def test_written_files_come_back_and_never_overwrite(checkout):
     assert os.access(fresh.root / "serve.sh", os.X_OK)
 
     # The step itself may overwrite the file. Stepwell may not.
-    shutil.rmtree(fresh.root / "models")
-    fresh.write("serve.sh", "edited by hand")
+    (fresh.root / "serve.sh").unlink()
+    fresh.write("models/best/weights.txt", "edited by hand")
     report = fresh.run()
-    assert report.reasons("train") == [("output", "serve.sh")]
+    assert report.reasons("train") == [("output", "models/best/weights.txt")]
     assert fresh.executions() == {"train": 1}
 
 

@@ -130,6 +130,7 @@ def test_what_reasons_remember_of_values_has_no_secret(project):
     secrets = ["Zq81LmNvA7x3Pq", "Hj72kLq0WmZ4", "swordfish", "Tk93jfLq02ZxPw", "918273645546"]
     text = '{{"a": ["{}"], "b": {{"c": "{}"}}, "auth": ["bob", "{}"], "{}": 1}}'.format(*secrets)
     project.write("params.json", text)
+    project.write(".gitignore", "params.json")
     project.pipeline("""
         import json
         PARAMS, ACCOUNT = json.load(open("params.json")), int(os.environ["ACCOUNT"])

@@ -9,6 +9,7 @@ from collections import defaultdict
 from contextlib import chdir
 from importlib.metadata import distribution
 from pathlib import Path
+from unittest.mock import patch
 
 import click
 from click.testing import CliRunner
@@ -36,7 +37,7 @@ PIPELINE = """
 
     @sw.step
     def train(rate):
-        Path("pyproject.toml").read_text()
+        Path("model.txt").write_text(Path("data.txt").read_text() + str(rate))
         sw.log_metric("loss", [2, rate])
         (sw.context().output_dir / "notes").write_text("kept")
         (sw.context().output_dir / "notes").chmod(0o600)
@@ -44,9 +45,11 @@ PIPELINE = """
 
     @sw.step(allow_failures=1)
     def invert(number):
-        print(number)
+        print(number, number > 1 and Path("model.txt").read_text())
         if number < 0:
             raise sw.Skip
+        if number > 1:
+            Path("inverse.txt").write_text(str(1 / number))
         return 1 / number
 
     @sw.step
@@ -104,7 +107,7 @@ _OWN_VARIABLES = ("JOB_LABELS", "JOB_LEASH", "NAME_", "SECRET_", "WATCH")
 # Their keys are the user's own names.
 _NAMED_BY_USERS = {
     *("labels", "params", "metrics", "series", "counts", "diffs"),
-    *("inputs", "parts", "files"),
+    *("inputs", "parts", "files", "libraries", "arguments"),
 }
 
 
@@ -131,6 +134,7 @@ def python_names(run):
         sw.Mapped: (sw.Mapped(), list),
         sw.Pipeline: (sw.pipeline(lambda: 0), object),
         sw.Run: (run, object),
+        sw.Runs: (sw.Runs(run._store, []), tuple),
         sw.Step: (sw.step(lambda: 0), object),
         sw.StepRun: (run.steps[0], object),
     }
@@ -195,7 +199,7 @@ def _keys(*documents):
         elif isinstance(value, dict):
             for key, entry in value.items():
                 if isinstance(entry, dict) and key in _NAMED_BY_USERS:
-                    for each in entry.values():
+                    for each in entry.values() if key != "metrics" else ():
                         visit(each, f"{path}.{key}.*")
                 else:
                     visit(entry, f"{path}.{key}")
@@ -209,7 +213,7 @@ def _keys(*documents):
 def _with_rare_keys(run):
     """The run as if it had met what takes a platform, a lost job, a fault or a slow machine."""
     failure = Failure("storage", "lost")
-    record = replace(run._record, platform="kfp", survivors=["1"], failure=failure)
+    record = replace(run._record, platform="kfp", sweep="1", survivors=["1"], failure=failure)
     steps = [replace(step._record, task_seconds=1, watched_seconds=1) for step in run.steps]
     return sw.Run(run._store, record, steps)
 
@@ -229,6 +233,11 @@ def json_keys(project):
         return json.loads(done.stdout)
 
     project.pipeline(PIPELINE)
+    project.write("data.txt", "rows")
+    commit = "git -c user.name=a -c user.email=a@example.com commit -qm First"
+    project.call(
+        "sh", "-c", f"git init -q && git remote add origin ../a && git add *.py && {commit}"
+    )
     failed = project.run("-p", "fails=true", "--label", "build=1", code=1)
     project.edit("pipeline.py", "rate + 1", "rate + 2")
     printed = {
@@ -244,12 +253,17 @@ def json_keys(project):
     rare = _with_rare_keys(sw.get_run(store=store))
     assert rare.error == rare.to_json()["error"]["message"] == "lost"
     steps = [step.to_json() for step in rare.steps]
+    with patch("stepwell.runner.checkout.other_libraries", lambda _: {"numpy": ("1", "2")}):
+        checkout = asked("checkout", "latest", "../again")
     printed |= {
         "run": [failed, *shown, rare.to_json()],
         "run --detach": [started],
         "why": [*(asked("why", run["id"]) for run in shown), {"steps": steps}],
         "runs": [asked("runs"), [run_json(rare._record)]],
         "logs": [logs],
+        "label": [asked("label", "latest", "stage=prod")],
+        "origin": [asked("origin", "inverse.txt")],
+        "checkout": [checkout],
         **{name: [asked(name)] for name in ("get", "diff", "cancel", "gc", "init")},
         "export": [_exported(project)],
         "doctor": [project.json("doctor")],

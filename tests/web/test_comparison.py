@@ -1,6 +1,7 @@
 """The page and `stepwell diff` share the comparison that is tested here."""
 
 import json
+import re
 from contextlib import closing
 from functools import partial
 
@@ -8,8 +9,8 @@ import pytest
 from click.testing import CliRunner
 from web.serving import step, write_run
 
-from stepwell.cli import reports
 from stepwell.cli.diff import diff
+from stepwell.cli.main import cli
 from stepwell.model.errors import UsageError
 from stepwell.reports import comparison
 from stepwell.store.store import Store
@@ -45,13 +46,13 @@ def test_the_terminal_has_the_same(runs):
         said(runs.store, "latest")
 
 
-def test_the_list_of_runs_has_the_parameters_that_differ(runs):
-    lines = CliRunner().invoke(reports.runs, ["--store", str(runs.store)]).stdout.splitlines()
-    assert [line.split()[-1] for line in lines] == ["PARAMETERS", *["alpha=0.1"] * 2, "alpha=0.5"]
+def test_the_list_of_runs_has_their_parameters(runs):
+    listed = CliRunner().invoke(cli, ["runs", "--store", str(runs.store)]).stdout
+    assert re.findall(r"alpha=\S+", listed) == [*["alpha=0.1"] * 2, "alpha=0.5"]
 
 
 def test_of_a_large_map_the_items_that_differ_are_read_first(runs, monkeypatch):
-    monkeypatch.setattr(comparison, "read_provenance", partial(comparison.read_provenance, most=1))
+    monkeypatch.setattr(comparison, "read_inputs", partial(comparison.read_inputs, most=1))
     with closing(Store(str(runs.store), runs.store, create=False)) as store:
         found = comparison.compare(store, [runs.first, runs.second])
     assert [row.name for row in found.data if row.kind == "item"] == ["File b"]

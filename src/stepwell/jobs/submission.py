@@ -19,6 +19,7 @@ from stepwell.backends.protocol import Backend, JobRequest
 from stepwell.execute.executor import Batch, arguments_of
 from stepwell.execute.resources import resource_variables
 from stepwell.fingerprint.values.names import main_name
+from stepwell.jobs.ignore import holds_credentials
 from stepwell.jobs.mailbox import (
     LABELS_VARIABLE,
     JobMailbox,
@@ -27,7 +28,6 @@ from stepwell.jobs.mailbox import (
     ShippedCode,
     Ticket,
 )
-from stepwell.jobs.shipment import holds_credentials
 from stepwell.jobs.targets import ComputeTarget, RunContext
 from stepwell.model import serial
 from stepwell.model.credentials import is_word

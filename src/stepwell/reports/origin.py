@@ -12,6 +12,7 @@ from stepwell.model.errors import StepwellError
 from stepwell.model.reads import ABSENT
 from stepwell.model.records import RunRecord, StepRecord
 from stepwell.model.units import iso_time
+from stepwell.model.values import JSON
 from stepwell.reports.comparison import read_inputs
 from stepwell.reports.runs import flat_params, provenance_json, written_files
 from stepwell.reuse.kinds import FileContent, RemoteData
@@ -29,6 +30,17 @@ class _Output(NamedTuple):
     steps: dict[str, StepRecord]
     step: StepRecord
     path: str
+
+
+def _is_small_value(output: _Output) -> bool:
+    value = output.step.value
+    return output.path.startswith("value") and value is not None and not objects_of(value)
+
+
+def _is_small_json(output: _Output) -> bool:
+    """Tell whether it is a value such as `3`, which any file may equal by chance."""
+    value = output.step.value
+    return _is_small_value(output) and value is not None and value.codec == JSON
 
 
 class DataUsed(Struct, omit_defaults=True):
@@ -77,17 +89,16 @@ class _Search:
         while True:
             found = [each for each in self._outputs.get(digest, ()) if each.step.started < before]
             # In one run, the first to have some content made it, and others may have copied it.
-            named = [each for each in found if path in ("", each.path)]
+            named = [e for e in found if path == e.path or not (path or _is_small_json(e))]
             if named or not self._read_another():
                 renamed = (each for each in found if self._is_original(each, digest))
                 return next(chain(named, renamed), None)
 
     def _is_original(self, output: _Output, digest: str) -> bool:
         """Tell whether a file with another name is more than a source's copy or a chance match."""
-        value, used = output.step.value, read_inputs(self._store, output.step)
-        is_small_value = output.path.startswith("value") and value and not objects_of(value)
+        used = read_inputs(self._store, output.step)
         states = [*(e.state for e in used.reads), *(e.state for e in used.sources)] if used else []
-        return not is_small_value and digest not in states
+        return not _is_small_value(output) and digest not in states
 
     def describe(self, output: _Output) -> str:
         """Add a step to `steps` with all that led to it, and return its id."""

@@ -83,7 +83,7 @@ def check_out(store: Store, run: RunRecord, folder: Path) -> Checkout:
         ],
         libraries=other_libraries(provenance),
         data=list(_differences(store, run, provenance, folder)),
-        command=_command(run, provenance, folder),
+        command=_command(store, run, provenance, folder),
         notes=notes,
     )
 
@@ -183,7 +183,7 @@ def _differences(
             yield Difference("$" * (read.kind == Variable.name) + read.subject, words, copy)
 
 
-def _command(run: RunRecord, provenance: Provenance, folder: Path) -> str:
+def _command(store: Store, run: RunRecord, provenance: Provenance, folder: Path) -> str:
     """Spell the command that repeats a run in its new folder."""
     if (launch := run.launch) is None:
         start, words = provenance.folder, shlex.split(provenance.command)
@@ -191,6 +191,8 @@ def _command(run: RunRecord, provenance: Provenance, folder: Path) -> str:
         start = provenance.root
         words = ["stepwell", "run", launch.file + f":{launch.pipeline}" * bool(launch.pipeline)]
         given = {n: text for n, text in launch.params.items() if n not in launch.from_file}
+        # A repeat hasn't earned what the run was given afterwards.
+        later = {key for each in store.journals.labels.history(run.id) for key in each.labels}
         options = {
             "--params-file": [launch.params_file],
             "-p": [f"{n}={e}" for n, e in (given | dict.fromkeys(launch.withheld, BLANK)).items()],
@@ -198,7 +200,7 @@ def _command(run: RunRecord, provenance: Provenance, folder: Path) -> str:
             "--profile": [run.profile or ""],
             **{f"--{name}": texts for name, texts in launch.options.items()},
             "--experiment": [run.experiment * (run.experiment != run.pipeline)],
-            "--label": [f"{key}={text}" for key, text in run.labels.items()],
+            "--label": [f"{key}={text}" for key, text in run.labels.items() if key not in later],
         }
         words += (
             e for flag, texts in options.items() for text in texts if text for e in (flag, text)

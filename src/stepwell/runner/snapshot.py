@@ -8,7 +8,7 @@ import os
 import re
 import stat
 import sys
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import suppress
 from functools import cached_property
 from itertools import islice
@@ -28,7 +28,7 @@ from stepwell.store.store import Store
 
 _CODE = (
     r"(?i).*\.(py[ix]?|pxd|sh|bash|sql|r|jl|scala|java|rs|go|c|cc|cpp|cu|cuh|h|hpp|[jt]s|mk|j2"
-    r"|jinja2?|proto)|(gnu)?makefile|(docker|snake|just)file.*"
+    r"|jinja\d?|proto)|(gnu)?makefile|(docker|snake|just)file.*"
 )
 # These may just as well be data, which a folder of many of them is taken for.
 _SETTINGS = (
@@ -40,6 +40,7 @@ _MOST_ENTRIES_OF_FOLDER, _MOST_ENTRIES = 2000, 20_000
 _LARGEST_NEIGHBOUR, _LARGEST, _MOST_BYTES = 1 << 20, 8 << 20, 64 << 20
 _NOT_THE_PROJECTS = ("__pycache__", "node_modules", "site-packages", "dist-packages")
 _ENVIRONMENT_MARKERS = {"pyvenv.cfg", "conda-meta"}
+_TOKEN = rb"""(?<=["'])(?=[^"'\d]*\d)(?=[^"'A-Za-z]*[A-Za-z])[\w+/=-]{12,}+(?=["'])"""
 _MEMO = "snapshot"  # This file of the store's local folder spares the next run all reading.
 
 
@@ -63,6 +64,7 @@ class SnapshotTaker:
         self._given = self._relative([str(program.root / given)] if given[:1] not in "/" else [])
         self._beside = self._relative(self._neighbours({os.path.dirname(e) for e in modules}))
         self._import_path = self._relative(_import_path(modules), is_sorted=False)
+        self._tracked = {*repository.changed} if repository else set()
         self.changed = sorted(self._changed())
 
     def take(self, began: float) -> str:
@@ -95,11 +97,8 @@ class SnapshotTaker:
             for module, reads in self._program.import_reads.items()
             if (names := sorted({subject for _, kind, subject in reads if kind == Variable.name}))
         }
-        wanted, room, secrets = (
-            {*self._used, *self.changed, *self._given},
-            _MOST_BYTES,
-            secret_values(),
-        )
+        wanted = {*self._used, *self.changed, *self._given}
+        room, secrets = _MOST_BYTES, secret_values()
         contents: list[bytes] = []
         for path, state in states.items():
             if state is None:
@@ -109,7 +108,7 @@ class SnapshotTaker:
             elif (data := self._read(path, state, room, path in wanted)) is None:
                 snapshot.left_out += [path] if path in wanted else []
             else:
-                if (text := blank_file(os.path.basename(path), data, secrets)) != data:
+                if (text := self._blanked(path, data, secrets)) != data:
                     snapshot.blanked.append(path)
                 if path in self._modules and self._has_moved_on(path, data):
                     snapshot.changed.append(path)
@@ -124,19 +123,36 @@ class SnapshotTaker:
 
     def _read(self, path: str, state: os.stat_result, room: int, is_wanted: bool) -> bytes | None:
         """Read a file as the run has it, or return None if it has to stay behind."""
-        from stepwell.jobs.shipment import holds_credentials
-
-        file, is_module = Path(os.path.normpath(self._top / path)), path in self._modules
+        file = Path(os.path.normpath(self._top / path))
         most = min(room, _LARGEST if is_wanted else _LARGEST_NEIGHBOUR)
-        if not stat.S_ISREG(state.st_mode) or state.st_size > most:
-            return None
-        base = self._top if file.is_relative_to(self._top) else file.parent
-        is_secret = is_private(state) or holds_secrets(file) or holds_credentials(file, base)
         with suppress(OSError):
-            if is_module:
+            if not stat.S_ISREG(state.st_mode) or state.st_size > most:
+                return None
+            if path in self._modules:
                 return read_source(str(file)) if str(file) in self._pinned else file.read_bytes()
-            return None if is_secret else file.read_bytes()
+            return None if self._may_be_secret(path, file, state) else file.read_bytes()
         return None
+
+    def _may_be_secret(self, path: str, file: Path, state: os.stat_result) -> bool:
+        from stepwell.jobs.ignore import holds_credentials
+
+        base = self._top if file.is_relative_to(self._top) else file.parent
+        if is_private(state) or holds_secrets(file) or holds_credentials(file, base):
+            return True
+        return path not in self._tracked and self._is_ignored(file)
+
+    def _blanked(self, path: str, data: bytes, secrets: list[str]) -> bytes:
+        tokens = re.findall(_TOKEN, data) if path in self._modules else []
+        if tokens and path not in self._tracked and self._is_ignored(self._top / path):
+            # Such a module is either generated, or kept out of git for what it holds.
+            secrets = [*secrets, *(each.decode() for each in tokens)]
+        return blank_file(os.path.basename(path), data, secrets)
+
+    @cached_property
+    def _is_ignored(self) -> Callable[[Path], bool]:
+        from stepwell.jobs.ignore import ignored_in
+
+        return ignored_in(self._top)
 
     @cached_property
     def _pinned(self) -> Collection[str]:
