@@ -172,3 +172,44 @@ def test_an_interrupted_command_gets_to_say_its_last_words(project):
     os.killpg(process.pid, signal.SIGINT)
     assert (process.communicate(timeout=60)[0], process.returncode) == ("saved\n", 9)
     assert project.json("show")["status"] == "cancelled"
+
+
+@slow
+def test_no_option_replays_a_blank_in_place_of_data(project):
+    project.write("in.csv", "1,reset password: please help\n")
+    for flags in (), ("--cache",), ("--max-age", "1h"):
+        assert (
+            run(project, "cat", "in.csv", flags=flags).stdout == "1,reset password: please help\n"
+        )
+
+
+@slow
+def test_a_library_of_another_environment_counts_by_its_content(project):
+    project.call(sys.executable, "-m", "venv", "--without-pip", "v")
+    [site] = project.root.glob("v/lib/*/site-packages")
+    for value in ("1", "22"):
+        project.write(site / "own.py", f"V = {value}")
+        project.write(site / "own-1.dist-info/RECORD", f"own.py,sha256={value},{4 + len(value)}")
+        calls = [run(project, "v/bin/python", "-c", "import own; print(own.V)") for _ in range(2)]
+        assert [(each.stdout, each.is_reused) for each in calls] == [
+            (f"{value}\n", False),
+            (f"{value}\n", True),
+        ]
+
+
+@slow
+def test_it_counts_whether_the_input_is_idle_or_a_terminal(project):
+    project.write("poll.sh", "if read -t 0; then cat; else echo idle; fi")
+    script = "stepwell exec -- bash poll.sh < <(sleep 1); stepwell exec -- bash poll.sh <<< data"
+    assert shell(project, script).stdout.split() == ["idle", "data"]
+    ask = "stepwell exec -q -- sh -c 'test -t 0 && echo terminal || echo pipe; cat'"
+    project.write("ask.sh", ask)
+    script = "script -qec 'sh ask.sh' /dev/null; sh ask.sh < /dev/null"
+    assert shell(project, script).stdout.split() == ["terminal", "pipe"]
+
+
+@slow
+def test_a_script_without_an_interpreter_may_hold_further_calls(project):
+    project.write("all", "stepwell exec -- cp a b"), project.write("a", "1")
+    (project.root / "all").chmod(0o755)
+    assert [run(project, "./all").is_reused for _ in range(2)] == [False, True]

@@ -69,3 +69,26 @@ def test_a_mistake_is_named(project, text, flags, cause):
     assert (
         cause in project.cli("run", "pipeline.py", "--params-file", "p.yaml", *flags, code=2).stderr
     )
+
+
+@pytest.mark.slow
+def test_aliases_secrets_and_dotted_names_in_a_file(project):
+    project.pipeline("""
+        import pydantic
+
+        class Model(pydantic.BaseModel):
+            rate: float = pydantic.Field(0.1, alias="learning-rate")
+            depth: int = 1
+
+        @sw.step
+        def show(model, table): return model.rate, model.depth, table
+
+        @sw.pipeline
+        def main(model: Model = Model(), table: dict = {"n": 1}, api_key: str = ""):
+            return show(model, table)
+    """)
+    project.write("p.yaml", "model: {learning-rate: 0.7}\ntable.n: 5\napi_key: Abc123SecretZZ99\n")
+    report = project.run("--params-file", "p.yaml", "-p", "model.depth=3", "-p", 'table={"n": 9}')
+    assert (report["result"], report["params"]["api_key"]) == ([0.7, 3, {"n": 9}], "***")
+    stored = (each for each in (project.root / ".stepwell").rglob("*") if each.is_file())
+    assert not [each for each in stored if b"Abc123SecretZZ99" in each.read_bytes()]

@@ -266,3 +266,56 @@ def test_runs_are_found_by_their_metrics_and_labels(project):
     assert listed() == listed("--label", "stage=prod") == [0]
     assert elsewhere(project, "print(sw.get_run(store=STORE).result.predict(1))").stdout == "61\n"
     project.cli("verify")
+
+
+@slow
+def test_a_class_of_a_computed_import_keeps_its_code_and_its_files(project):
+    project.write("models/__init__.py", ""), project.write("models/k.txt", "2")
+    project.write(
+        "models/linear.py",
+        """
+        from pathlib import Path
+
+        class Model:
+            def predict(self, x): return x * int(Path(__file__).with_name("k.txt").read_text())
+        """,
+    )
+    project.pipeline("""
+        import importlib
+
+        @sw.step
+        def train(name): return importlib.import_module(f"models.{name}").Model()
+
+        @sw.pipeline
+        def main(): return train("linear")
+    """)
+    git(project, "add", "."), git(project, "commit", "-m", "b")
+    project.run(), project.run()
+    project.write("models/k.txt", "100")
+    lines = "import stepwell as sw; print(sw.get_run().result.predict(1))"
+    assert project.call(sys.executable, "-c", lines).stdout == "2\n"
+    assert elsewhere(project, "print(sw.get_run(store=STORE).result.predict(1))").stdout == "2\n"
+
+
+@slow
+def test_the_origin_of_a_reused_step_lies_in_the_run_that_made_it(project):
+    first = project.run()["id"]
+    project.write("data.txt", "03")
+    assert project.run().statuses == {"load": "ran", "train": "reused"}
+    project.cli("exec", "--", "cp", "out/weights.txt", "shipped.txt")
+    steps = project.json("origin", "shipped.txt")["steps"]
+    assert [each["id"] for each in steps] == [f"{first}/train", f"{first}/load"]
+
+
+@slow
+def test_what_git_ignores_keeps_its_tokens_out_of_the_store(project):
+    project.write(".gitignore", "local.*\ndata.txt")
+    (
+        project.write("local.json", '{"a": "Zq81LmNvA7x3Pq"}'),
+        project.write("local.py", 'B = "Hj72kLq0WmZ4"'),
+    )
+    project.write("Dockerfile", "ENV DB_PASSWORD Dock3rSecr3t11")
+    project.edit("model.py", "import json\n", "import json, local\nopen('local.json').read()\n")
+    project.run()
+    for secret in "Zq81LmNvA7x3Pq", "Hj72kLq0WmZ4", "Dock3rSecr3t11":
+        assert stored_with(project, secret) == []

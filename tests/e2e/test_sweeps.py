@@ -2,6 +2,7 @@
 
 import os
 import signal
+import textwrap
 
 import pytest
 from support.projects import wait_until
@@ -183,3 +184,81 @@ def test_a_mistake_is_found_before_any_run(project, flags, cause):
     project.pipeline(GRID.format(top="", options="", value=1))
     assert cause in project.cli("run", "pipeline.py", *flags, code=2).stderr
     assert not (project.root / ".stepwell").exists()
+
+
+HABITS = {
+    "cleared": (
+        """
+        shutil.rmtree("shards", ignore_errors=True), os.makedirs("shards")
+        for each in range(n): Path(f"shards/{each}").write_text(str(n))
+        """,
+        "pass",
+        "''.join(each.read_text() for each in Path('shards').iterdir())",
+        ["4444", "1", "22", "333"],
+    ),
+    "database": (
+        """
+        with closing(sqlite3.connect("x.db", timeout=30)) as db, db:
+            db.executescript(f"drop table if exists t; create table t as select {n} as n")
+        """,
+        "pass",
+        "str(sqlite3.connect('x.db', timeout=30).execute('select n from t').fetchone()[0])",
+        ["4", "1", "2", "3"],
+    ),
+    "appended": (
+        "Path('r.txt').write_text(f'h{n}')",
+        "print(n, end='', file=open('r.txt', 'a'))",
+        "Path('r.txt').read_text()",
+        ["h44", "h11", "h22", "h33"],
+    ),
+    "removed": (
+        "Path('s').write_text(str(n)) if n % 2 else Path('s').unlink(missing_ok=True)",
+        "pass",
+        "Path('s').read_text() if Path('s').exists() else 'none'",
+        ["none", "1", "none", "3"],
+    ),
+}
+
+
+@slow
+@pytest.mark.parametrize("habit", HABITS)
+def test_each_run_finds_the_files_as_it_left_them(project, habit):
+    first, second, answer, expected = HABITS[habit]
+    project.pipeline(f"""
+import shutil, sqlite3
+from contextlib import closing
+
+@sw.step
+def first(n):
+{textwrap.indent(textwrap.dedent(first), "    ")}
+
+@sw.step
+def second(n, _):
+    time.sleep(0.05 * n)
+    {second}
+
+@sw.step
+def answer(n, _):
+    return {answer}
+
+@sw.pipeline
+def main(n: int = 0):
+    return answer(n, second(n, first(n)))
+""")
+    for _ in range(2):
+        runs = sweep(project, "--sweep", "n=4,1,2,3", "-j", "4")
+        assert [run["result"] for run in runs] == expected
+
+
+@slow
+def test_runs_go_in_turn_if_the_body_writes_a_file(project):
+    project.pipeline("""
+        @sw.step
+        def read(n): return time.sleep(0.1) or Path("tool.cfg").read_text()
+
+        @sw.pipeline
+        def main(n: int = 0):
+            Path("tool.cfg").write_text(str(n))
+            return read(n)
+    """)
+    assert [run["result"] for run in sweep(project, "--sweep", "n=1,2,3", "-j", "3")] == [*"123"]

@@ -14,7 +14,7 @@ from stepwell.scheduler.messages import Demand
         ("0.1, 0.01", ["0.1", "0.01"]),
         ("[1,2],[3]", ["[1,2]", "[3]"]),
         ('{"a": "],"},{}', ['{"a": "],"}', "{}"]),
-        ("'a,b',it's", ["a,b", "it's"]),
+        ("'a,b',it's", ['"a,b"', "it's"]),
     ],
 )
 def test_values_are_split_at_the_commas_between_them(listed, values):

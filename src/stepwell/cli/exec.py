@@ -1,5 +1,7 @@
 """The `exec` command runs any command, or skips it if nothing it read has changed."""
 
+import os
+from contextlib import suppress
 from pathlib import Path
 
 import click
@@ -51,6 +53,9 @@ def exec_(
         )
     if not request.folder:
         raise UsageError("the current folder has been removed", "Change to one that exists.")
+    if "STEPWELL_METRICS" in os.environ:  # The call around this one watches all of it.
+        with suppress(OSError):
+            os.execvp(command[0], command)
     from stepwell.backends.registry import target_type
     from stepwell.config.settings import find_runs_root, load_settings
     from stepwell.integrations.commands.run import run_command

@@ -41,6 +41,15 @@ def traced_from(
     return Loader(options, checked=checked).traced()
 
 
+def _overridden(params: dict[str, str], later: dict[str, str]) -> dict[str, str]:
+    """Give the later parameters the last word, also over a file's entries with dotted names."""
+    from stepwell.loading.request import TypedText
+
+    starts = tuple(f"{name}." for name in later)
+    kept = (n for n, e in params.items() if not (isinstance(e, TypedText) and n.startswith(starts)))
+    return {name: params[name] for name in kept} | later
+
+
 class Loader:
     """A loader serves one command. It imports the project only if the command needs that."""
 
@@ -66,7 +75,7 @@ class Loader:
             target.root, options["profile"], options["store"], target_type
         )
         self._params_file, from_file = self._from_file()
-        self.params = from_file | pairs(options["param"], "-p")
+        self.params = _overridden(from_file, pairs(options["param"], "-p"))
 
     def _from_file(self) -> tuple[str, dict[str, str]]:
         """Give the name and the parameters of `--params-file`. A resumed run keeps its own."""
@@ -83,7 +92,8 @@ class Loader:
     def varied(self, params: dict[str, str], **request: Any) -> "Loader":
         """Return the loader of one run of a sweep, which has more parameters."""
         other = copy(self)
-        other.params, other._began, other._of_sweep = self.params | params, time.time(), request
+        other.params = _overridden(self.params, params)
+        other._began, other._of_sweep = time.time(), request
         return other
 
     def load(self, around: Callable[[], AbstractContextManager[None]] = nullcontext) -> "Loaded":

@@ -92,7 +92,7 @@ def _say_checkout(done: "Checkout") -> None:
     say(f"{done.folder} has the code of run {done.id}: {commit}{files}.", *done.notes)
     lists = {
         "These have *** in place of secrets:": done.blanked,
-        "These weren't stored, as they hold credentials or are large:": done.left_out,
+        "These weren't stored (private, ignored, too much, or a submodule):": done.left_out,
         "Libraries that differ here:": [
             f"{name}: {then} then, {now or 'missing'} now"
             for name, (then, now) in done.libraries.items()

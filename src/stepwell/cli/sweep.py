@@ -7,7 +7,7 @@ import signal
 import subprocess
 import sys
 import warnings
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import closing, suppress
 from multiprocessing.connection import Connection
 from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
@@ -17,20 +17,23 @@ from stepwell.cli.loading import Loader
 from stepwell.cli.main import EXIT_CANCELLED, EXIT_FAILED, EXIT_MISTAKE
 from stepwell.cli.options import pairs
 from stepwell.cli.output import project_output_to_stderr, say_json, say_table, show_error
+from stepwell.config.settings import Settings
 from stepwell.execute.forking import fork_is_safe
 from stepwell.execute.process.streams import flush_all
 from stepwell.fingerprint.generators import global_generators
+from stepwell.jobs.targets import place_of
 from stepwell.loading.request import RunRequest, convert_params
 from stepwell.model.errors import StepwellError, UsageError
 from stepwell.model.names import new_run_id
 from stepwell.model.secrecy import blank, declare_named, secret_values
 from stepwell.model.units import format_seconds
 from stepwell.observe import open_writers
+from stepwell.observe.machine import is_log
 from stepwell.reports import text
 from stepwell.reports.progress import Progress
 from stepwell.reports.runs import Run, headline_metrics, read_run
 from stepwell.runner.run import run_traced
-from stepwell.runner.sweep.arbiter import Arbiter
+from stepwell.runner.sweep.arbiter import Arbiter, Traced
 from stepwell.runner.sweep.combinations import combinations
 from stepwell.runner.sweep.gate import SweepGate
 from stepwell.runner.sweep.processes import SweepProcesses
@@ -150,6 +153,27 @@ def resume() -> NoReturn:
     sys.exit()
 
 
+def _files_written(settings: Settings) -> Callable[[], list[str]]:
+    """Note the project's files that this process begins anew, until the result is called."""
+    found: list[str] | None = []
+    root, own = f"{settings.root}/", f"{place_of(settings).local}/"
+
+    def hear(event: str, arguments: tuple[Any, ...]) -> None:
+        if found is not None and event == "open" and not isinstance(arguments[0], int):
+            path, flags = os.path.abspath(os.fsdecode(arguments[0])), arguments[2]
+            is_data = not (path.startswith(own) or "/__pycache__/" in path or is_log(path))
+            if flags & (os.O_TRUNC | os.O_EXCL) and path.startswith(root) and is_data:
+                found.append(path)
+
+    def stop() -> list[str]:
+        nonlocal found
+        paths, found = found or [], None
+        return paths
+
+    sys.addaudithook(hear)
+    return stop
+
+
 def _run_member(
     loader: Loader, loaded: "Loaded | None", member: _Member, channel: Connection
 ) -> None:
@@ -161,8 +185,10 @@ def _run_member(
     declare_named(member.params)
     progress = _MemberProgress(member)
     loader = loader.varied(member.params, sweep=member.sweep, siblings=member.siblings)
+    written = _files_written(loader.settings)
     try:
         with loader.traced(loaded=loaded) as traced:
+            channel.send(Traced(bool(written())))
             done = run_traced(traced, progress, gate=SweepGate(channel), run_id=member.id)
             traced.conclude(done, show_error)
     except StepwellError as error:

@@ -6,14 +6,14 @@
 import os
 import re
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import cached_property
 from importlib.machinery import PathFinder
 
 from blake3 import blake3
 
-from stepwell.model.reads import ABSENT, LIBRARY, Read
+from stepwell.model.reads import ABSENT, ELSEWHERE, LIBRARY, Read
 
 # This marks a subject that is a module's name, because no distribution provides that module.
 _MODULE = " (module)"
@@ -38,7 +38,10 @@ class InstalledLibraries:
     Its caches are safe to fill twice, so threads may share it.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, folders: Sequence[str] | None = None) -> None:
+        """Without `folders`, they are those of this process."""
+        self._folders = folders
+        self._others: dict[str, InstalledLibraries] = {}
         self._states: dict[str, str] = {}
         self._providers: dict[str, frozenset[str]] = {}
         self._subjects: dict[str, frozenset[str]] = {}
@@ -53,6 +56,15 @@ class InstalledLibraries:
                 self._subjects[module] = self._subjects_of(module)
             subjects |= self._subjects[module]
         return [Read(LIBRARY, subject, self.state(subject)) for subject in sorted(subjects)]
+
+    def reads_in(self, folder: str, place: str, modules: Iterable[str]) -> list[Read]:
+        """Do the same for another environment's folder, which results know as `place`."""
+        found = self.other(folder).reads(modules)
+        own = (each for each in found if not each.subject.endswith(_MODULE))
+        return [Read(LIBRARY, f"{each.subject}{ELSEWHERE}{place}", each.state) for each in own]
+
+    def other(self, folder: str) -> "InstalledLibraries":
+        return self._others.setdefault(folder, InstalledLibraries([folder]))
 
     def providers(self, module: str) -> frozenset[str]:
         """Return the subjects that stand for a top-level module itself, without what it needs."""
@@ -84,7 +96,7 @@ class InstalledLibraries:
     @cached_property
     def _installed(self) -> dict[str, list["_Distribution"]]:
         found: dict[str, list[_Distribution]] = {}
-        for folder in map(os.path.abspath, sys.path):
+        for folder in map(os.path.abspath, self._folders or sys.path):
             for entry in _listing(folder):
                 if entry.endswith((".dist-info", ".egg-info")) or entry == "EGG-INFO":
                     stem = os.path.basename(folder) if entry == "EGG-INFO" else entry

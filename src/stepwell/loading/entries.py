@@ -76,4 +76,8 @@ def _replaced(holder: Any, entries: dict[Any, object], key: Any, new: object) ->
         changed: Any = copy(holder)
         changed[key] = new
         return changed
-    return type(holder)(**entries | {key: new})
+    # A model may take a field only by its alias, and pass over its name in silence.
+    fields = getattr(type(holder), "model_fields", {})
+    aliases = {name: getattr(each, "validation_alias", None) for name, each in fields.items()}
+    names = {name: alias for name, alias in aliases.items() if isinstance(alias, str)}
+    return type(holder)(**{names.get(name, name): e for name, e in (entries | {key: new}).items()})

@@ -195,7 +195,11 @@ def _nested(entries: Mapping[str, object]) -> TypedText:
     whole: dict[str, Any] = {}
     for name, value in entries.items():
         _, *above, last = name.split(".")
-        holder = reduce(lambda table, key: table.setdefault(key, {}), above, whole)
+        holder = reduce(
+            lambda e, key: e.setdefault(key, {}) if type(e) is dict else e, above, whole
+        )
+        if not isinstance(holder, dict):
+            raise UsageError(f"{name} lies within a value that is given too", "Leave out one.")
         holder[last] = literal_or_text(value) if isinstance(value, str) else value
     return TypedText(repr(whole))
 

@@ -56,7 +56,7 @@ _ORDINARY = (
     r"|[\d_.:T-]+|.*[^!-~].*|[a-z0-9_=.-]*(/[a-z0-9_=.-]*)+|.*/.*\.\w{1,8})|.{0,5}"
 )
 _WORD = r"(?!.*(secret|passw|token))[A-Z]?[a-z]{1,11}|[\d.]+|##.*|.*[^!-~].*"
-# Services start their tokens like this, so these need no name beside them.
+# Services start their tokens like this, and tools take them like this.
 _ISSUED = (
     r"hf_(?<!\whf_)([A-Za-z0-9]{30,})",
     r"sk-(?<![\w-]sk-)(?=[\w-]{0,40}[A-Z])([\w-]{32,})",
@@ -65,6 +65,11 @@ _ISSUED = (
     r"glpat-([\w-]{20,})",
     r"xox[abps]-([\w-]{20,})",
     r"Bearer (?=[\w.~+/-]{0,40}\d)([\w.~+/-]{16,})",
+    r"wandb login (?:--\w+ )*(\w{30,})",
+    r"ENV \w*(?:PASSWORD|SECRET|TOKEN|API_KEY) ([^\s$=]{6,})",
+    r"PASSWORD '([^'\n{%]{6,})'",
+    r"IDENTIFIED BY '([^'\n{%]{6,})'",
+    r"""auth=\([^,()\n]{1,80}, ?["']([^"'\n]{6,})["']\)""",
     r"hooks\.slack\.com/services/([\w/]{20,})",
 )
 # Test databases have these, and they are words that must stay readable elsewhere.

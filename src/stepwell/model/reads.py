@@ -10,6 +10,7 @@ from msgspec import Struct
 ABSENT = "absent"
 UNKNOWN = "unknown"  # The state couldn't be found out, so no read with it ever holds.
 REGULAR_FILE = "file"  # This is the word that the hooks use for the type of a path.
+ELSEWHERE = " in "  # This parts a library from the folder of another environment that has it.
 LIBRARY = "library"  # The fingerprint makes reads of this kind, and can't import its class.
 
 
@@ -86,7 +87,7 @@ REPLACED_LIBRARY = UncheckableKind(
 SECRET_OUTPUT = UncheckableKind(
     "secret",
     "its standard output holds a secret, which is stored as ***",
-    f"Don't print that, or {_ACCEPT}.",
+    "Have it write to a file.",
 )
 SPECIAL_PATH = UncheckableKind(
     "path", "it reads {}, which can't be checked", f"Read a regular file, or {_ACCEPT}."

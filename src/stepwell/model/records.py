@@ -251,7 +251,7 @@ class Snapshot(Struct, omit_defaults=True):
     changed: list[str] = []  # These differed from the commit, or weren't in it.
     used: list[str] = []  # The steps' code lay in these, or its import read them.
     blanked: list[str] = []  # Secrets have been taken out of these.
-    left_out: list[str] = []  # These differed too, but hold credentials or are too large.
+    left_out: list[str] = []  # These are private, ignored or too large. `*` stands for many.
     import_path: list[str] = []  # The project's modules were found in these folders.
     variables: dict[str, list[str]] = {}  # By module, its import read these. No value is kept.
 

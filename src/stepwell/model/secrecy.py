@@ -41,10 +41,18 @@ def declare_secrets(values: Iterable[str] = (), paths: Iterable[str] = ()) -> No
 
 def declare_named(values: Mapping[str, object]) -> list[str]:
     """Find the secrets in parameters, labels or arguments, and give them in every spelling."""
-    found = [each for pair in values.items() for each in credentials.secrets_in_value(*pair)]
+    pairs = ((name, _unquoted(value)) for name, value in values.items())
+    found = [each for pair in pairs for each in credentials.secrets_in_value(*pair)]
     declare_secrets(each.value for each in found if each.is_certain and is_telling(each.value))
     note_secrets(each.value for each in found)
     return _spellings(each.value for each in found)
+
+
+def _unquoted(value: object) -> object:
+    """Give the plain text for a subclass of str, which is a literal from a file of parameters."""
+    if type(value) is str or not isinstance(value, str):
+        return value
+    return serial.loads_or_none(value.encode(errors="replace"), str) or "".join(value)
 
 
 def note_secrets(values: Iterable[str]) -> None:
@@ -67,7 +75,12 @@ def note_file(path: str) -> None:
     with suppress(OSError, ValueError, RecursionError):
         if os.path.isfile(path) and os.path.getsize(path) <= _LARGEST_SETTINGS:
             with open(path, encoding="utf-8-sig", errors="replace") as file:
-                note_secrets(_secrets_in_file(os.path.basename(path), file.read()))
+                note_text(os.path.basename(path), file.read())
+
+
+def note_text(name: str, text: str) -> None:
+    """Note the secrets in text that is written like a file of this name."""
+    note_secrets(_secrets_in_file(name, text))
 
 
 def _secrets_in_file(name: str, text: str) -> Iterator[str]:

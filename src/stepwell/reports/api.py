@@ -63,7 +63,8 @@ def _opened(store: "str | os.PathLike[str] | None", profile: str | None, subject
         root = find_runs_root(Path.cwd())
         where = load_settings(root, profile, store).store
     opened = Store(where, root, create=False)
-    atexit.register(opened.close)
+    opener = os.getpid()  # A server's forks end while it goes on.
+    atexit.register(lambda: opened.close() if os.getpid() == opener else None)
     task.note(STORED_RUN.name, (subject,))
     return opened
 

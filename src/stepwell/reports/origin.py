@@ -89,16 +89,21 @@ class _Search:
         while True:
             found = [each for each in self._outputs.get(digest, ()) if each.step.started < before]
             # In one run, the first to have some content made it, and others may have copied it.
-            named = [e for e in found if path == e.path or not (path or _is_small_json(e))]
+            if path:
+                named = [each for each in found if each.path == path]
+            else:
+                named = [e for e in found if not (_is_small_json(e) or self._is_copy(e, digest))]
             if named or not self._read_another():
-                renamed = (each for each in found if self._is_original(each, digest))
+                others = (each for each in found if not _is_small_value(each))
+                # The copy of a source is that step's file, and for a later step just that source.
+                renamed = (each for each in others if not (path and self._is_copy(each, digest)))
                 return next(chain(named, renamed), None)
 
-    def _is_original(self, output: _Output, digest: str) -> bool:
-        """Tell whether a file with another name is more than a source's copy or a chance match."""
+    def _is_copy(self, output: _Output, digest: str) -> bool:
+        """Tell whether the step had read that very content."""
         used = read_inputs(self._store, output.step)
         states = [*(e.state for e in used.reads), *(e.state for e in used.sources)] if used else []
-        return not _is_small_value(output) and digest not in states
+        return digest in states
 
     def describe(self, output: _Output) -> str:
         """Add a step to `steps` with all that led to it, and return its id."""
@@ -112,7 +117,8 @@ class _Search:
         return f"{output.step.origin or output.run.id}/{output.step.id}"
 
     def _described(self, output: _Output, pending: list[_Output]) -> MadeStep:
-        step, run = output.step, self._maker_of_step(output)
+        output = self._first(output)
+        step, run = output.step, output.run
         self.records[run.id] = run
         used = read_inputs(self._store, step)
         files = {each.place: each.state for each in used.sources} if used else {}
@@ -139,12 +145,20 @@ class _Search:
             needs=list(map(self._id, needs)),
         )
 
-    def _maker_of_step(self, output: _Output) -> RunRecord:
-        """Find the run that really ran a step. If `gc` has dropped that, this one is as good."""
+    def _first(self, output: _Output) -> _Output:
+        """Find the step in the run that really ran it. If `gc` dropped that, this one serves."""
         with suppress(StepwellError):
             if origin := output.step.origin:
-                return self.records.get(origin) or self._store.journals.find(origin)
-        return output.run
+                run = self.records.get(origin) or self._store.journals.find(origin)
+                steps = {step.id: step for step in self._store.journals.steps(run)}
+                step = steps.get(output.step.id)
+                is_same = step and step.value == output.step.value and not step.origin
+                return (
+                    _Output(run, steps, step, output.path)
+                    if step and is_same
+                    else output._replace(run=run)
+                )
+        return output
 
     def _read_another(self) -> bool:
         if (run := next(self._unread, None)) is None:

@@ -26,6 +26,22 @@ from stepwell.store.snapshots import write_files
 from stepwell.store.store import Store
 
 
+def warn_of_variables(snapshot: Snapshot, module: str) -> None:
+    if variables := ", ".join(snapshot.variables.get(module, ())):
+        words = f"{module} reads {variables} as it is imported; no run keeps a variable's value"
+        warnings.warn(words, stacklevel=1)
+
+
+def _warn_of_gaps(snapshot: Snapshot) -> None:
+    """Name the files that the modules may open, and that the store doesn't have as they were."""
+    packages = {os.path.dirname(e) for e in snapshot.used if e.endswith("/__init__.py")}
+    gaps = {"has *** for its secrets": snapshot.blanked, "wasn't stored": snapshot.left_out}
+    for fault, paths in gaps.items():
+        for path in (each for each in paths if not each.endswith(".py")):
+            if path in snapshot.used or os.path.dirname(path) in packages:
+                warnings.warn(f"{path}, which the run's code may need, {fault}", stacklevel=1)
+
+
 class RunModules:
     """This is the finder of one snapshot's modules. It stays installed, as they import lazily."""
 
@@ -39,6 +55,7 @@ class RunModules:
         self._top, self._root = folder / inner, folder / inner / provenance.root
         self._root.mkdir(parents=True, exist_ok=True)
         write_files(store, files, folder)
+        _warn_of_gaps(snapshot)
         self._names = set(self._top_names())
         self.builtins = vars(builtins) | {"__import__": self._import}
         # A computed import has to find the run's modules too.
@@ -76,10 +93,8 @@ class RunModules:
         """Let a module's top-level code find the run's files, and not the caller's arguments."""
         name, file = module.__name__.partition(".")[2], str(module.__file__)
         if (path := os.path.relpath(file, self._top)) in self._snapshot.blanked:
-            warnings.warn(f"{path} is loaded with *** in place of its secrets", stacklevel=2)
-        if variables := ", ".join(self._snapshot.variables.get(name, ())):
-            words = f"{path} reads {variables} as it is imported; no run keeps a variable's value"
-            warnings.warn(words, stacklevel=2)
+            warnings.warn(f"{path} is loaded with *** in place of its secrets", stacklevel=1)
+        warn_of_variables(self._snapshot, name)
         usual, search_path, sys.argv = sys.argv, sys.path[:], [file]
         try:
             with chdir(self._root), importing(), redirect_stdout(sys.stderr):

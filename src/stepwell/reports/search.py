@@ -79,7 +79,13 @@ class RunQuery(NamedTuple):
 
 def find_runs(store: Store, query: RunQuery, limit: int | None = None) -> list[IndexedRun]:
     """Return the runs that a query asks for. Without a sort, the newest come first."""
+    if limit is not None and limit < 0:
+        raise UsageError(f"the limit {limit} is negative", "Give a number of runs, or None.")
     for name, sign, wanted, _ in _TERM.findall(query.where):
+        if wanted.startswith(("<", ">")) and sign == "=":
+            raise UsageError(
+                f"there is no sign ={wanted[0]}", f"Write {name}{wanted[0]}={wanted[1:]}."
+            )
         if sign and not wanted:
             raise UsageError(f"the filter {name}{sign} has no value", "Write it like 'rate<0.5'.")
     admitted = filter(query.admits, store.journals.newest_first())
@@ -88,6 +94,15 @@ def find_runs(store: Store, query: RunQuery, limit: int | None = None) -> list[I
     if not entries:
         return []
     known = known_fields(entries)
+    for name, *_ in _TERM.findall(query.where):
+        if (
+            name
+            and name not in _OF_THE_RUN
+            and not any(f".{e}".endswith(f".{name}") for e in known)
+        ):
+            # Unless it looks like a slip, it is a label that no run has yet.
+            is_slip = did_you_mean(name, {field.rpartition(".")[2] for field in known})
+            known = known if is_slip else known | {f"labels.{name}": None}
     found = matching(entries, query.where, known)
     if name := query.sort.removeprefix("-"):
         field, *others = _fields_named(name, known)
@@ -188,6 +203,8 @@ def matching(
 ) -> Sequence[IndexedRun]:
     """Keep the entries for which every term holds. A half-typed term counts for nothing."""
     for name, sign, wanted, word in _TERM.findall(search):
+        if word == "and":
+            continue
         if word:
             folded = _unquoted(word).casefold()
             entries = [entry for entry in entries if folded in entry.words]

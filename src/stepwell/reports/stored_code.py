@@ -6,6 +6,7 @@ If this process has that very code, its own classes are used, so that `isinstanc
 import io
 import os
 import pickle
+import re
 import sys
 import warnings
 from collections.abc import Callable, Iterator, Sequence
@@ -23,7 +24,7 @@ from stepwell.model.errors import StepwellError
 from stepwell.model.records import Provenance, RunRecord, Snapshot
 from stepwell.model.secrecy import blank_file, secret_values
 from stepwell.model.values import Value
-from stepwell.reports.run_modules import RunModules
+from stepwell.reports.run_modules import RunModules, warn_of_variables
 from stepwell.store.encoding.unpickling import finder
 from stepwell.store.liveness import process_began, this_driver
 from stepwell.store.snapshots import read_snapshot
@@ -89,7 +90,10 @@ def _stored_code(
     """Give the run's code, or None if that is this process's own."""
     if (snapshot := read_snapshot(store, provenance)) is None:
         raise StepwellError(f"the store has lost the code of run {run.id}")
-    if _is_current(store, run, provenance, snapshot, {name for name, _ in value.definitions}):
+    names = {name for name, _ in value.definitions}
+    if _is_current(store, run, provenance, snapshot, names):
+        for module in snapshot.variables if run.driver != this_driver() else ():
+            warn_of_variables(snapshot, module)
         return None
     if (key := (provenance.snapshot, provenance.classes)) not in _code:
         if provenance.snapshot not in _modules:
@@ -104,8 +108,12 @@ def _is_current(
     store: Store, run: RunRecord, provenance: Provenance, snapshot: Snapshot, names: set[str]
 ) -> bool:
     """Tell whether the modules with these names, and all that they use, are here as they were."""
-    files = {name: _file_of(name) for name in names}
+    files = {name: file_of(name) for name in names}
     is_own = run.driver == this_driver()
+    if provenance.classes and main_name() not in names and not is_own:
+        script = pickle.loads(store.objects.get(provenance.classes))[0]
+        if script in names:  # Importing it would run it again, with other arguments.
+            return False
     if main_name() in files and not files[main_name()]:  # A notebook has no file to go by.
         stored = store.objects.get(provenance.classes) if provenance.classes else b""
         if stored and pickle_definitions(pickle.loads(stored)[1]) != stored:
@@ -125,7 +133,13 @@ def _is_current(
         return False
     if reads_files and not is_loaded and Path.cwd() != top / provenance.root:
         return False
+    if not all(_leads_to(file, top, snapshot) for file in paths if file.endswith(".py")):
+        return False
     digests = {file.path: file.digest for file in snapshot.files}
+    # A package's code may open the files beside it at any time.
+    packages = {os.path.dirname(e) for e in snapshot.used if e.endswith("/__init__.py")}
+    beside = (e for e in digests if os.path.dirname(e) in packages and not e.endswith(".py"))
+    paths |= {os.path.normpath(top / path): path for path in beside}
     # A module that is loaded may be older than its file.
     has_any = any(name in sys.modules or name == main_name() for name in files)
     since = process_began() if has_any and not is_own else float("inf")
@@ -139,12 +153,20 @@ def _is_current(
     return False
 
 
+def _leads_to(file: str, top: Path, snapshot: Snapshot) -> bool:
+    """Tell whether a module's name would give this file here, and not another of that name."""
+    folders = (os.path.normpath(top / each) for each in snapshot.import_path)
+    inner = (os.path.relpath(file, each) for each in folders if file.startswith(f"{each}/"))
+    found = {file_of(re.sub(r"(/__init__)?\.py$", "", each).replace("/", ".")) for each in inner}
+    return file in found or not any(found)
+
+
 def _digest(file: Path, is_blanked: bool) -> str:
     data = file.read_bytes()
     return digest_bytes(blank_file(file.name, data, secret_values()) if is_blanked else data)
 
 
-def _file_of(name: str) -> str:
+def file_of(name: str) -> str:
     """Find the file that a name would import here, without importing anything."""
     if module := sys.modules.get("__main__" if name == main_name() else name):
         file = getattr(module, "__file__", None)

@@ -18,6 +18,7 @@ from stepwell.model.records import Reason
 from stepwell.model.secrecy import BLANK, holds_known
 from stepwell.model.urls import credential_spans, without_credentials
 from stepwell.model.values import Value
+from stepwell.observe.hooks.journal import Op
 from stepwell.observe.observation import Observation
 from stepwell.reuse.code import CodeCache, Name
 from stepwell.reuse.footprint import FileState, Footprint
@@ -156,6 +157,10 @@ class CurrentState:
         of_libraries = self._library_reads.of(task, modules, observation)
         reads.update(of_libraries.reads, self._of_home(footprint.reads))
         reads.update(self.read(*each, task) for each in of_libraries.noted)
+        for folder in {e for op, e, _ in observation.events if op == Op.LIST}:
+            if folder.endswith("-packages"):  # A child was a Python of another environment.
+                place = self.machine.scope.subject(folder)
+                reads.update(self.libraries.reads_in(folder, place, observation.libraries))
         uncheckable.update(of_libraries.uncheckable, _dates_in_arguments(task))
         if of_libraries.variables:
             reads.add(self.read(LibraryVariables.name, of_libraries.variables, task))

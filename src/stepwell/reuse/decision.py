@@ -22,7 +22,7 @@ from stepwell.filesystems.concurrency import concurrently
 from stepwell.fingerprint.values.outline import difference
 from stepwell.model.debug import debug, is_debugging
 from stepwell.model.options import Options
-from stepwell.model.reads import UNKNOWN, Read
+from stepwell.model.reads import SECRET_OUTPUT, UNKNOWN, Read
 from stepwell.model.records import Reason, Result, StoredFile
 from stepwell.model.units import format_seconds
 from stepwell.reuse import written
@@ -361,6 +361,10 @@ def _doubts(result: Result, task: Task) -> Iterator[Reason]:
         return
     if not accepts_uncheckable(options):
         yield from map(uncheckable_reason, sorted({*result.uncheckable, *task.code.uncheckable}))
+    else:  # A replay of this would be no stale output, but a wrong one.
+        yield from (
+            uncheckable_reason(e) for e in result.uncheckable if e.kind == SECRET_OUTPUT.name
+        )
     if options.max_age is not None:
         setting = f"max_age={format_seconds(options.max_age)}"
         if is_ahead(result.finished):

@@ -21,7 +21,15 @@ from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
 from stepwell.model import serial
 from stepwell.model.errors import StepwellError
-from stepwell.model.reads import ABSENT, LIBRARY, REGULAR_FILE, UNCHECKABLE_KINDS, UNKNOWN, Read
+from stepwell.model.reads import (
+    ABSENT,
+    ELSEWHERE,
+    LIBRARY,
+    REGULAR_FILE,
+    UNCHECKABLE_KINDS,
+    UNKNOWN,
+    Read,
+)
 from stepwell.model.records import Reason, StoredFile
 from stepwell.model.sharing import COPIES, OBJECTS
 from stepwell.model.urls import is_url
@@ -653,7 +661,9 @@ class LibraryVersion(ReadKind):
     quotes_states = is_fixed_by_image = is_repeatable = True
 
     def state(self, subject: str, now: Sources, task: "Task") -> str:
-        return now.libraries.state(subject)
+        name, _, place = subject.partition(ELSEWHERE)
+        libraries = now.libraries.other(now.machine.scope.locate(place)) if place else now.libraries
+        return libraries.state(name)
 
     def reason(self, read: Read, state: str) -> Reason:
         """Leave the builds unsaid if the versions themselves differ."""

@@ -84,7 +84,7 @@ def _cause_and_remedy(read: Uncheckable) -> tuple[str, str]:
 def uncheckable_note(read: Uncheckable, remedy: str = "") -> str:
     """Warn that a result won't be reused. A foreign format may have its own `remedy`."""
     cause, usual = _cause_and_remedy(read)
-    return f"It won't be reused: {cause}. {remedy or usual}"
+    return f"It won't be reused: {cause}. {remedy if remedy and 'cache=' in usual else usual}"
 
 
 def unhashable_note(argument: str, why: str) -> str:

@@ -7,9 +7,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
+from stepwell.fingerprint.files import digest_file
 from stepwell.model.errors import DamagedError, StepwellError, StorageError, UsageError
 from stepwell.model.reads import ABSENT, Read
-from stepwell.model.records import Provenance, RunRecord, Snapshot
+from stepwell.model.records import Provenance, RunRecord, Snapshot, StoredFile
 from stepwell.model.secrecy import BLANK
 from stepwell.model.urls import is_url
 from stepwell.reports.comparison import read_inputs
@@ -83,7 +84,7 @@ def check_out(store: Store, run: RunRecord, folder: Path) -> Checkout:
         ],
         libraries=other_libraries(provenance),
         data=list(_differences(store, run, provenance, folder)),
-        command=_command(store, run, provenance, folder),
+        command=_command(store, run, provenance, folder, snapshot),
         notes=notes,
     )
 
@@ -126,11 +127,16 @@ def _write(store: Store, snapshot: Snapshot, folder: Path) -> None:
     """Write what differed from the commit, and what that lacks. Its own files have no blanks."""
     changed = set(snapshot.changed)
     files = (each for each in snapshot.files if "-packages/" not in each.path)
-    write_files(
-        store,
-        [e for e in files if e.path in changed or not os.path.lexists(folder / e.path)],
-        folder,
-    )
+
+    def differs(file: StoredFile) -> bool:
+        path = folder / file.path
+        if file.path in changed or not os.path.lexists(path):
+            return True
+        # Git may have been told to overlook an edit.
+        is_whole = file.digest and file.path not in snapshot.blanked and path.is_file()
+        return bool(is_whole) and digest_file(path) != file.digest
+
+    write_files(store, list(filter(differs, files)), folder)
 
 
 def _has_blank(path: Path) -> bool:
@@ -183,7 +189,9 @@ def _differences(
             yield Difference("$" * (read.kind == Variable.name) + read.subject, words, copy)
 
 
-def _command(store: Store, run: RunRecord, provenance: Provenance, folder: Path) -> str:
+def _command(
+    store: Store, run: RunRecord, provenance: Provenance, folder: Path, snapshot: Snapshot
+) -> str:
     """Spell the command that repeats a run in its new folder."""
     if (launch := run.launch) is None:
         start, words = provenance.folder, shlex.split(provenance.command)
@@ -208,4 +216,12 @@ def _command(store: Store, run: RunRecord, provenance: Provenance, folder: Path)
     place = folder / ("." if start.startswith("..") else start)
     place.mkdir(parents=True, exist_ok=True)
     moved = (word.replace(f"{provenance.top}/", f"{folder}/") for word in words)
-    return f"cd {shlex.quote(str(place))} && {shlex.join(moved)}"
+    # An editable install would lead to the old folder's code.
+    found = {(folder / each).resolve() for each in snapshot.import_path if each[:2] != ".."}
+    usual = {
+        (folder / provenance.root / each).resolve()
+        for each in (".", "src", *map(os.path.dirname, words))
+    }
+    search = os.pathsep.join(sorted(map(str, found - usual)))
+    variable = f"PYTHONPATH={shlex.quote(search)} " if search else ""
+    return f"cd {shlex.quote(str(place))} && {variable}{shlex.join(moved)}"

@@ -4,17 +4,21 @@ import os
 import shlex
 import sys
 from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
 
 from stepwell.fingerprint.values.names import look_up, main_name
+from stepwell.model import serial
 from stepwell.model.debug import debug
 from stepwell.model.errors import StorageError
 from stepwell.model.reads import ABSENT, Read
 from stepwell.model.records import Provenance
 from stepwell.model.secrecy import blank, known_secrets, secret_values
 from stepwell.model.urls import without_credentials
-from stepwell.runner.git import repository_of
+from stepwell.runner.git import Repository, repository_of
 from stepwell.runner.snapshot import SnapshotTaker
 from stepwell.runner.state import RunGraph, RunSetup
+from stepwell.store.snapshots import read_snapshot
 
 _MOST_CHANGES = 20
 _LARGEST_CLASSES = 64 << 20
@@ -62,6 +66,7 @@ def complete_provenance(provenance: Provenance | None, setup: RunSetup, graph: R
         for read in sorted(reads)
         if read.state != ABSENT and " " not in read.subject
     }
+    _add_late_modules(provenance, setup, graph)
     if not setup.traced.program.entry:
         given = (name for results in graph.results.values() for name in results.definitions)
         names = {
@@ -71,6 +76,20 @@ def complete_provenance(provenance: Provenance | None, setup: RunSetup, graph: R
         }
         if data := _pickled_classes(names):
             provenance.classes = setup.store.objects.put(data)
+
+
+def _add_late_modules(provenance: Provenance, setup: RunSetup, graph: RunGraph) -> None:
+    """Store the modules that steps have imported by computed names, as from a registry."""
+    names = {name for results in graph.results.values() for name in results.imported}
+    if not (names and (snapshot := read_snapshot(setup.store, provenance))):
+        return
+    from stepwell.reports.stored_code import file_of
+
+    program, top = setup.traced.program, Path(provenance.top)
+    repository = Repository(top, "", "", "", [], [])
+    taker = SnapshotTaker(setup.store, program, repository, "", map(file_of, names))
+    with suppress(OSError, StorageError):
+        provenance.snapshot = setup.store.objects.put(serial.dumps(taker.extended(snapshot)))
 
 
 def _pickled_classes(names: Iterable[str]) -> bytes:

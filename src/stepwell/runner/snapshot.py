@@ -14,6 +14,8 @@ from functools import cached_property
 from itertools import islice
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from stepwell.config.settings import is_marked
 from stepwell.fingerprint.code.sources import loaded_sources, read_source
 from stepwell.fingerprint.files import digest_bytes, digest_of, is_settled, signature
@@ -48,14 +50,20 @@ class SnapshotTaker:
     """This finds the files of one run's code, and stores them unless the last run has."""
 
     def __init__(
-        self, store: Store, program: Program, repository: Repository | None, given: str
+        self,
+        store: Store,
+        program: Program,
+        repository: Repository | None,
+        given: str,
+        more: Iterable[str] = (),
     ) -> None:
-        """`given` names the file of the run's parameters, if it has one."""
+        """`given` names the file of the run's parameters, if it has one. `more` are modules."""
         self._store, self._program, self._repository = store, program, repository
         self._top = repository.top if repository else program.root
         self._budget = _MOST_ENTRIES
+        self._passed_over: list[str] = []  # These stand for files that are too many to store.
         self._closed = {str(each) for each in store.own}
-        modules = [path for path in program.sources() if os.path.isfile(path)]
+        modules = [path for path in (*program.sources(), *more) if os.path.isfile(path)]
         reads = [read for each in program.import_reads.values() for read in each]
         opened = (program.root / subject for _, kind, subject in reads if kind == FileContent.name)
         opened_inside = (str(path) for path in opened if path.is_relative_to(self._top))
@@ -84,6 +92,21 @@ class SnapshotTaker:
             memo.write_text(f"{key} {digest} {len(data)}" if is_calm else "")
         return digest
 
+    def extended(self, earlier: Snapshot) -> Snapshot:
+        """Add to a snapshot the modules that steps have imported since, by computed names."""
+        known = {*(file.path for file in earlier.files), *earlier.left_out}
+        new = self._stored(
+            {e: self._state(e) for e in (*self._used, *self._beside) if e not in known}
+        )
+        return replace(
+            earlier,
+            files=earlier.files + new.files,
+            used=sorted({*earlier.used, *new.used}),
+            blanked=earlier.blanked + new.blanked,
+            left_out=sorted({*earlier.left_out, *new.left_out}),
+            import_path=[*dict.fromkeys(earlier.import_path + new.import_path)],
+        )
+
     def _state(self, path: str) -> os.stat_result | None:
         with suppress(OSError):
             return os.stat(self._top / path, follow_symlinks=path in self._used)
@@ -92,6 +115,7 @@ class SnapshotTaker:
     def _stored(self, states: dict[str, os.stat_result | None]) -> Snapshot:
         snapshot = Snapshot(changed=[*self.changed], used=[*self._used])
         snapshot.import_path = [*self._import_path]
+        snapshot.left_out = [*self._relative(self._passed_over)]
         snapshot.variables = {
             module: names
             for module, reads in self._program.import_reads.items()
@@ -106,7 +130,7 @@ class SnapshotTaker:
             elif stat.S_ISLNK(state.st_mode):
                 snapshot.files.append(StoredFile(path, link=os.readlink(self._top / path)))
             elif (data := self._read(path, state, room, path in wanted)) is None:
-                snapshot.left_out += [path] if path in wanted else []
+                snapshot.left_out.append(path)
             else:
                 if (text := self._blanked(path, data, secrets)) != data:
                     snapshot.blanked.append(path)
@@ -180,7 +204,7 @@ class SnapshotTaker:
                 found += self._walk(str(self._top / max(path, inside, key=len)), is_whole=True)
             elif path.startswith(inside) and not path.endswith("/"):
                 by_folder.setdefault(os.path.dirname(path), []).append(path)
-        yield from (path for paths in by_folder.values() for path in _sources_among(paths))
+        yield from (path for paths in by_folder.values() for path in self._sources_among(paths))
         listed = [*self._relative(found)]
         yield from set(listed) - repository.ignored(listed)
 
@@ -191,7 +215,7 @@ class SnapshotTaker:
             entries = self._entries(folder)
             is_environment = not _ENVIRONMENT_MARKERS.isdisjoint(e.name for e in entries)
             if folder == str(self._program.root) or not is_environment:
-                yield from _sources_among([each.path for each in entries if each.is_file()])
+                yield from self._sources_among([each.path for each in entries if each.is_file()])
                 folders += (e.path for e in entries if self._may_enter(e, is_whole))
 
     def _may_enter(self, entry: os.DirEntry[str], is_whole: bool) -> bool:
@@ -205,6 +229,7 @@ class SnapshotTaker:
         with suppress(OSError), os.scandir(folder) as listing:
             entries = list(islice(listing, min(self._budget, _MOST_ENTRIES_OF_FOLDER)))
             self._budget -= len(entries)
+            self._passed_over += [f"{folder}/*"] if next(listing, None) else []
             return entries
         return []
 
@@ -215,6 +240,7 @@ class SnapshotTaker:
                 files = [e.path for e in self._entries(folder) if e.name[0] != "." and e.is_file()]
                 others = [path for path in files if not path.endswith(".py")]
                 has_few = _is_package(folder) and len(others) <= _MOST_SETTINGS_IN_FOLDER
+                self._passed_over += [f"{folder}/*"] * (_is_package(folder) and not has_few)
                 yield from files if has_few else {*files}.difference(others)
 
     def _relative(self, paths: Iterable[str], *, is_sorted: bool = True) -> dict[str, None]:
@@ -224,12 +250,14 @@ class SnapshotTaker:
         )
         return dict.fromkeys(sorted(found) if is_sorted else found)
 
-
-def _sources_among(files: list[str]) -> list[str]:
-    """Pick the sources among the files of one folder."""
-    code = [path for path in files if re.fullmatch(_CODE, os.path.basename(path))]
-    settings = [path for path in files if re.fullmatch(_SETTINGS, os.path.basename(path))]
-    return code + settings * (len(settings) <= _MOST_SETTINGS_IN_FOLDER)
+    def _sources_among(self, files: list[str]) -> list[str]:
+        """Pick the sources among the files of one folder."""
+        code = [path for path in files if re.fullmatch(_CODE, os.path.basename(path))]
+        settings = [path for path in files if re.fullmatch(_SETTINGS, os.path.basename(path))]
+        if len(settings) <= _MOST_SETTINGS_IN_FOLDER:
+            return code + settings
+        self._passed_over.append(f"{os.path.dirname(self._top / settings[0])}/*")
+        return code
 
 
 def _is_package(folder: str) -> bool:

@@ -46,7 +46,10 @@ class WatchedCommand(Action):
 
     remedy = "Add --cache or --max-age to accept that."
 
-    def __init__(self, name: str, channel: int, variables: dict[str, str]) -> None:
+    def __init__(
+        self, name: str, channel: int, variables: dict[str, str], jobserver: list[int]
+    ) -> None:
+        self._jobserver = jobserver  # make shares its slots through these descriptors.
         self.__name__, self._channel, self._variables = name, channel, variables
         self.code = DeclaredCode("stepwell exec", "", "")
         self.input: StandardInput | None = None  # Only the driver has this.
@@ -54,7 +57,7 @@ class WatchedCommand(Action):
         self.__signature__ = Signature([Parameter("command", kind), Parameter("folder", kind)])
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return WatchedCommand, (self.__name__, self._channel, self._variables)
+        return WatchedCommand, (self.__name__, self._channel, self._variables, self._jobserver)
 
     def input_state(self, subject: str) -> str:
         assert self.input
@@ -90,21 +93,27 @@ class WatchedCommand(Action):
         given: StandardInput,
         keeper: OutputKeeper,
     ) -> int:
-        (reader, writer), (stop, stopper) = os.pipe(), os.pipe()
+        (reader, writer), (stop, stopper) = given.open_channel(), os.pipe()
         (metrics := scope.folder("lists") / "metrics").touch()
         try:
-            process = subprocess.Popen(
+            process = _start(
                 words,
                 cwd=os.path.join(scope.root, folder),
                 env=os.environ | self._variables | {METRICS_VARIABLE: str(metrics)},
                 stdin=reader,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.PIPE,
-                pass_fds=[e for e in descriptors_named(words) if os.path.exists(f"/dev/fd/{e}")],
+                pass_fds=[
+                    each
+                    for each in (*descriptors_named(words), *self._jobserver)
+                    if os.path.exists(f"/dev/fd/{each}")
+                ],
             )
         except OSError as error:
             is_missing = isinstance(error, FileNotFoundError) and "/" not in words[0]
-            cause = "command not found" if is_missing else error.strerror
+            cause = "command not found" if is_missing else str(error.strerror)
+            if is_missing and re.search("[ =|]", words[0]):
+                cause += ". Give a line for the shell as sh -c '...'"
             keeper.take(1, os.fsencode(f"stepwell: {words[0]}: {cause}\n"))
             return _NOT_FOUND if error.errno == errno.ENOENT else _NOT_EXECUTABLE
         with ThreadPoolExecutor(1) as pool, open(metrics, "rb") as logged:
@@ -118,6 +127,16 @@ class WatchedCommand(Action):
         if subject := relay.result():
             scope.note(InputContent.name, (subject,))
         return status
+
+
+def _start(words: list[str], **options: Any) -> "subprocess.Popen[bytes]":
+    try:
+        return subprocess.Popen(words, **options)
+    except OSError as error:
+        if error.errno != errno.ENOEXEC:
+            raise
+    # A shell runs a script that names no interpreter.
+    return subprocess.Popen(["/bin/sh", "-c", '"$@"', "sh", *words], **options)
 
 
 def _follow(

@@ -57,7 +57,9 @@ class _CommandProgress(Progress):
     def conclude(self, run: RunRecord, steps: Sequence[StepRecord]) -> None:
         for step in steps:
             for note in step.notes:
-                self.notice(note)
+                say = self.warn if "may not have finished" in note else self.notice
+                if not note.startswith("It ran only because of"):  # Its remedy is for steps.
+                    say(note.replace("list it in untracked=[...]", "give it to --untracked"))
 
     def _write(self, lines: str) -> None:
         super()._write(f"stepwell: {lines}")
@@ -107,9 +109,12 @@ def run_command(
     declare_named({"command": shlex.join(words), "words": list(words), **params})
     # A task has the root for both, and the shell's own spelling of the folder may matter.
     variables = {"PWD": os.environ.get("PWD", request.folder)}
+    shared = re.search(r"--jobserver-\w+=(\d+),(\d+)", os.environ.get("MAKEFLAGS", ""))
+    numbers = map(int, shared.groups() if shared else ())
+    jobserver = [each for each in numbers if Path(f"/dev/fd/{each}").is_fifo()]
     ours, theirs = socket.socketpair()
     theirs.set_inheritable(True)
-    action = WatchedCommand(name, theirs.fileno(), variables)
+    action = WatchedCommand(name, theirs.fileno(), variables, jobserver)
     step: Step[..., None] = Step(action, options._replace(name=name))
     folder = os.path.relpath(request.folder, root)
     pipeline = Pipeline(lambda: step(shlex.join(words), folder), Options(EXEC))
@@ -120,11 +125,9 @@ def run_command(
     with ours, theirs, trace(pipeline, Program(root), settings, request) as traced:
         traced = replace(traced, params={n: shown_param(n, each) for n, each in params.items()})
         with opened(traced, progress, interactive=False) as (walk, executor), ExitStack() as stack:
-            # Nothing could tell later what was typed, so a terminal is no input.
-            source = stack.enter_context(open(os.devnull)).fileno() if os.isatty(0) else 0
             spool = stack.enter_context(tempfile.TemporaryFile("a+b")).fileno()
-            action.input = StandardInput(source, spool)
-            socket.send_fds(ours, [b"+"], [source, spool, 1, 2])
+            action.input = StandardInput(0, spool)
+            socket.send_fds(ours, [b"+"], [0, spool, 1, 2])
             done = drive(walk, executor, progress)
             record = done.steps[0]._record
             if record.status == "reused":
@@ -144,7 +147,8 @@ def _stand_in(done: Run, record: StepRecord, progress: Progress, root: Path) -> 
     for file in done._store.journals.written(record) if "MAKELEVEL" in os.environ else ():
         with suppress(OSError):
             os.utime(root / file.path)
-    replay(done._store, record.files)
+    with suppress(BrokenPipeError):  # Its reader has had enough, as `head` does.
+        replay(done._store, record.files)
     saved = format_seconds(record.saved_seconds)
     progress.notice(f"{record.id} is reused from run {record.origin}, which saves {saved}")
 

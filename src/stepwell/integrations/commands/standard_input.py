@@ -17,10 +17,13 @@ from contextlib import suppress
 from blake3 import blake3
 
 from stepwell.execute.messages import write_all
+from stepwell.model.reads import UNKNOWN
+from stepwell.model.secrecy import note_text
 
 _BLOCK = 1 << 16
 _SAMPLE = 4096  # Any pipe has room for this much.
 _GLANCE_SECONDS = 0.05
+_END_OF_INPUT = b"\x04"
 _PREFIX = "+"  # A subject is a number of bytes. With this after it, the input may go on.
 
 
@@ -29,12 +32,23 @@ class StandardInput:
 
     def __init__(self, source: int, spool: int) -> None:
         self._source, self._spool = source, spool
+        self.is_terminal = os.isatty(source)  # Nothing could tell later what was typed.
+
+    def open_channel(self) -> tuple[int, int]:
+        """Return the command's end of its input, and the end for `relay`."""
+        if not self.is_terminal:
+            return os.pipe()
+        writer, reader = os.openpty()
+        os.write(writer, _END_OF_INPUT * 255)  # Each ends one attempt to read.
+        return reader, writer
 
     def state(self, subject: str) -> str:
         """Digest as much of the input as a subject covers. One byte more shows that it goes on."""
+        if self.is_terminal:
+            return "terminal"
         size = int(subject.removesuffix(_PREFIX))
         if not size:  # The command may not read at all, and then must not wait for a writer.
-            return "empty" if self._peek(_GLANCE_SECONDS) == b"" else "open"
+            return {None: "idle", b"": "empty"}.get(self._peek(_GLANCE_SECONDS), UNKNOWN)
         size += not subject.endswith(_PREFIX)
         while self._spooled() < size and self._take():
             pass
@@ -49,8 +63,11 @@ class StandardInput:
         The caller holds the pipe's other end too, so no write fails. This end is closed here.
         """
         with open(pipe, "wb", buffering=0):
-            if not (sample := self._peek(None, stop)):
-                return "" if sample is None else "0"
+            if self.is_terminal:
+                _is_ready(stop, None)
+            if self.is_terminal or not (sample := self._peek(None, stop)):
+                return "0"  # It may have asked whether anything is there.
+            note_text(".env", os.fsdecode(sample))
             given, pause = os.write(pipe, sample), 0.001
             while _unread(pipe) == given:
                 if _is_ready(stop, pause) and _unread(pipe) == given:

@@ -1,9 +1,11 @@
 """This module opens a Kedro project: its session, catalog and hooks, and the chosen nodes."""
 
+import fcntl
 import os
 import re
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -138,6 +140,19 @@ def bootstrap(path: Path) -> None:
     _metadata = bootstrap_project(path)
 
 
+@contextmanager
+def _own_moment(project: Path) -> Iterator[None]:
+    """Keep sessions a millisecond apart, as only that tells their versions of files apart."""
+    folder = os.open(project, os.O_RDONLY)
+    try:
+        with suppress(OSError):  # Some network file systems have no locks.
+            fcntl.flock(folder, fcntl.LOCK_EX)
+        yield
+        time.sleep(0.001)
+    finally:
+        os.close(folder)
+
+
 class KedroProject:
     """An opened project, in the state that `KedroSession.run` has before it turns to a runner.
 
@@ -155,7 +170,8 @@ class KedroProject:
         )
         self._entries: dict[str, CatalogEntry] = {}
         with settings_made() as self._library_settings:
-            self.session = self._create_session(settings)
+            with _own_moment(self.path):
+                self.session = self._create_session(settings)
             self.run_id: str = self.session.session_id
             self.hook_manager = self.session._hook_manager
             self.hook_manager.set_blocked(_TELEMETRY_PLUGIN)

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 from msgspec import Struct
 
+from stepwell.model.reads import ABSENT
 from stepwell.scheduler.dispatch import JOBS_AT_ONCE, Capacity
 from stepwell.scheduler.messages import Demand, Grant
 
@@ -61,10 +62,23 @@ class Collided(Struct):
     node: str
 
 
+class Edited(Struct):
+    """A step has changed a file in place, so other runs wait with it until this run has ended."""
+
+    node: str
+
+
+class Traced(Struct):
+    """A run knows its graph. If its pipeline's body has written files, runs go one by one."""
+
+    has_written: bool
+
+
 class Release(Struct):
     """A run gives up the lease of a node or the slot of a batch, or no longer waits for it."""
 
     name: str | int
+    paths: list[str] = []  # The node has left these.
 
 
 class Granted(Struct):
@@ -74,9 +88,10 @@ class Granted(Struct):
     grant: Grant = Grant()
     is_alone: bool = False
     has_lapsed: bool = True  # Other runs may have changed files since the node's first lease.
+    foreign: list[str] = []  # Other runs have left these where this one needs nothing to be.
 
 
-Request = Lease | Slot | Prepared | Collided | Release
+Request = Lease | Slot | Prepared | Collided | Edited | Traced | Release
 
 
 class Arbiter:
@@ -89,6 +104,11 @@ class Arbiter:
         self._leases: dict[tuple[int, str | int], Lease] = {}
         self._slots: dict[tuple[int, str | int], tuple[Slot, Grant]] = {}
         self._colliding: set[str] = set()
+        self._editing: set[str] = set()  # Only the `_editor` may run these steps.
+        self._editor: int | None = None
+        self._left: dict[str, int] = {}  # By path, this run's step was the last to leave it.
+        self.most_runs: float = 1  # So many runs may go at once. The first one's body tells.
+        self._bodies_write = False
 
     def handle(self, run: int, request: Request) -> list[tuple[int, Granted]]:
         """Take a request, and return what it lets any of the runs do."""
@@ -103,13 +123,21 @@ class Arbiter:
                 self._leases[run, node].is_preparing = False
             case Collided(node):
                 self._colliding.add(node)
-            case Release(name):
+            case Edited(node):
+                self._editing.add(node)
+                self._editor = run if self._editor is None else self._editor
+            case Traced(has_written):
+                self._bodies_write |= has_written
+                self.most_runs = 1 if self._bodies_write else math.inf
+            case Release(name, paths):
+                self._left |= {path: run for path in paths if not path.endswith("/")}
                 self._release((run, name))
         return list(self._grants(renewed))
 
     def end(self, run: int) -> list[tuple[int, Granted]]:
         """Take back all that a run had, however it has ended."""
         self._unfinished -= 1
+        self._editor = None if self._editor == run else self._editor
         for key in [*self._waiting, *self._leases, *self._slots]:
             if key[0] == run:
                 self._release(key)
@@ -129,7 +157,8 @@ class Arbiter:
     def _grants(self, renewed: tuple[int, str | int] | None) -> Iterator[tuple[int, Granted]]:
         slots = [(run, each) for (run, _), each in self._waiting.items() if isinstance(each, Slot)]
         for _, slot in slots:
-            slot.is_alone |= slot.node in self._colliding
+            slot.is_alone |= slot.node in self._colliding or slot.node in self._editing
+        slots = [(run, slot) for run, slot in slots if not self._is_parked(run, slot.node)]
         running = [(run, slot) for (run, _), (slot, _) in self._slots.items()]
         turn = next((run for run, slot in (*running, *slots) if slot.is_alone), None)
         is_full = False  # A large demand would otherwise starve behind small ones.
@@ -138,11 +167,13 @@ class Arbiter:
             if turn not in (None, run):
                 continue
             if isinstance(request, Lease):
-                others = (each for (owner, _), each in self._leases.items() if owner != run)
-                if not any(map(request.conflicts_with, others)):
+                if not any(map(request.conflicts_with, self._others(run))):
+                    foreign = self._foreign(run, request) if key != renewed else []
                     self._leases[key] = request
                     del self._waiting[key]
-                    yield run, Granted(name, has_lapsed=key != renewed)
+                    yield run, Granted(name, has_lapsed=key != renewed, foreign=foreign)
+            elif self._is_parked(run, request.node):
+                continue
             elif self._is_within_limits(request) and (not request.is_alone or self._is_quiet(run)):
                 demand = request.demand
                 if demand and (is_full or self._capacity.lack(demand)):
@@ -153,7 +184,34 @@ class Arbiter:
                 grant = self._capacity.take(demand, rivals) if demand else Grant()
                 self._slots[key] = request, grant
                 del self._waiting[key]
-                yield run, Granted(name, grant, request.is_alone)
+                self._editor = run if request.node in self._editing else self._editor
+                lease = self._leases.get((run, request.node)) if request.is_alone else None
+                foreign = self._foreign(run, lease) if lease else []
+                yield run, Granted(name, grant, request.is_alone, foreign=foreign)
+
+    def _is_parked(self, run: int, node: str) -> bool:
+        return node in self._editing and self._editor not in (None, run)
+
+    def _others(self, run: int) -> Iterator[Lease]:
+        """Yield the other runs' leases. One that waits for this run's end can't be in its way."""
+        for (owner, _), lease in self._leases.items():
+            if owner != run and not (run == self._editor and self._is_parked(owner, lease.node)):
+                yield lease
+
+    def _foreign(self, run: int, lease: Lease) -> list[str]:
+        """List other runs' files in a lease's folders, unless one of its own steps is in there."""
+        own = [each for (owner, _), each in self._leases.items() if owner == run]
+        folders = tuple(
+            path
+            for path in lease.files
+            if path.endswith("/") and not any(path in e.files for e in own if e is not lease)
+        )
+        unwanted = [path for path in self._left if path.startswith(folders)] if folders else []
+        absent = (path for path, digest in lease.files.items() if digest == ABSENT)
+        unwanted += (
+            path for path in absent if not any(path in e.files for e in own if e is not lease)
+        )
+        return [path for path in unwanted if self._left.get(path, run) != run]
 
     def _is_within_limits(self, slot: Slot) -> bool:
         running = [each for each, _ in self._slots.values()]

@@ -1,9 +1,11 @@
 """This module reads the values of `--sweep`, and combines them."""
 
+import json
 import math
 from collections.abc import Collection, Iterator, Sequence
 from itertools import product
 
+from stepwell.loading.request import TypedText
 from stepwell.model.errors import UsageError
 
 _MOST_RUNS = 10_000
@@ -15,10 +17,11 @@ def combinations(sweeps: Sequence[str], fixed: Collection[str]) -> list[dict[str
     values: dict[str, list[str]] = {}
     for sweep in sweeps:
         name, _, listed = sweep.partition("=")
-        found = [each.strip() for each in _split(listed)]
+        found = list(_split(name, listed))
         if not (name and all(found)):
             raise UsageError(
-                f"--sweep {sweep} lacks a name or a value", "Write it like --sweep rate=0.1,0.01."
+                f"--sweep {name}=... lacks a name or a value",
+                "Write it like --sweep rate=0.1,0.01.",
             )
         if name in fixed:
             raise UsageError(f"both -p and --sweep give '{name}'", "Leave out one of them.")
@@ -31,8 +34,8 @@ def combinations(sweeps: Sequence[str], fixed: Collection[str]) -> list[dict[str
     return [dict(zip(values, each, strict=True)) for each in product(*values.values())]
 
 
-def _split(listed: str) -> Iterator[str]:
-    """Split at the commas outside brackets. A value in quotes keeps any, and loses its quotes."""
+def _split(name: str, listed: str) -> Iterator[str]:
+    """Split at the commas outside brackets. A value in quotes keeps any, and is text."""
     start, awaited = 0, list[str]()
     for position, each in enumerate(listed + ","):
         if awaited[-1:] == [each]:
@@ -46,7 +49,7 @@ def _split(listed: str) -> Iterator[str]:
         elif each == "," and not awaited:
             value = listed[start:position].strip()
             is_quoted = len(value) > 1 and value[0] == value[-1] and value[0] in "'\""
-            yield value[1:-1] if is_quoted else value
+            yield TypedText(json.dumps(value[1:-1])) if is_quoted else value
             start = position + 1
     if awaited:
-        raise UsageError(f"the values {listed} lack a closing {awaited[-1]}", "Add it.")
+        raise UsageError(f"the values of {name} lack a closing {awaited[-1]}", "Add it.")

@@ -16,6 +16,7 @@ from stepwell.model.tasks import TaskOutcome
 from stepwell.reuse.tasks import Task
 from stepwell.runner.gate import Gate, Tell
 from stepwell.runner.recorder import failure_of
+from stepwell.runner.state import missed_by
 from stepwell.runner.sweep import arbiter
 from stepwell.runner.sweep.own_files import OwnFiles
 from stepwell.runner.walk import GraphWalk
@@ -44,7 +45,7 @@ class SweepGate(Gate, Executor):
         keys: frozenset[str] = frozenset()
         if granted := self._granted.pop(node.id, None):
             if granted.has_lapsed:
-                self._files.put_back()
+                self._files.put_back(granted.foreign)
                 self._walk.made_ahead.pop(node.id, None)
             if node.id in self._signatures or not node.is_step:
                 return True
@@ -54,13 +55,15 @@ class SweepGate(Gate, Executor):
         else:
             self._signatures.pop(node.id, None)  # The run may have started over.
         self._retries[node.id] = retry
-        writers = {name: self._signatures.get(name, "") for name in {*self._files.writers.values()}}
+        writers = {name: self._signatures.get(name, "") for name in self._files.nodes()}
         signature = self._signatures.get(node.id, "")
         self._send(arbiter.Lease(node.id, self._files.digests(), writers, keys, signature))
         return False
 
     def prepared(self, node: Node) -> None:
         if results := self._walk.graph.results.get(node.id):
+            for path in results.missed:
+                self._files.add_absent(node.id, path)
             self._files.add(node.id, results.files)  # So far these are the files of its hits.
         self._send(arbiter.Prepared(node.id))
 
@@ -68,11 +71,15 @@ class SweepGate(Gate, Executor):
         kept = []
         for task, outcome in event.ended:
             node = task.call.node.id
+            if outcome.edited:
+                self._send(arbiter.Edited(node))
             if event.batch not in self._alone and (path := self._collision(outcome)):
                 self._send(arbiter.Collided(node))
                 self._post(Notice(f"{node} has met another run in {path}, and is repeated in turn"))
             else:
                 kept.append((task, outcome))
+                for path in missed_by(outcome.result) if outcome.result else ():
+                    self._files.add_absent(node, path)
                 self._files.add(
                     node, outcome.result.written if outcome.result else (), outcome.edited
                 )
@@ -86,7 +93,7 @@ class SweepGate(Gate, Executor):
     def leave(self, node: Node) -> None:
         self._retries.pop(node.id, None)
         self._granted.pop(node.id, None)
-        self._send(arbiter.Release(node.id))
+        self._send(arbiter.Release(node.id, self._files.left_by(node.id)))
 
     # These methods make it the run's executor, around the real one.
 
@@ -131,7 +138,7 @@ class SweepGate(Gate, Executor):
         try:
             if granted.is_alone:  # Its lease hasn't kept away the step that it has met.
                 self._alone.add(batch.id)
-                self._files.put_back()
+                self._files.put_back(granted.foreign)
         except StepwellError as error:
             self._post(Refused(batch.call.node.id, failure_of(error, batch.call.node)))
             self._post(BatchEnded(batch.id))

@@ -1,73 +1,140 @@
-"""A run of a sweep must find the files that its steps wrote, whoever has written there since."""
+"""A run of a sweep must find the files as its steps left them, whoever has written there since."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from contextlib import suppress
 from pathlib import Path
 
+from msgspec.structs import replace
+
+from stepwell.model.reads import ABSENT
 from stepwell.model.records import Result, StoredFile
+from stepwell.observe.machine import is_log
 from stepwell.reuse import written
 from stepwell.reuse.kinds import FileContent
 from stepwell.store.store import Store
+from stepwell.store.trees import digest_of
 
 
 class OwnFiles:
-    """This knows each file as the run's steps have left it, and can put it back."""
+    """This knows each path as the run's steps have left it, and can make it so again."""
 
     def __init__(self, root: Path, store: Store) -> None:
         self._root, self._store = root, store
-        self._files: dict[str, StoredFile] = {}
+        self._files: dict[str, StoredFile] = {}  # Those that the run has removed are here too.
+        self._cleared: set[str] = set()  # These hold only the run's files. Each ends in a slash.
+        self._absent: dict[str, str] = {}  # By path, this node found nothing there.
+        # Other runs may have added to these databases, so they are put back only if they must be.
+        self._edited: dict[str, StoredFile] = {}
         self.writers: dict[str, str] = {}  # By path, this node left it.
 
     def digests(self) -> dict[str, str]:
-        return {path: file.digest or file.link for path, file in self._files.items()}
+        """Describe each file, and each folder that holds only the run's files."""
+        found = {path: file.digest or file.link or ABSENT for path, file in self._files.items()}
+        return (
+            dict.fromkeys(self._absent, ABSENT)
+            | found
+            | {
+                folder: digest_of(sorted(e for e in found.items() if e[0].startswith(folder)))
+                for folder in self._cleared
+            }
+        )
 
-    def add(self, node: str, files: Iterable[StoredFile], edited: Iterable[str] = ()) -> None:
+    def nodes(self) -> set[str]:
+        """Name the nodes whose other calls may change these paths."""
+        return {*self.writers.values(), *self._absent.values()}
+
+    def left_by(self, node: str) -> list[str]:
+        return [path for path, writer in self.writers.items() if writer == node]
+
+    def add(self, node: str, files: Iterable[StoredFile], edited: Collection[str] = ()) -> None:
         """Note what a task has done to files. It has also `edited` some of its inputs in place."""
         for file in files:
+            self._absent.pop(file.path, None)
             if file.cleared:
                 below = [path for path in self._files if path.startswith(f"{file.path}/")]
                 self._forget(below)
-            if file.appended or not (file.digest or file.link):
-                self._forget([file.path])  # Runs may add their lines to one file.
+                self._cleared.add(f"{file.path}/")
+                self.writers[f"{file.path}/"] = node
+            if file.appended:
+                self._append(node, file)
+            elif file.folder or file.cleared:
+                self._forget([file.path])
             elif written.is_in_project(file.path):
-                self._files[file.path], self.writers[file.path] = file, node
-            elif not file.link:
-                self._take(node, file.path)
-        for path in self._files.keys() & edited:
-            self._take(node, path)
+                self._own(node, file)
+            elif file.digest:
+                self._own(node, self._as_it_is(file.path))
+        for path in edited:
+            if path in self._files:
+                self._own(node, self._as_it_is(path))
+            else:
+                self._edited[path] = self._as_it_is(path)
+
+    def add_absent(self, node: str, path: str) -> None:
+        """Note what a task has looked for in vain, as `unlink(missing_ok=True)` does too."""
+        if written.is_in_project(path) and path not in self._files:
+            self._absent.setdefault(path, node)
 
     def foreign_read(self, result: Result) -> str:
         """Name one of the run's files that a task has found otherwise than the run had left it."""
-        for read in result.reads if self._files else ():
-            own = self._files.get(read.subject) if read.kind == FileContent.name else None
-            if own and own.digest and own.digest != read.state:
+        for read in result.reads if self._files or self._edited else ():
+            own = self._files.get(read.subject) or self._edited.get(read.subject)
+            if own and own.digest and read.kind == FileContent.name and own.digest != read.state:
+                self._files[read.subject] = own
                 return read.subject
         return ""
 
-    def put_back(self) -> None:
-        """Leave each file as the run's steps did. What stands in its place goes into the store."""
-        moved = [file for file in self._files.values() if not self._is_intact(file)]
+    def put_back(self, foreign: Iterable[str] = ()) -> None:
+        """Leave each path as the run's steps did. What stands in its place goes into the store.
+
+        Other runs have left the `foreign` paths where this one has cleared a folder, or found nothing.
+        """
+        strays = (StoredFile(path, removed=True) for path in foreign if path not in self._files)
+        moved = [file for file in (*strays, *self._files.values()) if not self._is_intact(file)]
         for file in moved:
             with suppress(FileNotFoundError):
                 self._keep(self._root / file.path)
         written.restore(moved, self._root, self._store)
+        for file in (each for each in moved if each.removed):
+            self._prune(os.path.dirname(file.path))
+
+    def _prune(self, folder: str) -> None:
+        """Remove the empty folders that another run has made in a cleared one."""
+        with suppress(OSError):
+            while folder.startswith(tuple(self._cleared)):
+                os.rmdir(self._root / folder)
+                folder = os.path.dirname(folder)
+
+    def _own(self, node: str, file: StoredFile) -> None:
+        self._files[file.path], self.writers[file.path] = file, node
+        self._edited.pop(file.path, None)
+
+    def _append(self, node: str, added: StoredFile) -> None:
+        """Runs may add their lines to one file, unless each begins it anew."""
+        own = self._files.get(added.path)
+        if own is None and added.path.startswith(tuple(self._cleared)):
+            own = StoredFile(added.path)
+        is_kept = added.digest or added.data is not None
+        if own is None or own.wary or own.link or is_log(added.path) or not is_kept:
+            self._forget([added.path])
+            return
+        data = self._store.objects.get(own.digest) if own.digest else b""
+        data += written.added_bytes(added, self._store)
+        digest = self._store.objects.put(data)
+        self._own(node, replace(own, digest=digest, size=len(data), removed=False))
 
     def _forget(self, paths: Iterable[str]) -> None:
         for path in paths:
             self._files.pop(path, None)
             self.writers.pop(path, None)
 
-    def _take(self, node: str, name: str) -> None:
-        """Take a file as it is now, as no result holds its content."""
-        self._forget([name])
+    def _as_it_is(self, name: str) -> StoredFile:
+        """Take a file from the disk, as no result holds its content."""
         with suppress(OSError):
             status = (path := self._root / name).stat()
             is_private = written.is_private(status)
-            self._files[name] = StoredFile(
-                name, self._keep(path), status.st_size, private=is_private
-            )
-            self.writers[name] = node
+            return StoredFile(name, self._keep(path), status.st_size, private=is_private)
+        return StoredFile(name, removed=True)
 
     def _keep(self, path: Path) -> str:
         if path.is_symlink():
@@ -78,8 +145,10 @@ class OwnFiles:
         return digest
 
     def _is_intact(self, file: StoredFile) -> bool:
+        path = self._root / file.path
+        if file.removed:
+            return not (path.is_file() or path.is_symlink())
         with suppress(OSError):
-            path = self._root / file.path
             return (
                 os.readlink(path) == file.link
                 if file.link

@@ -51,6 +51,8 @@ class SweepProcesses:
 
     def _has_room(self) -> bool:
         going = len(self._channels)
+        if going >= self._arbiter.most_runs:
+            return False
         return going < self._slots or (going < _MOST_AWAY and self._arbiter.are_all_away(going))
 
     def _serve(self, run: int) -> None:
