@@ -35,6 +35,10 @@ class Action:
     identity_variables: Collection[str] = ()
     # This container image takes the place of the target's.
     image = ""
+    # The image is for Apptainer, where the target leaves a choice.
+    is_for_apptainer = False
+    # It runs on so many nodes, whatever its target says.
+    nodes: int | None = None
     # Zero means that it wants no GPU. A larger number applies only if its target names none.
     gpus: int | None = None
     # It mounts or writes to these folders of the driver's machine, so it can't be exported.

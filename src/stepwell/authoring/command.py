@@ -101,6 +101,8 @@ class CommandFailed(StepwellError):
 def _run_variables(scope: TaskScope) -> dict[str, str]:
     return {
         **identity_variables({**scope.facts, "output_url": scope.output_url()}, scope.labels),
+        "STEPWELL_NODE_RANK": str(scope.node_rank),
+        "STEPWELL_NUM_NODES": str(int(scope.resources.get("nodes", 1))),
         "STEPWELL_ATTEMPT": str(scope.attempt),
         "STEPWELL_OUTPUT_DIR": str(scope.folder("out")),
         "STEPWELL_CHECKPOINT_DIR": str(scope.folder("checkpoint")),
@@ -132,7 +134,7 @@ def _container_words(
     named = (word for name in passed for word in ("--env", name))
     # The pipeline's body may have changed the working folder.
     folder = [] if os.getcwd() == root else [f"--workdir={os.getcwd()}"]
-    return [*container.start, *folder, *mounts, *named, container.image]
+    return container.words([*folder, *mounts, *named])
 
 
 def _list_file(name: str, entries: Any, folder: Path) -> str:

@@ -24,6 +24,17 @@ class Container(NamedTuple):
     # The image has this entry point and this command, which `start` turns off.
     entrypoint: list[str]
     command: list[str]
+    is_apptainer: bool = False
+
+    def words(self, options: list[str]) -> list[str]:
+        """Give the words before the program, for options that are spelled as Docker's."""
+        if not self.is_apptainer:
+            return [*self.start, *options, self.image]
+        # It passes all variables on by itself, and has no names, limits or users of its own.
+        names = {"--workdir": "--pwd", "--volume": "--bind", "--mount": "--mount"}
+        parts = (option.partition("=") for option in options)
+        kept = (f"{names[name]}={value}" for name, _, value in parts if name in names)
+        return [*self.start, *kept, self.image]
 
 
 def bind_mount(source: object, target: object, *options: str) -> str:
@@ -54,6 +65,8 @@ class TaskScope:
         self.resources: Mapping[str, float] = {}
         self.store = self.root = ""
         self.index = 0  # It is the task's position among a map's items.
+        self.node_rank = 0
+        self.is_first_rank = True  # It is false where a library has started the step once more.
         self.container: Container | None = None  # A command starts this, if it is set.
         self._folders: dict[str, Path] = {}
 
@@ -76,6 +89,9 @@ class TaskScope:
     def blank(self, text: bytes) -> bytes:
         """Take the secrets out of some output, with those that the task has come across."""
         return text
+
+    def barrier(self, name: str) -> None:
+        """Return once the task has come this far on all of its nodes."""
 
     def attempt_in_use(self) -> int:
         """Give the attempt to the step's code. It is no read, and yet no cache may pass it on."""
@@ -217,6 +233,15 @@ class Context:
     def attempt(self) -> int:
         """It is 1 at first, and one more with each retry."""
         return self._scope.attempt_in_use()
+
+    @property
+    def node_rank(self) -> int:
+        """It counts the step's nodes from 0. The first one's value is the result."""
+        return self._scope.node_rank
+
+    @property
+    def num_nodes(self) -> int:
+        return int(self._scope.resources.get("nodes", 1))
 
     @property
     def labels(self) -> Mapping[str, str]:

@@ -14,6 +14,9 @@ from stepwell.config.targets import Target
 
 # This tells each job of an array which one it is, from 0.
 INDEX_VARIABLE = "STEPWELL_JOB_INDEX"
+# A backend that `starts_nodes` gives each its rank here: a number, another variable's name, or
+# "any" for all but the first. Any backend may give the address at which the others reach a node.
+NODE_VARIABLE, ADDRESS_VARIABLE = "STEPWELL_JOB_NODE", "STEPWELL_JOB_ADDRESS"
 # After the target's grace, a job has this long to upload its checkpoint before SIGKILL.
 UPLOAD_SECONDS = 10
 # After that grace, the driver waits this long for the engine to confirm a cancelled job's end.
@@ -53,6 +56,7 @@ class JobRequest(NamedTuple):
     env: Mapping[str, str] = {}  # It may hold secrets, so it must reach no file or command line.
     image: str = ""  # `Backend.image` gave this.
     title: str = ""  # This is the step's id, for people who look at the engine.
+    preamble: int = 0  # So many of the arguments only bring Stepwell, and pass the others on.
 
 
 class JobState(NamedTuple):
@@ -77,6 +81,8 @@ class Backend(ABC, Generic[T]):
     in_place: ClassVar[bool] = False
     # Jobs get the driver's environment variables, under the target's own.
     inherits_env: bool = False
+    # It starts each job on the target's `nodes`. Otherwise it is asked for a job for each node.
+    starts_nodes: ClassVar[bool] = False
     # The engine may be asked about its jobs this often.
     poll_seconds: ClassVar[float] = 1.0
 

@@ -31,15 +31,24 @@ def target_type(name: str) -> type[Target]:
 
 def open_backend(target: Target, place: Place) -> Backend[Any] | None:
     """Return the target's backend, or None if its steps are forks and so need no jobs."""
+    backend = _for_one_node(target, place)
+    if backend is None or target.nodes == 1 or backend.starts_nodes:
+        return backend
+    from stepwell.backends.gangs import GangBackend
+
+    return GangBackend(backend)
+
+
+def _for_one_node(target: Target, place: Place) -> Backend[Any] | None:
     if target.backend != LOCAL:
         return _registered(target.backend)(target, place)
     if not isinstance(target, LocalTarget):
         return None
-    if target.image:
+    if target.image and not target.uses_apptainer:
         from stepwell.backends.local.container import ContainerBackend
 
         return ContainerBackend(target, place)
-    if target.env or target.python:
+    if target.env or target.python or target.image or target.has_packages or target.nodes > 1:
         # Much of what variables decide is fixed at import, so a fork would come too late.
         from stepwell.backends.local.process import ProcessBackend
 

@@ -21,9 +21,11 @@ from typing import Annotated, NamedTuple
 import msgspec
 from msgspec import Meta, field
 
+from stepwell.backends import apptainer
 from stepwell.backends.common import log_tail, numbers_in, python_path
 from stepwell.backends.protocol import (
     INDEX_VARIABLE,
+    NODE_VARIABLE,
     UPLOAD_SECONDS,
     Backend,
     Cause,
@@ -123,13 +125,21 @@ class SlurmTarget(Target, kw_only=True, forbid_unknown_fields=True):
     setup: Annotated[
         list[str] | str, Meta(description="Bash lines to run before Python, such as module load.")
     ] = field(default_factory=list)
+    image: Annotated[
+        str | None, Meta(description="Run steps under Apptainer, in this image or .sif file.")
+    ] = None
     python: Annotated[
-        str | None, Meta(description="The Python on the nodes. Default: the driver's.")
+        str | None,
+        Meta(description="The Python on the nodes or in the image. Default: the driver's."),
     ] = None
     logs: Annotated[
         str | None,
         Meta(description="A folder for jobs' own output, which the nodes and the driver share."),
     ] = None
+
+    @property
+    def uses_apptainer(self) -> bool:
+        return bool(self.image)
 
 
 class _JobRow(NamedTuple):
@@ -155,18 +165,24 @@ class SlurmBackend(Backend[SlurmTarget]):
     """This submits each request as a job array, and polls with one call of `squeue`."""
 
     target_type = SlurmTarget
+    starts_nodes = True
     poll_seconds = 2.0
 
     def __init__(self, target: SlurmTarget, place: Place) -> None:
         super().__init__(target, place)
         # Jobs always inherit the variables, but the driver can't know what `setup` makes of them.
-        self.inherits_env = not target.setup
+        self.inherits_env = not (target.setup or target.image)
         self._python = python_path(target.python, place.root)
 
     def check(self) -> None:
         sbatch_options(self.target)
         for command in ("sbatch", "squeue", "scancel", "scontrol"):
             _locate(command)
+        if self.target.image:
+            apptainer.check(self.target.image, self.place.root)
+
+    def image(self) -> str:
+        return apptainer.pinned(self.target.image, self.place) if self.target.image else ""
 
     def installation(self) -> str:
         return shutil.which(self._python) or self._python
@@ -226,7 +242,8 @@ class SlurmBackend(Backend[SlurmTarget]):
             (to_signal if has_begun else to_kill).append(handle)
         _scancel(to_kill)
         # A plain scancel would allow the cluster's KillWait, and not the target's grace.
-        _scancel(to_signal, "--batch", "--signal=TERM")
+        # srun would answer SIGTERM with SIGKILL, so on several nodes its tasks get it directly.
+        _scancel(to_signal, *["--batch"] * (self.target.nodes == 1), "--signal=TERM")
 
     def release(self, handles: Sequence[str]) -> None:
         for handle in handles:
@@ -248,7 +265,11 @@ class SlurmBackend(Backend[SlurmTarget]):
             *([f"--array=0-{count - 1}"] if is_array else []),
             *sbatch_options(self.target),
         ]
-        script = batch_script(self.target, [self._python, *request.arguments], first, is_array)
+        python = [self._python]
+        if request.image:
+            folders = apptainer.folders_of(self.place, has_project=False)
+            python = apptainer.python_in(request.image, self.target, self.target.python, folders)
+        script = batch_script(self.target, [*python, *request.arguments], first, is_array)
         env = {**self.target.env, **request.env}
         for pause in (*_RETRY_PAUSES, None):
             try:
@@ -363,6 +384,8 @@ def sbatch_options(target: SlurmTarget) -> list[str]:
         "qos": target.qos,
         "constraint": target.constraint,
         "time": None if target.time is None else _time_limit(str(target.time)),
+        "nodes": target.nodes > 1 and target.nodes,
+        "ntasks-per-node": int(target.nodes > 1),
         "cpus-per-task": target.cpus and math.ceil(target.cpus),
         "mem": target.memory and f"{math.ceil(target.memory / 2**20)}M",
     }
@@ -372,6 +395,19 @@ def sbatch_options(target: SlurmTarget) -> list[str]:
 def batch_script(target: SlurmTarget, command: Sequence[str], first: int, is_array: bool) -> str:
     setup = [target.setup] if isinstance(target.setup, str) else target.setup
     index = f"$(({first} + SLURM_ARRAY_TASK_ID))" if is_array else first
+    if target.nodes > 1:
+        # With --overlap, an mpirun in the step can start its own tasks beside these.
+        cpus = [f"--cpus-per-task={math.ceil(target.cpus)}"] if target.cpus else []
+        every = f"--export=ALL,{NODE_VARIABLE}=SLURM_PROCID,SLURM_OVERLAP=1"
+        command = [
+            "srun",
+            "--kill-on-bad-exit=1",
+            "--overlap",
+            "--mpi=none",
+            every,
+            *cpus,
+            *command,
+        ]
     lines = [
         "#!/bin/bash" if setup else "#!/bin/sh",
         "set -e",

@@ -54,6 +54,14 @@ class Target(Struct, kw_only=True, forbid_unknown_fields=True):
     ] = None
     memory: Annotated[Bytes | None, Meta(description="Memory for each step, as 16Gi.")] = None
     gpus: Annotated[int, Meta(ge=0, description="GPUs for each step.")] = 0
+    nodes: Annotated[int, Meta(ge=1, description="Machines on which each step runs together.")] = 1
+    packages: Annotated[
+        list[str] | None, Meta(description="The steps' own libraries, as lines for pip.")
+    ] = None
+    requirements: Annotated[
+        str | None,
+        Meta(description="Those in a requirements file, a pyproject.toml or a conda environment."),
+    ] = None
     grace: Annotated[
         Seconds, Meta(description="Time for a job's step to save a checkpoint after SIGTERM.")
     ] = cast(Seconds, 20.0)
@@ -63,7 +71,17 @@ class Target(Struct, kw_only=True, forbid_unknown_fields=True):
             if not name or "=" in name or "\0" in name + text:
                 raise ValueError(f"`env` can't hold {name!r}; write each variable as NAME: value")
 
+    @property
+    def has_packages(self) -> bool:
+        return self.packages is not None or bool(self.requirements)
+
+    @property
+    def uses_apptainer(self) -> bool:
+        """Tell whether Stepwell itself starts its image, under Apptainer."""
+        return False
+
     def resources(self) -> dict[str, float]:
         """Return what `sw.context().resources` shows."""
         asked = {"cpus": self.cpus, "memory": self.memory and int(self.memory), "gpus": self.gpus}
+        asked["nodes"] = self.nodes if self.nodes > 1 else 0
         return {name: amount for name, amount in asked.items() if amount}

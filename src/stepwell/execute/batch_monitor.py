@@ -11,6 +11,7 @@ import shutil
 import socket
 import sys
 import threading
+import time
 from collections import defaultdict, deque
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, nullcontext
@@ -36,6 +37,7 @@ from stepwell.execute.executor import (
 from stepwell.execute.fork_server import ForkServer, ServerHandle
 from stepwell.execute.inputs import InputFetcher
 from stepwell.execute.output import INTERVAL_SECONDS, LiveMetrics, OutputSplitter
+from stepwell.execute.peers import Peers
 from stepwell.execute.read_ahead import ReadAhead
 from stepwell.execute.results import ResultRecorder
 from stepwell.fingerprint.code.bytecode import Import
@@ -64,12 +66,19 @@ class MonitorServices:
     """What all the monitors of one run, or of one job, share. Any thread may use it."""
 
     def __init__(
-        self, current: CurrentState, server: ForkServer, observe: str, *, is_copy: bool = False
+        self,
+        current: CurrentState,
+        server: ForkServer,
+        observe: str,
+        *,
+        is_copy: bool = False,
+        peers: Peers | None = None,
     ) -> None:
         """`is_copy` says that the project was shipped here, so every change has to go back."""
         self.current = current
         self.server = server
-        self.recorder = ResultRecorder(current, is_copy=is_copy)
+        self.peers = peers  # A task on several nodes has these.
+        self.recorder = ResultRecorder(current, is_copy=is_copy, peers=peers)
         self.finder = CheckpointFinder(current)
         self.secrets = secret_values()
         self.observe = observe  # This observer serves the steps that ask for none.
@@ -111,7 +120,7 @@ class BatchMonitor:
         self._outputs = self._store.local / "outputs" / os.urandom(6).hex()
         self._marker = b"\0" + os.urandom(12).hex().encode() + b"\0"
         self._blanker = Blanker(services.secrets, batch.call.fixed)
-        self._output = OutputSplitter(self._marker, self._on_lines, self._blanker.log)
+        self._output = OutputSplitter(self._marker, self._on_lines, self._logged)
         self._unfinished = UnfinishedWork(self._store, self._say)
         self._live_metrics: LiveMetrics | None = None
         self._read_ahead: ReadAhead | None = None
@@ -127,6 +136,7 @@ class BatchMonitor:
         self._is_ending = False  # The process has said that it runs no further task.
         self._is_paused = False  # It has said that it waits for another batch.
         self._is_aborted = False
+        self.last_heard = 0.0  # Its process reported or died then, as a Unix time.
 
     def abort(self) -> None:
         """End the batch soon. Any thread may call this, and so may a signal handler."""
@@ -137,7 +147,13 @@ class BatchMonitor:
         batch = self._batch
         debug("batch %d of %s begins with %d tasks", batch.id, batch.call.node.id, len(batch.tasks))
         try:
-            found = self._services.finder.checkpoints(self._tasks, self._outputs, self._say)
+            finder, peers = self._services.finder, self._services.peers
+            if peers:
+                found = finder.joint_checkpoint(
+                    self._tasks[0], self._outputs, self._say, peers.agree
+                )
+            else:
+                found = finder.checkpoints(self._tasks, self._outputs, self._say)
             self._unfinished.checkpoints, self._outputs = found, found[self._tasks[0].index].outputs
             self._run(self._describe(), pool)
         except (StepwellError, OSError) as error:
@@ -238,6 +254,7 @@ class BatchMonitor:
         self._inputs = InputFetcher(self._services.current, self._folder, self._tasks)
         self._unfinished.follow(self._folder, self._inputs.reads)
         self._follow(channels)
+        self.last_heard = self.last_heard or time.time()
         if self._read_ahead:
             self._read_ahead.stop(
                 wait=bool(self._reports) and not self._reports[-1].outcome.failure
@@ -357,6 +374,7 @@ class BatchMonitor:
                 if received and not message.outcome.failure:
                     message.outcome.fail(failures.signalled(received.name))
                 self._reports.append(message)
+                self.last_heard = time.time()
                 self._reported += 1
                 self._is_ending, self._is_paused = message.last, message.pauses
                 self._learn(message)
@@ -375,8 +393,24 @@ class BatchMonitor:
     def _on_request(self, channels: TaskChannels) -> None:
         data, (reply,), _, _ = socket.recv_fds(channels.requests, BLOCK, 1)
         (request,) = m.take_frames(bytearray(data))
-        assert isinstance(request, m.FetchRequest | m.MetricsRequest)
-        self._inputs.answer(request, reply)
+        self._inputs.answer(request, reply, self._answer)
+
+    def _answer(self, request: object) -> object:
+        call, services = self._batch.call, self._services
+        if isinstance(request, m.CalleeRequest):
+            codes = {task.code for task in self._tasks}
+            return services.server.program.portable(call.node.callee, services.current.book, codes)
+        if isinstance(request, m.BarrierRequest) and services.peers:
+            services.peers.barrier(request.name)
+            return True
+        return {step: dict(metrics) for step, metrics in call.metrics().items()}
+
+    def _logged(self, text: bytes) -> bytes:
+        """Blank some lines, and mark them with the node's rank if the task has several."""
+        text, call = self._blanker.log(text), self._batch.call
+        if call.nodes == 1:
+            return text
+        return b"".join(b"[rank %d] %s" % (call.node_rank, e) for e in text.splitlines(True))
 
     def _on_lines(self, position: int, text: bytes) -> None:
         last = self._reported - 1 if self._is_ending or self._is_paused else len(self._tasks) - 1

@@ -17,7 +17,7 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from stepwell.execute.attempts import AttemptTracker, seen_in
-from stepwell.execute.messages import Logbook, TaskReport, all_logbooks, logbook_in
+from stepwell.execute.messages import NODE_FILES, Logbook, TaskReport, all_logbooks, logbook_in
 from stepwell.execute.output import Ticker
 from stepwell.execute.remains import metrics_in, recover_local, stored_files
 from stepwell.model.attempts import Attempt
@@ -38,6 +38,9 @@ _KEY_LENGTH = 16  # A checkpoint's name has so many characters of its task's key
 # These stand in the way of another run, but not of the one that made the checkpoint.
 _ONLY_FOR_OTHER_RUNS = ("uncheckable", "unhashable", "setting", "context")
 _SAVING_SECONDS = 2.0
+_OF_ANOTHER_NODE = (
+    "It starts afresh, as what another node had read has changed. Its checkpoint is kept in {}."
+)
 
 
 class _TaskProgress(NamedTuple):
@@ -52,6 +55,11 @@ def _first_attempt(task: Task) -> Attempt:
     facts = task.call.facts
     attempt = Attempt(task.key, facts["run_id"], facts["experiment"], this_driver(), time.time())
     return replace(attempt, code=task.code.description_digest)
+
+
+def _step_of(task: Task) -> str:
+    rank = task.call.node_rank
+    return task.call.facts["step_id"] + (f"@{rank}" if rank else "")
 
 
 def _holds_files(folder: Path) -> bool:
@@ -71,10 +79,11 @@ class Checkpoint:
         self._objects = current.store.objects
         self._task, self.outputs, self._is_alone = task, outputs, is_alone
         own = f"{task.index}-{task.key[:_KEY_LENGTH]}-{outputs.name}"
-        self.name = f"{facts['run_id']}/{facts['step_id']}/{own}"
+        self.name = f"{facts['run_id']}/{_step_of(task)}/{own}"
         self.earlier: Attempt | None = None  # This led to it before the current attempt.
         self.note = ""  # This tells the user of a checkpoint that was passed over.
         self._noted: Attempt | None = None  # This is the current attempt, as the store has it.
+        self._marked = ""
 
     @property
     def output_dir(self) -> Path:
@@ -124,6 +133,7 @@ class Checkpoint:
 
     def keep(self, progress: Callable[[], _TaskProgress | None]) -> None:
         """Record what has led to the checkpoint so far, and copy it if the store is a bucket."""
+        self._mark_reads(progress)
         if not _holds_files(self._saved.folder(self.name)):
             return
         if self._saved.are_copied:
@@ -133,6 +143,7 @@ class Checkpoint:
 
     def set_aside(self, progress: _TaskProgress | None, *, moves_outputs: bool = True) -> None:
         """Leave it for a later attempt, as the task has ended without a result."""
+        self._mark_reads(lambda: progress)
         if not _holds_files(self._saved.folder(self.name)):
             self.discard()
             return
@@ -142,6 +153,24 @@ class Checkpoint:
         if moves_outputs and self.output_dir.is_dir():
             shutil.rmtree(self._saved.folder(self.name + OUTPUTS), ignore_errors=True)
             shutil.move(self.output_dir, self._saved.folder(self.name + OUTPUTS))
+
+    def abandon(self) -> None:
+        """Give up an earlier checkpoint for good, as the task's other nodes can't go on."""
+        if self.earlier and _holds_files(self._saved.folder(self.name) / NODE_FILES):
+            self.earlier = self._noted = replace(self.earlier, changed=["what another node read"])
+            self.set_aside(None)
+        else:
+            self.discard()
+
+    def _mark_reads(self, progress: Callable[[], _TaskProgress | None]) -> None:
+        """On several nodes, all that this one has read may have led to another's checkpoint."""
+        call, folder = self._task.call, self._saved.folder(self.name)
+        if call.nodes > 1 and (call.node_rank or folder.exists()) and (found := progress()):
+            size = str(found.logbook.journal.stat().st_size) + found.logbook.folder
+            if size != self._marked:
+                folder.mkdir(parents=True, exist_ok=True)
+                (folder / "reads").write_text(size)
+                self._marked = size
 
     def discard(self) -> None:
         self._saved.discard(self.name, was_noted=self._noted is not None)
@@ -189,7 +218,7 @@ class _CheckpointNames:
             self._names[step, index].append(name)
 
     def of(self, task: Task) -> set[str]:
-        entries = task.key[:_KEY_LENGTH], (task.call.node.id, str(task.index))
+        entries = task.key[:_KEY_LENGTH], (_step_of(task), str(task.index))
         return {name for entry in entries for name in self._names.get(entry, ())}
 
 
@@ -212,11 +241,36 @@ class CheckpointFinder:
         if not tasks[0].call.node.is_step:
             return checkpoints
         facts = tasks[0].call.facts
-        own = _CheckpointNames(self._saved.names(f"{facts['run_id']}/{facts['step_id']}"))
+        own = _CheckpointNames(self._saved.names(f"{facts['run_id']}/{_step_of(tasks[0])}"))
         for task in tasks:
             if names := own.of(task) | self._earlier.of(task):
                 self._choose(task, checkpoints[task.index], names, say)
         return checkpoints
+
+    def joint_checkpoint(
+        self,
+        task: Task,
+        outputs: Path,
+        say: Callable[[Task, str], None],
+        agree: Callable[[Path, bool], bool],
+    ) -> dict[int, Checkpoint]:
+        """Do the same for a task on several nodes, which go on all together or not at all."""
+        said: list[str] = []
+        found = self.checkpoints([task], outputs, lambda _, text: said.append(text))
+        own = found[task.index]
+        try:
+            goes_on = agree(self._saved.folder(own.name), own.earlier is not None)
+        except StepwellError:
+            own.set_aside(None)
+            raise
+        if own.earlier and not goes_on:
+            has_work = _holds_files(self._saved.folder(own.name) / NODE_FILES)
+            own.abandon()
+            said = [_OF_ANOTHER_NODE.format(self._saved.location(own.name))] * has_work
+            found[task.index] = Checkpoint(self._current, task, outputs, is_alone=True)
+        for text in said if not task.call.node_rank else ():
+            say(task, text)
+        return found
 
     def objections(self, attempt: Attempt, task: Task) -> Iterator[Reason]:
         return self._attempts.objections(attempt, task)
@@ -367,7 +421,7 @@ class UnfinishedWork:
         if outcome.failure:
             left = self.salvage(task)
             outcome.metrics, outcome.outputs = report.metrics or left.metrics, left.outputs
-        elif report.used_checkpoint or checkpoint.earlier:
+        elif report.used_checkpoint or checkpoint.earlier or task.call.node_rank:
             with self._lock, suppress(StepwellError):
                 self.checkpoints.pop(task.index).discard()
 

@@ -19,7 +19,6 @@ from stepwell.execute.messages import (
     FETCHED_FILE,
     JOURNAL_FILE,
     FetchRequest,
-    MetricsRequest,
     frame,
     write_all,
 )
@@ -79,16 +78,18 @@ class InputFetcher:
         self.opened: dict[int, list[Value]] = defaultdict(list)
         self._data: dict[int, dict[str, Value]] = {}
 
-    def answer(self, request: FetchRequest | MetricsRequest, reply: int) -> None:
-        """Answer in the background, so that output and time limits are still attended to."""
+    def answer(self, request: object, reply: int, others: Callable[[object], object]) -> None:
+        """Answer in the background, so that output and time limits are still attended to.
+
+        `others` answers the requests that aren't for data.
+        """
         if isinstance(request, FetchRequest) and request.url:
             (self._folder / FETCHED_FILE).touch()
-        threading.Thread(target=self._answer, args=(request, reply), daemon=True).start()
+        threading.Thread(target=self._answer, args=(request, reply, others), daemon=True).start()
 
-    def _answer(self, request: FetchRequest | MetricsRequest, reply: int) -> None:
-        answer: object
+    def _answer(self, request: object, reply: int, others: Callable[[object], object]) -> None:
         try:
-            answer = self._fetch(request) if isinstance(request, FetchRequest) else self._metrics()
+            answer = self._fetch(request) if isinstance(request, FetchRequest) else others(request)
         except StepwellError as error:
             answer = error
         except OSError as error:
@@ -99,10 +100,6 @@ class InputFetcher:
                 write_all(reply, frame(answer))
         finally:
             os.close(reply)
-
-    def _metrics(self) -> dict[str, dict[str, object]]:
-        call = next(iter(self._tasks.values())).call
-        return {step: dict(metrics) for step, metrics in call.metrics().items()}
 
     def _fetch(self, request: FetchRequest) -> Path:
         wanted = without_credentials(request.url) or request.place

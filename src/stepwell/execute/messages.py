@@ -37,6 +37,8 @@ NOTES_FILE = "notes"  # The task notes its metrics and its reads of the context 
 FETCHED_FILE = "fetched"  # This is touched whenever the task asks for remote data by its URL.
 LAST_OUTPUT_FILE = "output"  # This holds what was printed after the monitor had died.
 _LOGBOOK_FILE = "task"
+# On several nodes, the step's part of a checkpoint lies in this folder, beside Stepwell's notes.
+NODE_FILES = "files"
 
 _LENGTH_BYTES = 8
 _BRIEF_SECONDS = 0.05
@@ -166,6 +168,16 @@ class FetchRequest(Struct):
 
 class MetricsRequest(Struct):
     """A task asks for the metrics upstream. They come on request, as a long chain has many."""
+
+
+class CalleeRequest(Struct):
+    """A task asks for its function and state, as a fresh interpreter needs them."""
+
+
+class BarrierRequest(Struct):
+    """A task waits until it has come this far on all of its nodes."""
+
+    name: str
 
 
 def frame(message: object) -> bytes:

@@ -16,6 +16,7 @@ from stepwell.authoring.actions import action_of
 from stepwell.execute import failures
 from stepwell.execute.inputs import InputFetcher
 from stepwell.execute.messages import JOURNAL_FILE, TaskReport
+from stepwell.execute.peers import Peers
 from stepwell.execute.snapshots import FileSnapshots
 from stepwell.fingerprint.code.sources import loaded_sources, source_digest
 from stepwell.fingerprint.code.styles import SEEDS, style_names
@@ -68,7 +69,10 @@ class ResultRecorder:
     only if nothing puts it in doubt. Any thread may use the recorder.
     """
 
-    def __init__(self, current: CurrentState, *, is_copy: bool = False) -> None:
+    def __init__(
+        self, current: CurrentState, *, is_copy: bool = False, peers: Peers | None = None
+    ) -> None:
+        self._peers = peers
         self._current, self._store = current, current.store
         self._is_copy = is_copy  # The project was shipped here, so every change has to go back.
         self._unkept: set[str] = set()  # These steps have left a reason already.
@@ -245,6 +249,10 @@ class ResultRecorder:
             reads.add(current.read(ProjectRoot.name, "", task))
         result.reads = sorted(reads)
         result.uncheckable = sorted(uncheckable)
+        if self._peers:
+            changed = self._peers.join(report, result, changed)
+            if task.call.node_rank:
+                return []
         unhashable = {n: v.unhashable for n, v in task.keyed().items() if v.unhashable}
         outcome.notes = _notes(task, result, changed, unhashable)
         outcome.notes += map(_DRIFT_NOTE.format, report.drifted[:1])
@@ -255,8 +263,9 @@ class ResultRecorder:
                 cause = "changed while it ran" if changed else "made it doubtful"
                 self._note_unkept(task, doubts[0], cause)
             return []
-        _add_narrow_key(result, task, report, current)
-        if (footprint.parsed or footprint.scripts) and not report.earlier:
+        if not self._peers:  # Another node may have used more of the code, or of a file.
+            _add_narrow_key(result, task, report, current)
+        if (footprint.parsed or footprint.scripts) and not (report.earlier or self._peers):
             found = current.excerpts.of(result, footprint)
             result.excerpts = [replace(each, outline={}) if task.index else each for each in found]
         other_key = content_key(task, current.keys, store.remote_files.fetched)

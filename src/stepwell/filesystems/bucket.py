@@ -29,6 +29,9 @@ class BucketVolume:
     def url(self, key: str = "") -> str:
         return self._client.address.url((self._prefix + key).rstrip("/"))
 
+    def open_url(self, key: str) -> str:
+        return self._client.signed_url(self._prefix + key)
+
     def local_path(self, key: str) -> None:
         return None
 

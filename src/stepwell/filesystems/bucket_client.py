@@ -93,6 +93,12 @@ class BucketClient:
             options = {"range": (start, start + length)}
         return self._read(key, lambda store: _get(store, key, options))
 
+    def signed_url(self, key: str) -> str:
+        """Give a URL that allows reading one object, for as long as every cloud grants that."""
+        with self._explained("sign a link to", key), _as_request_errors():
+            store: Any = self._store(60)
+            return obstore.sign(store, "GET", key, timedelta(days=6))
+
     def download(self, key: str, version: str, target: Path) -> str:
         """Save exactly that version, and return its digest."""
         url = self.address.url(key)

@@ -115,6 +115,9 @@ class FolderVolume:
     def url(self, key: str = "") -> str:
         return f"{self._root}/{key}" if key else self._root
 
+    def open_url(self, key: str) -> str:
+        return self.local_path(key).as_uri()
+
     def local_path(self, key: str) -> Path:
         return Path(self.url(key))
 

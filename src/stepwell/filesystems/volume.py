@@ -17,6 +17,9 @@ class Volume(Protocol):
     def url(self, key: str = "") -> str:
         """Say where a person finds the key, as a path or as a URL without credentials."""
 
+    def open_url(self, key: str) -> str:
+        """Return a URL that any Python can read the key from, with no login, for some days."""
+
     def local_path(self, key: str) -> Path | None:
         """Give the key's path on this machine, or None if the volume is a bucket."""
 

@@ -74,6 +74,11 @@ class InstalledLibraries:
             self._providers[module] = names or frozenset([module + _MODULE])
         return self._providers[module]
 
+    def required_by(self, name: str, without: Iterable[str]) -> set[str]:
+        """Name all that a distribution needs, but for some of its own requirements."""
+        own = (e for each in self._installed.get(name, ()) for e in each.requires(""))
+        return set(self._closure([each for each in own if each[0] not in without]))
+
     def compiled_modules(self, subject: str) -> frozenset[str]:
         """Return the top-level modules in which a subject has compiled code."""
         if subject.endswith(_MODULE):
@@ -109,7 +114,9 @@ class InstalledLibraries:
         }
 
     def _subjects_of(self, module: str) -> frozenset[str]:
-        pending = [(name, "") for name in self.providers(module)]
+        return self._closure([(name, "") for name in self.providers(module)])
+
+    def _closure(self, pending: list[tuple[str, str]]) -> frozenset[str]:
         seen: set[tuple[str, str]] = set()
         while pending:
             name, extra = wanted = pending.pop()
@@ -118,6 +125,11 @@ class InstalledLibraries:
                 for each in self._installed.get(name, ()):
                     pending += each.requires(extra)
         return frozenset(name for name, _ in seen)
+
+
+def module_named(subject: str) -> str:
+    """Give the module that a subject stands for, or "" if it is a distribution."""
+    return subject.removesuffix(_MODULE) if subject.endswith(_MODULE) else ""
 
 
 def installed_versions(names: Iterable[str]) -> dict[str, str | None]:

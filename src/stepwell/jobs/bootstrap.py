@@ -11,13 +11,14 @@ import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from functools import partial
+from itertools import count
 from pathlib import Path
 from typing import NoReturn, TypeVar
 
-from stepwell.backends.protocol import INDEX_VARIABLE
 from stepwell.filesystems.paths import inside
 from stepwell.filesystems.volume import open_volume
-from stepwell.jobs.mailbox import JobMailbox
+from stepwell.jobs.mailbox import JobMailbox, JobUpdate
+from stepwell.jobs.nodes import Nodes, place_of_job
 from stepwell.model import serial
 from stepwell.model.debug import debug
 from stepwell.model.records import StoredFile
@@ -31,7 +32,12 @@ _RESTARTED = "--restarted"
 _WORK_FILE = "work.json"
 
 
-def restart(command: Sequence[str], work: object, fetch: Callable[[Path], None]) -> NoReturn:
+def restart(
+    command: Sequence[str],
+    work: object,
+    fetch: Callable[[Path], None],
+    python: str = sys.executable,
+) -> NoReturn:
     """Call `fetch` with a new folder, and become `python -m COMMAND`, which gets the work."""
     folder = new_job_folder()
     try:
@@ -41,7 +47,7 @@ def restart(command: Sequence[str], work: object, fetch: Callable[[Path], None])
         shutil.rmtree(folder, ignore_errors=True)
         raise
     debug("starting afresh with the work in %s", folder)
-    os.execv(sys.executable, [sys.executable, "-P", "-m", *command, _RESTARTED, str(folder)])
+    os.execv(python, [python, "-P", "-m", *command, _RESTARTED, str(folder)])
 
 
 def is_restarted(argv: Sequence[str]) -> bool:
@@ -82,20 +88,34 @@ def _fetch(objects: Objects, root: Path, file: StoredFile) -> None:
 
 
 def bootstrap_job(store_url: str, run_id: str, name: str) -> NoReturn:
-    """Be a job's first stage. Its work is the job's number, its spec and its tasks."""
-    number = int(os.environ.get(INDEX_VARIABLE, "0"))
+    """Be a job's first stage. Its work is its number, how many updates it sent, and its tasks."""
     # The work comes first, so that no store is made on a machine that doesn't see the driver's.
     volume = open_volume(store_url, Path("/"))
     mailbox = JobMailbox(volume, run_id, name)
-    spec, tasks = mailbox.get_work(number)
-    if volume.get(mailbox.update_key(number, 0)) is not None:
+    spec = mailbox.get_spec()
+    number, rank = place_of_job(mailbox, spec.call.nodes)
+    spec.call.node_rank, tasks = rank, mailbox.get_tasks(number)
+    nodes, updates = Nodes(mailbox, number, rank, spec.call.nodes), count()
+    if nodes.has_arrived() if rank else volume.get(mailbox.update_key(number, 0)) is not None:
         # Its engine has started it again after pre-emption. Only the driver may do that.
         sys.exit(128 + signal.SIGTERM)
+
+    def say(text: str) -> None:
+        if not rank:
+            mailbox.put_update(number, next(updates), JobUpdate(notice=text))
+
+    python = sys.executable
+    if spec.packages is not None:
+        from stepwell.jobs.packages.environment import enter_environment
+
+        python = enter_environment(spec.packages, Path(spec.root), volume, say)
 
     def fetch(folder: Path) -> None:
         if spec.files is not None:
             spec.root = str(project_copy(folder, os.path.basename(spec.root)))
             with closing(Store(store_url, Path("/"), create=True)) as store:
                 fetch_files(store.objects, spec.files, Path(spec.root))
+        if nodes.others:
+            nodes.meet(spec)
 
-    restart(["stepwell.job", *sys.argv[1:]], (number, spec, tasks), fetch)
+    restart(["stepwell.job", *sys.argv[1:]], (number, next(updates), spec, tasks), fetch, python)

@@ -301,6 +301,10 @@ class JobExecutor(Executor):
             if outcome.result and outcome.result.log and not outcome.reused:
                 with suppress(DamagedError):  # The next lookup finds the damage.
                     outcome.log = self._context.store.values.read_bytes(outcome.result.log)
+        if update.notice:
+            self._post(Notice(f"{job.node}: {update.notice}"))
+        if update.inventory and (packages := self._target.packages(self._context.store)):
+            packages.learn(update.inventory)
         if update.started:
             self._target.learn(update.started)
             job.started = True
@@ -329,7 +333,9 @@ class JobExecutor(Executor):
     def _explain_end(self, job: _FollowedJob, state: JobState) -> None:
         """Act on a job that has ended with tasks left over. Those without an outcome run again."""
         node, task = job.node, next(iter(job.tasks.values()))
-        if state.cause == "exit" and (job.terminated or state.code == _TERMINATED):
+        # The first node is also told to end if another has failed to start.
+        was_told = job.terminated and (self._target.config.nodes == 1 or state.code in (0, _KILLED))
+        if state.cause == "exit" and (was_told or state.code == _TERMINATED):
             state = state._replace(cause="preempted")
         failure = job_failure(state, self._target.name, job.handle)
         if state.cause in ("preempted", "lost"):  # Its place was taken away, so nobody has failed.

@@ -4,13 +4,16 @@ The driver leaves a job its work, and the job answers with numbered updates. A j
 imports this module, so it must stay quick to import.
 """
 
+import os
 from collections.abc import Iterable, Sequence
 from typing import TypeVar
 
 from msgspec import Struct
 
+from stepwell.authoring.context import Container
 from stepwell.filesystems.paths import INTERNAL
 from stepwell.filesystems.volume import Volume
+from stepwell.jobs.packages.records import Inventory, Lock
 from stepwell.model import serial
 from stepwell.model.errors import DamagedError, StorageError
 from stepwell.model.reads import Uncheckable
@@ -56,6 +59,10 @@ class JobSpec(Struct):
     script: str  # The driver's `__main__` has this name.
     granted: list[str]  # These variables only tell a step its resources.
     one_by_one: bool  # Each task's outcome must be in the store before the next one begins.
+    packages: Lock | None = None  # The job runs in an environment of these.
+    inventory: str = ""  # The driver wants that described. This stands for all that isn't pinned.
+    container: Container | None = None  # A command starts this.
+    shares_machine: bool = False  # All its nodes are on the driver's machine.
 
 
 # These are one job's tasks, each with the position of its code in `JobSpec.codes`.
@@ -65,7 +72,9 @@ JobTasks = list[tuple[TaskSpec, int]]
 class JobUpdate(Struct, omit_defaults=True):
     """All that has happened in a job since its previous update."""
 
-    started: MachineIdentity | None = None  # Only the first update has this.
+    started: MachineIdentity | None = None  # Only the step's first update has this.
+    inventory: Inventory = {}
+    notice: str = ""  # This tells the user how the installation goes.
     output: list[tuple[int, bytes]] = []  # Each piece comes with the index of its task.
     outcomes: list[TaskOutcome] = []
     terminated: bool = False  # The job got SIGTERM, and has saved what it could.
@@ -101,6 +110,11 @@ class Mailbox:
         found = zip(keys, self._volume.get_many(keys), strict=True)
         return [None if data is None else self._decode(key, data, kind) for key, data in found]
 
+    def claim(self, name: str) -> bool:
+        """Tell whether this process is the first to ask for a name."""
+        own = os.urandom(8)
+        return self._volume.create(self.key(name), own) == own
+
     def delete(self, name: str) -> None:
         self._volume.delete(self.key(name))
 
@@ -127,17 +141,21 @@ class JobMailbox(Mailbox):
             [(self.key(name), dump_checked(each)) for name, each in records.items()]
         )
 
-    def get_work(self, job: int) -> tuple[JobSpec, JobTasks]:
-        """Fetch both records at once. Every job of an array does so, so it lists no folder."""
-        keys = [self.key("spec"), self.key(f"tasks-{job}")]
-        spec, tasks = self._volume.get_many(keys)
-        if spec is None or tasks is None:
+    def get_spec(self) -> JobSpec:
+        return self._get_work("spec", JobSpec)
+
+    def get_tasks(self, job: int) -> JobTasks:
+        return self._get_work(f"tasks-{job}", JobTasks)
+
+    def _get_work(self, name: str, kind: type[T]) -> T:
+        """Every job of an array fetches its work, so that lists no folder."""
+        if (data := self._volume.get(self.key(name))) is None:
             raise StorageError(
                 f"the job can't find its work in {self._volume.url(self._folder)}",
                 "The target must see the same store as the driver: use a bucket, or a folder "
                 "that is mounted at the same path.",
             )
-        return self._decode(keys[0], spec, JobSpec), self._decode(keys[1], tasks, JobTasks)
+        return self._decode(self.key(name), data, kind)
 
     def put_ticket(self, ticket: Ticket) -> None:
         self._volume.put(self.key("ticket"), serial.dumps(ticket))

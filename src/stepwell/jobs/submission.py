@@ -16,6 +16,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from stepwell.backends.protocol import Backend, JobRequest
+from stepwell.backends.registry import LOCAL
 from stepwell.execute.executor import Batch, arguments_of
 from stepwell.execute.resources import resource_variables
 from stepwell.fingerprint.values.names import main_name
@@ -92,20 +93,29 @@ class JobSubmitter:
     def _request(self, ticket: Ticket, batch: Batch, spec: JobSpec) -> JobRequest:
         work = [self._store.volume.url(), self._context.run_id, ticket.name]
         private = self._private_variables(batch.call.labels, spec.call.labels)
+        packages, target = self._target.packages(self._store), self._target
+        is_here = target.config.backend == LOCAL
+        first = (
+            packages.preamble(is_here=is_here, sees_files=is_here and not target.has_image)
+            if packages
+            else []
+        )
         return JobRequest(
             ticket.name,
-            ["-P", "-m", "stepwell.job", __version__, PYTHON, *work],
+            [*first, "-P", "-m", "stepwell.job", __version__, PYTHON, *work],
             len(ticket.batches),
             {**self._target.config.env, **self._granted(batch), **private},
-            self._target.image,
+            "" if spec.container else target.image,
             ticket.node,
+            len(first),
         )
 
     def _granted(self, batch: Batch) -> dict[str, str]:
         """Return the variables that tell a job its cores and GPUs."""
         config = self._target.config
         chosen = {**(os.environ if self._backend.inherits_env else {}), **config.env}
-        threads = batch.grant.threads or math.ceil(config.cpus or 0)
+        share = batch.grant.threads and max(batch.grant.threads // config.nodes, 1)
+        threads = share or math.ceil(config.cpus or 0)
         return resource_variables(threads, batch.grant.gpus, chosen)
 
     def _private_variables(
@@ -150,7 +160,14 @@ class JobSubmitter:
             script=main_name(),
             granted=[*self._granted(batches[0])],
             one_by_one=one_by_one,
+            container=self._target.container_of(call.function),
+            shares_machine=config.backend == LOCAL,
         )
+        if packages := self._target.packages(self._store):
+            spec.packages, spec.inventory = (
+                packages.lock,
+                "" if packages.is_known else packages.rest,
+            )
 
         def packed(task: Task) -> tuple[TaskSpec, int]:
             item = task.item and self._portable(call.item_parameter, task.item, check)

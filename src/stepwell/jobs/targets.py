@@ -1,8 +1,8 @@
 """The compute targets of a run: their backends, and what the driver can know of each."""
 
 import re
-from collections.abc import Callable, Iterable
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, cast
@@ -35,7 +35,9 @@ from stepwell.store.store import Store, local_folder
 from stepwell.store.trees import digest_of
 
 if TYPE_CHECKING:
+    from stepwell.authoring.context import Container
     from stepwell.backends.local.container import ContainerBackend
+    from stepwell.jobs.packages.target import TargetPackages
     from stepwell.jobs.shipment import Shipment
 
 _IMAGE_KEYS = ("image", "environment")
@@ -68,7 +70,10 @@ class ComputeTarget:
         self.backend = open_backend(config, place)  # This is None if its steps are forks.
         self.has_image = any(getattr(config, key, None) for key in _IMAGE_KEYS)
         self.ships_code = self.backend is not None and not self.backend.in_place
-        self.jobs_outlive_driver = self.config.backend != LOCAL or self.has_image
+        self.jobs_outlive_driver = config.backend != LOCAL or (
+            self.has_image and not config.uses_apptainer
+        )
+        self._packages: TargetPackages | None = None
         self._place = place
         self._where = settings.lines.get(name, "")  # This is its line in stepwell.yaml.
         self._store: Store | None = None
@@ -79,7 +84,8 @@ class ComputeTarget:
         """Return what a batch needs of this machine, or None if it runs on another."""
         config = self.config
         is_local = config.backend == LOCAL
-        return Demand(config.cpus, config.memory or 0, config.gpus) if is_local else None
+        amounts = config.cpus and config.cpus * config.nodes, (config.memory or 0) * config.nodes
+        return Demand(*amounts, config.gpus * config.nodes) if is_local else None
 
     @cached_property
     def image(self) -> str:
@@ -87,8 +93,32 @@ class ComputeTarget:
 
     @property
     def containers(self) -> "ContainerBackend | None":
-        contained = self.has_image and self.config.backend == LOCAL
+        config = self.config
+        needs_job = config.uses_apptainer or config.has_packages or config.nodes > 1
+        contained = self.has_image and config.backend == LOCAL and not needs_job
         return cast("ContainerBackend", self.backend) if contained else None
+
+    def container_of(self, function: Callable[..., Any]) -> "Container | None":
+        """Describe the container that a command starts under Apptainer. Its job needs none."""
+        if (
+            not self.config.uses_apptainer
+            or action_of(function).is_python
+            or self.config.has_packages
+        ):
+            return None
+        from stepwell.backends import apptainer
+
+        folders = apptainer.folders_of(self._place, has_project=not self.ships_code)
+        return apptainer.container(self.image, self.config, folders)
+
+    def packages(self, store: Store) -> "TargetPackages | None":
+        """Give the target's own packages, if it has any. The first call may resolve them."""
+        if self.config.has_packages and not self._packages:
+            from stepwell.jobs.packages.target import TargetPackages
+
+            with self._naming_itself():
+                self._packages = TargetPackages(self.config, self._place.root, store)
+        return self._packages
 
     def runs_jobs(self, function: Callable[..., Any]) -> bool:
         """Tell whether the step runs as a job, and not as a fork of the driver.
@@ -98,11 +128,20 @@ class ComputeTarget:
         return self.backend is not None and (not self.containers or action_of(function).is_python)
 
     def check(self) -> None:
-        try:
+        with self._naming_itself():
+            if self.config.requirements:
+                from stepwell.jobs.packages.resolution import requirements_file
+
+                requirements_file(self.config, self._place.root)
             if self.backend:
                 self.backend.check()
             if self.demand:
                 _check_fit(self.demand)
+
+    @contextmanager
+    def _naming_itself(self) -> Iterator[None]:
+        try:
+            yield
         except StepwellError as error:
             raise UsageError(f"'{self.name}': {error.message}", error.hint, self._where) from None
 
@@ -131,6 +170,8 @@ class ComputeTarget:
             digest,
             same_libraries={each.libraries for each in self._seen} == {here.libraries},
             same_files={each.files for each in self._seen} == {here.files},
+            has_packages=self.config.has_packages,
+            packages=self.packages(store),
         )
         if self.ships_code:
             visibility.ships = self.shipment().is_faithful
@@ -157,8 +198,9 @@ class ComputeTarget:
         config = msgspec.to_builtins(self.config, enc_hook=write_quantity)
         # Most values may be secrets, and only these can change where libraries come from.
         config["env"] = {k: v for k, v in self.config.env.items() if re.search("PATH$|HOME$", k)}
-        for resource in ("max_parallel", "cpus", "memory", "grace"):
+        for resource in ("max_parallel", "cpus", "memory", "grace", "nodes"):
             del config[resource]
+        config["packages"] = config["requirements"] = self.config.has_packages
         return f"{INTERNAL}/sites/{digest_of(config, self.backend.installation(), self._here)}"
 
 
@@ -185,17 +227,27 @@ def _check_fit(demand: Demand) -> None:
     )
 
 
-def _adapted_config(target: Target, image: str, gpus: int | None) -> Target:
-    """Give a target the image and the GPUs that a step brings."""
-    is_local = target.backend == LOCAL
+class _Wishes(NamedTuple):
+    """A step's command may bring these, as its `Action` says."""
+
+    image: str = ""
+    gpus: int | None = None
+    nodes: int | None = None
+    is_for_apptainer: bool = False
+
+
+def _adapted_config(target: Target, wishes: _Wishes) -> Target:
+    is_local, (image, gpus, nodes, is_for_apptainer) = target.backend == LOCAL, wishes
+    target = replace(target, nodes=nodes or target.nodes)
     if gpus == 0:
         target = replace(target, gpus=0)
     elif gpus and is_local and not target.gpus:
-        target = replace(target, gpus=min(gpus, len(usable_gpus())))
+        target = replace(target, gpus=min(gpus, len(usable_gpus()) // target.nodes))
     if not image:
         return target
     kind: Any = LocalTarget if is_local else type(target)
     keys = {key: value for key, value in asdict(target).items() if key not in _IMAGE_KEYS}
+    keys |= {"engine": "apptainer"} if is_local and is_for_apptainer else {}
     return cast(Target, kind(**keys, image=image))
 
 
@@ -205,23 +257,30 @@ class ComputeTargets:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         self._place = place_of(settings)
-        self._targets: dict[tuple[str, str, int | None], ComputeTarget] = {}
+        self._targets: dict[tuple[str, _Wishes], ComputeTarget] = {}
 
     def __getitem__(self, name: str) -> ComputeTarget:
-        return self._adapted_target(name, "", None)
+        return self._adapted_target(name, _Wishes())
 
     def for_step(self, name: str, function: Callable[..., Any]) -> ComputeTarget:
-        """Return the target, with the image and the GPUs that the step's command brings."""
+        """Return the target, with whatever the step's command brings."""
         action = action_of(function)
-        return self._adapted_target(name, action.image, action.gpus)
+        return self._adapted_target(
+            name, _Wishes(action.image, action.gpus, action.nodes, action.is_for_apptainer)
+        )
 
-    def _adapted_target(self, name: str, image: str, gpus: int | None) -> ComputeTarget:
-        if (key := (name, image, gpus)) not in self._targets:
-            target = _adapted_config(self._settings.compute[name], image, gpus)
+    def _adapted_target(self, name: str, wishes: _Wishes) -> ComputeTarget:
+        if (key := (name, wishes)) not in self._targets:
+            target = _adapted_config(self._settings.compute[name], wishes)
             each = self._targets[key] = ComputeTarget(name, self._settings, self._place, target)
-            if image and each.containers:
+            if wishes.image and each.containers:
                 each.containers.shows_project = False
         return self._targets[key]
+
+    def resolve_packages(self, store: Store) -> dict[str, list[str]]:
+        """List the versions of each target in use that has packages. A fault then shows early."""
+        found = ((each.name, each.packages(store)) for each in [*self._targets.values()])
+        return {name: packages.lock.listed() for name, packages in found if packages}
 
     def backend(self, name: str) -> Backend[Any]:
         if name not in self._settings.compute or not (backend := self[name].backend):

@@ -10,10 +10,12 @@ import signal
 import sys
 import threading
 import time
-from collections.abc import Sequence
-from contextlib import ExitStack, closing, suppress
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager
+from functools import partial
 from itertools import islice
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from msgspec.structs import asdict, replace
 
@@ -24,7 +26,7 @@ from stepwell.execute.batch_monitor import BatchMonitor, MonitorServices
 from stepwell.execute.channels import IdleProcessPool
 from stepwell.execute.executor import Batch, ExecutorEvent, Printed, TasksEnded, TaskStopped
 from stepwell.execute.fork_server import ForkServer
-from stepwell.execute.output import Ticker
+from stepwell.execute.messages import TargetSetting
 from stepwell.execute.process.exit_handlers import second_import
 from stepwell.fingerprint.code.reader import CodeFingerprint
 from stepwell.fingerprint.code.sources import pin_sources
@@ -39,10 +41,13 @@ from stepwell.jobs.mailbox import (
     JobUpdate,
     ShippedCode,
 )
+from stepwell.jobs.nodes import Interrupted, Nodes, write_hostfile
+from stepwell.jobs.outbox import Outbox
 from stepwell.loading.checks import users_mistakes
 from stepwell.loading.program import Program, load_entry, name_script
 from stepwell.model.debug import debug
-from stepwell.model.errors import StorageError
+from stepwell.model.errors import StepwellError, UsageError
+from stepwell.model.nodes import HOSTFILE_VARIABLE, NODE_VARIABLES
 from stepwell.model.records import Reason
 from stepwell.model.tasks import TaskOutcome, TaskSpec
 from stepwell.observe.process_tree import ENDINGS
@@ -54,10 +59,13 @@ from stepwell.reuse.lookup import look_up
 from stepwell.reuse.tasks import Call, Task
 from stepwell.reuse.visibility import TargetVisibility, identify_machine
 from stepwell.store.store import Store
+from stepwell.store.trees import digest_of
+
+if TYPE_CHECKING:
+    from stepwell.jobs.gang import Gang
 
 # An engine signals a job's processes one by one, so a step may die before this one has heard.
 _SIGNAL_SECONDS = 0.5
-_SEND_SECONDS = 0.5
 _OTHER_GLOBALS = (
     "The global {} had another value on its target, which imports the project afresh. "
     "If all steps need the same, pass it to them as an argument."
@@ -69,17 +77,24 @@ def run_job(store_url: str, run_id: str, name: str, argv: Sequence[str]) -> int:
     os.environ.pop(INDEX_VARIABLE, None)
     leashed = os.environ.pop(LEASH_VARIABLE, None)
     with ExitStack() as stack:
-        work, _ = stack.enter_context(restarted(argv, tuple[int, JobSpec, JobTasks]))
-        number, spec, tasks = work
+        work, _ = stack.enter_context(restarted(argv, tuple[int, int, JobSpec, JobTasks]))
+        number, sent, spec, tasks = work
         spec.call.labels = {**spec.call.labels, **json.loads(os.environ.pop(LABELS_VARIABLE, "{}"))}
         project, program = _import_project(spec)
         server = stack.enter_context(closing(ForkServer(program, spec.grace)))
-        # Steps have them from the fork. Here they would count as the user's, and so as reads.
-        for variable in spec.granted:
-            os.environ.pop(variable, None)
         store = stack.enter_context(closing(Store(store_url, project.root, create=True)))
+        mailbox, call = JobMailbox(store.volume, run_id, name), spec.call
+        nodes = Nodes(mailbox, number, call.node_rank, call.nodes)
+        setting = TargetSetting(container=spec.container)
+        if nodes.others:
+            slots = int(call.resources.get("gpus") or call.resources.get("cpus", 1)) or 1
+            write_hostfile(hostfile := store.scratch / "hostfile", slots)
+            setting.variables[HOSTFILE_VARIABLE] = str(hostfile)
+        # Steps have them from the fork. Here they would count as the user's, and so as reads.
+        for variable in (*spec.granted, *(NODE_VARIABLES if nodes.others else ())):
+            os.environ.pop(variable, None)
         current = CurrentState.of_loaded(store, project, program.import_reads, {}, program.states)
-        worker = _JobWorker(spec, current, server)
+        worker = _JobWorker(spec, current, server, setting, nodes)
         for ending in ENDINGS:
             signal.signal(ending, worker.terminate)
         signal.signal(signal.SIGTSTP, terminal.suspend_steps)
@@ -87,12 +102,34 @@ def run_job(store_url: str, run_id: str, name: str, argv: Sequence[str]) -> int:
         if leashed:
             threading.Thread(target=worker.end_with_input, daemon=True).start()
         first = JobUpdate(started=identify_machine(project.root))
-        outbox = Outbox(JobMailbox(store.volume, run_id, name), number, first)
+        if spec.packages is not None and spec.inventory and not call.node_rank:
+            from stepwell.jobs.packages.libraries import take_inventory
+
+            first.inventory = take_inventory(spec.packages, spec.inventory)
+        if call.node_rank:
+            outbox = Outbox(lambda sent, update: nodes.post(str(sent), update), 0, JobUpdate())
+        else:
+            outbox = Outbox(partial(mailbox.put_update, number), sent, first)
         try:
             worker.run(tasks, outbox)
+        except Interrupted:
+            worker.terminated = True
         finally:
             outbox.close(worker.terminated)
         return 128 + signal.SIGTERM if worker.terminated else 0
+
+
+@contextmanager
+def _naming_packages(spec: JobSpec) -> Iterator[None]:
+    try:
+        yield
+    except StepwellError as error:
+        if spec.packages is None or "No module named" not in error.message:
+            raise
+        hint = (
+            "Add its library to the target's packages, or import it inside the steps that use it."
+        )
+        raise UsageError(error.message, hint, error.where) from None
 
 
 def _import_project(spec: JobSpec) -> tuple[Project, Program]:
@@ -109,6 +146,7 @@ def _import_project(spec: JobSpec) -> tuple[Project, Program]:
     pin_sources(project)
     program = Program(root, entry)
     with (
+        _naming_packages(spec),
         users_mistakes(project, "importing the project"),
         second_import(root),
         record_import_reads(root) as reads,
@@ -123,63 +161,36 @@ def _import_project(spec: JobSpec) -> tuple[Project, Program]:
     return project, program
 
 
-class Outbox:
-    """Gathers what happens in a job, and sends it to the driver as an update twice a second."""
-
-    def __init__(self, mailbox: JobMailbox, job: int, first: JobUpdate) -> None:
-        self._mailbox, self._job = mailbox, job
-        self._sent = 0
-        self._queued = [first]  # An update stays here until it is in the store.
-        self._open = JobUpdate()  # This one is still being added to.
-        self._lock = threading.Lock()
-        self._sending = threading.Lock()
-        self._send()
-        self._ticker = Ticker(self._send, _SEND_SECONDS)
-
-    def add_output(self, index: int, text: bytes) -> None:
-        with self._lock:
-            self._open.output.append((index, text))
-
-    def add_outcome(self, outcome: TaskOutcome) -> None:
-        with self._lock:
-            self._open.outcomes.append(outcome)
-
-    def flush(self) -> None:
-        with suppress(StorageError):  # If the fault lasts, `close` raises it.
-            self._send()
-
-    def close(self, terminated: bool) -> None:
-        self._ticker.close()
-        self._open.terminated = terminated
-        self._send()
-
-    def _send(self) -> None:
-        with self._sending:
-            with self._lock:
-                if self._open != JobUpdate():
-                    self._queued.append(self._open)
-                    self._open = JobUpdate()
-            while self._queued:
-                self._mailbox.put_update(self._job, self._sent, self._queued[0])
-                self._sent += 1
-                del self._queued[0]
-
-
 class _JobWorker:
     """Sees a job's tasks through: it reuses those that it can, and runs the others in turn.
 
     A job can check reads that the driver can't see, such as the files and libraries of its target.
     """
 
-    def __init__(self, spec: JobSpec, current: CurrentState, server: ForkServer) -> None:
+    def __init__(
+        self,
+        spec: JobSpec,
+        current: CurrentState,
+        server: ForkServer,
+        setting: TargetSetting,
+        nodes: Nodes,
+    ) -> None:
         self._spec, self._current, self._program = spec, current, server.program
+        self._setting, self._nodes, self._gang = setting, nodes, None
+        if nodes.others:
+            from stepwell.jobs.gang import Gang
+
+            reads = [read[1:] for each in server.program.import_reads.values() for read in each]
+            self._gang = Gang(nodes, current, reads)
         is_copy = spec.files is not None
-        self._services = MonitorServices(current, server, spec.observe, is_copy=is_copy)
+        self._services = MonitorServices(
+            current, server, spec.observe, is_copy=is_copy, peers=self._gang
+        )
         self._call = Call(
             **asdict(spec.call),
             function=server.program.function(spec.call.node.callee),
             metrics=lambda: spec.metrics,
-            visibility=TargetVisibility(image=spec.image),
+            visibility=TargetVisibility(image=spec.image, has_packages=spec.packages is not None),
         )
         self._monitor: BatchMonitor | None = None
         self._open: dict[int, tuple[Task, list[Reason]]] = {}  # These have yet to run, and why.
@@ -191,6 +202,8 @@ class _JobWorker:
         if number != signal.SIGTERM:
             terminal.note_interrupt()
         self.terminated = True
+        if self._gang:
+            self._gang.is_terminated = True
         if self._monitor:
             self._monitor.abort()
 
@@ -202,7 +215,15 @@ class _JobWorker:
     def run(self, work: JobTasks, outbox: Outbox) -> None:
         self._outbox = outbox
         tasks = [self._task(*each) for each in work]
-        for page in look_up(ReuseDecider(self._current), tasks, restores=False):
+        decider = ReuseDecider(self._current)
+        pages = look_up(decider, tasks, restores=False) if not self._nodes.rank else ()
+        if self._gang:
+            hits, self._open = self._gang.agree_on_reuse(decider, tasks, [*pages])
+            for outcome in hits:
+                outbox.add_outcome(outcome)
+            self._run_together(self._gang)
+            return
+        for page in pages:
             for _, outcome in page.hits:
                 outbox.add_outcome(outcome)
             self._open |= {task.index: (task, reasons) for task, reasons in page.misses}
@@ -215,10 +236,35 @@ class _JobWorker:
             batch = Batch(0, [task for task, _ in islice(self._open.values(), size)])
             if self._spec.one_by_one:
                 outbox.flush()
-            self._monitor = BatchMonitor(self._services, batch, self._on_event)
+            self._monitor = BatchMonitor(self._services, batch, self._on_event, self._setting)
             if self.terminated:
                 return
             self._monitor.run(pool)
+
+    def _run_together(self, gang: "Gang") -> None:
+        for task, _ in [*self._open.values()]:
+            self._ended = TaskOutcome(task.index, "stopped")
+            batch = Batch(0, [task])
+            monitor = self._monitor = BatchMonitor(self._services, batch, self._keep, self._setting)
+            if self.terminated:
+                return
+            with gang.running(task, monitor.abort, self._outbox.add_output):
+                monitor.run()
+            if self._ended.failure and not self._ended.failure.traceback:
+                time.sleep(_SIGNAL_SECONDS)
+            self._outbox.flush()
+            outcome, is_lost = gang.conclude(self._ended, monitor.last_heard, self._spec.grace)
+            self.terminated |= is_lost
+            if not self._nodes.rank:
+                self._outbox.add_outcome(self._concluded(outcome))
+
+    def _keep(self, event: ExecutorEvent) -> None:
+        """Hold a task's outcome back, until it is known on all nodes."""
+        match event:
+            case TaskStopped(_, outcome) | TasksEnded(_, [(_, outcome)]):
+                self._ended = outcome
+            case _:
+                self._on_event(event)
 
     def _on_event(self, event: ExecutorEvent) -> None:
         match event:
@@ -232,7 +278,7 @@ class _JobWorker:
 
     def _concluded(self, outcome: TaskOutcome) -> TaskOutcome:
         """Add what only the job knows. A task that died of the job's own ending hasn't failed."""
-        if outcome.failure and not outcome.failure.traceback:
+        if outcome.failure and not outcome.failure.traceback and not self._gang:
             time.sleep(_SIGNAL_SECONDS)
         if self.terminated and not outcome.result:
             return outcome.as_stopped()
@@ -250,6 +296,8 @@ class _JobWorker:
         found.code, self._notes[spec.index] = self._codes[entry]
         task = replace(found, **asdict(spec))
         task.key = keys.key(task)
+        if rank := self._call.node_rank:  # Each node has a checkpoint of its own.
+            task.key = digest_of(task.key, rank)
         return task
 
     def _code(self, shipped: ShippedCode, found: TaskCode) -> tuple[TaskCode, list[str]]:

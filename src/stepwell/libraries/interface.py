@@ -205,6 +205,8 @@ class Adapter(_Members):
     limit_threads: Callable[[int], object] | None = None
     # These modules run pools of worker processes, and only pass on the caller's functions.
     pool_modules: Names = ()
+    # These modules start further ranks by running the script again. Those get the step instead.
+    relaunchers: Names = ()
     # Its processes of these names are ended by their parent, which fails if they end first.
     dependent_processes: Names = ()
     # It runs these kinds of notebook.

@@ -238,6 +238,7 @@ class Provenance(Struct, omit_defaults=True):
     snapshot: str = ""  # This object holds its `Snapshot`.
     classes: str = ""  # This one holds a pickle of the classes of a script or a notebook.
     libraries: dict[str, str] = {}  # Its steps used these versions.
+    packages: dict[str, list[str]] = {}  # By target, all these were resolved.
 
 
 class Snapshot(Struct, omit_defaults=True):

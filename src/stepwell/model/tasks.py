@@ -30,6 +30,11 @@ class CallSpec(Struct):
     resumed: bool = False
     resources: Mapping[str, float] = {}
     siblings: frozenset[str] = frozenset()  # These runs belong to its run's sweep.
+    node_rank: int = 0  # A job on several nodes has a call on each.
+
+    @property
+    def nodes(self) -> int:
+        return int(self.resources.get("nodes", 1))
 
     def arguments_with(self, item: Value | None) -> dict[str, Value]:
         """Return the arguments of the task that has this item. A plain step's task has none."""

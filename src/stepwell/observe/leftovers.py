@@ -4,14 +4,18 @@ import os
 import subprocess
 import sys
 import time
+from collections.abc import Callable
 from contextlib import suppress
-from functools import wraps
+from functools import partial, wraps
 from typing import Any
 
+from stepwell.model.errors import StepwellError
 from stepwell.observe.hooks.paths import is_users_code
 from stepwell.observe.hooks.processes import first_program
+from stepwell.observe.hooks.recorder import is_listed_as, module_of
 
 _GRACE_SECONDS = 2
+_RANK_SECONDS = 1800  # PyTorch lets ranks wait this long for each other.
 
 
 class StartedPrograms:
@@ -21,18 +25,36 @@ class StartedPrograms:
     a task's process, before its first task.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, start_rank: Callable[[Callable[..., None], dict[str, Any]], None]) -> None:
+        """`start_rank` stands in for a library's relaunch of the script, given its options."""
         self.started: list[subprocess.Popen[Any]] = []
+        self._ranks: list[subprocess.Popen[Any]] = []
         start = subprocess.Popen.__init__
 
         @wraps(start)
         def start_and_note(program: Any, /, *args: Any, **kwargs: Any) -> None:
+            if is_listed_as(module_of(sys._getframe(1)), "relaunchers"):
+                start_rank(partial(start, program), kwargs)
+                self._ranks.append(program)
+                return
             start(program, *args, **kwargs)
             if is_users_code(sys._getframe(1).f_code.co_filename):
                 self.started = [each for each in self.started if each.returncode is None]
                 self.started.append(program)
 
         subprocess.Popen.__init__ = start_and_note  # type: ignore[assignment, method-assign]
+
+    def wait_for_ranks(self) -> None:
+        """Let the other ranks end the step too. One that waits for this rank never would."""
+        ranks, self._ranks = self._ranks, []
+        deadline = time.monotonic() + _RANK_SECONDS
+        for number, rank in enumerate(ranks, 1):
+            try:
+                fault = rank.wait(max(0, deadline - time.monotonic())) and "has failed"
+            except subprocess.TimeoutExpired:
+                fault = f"hasn't ended {_RANK_SECONDS // 60} minutes after the first"
+            if fault:
+                raise StepwellError(f"the step's local rank {number} {fault}", "See its log.")
 
     def wait(self) -> list[str]:
         """Give the programs a moment to finish, and name those that go on."""

@@ -18,6 +18,7 @@ from stepwell.filesystems.paths import holds_only_runs
 from stepwell.fingerprint.files import FileDigests, digest_bytes
 from stepwell.libraries import all_facts
 from stepwell.model import serial
+from stepwell.model.nodes import NODE_VARIABLES
 from stepwell.model.reads import ABSENT
 from stepwell.model.secrecy import redact, secret_values
 from stepwell.observe.hooks.journal import WHOLE
@@ -107,6 +108,8 @@ class Machine:
         """Tell whether Stepwell sets the variable to tell a step its share of the machine."""
         if variable in all_facts("pool_variables"):
             return variable not in os.environ or "cpus" in resources
+        if variable in NODE_VARIABLES:
+            return "nodes" in resources
         return variable == GPUS and "gpus" in resources
 
     def stat(self, path: str) -> State:

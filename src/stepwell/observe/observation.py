@@ -1,7 +1,6 @@
 """This module sorts the events of one task, and keeps those that may count as its observation."""
 
 import os
-import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import pairwise
@@ -12,11 +11,12 @@ from msgspec import Struct
 
 from stepwell.fingerprint.values.names import portable_name
 from stepwell.libraries import adapter_for
-from stepwell.model.reads import CONNECTION, INCOMING, NESTED_RUN, Uncheckable
+from stepwell.model.reads import CONNECTION, NESTED_RUN, Uncheckable
 from stepwell.observe import shared_libraries
 from stepwell.observe.hooks.journal import WHOLE, Event, Op
 from stepwell.observe.hooks.paths import FILE, LINK, look
 from stepwell.observe.machine import TICK_SECONDS, value_of
+from stepwell.observe.network import Traffic, doubts
 from stepwell.observe.scope import PathScope, ancestors, prefixes
 from stepwell.observe.variables import PROGRAM
 
@@ -36,14 +36,6 @@ READS = _LOOKS | {
     Op.OVERWRITE,
 }
 _ON_THE_LINK = frozenset({Op.LSTAT, Op.REMOVE, Op.SYMLINK, Op.PROBE, Op.ASK, Op.ASIDE, Op.CLEAR})
-
-_LOCAL = r"(localhost|127\.[\d.]+|0\.0\.0\.0|\[::1?\]|\[::ffff:127\.[\d.]+\]|)(:\d+)"
-# These lead to name services, system logs and GPU drivers, which are no source of data. A resolver
-# "connects" to port 0 to rank addresses.
-_SERVICES = (
-    r".*:(0|53)|/dev/log|(/var)?/run/(nscd|systemd|nvidia-persistenced|avahi-daemon|uuidd)/.*"
-    r"|/var/lib/sss/.*|.*/nvidia-mps/.*|@cuda-.*"
-)
 
 _SECONDS_PER_EVENT = 12e-6  # This is a rough measurement.
 _OPENINGS = (Op.CREATE, Op.UPDATE, Op.APPEND)
@@ -86,6 +78,7 @@ class Observation(Struct):
     shareable: bool = True  # It left nothing in its process that could affect another task.
     has_read: bool = False  # It read a path or a variable that its key doesn't have.
     spawned_python: bool = False  # A pool of workers has imported the project from disk.
+    traffic: Traffic | None = None  # The task's other nodes may explain some of its connections.
 
     def summary(self) -> list[object]:
         """Return plain data that stays the same while the task reads and writes nothing new."""
@@ -123,9 +116,7 @@ class EventFilter:
         self._above_declared: set[str] | None = None
         self._links: dict[str, str] = {}  # The task has made these links.
         self._copies: dict[str, list[str] | None] = {}  # These copies of the environment count.
-        self._connections: list[str] = []
-        self._accepts: list[bool] = []  # Each says whether a connection has really come in.
-        self._listening: set[str] = set()
+        self._traffic = Traffic()
         self._runs_folders: set[str] = set()
         self._listed_models: set[str] = set()  # The project lists these in a library's cache.
         self._pauses = 0
@@ -139,7 +130,7 @@ class EventFilter:
             Op.LIBRARY_ENV: self.library_env,
             Op.REFLECT: self.reflected,
             Op.STYLE: self.styles,
-            Op.LISTEN: self._listening,
+            Op.LISTEN: self._traffic.listening,
         }
         for op, subject, detail in events:
             self._pauses += (op == Op.PAUSE) - (op == Op.RESUME)
@@ -163,12 +154,8 @@ class EventFilter:
                 self._take_path(op, self._scope.canonical(subject), detail)
         self.library_env.update("*" for names in self._copies.values() if names is None)
         self.env.update(WHOLE for names in self._copies.values() if names is not None)
-        outward = set(filter(self._leads_out, set(self._connections)))
-        self.uncheckable.update(map(CONNECTION.of, outward))
-        # The task's own clients explain as many connections as they have made.
-        own = sum(e not in outward and not is_service(e) for e in self._connections)
-        if sum(self._accepts) > own or (self._accepts and not own):
-            self.uncheckable.add(INCOMING.of(""))
+        if self._traffic.connections or self._traffic.accepts:
+            self.uncheckable.update(doubts([self._traffic]))
 
     def _take_pending(self, op: str, subject: str, detail: Any) -> None:
         """Take an event whose meaning depends on the others."""
@@ -177,9 +164,9 @@ class EventFilter:
         elif op == Op.ENV_PASSED:
             self.env.update(self._copies.pop(subject, None) or ())
         elif op == Op.CONNECT:
-            self._connections.append(subject)
+            self._traffic.connections.append(subject)
         else:
-            self._accepts.append(detail)
+            self._traffic.accepts.append(detail)
 
     def observation(
         self, environ: Mapping[str, str], search_path: list[str], *, is_traced: bool
@@ -188,6 +175,7 @@ class EventFilter:
         if not is_traced:
             clients = (name for name in self.libraries if adapter_for(name).connects_natively)
             self.uncheckable.update(map(CONNECTION.of, clients))
+        traffic = self._traffic
         imported = (name.partition(":") for name in self.imported)
         return Observation(
             events=self.events,
@@ -203,6 +191,7 @@ class EventFilter:
             imported=sorted({portable_name(name) + colon + rest for name, colon, rest in imported}),
             watched_seconds=self.seconds + self.count * _SECONDS_PER_EVENT,
             spawned_python=self.spawned_python,
+            traffic=traffic if traffic.connections or traffic.listening else None,
         )
 
     def _portable(self, name: str, search_path: list[str]) -> str:
@@ -219,13 +208,6 @@ class EventFilter:
                 return
             subject = self._scope.subject(path)
         self.reads[kind, subject, found] = None
-
-    def _leads_out(self, address: str) -> bool:
-        """Tell whether an address is neither a system service nor the task's own server."""
-        if address in self._listening or is_service(address):
-            return False
-        local = re.fullmatch(_LOCAL, address.replace(os.uname().nodename + ":", ":", 1))
-        return not (local and local[2] in self._listening)
 
     def _take_path(self, op: str, path: str, detail: object) -> None:
         if self._links:
@@ -286,11 +268,6 @@ class EventFilter:
         return (path + "/").startswith(self._declared) or (
             op in _LOOKS and path in self._above_declared
         )
-
-
-def is_service(address: str) -> bool:
-    """Tell whether an address is that of a system service, which is no source of data."""
-    return re.fullmatch(_SERVICES, address) is not None
 
 
 def opens_untapped(events: Iterable[Event]) -> bool:

@@ -200,7 +200,7 @@ def run_json(record: RunRecord) -> dict[str, Any]:
 
 
 def provenance_json(record: RunRecord) -> dict[str, Any] | None:
-    names = ("command", "commit", "branch", "remote", "changes", "python", "libraries")
+    names = ("command", "commit", "branch", "remote", "changes", "python", "libraries", "packages")
     code = record.provenance
     return {name: getattr(code, name) for name in names} if code else None
 

@@ -82,6 +82,7 @@ def provenance_facts(provenance: Provenance | None) -> dict[str, str]:
         "Remote": provenance.remote,
         "Changes": ", ".join(provenance.changes),
         "Libraries": ", ".join([f"Python {provenance.python}", *versions]),
+        "Packages": "; ".join(f"{name}: {' '.join(e)}" for name, e in provenance.packages.items()),
     }
 
 

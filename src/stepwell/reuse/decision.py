@@ -29,7 +29,14 @@ from stepwell.reuse import written
 from stepwell.reuse.current import CurrentState, content_key, is_untracked, remote_files
 from stepwell.reuse.earlier import EarlierResults
 from stepwell.reuse.forecast import Forecast
-from stepwell.reuse.kinds import FileContent, ListingKind, ReadKind, Variable, kind_named
+from stepwell.reuse.kinds import (
+    ContextFact,
+    FileContent,
+    ListingKind,
+    ReadKind,
+    Variable,
+    kind_named,
+)
 from stepwell.reuse.reasons import Explainer
 from stepwell.reuse.tasks import Call, Task
 from stepwell.reuse.wording import sentence, uncheckable_reason
@@ -82,6 +89,8 @@ class ReuseDecider:
         self._forecast = Forecast(current) if dry else None
         self._earlier = EarlierResults(current)
         # The items of a map have many reads in common, and each is checked only once.
+        # In a sweep, this names a file that a result had found as another run left it.
+        self.foreign_read: Callable[[Result], str] = lambda result: ""
         self._holding: dict[Read, bool] = {}
 
     def decide(self, tasks: Sequence[Task]) -> list[Decision]:
@@ -191,6 +200,8 @@ class ReuseDecider:
 
     def _changed_reads(self, result: Result, task: Task) -> list[Reason]:
         """Return a reason for each read of the result that has changed, or can't be seen."""
+        if path := self.foreign_read(result):
+            return [Reason(FileContent.name, path, "changed")]
         outputs = written.lasting(result.written)
         changed: list[tuple[Read, Reason]] = []
         for kind, read in _reads_to_check(result, task):
@@ -342,6 +353,7 @@ def _reads_to_check(result: Result, task: Task) -> Iterator[tuple[ReadKind, Read
     for read in result.reads:
         kind = kind_named(read.kind)
         is_vouched = kind.is_fixed_by_image and target.image and target.trusts_image
+        is_vouched = is_vouched and not (target.has_packages and kind.is_of_packages(read.subject))
         if not (is_vouched or is_untracked(read, task)):
             yield kind, read
 
@@ -371,6 +383,10 @@ def _doubts(result: Result, task: Task) -> Iterator[Reason]:
             yield Reason("expired", setting, "dated in the future, and so may be")
         elif (age := time.time() - result.finished) >= options.max_age:
             yield Reason("expired", setting, format_seconds(age))
+    if (nodes := task.call.nodes) > 1 and not any(
+        (read.kind, read.subject) == (ContextFact.name, "num_nodes") for read in result.reads
+    ):
+        yield Reason(ContextFact.name, "num_nodes", f"changed from 1 to {nodes}")
     for pattern in sorted({*result.untracked} - {*options.untracked}):
         yield Reason("setting", f"tracking {pattern} again")
     for name in options.env:

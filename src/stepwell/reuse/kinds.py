@@ -104,6 +104,10 @@ class ReadKind(ABC):
         """Tell whether this process finds the state that a task on the target would find."""
         return target.same_files
 
+    def is_of_packages(self, subject: str) -> bool:
+        """Tell whether a target's own packages decide what an image would otherwise fix."""
+        return self.is_fixed_by_image
+
     def can_repeat(self, subject: str) -> bool:
         """Tell whether `repeat` can make a read of this subject the outer step's."""
         return self.is_repeatable
@@ -266,6 +270,8 @@ class LibraryVariables(ReadKind):
         return now.machine.library_variables(subject, (*target.env.items(),), target.inherits_env)
 
     def is_visible(self, subject: str, target: "TargetVisibility") -> bool:
+        if target.packages and "@" in subject:  # The packages may bring that program.
+            return False
         # If the image sets one of them, the state differs here, and the job decides.
         return target.inherits_env or bool(target.image and target.trusts_image)
 
@@ -322,8 +328,14 @@ class PluginGroup(MachineKind):
 
         return plugins_in(subject)
 
+    def state(self, subject: str, now: Sources, task: "Task") -> str:
+        if packages := task.call.visibility.packages:
+            return self.describe(packages.plugins(subject), now.machine)
+        return self.look(subject, now.machine)
+
     def is_visible(self, subject: str, target: "TargetVisibility") -> bool:
-        return target.same_libraries
+        packages = target.packages
+        return packages.plugins(subject) is not None if packages else target.same_libraries
 
 
 @register
@@ -352,7 +364,12 @@ class InstalledFile(MachineKind):
             return read.state == ABSENT or scope.is_cached_model(scope.installed_at(read.subject))
         return state == read.state != UNKNOWN
 
+    def is_of_packages(self, subject: str) -> bool:
+        return subject.startswith("<environment>")
+
     def is_visible(self, subject: str, target: "TargetVisibility") -> bool:
+        if target.packages:
+            return target.same_files and not self.is_of_packages(subject)
         return target.same_libraries
 
 
@@ -661,6 +678,8 @@ class LibraryVersion(ReadKind):
     quotes_states = is_fixed_by_image = is_repeatable = True
 
     def state(self, subject: str, now: Sources, task: "Task") -> str:
+        if packages := task.call.visibility.packages:
+            return packages.state(subject) or UNKNOWN
         name, _, place = subject.partition(ELSEWHERE)
         libraries = now.libraries.other(now.machine.scope.locate(place)) if place else now.libraries
         return libraries.state(name)
@@ -673,7 +692,8 @@ class LibraryVersion(ReadKind):
         return super().reason(self.read(read.subject, old), new)
 
     def is_visible(self, subject: str, target: "TargetVisibility") -> bool:
-        return target.same_libraries
+        packages = target.packages
+        return packages.state(subject) is not None if packages else target.same_libraries
 
 
 class SharedKind(ReadKind):
@@ -877,6 +897,8 @@ class ContextFact(RunKind):
         call, action = task.call, _action(task)
         facts = {**call.facts, "output_url": now.store.volume.url(task.folder)}
         facts |= identity_variables(facts, call.labels)
+        if subject == "num_nodes":
+            return str(call.nodes)
         if action.identity_variables:
             texts = {name: task.arguments[name].text for name in call.node.options.ignore}
             ignored = {name: serial.loads(text.encode(), object) for name, text in texts.items()}

@@ -26,7 +26,7 @@ from stepwell.observe.hooks.patches import Patches
 from stepwell.observe.hooks.paths import FILE, FOLDER, PathEvents, State, is_noise, look
 from stepwell.observe.hooks.recorder import has_flag, is_library, module_of, recorder
 from stepwell.observe.machine import is_log
-from stepwell.observe.observation import is_service
+from stepwell.observe.network import is_service
 from stepwell.observe.scope import PathScope
 from stepwell.observe.shared_libraries import may_count
 from stepwell.reuse.imports import hooked

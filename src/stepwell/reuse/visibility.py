@@ -5,6 +5,7 @@ import sys
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from pathlib import Path
+from typing import Protocol
 
 from msgspec import Struct
 
@@ -48,6 +49,14 @@ def _holds_libraries(folder: str) -> bool:
         return False
 
 
+class Packages(Protocol):
+    """This knows a target's own packages. Each answer is None where only a job can tell."""
+
+    def state(self, subject: str) -> str | None: ...
+
+    def plugins(self, group: str) -> str | None: ...
+
+
 class TargetVisibility(Struct):
     """This says how the place where a task would run differs from this process.
 
@@ -66,6 +75,8 @@ class TargetVisibility(Struct):
     same_globals: bool = True  # The project's globals have the values there that they have here.
     # The image vouches for its libraries and programs. A mere tag can't, as it may have moved.
     trusts_image: bool = True
+    has_packages: bool = False  # Its libraries are the target's own, and not its image's.
+    packages: Packages | None = None  # The driver knows them by this. A job looks for itself.
 
     def variable(self, name: str) -> str | None:
         """Return the value that the target gives a variable, or else the one that it has here."""

@@ -38,6 +38,7 @@ def begin_provenance(setup: RunSetup) -> Provenance | None:
         root=os.path.relpath(root, top),
         folder=os.path.relpath(request.folder or root, top),
         python=sys.version.split()[0],
+        packages=traced.targets.resolve_packages(setup.store),
     )
     given = request.launch.params_file if request.launch else ""
     taker = SnapshotTaker(setup.store, traced.program, repository, given)

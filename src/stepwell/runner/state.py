@@ -96,6 +96,7 @@ def set_up(
 ) -> RunSetup:
     """Work out a run's fixed facts. Only an exported task is told its run's id and placement."""
     program, request, secrets = traced.program, traced.request, secret_values()
+    traced.targets.resolve_packages(store)
     return RunSetup(
         traced,
         store,

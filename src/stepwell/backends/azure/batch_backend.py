@@ -36,7 +36,7 @@ from stepwell.backends.azure.shared import (
 from stepwell.backends.cloud_access import cloud_of
 from stepwell.backends.common import Json, group_handles
 from stepwell.backends.images import SILENT_MEMORY_KILL
-from stepwell.backends.protocol import Cause, JobRequest, JobState, Place
+from stepwell.backends.protocol import NODE_VARIABLE, Cause, JobRequest, JobState, Place
 from stepwell.config.targets import Seconds
 from stepwell.model.debug import debug
 from stepwell.model.errors import StepwellError, UsageError
@@ -328,10 +328,25 @@ def _task_body(
         "environmentSettings": [{"name": name, "value": text} for name, text in variables.items()],
         "constraints": {"maxTaskRetryCount": 0, "retentionTime": "PT1H", **limit},
     }
+    if target.nodes > 1:
+        # The service runs this on every node, and then the task's own command on the first.
+        other = f"{NODE_VARIABLE}=any {python} {arguments} </dev/null >node.txt 2>&1"
+        script = f'[ "$AZ_BATCH_IS_CURRENT_NODE_MASTER" = true ] || {{ {other} & }}'
+        script = script + ("; exec sleep infinity" if request.image else "")
+        made["environmentSettings"].append({"name": NODE_VARIABLE, "value": "0"})
+        made["multiInstanceSettings"] = {
+            "numberOfInstances": target.nodes,
+            "coordinationCommandLine": f"/bin/sh -c {shlex.quote(script)}",
+        }
     if not request.image:
         return made
     # It gets the node's shared memory, since data loaders fail with the usual 64 MB.
     options = ["--rm", "--ipc=host", f"--entrypoint={python}"]
+    if target.nodes > 1:  # The first node's command is run in the container that is there already.
+        options, arguments = (
+            ["--rm", "--ipc=host", "--net=host", "--entrypoint="],
+            made["commandLine"],
+        )
     options += [f"--cpus={target.cpus:g}"] if target.cpus else []
     options += [f"--memory={int(target.memory)}"] if target.memory else []
     container = {"imageName": request.image, "containerRunOptions": " ".join(options)}

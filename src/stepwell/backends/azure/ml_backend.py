@@ -31,7 +31,7 @@ from stepwell.backends.azure.shared import (
     in_parallel,
     pin_image,
 )
-from stepwell.backends.protocol import LOG_BYTES, Cause, JobRequest, JobState, Place
+from stepwell.backends.protocol import LOG_BYTES, NODE_VARIABLE, Cause, JobRequest, JobState, Place
 from stepwell.filesystems.transfers import RequestError
 from stepwell.filesystems.web import read_body, send
 from stepwell.model.errors import StepwellError, StorageError, UsageError
@@ -201,6 +201,11 @@ class AzureMlBackend(AzureBackend[AzureMlTarget]):
     ) -> Any:
         from azure.ai.ml import command
 
+        variables, together = self._variables(request, index), dict[str, Any]()
+        if self.target.nodes > 1:
+            variables[NODE_VARIABLE] = "NODE_RANK"
+            distribution = {"type": "pytorch", "process_count_per_instance": 1}
+            together = {"instance_count": self.target.nodes, "distribution": distribution}
         return command(
             name=f"{request.name}-{index}",
             display_name=(request.title or request.name)[:_MOST_TITLE_CHARACTERS],
@@ -209,9 +214,10 @@ class AzureMlBackend(AzureBackend[AzureMlTarget]):
             properties={"stepwell.tag": self._tag, "stepwell.count": str(request.count)},
             command=line,
             environment=environment,
-            environment_variables=self._variables(request, index),
+            environment_variables=variables,
             compute=compute,
             timeout=math.ceil(self.target.time) if self.target.time else None,
+            **together,
         )
 
     def _fetch_status(self, name: str) -> str:

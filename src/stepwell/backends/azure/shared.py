@@ -94,6 +94,8 @@ class AzureBackend(Backend[_Target]):
     Whoever may list jobs can read their commands and variables, so secrets go through a Key Vault.
     """
 
+    starts_nodes = True
+
     def __init__(self, target: _Target, place: Place) -> None:
         super().__init__(target, place)
         self._connection = AzureConnection()
@@ -151,7 +153,12 @@ class AzureBackend(Backend[_Target]):
         words = [word("env", f"{name}={text}") for name, text in plain.items()]
         if self._secret_text(request.env):
             words.append(word("vault", self._secret_url(request.name)))
-        line = " ".join([*_LAUNCHER, *words, *(word("arg", each) for each in request.arguments)])
+        words += (word("arg", each) for each in request.arguments[request.preamble :])
+        # A preamble has nothing that either service would fill in, and no quotes but single ones.
+        first = (
+            f'"{each}"' if " " in each else each for each in request.arguments[: request.preamble]
+        )
+        line = " ".join([*first, *_LAUNCHER, *words])
         if len(line) > _MOST_COMMAND_BYTES:
             raise _too_large(len(line), _MOST_COMMAND_BYTES, "a command line")
         return line

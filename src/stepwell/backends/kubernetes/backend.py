@@ -27,6 +27,7 @@ from stepwell.backends.kubernetes.manifests import (
     pod_spec,
     probe_manifest,
     secret_manifest,
+    service_manifest,
     step_container,
     store_variables,
 )
@@ -90,6 +91,8 @@ class KubernetesBackend(Backend[KubernetesTarget]):
                     "Use Kubernetes 1.29 or newer.",
                 )
             self._cluster.create("secrets", secret_manifest(job, variables | dict(request.env)))
+            if self.target.nodes > 1:
+                self._cluster.create("services", service_manifest(job))
         except StepwellError:
             with suppress(StepwellError):
                 self._cluster.delete("jobs", request.name)

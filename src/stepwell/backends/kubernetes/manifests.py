@@ -17,7 +17,7 @@ from msgspec import Meta, field
 from stepwell.backends import cloud_access
 from stepwell.backends.common import Json
 from stepwell.backends.images import parse_reference, under_init
-from stepwell.backends.protocol import INDEX_VARIABLE, UPLOAD_SECONDS, JobRequest
+from stepwell.backends.protocol import ADDRESS_VARIABLE, INDEX_VARIABLE, UPLOAD_SECONDS, JobRequest
 from stepwell.config.targets import Seconds, Target
 from stepwell.model.errors import UsageError
 from stepwell.model.names import suggest
@@ -152,15 +152,26 @@ def job_manifest(target: KubernetesTarget, request: JobRequest) -> Json:
 
 def secret_manifest(owner: Json, variables: Mapping[str, str]) -> Json:
     """Make the Secret for a Job's variables. It has the Job's name, and is removed with it."""
-    name, uid = owner["metadata"]["name"], owner["metadata"]["uid"]
-    owners = [{"apiVersion": "batch/v1", "kind": "Job", "name": name, "uid": uid}]
     return {
         "apiVersion": "v1",
         "kind": "Secret",
-        "metadata": {"name": name, "labels": {JOB_LABEL: name}, "ownerReferences": owners},
+        "metadata": _owned_by(owner),
         "immutable": True,
         "data": {k: base64.b64encode(os.fsencode(v)).decode() for k, v in variables.items()},
     }
+
+
+def service_manifest(owner: Json) -> Json:
+    """Make the headless Service by which a Job's pods know each other's names."""
+    selector = {JOB_LABEL: owner["metadata"]["name"]}
+    spec = {"clusterIP": "None", "publishNotReadyAddresses": True, "selector": selector}
+    return {"apiVersion": "v1", "kind": "Service", "metadata": _owned_by(owner), "spec": spec}
+
+
+def _owned_by(job: Json) -> Json:
+    name, uid = job["metadata"]["name"], job["metadata"]["uid"]
+    owners = [{"apiVersion": "batch/v1", "kind": "Job", "name": name, "uid": uid}]
+    return {"name": name, "labels": {JOB_LABEL: name}, "ownerReferences": owners}
 
 
 def probe_manifest(target: KubernetesTarget, name: str, policy: str) -> Json:
@@ -199,6 +210,10 @@ def _pod_spec(target: KubernetesTarget, request: JobRequest) -> Json:
         *single_secrets,
         {"name": INDEX_VARIABLE, "valueFrom": index},
     ]
+    if target.nodes > 1:  # A pod's address works before the cluster's DNS has heard of it.
+        env.append(
+            {"name": ADDRESS_VARIABLE, "valueFrom": {"fieldRef": {"fieldPath": "status.podIP"}}}
+        )
     is_bare_id = not parse_reference(request.image).name
     container = {
         "name": CONTAINER,
@@ -222,6 +237,7 @@ def _pod_spec(target: KubernetesTarget, request: JobRequest) -> Json:
         "activeDeadlineSeconds": math.ceil(target.time) if target.time else None,
         "serviceAccountName": target.service_account,
         "imagePullSecrets": [{"name": name} for name in listed(target.image_pull_secrets)],
+        "subdomain": request.name if target.nodes > 1 else None,
         "nodeSelector": target.node_selector,
         "tolerations": tolerations(target),
         "volumes": pod_volumes,

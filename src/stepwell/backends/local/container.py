@@ -18,10 +18,11 @@ from pathlib import Path
 from typing import Any
 
 from stepwell.authoring.context import Container, bind_mount
-from stepwell.backends import cloud_access
+from stepwell.backends import cloud_access, preamble
 from stepwell.backends.images import SILENT_MEMORY_KILL, parse_reference, under_init
 from stepwell.backends.local.target import LocalTarget
 from stepwell.backends.protocol import (
+    ADDRESS_VARIABLE,
     INDEX_VARIABLE,
     UPLOAD_SECONDS,
     Backend,
@@ -100,6 +101,7 @@ class ContainerBackend(Backend[LocalTarget]):
             *passing,
             *(_mount(path, "readonly") for path in {*cloud_access.login_files(clouds).values()}),
             *self._network(variables),
+            *self._for_nodes_and_packages(),
             *self._options(image, gpus, variables.keys()),
         ]
         # By its id, an image is found even after its tag has moved on.
@@ -228,7 +230,15 @@ class ContainerBackend(Backend[LocalTarget]):
     def _network(self, variables: dict[str, str]) -> list[str]:
         clouds = cloud_access.ENDPOINT_VARIABLES
         is_needed = any(cloud_access.loopback_endpoint(cloud, variables) for cloud in clouds)
+        is_needed = is_needed or self.target.nodes > 1
         return ["--network=host"] if is_needed and not self._given("--network", "--net") else []
+
+    def _for_nodes_and_packages(self) -> list[str]:
+        is_shared = not self._given("--network", "--net")
+        options = [f"--env={ADDRESS_VARIABLE}=127.0.0.1"] * (self.target.nodes > 1 and is_shared)
+        if self.target.has_packages:  # They are installed once for the machine.
+            options += _mount(cache := preamble.cache()), f"--env=STEPWELL_CACHE={cache}"
+        return options
 
     def _given(self, *names: str) -> str:
         """Return the first of the user's options that is one of these."""

@@ -1,4 +1,4 @@
-"""The backend of a local target with its own `env` or `python`: each job is a fresh interpreter."""
+"""The backend of a local target whose steps can't be forks: each job is a fresh interpreter."""
 
 import os
 import shutil
@@ -10,9 +10,11 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import IO
 
+from stepwell.backends import apptainer
 from stepwell.backends.common import log_tail, python_path
 from stepwell.backends.local.target import LocalTarget
 from stepwell.backends.protocol import (
+    ADDRESS_VARIABLE,
     INDEX_VARIABLE,
     UPLOAD_SECONDS,
     Backend,
@@ -33,36 +35,46 @@ class ProcessBackend(Backend[LocalTarget]):
 
     target_type = LocalTarget
     in_place = True
-    inherits_env = True
     poll_seconds = 0.02
 
     def __init__(self, target: LocalTarget, place: Place) -> None:
         super().__init__(target, place)
+        self.inherits_env = not target.image  # An image's own variables come first.
         self._python = python_path(target.python, place.root)
         self._jobs: dict[str, tuple[subprocess.Popen[bytes], IO[bytes]]] = {}
         self._deadlines: dict[str, float] = {}
 
     def check(self) -> None:
-        if not self.installation():
+        if self.target.image:
+            apptainer.check(self.target.image, self.place.root)
+        elif not self.installation():
             raise UsageError(
                 f"there is no Python at {self._python}", "Correct the target's `python`."
             )
+
+    def image(self) -> str:
+        return apptainer.pinned(self.target.image, self.place) if self.target.image else ""
 
     def installation(self) -> str:
         """Return the Python's path, as a bare name means another one in another environment."""
         return shutil.which(self._python, path=self.target.env.get("PATH")) or ""
 
     def submit(self, request: JobRequest) -> list[str]:
+        python = [self._python]
+        if request.image:
+            folders = apptainer.folders_of(self.place, has_project=True)
+            python = apptainer.python_in(request.image, self.target, self.target.python, folders)
         for index in range(request.count):
             log = tempfile.TemporaryFile()  # noqa: SIM115
             try:
                 process = subprocess.Popen(
-                    [self._python, *request.arguments],
+                    [*python, *request.arguments],
                     cwd=self.place.root,
                     env={
                         **os.environ,
                         **request.env,
                         INDEX_VARIABLE: str(index),
+                        ADDRESS_VARIABLE: "127.0.0.1",
                         LEASH_VARIABLE: "1",
                     },
                     stdin=subprocess.PIPE,
@@ -72,7 +84,7 @@ class ProcessBackend(Backend[LocalTarget]):
                 )
             except OSError as error:
                 log.close()
-                raise StepwellError(f"can't start {self._python}: {error.strerror}") from error
+                raise StepwellError(f"can't start {python[0]}: {error.strerror}") from error
             self._jobs[f"{request.name}/{index}"] = process, log
             terminal.groups.add(process.pid)
         return self.find(request.name)

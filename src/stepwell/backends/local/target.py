@@ -13,11 +13,12 @@ from stepwell.config.targets import Target
 
 
 class LocalTarget(Target, kw_only=True, forbid_unknown_fields=True):
-    """A target on this machine. Its steps are forks, unless it sets `image`, `env` or `python`."""
+    """A target on this machine. Its steps are forks, unless its keys ask for a fresh Python."""
 
     image: Annotated[str | None, Meta(description="Run steps in this container image.")] = None
     engine: Annotated[
-        Literal["docker", "podman"] | None, Meta(description="Default: whichever works here.")
+        Literal["docker", "podman", "apptainer"] | None,
+        Meta(description="Default: Docker or podman, whichever works here."),
     ] = None
     python: Annotated[str | None, Meta(description="The Python to use, in the image or here.")] = (
         None
@@ -25,6 +26,10 @@ class LocalTarget(Target, kw_only=True, forbid_unknown_fields=True):
     options: Annotated[list[str], Meta(description="More arguments for `docker run`.")] = field(
         default_factory=list
     )
+
+    @property
+    def uses_apptainer(self) -> bool:
+        return bool(self.image) and self.engine == "apptainer"
 
 
 def _cgroup_numbers(*names: str) -> list[int]:

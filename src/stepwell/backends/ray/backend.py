@@ -18,6 +18,7 @@ from msgspec import Meta, field
 
 from stepwell.backends.common import python_path
 from stepwell.backends.protocol import (
+    ADDRESS_VARIABLE,
     INDEX_VARIABLE,
     UPLOAD_SECONDS,
     Backend,
@@ -136,6 +137,8 @@ class RayBackend(Backend[RayTarget]):
             "arguments": list(request.arguments),
             "env": {**self.target.env, **request.env},
             "index_variable": INDEX_VARIABLE,
+            "address_variable": ADDRESS_VARIABLE,
+            "nodes": self.target.nodes,
             "grace": math.ceil(self.target.grace) + UPLOAD_SECONDS,
             "needs": needs_of(self.target),
             "labels": selector_of(self.target),

@@ -18,6 +18,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import ray
+from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 StateFields = dict[str, Any]  # These are the fields of a `JobState`.
 
@@ -54,6 +55,7 @@ class _RayJob:
     spec: dict[str, Any]
     index: int
     task: Any
+    group: Any = None  # The nodes of one step share this placement group.
     node: str = ""  # This is set once it has begun.
     stop_cause: str = ""  # This is set once it must stop.
     unfit_since: float | None = None  # Since then, no live node could hold it.
@@ -80,9 +82,12 @@ def stepwell_job(owner: Any, key: str) -> tuple[int, str] | None:
         answer = owner.must_stop.remote(key)
         return False
 
+    address = (
+        {spec["address_variable"]: ray.util.get_node_ip_address()} if spec["nodes"] > 1 else {}
+    )
     return run_process(
         [os.path.expanduser(spec["python"] or sys.executable), *spec["arguments"]],
-        {**spec["env"], spec["index_variable"]: str(index)},
+        {**spec["env"], spec["index_variable"]: str(index), **address},
         spec["grace"],
         must_stop,
     )
@@ -106,18 +111,23 @@ class StepwellJobOwner:
         self._last_call = time.monotonic()
         self._known_nodes()
         needs = dict(spec["needs"])
-        task = self._task.options(
-            name=spec["title"] or spec["name"],
-            num_cpus=needs.pop("CPU", 0),
-            num_gpus=needs.pop("GPU", 0),
-            memory=needs.pop("memory", None),
-            resources=needs,
-            label_selector=spec["labels"],
-            runtime_env=spec["runtime_env"] or None,
-        )
+        options = {
+            "name": spec["title"] or spec["name"],
+            "num_cpus": needs.pop("CPU", 0),
+            "num_gpus": needs.pop("GPU", 0),
+            "memory": needs.pop("memory", None),
+            "resources": needs,
+            "runtime_env": spec["runtime_env"] or None,
+        }
         keys = [f"{spec['name']}/{index}" for index in range(spec["count"])]
+        group, place = None, {"label_selector": spec["labels"]}
         for index, key in enumerate(keys):
-            self._jobs[key] = _RayJob(spec, index, task.remote(self._me, key))
+            if (nodes := spec["nodes"]) > 1:
+                group = group if index % nodes else _placement_group(spec)
+                strategy = PlacementGroupSchedulingStrategy(group, index % nodes)
+                place = {"scheduling_strategy": strategy}
+            task = self._task.options(**options, **place).remote(self._me, key)
+            self._jobs[key] = _RayJob(spec, index, task, group)
         return keys
 
     def find(self, name: str) -> list[str]:
@@ -129,6 +139,12 @@ class StepwellJobOwner:
         unended = {job.task: job for job in jobs.values() if not job.ending}
         for task in ray.wait(list(unended), num_returns=len(unended), timeout=0)[0]:
             unended[task].ending = _ending(unended[task])
+        for group in {job.group.id: job.group for job in jobs.values() if job.group}.values():
+            members = [job for job in self._jobs.values() if job.group is group]
+            if all(job.ending for job in members):  # Another step may be waiting for its room.
+                ray.util.remove_placement_group(group)
+                for job in members:
+                    job.group = None
         are_waiting = any(not job.node and not job.ending for job in jobs.values())
         nodes = self._known_nodes() if are_waiting else []
         refused = _refused_by_autoscaler() if are_waiting and self._has_autoscaler else []
@@ -143,7 +159,8 @@ class StepwellJobOwner:
 
     def release(self, keys: Sequence[str]) -> None:
         for key in keys:
-            self._jobs.pop(key, None)
+            if (job := self._jobs.pop(key, None)) and job.group:
+                ray.util.remove_placement_group(job.group)
 
     def retire(self) -> None:
         """End this actor, unless it has jobs for a later driver to find."""
@@ -181,7 +198,7 @@ class StepwellJobOwner:
             return job.ending or {"phase": "running"}
         spec = job.spec
         may_grow = self._has_autoscaler and spec["needs"] not in refused
-        lack = shortage(spec["needs"], spec["labels"], nodes, may_grow)
+        lack = shortage(spec["needs"], spec["labels"], nodes, may_grow, spec["nodes"])
         if lack is None:
             job.unfit_since = None
             return {"phase": "pending", "message": "waiting for room on a Ray node"}
@@ -197,6 +214,12 @@ class StepwellJobOwner:
         ):
             time.sleep(60)
         ray.kill(self._me)
+
+
+def _placement_group(spec: dict[str, Any]) -> Any:
+    """Reserve room for all nodes at once, on as many machines as the cluster has."""
+    labels = {"bundle_label_selector": [spec["labels"]] * spec["nodes"]} if spec["labels"] else {}
+    return ray.util.placement_group([spec["needs"]] * spec["nodes"], "SPREAD", **labels)
 
 
 def _withdraw(job: _RayJob, ending: StateFields) -> StateFields:
@@ -270,18 +293,26 @@ def shortage(
     labels: Mapping[str, str],
     nodes: Sequence[Mapping[str, Any]],
     may_grow: bool,
+    count: int = 1,
 ) -> Shortage | None:
     """Say what is lacking, or None if a live node is large enough, even if it is busy.
 
     `nodes` is as in `ray.nodes()`.
     """
     fitting = [node for node in nodes if _fits(needs, labels, node)]
-    if any(node["Alive"] for node in fitting):
+    room = sum(
+        min((node["Resources"][name] // amount for name, amount in needs.items()), default=count)
+        for node in fitting
+        if node["Alive"]
+    )
+    if room >= count:
         return None
     live = [node for node in nodes if node["Alive"]]
     most = {name: max((n["Resources"].get(name, 0) for n in live), default=0) for name in needs}
     wanted = ", ".join(f"{name}={_amount(name, needs[name])}" for name in needs)
     message = f"no Ray node has {wanted}"
+    if room:
+        message = f"the Ray cluster has room for {room:g} of {count} nodes with {wanted}"
     if labels:
         message += " with the labels " + ", ".join(f"{k}={v}" for k, v in labels.items())
     if scarce := [
@@ -289,7 +320,7 @@ def shortage(
     ]:
         message += f" (the most on one node is {', '.join(scarce)})"
     # A node that fitted and has gone may well be replaced.
-    is_hopeful = may_grow or bool(fitting)
+    is_hopeful = may_grow or any(not node["Alive"] for node in fitting)
     return Shortage(message, _GROWING_CLUSTER_SECONDS if is_hopeful else _FIXED_CLUSTER_SECONDS)
 
 

@@ -34,10 +34,10 @@ class TaskEnding:
     Make one in a task process, before its first task.
     """
 
-    def __init__(self, watch: StepObserver, root: Path) -> None:
+    def __init__(self, watch: StepObserver, root: Path, programs: StartedPrograms) -> None:
         self._watch = watch
         self._handlers = ExitHandlers(root)
-        self._programs = StartedPrograms()
+        self._programs = programs
         # Threads of the import read these queues, and their exit handlers won't run.
         self._queues = open_writers.awaited_queues()
         open_writers.archives.grown()
@@ -52,8 +52,10 @@ class TaskEnding:
             process._children.clear()  # They aren't this step's to wait for.
         gc.freeze()  # A search of the heap then finds only what the steps have made.
 
-    def end(self) -> Observation:
+    def end(self, *, has_returned: bool = False) -> Observation:
         """Wait for what the step has left running, flush what it wrote, and stop watching."""
+        if has_returned:
+            self._programs.wait_for_ranks()
         is_spent = self._wait_for_threads()
         is_spent |= self._handlers.run_the_steps()
         is_spent |= _wait_for_processes()

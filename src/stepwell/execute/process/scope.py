@@ -16,7 +16,9 @@ from stepwell.authoring.data import Data, Dir, File
 from stepwell.execute.blanker import Blanker
 from stepwell.execute.messages import (
     JOURNAL_FILE,
+    NODE_FILES,
     NOTES_FILE,
+    BarrierRequest,
     BatchSpec,
     FetchRequest,
     MetricsRequest,
@@ -53,7 +55,7 @@ class MonitorLink:
         self, folder: Path, requests: int, muted: Callable[[], AbstractContextManager[None]]
     ) -> None:
         self.folder = folder
-        self.muted = muted
+        self.muted, self.descriptor = muted, requests
         self._requests = socket.socket(fileno=requests)
         self._notes = os.open(folder / NOTES_FILE, os.O_RDWR | os.O_CREAT | os.O_APPEND, 0o600)
         self._taken = 0
@@ -159,7 +161,7 @@ class RunningTask(TaskScope):
         self.store, self.objects_url = batch.store, batch.objects_url
         self.resources, self.container = call.resources, batch.setting.container
         self.attempt, self.index = task.attempt, task.index
-        self.root = batch.root
+        self.root, self.node_rank = batch.root, call.node_rank
         self._batch, self._task = batch, task
         self._link = link
         self._noted: set[tuple[str, str]] = set()
@@ -206,6 +208,8 @@ class RunningTask(TaskScope):
 
     def log(self, name: str, value: bool | float | str, position: float | None) -> None:
         self._use("metric")
+        if self.node_rank or not self.is_first_rank:  # Each would add the same points.
+            return
         if isinstance(value, str):  # After a kill, whoever finds the notes may not know the secret.
             value = blank(value, self._secrets, name)
         self._link.note("metric", (name, storable(value), position), self._batch.marker)
@@ -219,6 +223,12 @@ class RunningTask(TaskScope):
     def blank(self, text: bytes) -> bytes:
         with self._link.muted():
             return self._blanker.output(text)
+
+    def barrier(self, name: str) -> None:
+        with self._link.muted():
+            answer = self._link.ask(BarrierRequest(name)) if self._batch.call.nodes > 1 else True
+        if answer is not True:
+            raise answer or StepwellError("the run ended while the step waited for its nodes")
 
     def attempt_in_use(self) -> int:
         self._use("attempt")
@@ -366,6 +376,7 @@ class RunningTask(TaskScope):
 
     def _place(self, purpose: str) -> Path:
         if purpose == "checkpoint":
-            return Path(self._batch.checkpoints, self._batch.checkpoint_names[self._task.index])
+            name = self._batch.checkpoint_names[self._task.index]
+            return Path(self._batch.checkpoints, name, NODE_FILES * (self._batch.call.nodes > 1))
         parent = self._batch.outputs if purpose == "out" else self._link.folder
         return Path(parent, str(self._task.index), purpose)

@@ -57,6 +57,7 @@ from stepwell.model.urls import is_url
 from stepwell.model.values import HELD, JSON, LINKED, PATHS, Value
 from stepwell.observe import open_writers
 from stepwell.observe.hooks import appends
+from stepwell.observe.leftovers import StartedPrograms
 from stepwell.observe.process_tree import Observer
 from stepwell.observe.watch import StepObserver, may_have_written, project_at, reopen_inherited
 from stepwell.reuse.footprint import FileState
@@ -162,7 +163,7 @@ class _TaskProcess:
         self._debugged = self._has_called = False
         terminal = setup.terminal if batch.interactive else None
         streams.route_breakpoints(terminal, self._enter_debugger, self._watch.muted)
-        self._ending = TaskEnding(self._watch, program.root)
+        self._ending = TaskEnding(self._watch, program.root, StartedPrograms(self._start_rank))
         self._template = Template(is_possible=bool(self._contamination))
 
     def run(self) -> None:
@@ -391,12 +392,13 @@ class _TaskProcess:
             raise StepwellError("the step returned sw.Skip", "Write `raise sw.Skip(...)`.")
         if isinstance(result, Listing):
             result = list(result)
-        report.observation = self._ending.end()
+        report.observation = self._ending.end(has_returned=True)
         self._loaders.end()
         report.effects = self._effects.end(result)
         self._generators.after_call()
         self._packer.anchors = scope.anchors()
         self._packer.contains_root, self._packer.generators = False, []
+        result = None if scope.node_rank else result
         report.value = self._packer.pack(result)
         if self._packer.contains_root:  # Few values have such paths, so it isn't tried at first.
             self._packer.anchors, self._packer.contains_root = scope.anchors(with_root=True), False
@@ -419,6 +421,12 @@ class _TaskProcess:
         live = {name: shared[name] if name in shared else own[name] for name in arguments}
         self._loaders.note_fixed({name: live[name] for name in fixed})
         return live
+
+    def _start_rank(self, start: Callable[..., None], options: dict[str, Any]) -> None:
+        from stepwell.execute.process.ranks import start_rank
+
+        task = self._batch.tasks[self._position]
+        start_rank(start, options, self._program, self._link, self._batch, task)
 
     def _held(self, part: Value) -> object:
         if part.held_index >= len(self._program.held):

@@ -71,6 +71,11 @@ class ExportedTargets:
 
     def _export(self, name: str, where: str) -> ExportedTarget:
         target = source = self._settings.compute[name]
+        if target.has_packages or target.nodes > 1:
+            raise UsageError(
+                "an export can't have `packages`, `requirements` or `nodes`",
+                "Export a profile without them, or run the pipeline on the platform's backend.",
+            )
         image, environment = self._runs_in(target)
         if not image and not environment:
             source = Target() if self._default else self._settings.compute[DEFAULT_TARGET]

@@ -56,21 +56,37 @@ class TaskCommand(Action):
         entrypoint: Sequence[str] = (),
         run_options: Sequence[str] = (),
         copies: Sequence[Path] = (),
+        *,
+        launcher: str = "",
+        is_outside: bool = False,
+        is_plain: bool = False,
     ) -> int:
         """Run the command in the task's container, if it has one, and return its exit status.
 
         It starts in `folder`, or else where its image says. `run_options` are for `docker run`.
         Its output goes to the step's log, and `copies` names a file for each of the two streams.
+        `launcher` is shell that ends in a program such as `mpirun`, which gets the command, or
+        with `is_outside` its container. With `is_plain`, no shell is put before the command.
         """
-        if container := current_task().container:
+        container = current_task().container
+        if launcher and not (container and is_outside):
+            command, launcher = f"{launcher} {command}", ""
+            # What sets MPI up is mostly written for bash.
+            again = 'command -v bash >/dev/null && exec bash -c "$0"; eval "$0"'
+            command = (
+                f"/bin/sh -c {shlex.quote(again)} {shlex.quote(command)}" if container else command
+            )
+        if container:
             passing, env, feed = by_name(variables)
+            env = dict(variables) if container.is_apptainer else env
             options = [*passing, *[f"--workdir={folder}"] * bool(folder), *run_options]
             program = _program("/bin/sh", command, entrypoint)
-            return _run([*container.start, *options, container.image, *program], env, copies, feed)
-        shell = "/bin/bash" if os.path.exists("/bin/bash") else "/bin/sh"
+            words = [*container.words(options), *(shlex.split(command) if is_plain else program)]
+            around = [_shell(), "-c", f'{launcher} "$@"', "sh"] if launcher else []
+            return _run([*around, *words], env, copies, feed)
         # bash looks for OLDPWD, which would make a read of where the user was before.
         env = {**variables, **dict.fromkeys(("PWD", "OLDPWD"), folder or os.getcwd())}
-        return _run(_program(shell, command, entrypoint), env, copies, cwd=folder)
+        return _run(_program(_shell(), command, entrypoint), env, copies, cwd=folder)
 
 
 class TemplateCommand(TaskCommand):
@@ -158,6 +174,10 @@ def plain_path(folder: Path) -> Iterator[str]:
         yield str(link)
     finally:
         link.unlink()
+
+
+def _shell() -> str:
+    return "/bin/bash" if os.path.exists("/bin/bash") else "/bin/sh"
 
 
 def _program(shell: str, command: str, entrypoint: Sequence[str]) -> list[str]:

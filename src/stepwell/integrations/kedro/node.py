@@ -8,7 +8,7 @@ from functools import cache
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from stepwell.authoring.context import context
+from stepwell.authoring.context import context, current_task
 from stepwell.authoring.data import Data, Dir, File
 from stepwell.fingerprint.code.objects import Composite, Ingredient
 from stepwell.fingerprint.values.digest import digest_value
@@ -115,7 +115,7 @@ class NodeStep(Composite):
                     f"Give its target the variable {CREDENTIALS_VARIABLE}."
                 )
             raise
-        return catalog.results()
+        return {} if _is_further_rank() else catalog.results()
 
     def _check_settings(self, arguments: dict[str, Any]) -> None:
         """Refuse catalog entries that differ from the driver's, since the key holds those."""
@@ -129,6 +129,10 @@ class NodeStep(Composite):
                     "If it comes from a file that git ignores, ship that: add a line such as "
                     "`!conf/local/catalog.yml` to .stepwellignore.",
                 )
+
+
+def _is_further_rank() -> bool:
+    return bool(current_task().node_rank) or not current_task().is_first_rank
 
 
 def _in_another_process(choice: bytes, name: str) -> NodeStep:
@@ -160,7 +164,7 @@ class NodeCatalog:
         """Prepare each dataset of the node, so that loading an input gives the step's argument."""
         from kedro.io import MemoryDataset
 
-        catalog, node = self._project.catalog, self._node
+        catalog, node, is_further_rank = self._project.catalog, self._node, _is_further_rank()
         _mute_log_files()
         for name in dict.fromkeys([*node.inputs, *node.outputs, *node.confirms]):
             if is_parameter(name):
@@ -170,7 +174,9 @@ class NodeCatalog:
             entry = self._project.entry(name)
             dataset = self._made(name, entry)
             value = inputs.get(name)
-            if name in node.outputs:
+            if name in node.outputs and is_further_rank:  # Only the first saves the node's outputs.
+                catalog._datasets[name] = MemoryDataset(copy_mode="assign")
+            elif name in node.outputs:
                 if entry.versioned and entry.hands_on_its_file and self._project.holds(entry):
                     # It would read all versions to warn of a later one. The driver sees to that.
                     dataset._fetch_latest_load_version = dataset.resolve_save_version
@@ -178,7 +184,8 @@ class NodeCatalog:
                 self._place(value, entry, entry.path, dataset)
             elif value is not None and (memory := _memory_of(dataset)):
                 _fill(memory, value)
-        self._project.hook_manager.register(_saving_hooks(self))
+        if not is_further_rank:
+            self._project.hook_manager.register(_saving_hooks(self))
 
     def _made(self, name: str, entry: CatalogEntry) -> Any:
         from kedro.io.core import generate_timestamp

@@ -17,6 +17,7 @@ from stepwell.filesystems.paths import local_path
 from stepwell.integrations.frontend.files import FileKey, refuse, secrets_in
 from stepwell.integrations.shipyard import factories, schema, transfers
 from stepwell.integrations.shipyard.factories import Item
+from stepwell.integrations.shipyard.instances import instances_of
 from stepwell.integrations.shipyard.recipe import (
     CONTAINER_ROOT,
     TASK_ID,
@@ -31,13 +32,15 @@ from stepwell.integrations.shipyard.recipe import (
     folder_variables,
     is_within,
 )
-from stepwell.integrations.shipyard.section import Shipyard
+from stepwell.integrations.shipyard.section import Shipyard, ShipyardVolume
 from stepwell.integrations.shipyard.transfers import BlobSource, StorageAccounts, split_words
 from stepwell.model.errors import UsageError
 from stepwell.model.names import suggest
 from stepwell.model.urls import CLOUD_OF_SCHEME, is_url, scheme_of, without_credentials
 
 _WALL_TIME = re.compile(r"(?:(\d+)\.)?(\d+):([0-5]?\d):([0-5]?\d(?:\.\d+)?)")
+_SLURM = "slurm"
+_SCRATCH = "auto_scratch"
 _WITHOUT_END = 1_000_000
 
 _OWN_OPTIONS = ("--detach", "-d", "--restart")
@@ -89,21 +92,30 @@ class TaskDraft:
 
     @property
     def in_container(self) -> bool:
-        """Tell whether the task starts a container on this machine."""
+        """Tell whether the task starts its own container, which sees this machine's folders."""
         image = self.given.image or getattr(self.target, "image", None)
-        return bool(image) and self.target.backend == LOCAL
+        return bool(image) and (self.target.backend == LOCAL or self.under_apptainer)
+
+    @property
+    def under_apptainer(self) -> bool:
+        target = self.target
+        if not (self.given.image or getattr(target, "image", None)):
+            return False
+        is_chosen = self.recipe.is_singularity or getattr(target, "engine", None) == "apptainer"
+        return target.backend == _SLURM or (target.backend == LOCAL and is_chosen)
 
     @property
     def is_sent(self) -> bool:
         """Tell whether the task is sent as a job, whose description passes through the store."""
         target = self.target
         is_apart = target.backend != LOCAL or target.env or getattr(target, "python", None)
-        return bool(is_apart) and not self.in_container
+        is_apart = is_apart or target.has_packages or self.given.nodes > 1
+        return self.under_apptainer or (bool(is_apart) and not self.in_container)
 
     @property
     def is_elsewhere(self) -> bool:
         """Tell whether it runs in a cluster's container, which lacks this machine's folders."""
-        return self.target.backend != LOCAL and hasattr(self.target, "image")
+        return self.target.backend not in (LOCAL, _SLURM) and hasattr(self.target, "image")
 
     def setting(self, key: str) -> tuple[Any, FileKey]:
         """Return a key's value and place: the task's if it has one, and else the job's."""
@@ -132,7 +144,7 @@ def draft_of(
     place: FileKey,
     setup: FileSettings,
 ) -> TaskDraft:
-    if not task.command.strip() and not task.docker_image:
+    if not task.command.strip() and not (task.docker_image or task.singularity_image):
         raise place.mistake("the task has nothing to run", "Give it a `command`.")
     if "\0" in task.command:
         raise (place / "command").mistake("the command holds a null character", "Remove it.")
@@ -141,13 +153,14 @@ def draft_of(
     draft = TaskDraft(job, job_place, task, place, setup.target(job), recipe, given)
     _add_variables(draft)
     _add_container(draft, setup)
+    _add_instances(draft)
     _guard_secrets(draft)
     _add_limits(draft)
-    _add_resource_files(draft)
+    _add_resource_files(draft, task.resource_files, place)
     _add_transfers(draft, setup)
     if isinstance(task, schema.TaskSpecification) and task.task_factory:
         _add_factory(draft, task.task_factory, setup)
-    if not (given.image and draft.in_container):
+    if draft.under_apptainer or not (given.image and draft.in_container):
         given.inherited += variables_named(task.command)
     own = (name for name in given.inherited if not name.startswith("AZ_BATCH_"))
     given.inherited = sorted({*own} - given.variables.keys())
@@ -200,9 +213,27 @@ def _dependency_actions(spec: schema.CommonKeys) -> Iterator[str]:
         yield from (each.dependency_action for each in levels if each.dependency_action)
 
 
-def _add_resource_files(draft: TaskDraft) -> None:
-    for number, file in enumerate(draft.task.resource_files):
-        place, url = draft.place / "resource_files" / number, file.blob_source
+def _add_instances(draft: TaskDraft) -> None:
+    if not (written := getattr(draft.task, "multi_instance", None)):
+        return
+    count = written.num_instances if isinstance(written.num_instances, int) else draft.target.nodes
+    draft.recipe.instances = instances = instances_of(written, count)
+    # Docker's containers can't start processes in each other, so here one stands for all nodes.
+    draft.given.nodes = 1 if draft.in_container and not draft.under_apptainer else count
+    texts = " ".join(
+        [instances.coordination, instances.before, *(written.mpi.options if written.mpi else ())]
+    )
+    if draft.under_apptainer or not draft.in_container:
+        draft.given.inherited += variables_named(texts) - {"CCP_NODES"}
+    draft.place.hide(secrets_in(texts))
+    _add_resource_files(draft, written.resource_files, draft.place / "multi_instance", "../")
+
+
+def _add_resource_files(
+    draft: TaskDraft, files: list[schema.ResourceFile], holder: FileKey, folder: str = ""
+) -> None:
+    for number, file in enumerate(files):
+        place, url = holder / "resource_files" / number, file.blob_source
         if scheme_of(url) not in ("http", "https", "file", *CLOUD_OF_SCHEME):
             message = f"'blob_source' can't be '{without_credentials(url)}'"
             raise (place / "blob_source").mistake(message, "Give the file's URL.")
@@ -212,7 +243,9 @@ def _add_resource_files(draft: TaskDraft) -> None:
         place.hide(secrets_in(url) or [url] * (url != without_credentials(url)))
         argument = _free_name(draft, f"resource_files[{file.file_path}]")
         mode = int(file.file_mode, 8)
-        wanted = InputTransfer(argument=argument, local_path=file.file_path, rename=True, mode=mode)
+        wanted = InputTransfer(
+            argument=argument, local_path=folder + file.file_path, rename=True, mode=mode
+        )
         _add_input(draft, wanted, File(url), place / "file_path")
 
 
@@ -295,7 +328,9 @@ def _web_address(container: str) -> str:
 
 def _add_container(draft: TaskDraft, setup: FileSettings) -> None:
     task, place = draft.task, draft.place
-    if task.docker_image:
+    if task.singularity_image:
+        _add_singularity(draft)
+    elif task.docker_image:
         try:
             parse_reference(task.docker_image)
         except UsageError as error:
@@ -310,12 +345,27 @@ def _add_container(draft: TaskDraft, setup: FileSettings) -> None:
         _add_run_options(draft)
         return
     objections = [(at, why) for mount, at in mounts if (why := _unmountable(mount, draft))]
-    if not task.docker_image:
+    if not draft.given.image:
         given = (draft.setting(key) for key in _FOR_CONTAINERS)
         setup.without_container += (at for value, at in given if value)
         refuse(objections)
     elif draft.is_elsewhere:  # On any other target, `build_pipeline` refuses the image itself.
         refuse([*objections, *_local_only_keys(draft)])
+
+
+def _add_singularity(draft: TaskDraft) -> None:
+    task, recipe, place = draft.task, draft.recipe, draft.place / "singularity_image"
+    if task.docker_image:
+        raise place.mistake("the task has two images", "Leave out this or `docker_image`.")
+    image = task.singularity_image
+    if draft.is_elsewhere and not image.startswith("docker://"):
+        refuse([(place, f"a {draft.target.backend} target starts only Docker's images")])
+    draft.given.image = image.removeprefix("docker://") if draft.is_elsewhere else image
+    recipe.is_singularity = True
+    how = task.singularity_execution or schema.SingularityExecution()
+    recipe.runs_image_script = how.cmd == "run"
+    options = " ".join(task.additional_singularity_options)
+    recipe.apptainer_options = split_words(options, draft.place / "additional_singularity_options")
 
 
 def _local_only_keys(draft: TaskDraft) -> Iterator[tuple[FileKey, str]]:
@@ -369,6 +419,12 @@ def _volumes(draft: TaskDraft, setup: FileSettings) -> Iterator[tuple[VolumeMoun
         for key in ("data_volumes", "shared_data_volumes")
         for name in getattr(spec, key)
     }
+    if draft.job.auto_scratch:
+        own = defined.get(_SCRATCH)
+        host_path = (own and own.host_path) or f"{_SCRATCH}/{quote(draft.job.id, safe='')}"
+        inside = f"$AZ_BATCH_TASK_DIR/{_SCRATCH}"
+        defined = defined | {_SCRATCH: ShipyardVolume(inside, host_path)}
+        named[_SCRATCH] = draft.job_place / _SCRATCH
     for name, place in named.items():
         if (volume := defined.get(name)) is None:
             known = f"{suggest(name, defined, 'volumes')} " if defined else ""

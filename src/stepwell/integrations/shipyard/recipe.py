@@ -133,6 +133,15 @@ class Numbering(_RecipePart, kw_only=True):
         return self.prefix + str(number).zfill(self.width)
 
 
+class Instances(_RecipePart, kw_only=True):
+    """A task on several nodes has these commands around its own."""
+
+    count: int
+    coordination: str = ""  # Every node runs this first.
+    before: str = ""
+    launcher: str = ""  # The task's command follows this `mpirun`.
+
+
 class Recipe(_RecipePart, kw_only=True):
     """A recipe holds all that is a task's code. A change to any field makes the task run."""
 
@@ -152,6 +161,10 @@ class Recipe(_RecipePart, kw_only=True):
     inputs: list[InputTransfer] = []
     outputs: list[OutputTransfer] = []
     keeps_folder: bool = False  # Another task takes files from its folder.
+    instances: Instances | None = None
+    is_singularity: bool = False
+    runs_image_script: bool = False  # The command is that script's arguments.
+    apptainer_options: list[str] = []
 
     def description(self) -> str:
         """Give the text that counts in the key, and that a user sees when it changes."""
@@ -167,6 +180,7 @@ class TaskSettings(_RecipePart, kw_only=True):
     name: str
     image: str = ""
     gpus: int | None = None
+    nodes: int = 1
     shm_size: str = ""
     variables: dict[str, str] = {}
     inherited: list[str] = []  # It takes these variables from the environment.

@@ -31,14 +31,9 @@ _IGNORED = (
     "remove_container_after_exit",
     "retention_time",
 )
-_NO_SINGULARITY = "give the image as `docker_image`"
 # Each has what to do instead.
 _REFUSED = {
-    "multi_instance": "a task runs on one machine; start MPI from a task on a Slurm target",
-    "auto_scratch": "use a volume",
-    "singularity_image": _NO_SINGULARITY,
-    "singularity_execution": _NO_SINGULARITY,
-    "additional_singularity_options": _NO_SINGULARITY,
+    "elevated": "Apptainer runs as the user who starts it",
     "recurrence": "start `stepwell run` from cron or CI",
     "environment_variables_keyvault_secret_id": "give the variables to the target, under `env`",
     "is_file_share": "mount the Azure file share, and make it a volume",
@@ -202,6 +197,32 @@ class ExitConditions(_Mapping, kw_only=True):
     default: DefaultExit | None = None
 
 
+class SingularityExecution(_Mapping, kw_only=True):
+    """`cmd` says whether the image's own script gets the command as its arguments."""
+
+    cmd: Literal["exec", "run"] = "exec"
+    elevated: bool = False
+
+
+class Mpi(_Mapping, kw_only=True):
+    """These keys say how `mpirun` starts the task's command."""
+
+    runtime: Literal["intelmpi", "intelmpi-ofa", "mpich", "mvapich", "openmpi"]
+    executable_path: str | None = None
+    options: list[str] = []
+    processes_per_node: Annotated[int, Meta(ge=1)] | str | None = None  # Text is a command.
+
+
+class MultiInstance(_Mapping, kw_only=True):
+    """`multi_instance` runs a task on several nodes. Any text stands for the pool's size."""
+
+    num_instances: Annotated[int, Meta(ge=1)] | Annotated[str, Meta(pattern="^pool_")]
+    coordination_command: str | None = None
+    resource_files: list[ResourceFile] = []
+    pre_execution_command: str | None = None
+    mpi: Mpi | None = None
+
+
 class CommonKeys(_Mapping, kw_only=True):
     """A job and a task may both have these keys."""
 
@@ -235,9 +256,9 @@ class MergeTask(CommonKeys, kw_only=True):
     resource_files: list[ResourceFile] = []
     output_data: OutputData | None = None
     name: Any = None
-    singularity_image: Any = None
-    singularity_execution: Any = None
-    additional_singularity_options: Any = None
+    singularity_image: str = ""
+    singularity_execution: SingularityExecution | None = None
+    additional_singularity_options: list[str] = []
 
 
 class TaskSpecification(MergeTask, kw_only=True):
@@ -246,7 +267,7 @@ class TaskSpecification(MergeTask, kw_only=True):
     task_factory: TaskFactory | None = None
     depends_on: list[str] = []
     depends_on_range: tuple[int, int] | None = None
-    multi_instance: Any = None
+    multi_instance: MultiInstance | None = None
 
 
 class SpecificUser(_Mapping, kw_only=True):

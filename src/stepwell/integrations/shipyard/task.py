@@ -2,8 +2,10 @@
 
 import os
 import re
-from collections.abc import Iterable, Iterator, Mapping
+import shlex
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +22,7 @@ from stepwell.integrations.shipyard.folders import (
     shared_logs,
     signatures,
 )
+from stepwell.integrations.shipyard.instances import node_variables
 from stepwell.integrations.shipyard.recipe import (
     CONTAINER_ROOT,
     TASK_ID,
@@ -41,6 +44,10 @@ from stepwell.store.trees import digest_of
 UPSTREAM = "depends_on"
 
 _NAMES_IT = re.compile(rf"{TASK_ID}|(?<![\w./-])(print)?env\s*($|[|>;&)'\"])")
+# In Shipyard such a command is a container's own, and may never end, as `sshd -D` doesn't.
+_BESIDE = """( {}
+) & for _ in 1 2 3 4 5 6 7 8 9 10; do kill -0 $! 2>/dev/null && sleep 0.2; done
+kill -0 $! 2>/dev/null || wait $!"""
 _READ_BYTES = 1 << 20
 
 
@@ -67,6 +74,7 @@ class ShipyardTask(TaskCommand):
             *(output.container for output in recipe.outputs if not is_url(output.container)),
         ]
         self._recipe, self._settings = recipe, settings
+        self.nodes, self.is_for_apptainer = settings.nodes, recipe.is_singularity
 
     def identify(self, index: int, ignored: Mapping[str, Any]) -> Mapping[str, str]:
         if (numbering := self._settings.numbering) is None:
@@ -92,11 +100,16 @@ class ShipyardTask(TaskCommand):
         upstream = [
             each for name in data if name.startswith(UPSTREAM) for each in _left(data[name])
         ]
+        if recipe.instances:
+            variables |= node_variables(recipe.instances, scope, variables["AZ_BATCH_TASK_DIR"])
         node = NodeFolders(scope, recipe, variables)
         self._lay_out(node, upstream, item, data)
         with scope.unwatched():
             before = {volume: signatures(volume) for volume in self._settings.change_logs}
         status = self._run(scope, node, item)
+        if scope.node_rank:  # Only the first node's files are the task's.
+            check_status(status, scope)
+            return None
         changes, changed_files = self._volume_changes(scope, before)
         with scope.unwatched():
             shows_id = _shows(variables[TASK_ID], [*node.files(), *changed_files])
@@ -140,15 +153,54 @@ class ShipyardTask(TaskCommand):
         copies = [node.task / "stdout.txt", node.task / "stderr.txt"]  # Azure Batch keeps these.
         if container is None:
             with _linked_folders(recipe, node) as folders:
-                start = folders[WORKING_FOLDER]
-                return self.start(command, variables | folders, start, entrypoint, copies=copies)
+                variables |= folders
+                if recipe.instances:
+                    variables["AZ_BATCH_TASK_SHARED_DIR"] = folders["AZ_BATCH_TASK_DIR"]
+                start = partial(self.start, variables=variables, folder=folders[WORKING_FOLDER])
+                return self._on_nodes(scope, start, command, entrypoint, copies)
         if not command and recipe.entrypoint is None:
             entrypoint = [*entrypoint, *container.command]
         options = self._run_options(node, variables)
         if recipe.user:
             node.open_to_all()
         folder = None if recipe.starts_in_image else node.variables[WORKING_FOLDER]
-        return self.start(command, variables, folder, entrypoint, options, copies)
+        if container.is_apptainer:
+            how = "run" if recipe.runs_image_script or not command else "exec"
+            words = [how if word == "exec" else word for word in container.start]
+            scope.container = container._replace(start=[*words, *recipe.apptainer_options])
+        start = partial(self.start, variables=variables, folder=folder, run_options=options)
+        return self._on_nodes(scope, start, command, entrypoint, copies)
+
+    def _on_nodes(
+        self,
+        scope: TaskScope,
+        start: Callable[..., int],
+        command: str,
+        entrypoint: list[str],
+        copies: list[Path],
+    ) -> int:
+        """Run the coordination command on every node, and then the task's own on the first."""
+        recipe = self._recipe
+        if (instances := recipe.instances) is None:
+            is_plain = recipe.runs_image_script and bool(scope.container)
+            return start(command, entrypoint=entrypoint, copies=copies, is_plain=is_plain)
+        first, command = instances.coordination, " ".join([*map(shlex.quote, entrypoint), command])
+        is_apart = self.nodes != 1 or not scope.container or scope.container.is_apptainer
+        if first and self.image and not recipe.is_singularity:
+            first = _BESIDE.format(first)
+        if first and is_apart and (status := start(first)):
+            return status
+        scope.barrier("coordinated")
+        status = 0
+        if not scope.node_rank:
+            lines = [*[first] * (not is_apart), instances.before]
+            launcher = "\n".join([*(f"{{ {e}\n}} || exit" for e in lines if e), instances.launcher])
+            status = start(
+                command, launcher=launcher, is_outside=recipe.is_singularity, copies=copies
+            )
+        if not status:  # What the others have started serves the first until then.
+            scope.barrier("ended")
+        return status
 
     def _run_options(self, node: NodeFolders, variables: Mapping[str, str]) -> list[str]:
         """Give the options for `docker run`. The job file's own come last, and so win."""

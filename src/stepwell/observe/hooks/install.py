@@ -130,7 +130,8 @@ def _is_pool_worker() -> bool:
         elif option == "-c":
             started += re.findall(r"from ([\w.]+) import", word)
     return any(
-        module.startswith("multiprocessing.") or is_listed_as(module, "pool_modules")
+        module.startswith(("multiprocessing.", "stepwell.execute."))
+        or is_listed_as(module, "pool_modules")
         for module in started
     )
 

@@ -5,6 +5,7 @@ import os
 import re
 import signal
 import sys
+import time
 from _socket import AF_INET, AF_INET6, AF_UNIX, inet_ntop
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
@@ -52,6 +53,7 @@ Arguments = Sequence[int]
 
 # Checkpoints and outputs lie in a folder store, or for a bucket in the user's cache.
 _SAVED = re.compile(r"/(_store/local|stepwell(-\d+)?)/(checkpoints|outputs)/")
+_MOST_LOOKS_FOR_PORT = 200
 _MOST_SUBSHELLS = 4
 _MOST_FILES = 8
 _MOST_LOOKS = 20
@@ -75,6 +77,8 @@ class SyscallTracer:
         # By its real path, this has the path by which each folder was opened.
         self._names: dict[str, str] = {}
         self._listeners: list[tuple[int, int]] = []  # Each is a thread and its socket.
+        self._has_bound_any_port = False
+        self._unnamed: int | None = None  # This socket is about to listen at a port of that kind.
         self._stops = 0
         self._tid = 0  # This thread is stopped now.
         self._handlers = self._build_handlers()
@@ -94,6 +98,23 @@ class SyscallTracer:
         except OSError as error:
             self._failed(error)
         kernel.resume(tid, 0 if event else received)
+        if self._unnamed is not None:
+            self._note_port(tid)
+
+    def _listen(self, fd: int) -> None:
+        self._listeners.append((self._tid, fd))
+        self._unnamed = fd if self._has_bound_any_port else None
+        self._has_bound_any_port = False
+
+    def _note_port(self, tid: int) -> None:
+        """Note the port that the kernel has chosen, as only another node may connect to it."""
+        fd, self._unnamed = self._unnamed or 0, None
+        with suppress(OSError):
+            for _ in range(_MOST_LOOKS_FOR_PORT):
+                if ports := _listening_ports(tid, fd):
+                    self._add((Op.LISTEN, port, None) for port in ports)
+                    return
+                time.sleep(0.001)
 
     def note_call(self, tid: int, name: str, arguments: Arguments) -> None:
         """Note a call at which a thread has stopped without a filter."""
@@ -235,7 +256,7 @@ class SyscallTracer:
             "connect": lambda a: self._connect(a[1], a[2]),
             "sendto": lambda a: self._connect(a[4], a[5]),
             "bind": lambda a: self._bind(a[1], a[2]),
-            "listen": lambda a: self._listeners.append((self._tid, a[0])),
+            "listen": lambda a: self._listen(a[0]),
             "accept": lambda _: self._journal.add(Op.ACCEPT, "", False),
             "accept4": lambda _: self._journal.add(Op.ACCEPT, "", False),
         }
@@ -342,6 +363,7 @@ class SyscallTracer:
         if name is not None:
             own = name if name.startswith(("/", "@")) else ":" + name.rpartition(":")[2]
             self._journal.add(Op.LISTEN, own)
+            self._has_bound_any_port |= own == ":0"
 
     def _connect(self, address: int, size: int) -> None:
         name = self._address(address, size)

@@ -38,6 +38,7 @@ class SweepGate(Gate, Executor):
     def attach(self, walk: GraphWalk, executor: Executor, post: Tell) -> Executor:
         self._walk, self._executor, self._post = walk, executor, post
         self._files = OwnFiles(walk.setup.current.root, walk.setup.store)
+        walk.decider.foreign_read = self._files.foreign_read
         threading.Thread(target=self._listen, name="stepwell-sweep", daemon=True).start()
         return self
 

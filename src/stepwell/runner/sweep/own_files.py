@@ -87,7 +87,7 @@ class OwnFiles:
     def put_back(self, foreign: Iterable[str] = ()) -> None:
         """Leave each path as the run's steps did. What stands in its place goes into the store.
 
-        Other runs have left the `foreign` paths where this one has cleared a folder, or found nothing.
+        Other runs have left the `foreign` paths where this one needs nothing to be.
         """
         strays = (StoredFile(path, removed=True) for path in foreign if path not in self._files)
         moved = [file for file in (*strays, *self._files.values()) if not self._is_intact(file)]

@@ -1,0 +1,96 @@
+"""This module installs a lock in a job's first stage, unless the machine has done so before."""
+
+import fcntl
+import os
+import shutil
+import sys
+import time
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+from stepwell.filesystems.volume import Volume
+from stepwell.jobs.packages import tools
+from stepwell.jobs.packages.records import Lock, file_key
+from stepwell.model.errors import StorageError
+from stepwell.model.units import format_seconds
+from stepwell.reuse.tasks import PYTHON
+from stepwell.store.trees import digest_of
+
+_KIT_VARIABLE = "STEPWELL_KIT"  # The preamble leaves the kit's path here, and the job's PYTHONPATH.
+_READY = "stepwell-ready"
+_HINT = "Check that the machine reaches the packages' index, and has room in its cache."
+
+
+def enter_environment(lock: Lock, root: Path, volume: Volume, say: Callable[[str], None]) -> str:
+    """Give this process the variables of the lock's environment, and return its Python."""
+    kit, _, os.environ["PYTHONPATH"] = os.environ.pop(_KIT_VARIABLE).partition(":")
+    if not os.environ["PYTHONPATH"]:
+        del os.environ["PYTHONPATH"]
+    # Containers of different images share the machine's cache.
+    base = sys.version, os.path.realpath(sys.executable), os.confstr("CS_GNU_LIBC_VERSION")
+    folder = Path(kit).with_name(f"env-{digest_of(lock.pylock, lock.conda, kit, base)[:20]}")
+    if not (folder / _READY).exists():
+        try:
+            with open(f"{folder}.lock", "w") as held:
+                fcntl.flock(held, fcntl.LOCK_EX)
+                if not (folder / _READY).exists():
+                    _Builder(lock, Path(kit), folder, held.fileno(), say).build(root, volume)
+        except OSError as error:
+            raise StorageError(f"its packages can't be installed: {error}", _HINT) from error
+    os.environ["PATH"] = f"{folder}/bin{os.pathsep}{os.environ.get('PATH', os.defpath)}"
+    return f"{folder}/bin/python"
+
+
+class _Builder:
+    """This fills one environment's folder. The caller holds its lock."""
+
+    def __init__(
+        self, lock: Lock, kit: Path, folder: Path, held: int, say: Callable[[str], None]
+    ) -> None:
+        self._lock, self._kit, self._folder, self._say = lock, kit, folder, say
+        fault = "its packages can't be installed"
+        env = {"UV_CACHE_DIR": os.environ.get("UV_CACHE_DIR") or str(kit.with_name("uv"))}
+        env["MAMBA_ROOT_PREFIX"] = os.environ.get("MAMBA_ROOT_PREFIX") or str(
+            kit.with_name("conda")
+        )
+        self._call = partial(tools.call, fault=fault, hint=_HINT, env=env, folder=kit, lock=held)
+
+    def build(self, root: Path, volume: Volume) -> None:
+        lock, folder, began = self._lock, self._folder, time.monotonic()
+        self._say(f"installing {len(lock.listed())} packages on {os.uname().nodename}")
+        work, uv = Path(f"{folder}.work"), self._kit / "bin/uv"
+        for each in (folder, work):  # A build may have been cut short.
+            shutil.rmtree(each, ignore_errors=True)
+        work.mkdir()
+        if lock.conda:
+            (work / "conda.txt").write_text("\n".join(["@EXPLICIT", *lock.conda]))
+            words = ["create", "--yes", "--quiet", f"--prefix={folder}", f"--file={work}/conda.txt"]
+            self._call([self._kit / "bin/micromamba", *words], say=self._say)
+        else:
+            self._call([uv, "venv", "--quiet", "--no-project", "--python", sys.executable, folder])
+        for path, digest in lock.files.items():
+            _fetch(
+                root / path, work / digest / os.path.basename(path), file_key(path, digest), volume
+            )
+        if lock.pins:
+            (work / "pylock.toml").write_text(lock.pylock, "utf-8")
+            words = ["--preview-features=pylock", f"--python={folder}", "-r", f"{work}/pylock.toml"]
+            self._call([uv, "pip", "install", *words], say=self._tell)
+        # The kit comes last on the path, so the target's own versions win.
+        own = folder / f"lib/python{PYTHON}/site-packages/stepwell.pth"
+        own.write_bytes(os.fsencode(self._kit / "site-packages"))
+        shutil.rmtree(work)
+        (folder / _READY).touch()
+        self._say(f"its packages are installed, after {format_seconds(time.monotonic() - began)}")
+
+    def _tell(self, line: str) -> None:
+        if line.startswith(("Download", "Build", "Built")):
+            self._say(line)
+
+
+def _fetch(own: Path, copy: Path, key: str, volume: Volume) -> None:
+    """Take a wheel from the store, or for a job on the driver's machine from its place."""
+    copy.parent.mkdir(exist_ok=True)
+    if not volume.download(key, copy):
+        shutil.copyfile(own, copy)
