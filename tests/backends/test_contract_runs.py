@@ -4,12 +4,16 @@ import json
 import os
 import signal
 import sys
+import sysconfig
 from dataclasses import dataclass
 
 import pytest
 from engines.base import NODE_ADDRESS, Engine
 from engines.cluster import GATE, SECRET, Gate, configure
+from engines.jobs import only_on
+from support import nodes
 from support.projects import Project, is_running, wait_until
+from support.wheels import OFFLINE, build_wheel
 
 WHOLE = """
     import helpers
@@ -200,6 +204,28 @@ class TestEngines(Contract):
         assert cluster.gate.arrivals["slow"] == 1
         assert cluster.engine.submitted() == before
 
+    def test_two_nodes_share_a_result_and_a_checkpoint(self, cluster):
+        nodes.check_summing(cluster.use(nodes.SUMMING, nodes=2, **cluster.engine.together))
+
+    def test_a_target_has_its_own_packages(self, cluster, tmp_path):
+        source = """
+            @sw.step(tags=["far"])
+            def version():
+                import shape
+                return shape.VERSION
+
+            @sw.pipeline
+            def main(): return version()
+        """
+        cluster.project.env["STEPWELL_CACHE"] = str(tmp_path / "cache")
+        build_wheel(cluster.project.root / "wheels", "shape", "7")
+        cluster.project.write(".gitignore", "wheels")
+        project = cluster.use(source, packages=[*OFFLINE, "shape"], env={"HOME": str(tmp_path)})
+        assert project.run()["result"] == "7"
+        before = cluster.engine.submitted()
+        assert project.run().statuses == {"version": "reused"}
+        assert cluster.engine.submitted() == before
+
     def test_cancel_ends_the_job_of_a_killed_driver(self, cluster):
         driver = cluster.held_run()
         driver.kill()
@@ -301,3 +327,21 @@ def test_one_run_on_two_engines_and_then_on_none(project, node_minio, tmp_path_f
         second = project.run()
         assert (second["result"], set(second.statuses.values())) == (38, {"reused"})
         assert (slurm.submitted(), ray.submitted()) == submitted
+
+
+@only_on("slurm", "ray", "kubernetes")
+def test_training_over_gloo_on_two_nodes(engine, node_minio, project):
+    bucket, env = node_minio.new_store()
+    target = engine.target | engine.together | {"nodes": 2}
+    if engine.name == "kubernetes":  # The image lacks PyTorch, so pods get this machine's.
+        libraries = sysconfig.get_path("purelib")
+        system = f"/usr/lib/{sysconfig.get_config_var('MULTIARCH')}"
+        target["volumes"] = [f"{libraries}:/host/site-packages:ro", f"{system}:/host/lib:ro"]
+        target["env"] = {
+            "PYTHONPATH": "/host/site-packages",
+            "LD_LIBRARY_PATH": "/usr/lib:/host/lib",
+        }
+    project.env |= engine.env
+    configure(project, f"s3://{bucket}/store", env, far=target)
+    project.pipeline(nodes.TRAINING)
+    nodes.check_training(project)

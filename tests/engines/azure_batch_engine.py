@@ -10,7 +10,17 @@ from dataclasses import dataclass, field
 from email.utils import formatdate
 from pathlib import Path
 
-from engines.azure_cloud import BATCH, MANAGEMENT, Cloud, CloudEngine, Process, Refusal, now, route
+from engines.azure_cloud import (
+    BATCH,
+    MANAGEMENT,
+    Cloud,
+    CloudEngine,
+    Process,
+    Refusal,
+    now,
+    on_nodes,
+    route,
+)
 
 ACCOUNT, KEY = "account", base64.b64encode(b"the account's key").decode()
 _PROVIDERS = "/subscriptions/sub/resourceGroups/group/providers"
@@ -131,7 +141,14 @@ class Batch(Cloud):
             options = dict(
                 w.partition("=")[::2] for w in shlex.split(container["containerRunOptions"])
             )
-            command.insert(0, options.get("--entrypoint", "false"))
+            command[:0] = filter(None, [options.get("--entrypoint", "false")])
+        if together := spec.get("multiInstanceSettings"):
+            line = together["coordinationCommandLine"]
+            others, first = (
+                f"AZ_BATCH_IS_CURRENT_NODE_MASTER={e} {line}" for e in ("false", "true")
+            )
+            own_command = f"{first} && wait && exec {shlex.join(command)}"
+            command = on_nodes(together["numberOfInstances"], others, own_command)
         env = self.node_env() | {
             each["name"]: each["value"] for each in spec["environmentSettings"]
         }

@@ -109,6 +109,12 @@ class Process:
         self._child.wait()
 
 
+def on_nodes(count: int, others: str, first: str) -> list[str]:
+    """Give one command for a job on several nodes, each of which has its `$rank`."""
+    loop = f"for rank in $(seq {count - 1}); do (mkdir -p $rank; cd $rank; {others}) & done"
+    return ["bash", "-c", f"{loop}; rank=0; {first}"]
+
+
 @dataclass
 class CloudEngine(Engine):
     cloud: "Cloud | None" = None

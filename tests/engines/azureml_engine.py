@@ -6,7 +6,16 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from engines.azure_cloud import MANAGEMENT, Cloud, CloudEngine, Process, Refusal, now, route
+from engines.azure_cloud import (
+    MANAGEMENT,
+    Cloud,
+    CloudEngine,
+    Process,
+    Refusal,
+    now,
+    on_nodes,
+    route,
+)
 
 WORKSPACE = {"subscription_id": "sub", "resource_group": "group", "workspace_name": "lab"}
 ID = (
@@ -103,6 +112,10 @@ class Workspace(Cloud):
         env = self.node_env() | identity | spec["environmentVariables"]
         limit = re.fullmatch(r"PT(\d+)S", (spec.get("limits") or {}).get("timeout", "PT0S"))
         command = ["bash", "-c", spec["command"]]
+        if (count := (spec.get("resources") or {}).get("instanceCount", 1)) > 1:
+            assert spec["distribution"]["distributionType"] == "PyTorch"
+            line = f"NODE_RANK=$rank LOCAL_RANK=0 {spec['command']}"
+            command = on_nodes(count, line, f"{line} && wait")
         job.process = Process(command, env, job.folder, _LOG, _LOG, int(limit[1]))
         job.status, job.details["startTimeUtc"] = "Running", job.process.started
 

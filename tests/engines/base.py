@@ -27,3 +27,5 @@ class Engine:
     # For each way of ending that it can show, the keys to add to the target: "memory" (a limit
     # between 200 and 400 MB), "timeout" (as short as it allows), "image" and "unschedulable".
     can: dict[str, dict] = field(default_factory=dict)
+    # The keys that a target needs besides `nodes`, for a job on two nodes.
+    together: dict = field(default_factory=dict)

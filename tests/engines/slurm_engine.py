@@ -1,4 +1,4 @@
-"""This runs a Slurm cluster of one node, with or without accounting."""
+"""This runs a Slurm cluster on this machine, with or without accounting."""
 
 import os
 import shutil
@@ -24,9 +24,9 @@ SlurmdPort={node_port}
 SlurmUser=root
 AuthInfo=socket={munge}
 StateSaveLocation={folder}/state
-SlurmdSpoolDir={folder}/spool
+SlurmdSpoolDir={folder}/spool/%n
 SlurmctldPidFile={folder}/slurmctld.pid
-SlurmdPidFile={folder}/slurmd.pid
+SlurmdPidFile={folder}/slurmd-%n.pid
 MailProg=/bin/true
 MpiDefault=none
 # Without cgroups, which would change the machine: memory is measured once a second instead.
@@ -46,9 +46,11 @@ ReturnToService=2
 SlurmdParameters=config_overrides
 GresTypes=gpu
 NodeName=node NodeHostname={host} NodeAddr=127.0.0.1 CPUs={cpus} RealMemory=32768 Gres=gpu:2
+NodeName=second NodeHostname={host} NodeAddr=127.0.0.1 Port={second_port} CPUs=4 RealMemory=16384
 PartitionName=DEFAULT Nodes=node State=UP
 PartitionName=cpu Default=YES
 PartitionName=gpu
+PartitionName=pair Nodes=node,second
 PartitionName=short MaxTime=10
 PartitionName=urgent PriorityTier=2
 """
@@ -87,6 +89,7 @@ def start(folder: Path, accounting: bool = False, settings: str = "") -> Iterato
             host=socket.gethostname().partition(".")[0],
             controller_port=free_port(),
             node_port=free_port(),
+            second_port=free_port(),
             munge=munge,
             folder=folder,
             cpus=CPUS,
@@ -94,14 +97,19 @@ def start(folder: Path, accounting: bool = False, settings: str = "") -> Iterato
         port = free_port()
         config += _ACCOUNTING.format(port=port, munge=munge) if accounting else ""
         (folder / "slurm.conf").write_text(config + settings)
-        (folder / "gres.conf").write_text("Name=gpu File=/dev/null\nName=gpu File=/dev/zero\n")
+        (folder / "gres.conf").write_text(
+            "".join(f"NodeName=node Name=gpu File=/dev/{e}\n" for e in ("null", "zero"))
+        )
         if accounting:
             _start_accounting(daemons, folder, munge, port)
-        for name in ("state", "spool"):
+        for name in ("state", "spool", "spool/node", "spool/second"):
             (folder / name).mkdir()
         daemons.start("slurmctld", "slurmctld", "-D")
         daemons.start("slurmd", "slurmd", "-D", "-N", "node")
-        daemons.await_ready(lambda: "idle\n" in daemons.ask("sinfo", "-ho%T", check=False))
+        daemons.start("second", "slurmd", "-D", "-N", "second")
+        daemons.await_ready(
+            lambda: {*daemons.ask("sinfo", "-ho%T", check=False).split()} == {"idle"}
+        )
 
         def count(*states: str) -> int:
             names = daemons.ask("squeue", "--noheader", "--array", "--format=%j", *states).split()
@@ -119,6 +127,7 @@ def start(folder: Path, accounting: bool = False, settings: str = "") -> Iterato
                 submitted=lambda: count("--states=all"),
                 active=count,
                 preempt=preempt,
+                together={"partition": "pair"},
                 can={
                     "memory": {"memory": "300Mi"},
                     # Slurm's shortest limit is a minute, so the job backdates its own.

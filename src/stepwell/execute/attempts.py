@@ -20,6 +20,7 @@ from stepwell.model.tasks import TaskOutcome
 from stepwell.model.urls import without_credentials
 from stepwell.observe.hooks.journal import WHOLE
 from stepwell.observe.machine import value_of
+from stepwell.observe.network import may_be_of_nodes
 from stepwell.observe.observation import Observation, last_save, observed, without_reads_after
 from stepwell.observe.scope import PathScope
 from stepwell.reuse.current import CurrentState
@@ -111,6 +112,8 @@ class AttemptTracker:
         observation = report.observation or Observation()
         footprint = self._files(logbook).footprint(observation)
         reads, uncheckable, changed = reported_reads(self._current, task, report, footprint, {})
+        if task.call.nodes > 1:
+            uncheckable = {each for each in uncheckable if not may_be_of_nodes(each)}
         own = OwnChanges(observation.events, self._scope(logbook))
         consumed, holds = own.consumed(changed), self._files(logbook).holds
         reads.update(before.reads)

@@ -3,7 +3,6 @@
 The first node speaks for all. The others send it their output, their reads and their files.
 """
 
-import re
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -22,7 +21,7 @@ from stepwell.jobs.mailbox import JobUpdate
 from stepwell.jobs.nodes import INTERRUPTION, Interrupted, Nodes, pauses
 from stepwell.model import serial
 from stepwell.model.errors import StorageError
-from stepwell.model.reads import CONNECTION, Read, Uncheckable
+from stepwell.model.reads import Read
 from stepwell.model.records import Reason, Result, StoredFile
 from stepwell.model.tasks import TaskOutcome
 from stepwell.observe import network
@@ -40,7 +39,6 @@ from stepwell.reuse.kinds import (
 from stepwell.reuse.tasks import Task
 
 _COPIES = "copies.json"  # This says which files of a node's checkpoint came from other nodes.
-_FIRST_PASSING_PORT = 32768  # Linux gives out ports from here on.
 
 
 class _Checkpoint(Struct):
@@ -210,7 +208,7 @@ class Gang:
         known = {e for part in parts for e in network.doubts([part.traffic])}
         others = {e for each in results for e in each.uncheckable if e not in known}
         joint = network.doubts([each.traffic for each in parts])
-        whole.uncheckable = sorted(joint | {e for e in others if not _was_to_a_node(e)})
+        whole.uncheckable = sorted(joint | others)
         return [name for each in parts for name in each.changed if name not in own]
 
     def _has_failed_elsewhere(self) -> bool:
@@ -254,9 +252,3 @@ def _agreed(reads: set[Read], made: set[str]) -> set[Read]:
         return name == PathType.name and (subject in made or subject in folders)
 
     return {e for key, each in states.items() if len(each) == 1 or not is_own(*key) for e in each}
-
-
-def _was_to_a_node(doubt: Uncheckable) -> bool:
-    """Tell whether an earlier attempt's connection went to a port such as its nodes had taken."""
-    port = re.search(r":(\d+)$", doubt.subject) if doubt.kind == CONNECTION.name else None
-    return port is not None and int(port[1]) >= _FIRST_PASSING_PORT

@@ -386,8 +386,8 @@ def job_failure(state: JobState, target: str, handle: str) -> Failure:
         killed = " (SIGKILL, which is often for memory)" if state.code == _KILLED else ""
         kind = "damaged" if state.code == os.EX_DATAERR else "crash"
         what, hint = f"ended with status {state.code}{killed}", ""
-        if "No module named" in state.log and "stepwell" in state.log:
-            hint = "Install Stepwell where the target runs, in the same version as here."
+        if re.search(r"No module named '?stepwell", state.log):
+            hint = "Install Stepwell where the target runs, or give the target `packages`."
     said = f": {state.message}" if state.message else ""
     tail = "\n".join(state.log.splitlines()[-_LOG_LINES:])
     if state.cause in ("exit", "preempted") and not said:

@@ -244,7 +244,8 @@ def _adapted_config(target: Target, wishes: _Wishes) -> Target:
     elif gpus and is_local and not target.gpus:
         target = replace(target, gpus=min(gpus, len(usable_gpus()) // target.nodes))
     if not image:
-        return target
+        is_plain = type(target) is Target and target.nodes > 1
+        return LocalTarget(**asdict(target)) if is_plain else target
     kind: Any = LocalTarget if is_local else type(target)
     keys = {key: value for key, value in asdict(target).items() if key not in _IMAGE_KEYS}
     keys |= {"engine": "apptainer"} if is_local and is_for_apptainer else {}

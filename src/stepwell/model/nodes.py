@@ -2,6 +2,8 @@
 
 HOSTFILE_VARIABLE = "STEPWELL_HOSTFILE"
 HOSTS_VARIABLE = "STEPWELL_HOSTS"
+# MPI would otherwise try each display in its search for GPUs, and those are connections.
+WITHOUT_DISPLAYS = {"HWLOC_COMPONENTS": "-gl"}
 
 
 def node_variables(rank: int, addresses: list[str], port: int) -> dict[str, str]:
@@ -10,6 +12,7 @@ def node_variables(rank: int, addresses: list[str], port: int) -> dict[str, str]
     count = str(len(addresses))
     return {
         **shared,
+        **WITHOUT_DISPLAYS,
         **{f"PET_{name}": value for name, value in (shared | {"NNODES": count}).items()},
         "RANK": str(rank),
         "WORLD_SIZE": count,

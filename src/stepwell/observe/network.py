@@ -10,6 +10,7 @@ from msgspec import Struct
 
 from stepwell.model.reads import CONNECTION, INCOMING, Uncheckable
 
+_FIRST_PASSING_PORT = 32768  # Linux gives out ports from here on.
 _LOCAL = r"localhost|127\.[\d.]+|0\.0\.0\.0|::1?|"
 # These lead to name services, system logs and GPU drivers, which are no source of data. A resolver
 # "connects" to port 0 to rank addresses.
@@ -57,6 +58,18 @@ def doubts(nodes: Sequence[Traffic]) -> set[Uncheckable]:
     # The task's own clients explain as many connections as they have made.
     own, accepts = len(made) - len(outward), [each for node in nodes for each in node.accepts]
     return found | ({INCOMING.of("")} if sum(accepts) > own or (accepts and not own) else set())
+
+
+def may_be_of_nodes(doubt: Uncheckable) -> bool:
+    """Tell whether an unfinished task's other nodes, which can't be asked, may explain a doubt."""
+    from ipaddress import ip_address
+
+    host, _, port = doubt.subject.rpartition(":")
+    if doubt.kind != CONNECTION.name or not port.isdecimal():
+        return doubt.kind == INCOMING.name
+    with suppress(ValueError):
+        return int(port) >= _FIRST_PASSING_PORT and not ip_address(host.strip("[]")).is_global
+    return False
 
 
 def _stays_inside(address: str, origin: Traffic, nodes: Sequence[Traffic]) -> bool:

@@ -14,8 +14,8 @@ BLOBS = "storage_account_settings: data, remote_path: box"
 
 def test_all_refusals_come_at_once_by_name_and_line(loader, capsys):
     loader.write(
-        "{command: a, multi_instance: {num_instances: 2}}",
-        "{command: a, singularity_image: shub://x, additional_singularity_options: []}",
+        "{command: a, environment_variables_keyvault_secret_id: b}",
+        "{command: a, singularity_image: shub://x, singularity_execution: {elevated: true}}",
         f"{{command: a, input_data: {{azure_storage: [{{{BLOBS}, is_file_share: yes}}]}}}}",
         "{command: cmd.exe /c dir, infiniband: no}",
         "{command: a, environment_variables: {multi_instance: 1, priority: 2}, infiniband: on}",
@@ -30,8 +30,8 @@ def test_all_refusals_come_at_once_by_name_and_line(loader, capsys):
         loader.load()
     lines = str(caught.value).removeprefix(f"{loader.path.parent}/").splitlines()
     assert [line.partition(" isn't supported")[0] for line in lines] == [
-        "jobs.yaml:4: 'multi_instance'",
-        "jobs.yaml:5: 'singularity_image'",
+        "jobs.yaml:4: 'environment_variables_keyvault_secret_id'",
+        "jobs.yaml:5: 'elevated'",
         "jobs.yaml:6: 'is_file_share'",
         "jobs.yaml:7: 'command'",
         "jobs.yaml:9: 'job_action'",

@@ -79,6 +79,8 @@ class AzureBatchTarget(AzureTarget, kw_only=True, forbid_unknown_fields=True):
         super().__post_init__()
         if bool(self.pool_id) == bool(self.auto_pool):
             raise ValueError("Give either `pool_id` or `auto_pool`")
+        if self.auto_pool and self.nodes > 1:
+            raise ValueError("`nodes` needs a `pool_id`, of a pool with inter-node communication")
 
 
 class AzureBatchBackend(AzureBackend[AzureBatchTarget]):
@@ -332,7 +334,6 @@ def _task_body(
         # The service runs this on every node, and then the task's own command on the first.
         other = f"{NODE_VARIABLE}=any {python} {arguments} </dev/null >node.txt 2>&1"
         script = f'[ "$AZ_BATCH_IS_CURRENT_NODE_MASTER" = true ] || {{ {other} & }}'
-        script = script + ("; exec sleep infinity" if request.image else "")
         made["environmentSettings"].append({"name": NODE_VARIABLE, "value": "0"})
         made["multiInstanceSettings"] = {
             "numberOfInstances": target.nodes,

@@ -30,13 +30,19 @@ from stepwell.loading.program import Program, load_entry, name_script
 from stepwell.model.errors import StepwellError
 from stepwell.model.tasks import TaskSpec
 from stepwell.model.values import Value
-from stepwell.observe.hooks.recorder import recorder
+from stepwell.observe.hooks.recorder import EventRecorder
 from stepwell.store.format import object_path
 
-_BOOT = (
-    "import os, pickle, sys; start = open(int(sys.argv[1]), 'rb'); "
-    "sys.path[:] = pickle.load(start); from stepwell.execute.process.ranks import run; run(start)"
-)
+# A child has its own copy of the hooks, which mustn't take Stepwell's start for the step's reads.
+_BOOT = """\
+import pickle, sys
+hooks = sys.modules["_stepwell.observe.hooks.recorder"].recorder
+with hooks:
+    start = open(int(sys.argv[1]), "rb")
+    sys.path[:] = pickle.load(start)
+    from stepwell.execute.process.ranks import run
+run(start, hooks)
+"""
 
 
 def start_rank(
@@ -84,7 +90,7 @@ def _refuse(part: Value) -> object:
     )
 
 
-def run(start: BinaryIO) -> None:
+def run(start: BinaryIO, recorder: EventRecorder) -> None:
     """Be a further rank of a task."""
     with recorder, start:  # The key has all that the import reads.
         program, batch, task, folder, requests, sys.argv, script = pickle.load(start)

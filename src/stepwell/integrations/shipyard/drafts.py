@@ -40,6 +40,8 @@ from stepwell.model.urls import CLOUD_OF_SCHEME, is_url, scheme_of, without_cred
 
 _WALL_TIME = re.compile(r"(?:(\d+)\.)?(\d+):([0-5]?\d):([0-5]?\d(?:\.\d+)?)")
 _SLURM = "slurm"
+# Shipyard's images expect this, and have their own keys for it.
+_SSH_SERVER = "[ ! -x /usr/sbin/sshd ] || /usr/sbin/sshd -p 23"
 _SCRATCH = "auto_scratch"
 _WITHOUT_END = 1_000_000
 
@@ -218,6 +220,8 @@ def _add_instances(draft: TaskDraft) -> None:
         return
     count = written.num_instances if isinstance(written.num_instances, int) else draft.target.nodes
     draft.recipe.instances = instances = instances_of(written, count)
+    if draft.is_elsewhere and draft.task.docker_image and count > 1:
+        instances.coordination = instances.coordination or _SSH_SERVER
     # Docker's containers can't start processes in each other, so here one stands for all nodes.
     draft.given.nodes = 1 if draft.in_container and not draft.under_apptainer else count
     texts = " ".join(

@@ -5,7 +5,7 @@ import os
 from stepwell.authoring.context import TaskScope
 from stepwell.integrations.shipyard import schema
 from stepwell.integrations.shipyard.recipe import Instances
-from stepwell.model.nodes import HOSTS_VARIABLE
+from stepwell.model.nodes import HOSTS_VARIABLE, WITHOUT_DISPLAYS
 
 # These differ from run to run, and the shell fills them in.
 _HOSTS, _COUNT, _SHARE = "$STEPWELL_MPI_HOSTS", "$STEPWELL_MPI_NODES", "$STEPWELL_MPI_SHARE"
@@ -55,6 +55,7 @@ def node_variables(instances: Instances, scope: TaskScope, shared: str) -> dict[
         _HOSTS[1:]: ",".join(machines) if len(machines) > 1 else "localhost",
         _COUNT[1:]: str(len(hosts)),
         _SHARE[1:]: str(max(map(hosts.count, machines))),
+        **WITHOUT_DISPLAYS,
         # Open MPI would otherwise go by the allocation's names, and not by these addresses.
         **({"OMPI_MCA_ras": "^slurm"} if len(machines) == 1 else {}),
     }

@@ -3,6 +3,7 @@
 import os
 import shutil
 import subprocess
+import threading
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
@@ -18,12 +19,14 @@ _OF_PIP = {
     "PIP_CERT": "SSL_CERT_FILE",
 }
 _MOST_LINES = 30
+_finding = threading.Lock()
 
 
 def uv() -> str:
     from uv import find_uv_bin
 
-    return find_uv_bin()
+    with _finding:  # Python fills in its configuration at the first look, with no lock.
+        return find_uv_bin()
 
 
 def micromamba() -> str:

@@ -1,0 +1,113 @@
+"""Steps on several nodes, which here are processes."""
+
+import os
+import signal
+import socket
+
+import pytest
+from support import nodes
+from support.projects import wait_until
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture
+def project(project):
+    project.write("stepwell.yaml", "compute: {far: {nodes: 2, grace: 2}}")
+    return project
+
+
+def test_nodes_share_a_result_and_a_checkpoint(project):
+    project.pipeline(nodes.SUMMING)
+    nodes.check_summing(project)
+
+
+@pytest.mark.extras
+def test_training_over_gloo(project):
+    project.pipeline(nodes.TRAINING)
+    nodes.check_training(project)
+
+
+def test_the_number_of_nodes_counts_and_a_map_goes_item_by_item(project):
+    project.pipeline("""
+        @sw.step(tags=["far"], allow_failures=1)
+        def work(n):
+            executed(f"rank {sw.context().node_rank}")
+            assert (n, sw.context().node_rank) != (2, 1), "no luck"
+            return n * sw.context().num_nodes
+
+        @sw.pipeline
+        def main(): return work.map([1, 2, 3])
+    """)
+    report = project.run()
+    assert report["result"] == [2, 6]
+    assert "on rank 1: AssertionError: no luck" in str(report.step("work")["failed_items"])
+    assert project.executions()["rank 1"] == 3
+    for count in 1, 3:
+        project.write("stepwell.yaml", f"compute: {{far: {{nodes: {count}}}}}")
+        assert project.run()["result"] == ([1, 2, 3] if count == 1 else [3, 9])
+
+
+def test_a_connection_that_leads_elsewhere_still_counts(project):
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        project.pipeline(f"""
+            import socket
+
+            @sw.step(tags=["far"])
+            def work():
+                if sw.context().node_rank:
+                    socket.create_connection({server.getsockname()}).close()
+
+            @sw.pipeline
+            def main(): work()
+        """)
+        assert [project.run().statuses["work"] for _ in range(2)] == ["ran", "ran"]
+
+
+def test_a_checkpoint_is_set_aside_if_what_another_node_read_has_changed(project):
+    project.pipeline(nodes.SUMMING.replace(", retries=1", ""))
+    project.write("shard-0.txt", "fail"), project.write("shard-1.txt", "b")
+    assert "on rank 1: ValueError" in project.run(code=1).step("train")["error"]["message"]
+    assert "It goes on from the checkpoint" in project.run(code=1).stderr
+    project.write("shard-1.txt", "c")
+    assert "as what another node had read has changed" in project.run(code=1).stderr
+
+
+@pytest.mark.parametrize("ending", [signal.SIGTERM, signal.SIGKILL])
+def test_all_start_again_if_a_node_is_taken_away(project, tmp_path, ending):
+    project.pipeline(f"""
+        @sw.step(tags=["far"])
+        def work():
+            context = sw.context()
+            if (saved := context.checkpoint_dir / "epoch").exists():
+                return saved.read_text(), context.attempt
+            time.sleep(0.5)
+            if context.node_rank == 0:
+                saved.write_text("1")
+            time.sleep(3)
+            Path({str(tmp_path)!r}, f"job-{{context.node_rank}}").write_text(str(os.getsid(0)))
+            time.sleep(600)
+
+        @sw.pipeline
+        def main(): return work()
+    """)
+    driver = project.start("run", "pipeline.py")
+    wait_until(lambda: all((tmp_path / f"job-{rank}").exists() for rank in (0, 1)))
+    jobs = project.call("pgrep", "-P", str(driver.pid), "-f", "stepwell.job").stdout.split()
+    os.kill(int(jobs[-1]), ending)
+    driver.communicate(timeout=60)
+    assert driver.returncode == 0
+    assert project.json("show")["result"] == ["1", 1]
+
+
+def test_a_command_gets_the_variables_and_a_host_file(project):
+    project.pipeline("""
+        line = '(echo $NODE_RANK $STEPWELL_NUM_NODES $MASTER_ADDR; cat "$STEPWELL_HOSTFILE")'
+        show = sw.command(line + " > {out}/$NODE_RANK", name="show", tags=["far"])
+
+        @sw.pipeline
+        def main(): show()
+    """)
+    project.run()
+    assert project.cli("get", "latest", "show", "1").stdout == "1 2 127.0.0.1\n127.0.0.1 slots=2\n"
+    assert project.run().statuses == {"show": "reused"}

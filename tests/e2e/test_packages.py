@@ -1,0 +1,137 @@
+"""A target's own packages, from a folder of wheels."""
+
+import json
+import sys
+
+import pytest
+from support.wheels import OFFLINE, build_wheel
+
+pytestmark = pytest.mark.slow
+
+TWO_VERSIONS = """
+    def version():
+        import shape
+        return shape.VERSION + getattr(shape, "BUILD", "")
+
+    @sw.step(tags=["old"])
+    def old():
+        executed("old")
+        return version()
+
+    @sw.step(tags=["new"])
+    def new():
+        executed("new")
+        return version()
+
+    @sw.pipeline
+    def main():
+        return old(), new()
+"""
+
+
+@pytest.fixture(scope="module")
+def cache(tmp_path_factory):
+    return tmp_path_factory.mktemp("cache")
+
+
+@pytest.fixture
+def project(project, cache):
+    project.env = {k: v for k, v in project.env.items() if not k.startswith(("PIP_", "UV_"))}
+    project.env["STEPWELL_CACHE"] = str(cache)
+    for name, version in ("shape", "1"), ("shape", "2"), ("other", "1"), ("other", "2"):
+        build_wheel(project.root / "wheels", name, version)
+    build_wheel(project.root / "wheels", "needy", "1", requires=["shape<2", "stepwell"])
+    project.pipeline(TWO_VERSIONS)
+    return project
+
+
+def configure(project, **targets):
+    compute = {
+        name: {"packages": [*OFFLINE, *given]} if isinstance(given, list) else given
+        for name, given in targets.items()
+    }
+    project.write("stepwell.yaml", json.dumps({"compute": compute}))
+
+
+def planned(project):
+    return [step["status"] for step in project.json("plan", "pipeline.py")["steps"]]
+
+
+def test_each_step_has_its_version_and_only_what_it_used_counts(project):
+    configure(project, old=["needy", "other==1"], new=["shape", "other==1"])
+    first = project.run()
+    assert first["result"] == ["1", "2"]
+    assert first["provenance"]["packages"]["old"] == ["needy==1", "other==1", "shape==1"]
+    assert "installing 3 packages" in first.stderr
+    assert project.executions() == {"old": 1, "new": 1}
+
+    build_wheel(project.root / "wheels", "shape", "3")
+    assert planned(project) == ["reused", "reused"]
+    configure(project, old=["needy", "other==2"], new=["shape", "other==2"])
+    assert planned(project) == ["reused", "will_run"]
+    second = project.run()
+    assert second["result"] == ["1", "3"]
+    assert second.step("new")["reasons"][0]["message"] == "the library shape changed from 2 to 3"
+
+    build_wheel(project.root / "wheels", "shape", "1", "BUILD = 'b'")
+    assert project.run()["result"] == ["1b", "3"]
+    assert project.executions() == {"old": 1, "new": 1}
+
+
+@pytest.mark.parametrize(
+    ("file", "text"),
+    [
+        ("needs.txt", "\ufeff--no-index\r\n-f wheels\r\n-r more.txt\r\nstepwell>=9\r\n"),
+        (
+            "pyproject.toml",
+            '[project]\nname = "a"\nversion = "1"\ndependencies = ["shape<2", "stepwell"]\n'
+            '[tool.uv]\nno-index = true\nfind-links = ["wheels"]\n',
+        ),
+    ],
+)
+def test_a_file_of_requirements(project, file, text):
+    project.write(file, text), project.write("more.txt", "shape<2")
+    configure(project, old={"requirements": file}, new={"requirements": file})
+    assert project.run()["result"] == ["1", "1"]
+    project.edit("more.txt" if file == "needs.txt" else file, "<2", "==2")
+    assert project.run()["result"] == ["2", "2"]
+
+
+@pytest.mark.parametrize(
+    ("packages", "words"),
+    [(["needy", "shape==2"], "shape<2"), (["absent"], "absent was not found")],
+)
+def test_what_cannot_be_resolved_fails_before_any_step(project, packages, words):
+    configure(project, old=["shape"], new=packages)
+    said = " ".join(project.cli("run", "pipeline.py", code=2).stderr.split())
+    assert "'new': its packages can't be resolved" in said and words in said
+    assert project.executions() == {}
+
+
+def test_jobs_that_start_together_install_once_and_commands_find_the_python(project, tmp_path):
+    project.env["STEPWELL_CACHE"] = str(tmp_path / "own cache")
+    configure(project, own=["shape==2"])
+    project.pipeline("""
+        line = "python -c 'import shape; print(shape.VERSION)' {n} > {out}/v"
+        show = sw.command(line, tags=["own"])
+
+        @sw.step
+        def read(folders): return [(each.path / "v").read_text() for each in folders]
+
+        @sw.pipeline
+        def main(): return read([show(n) for n in range(4)])
+    """)
+    report = project.run("-j", "4")
+    assert report["result"] == ["2\n"] * 4
+    assert report.stderr.count("installing") == 1
+    assert set(project.run().statuses.values()) == {"reused"}
+
+
+def test_a_python_without_stepwell_serves_and_a_missing_import_is_explained(project, tmp_path):
+    project.call(sys.executable, "-m", "venv", "--without-pip", str(tmp_path / "bare"))
+    bare = {"python": str(tmp_path / "bare/bin/python"), "packages": [*OFFLINE, "shape"]}
+    configure(project, old=bare, new=bare)
+    assert project.run()["result"] == ["2", "2"]
+    project.edit("pipeline.py", "def version():\n", "import numpy\ndef version():\n    numpy\n")
+    error = project.run(code=1).step("old")["error"]
+    assert "numpy" in error["message"] and "the target's packages" in error["hint"]
