@@ -60,3 +60,16 @@ def test_steps_and_tasks_run_in_their_images(engine, images, project, backend):
         seen = project.cli("get", "latest", "look", "seen").stdout
         assert seen == "hello busybox /mnt/batch/tasks/task/wd\n"
         assert project.run(target="jobs.yaml").statuses == {"look": "reused"}
+
+    project.write("setup.sh", "export FIRST=one")
+    before = f"'. \"{project.root}/setup.sh\"; echo $FIRST > made'"
+    keys = [
+        f"singularity_image: {images}/shell.sif",
+        "additional_singularity_options: [--cleanenv]",
+        f"multi_instance: {{num_instances: 2, pre_execution_command: {before}}}",
+    ]
+    project.write("jobs.yaml", (JOB % "\n    ".join(keys)).replace("$PWD", "$(cat made)"))
+    for word in ("one", "two") if backend == "local" else ():
+        project.write("setup.sh", f"export FIRST={word}")
+        project.run(target="jobs.yaml")
+        assert project.cli("get", "latest", "look", "seen").stdout == f"hello busybox {word}\n"

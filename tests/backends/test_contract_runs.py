@@ -8,8 +8,10 @@ import sysconfig
 from dataclasses import dataclass
 
 import pytest
+from engines import container_engine
 from engines.base import NODE_ADDRESS, Engine
 from engines.cluster import GATE, SECRET, Gate, configure
+from engines.images import plain_python_image
 from engines.jobs import only_on
 from support import nodes
 from support.projects import Project, is_running, wait_until
@@ -345,3 +347,20 @@ def test_training_over_gloo_on_two_nodes(engine, node_minio, project):
     configure(project, f"s3://{bucket}/store", env, far=target)
     project.pipeline(nodes.TRAINING)
     nodes.check_training(project)
+
+
+@only_on("container")
+def test_a_plain_python_image_needs_no_build(engine, project):
+    container_engine.load(engine, plain_python_image(), "localhost/plain:1")
+    project.env |= engine.env
+    configure(
+        project, ".stepwell", {}, far=engine.target | {"image": "localhost/plain:1", "packages": []}
+    )
+    project.pipeline("""
+        @sw.step(tags=["far"])
+        def where(): return os.readlink("/bin/ls")
+
+        @sw.pipeline
+        def main(): return where()
+    """)
+    assert project.run()["result"] == "busybox"

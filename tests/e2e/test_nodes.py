@@ -70,7 +70,7 @@ def test_a_checkpoint_is_set_aside_if_what_another_node_read_has_changed(project
     assert "on rank 1: ValueError" in project.run(code=1).step("train")["error"]["message"]
     assert "It goes on from the checkpoint" in project.run(code=1).stderr
     project.write("shard-1.txt", "c")
-    assert "as what another node had read has changed" in project.run(code=1).stderr
+    assert "as what another node had read may have changed" in project.run(code=1).stderr
 
 
 @pytest.mark.parametrize("ending", [signal.SIGTERM, signal.SIGKILL])
@@ -111,3 +111,61 @@ def test_a_command_gets_the_variables_and_a_host_file(project):
     project.run()
     assert project.cli("get", "latest", "show", "1").stdout == "1 2 127.0.0.1\n127.0.0.1 slots=2\n"
     assert project.run().statuses == {"show": "reused"}
+
+
+def test_a_returned_folder_has_the_files_of_all_nodes(project):
+    project.pipeline("""
+        @sw.step(tags=["far"])
+        def shard():
+            context = sw.context()
+            time.sleep(context.node_rank)
+            Path("model").mkdir(exist_ok=True), Path("same.json").write_text("{}")
+            for folder in context.output_dir, Path("model"):
+                (folder / f"{context.node_rank}").write_text("")
+            return context.output_dir, sw.Dir("model")
+
+        @sw.step
+        def names(folders): return [sorted(os.listdir(each)) for each in folders]
+
+        @sw.pipeline
+        def main(): return names(shard())
+    """)
+    assert project.run()["result"] == [["0", "1"]] * 2
+    assert project.run().statuses["shard"] == "reused"
+
+
+@pytest.mark.parametrize(("pause", "status"), [(0, "ran"), (1, "reused")])
+def test_a_file_is_the_steps_own_only_if_a_node_read_it_as_another_left_it(project, pause, status):
+    project.pipeline(f"""
+        @sw.step(tags=["far"])
+        def work():
+            if sw.context().node_rank:
+                return time.sleep(0.5) or Path("shared").write_text("new")
+            found = time.sleep({pause}) or Path("shared").read_text()
+            return time.sleep(1) or found
+
+        @sw.pipeline
+        def main(): return work()
+    """)
+    project.write("shared", "old")
+    project.run()
+    second = project.run()
+    assert (second.statuses["work"], second["result"]) == (status, "new")
+
+
+def test_a_connection_of_an_earlier_attempt_still_counts(project):
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        project.pipeline(f"""
+            import socket
+
+            @sw.step(tags=["far"], retries=1)
+            def work():
+                saved = sw.context().checkpoint_dir / "a"
+                if not (sw.context().node_rank or saved.exists()):
+                    socket.create_connection({server.getsockname()}).close()
+                    raise ValueError(saved.write_text("fetched"))
+
+            @sw.pipeline
+            def main(): work()
+        """)
+        assert "it connects to" in project.run().step("work")["notes"][0]

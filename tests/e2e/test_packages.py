@@ -1,9 +1,12 @@
 """A target's own packages, from a folder of wheels."""
 
+import hashlib
 import json
 import sys
+from base64 import b64encode
 
 import pytest
+from servers.proxy import LoopbackServer, QuietHandler
 from support.wheels import OFFLINE, build_wheel
 
 pytestmark = pytest.mark.slow
@@ -135,3 +138,58 @@ def test_a_python_without_stepwell_serves_and_a_missing_import_is_explained(proj
     project.edit("pipeline.py", "def version():\n", "import numpy\ndef version():\n    numpy\n")
     error = project.run(code=1).step("old")["error"]
     assert "numpy" in error["message"] and "the target's packages" in error["hint"]
+
+
+def test_the_needs_of_the_projects_own_package_and_the_place_of_a_file_count(project):
+    build = '[build-system]\nrequires = []\nbuild-backend = "none"\n'
+    about = '[project]\nname = "a"\nversion = "1"\ndependencies = ["shape==1"]\n'
+    project.write("pyproject.toml", build + about)
+    project.write("a/needs.txt", "--no-index\n-f ../wheels\nshape")
+    project.write("b/needs.txt", "--no-index\n-f ../wheels\nshape")
+    configure(project, old=["-e ."], new={"requirements": "a/needs.txt"})
+    assert project.run()["result"] == ["1", "2"]
+    project.edit("pyproject.toml", "==1", "==2")
+    build_wheel(project.root / "wheels", "shape", "3")
+    configure(project, old=["-e ."], new={"requirements": "b/needs.txt"})
+    assert project.run()["result"] == ["2", "3"]
+
+
+def test_hashes_are_checked(project):
+    wheel = project.root / "wheels/shape-1-py3-none-any.whl"
+    right = hashlib.sha256(wheel.read_bytes()).hexdigest()
+    configure(project, old=[f"shape==1 --hash=sha256:{right}"], new=["shape"])
+    assert project.run()["result"] == ["1", "2"]
+    configure(project, old=[f"shape==1 --hash=sha256:{'0' * 64}"], new=["shape"])
+    assert "no file of shape has a hash" in project.cli("run", "pipeline.py", code=2).stderr
+
+
+def test_the_standard_library_and_the_systems_programs_need_no_job(project):
+    configure(project, old=["shape"], new=["shape"])
+    project.edit("pipeline.py", "import shape\n", "import shape, zoneinfo; os.system('true')\n")
+    project.run()
+    assert planned(project) == ["reused", "reused"]
+
+
+def test_a_login_for_the_index_reaches_the_job_and_not_the_store(project):
+    class Index(QuietHandler):
+        def do_GET(self):
+            if self.headers["Authorization"] != f"Basic {b64encode(b'bob:Zq81LmNvA7x3').decode()}":
+                return self.send_error(401)
+            wheel = project.root / "wheels/shape-2-py3-none-any.whl"
+            is_wheel = self.path.endswith(".whl")
+            body = wheel.read_bytes() if is_wheel else f'<a href="/{wheel.name}">a</a>'.encode()
+            self.send_response(200)
+            self.send_header("Content-Type", "text/html")
+            self.send_header("Content-Length", str(len(body)))
+            self.end_headers()
+            return self.wfile.write(body)
+
+        do_HEAD = do_GET
+
+    with LoopbackServer(Index) as server:
+        index = server.url.replace("://", "://bob:Zq81LmNvA7x3@")
+        project.write("needs.txt", f"--index-url {index}\nshape")
+        configure(project, old={"requirements": "needs.txt"}, new={"requirements": "needs.txt"})
+        assert project.run()["result"] == ["2", "2"]
+    stored = (each for each in (project.root / ".stepwell").rglob("*") if each.is_file())
+    assert not [each for each in stored if b"Zq81LmNvA7x3" in each.read_bytes()]

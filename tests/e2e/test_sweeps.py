@@ -2,7 +2,9 @@
 
 import os
 import signal
+import sqlite3
 import textwrap
+from contextlib import closing
 
 import pytest
 from support.projects import wait_until
@@ -262,3 +264,60 @@ def test_runs_go_in_turn_if_the_body_writes_a_file(project):
             return read(n)
     """)
     assert [run["result"] for run in sweep(project, "--sweep", "n=1,2,3", "-j", "3")] == [*"123"]
+
+
+SHARED = {
+    "csv": (
+        "os.path.exists('rows') or Path('rows').write_text('0 ')",
+        "print(n, file=open('rows', 'a'))",
+        lambda root: root.joinpath("rows").read_text().split(),
+    ),
+    "sqlite": (
+        "with closing(sqlite3.connect('rows', timeout=30)) as db, db:",
+        "    db.executescript(f'create table if not exists t (n); insert into t values ({n})')",
+        lambda root: _rows_in(root / "rows"),
+    ),
+}
+
+
+def _rows_in(path):
+    with closing(sqlite3.connect(path)) as database:
+        return [str(n) for (n,) in database.execute("select n from t")]
+
+
+@slow
+@pytest.mark.parametrize("kind", SHARED)
+def test_a_file_that_all_runs_add_to_keeps_every_row(project, kind):
+    first, second, rows = SHARED[kind]
+    project.pipeline(f"""
+        import sqlite3
+        from contextlib import closing
+
+        @sw.step
+        def prepare(n):
+            Path("model").write_text(str(n))
+            if not os.path.exists("cache") and n == 2:
+                Path("cache").write_text("")
+
+        @sw.step
+        def record(n, _, part):
+            time.sleep(0.1 * n)
+            {first}
+            {second}
+
+        @sw.step
+        def look(_): return Path("model").read_text()
+
+        @sw.step
+        def end(*parts): return time.sleep(0.2) or parts[-1]
+
+        @sw.pipeline
+        def main(n: int = 0):
+            ready = prepare(n)
+            return end(record(n, ready, "a"), record(n, ready, "b"), look(ready))
+    """)
+    for values in "1,2,3", "4,5,6":
+        runs = sweep(project, "--sweep", f"n={values}", "-j", "2")
+        assert [run["result"] for run in runs] == values.split(",")
+    assert set(rows(project.root)) - {"0"} == set("123456")
+    assert (project.root / "cache").exists()

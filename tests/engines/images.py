@@ -93,6 +93,16 @@ def python_image() -> Image:
     return base.plus(described | dict(_tree(source, f"{_PACKAGES}/stepwell")))
 
 
+def plain_python_image() -> Image:
+    """This image has this interpreter, and no library."""
+    files = _python_files(
+        _required_by("stepwell")
+    )  # The system's part of what wheels expect stays.
+    return Image(
+        (*shell_image().layers, _layer({k: v for k, v in files.items() if _PACKAGES not in k}))
+    )
+
+
 def _python_layer() -> bytes:
     libraries = _required_by("stepwell")
     versions = sorted((name, library.version) for name, library in libraries.items())

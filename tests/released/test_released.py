@@ -33,6 +33,9 @@ def test_it_opens_whole(released):
     assert "factor.txt" in released.cli("diff", before["id"], newest["id"]).stdout
     assert "scaling 3" in released.cli("logs", newest["id"], "scale").stdout
     assert released.cli("get", newest["id"], "fit", "notes.txt").stdout == "north"
+    released.write("copy.txt", "north")
+    assert released.json("origin", "copy.txt")["step"] == "fit"
+    assert released.json("label", first["id"], "stage=prod")["labels"]["stage"] == "prod"
     assert released.json("gc")["results"] == 0
 
 

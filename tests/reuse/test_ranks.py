@@ -89,3 +89,8 @@ def test_all_ranks_count_and_no_other_step_runs_again(project, way):
     project.write("shard-1.txt", "5")
     planned = project.json("plan", "pipeline.py")["steps"][1]
     assert [each["subject"] for each in planned["reasons"]] == ["shard-1.txt"]
+    if way == "fabric":
+        project.write("shard-1.txt", "five")
+        assert (
+            "on local rank 1: ValueError" in project.run(code=1).step("train")["error"]["message"]
+        )

@@ -96,8 +96,10 @@ def test_a_run_and_its_steps(page, expect, client, runs):
     expect(page.locator(".edge")).to_have_count(3)
     above, below = (node(page, name).bounding_box() for name in ("load", "train"))
     assert above["y"] + above["height"] < below["y"]
+    expect(page.locator("body")).to_contain_text("stepwell run")
     page.keyboard.press("j")
     expect(page.locator(".panel h2")).to_have_text("load")
+    expect(page.locator(".panel")).to_contain_text("Peak memory")
     page.keyboard.press("2")
     expect(page.locator(".panel")).to_contain_text("rules.txt")
     page.keyboard.press("l")

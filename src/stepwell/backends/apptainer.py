@@ -88,7 +88,13 @@ def container(image: str, target: Target, folders: Iterable[str | Path]) -> Cont
     """Describe a container of a pinned image, which sees these folders where they are."""
     mounts = (bind_mount(each, each) for each in dict.fromkeys(map(str, folders)))
     # Otherwise the libraries in the user's home would come before the image's.
-    options = ["--env=PYTHONNOUSERSITE=1", "--no-privs", *["--nv"] * bool(target.gpus), *mounts]
+    options = [
+        "--env=PYTHONNOUSERSITE=1",
+        "--no-privs",
+        "--no-eval",
+        *["--nv"] * bool(target.gpus),
+        *mounts,
+    ]
     options += getattr(target, "options", ()) if target.backend == "local" else ()
     start = [_program(), "--quiet", "exec", *options]
     return Container(start, image.partition(_OF_A_FILE)[0], [], [], is_apptainer=True)

@@ -1,6 +1,7 @@
 """The `exec` command runs any command, or skips it if nothing it read has changed."""
 
 import os
+import signal
 from contextlib import suppress
 from pathlib import Path
 
@@ -54,6 +55,8 @@ def exec_(
     if not request.folder:
         raise UsageError("the current folder has been removed", "Change to one that exists.")
     if "STEPWELL_METRICS" in os.environ:  # The call around this one watches all of it.
+        for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores these.
+            signal.signal(number, signal.SIG_DFL)
         with suppress(OSError):
             os.execvp(command[0], command)
     from stepwell.backends.registry import target_type

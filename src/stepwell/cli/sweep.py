@@ -32,6 +32,7 @@ from stepwell.observe.machine import is_log
 from stepwell.reports import text
 from stepwell.reports.progress import Progress
 from stepwell.reports.runs import Run, headline_metrics, read_run
+from stepwell.reuse.written import restore
 from stepwell.runner.run import run_traced
 from stepwell.runner.sweep.arbiter import Arbiter, Traced
 from stepwell.runner.sweep.combinations import combinations
@@ -210,10 +211,15 @@ def run_sweep(options: dict[str, Any]) -> int:
     slots = options["jobs"] or usable_cores()
     capacity = Capacity(slots, usable_cores(), usable_memory(), usable_gpus())
     starter = _Starter(options, members)
-    processes = SweepProcesses(Arbiter(capacity, len(members)), len(members), slots, starter)
+    arbiter = Arbiter(capacity, len(members))
+    processes = SweepProcesses(arbiter, len(members), slots, starter)
     processes.run()
     settings = starter.loader.settings
     with closing(Store(settings.store, settings.root, create=False)) as store:
+        aside = {
+            e.path: e for e in arbiter.displaced if not os.path.lexists(settings.root / e.path)
+        }
+        restore([*aside.values()], settings.root, store)
         runs = _read_runs(store, siblings)
         _report(members, runs, options["as_json"])
     if processes.is_cancelled:

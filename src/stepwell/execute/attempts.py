@@ -18,9 +18,9 @@ from stepwell.model.reads import Read
 from stepwell.model.records import Reason
 from stepwell.model.tasks import TaskOutcome
 from stepwell.model.urls import without_credentials
+from stepwell.observe import network
 from stepwell.observe.hooks.journal import WHOLE
 from stepwell.observe.machine import value_of
-from stepwell.observe.network import may_be_of_nodes
 from stepwell.observe.observation import Observation, last_save, observed, without_reads_after
 from stepwell.observe.scope import PathScope
 from stepwell.reuse.current import CurrentState
@@ -112,8 +112,10 @@ class AttemptTracker:
         observation = report.observation or Observation()
         footprint = self._files(logbook).footprint(observation)
         reads, uncheckable, changed = reported_reads(self._current, task, report, footprint, {})
-        if task.call.nodes > 1:
-            uncheckable = {each for each in uncheckable if not may_be_of_nodes(each)}
+        traffic = observation.traffic if task.call.nodes > 1 else None
+        if traffic:
+            uncheckable -= network.doubts([traffic])
+            traffic = replace(traffic, addresses=network.own_addresses())
         own = OwnChanges(observation.events, self._scope(logbook))
         consumed, holds = own.consumed(changed), self._files(logbook).holds
         reads.update(before.reads)
@@ -124,6 +126,7 @@ class AttemptTracker:
         return replace(
             before,
             seen=seen_in(report),
+            traffic=traffic,
             reads=sorted(reads - outdated),
             uncheckable=sorted({*before.uncheckable, *uncheckable}),
             changed=sorted({*before.changed, *changed} - subjects),

@@ -24,10 +24,11 @@ from stepwell.model.attempts import Attempt
 from stepwell.model.debug import debug
 from stepwell.model.errors import StepwellError
 from stepwell.model.metrics import continued
-from stepwell.model.reads import Read
+from stepwell.model.reads import Read, Uncheckable
 from stepwell.model.records import MetricPoint, Reason, RunRecord, TaskRecord
 from stepwell.model.tasks import TaskOutcome
 from stepwell.reuse.current import CurrentState
+from stepwell.reuse.decision import accepts_uncheckable
 from stepwell.reuse.tasks import Task
 from stepwell.reuse.wording import sentence
 from stepwell.store.checkpoints import OUTPUTS, is_running, stamp_of
@@ -39,7 +40,8 @@ _KEY_LENGTH = 16  # A checkpoint's name has so many characters of its task's key
 _ONLY_FOR_OTHER_RUNS = ("uncheckable", "unhashable", "setting", "context")
 _SAVING_SECONDS = 2.0
 _OF_ANOTHER_NODE = (
-    "It starts afresh, as what another node had read has changed. Its checkpoint is kept in {}."
+    "It starts afresh, as what another node had read may have changed. "
+    "Its checkpoint is kept in {}."
 )
 
 
@@ -252,18 +254,24 @@ class CheckpointFinder:
         task: Task,
         outputs: Path,
         say: Callable[[Task, str], None],
-        agree: Callable[[Path, bool], bool],
+        agree: Callable[[Path, Attempt | None], set[Uncheckable] | None],
     ) -> dict[int, Checkpoint]:
         """Do the same for a task on several nodes, which go on all together or not at all."""
         said: list[str] = []
         found = self.checkpoints([task], outputs, lambda _, text: said.append(text))
         own = found[task.index]
         try:
-            goes_on = agree(self._saved.folder(own.name), own.earlier is not None)
+            doubts = agree(self._saved.folder(own.name), own.earlier)
         except StepwellError:
             own.set_aside(None)
             raise
-        if own.earlier and not goes_on:
+        is_retry = own.name.startswith(f"{task.call.facts['run_id']}/")
+        if doubts and not (is_retry or accepts_uncheckable(task.call.node.options)):
+            doubts = None
+        if own.earlier and doubts is not None:
+            known = sorted({*own.earlier.uncheckable, *doubts})
+            own.earlier = replace(own.earlier, uncheckable=known, traffic=None)
+        elif own.earlier:
             has_work = _holds_files(self._saved.folder(own.name) / NODE_FILES)
             own.abandon()
             said = [_OF_ANOTHER_NODE.format(self._saved.location(own.name))] * has_work

@@ -165,6 +165,7 @@ class ResultRecorder:
         disputes = self.claims.disputed(folder, self._current.root, footprints)
         reusable = []
         for (task, outcome, results, _), disputed in zip(candidates, disputes, strict=True):
+            disputed = [e for e in disputed if not (self._peers and self._peers.agrees_on(e))]
             if outcome.result and not disputed:
                 self._current.files.note_left(outcome.result.written)
                 outcome.keys = [result.key for result in results]
@@ -215,6 +216,8 @@ class ResultRecorder:
     ) -> list[Result]:
         """Set the task's result, and return it once for each key under which it can be reused."""
         outcome, current, store = report.outcome, self._current, self._store
+        if self._peers:
+            self._peers.gather(report, footprint.written)
         snapshots = FileSnapshots(current, task, _with_earlier(footprint, report), folder)
         store.objects.put(task.code.description)
         opened = [part for data in inputs.opened.get(task.index, ()) for part in data.walk()]

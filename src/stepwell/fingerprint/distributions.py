@@ -50,7 +50,8 @@ class InstalledLibraries:
         """Return a read of each distribution that provides these modules, and of all they need."""
         subjects: set[str] = set()
         for module in {name.partition(".")[0] for name in modules}:
-            if module in sys.stdlib_module_names or module in ("stepwell", "__main__", ""):
+            is_standard = module in sys.stdlib_module_names or module.startswith("_sysconfigdata_")
+            if is_standard or module in ("stepwell", "__main__", ""):
                 continue
             if module not in self._subjects:
                 self._subjects[module] = self._subjects_of(module)

@@ -3,9 +3,10 @@
 The first node speaks for all. The others send it their output, their reads and their files.
 """
 
+import os
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -20,12 +21,14 @@ from stepwell.filesystems.paths import inside
 from stepwell.jobs.mailbox import JobUpdate
 from stepwell.jobs.nodes import INTERRUPTION, Interrupted, Nodes, pauses
 from stepwell.model import serial
+from stepwell.model.attempts import Attempt
 from stepwell.model.errors import StorageError
-from stepwell.model.reads import Read
+from stepwell.model.reads import Read, Traffic, Uncheckable
 from stepwell.model.records import Reason, Result, StoredFile
 from stepwell.model.tasks import TaskOutcome
 from stepwell.observe import network
-from stepwell.observe.network import Traffic
+from stepwell.observe.hooks.journal import Op
+from stepwell.observe.hooks.paths import look
 from stepwell.reuse.current import CurrentState
 from stepwell.reuse.decision import ReuseDecider
 from stepwell.reuse.kinds import (
@@ -37,20 +40,22 @@ from stepwell.reuse.kinds import (
     kind_named,
 )
 from stepwell.reuse.tasks import Task
+from stepwell.reuse.written import bring_back
 
 _COPIES = "copies.json"  # This says which files of a node's checkpoint came from other nodes.
 
 
 class _Checkpoint(Struct):
     goes_on: bool
-    files: list[StoredFile] = []
+    files: list[StoredFile]
+    traffic: Traffic | None
 
 
 class _Part(Struct):
     """What a task has done on a further node."""
 
     result: Result
-    changed: list[str]
+    changed: dict[str, list[str]]  # Each of these inputs had these states when it was opened.
     traffic: Traffic
     log: bytes
 
@@ -67,10 +72,15 @@ class Gang:
     """This is the `Peers` of a node's monitor, and sees each task to one end on all nodes."""
 
     def __init__(
-        self, nodes: Nodes, current: CurrentState, import_reads: Sequence[tuple[str, str]]
+        self,
+        nodes: Nodes,
+        current: CurrentState,
+        import_reads: Sequence[tuple[str, str]],
+        is_copy: bool,
     ) -> None:
         self._nodes, self._current, self._store = nodes, current, current.store
-        self._import_reads = import_reads
+        self._import_reads, self._is_copy = import_reads, is_copy
+        self._parts: list[_Part] = []
         self._relayed = dict.fromkeys(nodes.others, 0)
         self._relaying = threading.Lock()
         self._task: Task
@@ -144,23 +154,44 @@ class Gang:
         is_lost = len(endings) < nodes.count or any(each.terminated for each in endings.values())
         return outcome, is_lost or not outcome.failure
 
-    def agree(self, folder: Path, has_earlier: bool) -> bool:
+    def agree(self, folder: Path, earlier: Attempt | None) -> set[Uncheckable] | None:
         nodes, files, marker = self._nodes, folder / NODE_FILES, folder / _COPIES
         copies = serial.loads_or_none(_content(marker), dict[str, str]) or {}
-        saved = stored_files(self._store, files) if has_earlier else []
+        saved = stored_files(self._store, files) if earlier else []
         own = [file for file in saved if copies.get(file.path) != file.digest]
-        told = _Checkpoint(has_earlier, own)
+        told = _Checkpoint(earlier is not None, own, earlier.traffic if earlier else None)
         found = nodes.exchange(self._name("checkpoint"), told, _Checkpoint, self._stops)
         # What a node has read is known only from its checkpoint, so each must have one.
         theirs = {file.path: file for each in reversed(found) for file in each.files}
         if not (theirs and all(each.goes_on for each in found)):
-            return False
-        for path in theirs.keys() - {file.path for file in own}:
-            inside(files, path).unlink(missing_ok=True)
+            return None
+        for file in set(saved) - set(own):  # Its owner may have replaced or removed it since.
+            (files / file.path).unlink()
+        copies = {path: theirs[path].digest for path in theirs.keys() - {e.path for e in own}}
+        for path in copies:
             self._store.materialise(theirs[path].as_value(), inside(files, path))
-            copies[path] = theirs[path].digest
         marker.write_bytes(serial.dumps(copies))
-        return True
+        return network.doubts([each.traffic for each in found if each.traffic])
+
+    def gather(self, report: TaskReport, own: Collection[str]) -> None:
+        nodes, self._parts = self._nodes, []
+        if nodes.rank or report.outcome.status != "done":
+            return
+        self._parts = nodes.wait(self._name("part"), _Part, nodes.others, self._stops)
+        for result in (each.result for each in self._parts):
+            for file in result.outputs if report.output_dir else ():
+                if not os.path.lexists(path := inside(Path(report.output_dir), file.path)):
+                    self._store.materialise(file.as_value(), path)
+            made = [e for e in result.written if e.digest and not e.appended and e.path not in own]
+            bring_back(made if self._is_copy else [], self._current.root, self._store, "ran")
+
+    def agrees_on(self, path: str) -> bool:
+        written = (e for part in self._parts for e in part.result.written if e.path == path)
+        with suppress(OSError):
+            return {e.digest for e in written} == {
+                self._store.digests.digest(self._current.root / path)
+            }
+        return False
 
     def barrier(self, name: str) -> None:
         self._nodes.exchange(self._name(f"barrier-{name}"), True, bool, self._stops)
@@ -169,17 +200,25 @@ class Gang:
         nodes, seen = self._nodes, report.observation
         traffic = replace(seen.traffic if seen and seen.traffic else Traffic())
         traffic.addresses = network.own_addresses()
-        changed = [*changed, *report.drifted]
+        changed, locate = [*changed, *report.drifted], self._current.machine.scope.locate
+        opened = [
+            (path, repr(state))
+            for op, path, state in (seen.events if seen else ())
+            if op == Op.READ
+        ]
+        states = {
+            name: [state for path, state in opened if path == locate(name)] for name in changed
+        }
         if nodes.rank:
             # The key has the globals of the first node, and another's may come from other files.
             files = (e for e in self._import_reads if isinstance(kind_named(e[0]), PathKind))
             result.reads += (self._current.read(*each, self._task) for each in files)
-            nodes.post(self._name("part"), _Part(result, changed, traffic, report.outcome.log))
+            nodes.post(self._name("part"), _Part(result, states, traffic, report.outcome.log))
             if nodes.wait(self._name("verdict"), bool, [0], self._stops) != [True]:
                 raise Interrupted(INTERRUPTION)
         elif report.outcome.status == "done":
-            parts = nodes.wait(self._name("part"), _Part, nodes.others, self._stops)
-            changed = self._merge([_Part(result, changed, traffic, report.outcome.log), *parts])
+            parts = self._parts
+            changed = self._merge([_Part(result, states, traffic, report.outcome.log), *parts])
             report.outcome.log += b"".join(each.log for each in parts)
             report.outcome.cpu_seconds = result.cpu_seconds
             report.outcome.peak_bytes = result.peak_bytes
@@ -200,8 +239,13 @@ class Gang:
                 file for file in each.written if file.appended or file.path not in made
             )
             made.update(file.path for file in each.written)
-        # Where nodes share a folder, one may read what another has just written.
-        own = made.intersection(name for each in parts for name in each.changed)
+        # Where nodes share a folder, one may have read a file just as another has left it.
+        locate, changed = (
+            self._current.machine.scope.locate,
+            [e for p in parts for e in p.changed.items()],
+        )
+        own = made.intersection(name for name, _ in changed)
+        own -= {name for name, states in changed if {*states} - {repr(look(locate(name)))}}
         reads = {read for each in results for read in each.reads if read.subject not in own}
         count = self._current.read(ContextFact.name, "num_nodes", self._task)
         whole.reads = sorted({*_agreed(reads, made), count})

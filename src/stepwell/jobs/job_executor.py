@@ -303,8 +303,12 @@ class JobExecutor(Executor):
                     outcome.log = self._context.store.values.read_bytes(outcome.result.log)
         if update.notice:
             self._post(Notice(f"{job.node}: {update.notice}"))
-        if update.inventory and (packages := self._target.packages(self._context.store)):
-            packages.learn(update.inventory)
+        if packages := self._target.packages(self._context.store):
+            if update.inventory:
+                packages.learn(update.inventory)
+            packages.learn_files(
+                e for each in update.outcomes if each.result for e in each.result.reads
+            )
         if update.started:
             self._target.learn(update.started)
             job.started = True

@@ -95,6 +95,7 @@ class JobSubmitter:
         private = self._private_variables(batch.call.labels, spec.call.labels)
         packages, target = self._target.packages(self._store), self._target
         is_here = target.config.backend == LOCAL
+        private |= packages.logins() if packages else {}
         first = (
             packages.preamble(is_here=is_here, sees_files=is_here and not target.has_image)
             if packages
@@ -164,6 +165,7 @@ class JobSubmitter:
             shares_machine=config.backend == LOCAL,
         )
         if packages := self._target.packages(self._store):
+            spec.path += packages.lock.folders if program.entry else ()
             spec.packages, spec.inventory = (
                 packages.lock,
                 "" if packages.is_known else packages.rest,

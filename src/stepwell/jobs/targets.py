@@ -108,6 +108,9 @@ class ComputeTarget:
             return None
         from stepwell.backends import apptainer
 
+        if action_of(function).image:  # It brings its own mounts too.
+            own = apptainer.container(self.image, self.config, [])
+            return own._replace(start=[*own.start, "--no-mount=home,cwd"])
         folders = apptainer.folders_of(self._place, has_project=not self.ships_code)
         return apptainer.container(self.image, self.config, folders)
 

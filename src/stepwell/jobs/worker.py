@@ -181,7 +181,7 @@ class _JobWorker:
             from stepwell.jobs.gang import Gang
 
             reads = [read[1:] for each in server.program.import_reads.values() for read in each]
-            self._gang = Gang(nodes, current, reads)
+            self._gang = Gang(nodes, current, reads, spec.files is not None)
         is_copy = spec.files is not None
         self._services = MonitorServices(
             current, server, spec.observe, is_copy=is_copy, peers=self._gang

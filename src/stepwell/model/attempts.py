@@ -2,7 +2,7 @@
 
 from msgspec import Struct
 
-from stepwell.model.reads import Read, Uncheckable
+from stepwell.model.reads import Read, Traffic, Uncheckable
 from stepwell.model.records import DriverIdentity, MetricPoint, Reason
 
 
@@ -21,6 +21,8 @@ class Attempt(Struct, omit_defaults=True):
     seen: str = ""  # This is a digest of those events.
     reads: list[Read] = []
     uncheckable: list[Uncheckable] = []
+    # On several nodes, it takes all of them to tell which of the last try's connections count.
+    traffic: Traffic | None = None
     changed: list[str] = []  # Something else changed these inputs while the task ran.
     altered: list[Read] = []  # The task changed these inputs itself, and left them so.
     found: list[Read] = []  # It only added to these of them, and first found them so.

@@ -123,3 +123,12 @@ UNSEEN_PROCESS = UncheckableKind(
     "it starts {}, whose reads can't be seen",
     "Set cache=True or max_age=... to accept that.",
 )
+
+
+class Traffic(Struct):
+    """This is what a task has done on the network, on one machine."""
+
+    connections: list[str] = []
+    accepts: list[bool] = []  # Each says whether a connection has really come in.
+    listening: set[str] = set()  # A port is spelled `:80`.
+    addresses: list[str] = []  # The machine has these. Without any, it is this machine.

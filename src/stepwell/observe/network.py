@@ -2,15 +2,11 @@
 
 import os
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
-from functools import cached_property
 
-from msgspec import Struct
+from stepwell.model.reads import CONNECTION, INCOMING, Traffic, Uncheckable
 
-from stepwell.model.reads import CONNECTION, INCOMING, Uncheckable
-
-_FIRST_PASSING_PORT = 32768  # Linux gives out ports from here on.
 _LOCAL = r"localhost|127\.[\d.]+|0\.0\.0\.0|::1?|"
 # These lead to name services, system logs and GPU drivers, which are no source of data. A resolver
 # "connects" to port 0 to rank addresses.
@@ -18,19 +14,6 @@ _SERVICES = (
     r".*:(0|53)|/dev/log|(/var)?/run/(nscd|systemd|nvidia-persistenced|avahi-daemon|uuidd)/.*"
     r"|/var/lib/sss/.*|.*/nvidia-mps/.*|@cuda-.*"
 )
-
-
-class Traffic(Struct, dict=True):
-    """This is what a task has done on the network, on one machine."""
-
-    connections: list[str] = []
-    accepts: list[bool] = []  # Each says whether a connection has really come in.
-    listening: set[str] = set()  # A port is spelled `:80`.
-    addresses: list[str] = []  # The machine has these. They are looked up only if they matter.
-
-    @cached_property
-    def hosts(self) -> Collection[str]:
-        return self.addresses or own_addresses()
 
 
 def is_service(address: str) -> bool:
@@ -60,18 +43,6 @@ def doubts(nodes: Sequence[Traffic]) -> set[Uncheckable]:
     return found | ({INCOMING.of("")} if sum(accepts) > own or (accepts and not own) else set())
 
 
-def may_be_of_nodes(doubt: Uncheckable) -> bool:
-    """Tell whether an unfinished task's other nodes, which can't be asked, may explain a doubt."""
-    from ipaddress import ip_address
-
-    host, _, port = doubt.subject.rpartition(":")
-    if doubt.kind != CONNECTION.name or not port.isdecimal():
-        return doubt.kind == INCOMING.name
-    with suppress(ValueError):
-        return int(port) >= _FIRST_PASSING_PORT and not ip_address(host.strip("[]")).is_global
-    return False
-
-
 def _stays_inside(address: str, origin: Traffic, nodes: Sequence[Traffic]) -> bool:
     host, colon, port = address.rpartition(":")
     host = host.strip("[]").removeprefix("::ffff:")
@@ -79,5 +50,5 @@ def _stays_inside(address: str, origin: Traffic, nodes: Sequence[Traffic]) -> bo
         node for node in nodes if address in node.listening or colon + port in node.listening
     ]
     if address.startswith(("/", "@")) or re.fullmatch(_LOCAL, host):
-        return any(node is origin or node.hosts == origin.hosts for node in servers)
-    return any(host in node.hosts for node in servers)
+        return any(node is origin or node.addresses == origin.addresses for node in servers)
+    return any(host in (node.addresses or own_addresses()) for node in servers)

@@ -11,12 +11,12 @@ from msgspec import Struct
 
 from stepwell.fingerprint.values.names import portable_name
 from stepwell.libraries import adapter_for
-from stepwell.model.reads import CONNECTION, NESTED_RUN, Uncheckable
+from stepwell.model.reads import CONNECTION, NESTED_RUN, Traffic, Uncheckable
 from stepwell.observe import shared_libraries
 from stepwell.observe.hooks.journal import WHOLE, Event, Op
 from stepwell.observe.hooks.paths import FILE, LINK, look
 from stepwell.observe.machine import TICK_SECONDS, value_of
-from stepwell.observe.network import Traffic, doubts
+from stepwell.observe.network import doubts
 from stepwell.observe.scope import PathScope, ancestors, prefixes
 from stepwell.observe.variables import PROGRAM
 
@@ -85,6 +85,8 @@ class Observation(Struct):
         paths = sorted({(op, path) for op, path, _ in self.events})
         others = [*map(repr, self.uncheckable), *map(repr, self.reads)]
         others += *self.library_env, *self.installed, *self.reflected
+        if self.traffic:
+            others += *sorted(self.traffic.listening), *sorted({*self.traffic.connections})
         return [paths, list(self.env), others, self.libraries, self.imported]
 
 

@@ -206,7 +206,7 @@ class ReuseDecider:
         changed: list[tuple[Read, Reason]] = []
         for kind, read in _reads_to_check(result, task):
             if not kind.is_visible(read.subject, task.call.visibility):
-                changed.append((read, Reason("unseen", read.subject)))
+                changed.append((read, Reason("unseen", kind.unseen or read.subject)))
             elif not self._holds(kind, read, task, outputs):
                 reason = kind.reason(read, self._state(kind, read.subject, task))
                 if found := self._by_excerpt(result, read, reason):

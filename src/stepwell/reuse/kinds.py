@@ -72,6 +72,8 @@ class ReadKind(ABC):
     reported_as = ""
     # A reason calls the subject by these words. With no subject, it uses `whole`, if that is set.
     noun, whole = "{}", ""
+    # If the subject is no name for people, these words stand for it where it can't be checked.
+    unseen = ""
     # The states are fit to be shown, so a reason says "changed from this to that".
     quotes_states = False
     # The items of a map may find different states, so one check can't serve them all.
@@ -262,6 +264,7 @@ class LibraryVariables(ReadKind):
     """
 
     name = "library-env"
+    unseen = "what its libraries and programs read"
     reported_as = Variable.name
     is_repeatable = True
 
@@ -270,7 +273,7 @@ class LibraryVariables(ReadKind):
         return now.machine.library_variables(subject, (*target.env.items(),), target.inherits_env)
 
     def is_visible(self, subject: str, target: "TargetVisibility") -> bool:
-        if target.packages and "@" in subject:  # The packages may bring that program.
+        if target.packages and any(map(target.packages.may_have, re.findall(r"@(\S+)", subject))):
             return False
         # If the image sets one of them, the state differs here, and the job decides.
         return target.inherits_env or bool(target.image and target.trusts_image)
@@ -367,9 +370,15 @@ class InstalledFile(MachineKind):
     def is_of_packages(self, subject: str) -> bool:
         return subject.startswith("<environment>")
 
+    def state(self, subject: str, now: Sources, task: "Task") -> str:
+        if (packages := task.call.visibility.packages) and self.is_of_packages(subject):
+            return packages.file(subject) or UNKNOWN
+        return self.look(subject, now.machine)
+
     def is_visible(self, subject: str, target: "TargetVisibility") -> bool:
         if target.packages:
-            return target.same_files and not self.is_of_packages(subject)
+            is_own = self.is_of_packages(subject)
+            return target.packages.file(subject) is not None if is_own else target.same_files
         return target.same_libraries
 
 
@@ -426,6 +435,8 @@ class ProgramLookup(MachineKind):
         return machine.program(found)
 
     def is_visible(self, subject: str, target: "TargetVisibility") -> bool:
+        if target.packages and target.packages.may_have(os.path.basename(subject)):
+            return False
         if "/" in subject:  # It lies in Python's environment.
             return target.same_libraries
         return target.same_files and target.inherits_env and "PATH" not in target.env

@@ -56,6 +56,10 @@ class Packages(Protocol):
 
     def plugins(self, group: str) -> str | None: ...
 
+    def file(self, subject: str) -> str | None: ...
+
+    def may_have(self, program: str) -> bool: ...
+
 
 class TargetVisibility(Struct):
     """This says how the place where a task would run differs from this process.

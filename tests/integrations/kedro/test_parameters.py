@@ -59,3 +59,21 @@ def test_the_order_of_keys_is_kept_wherever_the_node_could_see_it(function, expe
     catalog = DataCatalog({"params:x": MemoryDataset(json.loads(AS_WRITTEN), "assign")})
     found = parameter_of(Node(function, "params:x", "out"), "params:x", catalog)
     assert json.dumps(found) == expected
+
+
+def test_a_sweep_keeps_each_runs_files_and_lists_the_parameters(project):
+    project.small(
+        """
+        def nodes():
+            return [
+                Node(lambda model: str(model["rate"]), "params:model", "text", name="write"),
+                Node(lambda text: text * 2, "text", "twice", name="read"),
+            ]
+        """,
+        catalog="text: {type: text.TextDataset, filepath: data/a.txt, versioned: true}",
+        parameters="model: {rate: 1, depth: 3}\nunused: 1",
+    )
+    runs = project.json("run", ".", "--sweep", "model.rate=2,3", "-j", "2")
+    assert [run["result"] for run in runs] == [{"twice": "22"}, {"twice": "33"}]
+    assert "model.rate=3 model.depth=3" in project.cli("show", runs[1]["id"]).stdout
+    assert len(list(project.root.glob("data/a.txt/*"))) == 2

@@ -393,3 +393,19 @@ def test_the_example_registers_only_a_better_model(project, tracked):
         "stepwell.run_id": better["id"],
     }
     assert tracked.runs()[better["id"]]["metrics"] == {"train.mse": better["result"]["mse"]}
+
+
+def test_provenance_entries_and_later_labels_are_mirrored(project, tracked):
+    project.pipeline(
+        TRAINING.replace("alpha: float = 0.5", "alpha: float = 0.5, tree: dict = {'depth': 2}")
+    )
+    commit = "git -c user.name=a -c user.email=a@example.invalid commit -qm a"
+    project.call("sh", "-c", f"git init -q && git add pipeline.py && {commit}")
+    run = project.run("--experiment", tracked.experiment, "--label", "stage=test")
+    project.cli("label", "latest", "owner=ml"), project.cli("label", "latest", "--remove", "stage")
+    mirrored = tracked.runs()
+    tags = mirrored[run["id"]]["tags"]
+    assert mirrored[run["id"]]["params"] == {"alpha": "0.5", "tree.depth": "2"}
+    assert tags["mlflow.source.git.commit"] == run["provenance"]["commit"] != ""
+    assert (tags["owner"], tags.get("stage")) == ("ml", None)
+    assert int(mirrored["train"]["tags"]["stepwell.peak_bytes"]) == run.step("train")["peak_bytes"]

@@ -10,7 +10,6 @@ import pickle
 import sys
 import tempfile
 from collections.abc import Callable
-from contextlib import suppress
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -18,6 +17,7 @@ from msgspec.structs import replace
 
 from stepwell.authoring.context import Skip, enter_task
 from stepwell.authoring.signatures import caller
+from stepwell.execute import failures
 from stepwell.execute import messages as m
 from stepwell.execute.process.exit_handlers import second_import
 from stepwell.execute.process.randomness import SharedGenerators
@@ -106,16 +106,23 @@ def run(start: BinaryIO, recorder: EventRecorder) -> None:
         program.enter(batch.callee)
         os.environ.update(given)
         function = program.function(batch.callee)
-        enter_task(
-            scope := _RankScope(batch, task, MonitorLink(folder, requests, lambda: recorder))
-        )
+        link = MonitorLink(folder, requests, lambda: recorder)
+        enter_task(scope := _RankScope(batch, task, link))
         generators = SharedGenerators(batch.call.node.sharing.seeds)
         generators.begin(task.stream)
     arguments = batch.call.arguments_with(task.item)
     live = scope.load(arguments, lambda each: Path(batch.objects, object_path(each)), _refuse)
     generators.share_arguments(live)
-    with suppress(Skip):
+    try:
         if inspect.iscoroutine(result := caller(function)(live)):
             import asyncio
 
             asyncio.run(result)
+    except Skip:
+        pass
+    except Exception as error:
+        # The first rank will only see that it has lost this one.
+        failure = failures.from_error(error)
+        message = f"on local rank {os.environ.get('LOCAL_RANK')}: {failure.message}"
+        link.note("failure", replace(failure, message=message))
+        sys.exit(failure.traceback or message)

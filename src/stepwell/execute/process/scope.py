@@ -366,10 +366,12 @@ class RunningTask(TaskScope):
 
     def add_notes(self, report: TaskReport) -> None:
         """Report the metrics, folders and context reads that the task and its forks noted."""
-        found: dict[str, list[Any]] = {"read": [], "metric": [], "folder": []}
+        found: dict[str, list[Any]] = {"read": [], "metric": [], "folder": [], "failure": []}
         for kind, note, *_ in self._link.take_notes():
             found[kind].append(note)
             self.is_used = True
+        if found["failure"]:  # A further rank has failed, which is the cause of any error here.
+            report.outcome.fail(found["failure"][0])
         report.noted, report.metrics = found["read"], found["metric"]
         report.output_dir = str(self._place("out")) if "out" in found["folder"] else ""
         report.used_checkpoint = "checkpoint" in found["folder"]

@@ -58,18 +58,17 @@ class TaskCommand(Action):
         copies: Sequence[Path] = (),
         *,
         launcher: str = "",
-        is_outside: bool = False,
-        is_plain: bool = False,
+        outside: Mapping[str, str] | None = None,
     ) -> int:
         """Run the command in the task's container, if it has one, and return its exit status.
 
         It starts in `folder`, or else where its image says. `run_options` are for `docker run`.
         Its output goes to the step's log, and `copies` names a file for each of the two streams.
-        `launcher` is shell that ends in a program such as `mpirun`, which gets the command, or
-        with `is_outside` its container. With `is_plain`, no shell is put before the command.
+        `launcher` is shell that ends in a program such as `mpirun`, which gets the command. With
+        `outside`, it gets the container instead, and has these variables. PWD is then its folder.
         """
         container = current_task().container
-        if launcher and not (container and is_outside):
+        if launcher and not (container and outside):
             command, launcher = f"{launcher} {command}", ""
             # What sets MPI up is mostly written for bash.
             again = 'command -v bash >/dev/null && exec bash -c "$0"; eval "$0"'
@@ -78,12 +77,14 @@ class TaskCommand(Action):
             )
         if container:
             passing, env, feed = by_name(variables)
-            env = dict(variables) if container.is_apptainer else env
+            if container.is_apptainer:  # These outlast its --cleanenv, and the image's own.
+                env = {f"APPTAINERENV_{name}": text for name, text in variables.items()}
             options = [*passing, *[f"--workdir={folder}"] * bool(folder), *run_options]
             program = _program("/bin/sh", command, entrypoint)
-            words = [*container.words(options), *(shlex.split(command) if is_plain else program)]
+            words = [*container.words(options), *program]
             around = [_shell(), "-c", f'{launcher} "$@"', "sh"] if launcher else []
-            return _run([*around, *words], env, copies, feed)
+            given = {**variables, **outside} if outside else {}
+            return _run([*around, *words], env | given, copies, feed, given.get("PWD"))
         # bash looks for OLDPWD, which would make a read of where the user was before.
         env = {**variables, **dict.fromkeys(("PWD", "OLDPWD"), folder or os.getcwd())}
         return _run(_program(_shell(), command, entrypoint), env, copies, cwd=folder)

@@ -48,6 +48,7 @@ _NAMES_IT = re.compile(rf"{TASK_ID}|(?<![\w./-])(print)?env\s*($|[|>;&)'\"])")
 _BESIDE = """( {}
 ) & for _ in 1 2 3 4 5 6 7 8 9 10; do kill -0 $! 2>/dev/null && sleep 0.2; done
 kill -0 $! 2>/dev/null || wait $!"""
+_IMAGE_SCRIPT = "/.singularity.d/runscript"
 _READ_BYTES = 1 << 20
 
 
@@ -165,11 +166,20 @@ class ShipyardTask(TaskCommand):
             node.open_to_all()
         folder = None if recipe.starts_in_image else node.variables[WORKING_FOLDER]
         if container.is_apptainer:
-            how = "run" if recipe.runs_image_script or not command else "exec"
-            words = [how if word == "exec" else word for word in container.start]
-            scope.container = container._replace(start=[*words, *recipe.apptainer_options])
+            more = [
+                expanded(word, {**os.environ, **variables}) for word in recipe.apptainer_options
+            ]
+            scope.container = container._replace(start=[*container.start, *more])
+            if recipe.runs_image_script or not (command or entrypoint):
+                entrypoint = [_IMAGE_SCRIPT]
         start = partial(self.start, variables=variables, folder=folder, run_options=options)
-        return self._on_nodes(scope, start, command, entrypoint, copies)
+        if not (recipe.instances and recipe.is_singularity):
+            return self._on_nodes(scope, start, command, entrypoint, copies)
+        _read_named(f"{recipe.instances.coordination}\n{recipe.instances.before}")
+        with _linked_folders(recipe, node) as folders:  # The node's own mpirun starts containers.
+            shared = {"AZ_BATCH_TASK_SHARED_DIR": folders["AZ_BATCH_TASK_DIR"]}
+            start = partial(start, outside=folders | shared | {"PWD": folders[WORKING_FOLDER]})
+            return self._on_nodes(scope, start, command, entrypoint, copies)
 
     def _on_nodes(
         self,
@@ -182,22 +192,25 @@ class ShipyardTask(TaskCommand):
         """Run the coordination command on every node, and then the task's own on the first."""
         recipe = self._recipe
         if (instances := recipe.instances) is None:
-            is_plain = recipe.runs_image_script and bool(scope.container)
-            return start(command, entrypoint=entrypoint, copies=copies, is_plain=is_plain)
+            return start(command, entrypoint=entrypoint, copies=copies)
         first, command = instances.coordination, " ".join([*map(shlex.quote, entrypoint), command])
         is_apart = self.nodes != 1 or not scope.container or scope.container.is_apptainer
         if first and self.image and not recipe.is_singularity:
             first = _BESIDE.format(first)
-        if first and is_apart and (status := start(first)):
+        # With Singularity it is the node's own command, as `mpirun` is.
+        alone = (
+            {"command": ":", "launcher": f"{first}\nexit\n"}
+            if recipe.is_singularity and scope.container
+            else {"command": first}
+        )
+        if first and is_apart and (status := start(**alone)):
             return status
         scope.barrier("coordinated")
         status = 0
         if not scope.node_rank:
-            lines = [*[first] * (not is_apart), instances.before]
-            launcher = "\n".join([*(f"{{ {e}\n}} || exit" for e in lines if e), instances.launcher])
-            status = start(
-                command, launcher=launcher, is_outside=recipe.is_singularity, copies=copies
-            )
+            lines = [f"{{ {first}\n}} || exit"] * bool(first and not is_apart)
+            lines += ["set -e", instances.before, "set +e"] * bool(instances.before)
+            status = start(command, launcher="\n".join([*lines, instances.launcher]), copies=copies)
         if not status:  # What the others have started serves the first until then.
             scope.barrier("ended")
         return status
@@ -295,6 +308,14 @@ def _linked_folders(recipe: Recipe, node: NodeFolders) -> Iterator[dict[str, str
                 link.symlink_to(_host_path(mount, node))
                 stack.callback(link.unlink, missing_ok=True)
         yield folder_variables(stack.enter_context(plain_path(node.root)), recipe.folder)
+
+
+def _read_named(script: str) -> None:
+    """Make the node's files count that a script names, as nothing watches it beside a container."""
+    with suppress(ValueError):
+        for path in filter(os.path.isabs, (word.rstrip(";") for word in shlex.split(script))):
+            if os.path.isfile(path):
+                open(path, "rb").close()
 
 
 def _names_id(texts: Iterable[str], inputs: Iterable[Path]) -> bool:

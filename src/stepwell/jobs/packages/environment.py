@@ -4,6 +4,7 @@ import fcntl
 import os
 import shutil
 import sys
+import tempfile
 import time
 from collections.abc import Callable
 from functools import partial
@@ -11,15 +12,16 @@ from pathlib import Path
 
 from stepwell.filesystems.volume import Volume
 from stepwell.jobs.packages import tools
-from stepwell.jobs.packages.records import Lock, file_key
+from stepwell.jobs.packages.records import LOGINS_VARIABLE, Lock, file_key
 from stepwell.model.errors import StorageError
+from stepwell.model.names import count_of
 from stepwell.model.units import format_seconds
 from stepwell.reuse.tasks import PYTHON
 from stepwell.store.trees import digest_of
 
 _KIT_VARIABLE = "STEPWELL_KIT"  # The preamble leaves the kit's path here, and the job's PYTHONPATH.
 _READY = "stepwell-ready"
-_HINT = "Check that the machine reaches the packages' index, and has room in its cache."
+_HINT = "Check that the machine reaches the packages' index, has a login for it, and has room."
 
 
 def enter_environment(lock: Lock, root: Path, volume: Volume, say: Callable[[str], None]) -> str:
@@ -27,6 +29,7 @@ def enter_environment(lock: Lock, root: Path, volume: Volume, say: Callable[[str
     kit, _, os.environ["PYTHONPATH"] = os.environ.pop(_KIT_VARIABLE).partition(":")
     if not os.environ["PYTHONPATH"]:
         del os.environ["PYTHONPATH"]
+    logins = os.environ.pop(LOGINS_VARIABLE, "")
     # Containers of different images share the machine's cache.
     base = sys.version, os.path.realpath(sys.executable), os.confstr("CS_GNU_LIBC_VERSION")
     folder = Path(kit).with_name(f"env-{digest_of(lock.pylock, lock.conda, kit, base)[:20]}")
@@ -35,10 +38,14 @@ def enter_environment(lock: Lock, root: Path, volume: Volume, say: Callable[[str
             with open(f"{folder}.lock", "w") as held:
                 fcntl.flock(held, fcntl.LOCK_EX)
                 if not (folder / _READY).exists():
-                    _Builder(lock, Path(kit), folder, held.fileno(), say).build(root, volume)
+                    _Builder(lock, Path(kit), folder, held.fileno(), say).build(
+                        root, volume, logins
+                    )
         except OSError as error:
             raise StorageError(f"its packages can't be installed: {error}", _HINT) from error
     os.environ["PATH"] = f"{folder}/bin{os.pathsep}{os.environ.get('PATH', os.defpath)}"
+    if lock.conda:
+        os.environ["CONDA_PREFIX"] = str(folder)
     return f"{folder}/bin/python"
 
 
@@ -50,15 +57,17 @@ class _Builder:
     ) -> None:
         self._lock, self._kit, self._folder, self._say = lock, kit, folder, say
         fault = "its packages can't be installed"
-        env = {"UV_CACHE_DIR": os.environ.get("UV_CACHE_DIR") or str(kit.with_name("uv"))}
+        env = self._env = {
+            "UV_CACHE_DIR": os.environ.get("UV_CACHE_DIR") or str(kit.with_name("uv"))
+        }
         env["MAMBA_ROOT_PREFIX"] = os.environ.get("MAMBA_ROOT_PREFIX") or str(
             kit.with_name("conda")
         )
         self._call = partial(tools.call, fault=fault, hint=_HINT, env=env, folder=kit, lock=held)
 
-    def build(self, root: Path, volume: Volume) -> None:
+    def build(self, root: Path, volume: Volume, logins: str) -> None:
         lock, folder, began = self._lock, self._folder, time.monotonic()
-        self._say(f"installing {len(lock.listed())} packages on {os.uname().nodename}")
+        self._say(f"installing {count_of(len(lock.listed()), 'package')} on {os.uname().nodename}")
         work, uv = Path(f"{folder}.work"), self._kit / "bin/uv"
         for each in (folder, work):  # A build may have been cut short.
             shutil.rmtree(each, ignore_errors=True)
@@ -76,7 +85,11 @@ class _Builder:
         if lock.pins:
             (work / "pylock.toml").write_text(lock.pylock, "utf-8")
             words = ["--preview-features=pylock", f"--python={folder}", "-r", f"{work}/pylock.toml"]
-            self._call([uv, "pip", "install", *words], say=self._tell)
+            with tempfile.NamedTemporaryFile("w") as netrc:
+                netrc.write(os.path.expandvars(logins))
+                netrc.flush()
+                env = self._env | ({"NETRC": netrc.name} if logins else {})
+                self._call([uv, "pip", "install", *words], say=self._tell, env=env)
         # The kit comes last on the path, so the target's own versions win.
         own = folder / f"lib/python{PYTHON}/site-packages/stepwell.pth"
         own.write_bytes(os.fsencode(self._kit / "site-packages"))

@@ -1,15 +1,17 @@
 """This module tells the states of a target's libraries, without a job where it can."""
 
+import os
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import cache
 
 from stepwell.filesystems.volume import Volume
 from stepwell.fingerprint.distributions import InstalledLibraries, module_named
 from stepwell.jobs.packages.records import FOLDER, Installed, Inventory, Lock
 from stepwell.model import serial
-from stepwell.model.reads import ABSENT, ELSEWHERE
+from stepwell.model.reads import ABSENT, ELSEWHERE, Read
+from stepwell.reuse.kinds import InstalledFile
 from stepwell.reuse.tasks import PYTHON
 from stepwell.store.trees import digest_of
 
@@ -43,8 +45,15 @@ def take_inventory(lock: Lock, rest: str) -> Inventory:
             found = Installed(
                 libraries.state(name), sorted(filter(str.isidentifier, tops)), plugins
             )
+            found.programs = [
+                e.name for e in each.files or () if e.parts[-2:-1] == ("bin",)
+            ] * is_own
             pin = lock.pins[name].digest if is_own and name in lock.pins else rest
             inventory.setdefault(pin, {})[name] = found
+    pinned = {e for each in inventory.values() for found in each.values() for e in found.programs}
+    inventory[rest][""] = Installed(
+        "", programs=sorted({*os.listdir(f"{sys.prefix}/bin")} - pinned)
+    )
     return inventory
 
 
@@ -57,6 +66,7 @@ class PackagedLibraries:
     def __init__(self, lock: Lock, volume: Volume) -> None:
         self.lock, self._volume = lock, volume
         self.rest = digest_of(PYTHON, lock.conda, kit_libraries())
+        self._whole = digest_of(self.rest, lock.pylock)  # The environment's other files go by this.
         self._inventory = self._stored()
 
     @property
@@ -66,7 +76,27 @@ class PackagedLibraries:
 
     def learn(self, found: Inventory) -> None:
         # A pin that its markers have kept from being installed is known too.
-        found = {pin.digest: {} for pin in self.lock.pins.values()} | found
+        self._keep({pin.digest: {} for pin in self.lock.pins.values()} | found)
+
+    def learn_files(self, reads: Iterable[Read]) -> None:
+        """Remember what a task has found in the environment, outside the libraries' folders."""
+        known = self._inventory.get(self._whole, {})
+        own = (
+            e
+            for e in reads
+            if e.kind == InstalledFile.name and InstalledFile().is_of_packages(e.subject)
+        )
+        if new := {e.subject: Installed(e.state) for e in own if e.subject not in known}:
+            self._keep({self._whole: known | new})
+
+    def file(self, subject: str) -> str | None:
+        found = self._inventory.get(self._whole, {}).get(subject)
+        return found.state if found else None
+
+    def may_have(self, program: str) -> bool:
+        return not self.is_known or any(program in each.programs for each in self._installed())
+
+    def _keep(self, found: Inventory) -> None:
         with _writing:
             others = [each for each in self._stored().items() if each[0] not in found]
             self._inventory = dict(others[-_MOST_PINS:]) | found

@@ -7,6 +7,7 @@ from msgspec import Struct
 from stepwell.filesystems.paths import INTERNAL
 
 FOLDER = f"{INTERNAL}/packages"
+LOGINS_VARIABLE = "STEPWELL_SECRET_LOGINS"  # It has the text of a `.netrc`.
 
 
 class Pin(Struct, frozen=True):
@@ -22,6 +23,8 @@ class Lock(Struct, omit_defaults=True):
     pylock: str = ""  # This is uv's answer, in the format of `pylock.toml`.
     pins: dict[str, Pin] = {}
     files: dict[str, str] = {}  # It names these files of the driver's, each with its digest.
+    watched: dict[str, str] = {}  # These files of the project's own packages name what they need.
+    folders: list[str] = []  # The modules of those packages lie here.
     conda: list[str] = []  # These are the URLs of conda's packages.
 
     def listed(self) -> list[str]:
@@ -37,6 +40,7 @@ class Installed(Struct, omit_defaults=True):
     state: str
     modules: list[str] = []
     plugins: list[tuple[str, str]] = []  # Each is an entry point, after its group.
+    programs: list[str] = []
 
 
 # By the digest of a pin, these are its distributions. One more digest stands for all the others.

@@ -1,12 +1,13 @@
 """This module resolves a target's packages, once for each content of what asks for them."""
 
+import hashlib
 import json
 import os
 import re
 import sys
 import tempfile
 import tomllib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -24,8 +25,8 @@ from stepwell.store.store import Store
 from stepwell.store.trees import digest_of
 
 _INCLUDE = r"(?m)^\s*(?:- +)?(?:-[rc]\s*|--(?:requirement|constraint)[\s=]+)(\S+)"
-_SOURCES = r"(UV|PIP)_(.*INDEX.*|FIND_LINKS|EXCLUDE_NEWER|TORCH_BACKEND)"
-_PACKAGE = "\n[[packages]]\n"
+_SOURCES = r"(UV|PIP)_(.*INDEX.*|FIND_LINKS|EXCLUDE_NEWER|RESOLUTION|PRERELEASE|TORCH_BACKEND)"
+_METADATA = ("pyproject.toml", "setup.cfg", "setup.py", "requirements*.txt", "requirements*.in")
 _FAULT = "its packages can't be resolved"
 _HINT = "Correct the target's `packages` or `requirements`."
 
@@ -38,35 +39,53 @@ def requirements_file(target: Target, root: Path) -> Path | None:
     return path
 
 
+def sources_of(target: Target, root: Path) -> dict[str, str]:
+    """Give all that decides the versions: the target's lines, its files, and uv's settings."""
+    file, given = requirements_file(target, root), tools.variables(target.env)
+    lines = "\n".join(target.packages or ())
+    names = [
+        *re.findall(_INCLUDE, lines),
+        *_named_in(given, "UV_CONSTRAINT", "UV_OVERRIDE"),
+        "uv.toml",
+    ]
+    files = [*([file] if file else []), *(root / each for each in names)]
+    texts = {os.path.relpath(path, root): text for path, text in _texts(files)}
+    with suppress(OSError, ValueError):
+        settings = tomllib.loads(_text_of(root / "pyproject.toml")).get("tool", {}).get("uv")
+        texts |= {"[tool.uv]": repr(settings)} if settings else {}
+    return texts | {"": lines}
+
+
+def _named_in(variables: Mapping[str, str], *names: str) -> list[str]:
+    return [path for name in names for path in variables.get(name, "").split()]
+
+
 def lock_of(target: Target, root: Path, store: Store) -> Lock:
     """Give the store's lock for these packages, and make it if there is none."""
-    file = requirements_file(target, root)
-    named = [file] if file else []
-    named += (root / each for each in re.findall(_INCLUDE, "\n".join(target.packages or ())))
-    given = tools.variables(target.env).items()
-    sources = sorted(
+    file, texts = requirements_file(target, root), sources_of(target, root)
+    variables = sorted(
         (name, without_credentials(text))
-        for name, text in given
+        for name, text in tools.variables(target.env).items()
         if re.fullmatch(_SOURCES, name) and not name.endswith(("_USERNAME", "_PASSWORD"))
     )
     machine = PYTHON, sys.platform, os.uname().machine
-    key = f"{FOLDER}/locks/{digest_of(machine, target.packages, [*_texts(named)], sources)}"
+    key = f"{FOLDER}/locks/{digest_of(machine, [*texts.items()], variables)}"
     lock = serial.loads_or_none(store.volume.get(key), Lock)
     if lock and _has_its_files(lock, root, store):
         return lock
     with tempfile.TemporaryDirectory(prefix="stepwell-") as folder:
-        new = _Resolver(target, root, store, Path(folder)).resolve(file)
+        new = _Resolver(target, root, store, Path(folder), texts.values()).resolve(file)
     if lock is None:  # Of runs that begin together, the first decides.
         return serial.loads_or_none(store.volume.create(key, serial.dumps(new)), Lock) or new
     store.volume.put(key, serial.dumps(new))
     return new
 
 
-def _texts(files: list[Path]) -> Iterator[str]:
+def _texts(files: list[Path]) -> Iterator[tuple[Path, str]]:
     """Yield the content of some files of requirements, and of all that those include."""
     for file in files:
         with suppress(OSError):  # The resolver says what is missing.
-            yield (text := _text_of(file))
+            yield file, (text := _text_of(file))
             included = (file.parent / each for each in re.findall(_INCLUDE, text))
             files += (each for each in map(Path.resolve, included) if each not in files)
 
@@ -77,16 +96,20 @@ def _text_of(file: Path) -> str:
 
 
 def _has_its_files(lock: Lock, root: Path, store: Store) -> bool:
-    """Tell whether its wheels are as they were, since one may be built again under its name."""
+    """Tell whether its files are as they were, since a wheel may be built again under its name."""
     with suppress(OSError):
-        return all(store.digests.digest(root / path) == e for path, e in lock.files.items())
+        files = lock.files | lock.watched
+        return all(store.digests.digest(root / path) == each for path, each in files.items())
     return False
 
 
 class _Resolver:
     """This asks micromamba and uv. Their files lie in a folder that is removed afterwards."""
 
-    def __init__(self, target: Target, root: Path, store: Store, folder: Path) -> None:
+    def __init__(
+        self, target: Target, root: Path, store: Store, folder: Path, texts: Iterable[str]
+    ) -> None:
+        self._hashes = _hashes_in("\n".join(texts))
         self._target, self._root, self._store, self._folder = target, root, store, folder
         self._lock = Lock()
 
@@ -97,6 +120,8 @@ class _Resolver:
             lines += of_pip
         elif file:
             files.append(file)
+            if file.suffix == ".toml":
+                self._watch(file.parent)
         asked = {_normal(re.split(r"[^\w.-]", line)[0]) for line in lines}
         if lines or files:
             self._resolve_pip(lines, files, [name for name in given if name not in asked])
@@ -131,7 +156,10 @@ class _Resolver:
         of_pip = [
             str(e) for each in entries if isinstance(each, dict) for e in each.get("pip") or ()
         ]
-        placed = [re.sub(r"^(-[rc]) *(?=[^/ ])", rf"\1 {file.parent}/", line) for line in of_pip]
+        placed = [
+            re.sub(r"^(-[rcef] +(?=[^/ :]+(/[^:]*)?$)|(?=\.\.?/))", rf"\1{file.parent}/", line)
+            for line in of_pip
+        ]
         return placed, [_normal(each["name"]) for each in libraries]
 
     def _resolve_pip(self, lines: list[str], files: list[Path], given: list[str]) -> None:
@@ -143,46 +171,68 @@ class _Resolver:
             words.append(self._file("requirements.txt", map(self._from_root, lines)))
         words += "--excludes", self._file("excludes.txt", ["stepwell", *given])
         words += "--constraints", self._file("stepwell-needs.txt", _own_requirements())
+        words += (f"--constraints={each}" for each in _named_in(variables, "UV_CONSTRAINT"))
         if any(variables.get(f"{e}_NO_INDEX", "").lower() in ("1", "true") for e in ("UV", "PIP")):
             words.append("--no-index")
         self._call(words, _HINT)
-        head, *blocks = answer.read_text("utf-8").split(_PACKAGE)
-        self._lock.pylock = _PACKAGE.join([head, *filter(None, map(self._pinned, blocks))])
+        whole = tomllib.loads(answer.read_text("utf-8"))
+        whole["packages"] = [*filter(None, map(self._pinned, whole.get("packages", ())))]
+        self._lock.pylock = "".join(f"{key} = {_toml(value)}\n" for key, value in whole.items())
 
     def _from_root(self, line: str) -> str:
         found = re.fullmatch(r"(-[rcf]|--(?:requirement|constraint|find-links))[ =]*([^:]+)", line)
         return f"{found[1]} {(self._root / found[2]).as_uri()}" if found else line
 
-    def _pinned(self, block: str) -> str:
-        """Note one package of uv's answer, and give its text as a job needs it."""
-        package: dict[str, Any] = tomllib.loads(f"[[packages]]\n{block}")["packages"][0]
+    def _pinned(self, package: dict[str, Any]) -> dict[str, Any] | None:
+        """Note one package of uv's answer, and give it as a job needs it."""
+        name = package["name"]
         if "directory" in package:
-            if (self._folder / package["directory"]["path"]).resolve().is_relative_to(self._root):
-                return ""  # It is the project's own code, which jobs get anyway.
-            raise UsageError(
-                f"the package {package['name']} is a folder outside the project",
-                "Build a wheel of it, and name that.",
+            folder = (self._folder / package["directory"]["path"]).resolve()
+            if not folder.is_relative_to(self._root):
+                hint = "Build a wheel of it, and name that."
+                raise UsageError(f"the package {name} is a folder outside the project", hint)
+            self._watch(folder)  # It is the project's own code, which jobs get anyway.
+            top = folder / "src" if (folder / "src").is_dir() else folder
+            self._lock.folders.append(os.path.relpath(top, self._root))
+            return None
+        if "vcs" in package:
+            package["vcs"]["url"] = without_credentials(package["vcs"]["url"])
+        wheels = [*filter(None, (self._artifact(name, e) for e in package.pop("wheels", ())))]
+        others = {key: self._artifact(name, package.pop(key, None)) for key in ("sdist", "archive")}
+        files = {key: each for key, each in (others | {"wheels": wheels}).items() if each}
+        if not (files or "vcs" in package):
+            raise UsageError(f"no file of {name} has a hash that its requirement gives", _HINT)
+        digest = digest_of(PYTHON, _toml(package | files))[:32]
+        self._lock.pins[name] = Pin(package.get("version", "unknown"), digest)
+        return package | files
+
+    def _artifact(self, name: str, file: dict[str, Any] | None) -> dict[str, Any] | None:
+        """Give a file's entry, unless its requirement asks for other hashes."""
+        if file is None:
+            return None
+        url, wanted = file.get("url", ""), self._hashes.get(name)
+        found = {key: file[key] for key in ("hashes", "subdirectory") if key in file}
+        if url and not url.startswith("file:"):
+            sha = found.get("hashes", {}).get("sha256")
+            return (
+                found | {"url": without_credentials(url)} if not wanted or sha in wanted else None
             )
-
-        def local(found: re.Match[str]) -> str:
-            written = json.loads(found[2])
-            if found[1] == "url" and not written.startswith("file:"):
-                return f"url = {json.dumps(without_credentials(written))}"
-            place = unquote(written.removeprefix("file://")) if found[1] == "url" else written
-            path = os.path.normpath(self._folder / place)
-            name = path.removeprefix(f"{self._root}/")
-            digest = self._lock.files[name] = self._store.digests.digest(path)
-            return f"path = {json.dumps(f'{digest}/{os.path.basename(path)}')}"
-
-        is_git = "vcs" in package
-        block = (
-            without_credentials(block)
-            if is_git
-            else re.sub(r'\b(url|path) = (".*?")', local, block)
+        path = os.path.normpath(
+            self._folder / (unquote(url.removeprefix("file://")) or file["path"])
         )
-        version = package.get("version", "unknown")
-        self._lock.pins[package["name"]] = Pin(version, digest_of(PYTHON, block.strip())[:32])
-        return block
+        with open(path, "rb") as source:
+            if wanted and hashlib.file_digest(source, "sha256").hexdigest() not in wanted:
+                return None
+        digest = self._store.digests.digest(path)
+        self._lock.files[path.removeprefix(f"{self._root}/")] = digest
+        return found | {"path": f"{digest}/{os.path.basename(path)}"}
+
+    def _watch(self, folder: Path) -> None:
+        """Note the files in which a folder's own package may name what it needs."""
+        paths = [path for pattern in _METADATA for path in folder.glob(pattern)]
+        named = (e for path in paths for e in re.findall(r"[\w./-]+\.(?:txt|in)\b", _text_of(path)))
+        for path in filter(Path.is_file, [*paths, *(folder / each for each in named)]):
+            self._lock.watched[os.path.relpath(path, self._root)] = self._store.digests.digest(path)
 
     def _file(self, name: str, lines: Sequence[str] | Iterator[str]) -> Path:
         (path := self._folder / name).write_text("\n".join(lines), "utf-8")
@@ -200,6 +250,22 @@ def _own_requirements() -> Iterator[str]:
         name = _normal(re.split(r"[^\w.-]", line)[0])
         if "extra" not in line and name not in ONLY_FOR_THE_DRIVER and name in kit_libraries():
             yield line
+
+
+def _hashes_in(text: str) -> dict[str, list[str]]:
+    """Find the hashes that requirements give, which uv's resolver passes over."""
+    lines = re.findall(r"(?m)^\s*(\w[\w.-]*)(.*--hash.*)", re.sub(r"\\\r?\n", " ", text))
+    return {_normal(name): re.findall(r"sha256:(\w+)", rest) for name, rest in lines}
+
+
+def _toml(value: object) -> str:
+    if isinstance(value, dict):
+        return (
+            f"{{{', '.join(f'{json.dumps(key)} = {_toml(each)}' for key, each in value.items())}}}"
+        )
+    if isinstance(value, list):
+        return f"[{', '.join(map(_toml, value))}]"
+    return json.dumps(value, ensure_ascii=False)
 
 
 def _normal(name: str) -> str:

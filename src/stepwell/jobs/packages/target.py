@@ -1,11 +1,13 @@
 """This is the driver's view of one target's packages."""
 
+import re
 from pathlib import Path
+from urllib.parse import unquote, urlsplit
 
 from stepwell.config.targets import Target
 from stepwell.jobs.packages.libraries import PackagedLibraries
-from stepwell.jobs.packages.records import file_key
-from stepwell.jobs.packages.resolution import lock_of
+from stepwell.jobs.packages.records import LOGINS_VARIABLE, file_key
+from stepwell.jobs.packages.resolution import lock_of, sources_of
 from stepwell.store.store import Store
 
 
@@ -14,8 +16,21 @@ class TargetPackages(PackagedLibraries):
 
     def __init__(self, target: Target, root: Path, store: Store) -> None:
         super().__init__(lock_of(target, root, store), store.volume)
-        self._root = root
+        self._root, self._target = root, target
         self._preamble: list[str] = []
+
+    def logins(self) -> dict[str, str]:
+        """Give a variable with the logins in the target's URLs, which the lock mustn't have."""
+        texts = [*sources_of(self._target, self._root).values(), *self._target.env.values()]
+        urls = (
+            urlsplit(url) for text in texts for url in re.findall(r"https?://\S+@[^\s'\"]+", text)
+        )
+        lines = {
+            f"machine {e.hostname} login {unquote(e.username or '')} password {unquote(e.password)}"
+            for e in urls
+            if e.password
+        }
+        return {LOGINS_VARIABLE: "\n".join(sorted(lines))} if lines else {}
 
     def preamble(self, *, is_here: bool, sees_files: bool) -> list[str]:
         """Give Python's first arguments for a job, once all is there that it will fetch."""

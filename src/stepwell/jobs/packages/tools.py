@@ -5,6 +5,7 @@ import shutil
 import subprocess
 import threading
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from stepwell.model.debug import debug
@@ -25,8 +26,10 @@ _finding = threading.Lock()
 def uv() -> str:
     from uv import find_uv_bin
 
-    with _finding:  # Python fills in its configuration at the first look, with no lock.
+    # Python fills in its configuration at the first look, with no lock.
+    with _finding, suppress(FileNotFoundError):
         return find_uv_bin()
+    raise UsageError("packages need uv, whose program is missing", "Run: pip install --force uv")
 
 
 def micromamba() -> str:

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from msgspec import Struct
 
 from stepwell.model.reads import ABSENT
+from stepwell.model.records import StoredFile
 from stepwell.scheduler.dispatch import JOBS_AT_ONCE, Capacity
 from stepwell.scheduler.messages import Demand, Grant
 
@@ -68,6 +69,12 @@ class Edited(Struct):
     node: str
 
 
+class Displaced(Struct):
+    """A run has put other runs' files aside, as it had found nothing there."""
+
+    files: list[StoredFile]
+
+
 class Traced(Struct):
     """A run knows its graph. If its pipeline's body has written files, runs go one by one."""
 
@@ -91,7 +98,7 @@ class Granted(Struct):
     foreign: list[str] = []  # Other runs have left these where this one needs nothing to be.
 
 
-Request = Lease | Slot | Prepared | Collided | Edited | Traced | Release
+Request = Lease | Slot | Prepared | Collided | Edited | Displaced | Traced | Release
 
 
 class Arbiter:
@@ -106,6 +113,8 @@ class Arbiter:
         self._colliding: set[str] = set()
         self._editing: set[str] = set()  # Only the `_editor` may run these steps.
         self._editor: int | None = None
+        self._overruled: set[tuple[int, str | int]] = set()  # These need their files put back.
+        self.displaced: list[StoredFile] = []
         self._left: dict[str, int] = {}  # By path, this run's step was the last to leave it.
         self.most_runs: float = 1  # So many runs may go at once. The first one's body tells.
         self._bodies_write = False
@@ -126,6 +135,8 @@ class Arbiter:
             case Edited(node):
                 self._editing.add(node)
                 self._editor = run if self._editor is None else self._editor
+            case Displaced(files):
+                self.displaced += files
             case Traced(has_written):
                 self._bodies_write |= has_written
                 self.most_runs = 1 if self._bodies_write else math.inf
@@ -151,12 +162,14 @@ class Arbiter:
     def _release(self, key: tuple[int, str | int]) -> None:
         self._waiting.pop(key, None)
         self._leases.pop(key, None)
+        self._overruled.discard(key)
         if (held := self._slots.pop(key, None)) and held[0].demand:
             self._capacity.give_back(held[0].demand, held[1])
 
     def _grants(self, renewed: tuple[int, str | int] | None) -> Iterator[tuple[int, Granted]]:
         slots = [(run, each) for (run, _), each in self._waiting.items() if isinstance(each, Slot)]
-        for _, slot in slots:
+        for run, slot in slots:
+            slot.is_alone |= (run, slot.node) in self._overruled
             slot.is_alone |= slot.node in self._colliding or slot.node in self._editing
         slots = [(run, slot) for run, slot in slots if not self._is_parked(run, slot.node)]
         running = [(run, slot) for (run, _), (slot, _) in self._slots.items()]
@@ -167,7 +180,7 @@ class Arbiter:
             if turn not in (None, run):
                 continue
             if isinstance(request, Lease):
-                if not any(map(request.conflicts_with, self._others(run))):
+                if self._take_lease(run, request):
                     foreign = self._foreign(run, request) if key != renewed else []
                     self._leases[key] = request
                     del self._waiting[key]
@@ -192,11 +205,20 @@ class Arbiter:
     def _is_parked(self, run: int, node: str) -> bool:
         return node in self._editing and self._editor not in (None, run)
 
-    def _others(self, run: int) -> Iterator[Lease]:
-        """Yield the other runs' leases. One that waits for this run's end can't be in its way."""
-        for (owner, _), lease in self._leases.items():
-            if owner != run and not (run == self._editor and self._is_parked(owner, lease.node)):
-                yield lease
+    def _take_lease(self, run: int, lease: Lease) -> bool:
+        """Tell whether nothing is in a lease's way. What waits for this run's end gives way."""
+        rivals = [
+            key for key, e in self._leases.items() if key[0] != run and lease.conflicts_with(e)
+        ]
+        waiting = ((owner, e) for (owner, _), e in self._waiting.items() if isinstance(e, Slot))
+        parked = {owner for owner, slot in waiting if self._is_parked(owner, slot.node)}
+        busy = {(owner, slot.node) for (owner, _), (slot, _) in self._slots.items()}
+        for key in rivals:
+            is_idle = key not in busy and not self._leases[key].is_preparing
+            if not (run == self._editor and key[0] in parked and is_idle):
+                return False
+        self._overruled.update(rivals)
+        return True
 
     def _foreign(self, run: int, lease: Lease) -> list[str]:
         """List other runs' files in a lease's folders, unless one of its own steps is in there."""

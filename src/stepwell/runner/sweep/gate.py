@@ -46,7 +46,7 @@ class SweepGate(Gate, Executor):
         keys: frozenset[str] = frozenset()
         if granted := self._granted.pop(node.id, None):
             if granted.has_lapsed:
-                self._files.put_back(granted.foreign)
+                self._put_back(granted)
                 self._walk.made_ahead.pop(node.id, None)
             if node.id in self._signatures or not node.is_step:
                 return True
@@ -72,7 +72,9 @@ class SweepGate(Gate, Executor):
         kept = []
         for task, outcome in event.ended:
             node = task.call.node.id
-            if outcome.edited:
+            if outcome.edited or (
+                outcome.result and self._files.has_database(outcome.result.written)
+            ):
                 self._send(arbiter.Edited(node))
             if event.batch not in self._alone and (path := self._collision(outcome)):
                 self._send(arbiter.Collided(node))
@@ -122,6 +124,10 @@ class SweepGate(Gate, Executor):
     def close(self) -> list[str]:
         return self._executor.close()
 
+    def _put_back(self, granted: arbiter.Granted) -> None:
+        if aside := self._files.put_back(granted.foreign):
+            self._send(arbiter.Displaced(aside))
+
     def _collision(self, outcome: TaskOutcome) -> str:
         return outcome.collision or (
             self._files.foreign_read(outcome.result) if outcome.result else ""
@@ -139,7 +145,7 @@ class SweepGate(Gate, Executor):
         try:
             if granted.is_alone:  # Its lease hasn't kept away the step that it has met.
                 self._alone.add(batch.id)
-                self._files.put_back(granted.foreign)
+                self._put_back(granted)
         except StepwellError as error:
             self._post(Refused(batch.call.node.id, failure_of(error, batch.call.node)))
             self._post(BatchEnded(batch.id))

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
+from stepwell.fingerprint.files import digest_bytes
 from stepwell.model.reads import ABSENT
 from stepwell.model.records import Result, StoredFile
 from stepwell.observe.machine import is_log
@@ -14,6 +15,8 @@ from stepwell.reuse import written
 from stepwell.reuse.kinds import FileContent
 from stepwell.store.store import Store
 from stepwell.store.trees import digest_of
+
+_SQLITE = b"SQLite format 3\0"
 
 
 class OwnFiles:
@@ -24,7 +27,7 @@ class OwnFiles:
         self._files: dict[str, StoredFile] = {}  # Those that the run has removed are here too.
         self._cleared: set[str] = set()  # These hold only the run's files. Each ends in a slash.
         self._absent: dict[str, str] = {}  # By path, this node found nothing there.
-        # Other runs may have added to these databases, so they are put back only if they must be.
+        # Other runs may have added to these files, so they are put back only if they must be.
         self._edited: dict[str, StoredFile] = {}
         self.writers: dict[str, str] = {}  # By path, this node left it.
 
@@ -60,6 +63,12 @@ class OwnFiles:
                 self._append(node, file)
             elif file.folder or file.cleared:
                 self._forget([file.path])
+            elif (
+                file.digest
+                and file.path not in self._files
+                and (file.wary or self.has_database([file]))
+            ):
+                self._edited[file.path] = file
             elif written.is_in_project(file.path):
                 self._own(node, file)
             elif file.digest:
@@ -80,23 +89,37 @@ class OwnFiles:
         for read in result.reads if self._files or self._edited else ():
             own = self._files.get(read.subject) or self._edited.get(read.subject)
             if own and own.digest and read.kind == FileContent.name and own.digest != read.state:
+                if read.subject in self._edited and self._has_only_grown(own):
+                    continue
                 self._files[read.subject] = own
                 return read.subject
         return ""
 
-    def put_back(self, foreign: Iterable[str] = ()) -> None:
+    def put_back(self, foreign: Iterable[str] = ()) -> list[StoredFile]:
         """Leave each path as the run's steps did. What stands in its place goes into the store.
 
-        Other runs have left the `foreign` paths where this one needs nothing to be.
+        Other runs have left the `foreign` paths where this one needs nothing to be. Of those,
+        it returns the ones that the run has only looked for.
         """
         strays = (StoredFile(path, removed=True) for path in foreign if path not in self._files)
         moved = [file for file in (*strays, *self._files.values()) if not self._is_intact(file)]
+        aside = [self._as_it_is(e.path) for e in moved if e.removed and e.path in self._absent]
         for file in moved:
             with suppress(FileNotFoundError):
                 self._keep(self._root / file.path)
         written.restore(moved, self._root, self._store)
         for file in (each for each in moved if each.removed):
             self._prune(os.path.dirname(file.path))
+        return aside
+
+    def has_database(self, files: Iterable[StoredFile]) -> bool:
+        """Tell whether a task has made a file that other runs may well add rows to."""
+        return any(_is_database(self._root / file.path) for file in files if file.digest)
+
+    def _has_only_grown(self, file: StoredFile) -> bool:
+        with suppress(OSError), open(self._root / file.path, "rb") as found:
+            return digest_bytes(found.read(file.size)) == file.digest and bool(found.read(1))
+        return False
 
     def _prune(self, folder: str) -> None:
         """Remove the empty folders that another run has made in a cleared one."""
@@ -126,6 +149,7 @@ class OwnFiles:
     def _forget(self, paths: Iterable[str]) -> None:
         for path in paths:
             self._files.pop(path, None)
+            self._edited.pop(path, None)
             self.writers.pop(path, None)
 
     def _as_it_is(self, name: str) -> StoredFile:
@@ -155,3 +179,9 @@ class OwnFiles:
                 else self._store.digests.digest(path) == file.digest
             )
         return False
+
+
+def _is_database(path: Path) -> bool:
+    with suppress(OSError), open(path, "rb") as file:
+        return file.read(len(_SQLITE)) == _SQLITE
+    return False

@@ -101,7 +101,7 @@ def decode(codec: str, source: BinaryIO, *, external: Callable[[int], object]) -
     except ImportError as error:
         raise StepwellError(
             f"A stored value needs a module that can't be imported: {error}",
-            "Install it here, or run the step that made the value again with --refresh.",
+            "Install its library here, in the version that made the value, or --refresh that step.",
         ) from error
     except Exception as error:  # Unpickling runs any class's own code.
         raise DamagedError(
