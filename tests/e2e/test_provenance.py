@@ -85,6 +85,7 @@ def test_a_run_has_its_provenance_and_a_commit_costs_no_reuse(project):
         "changes": ["helpers.py"],
         "python": "",
         "libraries": {},
+        "packages": {},
     }
     assert first.step("train")["cpu_seconds"] > 0
     assert first.step("train")["peak_bytes"] > 1 << 20

@@ -1,8 +1,10 @@
+from functools import partial
+
 import pytest
 
 from stepwell.filesystems.folder import FolderVolume
 from stepwell.jobs.mailbox import JobMailbox, JobUpdate, Mailbox
-from stepwell.jobs.worker import Outbox
+from stepwell.jobs.outbox import Outbox
 from stepwell.model.errors import DamagedError, StorageError
 from stepwell.model.records import Failure, StoredFile
 from stepwell.model.tasks import TaskOutcome, TaskSpec
@@ -20,7 +22,7 @@ FAILED = TaskOutcome(
 
 def test_an_outcome_arrives_as_it_was_sent(tmp_path):
     mailbox = JobMailbox(FolderVolume(tmp_path), "run", "sw-fit")
-    outbox = Outbox(mailbox, 0, JobUpdate())
+    outbox = Outbox(partial(mailbox.put_update, 0), 0, JobUpdate())
     sent = [FAILED, TaskOutcome(4, "stopped", metrics=[("loss", 1, None)])]
     for outcome in sent:
         outbox.add_outcome(outcome)
@@ -54,4 +56,4 @@ def test_a_record_is_there_missing_or_damaged(tmp_path):
 
 def test_a_job_that_sees_another_store_says_so(tmp_path):
     with pytest.raises(StorageError, match="can't find its work"):
-        JobMailbox(FolderVolume(tmp_path), "run", "sw-fit").get_work(0)
+        JobMailbox(FolderVolume(tmp_path), "run", "sw-fit").get_spec()

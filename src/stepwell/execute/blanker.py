@@ -50,9 +50,11 @@ class Blanker:
 
     def output(self, data: bytes) -> bytes:
         """Blank what may be binary data, in which only a known value is surely a secret."""
+        if b"\0" not in data:
+            return self.log(data)
         self._catch_up()
         known = map(os.fsencode, secrecy.known_secrets())
-        return self.log(data) if b"\0" not in data or any(e in data for e in known) else data
+        return self.log(data) if any(each in data for each in known) else data
 
     def report(self, report: TaskReport) -> None:
         """Blank a report's skip reason and metrics. A failure is blanked as it is stored."""

@@ -187,14 +187,14 @@ def secret_spans(text: str, *, quoted_only: bool = False) -> list[tuple[int, int
     spans = [*credential_spans(text), *_issued_spans(text), *_command_spans(text)]
     lower = text.encode("ascii", "replace").lower()  # It keeps every position.
     for cue in _CUES:
-        for name in re.finditer(cue + _REST_OF_NAME, lower) if cue in lower else ():
+        for name in re.finditer(cue + _REST_OF_NAME, lower) if cue[0] in lower and cue in lower else ():
             if span := _value_after(text, *name.span(), quoted_only):
                 spans.append(span)
     return spans
 
 
 def _issued_spans(text: str) -> list[tuple[int, int]]:
-    starts = (pattern for pattern in _ISSUED if pattern[:2] in text)
+    starts = (pattern for pattern in _ISSUED if pattern[0] in text and pattern[:2] in text)
     return [found.span(1) for pattern in starts for found in re.finditer(pattern, text)]
 
 

@@ -84,10 +84,10 @@ def test_a_secret_in_the_file_stays_out_of_the_store(project):
 
 
 def test_an_image_is_refused_on_a_target_that_cant_start_one(project):
-    project.write("stepwell.yaml", "compute: {__default__: {backend: slurm}}")
+    project.write("stepwell.yaml", "compute: {__default__: {backend: ray}}")
     project.edit("flow.yaml", "outputs: [rows]", "outputs: [rows]\n    image: alpine")
     printed = project.cli("check", "flow.yaml", code=2).stderr
-    assert "flow.yaml:12: 'image' isn't supported: a slurm target" in printed
+    assert "flow.yaml:12: 'image' isn't supported: a ray target" in printed
 
 
 def test_several_outputs_dont_go_into_one_placeholder(project):

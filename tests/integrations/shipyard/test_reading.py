@@ -3,7 +3,7 @@ import codecs
 import pytest
 
 from stepwell.backends.kubernetes.manifests import KubernetesTarget
-from stepwell.backends.slurm import SlurmTarget
+from stepwell.backends.ray.backend import RayTarget
 from stepwell.config.targets import Target
 from stepwell.integrations.shipyard.task import ShipyardTask
 from stepwell.jobs.targets import ComputeTargets
@@ -90,7 +90,7 @@ def test_a_mistake_has_its_line(loader, keys, words):
 @pytest.mark.parametrize(
     ("target", "keys", "words"),
     [
-        (SlurmTarget(backend="slurm"), "", "'docker_image' isn't supported: a slurm target"),
+        (RayTarget(backend="ray"), "", "'docker_image' isn't supported: a ray target"),
         (KubernetesTarget(backend="kubernetes", image="a"), "ports: [80]", "'ports' isn't"),
         (KubernetesTarget(backend="kubernetes", image="a"), "data_volumes: [models]", "mount"),
         (

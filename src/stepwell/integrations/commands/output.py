@@ -12,7 +12,7 @@ from stepwell.store.store import Store
 STREAMS = ("stdout", "stderr")  # A command's folder has a file for each that it has written to.
 _ORDER = "order.json"  # This lists in turn which stream got how many bytes.
 _LONGEST_LINE = 1 << 20
-_MOST_LOGGED = 32 << 20
+_MOST_LOGGED = 4 << 20  # The rest is only in the step's files.
 # Once its reader has gone, a command may write this much more, and then finds its output closed.
 _MOST_UNHEARD = 1 << 20
 _BLOCK = 1 << 20

@@ -19,7 +19,6 @@ def adapter(trainer: str, fabric: str) -> Adapter:
     finder = "_find_last_checkpoints"
     return Adapter(
         only_stamps=True,
-        relaunchers=tuple(f"{e}.strategies.launchers.subprocess_script" for e in (trainer, fabric)),
         subclass_finder="LightningCLI",
         input_takers=(
             Taker(f"{trainer}.callbacks.model_checkpoint", finder, "ModelCheckpoint", _folder),

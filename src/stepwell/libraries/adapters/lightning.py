@@ -5,6 +5,7 @@ from ._lightning import adapter
 
 ADAPTER = Adapter(
     **vars(adapter("lightning.pytorch", "lightning.fabric")),
+    relaunchers=("lightning.pytorch.strategies.launchers", "lightning.fabric.strategies.launchers"),
     numbered_patterns=(r"/version_\d+/", r"\.ckpt$"),
     record_patterns=(r"\.ckpt$",),
 )
