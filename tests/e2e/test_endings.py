@@ -69,6 +69,7 @@ def once_each(count):
         ),
     ],
 )
+@pytest.mark.slow
 def test_what_is_opened_at_import_gets_each_line_once(project, start, config):
     project.write("stepwell.yaml", config)
     project.pipeline(WRITERS.replace("START", start))

@@ -64,6 +64,7 @@ def test_only_the_named_steps_are_kept(trained):
         ("other.txt", ["trian"], "'trian' isn't a step"),
     ],
 )
+@pytest.mark.slow
 def test_it_refuses_anything_but_code(trained, file, words, cause):
     trained.write(file, "5")
     assert cause in trained.cli("accept", "pipeline.py", *words, code=2).stderr

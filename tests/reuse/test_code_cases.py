@@ -33,6 +33,7 @@ def _restore_libraries(monkeypatch):
 
 @pytest.mark.parametrize("caller", CALLERS)
 @pytest.mark.parametrize("case", [pytest.param(c, id=c.id, marks=c.marks) for c in CASES])
+@pytest.mark.slow
 def test_an_edit_changes_the_digest_exactly_when_it_changes_the_result(tmp_path, case, caller):
     main = {"main.py": CALLERS[caller].format(case.name)}
     before, old = observe(tmp_path / "before", main | case.sections(BEFORE))

@@ -150,6 +150,7 @@ def run_as(way, project, region):
         pytest.param("spawned", marks=[pytest.mark.slow, pytest.mark.long]),
     ],
 )
+@pytest.mark.slow
 def test_items_that_share_a_process_are_as_if_alone(project, way):
     project.write("registry.py", "NAMES = []")
     project.write("helpers.py", "")

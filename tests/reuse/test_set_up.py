@@ -91,6 +91,7 @@ def by_script(project):
 
 @pytest.mark.parametrize("way", WAYS)
 @pytest.mark.parametrize("run", [by_command, pytest.param(by_script, marks=pytest.mark.slow)])
+@pytest.mark.slow
 def test_set_up_counts_for_the_librarys_users(project, write, way, run):
     write(**WAYS[way])
     assert run(project) == [111, ["ran", "ran"]]

@@ -48,6 +48,7 @@ def ran(project, report):
     return reasons
 
 
+@pytest.mark.slow
 def test_settings_apply_strongest_first(project):
     project.pipeline(STEPS)
     first = project.run()

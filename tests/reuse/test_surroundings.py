@@ -113,6 +113,7 @@ def test_the_hosts_name_is_a_read(project, value):
         "def plugins(): return NAMES",
     ],
 )
+@pytest.mark.slow
 def test_installing_a_plugin_of_a_library_counts(project, source):
     install(project, "from importlib.metadata import distributions, entry_points\n" + source)
     project.pipeline(ONE_STEP.format(top="import kit", value="kit.plugins()"))

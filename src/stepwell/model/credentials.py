@@ -187,7 +187,9 @@ def secret_spans(text: str, *, quoted_only: bool = False) -> list[tuple[int, int
     spans = [*credential_spans(text), *_issued_spans(text), *_command_spans(text)]
     lower = text.encode("ascii", "replace").lower()  # It keeps every position.
     for cue in _CUES:
-        for name in re.finditer(cue + _REST_OF_NAME, lower) if cue[0] in lower and cue in lower else ():
+        for name in (
+            re.finditer(cue + _REST_OF_NAME, lower) if cue[0] in lower and cue in lower else ()
+        ):
             if span := _value_after(text, *name.span(), quoted_only):
                 spans.append(span)
     return spans
