@@ -81,8 +81,8 @@ class Cluster:
             file.write(GATE)
         return self.project
 
-    def held_run(self):
-        driver = self.use(HELD).start("run", "pipeline.py", "--json")
+    def held_run(self, **keys):
+        driver = self.use(HELD, **keys).start("run", "pipeline.py", "--json")
         wait_until(lambda: self.gate.arrivals["slow"] or driver.poll() is not None, 120)
         assert driver.poll() is None, driver.communicate()
         self.wait_for_the_journal()
@@ -208,6 +208,15 @@ class TestEngines(Contract):
 
     def test_two_nodes_share_a_result_and_a_checkpoint(self, cluster):
         nodes.check_summing(cluster.use(nodes.SUMMING, nodes=2, **cluster.engine.together))
+
+    def test_ctrl_c_lets_all_nodes_save_and_ends_them(self, cluster):
+        driver = cluster.held_run(nodes=2, **cluster.engine.together)
+        wait_until(lambda: cluster.gate.arrivals["slow"] == 2)
+        driver.send_signal(signal.SIGINT)
+        assert finished(driver, 130)["status"] == "cancelled"
+        assert cluster.engine.active() == 0
+        saved = [key for key, content in cluster.stored() if content == b"at SIGTERM"]
+        assert len(saved) == 2 * cluster.engine.warns
 
     def test_a_target_has_its_own_packages(self, cluster, tmp_path):
         source = """

@@ -18,7 +18,8 @@ def cache() -> str:
             os.makedirs(folder, 0o700, exist_ok=True)
         except OSError:
             continue
-        if os.stat(folder).st_uid == os.getuid() and os.access(folder, os.W_OK):
+        is_trusted = folder == choices[0] or os.stat(folder).st_uid == os.getuid()
+        if is_trusted and os.access(folder, os.W_OK):
             return os.path.abspath(folder)
     sys.exit("error: there is no folder for the packages\nName one of yours in STEPWELL_CACHE.")
 

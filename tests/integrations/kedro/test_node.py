@@ -216,3 +216,25 @@ def test_an_incremental_dataset_gives_each_partition_once(project):
     project.write("in/2", "")
     assert project.run()["result"] == {"seen": ["2"]}
     assert project.read("in/CHECKPOINT") == "2"
+
+
+@pytest.mark.slow
+def test_lightning_starts_its_ranks_in_a_node_and_only_the_first_saves(project):
+    project.small(
+        """
+        def train():
+            import lightning, torch
+
+            fabric = lightning.Fabric(accelerator="cpu", devices=2, strategy="ddp")
+            fabric.launch()
+            return f"{fabric.global_rank} of {int(fabric.all_reduce(torch.ones(1), reduce_op='sum'))}"
+
+        def nodes():
+            return [Node(train, None, "text", name="train")]
+        """,
+        catalog="text: {type: text.TextDataset, filepath: data/a.txt}",
+    )
+    del project.env["PYTHONPATH"]  # PyTorch needs NumPy.
+    project.run()
+    assert project.read("data/a.txt") == "0 of 2"
+    assert project.run().statuses == {"train": "reused"}

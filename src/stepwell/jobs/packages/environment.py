@@ -2,6 +2,7 @@
 
 import fcntl
 import os
+import platform
 import shutil
 import sys
 import tempfile
@@ -31,7 +32,7 @@ def enter_environment(lock: Lock, root: Path, volume: Volume, say: Callable[[str
         del os.environ["PYTHONPATH"]
     logins = os.environ.pop(LOGINS_VARIABLE, "")
     # Containers of different images share the machine's cache.
-    base = sys.version, os.path.realpath(sys.executable), os.confstr("CS_GNU_LIBC_VERSION")
+    base = sys.version, os.path.realpath(sys.executable), platform.libc_ver()
     folder = Path(kit).with_name(f"env-{digest_of(lock.pylock, lock.conda, kit, base)[:20]}")
     if not (folder / _READY).exists():
         try:
