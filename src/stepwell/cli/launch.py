@@ -168,8 +168,12 @@ def _format_options(taken: Collection[str]) -> dict[str, list[click.Option]]:
 
 def _keep(option: "FormatOption", ctx: click.Context, _: object, texts: tuple[str, ...]) -> None:
     if texts and option.sets_params:
-        entries = (entry.strip() for text in texts for entry in text.split(","))
-        ctx.params["format_params"] = [entry for entry in entries if entry]
+        entries: list[str] = []
+        for part in ",".join(texts).split(","):
+            last = entries[-1] if entries else ""
+            is_open = sum(map(last.count, "[{")) > sum(map(last.count, "]}"))
+            entries.append(f"{entries.pop()},{part}" if is_open else part)
+        ctx.params["format_params"] = [entry.strip() for entry in entries if entry.strip()]
     elif texts:
         ctx.params.setdefault("format_options", {})[option.name] = list(texts)
 

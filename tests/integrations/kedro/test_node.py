@@ -227,7 +227,8 @@ def test_lightning_starts_its_ranks_in_a_node_and_only_the_first_saves(project):
 
             fabric = lightning.Fabric(accelerator="cpu", devices=2, strategy="ddp")
             fabric.launch()
-            return f"{fabric.global_rank} of {int(fabric.all_reduce(torch.ones(1), reduce_op='sum'))}"
+            count = fabric.all_reduce(torch.ones(1), reduce_op="sum")
+            return f"{fabric.global_rank} of {int(count)}"
 
         def nodes():
             return [Node(train, None, "text", name="train")]

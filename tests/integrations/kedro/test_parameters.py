@@ -77,3 +77,28 @@ def test_a_sweep_keeps_each_runs_files_and_lists_the_parameters(project):
     assert [run["result"] for run in runs] == [{"twice": "22"}, {"twice": "33"}]
     assert "model.rate=3 model.depth=3" in project.cli("show", runs[1]["id"]).stdout
     assert len(list(project.root.glob("data/a.txt/*"))) == 2
+
+
+def test_a_list_goes_through_params_and_kedro_viz_keeps_its_statistics(project):
+    code = "def nodes(): return [Node(lambda a, b: [*a, b], ['params:columns', 'params:n'], 'out')]"
+    project.small(code, parameters="columns: []\nn: 0")
+    hook = "[kedro.hooks]\nkedro-dataset-stats = statistics_hook:hook"
+    project.write("../outside/viz-1.dist-info/METADATA", "Name: viz\nVersion: 1")
+    project.write("../outside/viz-1.dist-info/entry_points.txt", hook)
+    project.write(
+        "../outside/statistics_hook.py",
+        """
+        from kedro.framework.hooks import hook_impl
+
+        class Hook:
+            @hook_impl
+            def after_pipeline_run(self): open("stats.json", "w").close()
+
+        hook = Hook()
+        """,
+    )
+    project.write("stats.json", "kept")
+    assert project.run("--params", "columns=[x,[y,z]],n=2")["result"] == {
+        "out": ["x", ["y", "z"], 2]
+    }
+    assert project.read("stats.json") == "kept"

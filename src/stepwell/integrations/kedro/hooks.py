@@ -40,7 +40,7 @@ _AROUND_A_NODE = (
 _BEFORE_THE_NODES = ("after_context_created", "after_catalog_created", "before_pipeline_run")
 
 # These keep records of a run, and read other things in each.
-_REPORTERS = ("kedro_mlflow", "kedro_viz", "mlflow", "wandb", "neptune", "comet_ml", "git")
+_REPORTERS = ("kedro_mlflow", "mlflow", "wandb", "neptune", "comet_ml", "git")
 # What these read is code, or counts by itself where a node uses it.
 _LOADERS = ("importlib", "linecache", "logging", "dotenv")
 _UNCOUNTED_CONFIGURATION = ("credentials", "logging")

@@ -37,13 +37,12 @@ _FILTERS = {
     "to-outputs": "to_outputs",
 }
 
-_TELEMETRY_PLUGIN = "kedro-telemetry"
+# Kedro-Viz's two hooks gather in the nodes' memory, so the driver's would empty its files.
+_BLOCKED_PLUGINS = ("kedro-telemetry", "kedro-dataset-stats", "pipeline-run-hook")
 _AROUND_A_RUN = (
     *("after_context_created", "after_catalog_created"),
     *("before_pipeline_run", "after_pipeline_run"),
 )
-# The hooks of these only serve the nodes that run.
-_DISPENSABLE = ("stepwell", "kedro_viz")
 _USUAL_CONFIGURATION = ("catalog", "credentials", "globals", "logging", "parameters")
 _metadata: Any = None  # Kedro keeps a project in globals, so a process has just one.
 
@@ -174,7 +173,8 @@ class KedroProject:
                 self.session = self._create_session(settings)
             self.run_id: str = self.session.session_id
             self.hook_manager = self.session._hook_manager
-            self.hook_manager.set_blocked(_TELEMETRY_PLUGIN)
+            for plugin in _BLOCKED_PLUGINS:
+                self.hook_manager.set_blocked(plugin)
             self.hooks = ProjectHooks(self.hook_manager)
             self.start_up = StartUpReads(self.hook_manager, self.hooks, self.path)
             self.hook_manager.register(_first_hooks(self), "stepwell")
@@ -254,7 +254,7 @@ class KedroProject:
 
         hooks = (getattr(self.hook_manager.hook, name) for name in _AROUND_A_RUN)
         modules = (each.function.__module__ for hook in hooks for each in hook.get_hookimpls())
-        has_hooks = any(name.partition(".")[0] not in _DISPENSABLE for name in modules)
+        has_hooks = any(name.partition(".")[0] != "stepwell" for name in modules)
         return has_hooks or type(self.session._store) is not BaseSessionStore
 
     @property
