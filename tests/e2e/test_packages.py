@@ -4,6 +4,7 @@ import hashlib
 import json
 import sys
 from base64 import b64encode
+from urllib.parse import unquote
 
 import pytest
 from servers.proxy import LoopbackServer, QuietHandler
@@ -157,7 +158,8 @@ def test_the_needs_of_the_projects_own_package_and_the_place_of_a_file_count(pro
 def test_hashes_are_checked(project):
     wheel = project.root / "wheels/shape-1-py3-none-any.whl"
     right = hashlib.sha256(wheel.read_bytes()).hexdigest()
-    configure(project, old=[f"shape==1 --hash=sha256:{right}"], new=["shape"])
+    other = f"shape==2 ; python_version < '3' --hash=sha256:{'1' * 64}"
+    configure(project, old=[f"shape==1 --hash=sha256:{right}", other], new=["shape"])
     assert project.run()["result"] == ["1", "2"]
     configure(project, old=[f"shape==1 --hash=sha256:{'0' * 64}"], new=["shape"])
     assert "no file of shape has a hash" in project.cli("run", "pipeline.py", code=2).stderr
@@ -170,10 +172,15 @@ def test_the_standard_library_and_the_systems_programs_need_no_job(project):
     assert planned(project) == ["reused", "reused"]
 
 
-def test_a_login_for_the_index_reaches_the_job_and_not_the_store(project):
+@pytest.mark.parametrize(
+    "login", ["bob:Zq81LmNvA7x3", "Zq81LmNvA7x3", "bob:a%20%22%23Zq81LmNvA7x3"]
+)
+def test_a_login_for_the_index_reaches_the_job_and_not_the_store(project, login):
+    expected = b64encode(unquote(login if ":" in login else f"{login}:").encode()).decode()
+
     class Index(QuietHandler):
         def do_GET(self):
-            if self.headers["Authorization"] != f"Basic {b64encode(b'bob:Zq81LmNvA7x3').decode()}":
+            if self.headers["Authorization"] != f"Basic {expected}":
                 return self.send_error(401)
             wheel = project.root / "wheels/shape-2-py3-none-any.whl"
             is_wheel = self.path.endswith(".whl")
@@ -187,8 +194,9 @@ def test_a_login_for_the_index_reaches_the_job_and_not_the_store(project):
         do_HEAD = do_GET
 
     with LoopbackServer(Index) as server:
-        index = server.url.replace("://", "://bob:Zq81LmNvA7x3@")
-        project.write("needs.txt", f"--index-url {index}\nshape")
+        index = server.url.replace("://", f"://{login}@")
+        comment = f"# As in {server.url.replace('://', '://[user]:[token]@')}"
+        project.write("needs.txt", f"{comment}\n--index-url {index}\nshape")
         configure(project, old={"requirements": "needs.txt"}, new={"requirements": "needs.txt"})
         assert project.run()["result"] == ["2", "2"]
     stored = (each for each in (project.root / ".stepwell").rglob("*") if each.is_file())

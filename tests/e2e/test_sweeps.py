@@ -321,3 +321,34 @@ def test_a_file_that_all_runs_add_to_keeps_every_row(project, kind):
         assert [run["result"] for run in runs] == values.split(",")
     assert set(rows(project.root)) - {"0"} == set("123456")
     assert (project.root / "cache").exists()
+
+
+@slow
+@pytest.mark.parametrize("look", ["len(Path('rows').read_text())", "os.path.getsize('rows')"])
+@pytest.mark.parametrize("other", ["replaces", "fails", "edits"])
+def test_a_longer_file_of_another_run_is_no_addition(project, look, other):
+    fails = other == "fails"
+    project.pipeline(f"""
+        @sw.step
+        def begin(n): return time.sleep(1 * (n == 5)) or n
+
+        @sw.step
+        def make(n):
+            is_there = Path("rows").exists()
+            if is_there and {other == "edits"}:
+                Path("rows").read_text()
+            Path("rows").write_text("x" * n)
+            assert not (n == 5 and {other == "fails"})
+            return is_there
+
+        @sw.step
+        def pause(n, _): time.sleep(2.5 * (n == 2))
+
+        @sw.step
+        def count(n, _): return {look}
+
+        @sw.pipeline
+        def main(n: int = 0): return count(n, pause(n, make(begin(n))))
+    """)
+    runs = sweep(project, "--sweep", "n=2,5", "-j", "3", code=int(fails))
+    assert [run["result"] for run in runs] == [2, None if fails else 5]

@@ -87,6 +87,8 @@ class _Builder:
             (work / "pylock.toml").write_text(lock.pylock, "utf-8")
             words = ["--preview-features=pylock", f"--python={folder}", "-r", f"{work}/pylock.toml"]
             with tempfile.NamedTemporaryFile("w") as netrc:
+                own = Path(os.environ.get("NETRC") or "~/.netrc").expanduser()
+                netrc.write(f"{own.read_text() if logins and own.is_file() else ''}\n")
                 netrc.write(os.path.expandvars(logins))
                 netrc.flush()
                 env = self._env | ({"NETRC": netrc.name} if logins else {})

@@ -255,7 +255,10 @@ def _own_requirements() -> Iterator[str]:
 def _hashes_in(text: str) -> dict[str, list[str]]:
     """Find the hashes that requirements give, which uv's resolver passes over."""
     lines = re.findall(r"(?m)^\s*(\w[\w.-]*)(.*--hash.*)", re.sub(r"\\\r?\n", " ", text))
-    return {_normal(name): re.findall(r"sha256:(\w+)", rest) for name, rest in lines}
+    found: dict[str, list[str]] = {}
+    for name, rest in lines:  # A package may have a line for each marker.
+        found.setdefault(_normal(name), []).extend(re.findall(r"sha256:(\w+)", rest))
+    return found
 
 
 def _toml(value: object) -> str:

@@ -2,13 +2,15 @@
 
 import re
 from pathlib import Path
-from urllib.parse import unquote, urlsplit
+from urllib.parse import unquote
 
 from stepwell.config.targets import Target
 from stepwell.jobs.packages.libraries import PackagedLibraries
 from stepwell.jobs.packages.records import LOGINS_VARIABLE, file_key
 from stepwell.jobs.packages.resolution import lock_of, sources_of
 from stepwell.store.store import Store
+
+_LOGIN = r"https?://([^\s/:]*):?([^\s/]*)@([\w.-]+)"
 
 
 class TargetPackages(PackagedLibraries):
@@ -22,13 +24,10 @@ class TargetPackages(PackagedLibraries):
     def logins(self) -> dict[str, str]:
         """Give a variable with the logins in the target's URLs, which the lock mustn't have."""
         texts = [*sources_of(self._target, self._root).values(), *self._target.env.values()]
-        urls = (
-            urlsplit(url) for text in texts for url in re.findall(r"https?://\S+@[^\s'\"]+", text)
-        )
         lines = {
-            f"machine {e.hostname} login {unquote(e.username or '')} password {unquote(e.password)}"
-            for e in urls
-            if e.password
+            f"machine {host} login {_quoted(user)} password {_quoted(password)}"
+            for text in texts
+            for user, password, host in re.findall(_LOGIN, re.sub(r"(?m)(^|\s)#.*", "", text))
         }
         return {LOGINS_VARIABLE: "\n".join(sorted(lines))} if lines else {}
 
@@ -44,3 +43,7 @@ class TargetPackages(PackagedLibraries):
             kit = Kit(has_conda=bool(self.lock.conda))
             self._preamble = kit.preamble(None if is_here else self._volume)
         return self._preamble
+
+
+def _quoted(part: str) -> str:
+    return '"{}"'.format(re.sub(r'["\\]', r"\\\g<0>", unquote(part)))

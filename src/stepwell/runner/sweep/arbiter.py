@@ -69,6 +69,14 @@ class Edited(Struct):
     node: str
 
 
+class Wrote(Struct):
+    """A task has made some files anew, has appended to others, and has changed some in place."""
+
+    made: list[str]
+    appended: list[str]
+    edited: list[str]
+
+
 class Displaced(Struct):
     """A run has put other runs' files aside, as it had found nothing there."""
 
@@ -95,10 +103,10 @@ class Granted(Struct):
     grant: Grant = Grant()
     is_alone: bool = False
     has_lapsed: bool = True  # Other runs may have changed files since the node's first lease.
-    foreign: list[str] = []  # Other runs have left these where this one needs nothing to be.
+    foreign: list[str] = []  # Other runs have left something else at these paths.
 
 
-Request = Lease | Slot | Prepared | Collided | Edited | Displaced | Traced | Release
+Request = Lease | Slot | Prepared | Collided | Edited | Wrote | Displaced | Traced | Release
 
 
 class Arbiter:
@@ -116,6 +124,9 @@ class Arbiter:
         self._overruled: set[tuple[int, str | int]] = set()  # These need their files put back.
         self.displaced: list[StoredFile] = []
         self._left: dict[str, int] = {}  # By path, this run's step was the last to leave it.
+        self._makers: dict[str, set[int]] = {}  # By path, these runs have made it anew.
+        self._appended: set[str] = set()
+        self._edited: set[str] = set()
         self.most_runs: float = 1  # So many runs may go at once. The first one's body tells.
         self._bodies_write = False
 
@@ -135,6 +146,11 @@ class Arbiter:
             case Edited(node):
                 self._editing.add(node)
                 self._editor = run if self._editor is None else self._editor
+            case Wrote(made, appended, edited):
+                self._appended.update(appended)
+                self._edited.update(edited)
+                for path in made:
+                    self._makers.setdefault(path, set()).add(run)
             case Displaced(files):
                 self.displaced += files
             case Traced(has_written):
@@ -199,7 +215,7 @@ class Arbiter:
                 del self._waiting[key]
                 self._editor = run if request.node in self._editing else self._editor
                 lease = self._leases.get((run, request.node)) if request.is_alone else None
-                foreign = self._foreign(run, lease) if lease else []
+                foreign = self._foreign(run, lease, is_quiet=True) if lease else []
                 yield run, Granted(name, grant, request.is_alone, foreign=foreign)
 
     def _is_parked(self, run: int, node: str) -> bool:
@@ -220,8 +236,11 @@ class Arbiter:
         self._overruled.update(rivals)
         return True
 
-    def _foreign(self, run: int, lease: Lease) -> list[str]:
-        """List other runs' files in a lease's folders, unless one of its own steps is in there."""
+    def _foreign(self, run: int, lease: Lease, is_quiet: bool = False) -> list[str]:
+        """List other runs' files in a lease's paths, unless one of its own steps is in there.
+
+        Once it is quiet, every task that has added to a file has said so, unless it has failed.
+        """
         own = [each for (owner, _), each in self._leases.items() if owner == run]
         folders = tuple(
             path
@@ -233,7 +252,13 @@ class Arbiter:
         unwanted += (
             path for path in absent if not any(path in e.files for e in own if e is not lease)
         )
-        return [path for path in unwanted if self._left.get(path, run) != run]
+        shared = self._appended | (set() if lease.node in self._colliding else self._edited)
+        return [path for path in unwanted if self._left.get(path, run) != run] + [
+            path
+            for path, digest in lease.files.items()
+            if digest != ABSENT and not path.endswith("/")
+            if self._makers.get(path, set()) - {run} or (is_quiet and path not in shared)
+        ]
 
     def _is_within_limits(self, slot: Slot) -> bool:
         running = [each for each, _ in self._slots.values()]

@@ -1,7 +1,7 @@
 """This is one run's side of a sweep: it asks the arbiter, and repeats the tasks that collide."""
 
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from functools import partial
 from multiprocessing.connection import Connection
@@ -12,6 +12,7 @@ from msgspec.structs import replace
 from stepwell.execute.executor import Batch, Deferred, Executor, Notice, Refused, TasksEnded
 from stepwell.model.errors import StepwellError
 from stepwell.model.graph import Node
+from stepwell.model.records import StoredFile
 from stepwell.model.tasks import TaskOutcome
 from stepwell.reuse.tasks import Task
 from stepwell.runner.gate import Gate, Tell
@@ -34,6 +35,7 @@ class SweepGate(Gate, Executor):
         self._signatures: dict[str, str] = {}  # These nodes have their keys.
         self._queued: dict[int, Batch] = {}
         self._alone: set[int] = set()
+        self._met: dict[tuple[str, str], int] = {}  # This batch first found a node's file foreign.
 
     def attach(self, walk: GraphWalk, executor: Executor, post: Tell) -> Executor:
         self._walk, self._executor, self._post = walk, executor, post
@@ -65,6 +67,7 @@ class SweepGate(Gate, Executor):
         if results := self._walk.graph.results.get(node.id):
             for path in results.missed:
                 self._files.add_absent(node.id, path)
+            self._report(results.files)
             self._files.add(node.id, results.files)  # So far these are the files of its hits.
         self._send(arbiter.Prepared(node.id))
 
@@ -72,11 +75,12 @@ class SweepGate(Gate, Executor):
         kept = []
         for task, outcome in event.ended:
             node = task.call.node.id
+            self._report(outcome.result.written if outcome.result else (), outcome.edited)
             if outcome.edited or (
                 outcome.result and self._files.has_database(outcome.result.written)
             ):
                 self._send(arbiter.Edited(node))
-            if event.batch not in self._alone and (path := self._collision(outcome)):
+            if path := self._collision(event.batch, node, outcome):
                 self._send(arbiter.Collided(node))
                 self._post(Notice(f"{node} has met another run in {path}, and is repeated in turn"))
             else:
@@ -124,14 +128,22 @@ class SweepGate(Gate, Executor):
     def close(self) -> list[str]:
         return self._executor.close()
 
+    def _report(self, files: Collection[StoredFile], edited: Collection[str] = ()) -> None:
+        if files or edited:
+            made = [each.path for each in files if not (each.appended or each.path in edited)]
+            self._send(arbiter.Wrote(made, [e.path for e in files if e.appended], [*edited]))
+
     def _put_back(self, granted: arbiter.Granted) -> None:
-        if aside := self._files.put_back(granted.foreign):
+        if aside := self._files.put_back(set(granted.foreign)):
             self._send(arbiter.Displaced(aside))
 
-    def _collision(self, outcome: TaskOutcome) -> str:
-        return outcome.collision or (
-            self._files.foreign_read(outcome.result) if outcome.result else ""
-        )
+    def _collision(self, batch: int, node: str, outcome: TaskOutcome) -> str:
+        """Name the file that a task is repeated for. Some are put back only once they are met."""
+        path = self._files.foreign_read(outcome.result) if outcome.result else ""
+        is_news = self._met.setdefault((node, path), batch) == batch
+        if batch in self._alone:
+            return path if is_news and path not in outcome.edited else ""
+        return outcome.collision or path
 
     def _take(self, granted: arbiter.Granted) -> None:
         if isinstance(granted.name, str):

@@ -7,12 +7,11 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from stepwell.fingerprint.files import digest_bytes
-from stepwell.model.reads import ABSENT
+from stepwell.model.reads import ABSENT, Read
 from stepwell.model.records import Result, StoredFile
 from stepwell.observe.machine import is_log
 from stepwell.reuse import written
-from stepwell.reuse.kinds import FileContent
+from stepwell.reuse.kinds import FileContent, FileSize
 from stepwell.store.store import Store
 from stepwell.store.trees import digest_of
 
@@ -27,7 +26,7 @@ class OwnFiles:
         self._files: dict[str, StoredFile] = {}  # Those that the run has removed are here too.
         self._cleared: set[str] = set()  # These hold only the run's files. Each ends in a slash.
         self._absent: dict[str, str] = {}  # By path, this node found nothing there.
-        # Other runs may have added to these files, so they are put back only if they must be.
+        # Other runs may have added to these databases, so they are put back only if they must be.
         self._edited: dict[str, StoredFile] = {}
         self.writers: dict[str, str] = {}  # By path, this node left it.
 
@@ -63,14 +62,10 @@ class OwnFiles:
                 self._append(node, file)
             elif file.folder or file.cleared:
                 self._forget([file.path])
-            elif (
-                file.digest
-                and file.path not in self._files
-                and (file.wary or self.has_database([file]))
-            ):
-                self._edited[file.path] = file
+            elif file.path not in self._files and self.has_database([file]):
+                self._edited[file.path] = replace(file, wary=False)
             elif written.is_in_project(file.path):
-                self._own(node, file)
+                self._own(node, replace(file, wary=file.wary and file.path not in self._files))
             elif file.digest:
                 self._own(node, self._as_it_is(file.path))
         for path in edited:
@@ -88,21 +83,20 @@ class OwnFiles:
         """Name one of the run's files that a task has found otherwise than the run had left it."""
         for read in result.reads if self._files or self._edited else ():
             own = self._files.get(read.subject) or self._edited.get(read.subject)
-            if own and own.digest and read.kind == FileContent.name and own.digest != read.state:
-                if read.subject in self._edited and self._has_only_grown(own):
-                    continue
+            if own and own.digest and _differs(read, own):
                 self._files[read.subject] = own
                 return read.subject
         return ""
 
-    def put_back(self, foreign: Iterable[str] = ()) -> list[StoredFile]:
+    def put_back(self, foreign: Collection[str] = ()) -> list[StoredFile]:
         """Leave each path as the run's steps did. What stands in its place goes into the store.
 
-        Other runs have left the `foreign` paths where this one needs nothing to be. Of those,
-        it returns the ones that the run has only looked for.
+        Other runs have made the `foreign` paths anew. It returns those that the run has only
+        looked for. A file that a step made since it was missing keeps what others have added.
         """
         strays = (StoredFile(path, removed=True) for path in foreign if path not in self._files)
-        moved = [file for file in (*strays, *self._files.values()) if not self._is_intact(file)]
+        own = (e for e in self._files.values() if e.path in foreign or not self._may_be_shared(e))
+        moved = [file for file in (*strays, *own) if not self._is_intact(file)]
         aside = [self._as_it_is(e.path) for e in moved if e.removed and e.path in self._absent]
         for file in moved:
             with suppress(FileNotFoundError):
@@ -116,10 +110,8 @@ class OwnFiles:
         """Tell whether a task has made a file that other runs may well add rows to."""
         return any(_is_database(self._root / file.path) for file in files if file.digest)
 
-    def _has_only_grown(self, file: StoredFile) -> bool:
-        with suppress(OSError), open(self._root / file.path, "rb") as found:
-            return digest_bytes(found.read(file.size)) == file.digest and bool(found.read(1))
-        return False
+    def _may_be_shared(self, file: StoredFile) -> bool:
+        return file.wary and bool(file.digest) and (self._root / file.path).is_file()
 
     def _prune(self, folder: str) -> None:
         """Remove the empty folders that another run has made in a cleared one."""
@@ -138,7 +130,7 @@ class OwnFiles:
         if own is None and added.path.startswith(tuple(self._cleared)):
             own = StoredFile(added.path)
         is_kept = added.digest or added.data is not None
-        if own is None or own.wary or own.link or is_log(added.path) or not is_kept:
+        if own is None or own.link or is_log(added.path) or not is_kept:
             self._forget([added.path])
             return
         data = self._store.objects.get(own.digest) if own.digest else b""
@@ -179,6 +171,12 @@ class OwnFiles:
                 else self._store.digests.digest(path) == file.digest
             )
         return False
+
+
+def _differs(read: Read, file: StoredFile) -> bool:
+    if read.kind == FileSize.name:
+        return read.state != FileSize().of_file(file.size)
+    return read.kind == FileContent.name and read.state != file.digest
 
 
 def _is_database(path: Path) -> bool:
