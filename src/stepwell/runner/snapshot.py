@@ -26,6 +26,7 @@ from stepwell.model.secrecy import blank_file, holds_secrets, secret_values
 from stepwell.reuse.kinds import FileContent, Variable
 from stepwell.reuse.written import is_private
 from stepwell.runner.git import Repository
+from stepwell.store.snapshots import SNAPSHOT_MEMO
 from stepwell.store.store import Store
 
 _CODE = (
@@ -43,7 +44,6 @@ _LARGEST_NEIGHBOUR, _LARGEST, _MOST_BYTES = 1 << 20, 8 << 20, 64 << 20
 _NOT_THE_PROJECTS = ("__pycache__", "node_modules", "site-packages", "dist-packages")
 _ENVIRONMENT_MARKERS = {"pyvenv.cfg", "conda-meta"}
 _TOKEN = rb"""(?<=["'])(?=[^"'\d]*\d)(?=[^"'A-Za-z]*[A-Za-z])[\w+/=-]{12,}+(?=["'])"""
-_MEMO = "snapshot"  # This file of the store's local folder spares the next run all reading.
 
 
 class SnapshotTaker:
@@ -82,7 +82,7 @@ class SnapshotTaker:
         found = [(path, each and signature(each)) for path, each in states.items()]
         key = digest_of(found, [*self._used], self.changed, [*self._import_path], self._store.salt)
         is_calm = all(is_settled(e.st_ctime_ns, int(began * 1e9)) for e in states.values() if e)
-        memo, objects = self._store.local / _MEMO, self._store.objects
+        memo, objects = self._store.local / SNAPSHOT_MEMO, self._store.objects
         with suppress(OSError, ValueError):
             known, digest, size = memo.read_text().split()
             if is_calm and known == key and not objects.faults({digest: int(size)}):

@@ -11,6 +11,8 @@ from stepwell.model.errors import DamagedError
 from stepwell.model.records import Provenance, Snapshot, StoredFile
 from stepwell.store.store import Store
 
+SNAPSHOT_MEMO = "snapshot"  # This file of the store's local folder spares the next run all reading.
+
 
 def read_snapshot(store: Store, provenance: Provenance) -> Snapshot | None:
     """Return a run's snapshot, or None if it has none or that is damaged."""

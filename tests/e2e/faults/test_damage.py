@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import time
 
 import pytest
 from support.faulty import PIPELINE, expected, flags, stored
@@ -38,6 +39,10 @@ def project(project, finished):
     return project
 
 
+def is_snapshot(path):
+    return path.read_bytes().startswith(b'{"files":[{"path":"pipeline.py"')
+
+
 def found_by_verify(project):
     return {each["url"] for each in project.json("verify", code=1)["damage"]}
 
@@ -46,13 +51,28 @@ def found_by_verify(project):
 @pytest.mark.parametrize("harm", [truncate, alter, delete])
 @pytest.mark.parametrize("area", ["objects", "results"])
 def test_everything_damaged_is_found_and_made_again(project, harm, area):
-    paths = stored(project, area)
+    # The list of the source files stays, as only that tells which of them are missing.
+    paths = [e for e in stored(project, area) if e.stat().st_size and not is_snapshot(e)]
     for path in paths:
         harm(path)
     assert found_by_verify(project) == set(map(str, paths))
     assert project.run(*flags(extra=1))["result"] == expected(extra=1)
     assert set(project.executions().values()) == {1}
     assert set(project.run(*flags(extra=1)).statuses.values()) == {"reused"}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("lost", ["list", "source"])
+def test_lost_code_is_found_and_stored_again(project, lost):
+    source = (project.root / "pipeline.py").read_bytes()
+    time.sleep(0.1)
+    project.run()
+    is_lost = is_snapshot if lost == "list" else lambda path: path.read_bytes() == source
+    (path,) = filter(is_lost, stored(project, "objects"))
+    delete(path)
+    assert found_by_verify(project) == {str(path)}
+    project.run()
+    assert project.json("verify")["ok"]
 
 
 def test_damage_that_only_a_load_finds_is_mended_in_the_same_run(project):

@@ -27,7 +27,7 @@ class RunEntry:
     step_folders: set[str] = field(default_factory=set)
     maps: dict[str, StepRecord] = field(default_factory=dict)  # They go by their folders.
     objects: set[str] = field(default_factory=set)
-    # These are kept too, but may be missing: code, and the files that no record of a step lists.
+    # These are kept too, but may be missing: earlier code, and files that no record lists.
     extras: set[str] = field(default_factory=set)
     results: set[ResultName] = field(default_factory=set)
     damaged: list[str] = field(default_factory=list)  # These files of its journal are damaged.
@@ -113,7 +113,7 @@ class Census:
                 run.record = load_checked(data, RunRecord)
                 self._add_value(run, run.record.result if run.record else None)
                 if run.record and run.record.provenance:
-                    run.extras.update(self._code_of(run.record.provenance))
+                    run.objects.update(self._code_of(run.record.provenance))
             elif leaf.endswith(SEGMENT_SUFFIX):
                 steps, is_damaged = read_segment(data)
                 run.damaged += [name] if is_damaged else []

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from stepwell.fingerprint.files import digest_file
 from stepwell.model.errors import DamagedError
+from stepwell.store.snapshots import SNAPSHOT_MEMO
 from stepwell.store.store import Store
 from stepwell.store.upkeep.census import Census, RunEntry
 
@@ -94,4 +95,7 @@ def verify(store: Store) -> VerificationReport:
         ("journal", "incomplete", sorted(cut)),
     ]
     damage = [Damage(kind, fault, store.volume.url(k)) for kind, fault, keys in found for k in keys]
+    if damage:  # The next run then stores its source files again.
+        with suppress(OSError):
+            (store.local / SNAPSHOT_MEMO).unlink()
     return VerificationReport(len(objects), len(results), len(runs), damage)
