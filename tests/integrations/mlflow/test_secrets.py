@@ -26,6 +26,6 @@ def test_no_secret_is_mirrored(project, tracked):
         *given, "--experiment", tracked.experiment, "--label", "password=planted-label", code=1
     )
     runs = tracked.runs()
-    assert runs[run["id"]]["params"] == {"api_key": "***", "db": '{"url":"db://***@host/a"}'}
+    assert runs[run["id"]]["params"] == {"api_key": "***", "db.url": "db://***@host/a"}
     assert runs["fails"]["tags"]["stepwell.error"] == "ConnectionError: db://***@host/a"
     assert "planted" not in json.dumps(runs)
