@@ -320,3 +320,18 @@ def test_what_git_ignores_keeps_its_tokens_out_of_the_store(project):
     project.run()
     for secret in "Zq81LmNvA7x3Pq", "Hj72kLq0WmZ4", "Dock3rSecr3t11":
         assert stored_with(project, secret) == []
+
+
+def test_a_model_is_promoted_traced_and_loaded_from_a_bucket(project, bucket):
+    project.env |= bucket.env | {"STEPWELL_STORE": bucket.url}
+    first = project.run("-p", "rate=2")
+    project.cli("label", first["id"], "stage=prod")
+    assert first["id"] in project.cli("origin", "out/weights.txt").stdout
+    project.edit("model.py", "x * FACTOR", "x")
+    project.run()
+    shutil.rmtree(project.env["XDG_CACHE_HOME"])
+    found = f"sw.get_run(labels={{'stage': 'prod'}}, store={bucket.url!r})"
+    assert elsewhere(project, f"print({found}.result.predict(1))").stdout == "61\n"
+    project.cli("checkout", "stage=prod", "../again")
+    assert (project.root.parent / "again/model.py").read_text().strip() == MODEL.strip()
+    assert project.json("verify")["ok"]
