@@ -3,10 +3,13 @@
 import os
 import signal
 import socket
+from pathlib import Path
 
 import pytest
 from support import nodes
 from support.projects import wait_until
+
+from stepwell.backends.protocol import INDEX_VARIABLE
 
 pytestmark = pytest.mark.slow
 
@@ -73,10 +76,12 @@ def test_a_checkpoint_is_set_aside_if_what_another_node_read_has_changed(project
     assert "as what another node had read may have changed" in project.run(code=1).stderr
 
 
+@pytest.mark.parametrize("rank", [0, 1])
 @pytest.mark.parametrize("ending", [signal.SIGTERM, signal.SIGKILL])
-def test_all_start_again_if_a_node_is_taken_away(project, tmp_path, ending):
+def test_all_start_again_if_a_node_is_taken_away(project, tmp_path, ending, rank):
+    retries = int((ending, rank) == (signal.SIGKILL, 0))
     project.pipeline(f"""
-        @sw.step(tags=["far"])
+        @sw.step(tags=["far"], retries={retries})
         def work():
             context = sw.context()
             if (saved := context.checkpoint_dir / "epoch").exists():
@@ -92,12 +97,14 @@ def test_all_start_again_if_a_node_is_taken_away(project, tmp_path, ending):
         def main(): return work()
     """)
     driver = project.start("run", "pipeline.py")
-    wait_until(lambda: all((tmp_path / f"job-{rank}").exists() for rank in (0, 1)))
+    wait_until(lambda: all((tmp_path / f"job-{n}").exists() for n in (0, 1)))
     jobs = project.call("pgrep", "-P", str(driver.pid), "-f", "stepwell.job").stdout.split()
-    os.kill(int(jobs[-1]), ending)
+    mark = f"{INDEX_VARIABLE}={rank}\0".encode()
+    (job,) = (each for each in jobs if mark in Path(f"/proc/{each}/environ").read_bytes())
+    os.kill(int(job), ending)
     driver.communicate(timeout=60)
     assert driver.returncode == 0
-    assert project.json("show")["result"] == ["1", 1]
+    assert project.json("show")["result"] == ["1", 1 + retries]
 
 
 def test_a_command_gets_the_variables_and_a_host_file(project):
