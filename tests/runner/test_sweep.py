@@ -2,8 +2,10 @@ import random
 
 import pytest
 
+from stepwell.reuse.written import as_it_is
 from stepwell.runner.sweep.arbiter import Arbiter, Collided, Lease, Prepared, Release, Slot
 from stepwell.runner.sweep.combinations import combinations
+from stepwell.runner.sweep.own_files import OwnFiles
 from stepwell.scheduler.dispatch import Capacity
 from stepwell.scheduler.messages import Demand
 
@@ -67,3 +69,15 @@ def test_in_any_order_all_runs_end_and_none_gets_what_another_holds(seed):
         assert len(slots) <= (1 if any(each.is_alone for each in slots.values()) else 2)
         assert sum(len(each.grant.gpus) for each in slots.values()) <= 1
     assert ended == 4
+
+
+@pytest.mark.parametrize("is_edited", [False, True])
+def test_a_file_is_put_back_as_the_task_left_it_whoever_wrote_next(tmp_path, store, is_edited):
+    (root := tmp_path / "root").mkdir()
+    (path := tmp_path / "model").write_text("own")
+    copy = as_it_is(str(path), root, store)
+    path.write_text("another's")
+    files = OwnFiles(root, store)
+    files.add("train", [copy], [copy.path] * is_edited, [copy])
+    files.put_back()
+    assert path.read_text() == "own"

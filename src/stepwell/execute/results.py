@@ -38,6 +38,7 @@ from stepwell.reuse.decision import accepts_uncheckable, never_reused
 from stepwell.reuse.footprint import Footprint
 from stepwell.reuse.kinds import ProjectRoot, RandomSeed
 from stepwell.reuse.tasks import PYTHON, RULES, Task
+from stepwell.reuse.written import as_it_is, is_in_project
 from stepwell.store import trees
 from stepwell.store.files import is_remote
 from stepwell.store.store import Store
@@ -119,8 +120,17 @@ class ResultRecorder:
             for _, report in done:
                 report.outcome.fail(report.outcome.failure or failures.from_error(error))
 
+    def _copy_files(self, outcomes: Sequence[TaskOutcome]) -> None:
+        """Keep what results don't hold, while another run's write would still be a collision."""
+        for outcome in outcomes:
+            files = outcome.result.written if outcome.result else ()
+            made = (each.path for each in files if each.digest and not each.appended)
+            names = [*outcome.edited, *(name for name in made if not is_in_project(name))]
+            outcome.copies = [as_it_is(name, self._current.root, self._store) for name in names]
+
     def _collision(self, candidates: Sequence[_Candidate], folder: Path) -> str:
         """Name a file in which a batch has met another run, whether its tasks failed or not."""
+        self._copy_files([] if self._is_copy else [each.outcome for each in candidates])
         scope = self._current.machine.scope
         changed = {name for each in candidates for name in each.footprint.changed}
         # A database is opened for writing even if it is only read.

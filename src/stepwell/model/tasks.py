@@ -101,6 +101,8 @@ class TaskOutcome(Struct, omit_defaults=True):
     # In a sweep, it has met another run in this file, and has changed these inputs in place.
     collision: str = ""
     edited: list[str] = []
+    # In a sweep, these are the edited files and those outside the project, as the task left them.
+    copies: list[StoredFile] = []
 
     @classmethod
     def of_reuse(cls, index: int, result: Result) -> "TaskOutcome":

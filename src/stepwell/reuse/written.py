@@ -321,6 +321,24 @@ def bears_on(result: Result, read: Read) -> bool:
     return own.bear_on_read(read)
 
 
+def as_it_is(name: str, root: Path, store: Store) -> StoredFile:
+    """Take a file from the disk, as no result holds its content."""
+    with suppress(OSError):
+        status = (path := root / name).stat()
+        digest = keep_content(path, store)
+        return StoredFile(name, digest, status.st_size, private=is_private(status))
+    return StoredFile(name, removed=True)
+
+
+def keep_content(path: Path, store: Store) -> str:
+    if path.is_symlink():
+        return store.objects.put(os.fsencode(os.readlink(path)))
+    digest = store.digests.digest(path)
+    if lacks(store, {digest: path.stat().st_size}):
+        keep(path, store)
+    return digest
+
+
 def bring_back(files: Sequence[StoredFile], root: Path, store: Store, origin: Origin) -> None:
     """Repeat what a step did in another process, which may have had its own copy of the project."""
     files = [file for file in files if is_in_project(file.path)]

@@ -75,7 +75,8 @@ class SweepGate(Gate, Executor):
         kept = []
         for task, outcome in event.ended:
             node = task.call.node.id
-            self._report(outcome.result.written if outcome.result else (), outcome.edited)
+            files = outcome.result.written if outcome.result else ()
+            self._report(files, outcome.edited)
             if outcome.edited or (
                 outcome.result and self._files.has_database(outcome.result.written)
             ):
@@ -87,9 +88,7 @@ class SweepGate(Gate, Executor):
                 kept.append((task, outcome))
                 for path in missed_by(outcome.result) if outcome.result else ():
                     self._files.add_absent(node, path)
-                self._files.add(
-                    node, outcome.result.written if outcome.result else (), outcome.edited
-                )
+                self._files.add(node, files, outcome.edited, outcome.copies)
         if kept:
             take(replace(event, ended=kept))
 

@@ -49,8 +49,18 @@ class OwnFiles:
     def left_by(self, node: str) -> list[str]:
         return [path for path, writer in self.writers.items() if writer == node]
 
-    def add(self, node: str, files: Iterable[StoredFile], edited: Collection[str] = ()) -> None:
-        """Note what a task has done to files. It has also `edited` some of its inputs in place."""
+    def add(
+        self,
+        node: str,
+        files: Iterable[StoredFile],
+        edited: Collection[str] = (),
+        copies: Iterable[StoredFile] = (),
+    ) -> None:
+        """Note what a task has done to files. It has also `edited` some of its inputs in place.
+
+        Its `copies` come before the disk, where another run may have written since.
+        """
+        taken = {each.path: each for each in copies}
         for file in files:
             self._absent.pop(file.path, None)
             if file.cleared:
@@ -67,12 +77,14 @@ class OwnFiles:
             elif written.is_in_project(file.path):
                 self._own(node, replace(file, wary=file.wary and file.path not in self._files))
             elif file.digest:
-                self._own(node, self._as_it_is(file.path))
+                found = taken.get(file.path) or self._as_it_is(file.path)
+                self._own(node, found if found.removed else replace(file, wary=False))
         for path in edited:
+            found = taken.get(path) or self._as_it_is(path)
             if path in self._files:
-                self._own(node, self._as_it_is(path))
+                self._own(node, found)
             else:
-                self._edited[path] = self._as_it_is(path)
+                self._edited[path] = found
 
     def add_absent(self, node: str, path: str) -> None:
         """Note what a task has looked for in vain, as `unlink(missing_ok=True)` does too."""
@@ -100,7 +112,7 @@ class OwnFiles:
         aside = [self._as_it_is(e.path) for e in moved if e.removed and e.path in self._absent]
         for file in moved:
             with suppress(FileNotFoundError):
-                self._keep(self._root / file.path)
+                written.keep_content(self._root / file.path, self._store)
         written.restore(moved, self._root, self._store)
         for file in (each for each in moved if each.removed):
             self._prune(os.path.dirname(file.path))
@@ -145,20 +157,7 @@ class OwnFiles:
             self.writers.pop(path, None)
 
     def _as_it_is(self, name: str) -> StoredFile:
-        """Take a file from the disk, as no result holds its content."""
-        with suppress(OSError):
-            status = (path := self._root / name).stat()
-            is_private = written.is_private(status)
-            return StoredFile(name, self._keep(path), status.st_size, private=is_private)
-        return StoredFile(name, removed=True)
-
-    def _keep(self, path: Path) -> str:
-        if path.is_symlink():
-            return self._store.objects.put(os.fsencode(os.readlink(path)))
-        digest = self._store.digests.digest(path)
-        if written.lacks(self._store, {digest: path.stat().st_size}):
-            written.keep(path, self._store)
-        return digest
+        return written.as_it_is(name, self._root, self._store)
 
     def _is_intact(self, file: StoredFile) -> bool:
         path = self._root / file.path
