@@ -352,3 +352,46 @@ def test_a_longer_file_of_another_run_is_no_addition(project, look, other):
     """)
     runs = sweep(project, "--sweep", "n=2,5", "-j", "3", code=int(fails))
     assert [run["result"] for run in runs] == [2, None if fails else 5]
+
+
+ROWS = """
+ROWS = Path("rows")
+
+@sw.step
+def begin(n):
+    if not ROWS.exists() or n < 0:
+        ROWS.write_text(f"h{{n}} ")
+    assert n >= 0
+
+@sw.step
+def wait(n): return time.sleep(1 * (n < 0)) or n
+
+@sw.step
+def add(n, _, mark):
+    time.sleep(0.3 * n)
+    assert mark == 'a' or ROWS.stat().st_size
+    print(f"{{mark}}{{n}}", file=open(ROWS, "a"))
+
+@sw.step
+def pause(n, _): time.sleep(1.5)
+
+@sw.step
+def read(n, _): return ROWS.read_text().split()
+
+@sw.pipeline
+def main(n: int = 0): return {graph}
+"""
+
+
+@slow
+def test_rows_stay_once_each_in_a_file_that_a_shared_step_has_begun(project):
+    project.pipeline(ROWS.format(graph="add(n, pause(n, add(n, begin(0), 'a')), 'b')"))
+    sweep(project, "--sweep", "n=1,3", "-j", "2")
+    assert sorted((project.root / "rows").read_text().split()) == ["a1", "a3", "b1", "b3", "h0"]
+
+
+@slow
+def test_a_runs_own_rows_come_back_after_a_failed_run_has_replaced_them(project):
+    project.pipeline(ROWS.format(graph="read(n, pause(n, add(n, begin(wait(n)), 'a')))"))
+    runs = sweep(project, "--sweep", "n=1,-1", "-j", "2", code=1)
+    assert runs[0]["result"] == ["h1", "a1"]

@@ -1,4 +1,5 @@
 import random
+from contextlib import closing
 
 import pytest
 
@@ -8,6 +9,7 @@ from stepwell.runner.sweep.combinations import combinations
 from stepwell.runner.sweep.own_files import OwnFiles
 from stepwell.scheduler.dispatch import Capacity
 from stepwell.scheduler.messages import Demand
+from stepwell.store.store import Store
 
 
 @pytest.mark.parametrize(
@@ -69,6 +71,12 @@ def test_in_any_order_all_runs_end_and_none_gets_what_another_holds(seed):
         assert len(slots) <= (1 if any(each.is_alone for each in slots.values()) else 2)
         assert sum(len(each.grant.gpus) for each in slots.values()) <= 1
     assert ended == 4
+
+
+@pytest.fixture
+def store(tmp_path):
+    with closing(Store("store", tmp_path, create=True)) as opened:
+        yield opened
 
 
 @pytest.mark.parametrize("is_edited", [False, True])

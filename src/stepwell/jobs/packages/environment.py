@@ -88,7 +88,8 @@ class _Builder:
             words = ["--preview-features=pylock", f"--python={folder}", "-r", f"{work}/pylock.toml"]
             with tempfile.NamedTemporaryFile("w") as netrc:
                 own = Path(os.environ.get("NETRC") or "~/.netrc").expanduser()
-                netrc.write(f"{own.read_text() if logins and own.is_file() else ''}\n")
+                is_needed = logins and os.access(own, os.R_OK)
+                netrc.write(f"{own.read_text(errors='replace') if is_needed else ''}\n")
                 netrc.write(os.path.expandvars(logins))
                 netrc.flush()
                 env = self._env | ({"NETRC": netrc.name} if logins else {})

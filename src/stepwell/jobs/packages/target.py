@@ -10,7 +10,7 @@ from stepwell.jobs.packages.records import LOGINS_VARIABLE, file_key
 from stepwell.jobs.packages.resolution import lock_of, sources_of
 from stepwell.store.store import Store
 
-_LOGIN = r"https?://([^\s/:]*):?([^\s/]*)@([\w.-]+)"
+_LOGIN = r"https?://([^\s/:]*):?([^\s/]*)@([\w.-]+|\[[\w:]+\])"
 
 
 class TargetPackages(PackagedLibraries):

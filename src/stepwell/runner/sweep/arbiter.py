@@ -72,7 +72,7 @@ class Edited(Struct):
 class Wrote(Struct):
     """A task has made some files anew, has appended to others, and has changed some in place."""
 
-    made: list[str]
+    made: dict[str, str]  # One that was missing has its digest, as runs may share its step.
     appended: list[str]
     edited: list[str]
 
@@ -104,6 +104,7 @@ class Granted(Struct):
     is_alone: bool = False
     has_lapsed: bool = True  # Other runs may have changed files since the node's first lease.
     foreign: list[str] = []  # Other runs have left something else at these paths.
+    grown: list[str] = []  # They have only appended to these files.
 
 
 Request = Lease | Slot | Prepared | Collided | Edited | Wrote | Displaced | Traced | Release
@@ -124,8 +125,8 @@ class Arbiter:
         self._overruled: set[tuple[int, str | int]] = set()  # These need their files put back.
         self.displaced: list[StoredFile] = []
         self._left: dict[str, int] = {}  # By path, this run's step was the last to leave it.
-        self._makers: dict[str, set[int]] = {}  # By path, these runs have made it anew.
-        self._appended: set[str] = set()
+        self._makers: dict[str, dict[str | int, set[int]]] = {}  # These runs made each version.
+        self._appenders: dict[str, set[int]] = {}
         self._edited: set[str] = set()
         self.most_runs: float = 1  # So many runs may go at once. The first one's body tells.
         self._bodies_write = False
@@ -146,11 +147,8 @@ class Arbiter:
             case Edited(node):
                 self._editing.add(node)
                 self._editor = run if self._editor is None else self._editor
-            case Wrote(made, appended, edited):
-                self._appended.update(appended)
-                self._edited.update(edited)
-                for path in made:
-                    self._makers.setdefault(path, set()).add(run)
+            case Wrote():
+                self._note(run, request)
             case Displaced(files):
                 self.displaced += files
             case Traced(has_written):
@@ -174,6 +172,20 @@ class Arbiter:
         """Tell whether so many runs all have jobs elsewhere, and wait for nothing here."""
         away = {run for (run, _), (slot, _) in self._slots.items() if slot.demand is None}
         return len(away) == runs and not self._waiting
+
+    def _note(self, run: int, wrote: Wrote) -> None:
+        self._edited.update(wrote.edited)
+        for path in wrote.appended:
+            self._appenders.setdefault(path, set()).add(run)
+        for path, digest in wrote.made.items():
+            self._makers.setdefault(path, {}).setdefault(digest or run, set()).add(run)
+
+    def _is_remade(self, run: int, path: str) -> bool:
+        return any(run not in runs for runs in self._makers.get(path, {}).values())
+
+    def _has_grown(self, run: int, path: str) -> bool:
+        """Tell whether other runs have appended to a file, and have done nothing else to it."""
+        return bool(self._appenders.get(path, set()) - {run}) and not self._is_remade(run, path)
 
     def _release(self, key: tuple[int, str | int]) -> None:
         self._waiting.pop(key, None)
@@ -200,7 +212,11 @@ class Arbiter:
                     foreign = self._foreign(run, request) if key != renewed else []
                     self._leases[key] = request
                     del self._waiting[key]
-                    yield run, Granted(name, has_lapsed=key != renewed, foreign=foreign)
+                    grown = [path for path in request.files if self._has_grown(run, path)]
+                    yield (
+                        run,
+                        Granted(name, has_lapsed=key != renewed, foreign=foreign, grown=grown),
+                    )
             elif self._is_parked(run, request.node):
                 continue
             elif self._is_within_limits(request) and (not request.is_alone or self._is_quiet(run)):
@@ -252,12 +268,13 @@ class Arbiter:
         unwanted += (
             path for path in absent if not any(path in e.files for e in own if e is not lease)
         )
-        shared = self._appended | (set() if lease.node in self._colliding else self._edited)
+        edited = set() if lease.node in self._colliding else self._edited
         return [path for path in unwanted if self._left.get(path, run) != run] + [
             path
             for path, digest in lease.files.items()
             if digest != ABSENT and not path.endswith("/")
-            if self._makers.get(path, set()) - {run} or (is_quiet and path not in shared)
+            if self._is_remade(run, path)
+            or (is_quiet and path not in edited and not self._has_grown(run, path))
         ]
 
     def _is_within_limits(self, slot: Slot) -> bool:

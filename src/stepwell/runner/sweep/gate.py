@@ -47,6 +47,7 @@ class SweepGate(Gate, Executor):
     def admits(self, node: Node, retry: Callable[[], None]) -> bool:
         keys: frozenset[str] = frozenset()
         if granted := self._granted.pop(node.id, None):
+            self._files.grown = set(granted.grown)
             if granted.has_lapsed:
                 self._put_back(granted)
                 self._walk.made_ahead.pop(node.id, None)
@@ -129,7 +130,8 @@ class SweepGate(Gate, Executor):
 
     def _report(self, files: Collection[StoredFile], edited: Collection[str] = ()) -> None:
         if files or edited:
-            made = [each.path for each in files if not (each.appended or each.path in edited)]
+            anew = (each for each in files if not (each.appended or each.path in edited))
+            made = {each.path: each.digest if each.wary else "" for each in anew}
             self._send(arbiter.Wrote(made, [e.path for e in files if e.appended], [*edited]))
 
     def _put_back(self, granted: arbiter.Granted) -> None:

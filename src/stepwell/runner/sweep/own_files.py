@@ -7,6 +7,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
+from stepwell.fingerprint.files import digest_bytes
 from stepwell.model.reads import ABSENT, Read
 from stepwell.model.records import Result, StoredFile
 from stepwell.observe.machine import is_log
@@ -28,6 +29,8 @@ class OwnFiles:
         self._absent: dict[str, str] = {}  # By path, this node found nothing there.
         # Other runs may have added to these databases, so they are put back only if they must be.
         self._edited: dict[str, StoredFile] = {}
+        self._begun: dict[str, StoredFile] = {}  # These are the files before any append.
+        self.grown: set[str] = set()  # Other runs have only appended to these.
         self.writers: dict[str, str] = {}  # By path, this node left it.
 
     def digests(self) -> dict[str, str]:
@@ -76,6 +79,7 @@ class OwnFiles:
                 self._edited[file.path] = replace(file, wary=False)
             elif written.is_in_project(file.path):
                 self._own(node, replace(file, wary=file.wary and file.path not in self._files))
+                self._begun[file.path] = file
             elif file.digest:
                 found = taken.get(file.path) or self._as_it_is(file.path)
                 self._own(node, found if found.removed else replace(file, wary=False))
@@ -96,7 +100,10 @@ class OwnFiles:
         for read in result.reads if self._files or self._edited else ():
             own = self._files.get(read.subject) or self._edited.get(read.subject)
             if own and own.digest and _differs(read, own):
-                self._files[read.subject] = own
+                is_shared = own.wary and self._still_begins_so(self._begun[own.path])
+                if is_shared and own.path in self.grown:
+                    continue
+                self._files[read.subject] = replace(own, wary=is_shared)
                 return read.subject
         return ""
 
@@ -121,6 +128,11 @@ class OwnFiles:
     def has_database(self, files: Iterable[StoredFile]) -> bool:
         """Tell whether a task has made a file that other runs may well add rows to."""
         return any(_is_database(self._root / file.path) for file in files if file.digest)
+
+    def _still_begins_so(self, begun: StoredFile) -> bool:
+        with suppress(OSError), open(self._root / begun.path, "rb") as found:
+            return digest_bytes(found.read(begun.size)) == begun.digest
+        return False
 
     def _may_be_shared(self, file: StoredFile) -> bool:
         return file.wary and bool(file.digest) and (self._root / file.path).is_file()
