@@ -87,10 +87,7 @@ class _Builder:
             (work / "pylock.toml").write_text(lock.pylock, "utf-8")
             words = ["--preview-features=pylock", f"--python={folder}", "-r", f"{work}/pylock.toml"]
             with tempfile.NamedTemporaryFile("w") as netrc:
-                own = Path(os.environ.get("NETRC") or "~/.netrc").expanduser()
-                is_needed = logins and os.access(own, os.R_OK)
-                netrc.write(f"{own.read_text(errors='replace') if is_needed else ''}\n")
-                netrc.write(os.path.expandvars(logins))
+                netrc.write(logins and _netrc_with(logins))
                 netrc.flush()
                 env = self._env | ({"NETRC": netrc.name} if logins else {})
                 self._call([uv, "pip", "install", *words], say=self._tell, env=env)
@@ -104,6 +101,13 @@ class _Builder:
     def _tell(self, line: str) -> None:
         if line.startswith(("Download", "Build", "Built")):
             self._say(line)
+
+
+def _netrc_with(logins: str) -> str:
+    """Add logins to the machine's own, as uv reads only one file of them."""
+    own = Path(os.environ.get("NETRC") or "~/.netrc").expanduser()
+    text = own.read_text(errors="replace") if os.access(own, os.R_OK) else ""
+    return f"{text}\n{os.path.expandvars(logins)}"
 
 
 def _fetch(own: Path, copy: Path, key: str, volume: Volume) -> None:

@@ -78,9 +78,7 @@ class SweepGate(Gate, Executor):
             node = task.call.node.id
             files = outcome.result.written if outcome.result else ()
             self._report(files, outcome.edited)
-            if outcome.edited or (
-                outcome.result and self._files.has_database(outcome.result.written)
-            ):
+            if outcome.edited or self._files.has_database(files):
                 self._send(arbiter.Edited(node))
             if path := self._collision(event.batch, node, outcome):
                 self._send(arbiter.Collided(node))
